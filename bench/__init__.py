@@ -1,0 +1,1 @@
+"""Times vmapnets against other ways of training many small networks."""
