@@ -1,0 +1,1 @@
+"""From frames and arrays to one matrix, lists of row numbers and scalings."""

@@ -1,0 +1,135 @@
+"""The data of one call: a schema that results keep, and the numbers that engines read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data import labels, matrices
+from vmapnets._data.columns import check_aligned, one_column
+from vmapnets._data.inputs import Inputs
+from vmapnets._data.scaling import Scaling
+from vmapnets._data.splits import TRAIN, VALIDATION, Splits
+from vmapnets._data.targets import Targets
+from vmapnets._settings import checks
+
+
+@dataclass(frozen=True)
+class Schema:
+    """How the user's columns, labels and keys map to numbers."""
+
+    inputs: Inputs
+    targets: Targets
+    keys: np.ndarray | None
+    per_target: bool
+
+    def key_codes(self, per: Any, rows: int, way_out: str | None) -> np.ndarray | None:
+        """Each row's key. An unknown one is an error that ends in `way_out`, or else negative."""
+        if self.keys is None:
+            if per is not None:
+                raise ValueError("per was given, but these networks were not trained with per.")
+            return None
+        if per is None:
+            raise ValueError("These networks were trained with per: pass per, a key for each row.")
+        column = one_column("per", per, rows)
+        codes = labels.lookup(self.keys, column)
+        if way_out and (codes < 0).any():
+            new = checks.some(dict.fromkeys(column.values[codes < 0]))
+            raise ValueError(f"per has unknown keys: {new}. {way_out}")
+        return codes
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows as the engines read them. The matrices are float32 or float64, never scaled."""
+
+    x: np.ndarray  # (rows, columns)
+    y: np.ndarray  # (rows, targets)
+    weight: np.ndarray | None  # (rows,) float32
+
+    @classmethod
+    def checked(cls, x: np.ndarray, y: np.ndarray, sample_weight: Any = None) -> "Table":
+        if len(x) != len(y) or not len(x):
+            raise ValueError(
+                f"X and y must have the same number of rows, at least one; got {x.shape} "
+                f"and {y.shape}."
+            )
+        return cls(x, y, None if sample_weight is None else _weights(sample_weight, len(x)))
+
+    def checksums(self, keys: np.ndarray | None) -> tuple[str, str]:
+        """One of X, and one of the rest."""
+        return matrices.checksum(self.x), matrices.checksum(self.y, self.weight, keys)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A member's data is a list of row numbers and a scaling applied as rows are gathered."""
+
+    table: Table
+    separate: Table | None  # (X_val, y_val), which validation rows then count in
+    inputs: Inputs
+    splits: Splits
+    scaling: Scaling
+
+    def table_of(self, part: int) -> Table:
+        return self.separate if part == VALIDATION and self.separate else self.table
+
+    @property
+    def nbytes(self) -> int:
+        tables = [self.table, self.separate] if self.separate else [self.table]
+        return self.splits.rows.nbytes + sum(t.x.nbytes + t.y.nbytes for t in tables)
+
+    def usable(self, part: int) -> np.ndarray:
+        """(splits, targets): whether any row of this part has the target and some weight."""
+        table = self.table_of(part)
+        counts = np.isfinite(table.y)
+        if table.weight is not None:
+            counts &= table.weight[:, None] > 0
+        if counts.all():
+            return np.repeat(self.splits.count[:, part, None] > 0, table.y.shape[1], axis=1)
+        lists = (self.splits.of(split, part) for split in range(len(self.splits)))
+        return np.array([counts[rows].any(axis=0) for rows in lists])
+
+    def check_targets(self) -> None:
+        if not self.usable(TRAIN).any():
+            raise ValueError("No training row has both a target and a weight above zero.")
+        if missing := int(np.isnan(self.table.y).sum()):
+            checks.warn(f"{missing:,} missing targets are left out of the loss and the scores.")
+
+
+def separate_validation(validation: Any, schema: Schema) -> Table | None:
+    """The rows of `validation=(X_val, y_val)`; None for its other forms."""
+    is_pair = isinstance(validation, tuple | list) and len(validation) == 2
+    if not is_pair or np.isscalar(validation[0]):
+        return None
+    if schema.keys is not None:
+        raise ValueError(
+            "per cannot be combined with validation=(X_val, y_val), whose rows have no keys. "
+            "Append them to X and pass a mask."
+        )
+    X, y = validation
+    check_aligned(X_val=X, y_val=y)
+    return Table.checked(schema.inputs.matrix(X), schema.targets.matrix(y))
+
+
+def labelled_rows(what: str, given: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys or groups, and each row's."""
+    levels, codes = labels.factorize(one_column(what, given, rows))
+    if (codes < 0).any():
+        raise ValueError(f"{what} is missing in row {codes.argmin()}. Fill it in, or drop the row.")
+    return levels, codes
+
+
+def _weights(sample_weight: Any, rows: int) -> np.ndarray:
+    column = one_column("sample_weight", sample_weight, rows)
+    if not column.is_numeric:
+        raise TypeError(f"sample_weight must be numbers; got {column.values[0]!r}.")
+    weight = column.floats()
+    if (bad := np.flatnonzero(~np.isfinite(weight) | (weight < 0))).size:
+        raise ValueError(
+            f"sample_weight must be finite and not negative; got {weight[bad[0]]} in row {bad[0]}."
+        )
+    if not weight.any():
+        raise ValueError("sample_weight must be above zero in some row; got all zeros.")
+    # Only ratios matter. A power of two brings them into float32's range and changes no bit.
+    return np.ldexp(weight, -np.frexp(weight.max())[1]).astype(np.float32)

@@ -1,0 +1,66 @@
+"""Classes, keys, groups and categories: distinct values, and lookups by value."""
+
+import datetime
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.columns import Column
+from vmapnets._settings.table import distinct
+
+MISSING, UNKNOWN = -1, -2
+
+
+def factorize(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values, and each row's position among them or MISSING."""
+    present = column.present()
+    if present.dtype == object:
+        values, found = distinct(present.tolist())
+        try:
+            order = sorted(range(len(values)), key=values.__getitem__)
+        except TypeError:
+            order = sorted(range(len(values)), key=lambda i: repr(values[i]))
+        levels = objects([values[i] for i in order])
+        found = np.argsort(np.array(order, np.int64))[found]
+    else:
+        levels, found = np.unique(present, return_inverse=True)
+        if levels.dtype.kind in "US":
+            levels = levels.astype(object)
+    codes = np.full(len(column.values), MISSING, np.int32)
+    codes[~column.missing] = found
+    return levels, codes
+
+
+def lookup(levels: np.ndarray, column: Column) -> np.ndarray:
+    """Each row's position in `levels`, or MISSING, or UNKNOWN."""
+    values, codes = factorize(column)
+    return np.append(positions(levels, values), np.int32(MISSING))[codes]
+
+
+def positions(levels: np.ndarray, values: Any) -> np.ndarray:
+    known = {_comparable(level): i for i, level in enumerate(levels)}
+    return np.array([known.get(_comparable(value), UNKNOWN) for value in values], np.int32)
+
+
+def decode(levels: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """The labels for `codes` in their own dtype, or as objects with None where MISSING."""
+    if (codes >= 0).all():
+        return levels[codes]
+    listed = list(levels) if levels.dtype.kind in "Mm" else levels.tolist()
+    return objects([*listed, None])[codes]
+
+
+def objects(items: Any) -> np.ndarray:
+    """A 1-D array of objects, even if they are sequences."""
+    return np.fromiter(items, object, len(items))
+
+
+def _comparable(value: Any) -> Hashable:
+    """One spelling for a moment, be it from NumPy, pandas or the standard library."""
+    if isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None:
+        value = value.to_datetime64() if hasattr(value, "to_datetime64") else np.datetime64(value)
+    if isinstance(value, np.datetime64):
+        seconds = value.astype("datetime64[s]")
+        return "moment", seconds.astype(np.int64), (value - seconds) / np.timedelta64(1, "ns")
+    return value

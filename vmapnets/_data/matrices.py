@@ -1,0 +1,78 @@
+"""Passes over matrices that may be far larger than memory."""
+
+import mmap
+import tempfile
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+_CHUNK_VALUES = 2**18
+_LARGE_BYTES = 2**26
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def chunks(rows: int, width: int) -> Iterator[slice]:
+    step = max(1, _CHUNK_VALUES // max(1, width))
+    return (slice(start, min(rows, start + step)) for start in range(0, rows, step))
+
+
+def backing(array: np.ndarray) -> np.memmap | None:
+    """The memmap that `array` is a view of, if any."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
+            return owner
+        owner = owner.base
+    return None
+
+
+def is_large(array: np.ndarray) -> bool:
+    return array.nbytes > _LARGE_BYTES
+
+
+def as_matrix(array: np.ndarray) -> np.ndarray:
+    """`array` itself if it has contiguous float32 or float64 rows, else such a copy."""
+    is_float = array.dtype in (np.float32, np.float64)
+    rows_contiguous = array.strides[1] == array.itemsize or array.shape[1] == 1
+    if is_float and rows_contiguous and array.flags.aligned:
+        return array
+    exact = np.can_cast(array.dtype, np.float32)
+    return contiguous(array, np.float32 if exact else np.float64)
+
+
+def contiguous(array: np.ndarray, dtype: type | np.dtype) -> np.ndarray:
+    """A C-ordered copy. That of a large memmap goes to a temporary file, not to memory."""
+    if backing(array) is None or not is_large(array):
+        return np.array(array, dtype, order="C")
+    with tempfile.TemporaryFile() as file:
+        copy = np.memmap(file, dtype, "w+", shape=array.shape)
+    for rows in chunks(*array.shape):
+        copy[rows] = array[rows]
+    return np.asarray(copy)
+
+
+def scan(matrix: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, tuple[int, int] | None]:
+    """Which columns have NaN, and the first (row, column) among `used` that overflows float32."""
+    has_missing = np.zeros(matrix.shape[1], bool)
+    for rows in chunks(*matrix.shape):
+        block = matrix[rows]
+        if block.max() <= _LARGEST and block.min() >= -_LARGEST:
+            continue
+        has_missing |= np.isnan(block).any(axis=0)
+        bad = np.argwhere(np.abs(block[:, used]) > _LARGEST)
+        if len(bad):
+            return has_missing, (rows.start + int(bad[0, 0]), int(used[bad[0, 1]]))
+    return has_missing, None
+
+
+def checksum(*arrays: np.ndarray | None) -> str:
+    """Tells the same data from other data; it guards against mistakes, not forgery."""
+    parts = []
+    for array in arrays:
+        crc = 0
+        if array is not None:
+            for rows in chunks(len(array), array[:1].size):
+                crc = zlib.crc32(np.ascontiguousarray(array[rows]).view(np.uint8).data, crc)
+        parts.append("-" if array is None else f"{array.size}:{crc:08x}")
+    return " ".join(parts)

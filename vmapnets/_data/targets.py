@@ -1,0 +1,151 @@
+"""y as one numeric matrix, and the task that it poses."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data import labels, matrices
+from vmapnets._data.columns import Column, Frame, disguise
+from vmapnets._settings import checks
+from vmapnets._settings.mlp import LOSS_TASKS
+
+DEFAULT_LOSS = {
+    "regression": "mse",
+    "classification": "cross_entropy",
+    "multilabel": "binary_cross_entropy",
+}
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The matrix holds values, or the number of each label; NaN is a missing target."""
+
+    task: str
+    names: list[Any] | None  # of the columns of y, if it was a frame
+    width: int
+    flat: bool  # y was 1-D
+    levels: list[np.ndarray]  # the labels of each column; empty for regression
+
+    @classmethod
+    def fit(cls, y: Any, task: str, losses: Iterable[Any]) -> tuple["Targets", np.ndarray]:
+        frame = _frame(y)
+        task = _task_of_losses(checks.choice("task", task, ["auto", *DEFAULT_LOSS]), losses)
+        if task == "auto":
+            task = _task_of_columns(frame)
+        if task == "classification" and frame.width > 1:
+            raise ValueError(
+                f"Classification takes one column of labels; y has shape {frame.shape}. Pass the "
+                "labels rather than their one-hot form, or task='multilabel' for yes/no columns."
+            )
+        columns = range(0 if task == "regression" else frame.width)
+        levels = [_levels(frame.column(j), task, frame.label(j)) for j in columns]
+        targets = cls(task, frame.names, frame.width, len(frame.shape) == 1, levels)
+        return targets, targets.matrix(y)
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """What the last axis of probabilities stands for."""
+        if self.task == "multilabel":
+            return self.labels
+        return self.levels[0] if self.levels else None
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The name, or else the position, of each column of y."""
+        return np.arange(self.width) if self.names is None else labels.objects(self.names)
+
+    def matrix(self, y: Any) -> np.ndarray:
+        frame = _frame(y)
+        order = list(range(self.width))
+        if frame.width != self.width:
+            raise ValueError(f"y must have {self.width} columns, as before; got {frame.shape}.")
+        if self.width > 1 and self.names is not None and frame.names is not None:
+            if absent := [name for name in self.names if name not in frame.names]:
+                raise ValueError(f"y lacks columns that were trained on: {checks.some(absent)}.")
+            order = [frame.names.index(name) for name in self.names]
+        if self.task == "regression" and frame.array is not None:
+            matrix = matrices.as_matrix(frame.array)
+        else:
+            columns = [self._encode(frame.column(j), i, frame.label(j)) for i, j in enumerate(order)]
+            matrix = np.stack(columns, axis=1)
+        if bad := matrices.scan(matrix, np.arange(self.width))[1]:
+            raise ValueError(
+                f"{frame.label(order[bad[1]])} has {matrix[bad]} in row {bad[0]}. Targets must be "
+                "finite and within float32's range: replace it, with NaN if it is unknown."
+            )
+        return matrix
+
+    def _encode(self, column: Column, position: int, label: str) -> np.ndarray:
+        if self.task == "regression":
+            if column.values.dtype.kind not in "fiub":
+                values = column.present().tolist()
+                example = (disguise(values) or ("", values[0]))[1]
+                raise ValueError(f"{label} must be numeric for regression; got {example!r}.")
+            return column.floats()
+        codes = labels.lookup(self.levels[position], column)
+        if (codes == labels.UNKNOWN).any():
+            new = dict.fromkeys(column.values[codes == labels.UNKNOWN].tolist())
+            raise ValueError(
+                f"{label} has classes that the training targets lack: {checks.some(new)}. "
+                "Train a new study on data with every class."
+            )
+        return np.where(codes < 0, np.float32("nan"), codes.astype(np.float32))
+
+
+def _frame(y: Any) -> Frame:
+    if y is None or isinstance(y, str):
+        raise TypeError(f"y must have a target for each row; got {y!r}. Pass the column itself.")
+    return Frame("y", y)
+
+
+def _task_of_losses(task: str, losses: Iterable[Any]) -> str:
+    named = {LOSS_TASKS.get(loss, "regression"): loss for loss in losses if loss != "auto"}
+    if len(named) > 1:
+        raise ValueError(
+            f"The losses of one call must be for one task; got {checks.some(named.values())}. "
+            "Make a call for each task."
+        )
+    for implied, loss in named.items():
+        if task not in ("auto", implied):
+            raise ValueError(f"loss={loss!r} is for task={implied!r}; got task={task!r}.")
+        return implied
+    return task
+
+
+def _task_of_columns(frame: Frame) -> str:
+    if frame.array is not None and frame.array.dtype.kind == "f":
+        return "regression"
+    columns = [frame.column(j) for j in range(frame.width)]
+    if any(column.kind == "float" for column in columns):
+        return "regression"
+    levels = [labels.factorize(column)[0] for column in columns]
+    for j, (column, found) in enumerate(zip(columns, levels, strict=True)):
+        is_binary = len(found) == 2 or (frame.width > 1 and set(found.tolist()) <= {0, 1})
+        if column.kind == "integer" and not is_binary:
+            raise ValueError(
+                f"{frame.label(j)} holds integers with {len(found)} different values, which may "
+                "be labels or counts. Say which: task='classification' or task='regression'."
+            )
+        cause = disguise(found.tolist()) if column.kind == "text" and len(found) > 20 else None
+        if cause and cause[0] == "numbers":
+            raise ValueError(
+                f"{frame.label(j)} is text that looks like numbers, such as {cause[1]!r}. "
+                "Convert it, or pass task='classification' if these are labels."
+            )
+    return "classification" if frame.width == 1 else "multilabel"
+
+
+def _levels(column: Column, task: str, label: str) -> np.ndarray:
+    levels = labels.factorize(column)[0]
+    if task == "multilabel" and column.is_numeric and set(levels.tolist()) <= {0, 1}:
+        return np.array([0, 1], levels.dtype)
+    if task == "multilabel" and len(levels) > 2:
+        raise ValueError(
+            f"{label} has {len(levels)} classes. With several columns of labels, multi-label or "
+            "per_target, each must have two. Train on this column in a call of its own."
+        )
+    if len(levels) < 2:
+        raise ValueError(f"{label} must have two classes or more; got {len(levels)} class.")
+    return levels

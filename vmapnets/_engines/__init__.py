@@ -1,0 +1,1 @@
+"""Engines advance the members of a job by one round. `contract` says how."""

@@ -1,0 +1,84 @@
+"""Compiles the kernel once, and keeps it on disk.
+
+Numba's own cache watches only the file of the outermost function, trusts what it reads, and
+raises when it cannot write. This one is named after every source file that goes into the kernel
+and carries a checksum, and whatever goes wrong with it costs only a compile.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from numba import types
+from numba.core import caching, compiler, serialize
+
+from vmapnets._atomic import replacing
+from vmapnets._engines.contract import Signals
+from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.kernel import run
+from vmapnets._engines.fused.layout import PACK, TABLE
+
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = (
+    "_engines/fused/*.py",
+    "_hashing.py",
+    "_members/recipes.py",
+    "_members/state.py",
+    "_settings/mlp.py",
+    "_data/inputs.py",
+)
+_ARRAYS = (numba.from_dtype(PACK)[::1], numba.from_dtype(TABLE)[::1])
+_SIGNATURE = types.none(*_ARRAYS, *[types.int64] * 4)
+_MESSAGE = "compiling the CPU kernel, once for this machine (about half a minute)"
+_lock = threading.Lock()
+
+
+def kernel(signals: Signals) -> Any:
+    with _lock:
+        if not run.overloads:
+            with contextlib.ExitStack() as notices:
+                run._cache = _Cache(lambda: notices.enter_context(signals.compiling(_MESSAGE)))
+                try:
+                    run.compile(_SIGNATURE)
+                finally:
+                    run._cache = caching.NullCache()
+            run.disable_compile()
+    return run
+
+
+def cache_file() -> Path:
+    target = run.targetctx.codegen().magic_tuple()
+    versions = sys.version, numba.__version__, llvmlite.__version__, LANES, target
+    digest = hashlib.sha256(repr(versions).encode())
+    for source in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
+        digest.update(source.read_bytes())
+    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(home).expanduser() / "vmapnets" / f"kernel-{digest.hexdigest()[:24]}.bin"
+
+
+class _Cache(caching.NullCache):
+    def __init__(self, on_miss: Any) -> None:
+        self._on_miss = on_miss
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with contextlib.suppress(Exception):
+            content = cache_file().read_bytes()
+            if hashlib.sha256(content[32:]).digest() == content[:32]:
+                context.refresh()
+                return compiler.CompileResult._rebuild(context, *pickle.loads(content[32:]))
+        self._on_miss()
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(Exception):
+            content, path = serialize.dumps(result._reduce()), cache_file()
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(hashlib.sha256(content).digest() + content)

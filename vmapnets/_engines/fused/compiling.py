@@ -1,0 +1,61 @@
+"""The decorators of the kernel's functions.
+
+Numba optimises each function, and makes machine code of it, together with all that it calls. In a
+call tree as deep as the kernel's the innermost functions would be compiled six times over. Here
+only the entry point is, and the others are just linked into it.
+"""
+
+from typing import Any
+
+import numba
+from numba.core import codegen, compiler
+
+
+class _WithoutEnvironments:
+    """A code generator that has no machine code in which to set a function's environment."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def set_env(self, name: str, environment: Any) -> None:
+        pass
+
+
+class _LinkOnlyLibrary(codegen.JITCodeLibrary):
+    @property
+    def codegen(self) -> Any:
+        return _WithoutEnvironments(self._codegen)
+
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if not function.is_declaration and "alwaysinline" not in function.attributes:
+                # The loops are short and in vectors already: unrolling them only costs time.
+                function.attributes.add("optsize")
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _LinkOnlyCompiler(compiler.Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _LinkOnlyLibrary(self.state.targetctx.codegen(), function.__name__)
+        return super().compile_extra(function)
+
+
+# The kernel allocates nothing, so it needs no reference counts.
+_SHARED = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
+_INNER = _SHARED | {"no_cpython_wrapper": True, "pipeline_class": _LinkOnlyCompiler}
+
+entry: Any = numba.njit(**_SHARED, nogil=True)  # called from Python
+step: Any = numba.njit(**_INNER, forceinline=False)
+inline: Any = numba.njit(**_INNER, forceinline=True)
+# Makes a plain Python function callable from the kernel as well.
+shared: Any = numba.extending.register_jitable(**_INNER, forceinline=True)

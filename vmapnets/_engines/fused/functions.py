@@ -1,0 +1,88 @@
+"""Elementary functions on vectors, good to a few units in the last place of float32.
+
+LLVM's own work on one value at a time.
+"""
+
+from typing import Any
+
+from vmapnets._engines.fused.compiling import inline
+from vmapnets._engines.fused.simd import (
+    absolute,
+    bits,
+    from_bits,
+    maximum,
+    minimum,
+    to_floats,
+    where,
+)
+
+_LOG2_E = 1.4426950408889634
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first times k is exact
+_ROUNDER = 12582912.0  # 1.5 * 2**23: adding it leaves the nearest integer in the low bits
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+@inline
+def exp_parts(x: Any) -> tuple[Any, Any]:
+    """A power of two `s` and a small `p` with exp(x) = s * (1 + p)."""
+    x = minimum(maximum(x, -87.0), 88.0)
+    shifted = x * _LOG2_E + _ROUNDER
+    k = shifted - _ROUNDER
+    r = x - k * _LN2_HIGH - k * _LN2_LOW
+    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
+    return from_bits((bits(shifted) + 127) << 23), r + r * r * series
+
+
+@inline
+def exp(x: Any) -> Any:
+    """Zero below -40, where it would only breed denormals."""
+    scale, part = exp_parts(x)
+    return where(x < -40.0, 0.0, scale * part + scale)
+
+
+@inline
+def one_minus_exp(x: Any) -> Any:
+    scale, part = exp_parts(x)
+    return (1.0 - scale) - scale * part
+
+
+@inline
+def twice_atanh(s: Any) -> Any:
+    """log((1 + s) / (1 - s)), for |s| up to 1/3."""
+    u = s * s
+    return s * (2 + u * (2 / 3 + u * (2 / 5 + u * (2 / 7 + u * (2 / 9 + u * (2 / 11 + u * (2 / 13)))))))
+
+
+@inline
+def log(x: Any) -> Any:
+    """For positive x. Infinity and NaN give NaN."""
+    offset = bits(x) + (0x3F800000 - _SQRT_HALF_BITS)
+    mantissa = from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS)
+    exponent = to_floats((offset >> 23) - 127)
+    return exponent * (1 / _LOG2_E) + twice_atanh((mantissa - 1.0) / (mantissa + 1.0)) + x * 0.0
+
+
+@inline
+def softplus(x: Any) -> tuple[Any, Any]:
+    """log(1 + exp(x)), and its slope, the sigmoid."""
+    small = exp(0.0 - absolute(x))
+    value = maximum(x, 0.0) + twice_atanh(small / (small + 2.0))
+    return value, where(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+@inline
+def tanh(x: Any) -> Any:
+    """A rational function fitted to the relative error on [0, 9], beyond which tanh rounds to 1."""
+    x = minimum(maximum(x, -9.0), 9.0)
+    u = x * x
+    above = 1 + u * (0.133839803 + u * (3.49899615e-3 + u * (2.06612638e-5 + u * 1.34198236e-8)))
+    below = 1 + u * (0.467173018 + u * (2.58902067e-2 + u * (3.2910385e-4 + u * 7.80473006e-7)))
+    return x * above / below
+
+
+@inline
+def sine(x: Any) -> Any:
+    """For x from 0 to π/2."""
+    u = x * x
+    tail = 1 / 5040 - u * (1 / 362880 - u * (1 / 39916800))
+    return x * (1 - u * (1 / 6 - u * (1 / 120 - u * tail)))

@@ -1,0 +1,95 @@
+"""From rows of the data to a pack's scaled inputs, targets and row weights."""
+
+from typing import Any
+
+from vmapnets._data.inputs import IS_MISSING, VALUE
+from vmapnets._engines.fused.compiling import inline, shared, step
+from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.layout import row_major_stride
+from vmapnets._engines.fused.memory import (
+    doubles,
+    floats,
+    ints,
+    layer_at,
+    load,
+    load_scaled,
+    pointer_like,
+    prefetch,
+    store,
+    transpose_block,
+)
+from vmapnets._engines.fused.simd import splat, where
+
+shared(row_major_stride)
+
+
+@step
+def gather(pack: Any, table: Any, vectors: int, training: bool) -> None:
+    """Read the rows that `slots` names. An idle column gets zeros and no weight."""
+    layer, columns, slots = layer_at(pack.layers, 0), vectors * LANES, ints(pack.slots)
+    lanes = LANES if pack.lanewise else 1
+    for lane in range(lanes):
+        rows = ints(pack.train_list[lane] if training else pack.judged_list[lane])
+        column = lane
+        while column < columns:
+            if slots[column] >= 0:
+                slots[column] = rows[slots[column]]
+                prefetch(floats(table.x + slots[column] * table.x_stride))
+            column += lanes
+    for lane in range(lanes):
+        if table.x_double:
+            _read_inputs(pack, table, doubles(0), lane, lanes, columns)
+        else:
+            _read_inputs(pack, table, floats(0), lane, lanes, columns)
+        _read_targets(pack, table, lane, lanes, columns)
+    stride, pitch, inputs = row_major_stride(layer.inputs), pack.pitch, layer.inputs
+    for column in range(0, columns, LANES):
+        for i in range(0, inputs, LANES):
+            source = floats(pack.row_major + 4 * (column * stride + i))
+            target = floats(layer.below + 4 * (i * pitch + column))
+            transpose_block(source, target, (stride, pitch), (LANES, inputs - i))
+
+
+@inline
+def _read_inputs(pack: Any, table: Any, kind: Any, lane: int, lanes: int, columns: int) -> None:
+    inputs, slots = layer_at(pack.layers, 0).inputs, ints(pack.slots)
+    mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
+    fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
+    direct, x, x_stride = pack.direct[lane] // LANES * LANES, table.x, table.x_stride
+    stride, row_major, column = row_major_stride(inputs), pack.row_major, lane
+    while column < columns:
+        out = floats(row_major + 4 * column * stride)
+        if slots[column] < 0:
+            for i in range(0, inputs, LANES):
+                store(out, i, splat(0.0))
+        else:
+            row = pointer_like(kind, x + slots[column] * x_stride)
+            for i in range(0, direct, LANES):
+                scaled = load_scaled(row, mean, factor, i)
+                store(out, i, where(scaled == scaled, scaled, load(fill, i)))
+            for i in range(direct, inputs):
+                value = row[source[i]]
+                if level[i] == VALUE:
+                    out[i] = (value - mean[i]) * factor[i] if value == value else fill[i]
+                else:
+                    is_on = value != value if level[i] == IS_MISSING else value == level[i]
+                    out[i] = is_on * factor[i]
+        column += lanes
+
+
+@inline
+def _read_targets(pack: Any, table: Any, lane: int, lanes: int, columns: int) -> None:
+    slots, weights, y_stride = ints(pack.slots), floats(pack.row_weights), table.y_stride
+    y, is_double, given, column = table.y, table.y_double, table.weight, lane
+    while column < columns:
+        row = slots[column]
+        weights[column] = 0.0 if row < 0 else floats(given)[row] if given else 1.0
+        column += lanes
+    for t in range(pack.target_count):
+        out, at = floats(pack.targets + 4 * t * pack.pitch), pack.target[lane] + t
+        mean, factor = doubles(pack.y_mean[lane])[at], doubles(pack.y_factor[lane])[at]
+        column = lane
+        while column < columns:
+            row = y + max(slots[column], 0) * y_stride
+            out[column] = ((doubles(row)[at] if is_double else floats(row)[at]) - mean) * factor
+            column += lanes

@@ -1,0 +1,180 @@
+"""The training loop of a pack: gather, forward, loss, backward, update, and each epoch's end."""
+
+import math
+from typing import Any
+
+from vmapnets._engines.fused.compiling import entry, inline, step
+from vmapnets._engines.fused.gather import gather
+from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.losses import loss
+from vmapnets._engines.fused.memory import floats, get, is_set, layer_at, put, store, words
+from vmapnets._engines.fused.passes import backward, forward
+from vmapnets._engines.fused.randomness import choose_slots, prepare_shuffle
+from vmapnets._engines.fused.simd import (
+    absolute,
+    any_lane,
+    at_lane,
+    invert,
+    largest,
+    minimum,
+    splat,
+    where,
+)
+from vmapnets._engines.fused.transfer import WEIGHTS, copy, exchange, open_pack
+from vmapnets._engines.fused.update import update
+from vmapnets._hashing import dropout_row_key
+from vmapnets._members.state import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
+
+# A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
+_STEPS_BEFORE_REPACKING = 256
+
+
+@inline
+def _running(pack: Any) -> Any:
+    return (get(pack.status) == RUNNING) & (get(pack.epoch) < get(pack.pause_epoch))
+
+
+@inline
+def _vectors_for(pack: Any, rows: Any) -> int:
+    """How many vectors of columns the next chunk needs, with this many rows left in each lane."""
+    longest = largest(rows)
+    return min(pack.chunk, longest if pack.lanewise else (longest + LANES - 1) // LANES)
+
+
+@step
+def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: int) -> Any:
+    """Take each lane's positions `first` to `end` through the network, a chunk at a time.
+
+    Returns the sums of the loss and of the weights, and False if it was stopped on the way.
+    """
+    loss_sum, weight_sum, add = splat(0.0), splat(0.0), 0
+    drops = training and any_lane(get(pack.drop_below) > 0)
+    while any_lane(first < end):
+        if is_set(stop):
+            return loss_sum, weight_sum, False
+        vectors = _vectors_for(pack, end - first)
+        after = minimum(first + vectors * pack.vector_rows, end)
+        if not (training and pack.gathered):
+            choose_slots(pack, first, end, vectors, training)
+            gather(pack, table, vectors, training)
+            is_partial = any_lane((get(pack.batches) > 1) | (after < end))
+            pack.gathered = training and not add and not is_partial
+        if drops:
+            for v in range(vectors):
+                position = first + get(pack.lane_row) + v * pack.vector_rows
+                key = dropout_row_key(get(pack.key), get(pack.epoch), position)
+                store(words(pack.row_keys), v * LANES, key)
+        forward(pack, vectors, training, drops)
+        losses, weights = loss(pack, vectors)
+        if training:
+            backward(pack, vectors, drops, add)
+        loss_sum, weight_sum, first, add = loss_sum + losses, weight_sum + weights, after, 1
+    return loss_sum, weight_sum, True
+
+
+@inline
+def _take_step(pack: Any, table: Any, stepping: Any, stop: int) -> bool:
+    first = get(pack.batch) * get(pack.batch_size)
+    end = where(stepping, minimum(first + get(pack.batch_size), get(pack.rows)), first)
+    loss_sum, weight_sum, done = _sweep(pack, table, first, end, True, stop)
+    if done:
+        moving, poison = stepping & (weight_sum > 0.0), splat(0.0)
+        if any_lane(moving):
+            poison = update(pack, moving, weight_sum)
+        loss_sum += get(pack.loss_sum)
+        diverged = moving & invert(absolute(loss_sum + poison) < math.inf)
+        put(pack.status, where(diverged, DIVERGED, get(pack.status)))
+        put(pack.loss_sum, where(moving, loss_sum, get(pack.loss_sum)))
+        put(pack.weight_sum, get(pack.weight_sum) + where(moving, weight_sum, 0.0))
+        put(pack.batch, get(pack.batch) + where(stepping, 1, 0))
+    return done
+
+
+@step
+def _close_epoch(pack: Any, table: Any, closing: Any, stop: int) -> bool:
+    """Validate, keep the best weights, write the history and decide who stops."""
+    val_loss, end = splat(math.nan), where(closing, get(pack.val_rows), 0)
+    if any_lane(end > 0):
+        loss_sum, weight_sum, done = _sweep(pack, table, splat(0), end, False, stop)
+        if not done:
+            return False
+        val_loss = loss_sum / weight_sum
+    train_loss, epoch = get(pack.loss_sum) / get(pack.weight_sum), get(pack.epoch) + 1
+    patient, best_loss = closing & (get(pack.patience) > 0), get(pack.best_loss)
+    better = patient & (val_loss < best_loss)
+    kept = closing & (better | (best_loss == math.inf))
+    stale = where(better, 0, get(pack.stale) + where(patient, 1, 0))
+    status = where(patient & (stale >= get(pack.patience)), EARLY_STOPPED, get(pack.status))
+    put(pack.status, where(closing & (epoch >= get(pack.last_epoch)), FINISHED, status))
+    put(pack.stale, stale)
+    put(pack.best_loss, where(better, val_loss, best_loss))
+    put(pack.kept_epoch, where(kept, epoch, get(pack.kept_epoch)))
+    put(pack.train_loss, where(kept, train_loss, get(pack.train_loss)))
+    put(pack.val_loss, where(kept, val_loss, get(pack.val_loss)))
+    for lane in range(pack.members):
+        if at_lane(closing, lane):
+            floats(pack.train_losses[lane])[pack.epoch[lane]] = at_lane(train_loss, lane)
+            if pack.val_rows[lane]:
+                floats(pack.val_losses[lane])[pack.epoch[lane]] = at_lane(val_loss, lane)
+                if at_lane(better, lane):
+                    copy(pack, lane, WEIGHTS, pack.saved_best[lane], False)
+    put(pack.epoch, where(closing, epoch, get(pack.epoch)))
+    put(pack.batch, where(closing, 0, get(pack.batch)))
+    put(pack.loss_sum, where(closing, 0.0, get(pack.loss_sum)))
+    put(pack.weight_sum, where(closing, 0.0, get(pack.weight_sum)))
+    prepare_shuffle(pack)
+    return True
+
+
+@inline
+def _train(pack: Any, tables: Any, most_steps: int, stop: int) -> int:
+    """Returns the number of steps taken. Lanes wait for each other at the end of an epoch."""
+    prepare_shuffle(pack)
+    steps, at_first, going = 0, _running(pack), True
+    while going and any_lane(_running(pack)):
+        running = _running(pack)
+        stepping = running & (get(pack.batch) < get(pack.batches))
+        has_gaps = steps >= _STEPS_BEFORE_REPACKING and any_lane(at_first ^ running)
+        if not any_lane(stepping):
+            going = _close_epoch(pack, tables[1], running, stop)
+        else:
+            going = steps < most_steps and not has_gaps and _take_step(pack, tables[0], stepping, stop)
+            steps += 1
+    return steps
+
+
+@inline
+def _predict(pack: Any, table: Any, first: int, count: int) -> None:
+    """Write the outputs for `count` places of `judged_list` to `results`, an output at a time."""
+    head, spacing = layer_at(pack.layers, pack.depth - 1), LANES if pack.lanewise else 1
+    end = minimum(get(pack.val_rows), first + count)
+    done, wanted = 0, largest(end) - first
+    while done < wanted:
+        vectors = _vectors_for(pack, splat(wanted - done))
+        choose_slots(pack, splat(first + done), end, vectors, False)
+        gather(pack, table, vectors, False)
+        forward(pack, vectors, False, False)
+        rows = min(vectors * pack.vector_rows, wanted - done)
+        for lane in range(pack.members):
+            for unit in range(head.outputs):
+                source = floats(head.above + 4 * (unit * pack.pitch + lane))
+                target = floats(pack.results[lane] + 4 * (unit * count + done))
+                for row in range(rows):
+                    target[row] = source[row * spacing]
+        done += rows
+
+
+@entry
+def run(packs: Any, tables: Any, budget: int, first: int, count: int, stop: int) -> None:
+    """Train the packs in turn until `budget` is spent; or, given a `count`, predict with all."""
+    for index in range(len(packs)):
+        pack = packs[index]
+        open_pack(pack, count == 0)
+        if count:
+            _predict(pack, tables[1], first, count)
+            continue
+        step_cost = pack.row_cost * (largest(get(pack.batch_size)) + 2 * LANES)
+        budget -= step_cost * _train(pack, tables, budget // step_cost + 1, stop)
+        exchange(pack, False)
+        if budget <= 0 or is_set(stop):
+            return

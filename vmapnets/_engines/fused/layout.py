@@ -1,0 +1,140 @@
+"""The records that the kernel works on, and where a network lies in a thread's workspace.
+
+The kernel trains a *pack*: one member, with a row of its batch in each vector lane; or, *lanewise*,
+LANES members of one architecture, one in each lane. Either way a layer's values are a matrix of
+units by columns, so activations, losses and updates are the same code for both. A pack's settings
+and progress have a value for each lane, all equal when there is one member.
+"""
+
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vmapnets._engines.fused.host import LANES, round_up
+from vmapnets._hashing import SHUFFLE_ROUNDS
+from vmapnets._members.recipes import RECIPE
+from vmapnets._members.state import PROGRESS
+
+DEPTH_BLOCK = 192  # longer sums are taken in parts
+GAP = 0  # floats between buffers; tests widen it and watch that they stay untouched
+_LINE = 16  # floats in a cache line, and in the widest vector
+
+LAYER_BUFFERS = ("weights", "gradient", "first", "second", "below", "above", "slope", "delta", "keys")
+LAYER = np.dtype(
+    [
+        ("inputs", "i8"),
+        ("outputs", "i8"),
+        ("stride", "i8"),  # between rows of weights; the last of the inputs + 1 rows is the bias
+        ("size", "i8"),  # floats in each of weights, gradient, first and second
+        ("narrow", "i8"),  # rows of weights are not padded to whole vectors
+        # below, above: values before and after the layer, with a last row of ones for the bias.
+        # slope: of the activation. delta: the gradient at `above`. keys: of each unit's dropout.
+        *((name, "i8") for name in LAYER_BUFFERS),
+    ]
+)
+
+PACK_BUFFERS = ("row_major", "targets", "row_weights", "slots", "row_keys", "round_keys")
+NETWORK = np.dtype(
+    [
+        ("layers", "i8"),  # address of `depth` LAYER records
+        ("depth", "i8"),
+        ("target_count", "i8"),
+        ("activation", "i8"),
+        ("loss", "i8"),
+        ("sgd", "i8"),
+        ("chunk", "i8"),  # vectors of columns that are worked on at once
+        ("pitch", "i8"),  # between the units of a matrix of values
+        ("row_cost", "i8"),
+        *((name, "i8") for name in PACK_BUFFERS),
+    ]
+)
+
+# Addresses that differ between members.
+LANE_ADDRESSES = (
+    *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
+    *("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"),
+    *("saved_weights", "saved_best", "saved_moments", "train_losses", "val_losses", "results"),
+)
+
+
+def _per_lane(dtype: Any) -> list[tuple[str, Any, int]]:
+    return [(name, dtype[name], LANES) for name in dtype.names]
+
+
+PACK = np.dtype(
+    [
+        *_per_lane(RECIPE),
+        *_per_lane(PROGRESS),
+        ("log_beta1", "f4", LANES),
+        ("log_beta2", "f4", LANES),
+        ("lane_row", "u4", LANES),  # of each lane within a vector of columns
+        ("direct", "u4", LANES),  # leading inputs that are the leading columns of X, as they are
+        *((name, "i8", LANES) for name in LANE_ADDRESSES),
+        *NETWORK.descr,
+        ("members", "i8"),  # the lanes past these repeat the last member
+        ("lanewise", "i8"),
+        ("vector_rows", "i8"),  # rows of a member's batch in one vector of columns
+        ("gathered", "i8"),  # the workspace holds this pack's one batch already
+    ]
+)
+
+TABLE = np.dtype(
+    [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")] + [("weight", "i8")]
+)
+
+
+class Layout(NamedTuple):
+    """Offsets, in bytes from the start of the workspace."""
+
+    layers: np.ndarray  # LAYER
+    buffers: tuple[int, ...]  # PACK_BUFFERS
+    chunk: int
+    pitch: int
+    spans: list[tuple[int, int]]  # (start, floats) of every buffer
+
+    @property
+    def floats(self) -> int:
+        return sum(self.spans[-1]) + GAP
+
+
+def _odd_lines(count: int) -> int:
+    """A stride of an odd number of cache lines, so that successive rows use every cache set."""
+    return count if count <= 2 * _LINE else round_up(count, _LINE) | _LINE
+
+
+@lru_cache(maxsize=4096)
+def lay_out(widths: tuple[int, ...], targets: int, lanewise: bool) -> Layout:
+    spans: list[tuple[int, int]] = []
+
+    def claim(count: int) -> int:
+        spans.append((round_up((sum(spans[-1]) if spans else 0) + GAP, _LINE), count))
+        return 4 * spans[-1][0]
+
+    # Small networks want their values in the first-level cache; large ones want long products.
+    columns = 16 * LANES if lanewise else 64 if max(widths) <= 64 else 128 if max(widths) <= 192 else 256
+    pitch = _odd_lines(columns)
+    layers, below = [], claim((widths[0] + 1) * pitch)
+    for (inputs, outputs), after in zip(pairwise(widths), (*widths[2:], 0), strict=True):
+        narrow = lanewise or 2 * outputs < LANES
+        stride = outputs * LANES if lanewise else outputs if narrow else round_up(outputs)
+        stride = _odd_lines(stride) if outputs >= 128 and not lanewise else stride
+        size = round_up((inputs + 1) * stride)
+        parameters = [claim(size) for _ in range(4)]
+        above, slope = claim((outputs + 1) * pitch), claim(outputs * pitch)
+        # The gradient takes the place of the values, unless it is summed in parts that need them.
+        delta = above if after <= DEPTH_BLOCK else claim(outputs * pitch)
+        values = below, above, slope, delta, claim(round_up(outputs))
+        layers.append((inputs, outputs, stride, size, narrow, *parameters, *values))
+        below = above
+    row_major = columns * row_major_stride(max(widths))
+    sizes = row_major, targets * pitch, columns, columns, columns, 3 * SHUFFLE_ROUNDS * LANES
+    buffers = tuple(map(claim, sizes))
+    return Layout(np.array(layers, LAYER), buffers, columns // LANES, pitch, spans)
+
+
+def row_major_stride(width: int) -> int:
+    """Room for a row of `width` values in the buffer `row_major`."""
+    lines = (width + _LINE - 1) // _LINE
+    return _LINE * (lines if lines <= 2 else lines | 1)

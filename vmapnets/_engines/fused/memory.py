@@ -1,0 +1,165 @@
+"""Unchecked loads and stores. Addresses are integers; offsets and strides count values."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.layout import LAYER
+from vmapnets._engines.fused.simd import FLOATS, I32, I64, WORDS, call, shuffle
+
+
+def _emit_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.inttoptr(args[-1], context.get_value_type(signature.return_type))
+
+
+def _pointer_to(scalar: Any) -> Any:
+    return intrinsic(lambda context, address: (types.CPointer(scalar)(types.int64), _emit_pointer))
+
+
+floats, doubles = _pointer_to(types.float32), _pointer_to(types.float64)
+words, ints = _pointer_to(types.uint32), _pointer_to(types.int32)
+
+
+@intrinsic
+def pointer_like(context: Any, pointer: Any, address: Any) -> Any:
+    return pointer(pointer, types.int64), _emit_pointer
+
+
+@intrinsic
+def layer_at(context: Any, address: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = builder.add(args[0], builder.mul(args[1], I64(LAYER.itemsize)))
+        return builder.inttoptr(start, context.get_value_type(signature.return_type))
+
+    return from_dtype(LAYER)(types.int64, types.int64), emit
+
+
+def read(builder: Any, pointer: Any, offset: Any) -> Any:
+    vector = ir.VectorType(pointer.type.pointee, LANES)
+    place = builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
+    return builder.load(place, align=4)
+
+
+def write(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+    place = builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer())
+    builder.store(value, place, align=4)
+
+
+@intrinsic
+def load(context: Any, pointer: Any, offset: Any) -> Any:
+    kind = FLOATS if pointer.dtype == types.float32 else WORDS
+    return kind(pointer, types.int64), lambda context, builder, _, args: read(builder, *args)
+
+
+@intrinsic
+def store(context: Any, pointer: Any, offset: Any, value: Any) -> Any:
+    signature = types.none(pointer, types.int64, value)
+    return signature, lambda context, builder, _, args: write(builder, *args)
+
+
+@intrinsic
+def get(context: Any, field: Any) -> Any:
+    """A record's field of LANES values, as a vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return read(builder, context.make_array(field)(context, builder, args[0]).data, I64(0))
+
+    return (FLOATS if field.dtype == types.float32 else WORDS)(field), emit
+
+
+@intrinsic
+def put(context: Any, field: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        write(builder, context.make_array(field)(context, builder, args[0]).data, I64(0), args[1])
+
+    return types.none(field, value), emit
+
+
+@intrinsic
+def is_set(context: Any, address: Any) -> Any:
+    """Read a flag that another thread may set, anew each time."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flag = builder.load_atomic(builder.inttoptr(args[0], I32.as_pointer()), "monotonic", 4)
+        return builder.icmp_unsigned("!=", flag, I32(0))
+
+    return types.boolean(types.int64), emit
+
+
+def fetch(builder: Any, pointer: Any) -> None:
+    place = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+
+
+@intrinsic
+def prefetch(context: Any, pointer: Any) -> Any:
+    return types.none(pointer), lambda context, builder, _, args: fetch(builder, args[0])
+
+
+@intrinsic
+def load_scaled(context: Any, row: Any, mean: Any, factor: Any, offset: Any) -> Any:
+    """`(row - mean) * factor`, worked out in float64 and then rounded."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, centre, scale = (read(builder, pointer, args[3]) for pointer in args[:3])
+        if row.dtype == types.float32:
+            value = builder.fpext(value, centre.type)
+        return builder.fptrunc(builder.fmul(builder.fsub(value, centre), scale), FLOATS.ir)
+
+    return FLOATS(row, mean, factor, types.int64), emit
+
+
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """First each 4 × 4 block, inside the 128-bit groups where shuffles are cheap; then blocks."""
+
+    def grouped(a: Any, b: Any, picks: tuple[int, ...]) -> Any:
+        lanes = [g + p % 4 + LANES * (p // 4) for g in range(0, LANES, 4) for p in picks]
+        return shuffle(builder, a, b, lanes)
+
+    result = []
+    for a, b, c, d in zip(*[iter(rows)] * 4, strict=True):
+        for picks in ((0, 4, 1, 5), (2, 6, 3, 7)):
+            upper, lower = grouped(a, b, picks), grouped(c, d, picks)
+            result += [grouped(upper, lower, (0, 1, 4, 5)), grouped(upper, lower, (2, 3, 6, 7))]
+    for size in (size for size in (4, 8) if size < LANES):
+        for i in (i for i in range(LANES) if not i & size):
+            a, b = result[i], result[i + size]
+            near = [j - size + LANES if j & size else j for j in range(LANES)]
+            result[i] = shuffle(builder, a, b, near)
+            result[i + size] = shuffle(builder, a, b, [j + size for j in near])
+    return result
+
+
+@intrinsic
+def transpose_block(context: Any, source: Any, target: Any, strides: Any, shape: Any) -> Any:
+    """Transpose LANES × LANES floats.
+
+    Of the source only `shape[0]` rows are read, the rest being zeros, and of the target only
+    `shape[1]` rows are written.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        source_stride, target_stride = cgutils.unpack_tuple(builder, args[2])
+        rows_in, rows_out = cgutils.unpack_tuple(builder, args[3])
+        is_whole = builder.and_(*(builder.icmp_signed(">=", n, I64(LANES)) for n in (rows_in, rows_out)))
+        with builder.if_else(is_whole) as (whole, edge):
+            with whole:
+                rows = [read(builder, args[0], builder.mul(source_stride, I64(i))) for i in range(LANES)]
+                for i, row in enumerate(_transposed(builder, rows)):
+                    write(builder, args[1], builder.mul(target_stride, I64(i)), row)
+            with edge:
+                rows = []
+                for i in map(I64, range(LANES)):
+                    inside = builder.icmp_signed("<", i, rows_in)
+                    offset = builder.select(inside, builder.mul(source_stride, i), I64(0))
+                    rows.append(builder.select(inside, read(builder, args[0], offset), FLOATS.ir(None)))
+                for i, row in zip(map(I64, range(LANES)), _transposed(builder, rows), strict=True):
+                    with builder.if_then(builder.icmp_signed("<", i, rows_out)):
+                        write(builder, args[1], builder.mul(target_stride, i), row)
+
+    pair = types.UniTuple(types.int64, 2)
+    return types.none(source, target, pair, pair), emit

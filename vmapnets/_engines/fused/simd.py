@@ -1,0 +1,188 @@
+"""Vector types for Numba, with the usual operators.
+
+FLOATS, WORDS (uint32) and MASK hold LANES values each. A scalar operand is spread over the lanes.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from vmapnets._engines.fused.host import LANES
+
+FUSE = ("contract",)  # a product and a sum may become one instruction; nothing is reordered
+I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):
+    def __init__(self, name: str, scalar: Any, element: ir.Type) -> None:
+        self.scalar, self.ir = scalar, ir.VectorType(element, LANES)
+        super().__init__(f"vmapnets.{name}x{LANES}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, kind.ir)
+
+
+FLOATS = Vector("floats", types.float32, ir.FloatType())
+WORDS = Vector("words", types.uint32, I32)
+MASK = Vector("mask", types.boolean, ir.IntType(1))
+
+
+def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def spread(builder: Any, scalar: Any) -> Any:
+    blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    return shuffle(builder, builder.insert_element(blank, scalar, I32(0)), blank, [0] * LANES)
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _as_vector(context: Any, builder: Any, value: Any, given: Any, kind: Vector) -> Any:
+    if isinstance(given, Vector):
+        return value
+    return spread(builder, context.cast(builder, value, given, kind.scalar))
+
+
+def _common(*given: Any) -> Vector | None:
+    kinds = {kind for kind in given if isinstance(kind, Vector)}
+    plain = all(isinstance(kind, Vector | types.Number) for kind in given)
+    return kinds.pop() if len(kinds) == 1 and plain else None
+
+
+def _define(op: Any, emit: Callable[..., Any], result: Vector | None = None) -> None:
+    """Give the binary `op` a meaning on vectors: `emit(builder, kind, a, b)`."""
+
+    @type_callable(op)
+    def typing(context: Any) -> Any:
+        return lambda a, b: (result or kind) if (kind := _common(a, b)) else None
+
+    @lower_builtin(op, Vector, Vector)
+    @lower_builtin(op, Vector, types.Number)
+    @lower_builtin(op, types.Number, Vector)
+    def lowering(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind: Any = _common(*signature.args)
+        pairs = zip(args, signature.args, strict=True)
+        return emit(builder, kind, *(_as_vector(context, builder, *pair, kind) for pair in pairs))
+
+
+def _arithmetic(name: str, on_floats: str | None, on_words: str | None) -> None:
+    def emit(builder: Any, kind: Vector, a: Any, b: Any) -> Any:
+        if kind == FLOATS:
+            return getattr(builder, str(on_floats))(a, b, flags=FUSE)
+        return getattr(builder, str(on_words))(a, b)
+
+    _define(getattr(operator, name), emit)
+    _define(getattr(operator, "i" + name.rstrip("_")), emit)
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, kind: Vector, a: Any, b: Any) -> Any:
+        return (builder.fcmp_ordered if kind == FLOATS else builder.icmp_unsigned)(symbol, a, b)
+
+    return emit
+
+
+def _extreme(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, kind: Vector, a: Any, b: Any) -> Any:
+        return builder.select(_comparison(symbol)(builder, kind, b, a), b, a)
+
+    return emit
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller in each lane; NaN in `a` stays NaN."""
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """The larger in each lane; NaN in `a` stays NaN."""
+
+
+for _row in [
+    ("add", "fadd", "add"),
+    ("sub", "fsub", "sub"),
+    ("mul", "fmul", "mul"),
+    ("truediv", "fdiv", None),
+    ("mod", None, "urem"),
+    ("and_", None, "and_"),
+    ("or_", None, "or_"),
+    ("xor", None, "xor"),
+    ("lshift", None, "shl"),
+    ("rshift", None, "lshr"),
+]:
+    _arithmetic(*_row)
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}.items():
+    _define(getattr(operator, _name), _comparison(_symbol), MASK)
+_define(minimum, _extreme("<"))
+_define(maximum, _extreme(">"))
+
+
+def _unary(result: Any, emit: Callable[[Any, Any], Any]) -> Any:
+    def typing(context: Any, x: Any) -> Any:
+        return result(x), lambda context, builder, signature, args: emit(builder, args[0])
+
+    return intrinsic(typing)
+
+
+def _any(builder: Any, mask: Any) -> Any:
+    return builder.icmp_unsigned("!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+
+def _total(builder: Any, x: Any) -> Any:
+    while (half := x.type.count // 2) >= 1:
+        low, high = (shuffle(builder, x, x, list(range(s, s + half))) for s in (0, half))
+        x = builder.fadd(low, high)
+    return builder.extract_element(x, I32(0))
+
+
+sqrt = _unary(FLOATS, lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", x.type, x))
+absolute = _unary(FLOATS, lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", x.type, x))
+to_floats = _unary(FLOATS, lambda b, x: b.sitofp(x, FLOATS.ir))  # the words are read as signed
+bits = _unary(WORDS, lambda b, x: b.bitcast(x, WORDS.ir))
+from_bits = _unary(FLOATS, lambda b, x: b.bitcast(x, FLOATS.ir))
+invert = _unary(MASK, lambda b, x: b.not_(x))
+any_lane = _unary(types.boolean, _any)
+total = _unary(types.float32, _total)
+largest = _unary(
+    types.int64, lambda b, x: b.zext(call(b, f"llvm.vector.reduce.umax.v{LANES}i32", I32, x), I64)
+)
+
+
+@intrinsic
+def at_lane(context: Any, x: Any, lane: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if x != MASK:
+            return builder.extract_element(*args)
+        flags = builder.zext(builder.bitcast(args[0], ir.IntType(LANES)), I64)
+        return builder.trunc(builder.lshr(flags, args[1]), ir.IntType(1))
+
+    return x.scalar(x, types.int64), emit
+
+
+@intrinsic
+def splat(context: Any, x: Any) -> Any:
+    """A float in every lane of FLOATS, or an integer in every lane of WORDS."""
+    kind = FLOATS if isinstance(x, types.Float) else WORDS
+    return kind(x), lambda context, builder, _, args: _as_vector(context, builder, args[0], x, kind)
+
+
+@intrinsic
+def where(context: Any, mask: Any, a: Any, b: Any) -> Any:
+    kind = _common(a, b) or (FLOATS if isinstance(a, types.Float) else WORDS)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(args[1:], (a, b), strict=True)
+        return builder.select(args[0], *(_as_vector(context, builder, *p, kind) for p in pairs))
+
+    return kind(mask, a, b), emit

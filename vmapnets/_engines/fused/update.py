@@ -1,0 +1,95 @@
+"""One step of the optimizer."""
+
+import math
+from typing import Any
+
+from vmapnets._engines.fused.compiling import inline, step
+from vmapnets._engines.fused.functions import one_minus_exp, sine
+from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.losses import over_member
+from vmapnets._engines.fused.memory import floats, get, layer_at, load, put, store
+from vmapnets._engines.fused.simd import absolute, any_lane, invert, splat, sqrt, to_floats, where
+
+_EPSILON = 1e-8
+_FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero
+
+
+@inline
+def _rate(pack: Any) -> Any:
+    rate, cosine = get(pack.lr), get(pack.cosine) > 0
+    if any_lane(cosine):
+        last, batches = get(pack.last_epoch), to_floats(get(pack.batches))
+        left = to_floats(last - get(pack.epoch)) * batches - to_floats(get(pack.batch))
+        root = sine(math.pi / 2 * left / (to_floats(last - get(pack.first_epoch)) * batches))
+        rate = where(cosine, rate * root * root, rate)
+    return rate
+
+
+@inline
+def _clipped(pack: Any, scale: Any) -> Any:
+    """`scale`, lowered where the scaled gradient would be longer than the member's limit."""
+    limit = get(pack.clip)
+    if not any_lane(limit < math.inf):
+        return scale
+    squares = splat(0.0)
+    for index in range(pack.depth):
+        layer = layer_at(pack.layers, index)
+        for at in range(0, layer.size, LANES):
+            gradient = load(floats(layer.gradient), at) * scale
+            squares += gradient * gradient
+    norm = sqrt(over_member(pack, squares))
+    return where(norm > limit, scale * limit / norm, scale)
+
+
+@inline
+def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: bool) -> Any:
+    scale, rate, beta1, beta2, share1, share2, epsilon, shrink, penalty = terms
+    poison, lane_row = splat(0.0), get(pack.lane_row)
+    for index in range(pack.depth):
+        layer = layer_at(pack.layers, index)
+        weights, gradients = floats(layer.weights), floats(layer.gradient)
+        firsts, seconds, biases = floats(layer.first), floats(layer.second), layer.inputs * layer.stride
+        for v in range(layer.size // LANES):
+            at = v * LANES
+            old, gradient = load(weights, at), load(gradients, at) * scale
+            weight = old
+            if decays:
+                decayed = where(lane_row + at < biases, old, 0.0)
+                gradient += penalty * decayed
+                weight -= shrink * decayed
+            first = beta1 * load(firsts, at) + share1 * gradient
+            first = where(absolute(first) < _FLUSH, 0.0, first)
+            store(firsts, at, where(moving, first, load(firsts, at)) if masked else first)
+            if not sgd:
+                second = beta2 * load(seconds, at) + share2 * gradient * gradient
+                second = where(second < _FLUSH, 0.0, second)
+                store(seconds, at, where(moving, second, load(seconds, at)) if masked else second)
+                first /= sqrt(second) + epsilon
+            weight -= rate * first
+            store(weights, at, where(moving, weight, old) if masked else weight)
+            poison += weight * 0.0
+    return poison
+
+
+@step
+def update(pack: Any, moving: Any, weight_sum: Any) -> Any:
+    """Update the lanes that are `moving`. Returns NaN where a weight is no longer finite."""
+    rate, updates = _rate(pack), get(pack.updates) + 1
+    put(pack.updates, where(moving, updates, get(pack.updates)))
+    beta1, beta2 = get(pack.beta1), get(pack.beta2)
+    shrink, penalty = rate * get(pack.decay), get(pack.penalty)
+    share1, epsilon, sgd = splat(1.0), splat(0.0), pack.sgd != 0
+    if not sgd:
+        # Adam's bias corrections go into the rate and epsilon, which saves two divisions a weight.
+        count = to_floats(updates)
+        root = sqrt(one_minus_exp(count * get(pack.log_beta2)))
+        rate *= root / one_minus_exp(count * get(pack.log_beta1))
+        share1, epsilon = 1.0 - beta1, _EPSILON * root
+    scale = _clipped(pack, 1.0 / weight_sum)
+    terms = scale, rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty
+    decays, masked = any_lane(shrink + penalty > 0.0), any_lane(invert(moving))
+    if sgd or decays or masked:
+        poison = _sweep(pack, moving, terms, sgd, decays, masked)
+    else:  # the usual case gets a loop with no branch inside
+        poison = _sweep(pack, moving, terms, False, False, False)
+    return where(moving, over_member(pack, poison), 0.0)

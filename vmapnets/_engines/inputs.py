@@ -1,0 +1,45 @@
+"""How members read a row of the data, in the order of their own inputs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.inputs import VALUE
+from vmapnets._members.recipes import Recipes
+from vmapnets._settings.table import combinations
+
+
+class MemberInputs(NamedTuple):
+    """A row for each distinct split and selection. Padded inputs have a factor of zero."""
+
+    row: np.ndarray  # (members,)
+    source: np.ndarray  # (rows, inputs) int32
+    level: np.ndarray
+    x_mean: np.ndarray  # (rows, inputs) float64
+    x_factor: np.ndarray
+    x_fill: np.ndarray  # float32: the scaled value of a missing one
+    direct: np.ndarray  # (rows,) leading inputs that are the leading columns, as they are
+    y_mean: np.ndarray  # (rows, columns of y) float64
+    y_factor: np.ndarray
+
+
+def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInputs:
+    first, row = combinations(recipes["split"], recipes["selection"])
+    width = max(width, *map(len, recipes.selections))
+    chosen = np.full((len(recipes.selections), width), -1)
+    for padded, selection in zip(chosen, recipes.selections, strict=True):
+        padded[: len(selection)] = selection
+    inputs, split, scaling = chosen[recipes["selection"][first]], recipes["split"][first], data.scaling
+    at, real = (split[:, None], inputs), inputs >= 0
+    source, level = data.inputs.source[inputs], data.inputs.level[inputs]
+    mean, factor = scaling.x_mean[at], real / scaling.x_scale[at]
+    fill = ((scaling.x_fill[at] - mean) * factor).astype(np.float32)
+    direct = np.cumprod(real & (level == VALUE) & (source == np.arange(width)), axis=1).sum(axis=1)
+    if scaling.y_mean.size:
+        y_mean, y_factor = scaling.y_mean[split], 1 / scaling.y_scale[split]
+    else:
+        y_mean = np.zeros((len(split), data.table.y.shape[1]))
+        y_factor = y_mean + 1
+    arrays = map(np.ascontiguousarray, (source, level, mean, factor, fill, direct, y_mean, y_factor))
+    return MemberInputs(row, *arrays)

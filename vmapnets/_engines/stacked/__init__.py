@@ -1,0 +1,1 @@
+"""The JAX engine: the step of one network, mapped over a stack of them, on any device."""

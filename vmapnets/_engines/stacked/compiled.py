@@ -1,0 +1,66 @@
+"""Compiles each program once, on whichever thread asks first, and says so meanwhile."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import jax
+
+from vmapnets._engines.contract import OutOfMemory, Signals
+
+_MOST_PROGRAMS = 256
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # Each of our threads has a tile of its own, so XLA must not start more.
+    "cpu": {"xla_cpu_multi_thread_eigen": False},
+    # A whole loop is launched as one CUDA graph.
+    "gpu": {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"},
+}
+
+_programs: OrderedDict[Any, list[Any]] = OrderedDict()
+_lock = threading.Lock()
+
+
+@contextmanager
+def running_on(device: Any) -> Iterator[None]:
+    """Our own settings, for this thread only, whatever the user has chosen for theirs."""
+    with (
+        jax.default_device(device),
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise OutOfMemory(str(error)) from None
+
+
+def run(
+    function: Callable[..., Any],
+    static: tuple[Any, ...],
+    args: tuple[Any, ...],
+    device: Any,
+    signals: Signals,
+) -> Any:
+    """`function(*static, *args)`, compiled for `device`."""
+    leaves, tree = jax.tree.flatten(args)
+    key = function, static, device, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    with _lock:
+        entry = _programs.setdefault(key, [threading.Lock(), None])
+        _programs.move_to_end(key)
+        if len(_programs) > _MOST_PROGRAMS:
+            _programs.popitem(last=False)
+    with entry[0]:
+        if entry[1] is None:
+            shape = "-".join(map(str, static[0].architecture.widths))
+            with signals.compiling(f"compiling for the shape {shape}"):
+                lowered = jax.jit(partial(function, *static)).lower(*args)
+                entry[1] = lowered.compile(_OPTIONS.get(device.platform))
+    return entry[1](*args)

@@ -1,0 +1,25 @@
+"""All that a compiled program depends on. The planner makes these without importing JAX."""
+
+from typing import NamedTuple
+
+from vmapnets._members.architecture import Architecture
+
+
+class Form(NamedTuple):
+    """What the members of a stack have in common. A feature that none of them uses is left out."""
+
+    architecture: Architecture  # padded to the widest
+    batch: int  # at least the largest
+    padded: bool
+    shuffled: bool
+    dropout: bool
+    clipped: bool
+    bootstrap: bool
+    validates: bool
+    patient: bool
+
+
+def bucket(count: int, steps: int = 4) -> int:
+    """Round up to one of `steps` sizes between powers of two, so that programs are reused."""
+    grain = max(1, 2 ** (int(count).bit_length() - 1) // steps)
+    return int(-(-count // grain) * grain)

@@ -1,0 +1,147 @@
+"""One member's training step and the end of its epoch. `program` maps them over a stack."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from vmapnets import _hashing
+from vmapnets._engines.stacked import optimizers
+from vmapnets._engines.stacked.form import Form
+from vmapnets._engines.stacked.network import Params, forward, loss_sums
+from vmapnets._engines.stacked.rows import DeviceData, DeviceTable, read
+from vmapnets._members.state import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
+
+Fields = dict[str, Array]
+
+
+class Member(NamedTuple):
+    params: Params
+    best: Params | None
+    moments: Any
+    progress: Fields  # PROGRESS
+
+
+class Batch(NamedTuple):
+    x: Array  # (rows, inputs)
+    y: Array  # (rows, targets), NaN where missing
+    weight: Array  # (rows,), zero for padding
+
+
+class Reading(NamedTuple):
+    """Whether the whole stack reads every column of X, and of y, as it is."""
+
+    x_direct: bool
+    y_direct: bool
+
+
+def is_active(progress: Fields, recipe: Fields) -> Array:
+    return (progress["status"] == RUNNING) & (progress["epoch"] < recipe["pause_epoch"])
+
+
+def gather(
+    reading: Reading, rows: Array, table: DeviceTable, recipe: Fields, places: Array, real: Array
+) -> Batch:
+    rows = rows.at[jnp.where(real, places, 0)].get(mode="promise_in_bounds")
+    x = read(table.x, rows, recipe["x_reader"], reading.x_direct)
+    y = read(table.y, rows, recipe["y_reader"], reading.y_direct)
+    weight = 1 if table.weight is None else table.weight.at[rows].get(mode="promise_in_bounds")
+    return Batch(jnp.where(real[:, None], x, 0), y, jnp.where(real, weight, jnp.float32(0)))
+
+
+def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]:
+    epoch_key = _hashing.fold(_hashing.fold(recipe["key"], _hashing.ORDER), progress["epoch"])
+    rounds = jnp.arange(_hashing.SHUFFLE_ROUNDS, dtype=jnp.uint32)
+    return _hashing.round_keys(epoch_key, rounds, recipe["rows"])
+
+
+def batch_slots(form: Form, recipe: Fields, batch: Array, keys: Any) -> Array:
+    """The place in the member's training rows of each row of its batch number `batch`."""
+    slot = position = _positions(form, recipe, batch)
+    if form.shuffled:
+        for index in range(_hashing.SHUFFLE_ROUNDS):
+            pivot, multiplier, offset = (key[index] for key in keys)
+            slot = _hashing.swap(slot, (pivot, multiplier, offset), recipe["rows"], jnp)
+        slot = jnp.where(recipe["batches"] > 1, slot, position)
+    if form.bootstrap:
+        again = _hashing.resampled(recipe["key"], slot, recipe["rows"])
+        slot = jnp.where(recipe["bootstrap"] > 0, again, slot)
+    return slot
+
+
+def training_batch(
+    form: Form, reading: Reading, data: DeviceData, recipe: Fields, batch: Array, slots: Array
+) -> Batch:
+    end = jnp.minimum((batch + 1) * recipe["batch_size"], recipe["rows"])
+    real = _positions(form, recipe, batch) < end
+    return gather(reading, data.rows, data.table, recipe, recipe["train_start"] + slots, real)
+
+
+def _positions(form: Form, recipe: Fields, batch: Array) -> Array:
+    return batch * recipe["batch_size"] + jnp.arange(form.batch, dtype=jnp.uint32)
+
+
+def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
+    """Train on `batch`, unless the member has ended or waits for the end of its epoch."""
+    progress, row_keys = member.progress, None
+    if form.dropout:
+        positions = _positions(form, recipe, progress["batch"])
+        row_keys = _hashing.dropout_row_key(recipe["key"], progress["epoch"], positions)
+
+    def mean_loss(params: Params) -> tuple[Array, tuple[Array, Array]]:
+        outputs = forward(form, params, batch.x, recipe, row_keys)
+        total, weight = loss_sums(form, outputs, batch.y, batch.weight)
+        return total / jnp.where(weight > 0, weight, 1), (total, weight)
+
+    grads, (total, weight) = jax.grad(mean_loss, has_aux=True)(member.params)
+    stepping = is_active(progress, recipe) & (progress["batch"] < recipe["batches"])
+    moving = stepping & (weight > 0)
+    moved = optimizers.update(form, member.params, member.moments, grads, recipe, progress)
+    params, moments = optax.tree.where(moving, moved, (member.params, member.moments))
+    progress = progress | {
+        "batch": progress["batch"] + stepping,
+        "updates": progress["updates"] + moving,
+        "loss_sum": progress["loss_sum"] + jnp.where(moving, total, 0),
+        "weight_sum": progress["weight_sum"] + jnp.where(moving, weight, 0),
+    }
+    return Member(params, member.best, moments, progress)
+
+
+def judged_outputs(
+    form: Form, reading: Reading, data: DeviceData, params: Params, recipe: Fields, places: Array
+) -> tuple[Array, Batch]:
+    """The outputs at these places of the rows that the member is validated or scored on."""
+    table, real = data.separate or data.table, places < recipe["val_rows"]
+    batch = gather(reading, data.rows, table, recipe, recipe["val_start"] + places, real)
+    return forward(form, params, batch.x, recipe, None), batch
+
+
+def close_epoch(
+    form: Form, member: Member, recipe: Fields, val_loss: Array, allowed: Array
+) -> tuple[Member, Array]:
+    """Keep the best weights and decide who stops. Also returns the epoch's two losses."""
+    p = member.progress
+    poison = sum((leaf * 0).sum() for leaf in jax.tree.leaves(member.params))
+    diverged = is_active(p, recipe) & ~jnp.isfinite(p["loss_sum"] + poison)
+    closing = allowed & is_active(p, recipe) & ~diverged & (p["batch"] >= recipe["batches"])
+    train_loss, epoch = p["loss_sum"] / p["weight_sum"], p["epoch"] + 1
+    patient = closing & (recipe["patience"] > 0)
+    better = patient & (val_loss < p["best_loss"])
+    kept = closing & (better | jnp.isinf(p["best_loss"]))
+    stale = jnp.where(better, 0, p["stale"] + patient)
+    status = jnp.where(patient & (stale >= recipe["patience"]), EARLY_STOPPED, p["status"])
+    status = jnp.where(closing & (epoch >= recipe["last_epoch"]), FINISHED, status)
+    progress = p | {
+        "status": jnp.where(diverged, DIVERGED, status),
+        "epoch": jnp.where(closing, epoch, p["epoch"]),
+        **{name: jnp.where(closing, 0, p[name]) for name in ("batch", "loss_sum", "weight_sum")},
+        "best_loss": jnp.where(better, val_loss, p["best_loss"]),
+        "stale": stale,
+        "kept_epoch": jnp.where(kept, epoch, p["kept_epoch"]),
+        "train_loss": jnp.where(kept, train_loss, p["train_loss"]),
+        "val_loss": jnp.where(kept, val_loss, p["val_loss"]),
+    }
+    best = optax.tree.where(better, member.params, member.best) if form.patient else None
+    return Member(member.params, best, member.moments, progress), jnp.stack([train_loss, val_loss])

@@ -1,0 +1,78 @@
+"""One network in JAX: its forward pass and its losses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from vmapnets import _hashing
+from vmapnets._engines.stacked.form import Form
+
+Params = list[tuple[Array, Array]]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "leaky_relu": jax.nn.leaky_relu,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+
+def forward(form: Form, params: Params, x: Array, recipe: Any, row_keys: Array | None) -> Array:
+    """(rows, inputs) to (rows, outputs). Dropout is applied if there are `row_keys`."""
+    for layer, (W, b) in enumerate(params):
+        x = jnp.dot(x, W, precision="highest") + b  # a GPU would otherwise round to TF32
+        if layer == len(params) - 1:
+            break
+        x = ACTIVATIONS[form.architecture.activation](x)
+        units = jnp.arange(len(b), dtype=jnp.uint32)
+        if form.padded:
+            x = jnp.where(units < recipe["hidden"][layer], x, 0)  # sigmoid(0) is not 0
+        if row_keys is not None:
+            unit_keys = _hashing.dropout_unit_key(jnp.uint32(layer), units)
+            draw = _hashing.dropout_draw(row_keys[:, None], unit_keys)
+            x *= jnp.where(draw >= recipe["drop_below"], recipe["keep_scale"], 0)
+    return x
+
+
+def _gaussian(outputs: Array, targets: Array) -> Array:
+    mean, raw = jnp.split(outputs, 2, axis=-1)
+    variance = jax.nn.softplus(raw) + 1e-6
+    return 0.5 * (jnp.log(2 * jnp.pi * variance) + (mean - targets) ** 2 / variance)
+
+
+def _cross_entropy(outputs: Array, targets: Array) -> Array:
+    is_label = targets == jnp.arange(outputs.shape[-1], dtype=targets.dtype)
+    return -jnp.where(is_label, jax.nn.log_softmax(outputs), 0).sum(axis=-1, keepdims=True)
+
+
+# Each gives (rows, targets) from outputs and targets.
+LOSSES: dict[str, Callable[[Array, Array], Any]] = {
+    "mse": optax.losses.squared_error,
+    "mae": lambda outputs, targets: jnp.sign(outputs - targets) * (outputs - targets),
+    "huber": optax.losses.huber_loss,
+    "gaussian": _gaussian,
+    "cross_entropy": _cross_entropy,
+    "binary_cross_entropy": lambda outputs, targets: jax.nn.softplus(outputs) - outputs * targets,
+}
+
+
+def loss_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> tuple[Array, Array]:
+    """The weighted sum of the losses of these rows, and the sum of the weights."""
+    loss, known = form.architecture.loss, ~jnp.isnan(targets)
+    weights = jnp.where(known, weight[:, None], 0)
+    if callable(loss):
+        # The user's function sees a missing target as one that is predicted perfectly. Rows that
+        # do not count are cut off from the gradient, whatever the function makes of them.
+        frozen = jax.lax.stop_gradient(outputs)
+        outputs = jnp.where(weights > 0, outputs, frozen)
+        losses = jax.vmap(loss)(outputs, jnp.where(known, targets, frozen))[:, None]
+        weights = weights.max(axis=1, keepdims=True)
+    else:
+        losses = LOSSES[loss](outputs, jnp.where(known, targets, 0))
+    return jnp.where(weights > 0, weights * losses, 0).sum(), weights.sum()

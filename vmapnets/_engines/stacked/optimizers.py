@@ -1,0 +1,82 @@
+"""One network's update, through Optax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from vmapnets._engines.stacked.form import Form
+from vmapnets._engines.stacked.network import Params
+from vmapnets._members.architecture import Architecture
+
+
+def update(
+    form: Form, params: Params, moments: Any, grads: Params, recipe: Any, progress: Any
+) -> tuple[Params, Any]:
+    optimizer, rate = form.architecture.optimizer, _rate(recipe, progress)
+    if form.clipped:
+        norm = optax.tree.norm(grads)
+        grads = optax.tree.scale(jnp.where(norm > recipe["clip"], recipe["clip"] / norm, 1), grads)
+    grads = _plus_weights(grads, recipe["penalty"], params)
+    if callable(optimizer):
+        updates, moments = optimizer(rate).update(grads, moments, params)
+        return optax.apply_updates(params, updates), moments
+    first, second = moments
+    if optimizer == "sgd":
+        steps, (first,) = optax.trace(recipe["beta1"]).update(grads, optax.TraceState(first))
+    else:
+        adam = optax.scale_by_adam(recipe["beta1"], recipe["beta2"])
+        state = optax.ScaleByAdamState(progress["updates"].astype(jnp.int32), first, second)
+        steps, (_, first, second) = adam.update(grads, state)
+    steps = _plus_weights(steps, recipe["decay"], params)
+    return optax.tree.add_scale(params, -rate, steps), (first, second)
+
+
+def _rate(recipe: Any, progress: Any) -> Array:
+    done, total = (
+        (epoch - recipe["first_epoch"]).astype(jnp.float32)
+        for epoch in (progress["epoch"], recipe["last_epoch"])
+    )
+    done += progress["batch"].astype(jnp.float32) / recipe["batches"].astype(jnp.float32)
+    cosine = jnp.cos(0.5 * jnp.pi * done / total) ** 2
+    return recipe["lr"] * jnp.where(recipe["cosine"] > 0, cosine, 1)
+
+
+def _plus_weights(values: Any, share: Array, params: Params) -> Params:
+    return [(v + share * W, bias) for (v, bias), (W, _) in zip(values, params, strict=True)]
+
+
+def unflatten(architecture: Architecture, weights: Array) -> Any:
+    return list(architecture.layers(weights))  # type: ignore[arg-type]
+
+
+def flatten(tree: Any) -> Array:
+    """The leaves end to end as float32, those of another type by their bits."""
+    parts = [jnp.zeros(0, jnp.float32)]
+    for leaf in map(jnp.asarray, jax.tree.leaves(tree)):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        parts.append((leaf.view if leaf.itemsize == 4 else leaf.astype)(jnp.float32).reshape(-1))
+    return jnp.concatenate(parts)
+
+
+def initial_moments(architecture: Architecture, weights: Array, rate: Array) -> Any:
+    params = unflatten(architecture, weights)
+    if callable(architecture.optimizer):
+        return architecture.optimizer(rate).init(params)
+    return optax.tree.zeros_like((params, params))
+
+
+def unflatten_moments(architecture: Architecture, flat: Array) -> Any:
+    weights, rate = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((architecture.size,), ()))
+    template = jax.eval_shape(lambda w, r: initial_moments(architecture, w, r), weights, rate)
+    leaves, start = [], 0
+    for like in jax.tree.leaves(template):
+        is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+        like = jax.eval_shape(jax.random.key_data, like) if is_key else like
+        part = flat[start : (start := start + like.size)].reshape(like.shape)
+        leaf = (part.view if like.dtype.itemsize == 4 else part.astype)(like.dtype)
+        leaves.append(jax.random.wrap_key_data(leaf) if is_key else leaf)
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)

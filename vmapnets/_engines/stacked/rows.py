@@ -1,0 +1,112 @@
+"""The data on a device, and how one member gathers a batch from it."""
+
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from vmapnets._data import matrices
+from vmapnets._data.dataset import Dataset, Table
+from vmapnets._data.inputs import IS_MISSING, VALUE
+
+_SMALLEST_BYTES = 2**19
+
+
+class DeviceTable(NamedTuple):
+    """JAX has no float64 unless a global switch is set, so float64 comes as pairs of uint32."""
+
+    x: Array
+    y: Array
+    weight: Array | None
+
+
+class DeviceData(NamedTuple):
+    rows: Array
+    table: DeviceTable
+    separate: DeviceTable | None
+
+
+class Reader(NamedTuple):
+    """How one member reads a matrix. The mean is the sum of two float32 parts."""
+
+    source: Any
+    mean_high: Any
+    mean_low: Any
+    factor: Any
+    fill: Any
+    level: Any
+
+
+_uploads: weakref.WeakKeyDictionary[Dataset, dict[Any, DeviceData]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def upload(data: Dataset, device: Any) -> DeviceData:
+    """Put `data` on `device`, once for as long as it lives."""
+
+    def put(array: np.ndarray) -> Array:
+        return jax.device_put(_presentable(array, device.platform == "cpu"), device)
+
+    def table(t: Table) -> DeviceTable:
+        return DeviceTable(put(t.x), put(t.y), None if t.weight is None else put(t.weight))
+
+    with _lock:
+        copies = _uploads.setdefault(data, {})
+        if device not in copies:
+            separate = table(data.separate) if data.separate else None
+            copies[device] = DeviceData(put(data.splits.rows), table(data.table), separate)
+        return copies[device]
+
+
+def _presentable(array: np.ndarray, shared: bool) -> np.ndarray:
+    """Small arrays are padded to a round size, so that a few more rows need no new program.
+
+    Large ones are left in place, where the CPU back end shares them if they are aligned.
+    """
+    if not matrices.is_large(array):
+        rows = max(len(array), _SMALLEST_BYTES // array[:1].nbytes)
+        padded = np.zeros((1 << (rows - 1).bit_length(), *array.shape[1:]), array.dtype)
+        padded[: len(array)] = array
+        array = padded
+    elif not array.flags.c_contiguous or (shared and array.ctypes.data % 64 and array.ndim == 2):
+        array = matrices.contiguous(array, array.dtype)
+    return array.view(np.uint32) if array.dtype == np.float64 else array
+
+
+def reader(source: np.ndarray, mean: np.ndarray, factor: np.ndarray, fill: Any, level: Any) -> np.ndarray:
+    """The fields of Reader for many members as one array, (members, fields, columns)."""
+    high = mean.astype(np.float32)
+    with np.errstate(over="ignore"):
+        fields = np.broadcast_arrays(source, high, mean - high, np.minimum(factor, 3e38), fill, level)
+    return np.stack(fields, axis=1, dtype=np.float32, casting="unsafe")
+
+
+def read(matrix: Array, rows: Array, fields: Array, direct: bool) -> Array:
+    """(rows, columns), scaled. If `direct`, the member reads every column, as it is."""
+    how, block = Reader(*fields), matrix.at[rows].get(mode="promise_in_bounds")
+    parts = _split_double(block[:, 1::2], block[:, ::2]) if block.dtype == jnp.uint32 else [block]
+    if not direct:
+        source = how.source.astype(jnp.int32)
+        parts = [part.at[:, source].get(mode="promise_in_bounds") for part in parts]
+    value, low = parts[0], parts[1] if len(parts) > 1 else 0
+    missing = jnp.isnan(value + low)
+    scaled = jnp.where(missing, how.fill, ((value - how.mean_high) + (low - how.mean_low)) * how.factor)
+    if direct:
+        return scaled
+    is_on = jnp.where(how.level == IS_MISSING, missing, value == how.level)
+    return jnp.where(how.level == VALUE, scaled, is_on * how.factor)
+
+
+def _split_double(upper: Array, lower: Array) -> list[Array]:
+    """Two float32 whose sum has the first 47 bits of the float64 with these two words."""
+    exponent = (upper >> 20) & 0x7FF
+    head = (upper & np.uint32(2**31)) | ((exponent - (1023 - 127)) << 23)
+    high = (head | ((upper & 0xFFFFF) << 3) | (lower >> 29)).view(jnp.float32)
+    low = head.view(jnp.float32) * (((lower >> 6) & 0x7FFFFF).astype(jnp.float32) * 2.0**-46)
+    is_tiny = exponent <= 1023 - 127
+    high = jnp.where(exponent == 0x7FF, jnp.nan, jnp.where(is_tiny, 0, high))
+    return [high, jnp.where(is_tiny, 0, low)]

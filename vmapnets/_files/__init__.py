@@ -1,0 +1,1 @@
+"""The file format, described in docs/saving.md."""

@@ -1,0 +1,92 @@
+"""Counted randomness: every random number is a hash of a seed and logical coordinates.
+
+Nothing depends on padding, neighbours or the engine, and there is no generator state to save.
+The functions use only integer operators, so they serve NumPy arrays, JAX arrays and the fused
+kernel's vectors of uint32 alike. Changing any of them changes every member's results.
+"""
+
+from typing import Any
+
+import numpy as np
+
+# The streams of a member's key.
+WEIGHTS, ORDER, DROPOUT, RESAMPLE = (np.uint32(stream) for stream in range(4))
+SHUFFLE_ROUNDS = 16
+
+_HALF = np.uint32(2**31)
+_GOLDEN = np.uint32(0x9E3779B9)
+# Multipliers of Chris Wellons's "lowbias32" integer hash.
+_FIRST, _SECOND = np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
+
+
+def mix(x: Any) -> Any:
+    """A bijection of uint32 in which each bit of `x` affects every bit of the result."""
+    x = (x ^ (x >> 16)) * _FIRST
+    x = (x ^ (x >> 15)) * _SECOND
+    return x ^ (x >> 16)
+
+
+def fold(key: Any, coordinate: Any) -> Any:
+    """The key at `coordinate` under the array `key`."""
+    return mix(mix(key + _GOLDEN) ^ coordinate)
+
+
+def seed_keys(seeds: np.ndarray) -> np.ndarray:
+    wide = np.asarray(seeds, np.uint64)
+    return fold((wide >> np.uint64(32)).astype(np.uint32), wide.astype(np.uint32))
+
+
+def initial_weight(key: Any, layer: int, index: Any) -> Any:
+    """Uniform float32 in (-1, 1) for the weight at `index`, in row order, of a layer."""
+    bits = mix(fold(fold(key, WEIGHTS), np.uint32(layer)) ^ (index * _GOLDEN))
+    return (bits >> 8).astype(np.float32) * np.float32(2**-23) + np.float32(2**-24 - 1)
+
+
+def round_keys(epoch_key: Any, index: Any, count: Any) -> tuple[Any, Any, Any]:
+    """Round `index` of a swap-or-not shuffle: its pivot, and the two keys of its coin."""
+    key = fold(epoch_key, index)
+    return mix(key) % count, fold(key, 1), fold(key, 2)
+
+
+def swap(position: Any, keys: tuple[Any, Any, Any], count: Any, xp: Any) -> Any:
+    """One round of swap-or-not (Hoang, Morris and Rogaway), a permutation of range(count).
+
+    Each position has a partner, its mirror image in the pivot, and one coin decides for both.
+    `xp` supplies minimum, maximum and where.
+    """
+    pivot, multiplier, offset = keys
+    partner = pivot - position
+    partner = xp.minimum(partner, partner + count)  # unsigned, so this is the remainder
+    coin = xp.maximum(position, partner) * multiplier + offset
+    return xp.where(coin >= _HALF, partner, position)
+
+
+def row_order(key: np.ndarray, epoch: int, count: int) -> np.ndarray:
+    """The order, for each of `key`, in which an epoch of several batches visits its rows."""
+    epoch_key = fold(fold(key[..., None], ORDER), np.uint32(epoch))
+    position = np.arange(count, dtype=np.uint32)
+    for index in range(SHUFFLE_ROUNDS):
+        keys = round_keys(epoch_key, np.uint32(index), np.uint32(count))
+        position = swap(position, keys, np.uint32(count), np)
+    return position
+
+
+def resampled(key: Any, position: Any, count: Any) -> Any:
+    """The training row that stands at `position` of a bootstrap resample."""
+    return fold(fold(key, RESAMPLE), position) % count
+
+
+def dropout_row_key(key: Any, epoch: Any, position: Any) -> Any:
+    return fold(fold(fold(key, DROPOUT), epoch), position)
+
+
+def dropout_unit_key(layer: Any, unit: Any) -> Any:
+    return fold(layer, unit)
+
+
+def dropout_draw(row_key: Any, unit_key: Any) -> Any:
+    """A unit is dropped if this is below its rate times 2**32.
+
+    Both keys are well mixed already, so one multiplication is enough in the innermost loop.
+    """
+    return (row_key ^ unit_key) * _SECOND

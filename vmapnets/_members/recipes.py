@@ -1,0 +1,128 @@
+"""How each member trains, as numbers that engines take as data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vmapnets import _hashing
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._members.architecture import Architecture
+from vmapnets._members.record import Record, Roster
+from vmapnets._members.state import lengths
+from vmapnets._settings.table import groups
+
+AUTO_PATIENCE = 16
+
+RECIPE = np.dtype(
+    [
+        ("architecture", "i4"),
+        ("selection", "i4"),
+        ("split", "i4"),
+        ("target", "i4"),
+        ("key", "u4"),  # of all the member's randomness
+        ("lr", "f4"),
+        ("cosine", "u4"),
+        ("beta1", "f4"),  # Adam's, or SGD's momentum
+        ("beta2", "f4"),
+        ("penalty", "f4"),  # weight decay that is added to the gradient
+        ("decay", "f4"),  # and that which is decoupled
+        ("clip", "f4"),  # infinite for none
+        ("drop_below", "u4"),  # the dropout rate times 2**32
+        ("keep_scale", "f4"),
+        ("bootstrap", "u4"),
+        ("rows", "u4"),  # training rows
+        ("batch_size", "u4"),
+        ("batches", "u4"),  # in an epoch. With only one, rows are not shuffled
+        ("val_rows", "u4"),
+        ("patience", "u4"),  # 0 for none
+        ("first_epoch", "u4"),  # of the schedule
+        ("last_epoch", "u4"),
+        ("pause_epoch", "u4"),  # where to wait for pruning; at most last_epoch
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Recipes:
+    table: np.ndarray  # RECIPE
+    architectures: list[Architecture]
+    selections: list[np.ndarray]
+
+    @classmethod
+    def of(cls, record: Record, data: Dataset) -> "Recipes":
+        roster = record.roster
+        members, blueprints, column = roster.members, roster.blueprints, roster.settings.column
+        sgd = column("optimizer", lambda name: name == "sgd")
+        decoupled = column("optimizer", lambda name: name == "adamw")
+        by_mlp = {
+            "architecture": blueprints.architecture,
+            "selection": blueprints.selection,
+            "key": _hashing.seed_keys(column("seed")),
+            "lr": column("lr"),
+            "cosine": column("schedule", lambda name: name == "cosine"),
+            "beta1": np.where(sgd, column("momentum"), column("betas")[:, 0]),
+            "beta2": column("betas")[:, 1],
+            "penalty": column("weight_decay") * ~decoupled,
+            "decay": column("weight_decay") * decoupled,
+            "clip": column("clip_norm", lambda norm: norm or np.inf),
+            "drop_below": column("dropout") * 2**32,
+            "keep_scale": 1 / (1 - column("dropout")),
+            "bootstrap": column("bootstrap"),
+            "batch_size": column("batch_size", lambda size: size or 2**31),
+            "patience": column("patience", lambda p: AUTO_PATIENCE if p == "auto" else p or 0),
+        }
+        table = np.zeros(len(members), RECIPE)
+        with np.errstate(over="ignore"):  # a rate beyond float32 diverges, as it should
+            for name, values in by_mlp.items():
+                table[name] = values[members["settings"]]
+        counts = data.splits.count[members["split"]]
+        validates = has_targets(roster, data, VALIDATION)
+        table["split"], table["target"] = members["split"], members["target"]
+        table["rows"] = np.maximum(counts[:, TRAIN], 1)
+        table["batch_size"] = np.minimum(table["batch_size"], table["rows"])
+        table["batches"] = (table["rows"] + table["batch_size"] - 1) // table["batch_size"]
+        table["val_rows"] = counts[:, VALIDATION] * validates
+        table["patience"] *= validates
+        table["first_epoch"], table["last_epoch"] = record.epochs.T
+        table["pause_epoch"] = table["last_epoch"]
+        return cls(table, blueprints.architectures, blueprints.selections)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.table[name]
+
+    def take(self, members: np.ndarray) -> "Recipes":
+        table = self.table[members]
+        shapes, table["architecture"] = np.unique(table["architecture"], return_inverse=True)
+        chosen, table["selection"] = np.unique(table["selection"], return_inverse=True)
+        architectures = [self.architectures[i] for i in shapes]
+        return Recipes(table, architectures, [self.selections[i] for i in chosen])
+
+    def sizes(self) -> np.ndarray:
+        """The number of weights in each member."""
+        return np.array([a.size for a in self.architectures], np.int64)[self["architecture"]]
+
+    def weights_or_initial(self, weights: np.ndarray) -> np.ndarray:
+        """The column `weights` of a State, with the initial weights in place of empty ones."""
+        weights, fresh = weights.copy(), np.flatnonzero(lengths(weights) == 0)
+        for group in groups(self["architecture"][fresh]):
+            members = fresh[group]
+            architecture = self.architectures[self["architecture"][members[0]]]
+            rows = architecture.initial_weights(self["key"][members])
+            weights[members] = np.fromiter(rows, object, len(members))
+        return weights
+
+    def steps_left(self, progress: np.ndarray, until: str = "pause_epoch") -> np.ndarray:
+        epochs = np.maximum(self[until].astype(np.int64) - progress["epoch"], 0)
+        return np.maximum(epochs * self["batches"] - progress["batch"], 0)
+
+
+def has_targets(roster: Roster, data: Dataset, part: int) -> np.ndarray:
+    """Whether each member has something to learn from, or be judged on, in this part."""
+    usable, members = data.usable(part), roster.members
+    if roster.schema.per_target:
+        return usable[members["split"], members["target"]]
+    return usable.any(axis=1)[members["split"]]

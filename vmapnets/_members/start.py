@@ -1,0 +1,126 @@
+"""From the arguments of a call to a Record of untrained members and the Dataset they read."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data import labels
+from vmapnets._data.columns import check_aligned
+from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separate_validation
+from vmapnets._data.inputs import Inputs
+from vmapnets._data.scaling import fit_scaling
+from vmapnets._data.splits import SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
+from vmapnets._data.targets import Targets
+from vmapnets._members.architecture import Blueprints
+from vmapnets._members.recipes import has_targets
+from vmapnets._members.record import HeldOut, Record, Roster, Terms, member_grid
+from vmapnets._members.state import NO_DATA, State
+from vmapnets._settings import checks
+from vmapnets._settings.mlp import MLP
+from vmapnets._settings.table import Settings
+
+_BYTES_PER_MEMBER = 900  # its columns, and the Python objects of its vectors
+_HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, 2**16)  # in a study, and in a member
+
+
+def start(
+    mlps: Any,
+    X: Any,
+    y: Any,
+    *,
+    task: str,
+    validation: Any,
+    cv: Any,
+    groups: Any,
+    per: Any,
+    per_target: bool,
+    sample_weight: Any,
+    **terms: Any,
+) -> tuple[Record, Dataset]:
+    paired = isinstance(mlps, Mapping) and per is not None
+    settings = _settings(mlps, paired)
+    check_aligned(X=X, y=y, per=per, groups=groups, sample_weight=sample_weight)
+    inputs, x = Inputs.fit(X, settings.values["inputs"])
+    targets, y_matrix = Targets.fit(y, task, settings.values["loss"])
+    table = Table.checked(x, y_matrix, sample_weight)
+    if per_target and targets.task == "classification" and len(targets.levels[0]) > 2:
+        raise ValueError(f"per_target takes at most two classes; y has {len(targets.levels[0])}.")
+    keys, key_codes = (None, None) if per is None else labelled_rows("per", per, len(x))
+    if paired:
+        settings = settings.take(_pairing(mlps, keys))
+    schema = Schema(inputs, targets, keys, per_target)
+    group_codes = None if groups is None else labelled_rows("groups", groups, len(x))[1]
+    separate = separate_validation(validation, schema)
+    splitter = make_splitter(schema, table, key_codes, group_codes, terms["split_seed"])
+    splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
+    _require_room(schema, settings, folds, paired, terms["keep"])
+    values = y_matrix if targets.task == "regression" else None
+    scaling = fit_scaling(inputs, x, values, splits, terms["standardize"])
+    data = Dataset(table, separate, inputs, splits, scaling)
+    data.check_targets()
+    roster = Roster.crossed(schema, settings, scaling, folds, paired)
+    state = State.fresh(len(roster))
+    state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
+    epochs = settings.column("epochs")[roster.members["settings"], None] * np.array([0, 1])
+    agreed = Terms(cv=cv is not None, folds=folds, paired=paired, **terms)
+    held_out = choose_held_out(roster, data, agreed)
+    checksums = table.checksums(key_codes)
+    return Record(roster, state, agreed, splits, separate, held_out, checksums, epochs), data
+
+
+def make_splitter(
+    schema: Schema, table: Table, keys: np.ndarray | None, groups: np.ndarray | None, seed: int
+) -> Splitter:
+    stratify = schema.targets.task != "regression" and schema.targets.width == 1
+    key_count = 1 if schema.keys is None else len(schema.keys)
+    return Splitter(table.x, table.y, stratify, keys, key_count, groups, seed)
+
+
+def choose_held_out(roster: Roster, data: Dataset, terms: Terms) -> HeldOut:
+    """Which rows' outputs to keep, so that a greedy ensemble needs no data."""
+    count = data.splits.count
+    part = TEST if terms.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
+    outputs = max(architecture.widths[-1] for architecture in roster.blueprints.architectures)
+    most = max(1, int(np.clip(_HELD_OUT_VALUES // len(roster), *_HELD_OUT_RANGE)) // outputs)
+    if terms.keep == "scores" or (part == SAMPLE and not any(roster.settings.values["bootstrap"])):
+        most = 0
+    lists = [data.splits.of(split, part) for split in range(len(count) if most else 1)]
+    rows, table = np.concatenate([r[spaced(len(r), most)] for r in lists]), data.table_of(part)
+    weight = np.ones(len(rows), np.float32) if table.weight is None else table.weight[rows]
+    return HeldOut(part, most, table.y[rows].astype(np.float64), weight)
+
+
+def _settings(mlps: Any, paired: bool) -> Settings:
+    if isinstance(mlps, Mapping) and not paired:
+        raise TypeError(
+            "mlps may be a mapping only as {key: MLP}, together with per. "
+            "For the fields of one network, pass vn.MLP(**fields)."
+        )
+    if not isinstance(mlps, MLP | Iterable):
+        raise TypeError(f"mlps must be an MLP or an iterable of them; got {mlps!r}.")
+    return Settings.of(mlps.values() if paired else [mlps] if isinstance(mlps, MLP) else mlps)
+
+
+def _pairing(mlps: Mapping[Any, Any], keys: Any) -> np.ndarray:
+    """For each key, the position of its MLP."""
+    found = labels.positions(keys, mlps)
+    if (found < 0).any():
+        extra = [key for key, position in zip(mlps, found, strict=True) if position < 0]
+        raise ValueError(f"mlps has keys that are not in per: {checks.some(extra)}. Drop them.")
+    if len(absent := np.setdiff1d(np.arange(len(keys)), found)):
+        raise ValueError(f"mlps must have an MLP for each key; it lacks {checks.some(keys[absent])}.")
+    return np.unique(found, return_index=True)[1]
+
+
+def _require_room(schema: Schema, settings: Settings, folds: int, paired: bool, keep: str) -> None:
+    blueprints = Blueprints.of(settings, schema)
+    sizes = np.array([float(a.size) for a in blueprints.architectures])[blueprints.architecture]
+    copies = {"all": 4, "weights": 1, "scores": 0}[keep]
+    each = 4 * (copies * sizes + 2.0 * settings.column("epochs")) + _BYTES_PER_MEMBER
+    members = np.prod(member_grid(schema, 1 if paired else len(settings), folds), dtype=float)
+    checks.require_memory(
+        f"A study of {members:,.0f} members",
+        members * each.mean() + 4 * 8 * sizes.max(),
+        "Train fewer or smaller networks, or keep less of them: keep='weights' or keep='scores'.",
+    )

@@ -1,0 +1,1 @@
+"""Cuts members into jobs and decides where each is cheapest."""

@@ -1,0 +1,1 @@
+"""Runs jobs on threads, GPUs or an executor, with progress, pruning and checkpoints."""

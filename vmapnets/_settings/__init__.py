@@ -1,0 +1,1 @@
+"""What the user asks for: MLPs, search spaces and options, checked when made."""

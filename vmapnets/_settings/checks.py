@@ -1,0 +1,109 @@
+"""Checks of single values. Each error gives the rule, the value received and a way out."""
+
+import difflib
+import inspect
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def warn(message: str) -> None:
+    """Warn at the first line outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def suggest(value: object, valid: Iterable[str]) -> str:
+    """The nearest valid name, as a question to end an error with."""
+    close = difflib.get_close_matches(str(value).lower(), list(valid), n=1, cutoff=0.4)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def some(values: Iterable[object], most: int = 5) -> str:
+    """The first few values, for an error."""
+    items = list(values)
+    shown = ", ".join(repr(v.item() if isinstance(v, np.generic) else v) for v in items[:most])
+    return shown + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def choice(name: str, value: object, valid: Iterable[str]) -> str:
+    names = list(valid)
+    if isinstance(value, str) and value in names:
+        return str(value)
+    options = ", ".join(map(repr, names))
+    raise ValueError(f"{name} must be one of {options}; got {value!r}.{suggest(value, names)}")
+
+
+def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer; got {value!r}.")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be at least {low} and at most {high}; got {value}.")
+    return int(value)
+
+
+def number(name: str, value: Any, *, below: float = math.inf, positive: bool = False) -> float:
+    """A finite number from zero, or from just above zero, up to but not including `below`."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number; got {value!r}.")
+    # Through text, so that float32(0.1) is the 0.1 that was meant.
+    result = float(str(value)) if isinstance(value, np.float32 | np.float16) else float(value)
+    if not 0 <= result < below or (positive and result == 0):
+        lower = "above 0" if positive else "at least 0"
+        upper = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{name} must be {lower} and {upper}; got {value}.")
+    return result
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def byte_count(name: str, value: object) -> int:
+    if not isinstance(value, str):
+        return int(number(name, value, positive=True))
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]i?)?b\s*", value.lower())
+    if not found or not float(found[1]):
+        raise ValueError(f"{name} must be a number of bytes or a size like '4GB'; got {value!r}.")
+    return int(float(found[1]) * _UNITS[found[2] or ""])
+
+
+def size_text(count: float) -> str:
+    for unit in ("t", "g", "m", "k"):
+        if count >= _UNITS[unit]:
+            return f"{count / _UNITS[unit]:,.1f} {unit.upper()}B"
+    return f"{count:.0f} B"
+
+
+def require_memory(what: str, needed: float, way_out: str) -> None:
+    """Refuse, before allocating, what this machine cannot hold."""
+    if needed > 2**27 and needed > machine_memory():
+        raise MemoryError(
+            f"{what} would take about {size_text(needed)}, and this machine has "
+            f"{size_text(machine_memory())}. {way_out}"
+        )
+
+
+def machine_memory() -> int:
+    import psutil
+
+    total = psutil.virtual_memory().total
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:
+            return min(total, int(limit.read()))
+    except (OSError, ValueError):  # not in a container, or in one without a limit
+        return total

@@ -1,0 +1,90 @@
+"""Many MLPs as columns."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from vmapnets._settings.mlp import FIELDS, MLP, from_checked
+
+
+def distinct(items: Sequence[Hashable]) -> tuple[list[Any], np.ndarray]:
+    """The distinct items in order of first appearance, and each item's position among them."""
+    values = list(dict.fromkeys(items))
+    if len(values) == 1:
+        return values, np.zeros(len(items), np.int32)
+    position = {value: i for i, value in enumerate(values)}
+    return values, np.fromiter(map(position.__getitem__, items), np.int32, len(items))
+
+
+def combinations(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number the distinct rows of integer columns in order of first appearance.
+
+    Returns the first row of each, and each row's number.
+    """
+    first, code = np.zeros(min(1, len(columns[0])), np.int64), np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        if len(column) and column.min() != column.max():
+            joint = code * (int(column.max()) - int(column.min()) + 1) + column
+            _, first, code = np.unique(joint, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return first[order], np.argsort(order)[code]
+
+
+def groups(*columns: np.ndarray) -> list[np.ndarray]:
+    """The row numbers of each distinct row of integer columns, in order of first appearance."""
+    first, code = combinations(*columns)
+    if len(first) <= 1:
+        return [np.arange(len(code))] * len(first)
+    return np.split(np.argsort(code, kind="stable"), np.cumsum(np.bincount(code))[:-1])
+
+
+def as_mlp(item: object) -> MLP:
+    if isinstance(item, MLP):
+        return item
+    if isinstance(item, Mapping):
+        return MLP(**item)
+    raise TypeError(f"mlps must hold MLPs or dicts of their fields; got {item!r}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """For each field of MLP its distinct values, and which of them each row has."""
+
+    values: dict[str, list[Any]]
+    codes: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, mlps: Iterable[Any]) -> "Settings":
+        rows = [as_mlp(item) for item in mlps]
+        if not rows:
+            raise ValueError("mlps must hold at least one MLP; got none.")
+        values, codes = {}, {}
+        for name in FIELDS:
+            values[name], codes[name] = distinct(list(map(attrgetter(name), rows)))
+        return cls(values, codes)
+
+    def __len__(self) -> int:
+        return len(self.codes["seed"])
+
+    def value(self, name: str, row: int) -> Any:
+        return self.values[name][self.codes[name][row]]
+
+    def mlp(self, row: int) -> MLP:
+        return from_checked(self.value(name, row) for name in FIELDS)
+
+    def column(self, name: str, convert: Callable[[Any], Any] = lambda v: v) -> np.ndarray:
+        """A field as numbers; `convert` is called once for each distinct value."""
+        return np.array([convert(value) for value in self.values[name]])[self.codes[name]]
+
+    def configurations(self) -> np.ndarray:
+        return combinations(*(self.codes[name] for name in FIELDS if name != "seed"))[1]
+
+    def take(self, rows: np.ndarray) -> "Settings":
+        values, codes = {}, {}
+        for name in FIELDS:
+            used, codes[name] = np.unique(self.codes[name][rows], return_inverse=True)
+            values[name] = [self.values[name][code] for code in used]
+        return Settings(values, codes)
