@@ -1,3 +1,26 @@
+"""Train thousands of small MLPs at once, each as it would train alone."""
+
+from vmapnets._results.ensemble import Ensemble
+from vmapnets._results.loading import load
+from vmapnets._results.net import Net
+from vmapnets._results.study import Study
 from vmapnets._settings.mlp import MLP
+from vmapnets._settings.options import Halving, last
 from vmapnets._settings.spaces import grid, sample
+from vmapnets._train import plan, train
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "Ensemble",
+    "Halving",
+    "Net",
+    "Study",
+    "grid",
+    "last",
+    "load",
+    "plan",
+    "sample",
+    "train",
+]

@@ -1,6 +1,7 @@
 """Writing a file so that it is either the old one or the whole new one."""
 
 import contextlib
+import glob
 import os
 import shutil
 import uuid
@@ -24,4 +25,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             shutil.copymode(target, draft)
         os.replace(draft, target)
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: str | os.PathLike[str]) -> None:
+    """Remove what a process that was killed while writing `path` left beside it."""
+    target = Path(os.path.realpath(path))
+    for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.????????.part"):
         draft.unlink(missing_ok=True)

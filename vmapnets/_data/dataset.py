@@ -90,6 +90,13 @@ class Dataset:
         lists = (self.splits.of(split, part) for split in range(len(self.splits)))
         return np.array([counts[rows].any(axis=0) for rows in lists])
 
+    def check_rows(self) -> None:
+        """Engines do not check row numbers, and these may have come from a file."""
+        sizes = np.array([len(self.table_of(part).x) for part in range(4)])
+        limits = np.repeat(np.tile(sizes, len(self.splits)), self.splits.count.reshape(-1))
+        if ((self.splits.rows < 0) | (self.splits.rows >= limits)).any():
+            raise ValueError("The study's splits name rows that the data does not have.")
+
     def check_targets(self) -> None:
         if not self.usable(TRAIN).any():
             raise ValueError("No training row has both a target and a weight above zero.")

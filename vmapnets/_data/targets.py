@@ -68,7 +68,9 @@ class Targets:
         if self.task == "regression" and frame.array is not None:
             matrix = matrices.as_matrix(frame.array)
         else:
-            columns = [self._encode(frame.column(j), i, frame.label(j)) for i, j in enumerate(order)]
+            columns = [
+                self._encode(frame.column(j), i, frame.label(j)) for i, j in enumerate(order)
+            ]
             matrix = np.stack(columns, axis=1)
         if bad := matrices.scan(matrix, np.arange(self.width))[1]:
             raise ValueError(

@@ -30,7 +30,11 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     chosen = np.full((len(recipes.selections), width), -1)
     for padded, selection in zip(chosen, recipes.selections, strict=True):
         padded[: len(selection)] = selection
-    inputs, split, scaling = chosen[recipes["selection"][first]], recipes["split"][first], data.scaling
+    inputs, split, scaling = (
+        chosen[recipes["selection"][first]],
+        recipes["split"][first],
+        data.scaling,
+    )
     at, real = (split[:, None], inputs), inputs >= 0
     source, level = data.inputs.source[inputs], data.inputs.level[inputs]
     mean, factor = scaling.x_mean[at], real / scaling.x_scale[at]
@@ -41,5 +45,7 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     else:
         y_mean = np.zeros((len(split), data.table.y.shape[1]))
         y_factor = y_mean + 1
-    arrays = map(np.ascontiguousarray, (source, level, mean, factor, fill, direct, y_mean, y_factor))
+    arrays = map(
+        np.ascontiguousarray, (source, level, mean, factor, fill, direct, y_mean, y_factor)
+    )
     return MemberInputs(row, *arrays)

@@ -57,7 +57,27 @@ class Roster:
 
     @property
     def problem(self) -> np.ndarray:
-        return self.members["key"].astype(np.int64) * self.schema.targets.width + self.members["target"]
+        return (
+            self.members["key"].astype(np.int64) * self.schema.targets.width
+            + self.members["target"]
+        )
+
+    def sizes(self) -> np.ndarray:
+        """The number of weights in each member."""
+        sizes = np.array([a.size for a in self.blueprints.architectures], np.int64)
+        return sizes[self.blueprints.architecture[self.members["settings"]]]
+
+    def inputs_used(self) -> np.ndarray:
+        """The inputs that any member reads; in its own order if they all read the same."""
+        selections, selection = self.blueprints.selections, self.blueprints.selection
+        chosen = [selections[i] for i in np.unique(selection[self.members["settings"]])]
+        return chosen[0] if len(chosen) == 1 else np.unique(np.concatenate(chosen or selections))
+
+    def without_keys(self) -> "Roster":
+        """The members of one key, as if its rows had been all the data."""
+        members = self.members.copy()
+        members["key"] = 0
+        return replace(self, schema=replace(self.schema, keys=None), members=members)
 
     def take(self, members: np.ndarray) -> "Roster":
         return replace(self, members=self.members[members])
@@ -88,11 +108,11 @@ class Terms:
     split_seed: int
     metric: str | None
     keep: str
-    # Where it ran, which `train_more` and `refit` take over. Files do not hold these.
-    engine: str = "auto"
+    # How it ran, which `train_more` and `refit` take over. Files do not hold these.
     device: object = "auto"
     threads: int | None = None
     memory: int | None = None
+    progress: bool = True
 
 
 @dataclass(frozen=True)

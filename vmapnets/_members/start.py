@@ -1,7 +1,8 @@
 """From the arguments of a call to a Record of untrained members and the Dataset they read."""
 
+import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from vmapnets._data.splits import SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spa
 from vmapnets._data.targets import Targets
 from vmapnets._members.architecture import Blueprints
 from vmapnets._members.recipes import has_targets
-from vmapnets._members.record import HeldOut, Record, Roster, Terms, member_grid
+from vmapnets._members.record import MEMBER, HeldOut, Record, Roster, Terms, member_grid
 from vmapnets._members.state import NO_DATA, State
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import MLP
@@ -22,6 +23,13 @@ from vmapnets._settings.table import Settings
 
 _BYTES_PER_MEMBER = 900  # its columns, and the Python objects of its vectors
 _HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, 2**16)  # in a study, and in a member
+
+
+class Owners(NamedTuple):
+    """The one problem that each MLP is for, where they are not to be crossed."""
+
+    keys: np.ndarray | None
+    targets: np.ndarray
 
 
 def start(
@@ -36,6 +44,7 @@ def start(
     per: Any,
     per_target: bool,
     sample_weight: Any,
+    owners: Owners | None = None,
     **terms: Any,
 ) -> tuple[Record, Dataset]:
     paired = isinstance(mlps, Mapping) and per is not None
@@ -54,12 +63,16 @@ def start(
     separate = separate_validation(validation, schema)
     splitter = make_splitter(schema, table, key_codes, group_codes, terms["split_seed"])
     splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
-    _require_room(schema, settings, folds, paired, terms["keep"])
+    members = math.prod(member_grid(schema, 1 if paired else len(settings), folds))
+    _require_room(schema, settings, len(settings) if owners else members, terms["keep"])
     values = y_matrix if targets.task == "regression" else None
     scaling = fit_scaling(inputs, x, values, splits, terms["standardize"])
     data = Dataset(table, separate, inputs, splits, scaling)
     data.check_targets()
-    roster = Roster.crossed(schema, settings, scaling, folds, paired)
+    if owners is None:
+        roster = Roster.crossed(schema, settings, scaling, folds, paired)
+    else:
+        roster = Roster(schema, settings, scaling, _owned(settings, owners, keys))
     state = State.fresh(len(roster))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
     epochs = settings.column("epochs")[roster.members["settings"], None] * np.array([0, 1])
@@ -109,16 +122,26 @@ def _pairing(mlps: Mapping[Any, Any], keys: Any) -> np.ndarray:
         extra = [key for key, position in zip(mlps, found, strict=True) if position < 0]
         raise ValueError(f"mlps has keys that are not in per: {checks.some(extra)}. Drop them.")
     if len(absent := np.setdiff1d(np.arange(len(keys)), found)):
-        raise ValueError(f"mlps must have an MLP for each key; it lacks {checks.some(keys[absent])}.")
+        raise ValueError(
+            f"mlps must have an MLP for each key; it lacks {checks.some(keys[absent])}."
+        )
     return np.unique(found, return_index=True)[1]
 
 
-def _require_room(schema: Schema, settings: Settings, folds: int, paired: bool, keep: str) -> None:
+def _owned(settings: Settings, owners: Owners, keys: np.ndarray | None) -> np.ndarray:
+    members = np.zeros(len(settings), MEMBER)
+    members["mlp"] = members["settings"] = np.arange(len(settings))
+    members["config"], members["target"] = settings.configurations(), owners.targets
+    if keys is not None:
+        members["key"] = members["split"] = labels.positions(keys, owners.keys)
+    return members[members["key"] >= 0]
+
+
+def _require_room(schema: Schema, settings: Settings, members: int, keep: str) -> None:
     blueprints = Blueprints.of(settings, schema)
     sizes = np.array([float(a.size) for a in blueprints.architectures])[blueprints.architecture]
     copies = {"all": 4, "weights": 1, "scores": 0}[keep]
     each = 4 * (copies * sizes + 2.0 * settings.column("epochs")) + _BYTES_PER_MEMBER
-    members = np.prod(member_grid(schema, 1 if paired else len(settings), folds), dtype=float)
     checks.require_memory(
         f"A study of {members:,.0f} members",
         members * each.mean() + 4 * 8 * sizes.max(),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._settings.mlp import FIELDS, MLP, from_checked
+from vmapnets._settings.mlp import FIELDS, MLP, SavedFunction, from_checked
 
 
 def distinct(items: Sequence[Hashable]) -> tuple[list[Any], np.ndarray]:
@@ -81,6 +81,14 @@ class Settings:
 
     def configurations(self) -> np.ndarray:
         return combinations(*(self.codes[name] for name in FIELDS if name != "seed"))[1]
+
+    def without_functions(self) -> "Settings":
+        """With the names of the user's functions in their place."""
+        named = {
+            name: [SavedFunction.of(v) if callable(v) else v for v in self.values[name]]
+            for name in ("loss", "optimizer")
+        }
+        return Settings(self.values | named, self.codes)
 
     def take(self, rows: np.ndarray) -> "Settings":
         values, codes = {}, {}

@@ -50,7 +50,9 @@ def one_minus_exp(x: Any) -> Any:
 def twice_atanh(s: Any) -> Any:
     """log((1 + s) / (1 - s)), for |s| up to 1/3."""
     u = s * s
-    return s * (2 + u * (2 / 3 + u * (2 / 5 + u * (2 / 7 + u * (2 / 9 + u * (2 / 11 + u * (2 / 13)))))))
+    return s * (
+        2 + u * (2 / 3 + u * (2 / 5 + u * (2 / 7 + u * (2 / 9 + u * (2 / 11 + u * (2 / 13))))))
+    )
 
 
 @inline

@@ -138,7 +138,9 @@ def _train(pack: Any, tables: Any, most_steps: int, stop: int) -> int:
         if not any_lane(stepping):
             going = _close_epoch(pack, tables[1], running, stop)
         else:
-            going = steps < most_steps and not has_gaps and _take_step(pack, tables[0], stepping, stop)
+            going = (
+                steps < most_steps and not has_gaps and _take_step(pack, tables[0], stepping, stop)
+            )
             steps += 1
     return steps
 

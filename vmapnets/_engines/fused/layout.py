@@ -21,7 +21,17 @@ DEPTH_BLOCK = 192  # longer sums are taken in parts
 GAP = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _LINE = 16  # floats in a cache line, and in the widest vector
 
-LAYER_BUFFERS = ("weights", "gradient", "first", "second", "below", "above", "slope", "delta", "keys")
+LAYER_BUFFERS = (
+    "weights",
+    "gradient",
+    "first",
+    "second",
+    "below",
+    "above",
+    "slope",
+    "delta",
+    "keys",
+)
 LAYER = np.dtype(
     [
         ("inputs", "i8"),
@@ -113,7 +123,9 @@ def lay_out(widths: tuple[int, ...], targets: int, lanewise: bool) -> Layout:
         return 4 * spans[-1][0]
 
     # Small networks want their values in the first-level cache; large ones want long products.
-    columns = 16 * LANES if lanewise else 64 if max(widths) <= 64 else 128 if max(widths) <= 192 else 256
+    columns = (
+        16 * LANES if lanewise else 64 if max(widths) <= 64 else 128 if max(widths) <= 192 else 256
+    )
     pitch = _odd_lines(columns)
     layers, below = [], claim((widths[0] + 1) * pitch)
     for (inputs, outputs), after in zip(pairwise(widths), (*widths[2:], 0), strict=True):

@@ -145,10 +145,14 @@ def transpose_block(context: Any, source: Any, target: Any, strides: Any, shape:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         source_stride, target_stride = cgutils.unpack_tuple(builder, args[2])
         rows_in, rows_out = cgutils.unpack_tuple(builder, args[3])
-        is_whole = builder.and_(*(builder.icmp_signed(">=", n, I64(LANES)) for n in (rows_in, rows_out)))
+        is_whole = builder.and_(
+            *(builder.icmp_signed(">=", n, I64(LANES)) for n in (rows_in, rows_out))
+        )
         with builder.if_else(is_whole) as (whole, edge):
             with whole:
-                rows = [read(builder, args[0], builder.mul(source_stride, I64(i))) for i in range(LANES)]
+                rows = [
+                    read(builder, args[0], builder.mul(source_stride, I64(i))) for i in range(LANES)
+                ]
                 for i, row in enumerate(_transposed(builder, rows)):
                     write(builder, args[1], builder.mul(target_stride, I64(i)), row)
             with edge:
@@ -156,7 +160,9 @@ def transpose_block(context: Any, source: Any, target: Any, strides: Any, shape:
                 for i in map(I64, range(LANES)):
                     inside = builder.icmp_signed("<", i, rows_in)
                     offset = builder.select(inside, builder.mul(source_stride, i), I64(0))
-                    rows.append(builder.select(inside, read(builder, args[0], offset), FLOATS.ir(None)))
+                    rows.append(
+                        builder.select(inside, read(builder, args[0], offset), FLOATS.ir(None))
+                    )
                 for i, row in zip(map(I64, range(LANES)), _transposed(builder, rows), strict=True):
                     with builder.if_then(builder.icmp_signed("<", i, rows_out)):
                         write(builder, args[1], builder.mul(target_stride, i), row)

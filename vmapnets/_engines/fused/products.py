@@ -47,7 +47,9 @@ def _emit_tile(builder: Any, p: Product, height: int, width: int, at: Any, lanew
     matrices = (p.left, p.right, p.out, p.other)
     left, right, out, other = (builder.inttoptr(m, ir.FloatType().as_pointer()) for m in matrices)
     columns = [builder.mul(builder.add(at, I64(c)), I64(LANES)) for c in range(width)]
-    places = [builder.add(builder.mul(p.out_row, I64(r)), c) for r in range(height) for c in columns]
+    places = [
+        builder.add(builder.mul(p.out_row, I64(r)), c) for r in range(height) for c in columns
+    ]
     sums = [cgutils.alloca_once(builder, FLOATS.ir) for _ in places]
     zero = FLOATS.ir(None)
     for cell in sums:
@@ -61,7 +63,9 @@ def _emit_tile(builder: Any, p: Product, height: int, width: int, at: Any, lanew
         vectors = [read(builder, right, builder.add(start, column)) for column in columns]
         cells = iter(sums)
         for r in range(height):
-            place = builder.add(builder.mul(loop.index, p.left_step), builder.mul(p.left_row, I64(r)))
+            place = builder.add(
+                builder.mul(loop.index, p.left_step), builder.mul(p.left_row, I64(r))
+            )
             if lanewise:
                 factor = read(builder, left, place)
             else:
@@ -73,7 +77,9 @@ def _emit_tile(builder: Any, p: Product, height: int, width: int, at: Any, lanew
     finishes = {
         PLAIN: lambda x, _: x,
         RECTIFY: lambda x, _: builder.select(builder.fcmp_ordered(">", zero, x), zero, x),
-        GATE: lambda x, i: builder.select(builder.fcmp_ordered(">", read(builder, other, i), zero), x, zero),
+        GATE: lambda x, i: builder.select(
+            builder.fcmp_ordered(">", read(builder, other, i), zero), x, zero
+        ),
         SCALE: lambda x, i: builder.fmul(x, read(builder, other, i)),
     }
     for finish in _cases(builder, p.finish, finishes):
@@ -136,7 +142,9 @@ def multiply(p: Product, lanewise: bool) -> None:
             while r < p.rows:
                 rest = p.rows - r
                 # Share out the last rows, since a low tile cannot keep the processor busy.
-                rows = tallest if rest >= 2 * tallest else rest if rest <= tallest else (rest + 1) >> 1
+                rows = (
+                    tallest if rest >= 2 * tallest else rest if rest <= tallest else (rest + 1) >> 1
+                )
                 left = p.left + 4 * (r * p.left_row + k * p.left_step)
                 right = p.right + 4 * (k * p.right_step + v * LANES)
                 corner = 4 * (r * p.out_row + v * LANES)

@@ -136,7 +136,9 @@ def _unary(result: Any, emit: Callable[[Any, Any], Any]) -> Any:
 
 
 def _any(builder: Any, mask: Any) -> Any:
-    return builder.icmp_unsigned("!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0))
+    return builder.icmp_unsigned(
+        "!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0)
+    )
 
 
 def _total(builder: Any, x: Any) -> Any:

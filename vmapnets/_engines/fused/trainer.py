@@ -67,7 +67,9 @@ class FusedTrainer(Trainer):
         packs, _ = self._pack(
             members,
             results=addresses,
-            saved_best=np.where(has_best, self.columns["saved_best"], self.columns["saved_weights"]),
+            saved_best=np.where(
+                has_best, self.columns["saved_best"], self.columns["saved_weights"]
+            ),
             judged_list=_rows(self.data.splits.rows, self.data.splits.start[split, part]),
             val_rows=self.data.splits.count[split, part],
         )
@@ -118,7 +120,9 @@ class FusedTrainer(Trainer):
         lanes, sizes = members[:, None], np.ones(len(members), np.int64)
         if self.lanewise and len(members):
             recipes = self.recipes
-            members = members[np.lexsort((recipes["rows"][members], recipes["batch_size"][members]))]
+            members = members[
+                np.lexsort((recipes["rows"][members], recipes["batch_size"][members]))
+            ]
             runs = [members[group] for group in groups(recipes["architecture"][members])]
             lanes = np.concatenate([np.r_[run, [run[-1]] * (-len(run) % LANES)] for run in runs])
             lanes = lanes.astype(np.int64).reshape(-1, LANES)

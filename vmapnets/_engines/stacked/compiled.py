@@ -13,8 +13,6 @@ from vmapnets._engines.contract import OutOfMemory, Signals
 
 _MOST_PROGRAMS = 256
 _OPTIONS: dict[str, dict[str, Any]] = {
-    # Each of our threads has a tile of its own, so XLA must not start more.
-    "cpu": {"xla_cpu_multi_thread_eigen": False},
     # A whole loop is launched as one CUDA graph.
     "gpu": {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"},
 }

@@ -2,40 +2,42 @@
 
 import os
 import threading
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
+from jaxlib import xla_client
 
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_cpus: dict[int, Any] = {}
 _lock = threading.Lock()
+
+
+@contextmanager
+def _unless_set(name: str, value: str) -> Iterator[None]:
+    """XLA reads these variables once, as a client starts, so they need not outlast it."""
+    ours = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[name]
 
 
 def gpus() -> list[Any]:
     """Start JAX's back ends, so that they take GPU memory as needed rather than 75% at once."""
-    with _lock:
-        ours = _PREALLOCATE not in os.environ
-        os.environ.setdefault(_PREALLOCATE, "false")
+    with _lock, _unless_set("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
         try:
             return jax.local_devices(backend="gpu")
         except RuntimeError:
             return []
-        finally:
-            if ours:
-                del os.environ[_PREALLOCATE]
 
 
-def cpu() -> Any:
+def cpu(threads: int) -> Any:
+    """A CPU device of our own with this many threads. JAX's own would open every GPU as well."""
     with _lock:
-        return _cpu()
-
-
-@cache
-def _cpu() -> Any:
-    """A client of our own, because `jax.devices("cpu")` opens every GPU as well.
-
-    It runs a program on the thread that calls it, which is how `threads` is obeyed.
-    """
-    from jaxlib import xla_client
-
-    return xla_client.make_cpu_client(asynchronous=False).devices()[0]
+        if threads not in _cpus:
+            with _unless_set("PJRT_NPROC", str(threads)):
+                _cpus[threads] = xla_client.make_cpu_client(num_devices=1).devices()[0]
+        return _cpus[threads]

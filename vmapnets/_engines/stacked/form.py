@@ -10,6 +10,7 @@ class Form(NamedTuple):
 
     architecture: Architecture  # padded to the widest
     batch: int  # at least the largest
+    lanewise: bool  # the member axis is last, see `algebra`
     padded: bool
     shuffled: bool
     dropout: bool

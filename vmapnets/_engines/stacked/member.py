@@ -9,6 +9,7 @@ from jax import Array
 
 from vmapnets import _hashing
 from vmapnets._engines.stacked import optimizers
+from vmapnets._engines.stacked.algebra import numbered, total
 from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import Params, forward, loss_sums
 from vmapnets._engines.stacked.rows import DeviceData, DeviceTable, read
@@ -41,14 +42,17 @@ def is_active(progress: Fields, recipe: Fields) -> Array:
     return (progress["status"] == RUNNING) & (progress["epoch"] < recipe["pause_epoch"])
 
 
-def gather(
-    reading: Reading, rows: Array, table: DeviceTable, recipe: Fields, places: Array, real: Array
-) -> Batch:
-    rows = rows.at[jnp.where(real, places, 0)].get(mode="promise_in_bounds")
-    x = read(table.x, rows, recipe["x_reader"], reading.x_direct)
-    y = read(table.y, rows, recipe["y_reader"], reading.y_direct)
-    weight = 1 if table.weight is None else table.weight.at[rows].get(mode="promise_in_bounds")
-    return Batch(jnp.where(real[:, None], x, 0), y, jnp.where(real, weight, jnp.float32(0)))
+def fetch(rows: Array, table: DeviceTable, places: Array, real: Array, spare: Array) -> Batch:
+    """The rows at these places of the row lists, as stored. Padding repeats the place `spare`."""
+    rows = rows.at[jnp.where(real, places, spare)].get(mode="promise_in_bounds")
+    x, y, weight = jax.tree.map(lambda m: m.at[rows].get(mode="promise_in_bounds"), table)
+    return Batch(x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0))
+
+
+def scaled(reading: Reading, recipe: Fields, stored: Batch) -> Batch:
+    x = read(stored.x, recipe["x_reader"], reading.x_direct)
+    y = read(stored.y, recipe["y_reader"], reading.y_direct)
+    return Batch(x, y, stored.weight)
 
 
 def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]:
@@ -71,16 +75,16 @@ def batch_slots(form: Form, recipe: Fields, batch: Array, keys: Any) -> Array:
     return slot
 
 
-def training_batch(
-    form: Form, reading: Reading, data: DeviceData, recipe: Fields, batch: Array, slots: Array
+def training_rows(
+    form: Form, data: DeviceData, recipe: Fields, batch: Array, slots: Array
 ) -> Batch:
     end = jnp.minimum((batch + 1) * recipe["batch_size"], recipe["rows"])
     real = _positions(form, recipe, batch) < end
-    return gather(reading, data.rows, data.table, recipe, recipe["train_start"] + slots, real)
+    return fetch(data.rows, data.table, recipe["train_start"] + slots, real, recipe["train_start"])
 
 
 def _positions(form: Form, recipe: Fields, batch: Array) -> Array:
-    return batch * recipe["batch_size"] + jnp.arange(form.batch, dtype=jnp.uint32)
+    return batch * recipe["batch_size"] + numbered(form.batch, batch)
 
 
 def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
@@ -92,18 +96,26 @@ def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
 
     def mean_loss(params: Params) -> tuple[Array, tuple[Array, Array]]:
         outputs = forward(form, params, batch.x, recipe, row_keys)
-        total, weight = loss_sums(form, outputs, batch.y, batch.weight)
-        return total / jnp.where(weight > 0, weight, 1), (total, weight)
+        loss, weight = loss_sums(form, outputs, batch.y, batch.weight)
+        return (loss / jnp.where(weight > 0, weight, 1)).sum(), (loss, weight)
 
-    grads, (total, weight) = jax.grad(mean_loss, has_aux=True)(member.params)
+    grads, (loss, weight) = jax.grad(mean_loss, has_aux=True)(member.params)
     stepping = is_active(progress, recipe) & (progress["batch"] < recipe["batches"])
     moving = stepping & (weight > 0)
-    moved = optimizers.update(form, member.params, member.moments, grads, recipe, progress)
-    params, moments = optax.tree.where(moving, moved, (member.params, member.moments))
+    before = member.params, member.moments
+
+    def update(grads: Params) -> Any:
+        moved = optimizers.update(form, *before, grads, recipe, progress)
+        return optax.tree.where(moving, moved, before)
+
+    if form.lanewise:  # the branch keeps XLA from working out the gradient anew for each use
+        params, moments = jax.lax.cond(moving.any(), update, lambda _: before, grads)
+    else:
+        params, moments = update(grads)
     progress = progress | {
         "batch": progress["batch"] + stepping,
         "updates": progress["updates"] + moving,
-        "loss_sum": progress["loss_sum"] + jnp.where(moving, total, 0),
+        "loss_sum": progress["loss_sum"] + jnp.where(moving, loss, 0),
         "weight_sum": progress["weight_sum"] + jnp.where(moving, weight, 0),
     }
     return Member(params, member.best, moments, progress)
@@ -114,16 +126,20 @@ def judged_outputs(
 ) -> tuple[Array, Batch]:
     """The outputs at these places of the rows that the member is validated or scored on."""
     table, real = data.separate or data.table, places < recipe["val_rows"]
-    batch = gather(reading, data.rows, table, recipe, recipe["val_start"] + places, real)
+    batch = scaled(
+        reading,
+        recipe,
+        fetch(data.rows, table, recipe["val_start"] + places, real, recipe["val_start"]),
+    )
     return forward(form, params, batch.x, recipe, None), batch
 
 
 def close_epoch(
     form: Form, member: Member, recipe: Fields, val_loss: Array, allowed: Array
-) -> tuple[Member, Array]:
+) -> tuple[Member, tuple[Array, Array]]:
     """Keep the best weights and decide who stops. Also returns the epoch's two losses."""
     p = member.progress
-    poison = sum((leaf * 0).sum() for leaf in jax.tree.leaves(member.params))
+    poison = sum(total(leaf * 0, val_loss) for leaf in jax.tree.leaves(member.params))
     diverged = is_active(p, recipe) & ~jnp.isfinite(p["loss_sum"] + poison)
     closing = allowed & is_active(p, recipe) & ~diverged & (p["batch"] >= recipe["batches"])
     train_loss, epoch = p["loss_sum"] / p["weight_sum"], p["epoch"] + 1
@@ -144,4 +160,4 @@ def close_epoch(
         "val_loss": jnp.where(kept, val_loss, p["val_loss"]),
     }
     best = optax.tree.where(better, member.params, member.best) if form.patient else None
-    return Member(member.params, best, member.moments, progress), jnp.stack([train_loss, val_loss])
+    return Member(member.params, best, member.moments, progress), (train_loss, val_loss)

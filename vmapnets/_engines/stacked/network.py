@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from vmapnets import _hashing
+from vmapnets._engines.stacked.algebra import dense, numbered, total
 from vmapnets._engines.stacked.form import Form
 
 Params = list[tuple[Array, Array]]
@@ -26,11 +27,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 def forward(form: Form, params: Params, x: Array, recipe: Any, row_keys: Array | None) -> Array:
     """(rows, inputs) to (rows, outputs). Dropout is applied if there are `row_keys`."""
     for layer, (W, b) in enumerate(params):
-        x = jnp.dot(x, W, precision="highest") + b  # a GPU would otherwise round to TF32
+        x = dense(x, W, b)
         if layer == len(params) - 1:
             break
         x = ACTIVATIONS[form.architecture.activation](x)
-        units = jnp.arange(len(b), dtype=jnp.uint32)
+        units = numbered(len(b), recipe["key"])
         if form.padded:
             x = jnp.where(units < recipe["hidden"][layer], x, 0)  # sigmoid(0) is not 0
         if row_keys is not None:
@@ -41,14 +42,14 @@ def forward(form: Form, params: Params, x: Array, recipe: Any, row_keys: Array |
 
 
 def _gaussian(outputs: Array, targets: Array) -> Array:
-    mean, raw = jnp.split(outputs, 2, axis=-1)
+    mean, raw = jnp.split(outputs, 2, axis=1)
     variance = jax.nn.softplus(raw) + 1e-6
     return 0.5 * (jnp.log(2 * jnp.pi * variance) + (mean - targets) ** 2 / variance)
 
 
 def _cross_entropy(outputs: Array, targets: Array) -> Array:
-    is_label = targets == jnp.arange(outputs.shape[-1], dtype=targets.dtype)
-    return -jnp.where(is_label, jax.nn.log_softmax(outputs), 0).sum(axis=-1, keepdims=True)
+    is_label = targets == numbered(outputs.shape[1], outputs[0, 0])
+    return -jnp.where(is_label, jax.nn.log_softmax(outputs, axis=1), 0).sum(1, keepdims=True)
 
 
 # Each gives (rows, targets) from outputs and targets.
@@ -75,4 +76,4 @@ def loss_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> tupl
         weights = weights.max(axis=1, keepdims=True)
     else:
         losses = LOSSES[loss](outputs, jnp.where(known, targets, 0))
-    return jnp.where(weights > 0, weights * losses, 0).sum(), weights.sum()
+    return total(jnp.where(weights > 0, weights * losses, 0), weight[0]), total(weights, weight[0])

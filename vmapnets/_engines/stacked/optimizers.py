@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from vmapnets._engines.stacked.algebra import total
 from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import Params
 from vmapnets._members.architecture import Architecture
@@ -17,7 +18,7 @@ def update(
 ) -> tuple[Params, Any]:
     optimizer, rate = form.architecture.optimizer, _rate(recipe, progress)
     if form.clipped:
-        norm = optax.tree.norm(grads)
+        norm = jnp.sqrt(sum(total(leaf * leaf, rate) for leaf in jax.tree.leaves(grads)))
         grads = optax.tree.scale(jnp.where(norm > recipe["clip"], recipe["clip"] / norm, 1), grads)
     grads = _plus_weights(grads, recipe["penalty"], params)
     if callable(optimizer):
@@ -35,12 +36,12 @@ def update(
 
 
 def _rate(recipe: Any, progress: Any) -> Array:
-    done, total = (
+    done, span = (
         (epoch - recipe["first_epoch"]).astype(jnp.float32)
         for epoch in (progress["epoch"], recipe["last_epoch"])
     )
     done += progress["batch"].astype(jnp.float32) / recipe["batches"].astype(jnp.float32)
-    cosine = jnp.cos(0.5 * jnp.pi * done / total) ** 2
+    cosine = jnp.cos(0.5 * jnp.pi * done / span) ** 2
     return recipe["lr"] * jnp.where(recipe["cosine"] > 0, cosine, 1)
 
 

@@ -39,4 +39,7 @@ def _places(
         parts = []
         for (W, b), inputs, outputs in zip(layers, own.widths, own.widths[1:], strict=False):
             parts += [W[:inputs, :outputs].reshape(-1), b[:outputs]]
-        yield members[group], (np.concatenate(parts) + size * np.arange(copies)[:, None]).reshape(-1)
+        yield (
+            members[group],
+            (np.concatenate(parts) + size * np.arange(copies)[:, None]).reshape(-1),
+        )

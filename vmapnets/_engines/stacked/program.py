@@ -17,7 +17,12 @@ from vmapnets import _hashing
 from vmapnets._engines.stacked import member as one
 from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import loss_sums
-from vmapnets._engines.stacked.optimizers import flatten, initial_moments, unflatten, unflatten_moments
+from vmapnets._engines.stacked.optimizers import (
+    flatten,
+    initial_moments,
+    unflatten,
+    unflatten_moments,
+)
 from vmapnets._engines.stacked.rows import DeviceData
 from vmapnets._members.recipes import RECIPE
 from vmapnets._members.state import PROGRESS
@@ -55,24 +60,53 @@ def val_chunk(form: Form) -> int:
 
 
 def train(
-    form: Form, reading: one.Reading, lengths: Lengths, stack: Stack, fixed: Constants, data: DeviceData
+    form: Form,
+    reading: one.Reading,
+    lengths: Lengths,
+    stack: Stack,
+    fixed: Constants,
+    data: DeviceData,
 ) -> tuple[Stack, Array]:
-    """Returns the stack and (epochs, members, 2), the training and validation loss by epoch."""
+    """Returns the stack and (epochs, 2, members), the training and validation loss by epoch."""
     recipe, count = _recipe(fixed), len(stack.weights)
-    as_params = jax.vmap(partial(unflatten, form.architecture))
+    axis = -1 if form.lanewise else 0  # of members, inside the loops
+    mapped: Any = (lambda function: function) if form.lanewise else jax.vmap
+    inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
+    as_params = jax.vmap(partial(unflatten, form.architecture), out_axes=axis)
     members = one.Member(
         as_params(stack.weights),
         as_params(stack.best) if form.patient else None,
-        jax.vmap(partial(unflatten_moments, form.architecture))(stack.moments),
+        jax.vmap(partial(unflatten_moments, form.architecture), out_axes=axis)(stack.moments),
         _fields(stack.progress, PROGRESS),
     )
+    slots_of = partial(jax.vmap(partial(one.batch_slots, form)), recipe)
+    rows_of = partial(jax.vmap(partial(one.training_rows, form, data)), recipe)
+    scale = partial(jax.vmap(partial(one.scaled, reading), out_axes=axis), recipe)
+    step = partial(mapped(partial(one.step, form)), recipe=inner_recipe)
+    zero = jnp.zeros(count, jnp.uint32)
+    only_batch = None if form.shuffled else scale(rows_of(zero, slots_of(zero, None)))
 
-    def batches(number: Array, keys: Any) -> one.Batch:
-        slots = jax.vmap(partial(one.batch_slots, form))(recipe, number, keys)
-        slots = jax.lax.optimization_barrier(slots)  # or XLA shuffles again for every column
-        return jax.vmap(partial(one.training_batch, form, reading, data))(recipe, number, slots)
+    def take_steps(members: one.Member) -> one.Member:
+        if only_batch is not None:
+            return step(members, batch=only_batch)
+        keys, start = (
+            jax.vmap(one.shuffle_keys)(recipe, members.progress),
+            members.progress["batch"],
+        )
 
-    only_batch = None if form.shuffled else batches(jnp.zeros(count, jnp.uint32), None)
+        # Shuffling runs two batches ahead and fetching one. Done in the same turn, XLA fuses them
+        # with the scaling into a loop that works on one value at a time.
+        def turn(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            members, stored, slots = carry
+            number = start + index.astype(jnp.uint32)
+            return (
+                step(members, batch=scale(stored)),
+                rows_of(number + 1, slots),
+                slots_of(number + 2, keys),
+            )
+
+        ahead = rows_of(start, slots_of(start, keys)), slots_of(start + 1, keys)
+        return jax.lax.fori_loop(0, lengths.steps, turn, (members, *ahead))[0]
 
     def validate(params: Any, recipe: one.Fields) -> Array:
         def add(chunk: Array, sums: Array) -> Array:
@@ -84,36 +118,42 @@ def train(
         return total / weight
 
     def epoch(index: Array, carry: tuple[one.Member, Array]) -> tuple[one.Member, Array]:
-        members, history = carry
-        keys = jax.vmap(one.shuffle_keys)(recipe, members.progress)
-
-        def step(_: Any, members: one.Member) -> one.Member:
-            batch = only_batch or batches(members.progress["batch"], keys)
-            return jax.vmap(partial(one.step, form))(members, recipe, batch)
-
-        members = jax.lax.fori_loop(0, lengths.steps, step, members) if form.shuffled else step(0, members)
-        val_loss, allowed = jnp.full(count, jnp.nan), True
+        members, val_loss, allowed = take_steps(carry[0]), jnp.full(count, jnp.nan), True
         if form.validates:
-            val_loss, allowed = jax.vmap(validate)(members.params, recipe), lengths.val_chunks > 0
+            val_loss = jax.vmap(validate, (axis, 0))(members.params, recipe)
+            allowed = lengths.val_chunks > 0
         close = partial(one.close_epoch, form, allowed=jnp.asarray(allowed))
-        members, losses = jax.vmap(close)(members, recipe, val_loss)
-        return members, history.at[index].set(losses)
+        members, losses = mapped(close)(members, inner_recipe, val_loss)
+        return members, carry[1].at[index].set(jnp.stack(losses))
 
     room = lengths.epochs if isinstance(lengths.epochs, int) else MOST_EPOCHS
-    members, history = jax.lax.fori_loop(0, lengths.epochs, epoch, (members, jnp.zeros((room, count, 2))))
-    flat = jax.vmap(flatten)
-    progress = jnp.stack([members.progress[n].view(jnp.uint32) for n in PROGRESS.names or ()], axis=1)
+    members, history = jax.lax.fori_loop(
+        0, lengths.epochs, epoch, (members, jnp.zeros((room, 2, count)))
+    )
+    flat = jax.vmap(flatten, axis)
+    progress = jnp.stack(
+        [members.progress[n].view(jnp.uint32) for n in PROGRESS.names or ()], axis=1
+    )
     best = flat(members.best) if form.patient else None
     return Stack(flat(members.params), best, flat(members.moments), progress), history
 
 
 def predict(
-    form: Form, reading: one.Reading, rows: int, weights: Array, fixed: Constants, data: DeviceData, first: Array
+    form: Form,
+    reading: one.Reading,
+    rows: int,
+    weights: Array,
+    fixed: Constants,
+    data: DeviceData,
+    first: Array,
 ) -> Array:
     """(members, outputs, rows), from place `first` of the rows that the recipe validates on."""
 
     def outputs(weights: Array, recipe: one.Fields) -> Array:
-        params, places = unflatten(form.architecture, weights), first + jnp.arange(rows, dtype=jnp.uint32)
+        params, places = (
+            unflatten(form.architecture, weights),
+            first + jnp.arange(rows, dtype=jnp.uint32),
+        )
         return one.judged_outputs(form, reading, data, params, recipe, places)[0].T
 
     return jax.vmap(outputs)(weights, _recipe(fixed))
@@ -124,7 +164,10 @@ def first_weights(form: Form, fixed: Constants) -> Array:
     parts, keys = [], _recipe(fixed)["key"][:, None]
     for layer, (inputs, outputs) in enumerate(pairwise(form.architecture.widths)):
         unit = _hashing.initial_weight(keys, layer, jnp.arange(inputs * outputs, dtype=jnp.uint32))
-        parts += [unit * np.float32(np.sqrt(6 / (inputs + outputs))), jnp.zeros((len(keys), outputs))]
+        parts += [
+            unit * np.float32(np.sqrt(6 / (inputs + outputs))),
+            jnp.zeros((len(keys), outputs)),
+        ]
     return jnp.concatenate(parts, axis=1)
 
 

@@ -77,24 +77,30 @@ def _presentable(array: np.ndarray, shared: bool) -> np.ndarray:
     return array.view(np.uint32) if array.dtype == np.float64 else array
 
 
-def reader(source: np.ndarray, mean: np.ndarray, factor: np.ndarray, fill: Any, level: Any) -> np.ndarray:
+def reader(
+    source: np.ndarray, mean: np.ndarray, factor: np.ndarray, fill: Any, level: Any
+) -> np.ndarray:
     """The fields of Reader for many members as one array, (members, fields, columns)."""
     high = mean.astype(np.float32)
     with np.errstate(over="ignore"):
-        fields = np.broadcast_arrays(source, high, mean - high, np.minimum(factor, 3e38), fill, level)
+        fields = np.broadcast_arrays(
+            source, high, mean - high, np.minimum(factor, 3e38), fill, level
+        )
     return np.stack(fields, axis=1, dtype=np.float32, casting="unsafe")
 
 
-def read(matrix: Array, rows: Array, fields: Array, direct: bool) -> Array:
+def read(block: Array, fields: Array, direct: bool) -> Array:
     """(rows, columns), scaled. If `direct`, the member reads every column, as it is."""
-    how, block = Reader(*fields), matrix.at[rows].get(mode="promise_in_bounds")
+    how = Reader(*fields)
     parts = _split_double(block[:, 1::2], block[:, ::2]) if block.dtype == jnp.uint32 else [block]
     if not direct:
         source = how.source.astype(jnp.int32)
         parts = [part.at[:, source].get(mode="promise_in_bounds") for part in parts]
     value, low = parts[0], parts[1] if len(parts) > 1 else 0
     missing = jnp.isnan(value + low)
-    scaled = jnp.where(missing, how.fill, ((value - how.mean_high) + (low - how.mean_low)) * how.factor)
+    scaled = jnp.where(
+        missing, how.fill, ((value - how.mean_high) + (low - how.mean_low)) * how.factor
+    )
     if direct:
         return scaled
     is_on = jnp.where(how.level == IS_MISSING, missing, value == how.level)

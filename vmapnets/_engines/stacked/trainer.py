@@ -7,17 +7,17 @@ import jax
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
+from vmapnets._data.inputs import VALUE
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.contract import Signals, Trainer
 from vmapnets._engines.inputs import member_inputs
-from vmapnets._data.inputs import VALUE
-from vmapnets._settings.table import groups
 from vmapnets._engines.stacked import compiled, padding, program, rows
 from vmapnets._engines.stacked.form import Form, bucket
 from vmapnets._engines.stacked.member import Reading
 from vmapnets._engines.stacked.program import PLACED_RECIPE, Constants, Lengths, Stack
 from vmapnets._members.recipes import RECIPE, Recipes
 from vmapnets._members.state import NO_DATA, PROGRESS, State, lengths
+from vmapnets._settings.table import groups
 
 _GPU_CALL_STEPS = (32, 256)  # enough to hide a launch, few enough to stop in time
 _PREDICTED_VALUES = {"cpu": 2**17, "gpu": 2**26}
@@ -70,7 +70,9 @@ class StackedTrainer(Trainer):
         host = self._pull()
         cut = padding.unpadded
         best = host.weights[:, :0] if host.best is None else host.best
-        weights, best, moments = (cut(self.form, self.recipes, m, not final) for m in (host.weights, best, host.moments))
+        weights, best, moments = (
+            cut(self.form, self.recipes, m, not final) for m in (host.weights, best, host.moments)
+        )
         return weights, best, moments
 
     def outputs(self, members: np.ndarray, part: int, first: int, count: int) -> np.ndarray:
@@ -93,7 +95,9 @@ class StackedTrainer(Trainer):
                 for done in range(0, count, chunk):
                     args = *tile, data, np.uint32(first + done)
                     block = np.asarray(self._run(program.predict, (self.reading, chunk), args))
-                    results[at : at + len(some), :, done : done + chunk] = block[: len(some), :, : count - done]
+                    results[at : at + len(some), :, done : done + chunk] = block[
+                        : len(some), :, : count - done
+                    ]
         return results
 
     def _run(self, function: Any, static: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
@@ -114,10 +118,15 @@ class StackedTrainer(Trainer):
         words, histories = jax.device_get((tile.stack.progress, histories))
         self.progress[members] = np.ascontiguousarray(words).view(PROGRESS)[: len(members), 0]
         losses = np.concatenate([history[: loops.epochs] for history in histories])
-        closed, origin = self.progress["epoch"][members] - before, before - self.start.progress["epoch"][members]
+        closed, origin = (
+            self.progress["epoch"][members] - before,
+            before - self.start.progress["epoch"][members],
+        )
         for group in groups(closed, origin):
             count, start = closed[group[0]], origin[group[0]]
-            self.losses[:, members[group], start : start + count] = losses[:count, group].T
+            self.losses[:, members[group], start : start + count] = losses[
+                :count, :, group
+            ].transpose(1, 2, 0)
 
     def _lengths(self, running: np.ndarray) -> tuple[Lengths, int]:
         """The loops of a call, and how many calls make a round."""
@@ -135,11 +144,15 @@ class StackedTrainer(Trainer):
             if steps_left > longest:
                 calls = max(1, min(self.round_steps, steps_left - 1) // longest)
                 return Lengths(1, longest, 0), calls
-            return Lengths(1, steps_left if self.on_cpu else longest, chunks * self.form.validates), 1
+            return Lengths(
+                1, steps_left if self.on_cpu else longest, chunks * self.form.validates
+            ), 1
         epochs = max(1, min(epochs_left, self.round_steps // batches))
         if self.form.patient:
             epochs = min(epochs, max(1, int(recipes["patience"].max())))
-        each = min(epochs, program.MOST_EPOCHS) if self.on_cpu else -(-_GPU_CALL_STEPS[0] // batches)
+        each = (
+            min(epochs, program.MOST_EPOCHS) if self.on_cpu else -(-_GPU_CALL_STEPS[0] // batches)
+        )
         calls = max(1, epochs // each) if self.on_cpu else -(-epochs // each)
         return Lengths(each, batches, chunks * self.form.validates), calls
 
@@ -229,4 +242,6 @@ def _constants(recipes: Recipes, data: Dataset, form: Form) -> tuple[Constants, 
     at = x.row[:, None], columns
     y_reader = rows.reader(columns, x.y_mean[at], x.y_factor[at], np.nan, VALUE)
     x_direct = (x.direct == widths[0]).all() and widths[0] == data.table.x.shape[1]
-    return Constants(words, x_reader, y_reader), Reading(bool(x_direct), count == data.table.y.shape[1])
+    return Constants(words, x_reader, y_reader), Reading(
+        bool(x_direct), count == data.table.y.shape[1]
+    )

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint notebooks bench gpu
+
+demo: $(VENV)/.core
+	$(BIN)/python -m vmapnets
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Runs every notebook. With WRITE=1 it also stores the new outputs.
+notebooks: $(VENV)/.dev
+	$(BIN)/python notebooks/run.py $(if $(WRITE),--write)
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m bench
+
+# Installs nothing, so that it works offline in an environment that has JAX for the GPU.
+gpu:
+	$(PYTHON) -m pytest -q -m gpu tests/test_gpu.py
+	$(PYTHON) -m bench --device gpu
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed." * (sys.version_info < (3, 11)) or 0)'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	touch $@

@@ -1,0 +1,60 @@
+"""Small data sets, and helpers that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import vmapnets as vn
+
+ROOT = Path(__file__).parents[1]
+
+
+def train(mlps, X, y, **arguments):
+    return vn.train(mlps, X, y, **({"progress": False, "device": "cpu"} | arguments))
+
+
+def regression(rows=120, columns=4, targets=None, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, columns))
+    y = np.sin(X @ rng.normal(size=(columns, targets or 1)) / np.sqrt(columns)) * 3 + 5
+    y += 0.1 * rng.normal(size=y.shape)
+    return X * 2 + 1, y if targets else y[:, 0]
+
+
+def classification(rows=120, columns=4, classes=3, seed=0):
+    X, scores = regression(rows, columns, classes, seed)
+    return X, np.array([f"class {c}" for c in scores.argmax(axis=1)])
+
+
+def flat(net):
+    return np.concatenate([part.ravel() for layer in net.params for part in layer])
+
+
+def assert_same_members(a, b, tolerance=0.0):
+    """The same weights, histories and ends; bit for bit unless a tolerance is given."""
+    close = {"rtol": tolerance, "atol": tolerance}
+    assert len(a) == len(b)
+    for column in ("status", "epochs_run", "best_epoch"):
+        assert a.table()[column].tolist() == b.table()[column].tolist()
+    for one, other in zip(a, b, strict=True):
+        np.testing.assert_allclose(flat(one), flat(other), **close)
+    for name in a.history:
+        epochs = a.table()["epochs_run"].max()
+        np.testing.assert_allclose(
+            a.history[name][:, :epochs], b.history[name][:, :epochs], **close
+        )
+
+
+def run_python(code, *arguments, **environment):
+    """Run `code` in a new process that can import this checkout, and return what it did."""
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result

@@ -1,0 +1,144 @@
+"""The part of a file that a Study, an Ensemble and a Net have in common."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.dataset import Schema
+from vmapnets._data.inputs import IS_MISSING, Inputs
+from vmapnets._data.scaling import Scaling
+from vmapnets._data.targets import DEFAULT_LOSS, Targets
+from vmapnets._files import values
+from vmapnets._files.archive import require
+from vmapnets._members.record import MEMBER, Roster
+from vmapnets._members.state import cut, lengths, offsets
+from vmapnets._settings.mlp import CHECKS, FIELDS, LOSS_TASKS
+from vmapnets._settings.table import Settings
+
+Arrays = dict[str, np.ndarray]
+
+
+def dump_roster(roster: Roster, arrays: Arrays) -> dict[str, Any]:
+    schema, settings = roster.schema, roster.settings
+    inputs, targets = schema.inputs, schema.targets
+    arrays |= {"inputs.source": inputs.source, "inputs.level": inputs.level}
+    arrays |= {f"settings.{name}": codes for name, codes in settings.codes.items()}
+    arrays |= {f"scaling.{f.name}": getattr(roster.scaling, f.name) for f in fields(Scaling)}
+    dump_columns("members", roster.members, arrays)
+    return {
+        "columns": values.dump_list(inputs.names),
+        "categories": [
+            values.dump_labels(v, f"categories.{j}", arrays) for j, v in enumerate(inputs.levels)
+        ],
+        "task": targets.task,
+        "targets": values.dump_list(targets.names),
+        "target_count": targets.width,
+        "flat": targets.flat,
+        "classes": [
+            values.dump_labels(v, f"classes.{j}", arrays) for j, v in enumerate(targets.levels)
+        ],
+        "keys": values.dump_labels(schema.keys, "keys", arrays),
+        "per_target": schema.per_target,
+        "settings": {name: values.dump_list(found) for name, found in settings.values.items()},
+    }
+
+
+def restore_roster(header: dict[str, Any], arrays: Arrays) -> Roster:
+    schema, settings = _schema(header, arrays), _settings(header, arrays)
+    scaling = Scaling(*(arrays[f"scaling.{f.name}"].astype(np.float64) for f in fields(Scaling)))
+    targets, splits = schema.targets, len(scaling.x_mean)
+    widths = [len(schema.inputs.source)] * 3 + [targets.width * (targets.task == "regression")] * 3
+    for field, width in zip(fields(Scaling), widths, strict=True):
+        require(getattr(scaling, field.name).shape == (splits, width), "the scaling")
+    members = restore_columns("members", MEMBER, arrays)
+    limits = {
+        "mlp": 2**31,
+        "config": 2**31,
+        "settings": len(settings),
+        "key": 1 if schema.keys is None else len(schema.keys),
+        "target": targets.width if schema.per_target else 1,
+        "fold": 2**31,
+        "split": splits,
+    }
+    require(all(within(members[name], limit) for name, limit in limits.items()), "the members")
+    tasks = {
+        LOSS_TASKS.get(loss, "regression") for loss in settings.values["loss"] if loss != "auto"
+    }
+    require(tasks <= {targets.task}, "the loss")
+    return Roster(schema, settings, scaling, members)
+
+
+def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
+    names, target_names = (
+        values.restore_list(header["columns"]),
+        values.restore_list(header["targets"]),
+    )
+    categories, classes = (
+        [values.restore_labels(v, arrays) for v in header[k]] for k in ("categories", "classes")
+    )
+    source, level = (arrays[f"inputs.{name}"].astype(np.int32) for name in ("source", "level"))
+    require(
+        source.ndim == 1 and source.shape == level.shape and within(source, len(categories)),
+        "the inputs",
+    )
+    counts = np.array([0 if levels is None else len(levels) for levels in categories])
+    require(((level >= IS_MISSING) & (level < counts[source])).all(), "the categories")
+    require(names is None or len(names) == len(categories), "the column names")
+    task, width = header["task"], int(header["target_count"])
+    require(
+        task in DEFAULT_LOSS and width > 0 and len(classes) == width * (task != "regression"),
+        "the task",
+    )
+    require(task != "classification" or width == 1, "the task")
+    targets = Targets(task, target_names, width, bool(header["flat"]), classes)
+    keys = values.restore_labels(header["keys"], arrays)
+    return Schema(
+        Inputs(names, categories, source, level), targets, keys, bool(header["per_target"])
+    )
+
+
+def _settings(header: dict[str, Any], arrays: Arrays) -> Settings:
+    found = {
+        n: [CHECKS[n](n, v) for v in values.restore_list(header["settings"][n])] for n in FIELDS
+    }
+    codes = {name: arrays[f"settings.{name}"].astype(np.int32) for name in FIELDS}
+    for name in FIELDS:
+        fits = codes[name].shape == (len(codes["seed"]),) and within(codes[name], len(found[name]))
+        require(fits, f"the setting {name}")
+    return Settings(found, codes)
+
+
+def within(numbers: np.ndarray, limit: int) -> bool:
+    return not numbers.size or (int(numbers.min()) >= 0 and int(numbers.max()) < limit)
+
+
+def dump_columns(name: str, table: Any, arrays: Arrays) -> None:
+    arrays |= {f"{name}.{column}": table[column] for column in table.dtype.names}
+
+
+def restore_columns(name: str, dtype: Any, arrays: Arrays) -> np.ndarray:
+    columns = {column: arrays[f"{name}.{column}"] for column in dtype.names}
+    shapes = {column.shape for column in columns.values()}
+    require(len(shapes) == 1 and len(shape := shapes.pop()) == 1, name)
+    table = np.zeros(shape, dtype)
+    for column, content in columns.items():
+        table[column] = content
+    return table
+
+
+def dump_vectors(name: str, vectors: np.ndarray, arrays: Arrays) -> None:
+    arrays[f"{name}.lengths"] = lengths(vectors)
+    arrays[name] = np.concatenate([np.zeros(0, np.float32), *vectors])
+
+
+def restore_vectors(name: str, count: int, arrays: Arrays) -> np.ndarray:
+    flat, sizes = arrays[name], arrays[f"{name}.lengths"].astype(np.int64)
+    fits = sizes.shape == (count,) and within(sizes, flat.size + 1) and flat.shape == (sizes.sum(),)
+    require(fits and flat.dtype == np.float32, name)
+    return cut(flat, offsets(sizes), sizes)
+
+
+def check_lengths(name: str, vectors: np.ndarray, expected: np.ndarray) -> None:
+    found = lengths(vectors)
+    require(((found == 0) | (found == expected)).all(), f"the length of {name}")

@@ -1,0 +1,127 @@
+"""Labels, keys, column names and settings as JSON, with their types."""
+
+import datetime
+import decimal
+import uuid
+import zoneinfo
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.labels import objects
+from vmapnets._settings.mlp import SavedFunction, function_name
+
+# Types that are rebuilt from their text.
+_FROM_TEXT: dict[str, tuple[type, Any, Any]] = {
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "uuid": (uuid.UUID, str, uuid.UUID),
+}
+
+
+def dump(value: Any) -> Any:
+    """Plain JSON values stand for themselves; any other is a list that starts with its type."""
+    kind = type(value)
+    if value is None or kind in (str, int, float, bool):
+        return value
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return ["numpy", value.dtype.str, int(value.astype(np.int64))]
+    if isinstance(value, np.generic):
+        return dump(value.item())
+    if isinstance(value, tuple):
+        return ["tuple", *map(dump, value)]
+    if kind.__module__.startswith("pandas"):
+        return _dump_pandas(value)
+    if kind is datetime.datetime:
+        return ["datetime", value.isoformat(), _zone(value)]
+    if kind is datetime.timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
+    for name, (known, to_text, _) in _FROM_TEXT.items():
+        if kind is known:
+            return [name, to_text(value)]
+    if callable(value):
+        return ["function", function_name(value)]
+    raise _unsupported(value)
+
+
+def restore(item: Any) -> Any:
+    if not isinstance(item, list):
+        return item
+    kind, *parts = item
+    if kind == "numpy":
+        dtype = np.dtype(parts[0])
+        return np.array(parts[1], np.int64).view(dtype)[()]
+    if kind == "tuple":
+        return tuple(map(restore, parts))
+    if kind == "datetime":
+        moment = datetime.datetime.fromisoformat(parts[0])
+        return moment.astimezone(zoneinfo.ZoneInfo(parts[1])) if parts[1] else moment
+    if kind == "timedelta":
+        return datetime.timedelta(*parts)
+    if kind == "function":
+        return SavedFunction(str(parts[0]))
+    return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)
+
+
+def dump_list(values: list[Any] | None) -> Any:
+    return None if values is None else [dump(value) for value in values]
+
+
+def restore_list(items: Any) -> Any:
+    return None if items is None else [restore(item) for item in items]
+
+
+def dump_labels(labels: np.ndarray | None, name: str, arrays: dict[str, np.ndarray]) -> Any:
+    """Labels of a NumPy type go into `arrays`, and the header has their name."""
+    if labels is None or labels.dtype == object:
+        return dump_list(None if labels is None else labels.tolist())
+    arrays[name] = labels
+    return name
+
+
+def restore_labels(item: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(item, str):
+        return arrays[item].reshape(-1)
+    return None if item is None else objects(restore_list(item))
+
+
+def _zone(moment: datetime.datetime) -> str | None:
+    return getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)
+
+
+def _dump_pandas(value: Any) -> Any:
+    match type(value).__name__:
+        case "Timestamp":
+            return ["pandas.Timestamp", value.isoformat(), _zone(value), value.unit]
+        case "Timedelta":
+            return ["pandas.Timedelta", dump(value.to_timedelta64())]
+        case "Period":
+            return ["pandas.Period", value.ordinal, value.freqstr]
+        case "Interval":
+            return ["pandas.Interval", dump(value.left), dump(value.right), value.closed]
+    raise _unsupported(value)
+
+
+def _restore_pandas(kind: str, parts: list[Any]) -> Any:
+    import pandas as pd
+
+    match kind:
+        case "pandas.Timestamp":
+            moment = pd.Timestamp(parts[0]).as_unit(parts[2])
+            return moment.tz_convert(zoneinfo.ZoneInfo(parts[1])) if parts[1] else moment
+        case "pandas.Timedelta":
+            return pd.Timedelta(restore(parts[0]))
+        case "pandas.Period":
+            return pd.Period(ordinal=parts[0], freq=parts[1])
+        case "pandas.Interval":
+            return pd.Interval(restore(parts[0]), restore(parts[1]), parts[2])
+    raise KeyError(kind)
+
+
+def _unsupported(value: Any) -> TypeError:
+    return TypeError(
+        "Only labels, keys and column names of ordinary types (text, numbers, booleans, dates, "
+        f"times, tuples) can be saved; got {value!r}. Nothing was written."
+    )

@@ -1,0 +1,76 @@
+"""Several trained networks that predict as one."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data import labels
+from vmapnets._members.record import Roster
+from vmapnets._results import views
+from vmapnets._results.net import Net
+from vmapnets._results.predictor import Distribution, Predictor
+from vmapnets._settings.table import combinations
+
+
+class Ensemble(Predictor):
+    """A weighted mean of values or probabilities, in NumPy alone.
+
+    If it was trained with `per`, each row goes to the networks of its own key, and
+    `unknown="nan"` lets new keys through.
+    """
+
+    _kind = "ensemble"
+
+    @classmethod
+    def _of(
+        cls, roster: Roster, weights: np.ndarray, members: np.ndarray, shares: np.ndarray
+    ) -> "Ensemble":
+        problem = combinations(roster.problem[members])[1]
+        copies = np.fromiter((vector.copy() for vector in weights[members]), object, len(members))
+        return cls(roster.detach(members), copies, shares / np.bincount(problem, shares)[problem])
+
+    @cached_property
+    def nets(self) -> list[Net]:
+        return [Net._of(self._roster, self._weights, member) for member in range(len(self))]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """One for each of `nets`. They sum to one within each key and target."""
+        return self._shares.copy()
+
+    def predict(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+        """Values or labels: (rows,), or (rows, targets) if y was 2-D."""
+        return self._predict(X, per, unknown)
+
+    def predict_proba(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+        """(rows, classes)."""
+        return self._predict_proba(X, per, unknown)
+
+    def predict_dist(self, X: Any, per: Any = None, unknown: str = "error") -> Distribution:
+        """`mean`, `std`, `model_std` and `noise_std`, each shaped like `predict`."""
+        return self._predict_dist(X, per, unknown)
+
+    def __len__(self) -> int:
+        return len(self._roster)
+
+    __iter__ = None  # indexing is by key, so Python's fallback would mislead; iterate over `nets`
+
+    def __getitem__(self, key: Any) -> "Ensemble":
+        """The ensemble of one key, which predicts without `per`."""
+        keys = self._roster.schema.keys
+        if keys is None:
+            raise TypeError(
+                "Only an ensemble trained with per has keys. For a member, use nets[i]."
+            )
+        members = np.flatnonzero(self._roster.members["key"] == labels.positions(keys, [key])[0])
+        if not len(members):
+            raise KeyError(f"The ensemble has no network for the key {key!r}.")
+        roster = self._roster.detach(members).without_keys()
+        return Ensemble(roster, self._weights[members], self._shares[members])
+
+    def __repr__(self) -> str:
+        return views.as_text(*views.of_ensemble(self._roster, self._shares))
+
+    def _repr_html_(self) -> str:
+        return views.as_html(*views.of_ensemble(self._roster, self._shares))

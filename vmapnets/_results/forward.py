@@ -1,0 +1,138 @@
+"""The forward pass of many trained networks, in NumPy."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vmapnets._data import labels
+from vmapnets._data.columns import check_aligned
+from vmapnets._data.dataset import Schema
+from vmapnets._data.scaling import standardised, take_scaling
+from vmapnets._members import outputs as meaning
+from vmapnets._members.architecture import Architecture
+from vmapnets._members.record import Roster
+from vmapnets._members.state import lengths
+from vmapnets._settings import checks
+from vmapnets._settings.table import groups
+
+_BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in cache
+_ZERO = np.zeros((), np.float32)
+
+# Each may overwrite its argument.
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "relu": lambda z: np.maximum(z, _ZERO, out=z),
+    "leaky_relu": lambda z: np.maximum(z, 0.01 * z, out=z),
+    "tanh": lambda z: np.tanh(z, out=z),
+    "sigmoid": lambda z: 0.5 + 0.5 * np.tanh(0.5 * z),
+    "gelu": lambda z: z * (0.5 + 0.5 * np.tanh(z * (0.7978845608 + 0.0356774081 * z * z))),
+    "silu": lambda z: z * (0.5 + 0.5 * np.tanh(0.5 * z)),
+}
+
+
+class Piece(NamedTuple):
+    """The predictions of some members, all for the same key and target, on some rows."""
+
+    members: np.ndarray
+    rows: np.ndarray
+    columns: slice  # of the result's last axis
+    values: np.ndarray  # (members, rows, columns): in the user's units, or probabilities
+    noise: np.ndarray | None  # the variance that Gaussian members predict
+
+
+def result_width(schema: Schema) -> int:
+    targets = schema.targets
+    return len(targets.levels[0]) if targets.task == "classification" else targets.width
+
+
+def routed(
+    roster: Roster, weights: np.ndarray, X: Any, per: Any, unknown: str
+) -> tuple[int, Iterator[Piece]]:
+    """The number of rows, and the predictions of each member for the rows of its key."""
+    schema = roster.schema
+    checks.choice("unknown", unknown, ["error", "nan"])
+    check_aligned(X=X, per=per)
+    matrix = schema.inputs.matrix(X, roster.inputs_used())
+    way_out = "Pass unknown='nan' to predict NaN for them." if unknown == "error" else None
+    keys = schema.key_codes(per, len(matrix), way_out)
+    keys = np.zeros(len(matrix), np.int32) if keys is None else keys
+    order = np.argsort(keys, kind="stable")
+    bounds = np.searchsorted(keys[order], np.arange(roster.members["key"].max(initial=0) + 2))
+    key = roster.members["key"]
+    wanted = np.flatnonzero(bounds[key + 1] > bounds[key])
+    return len(matrix), pieces(
+        roster, weights, matrix, wanted, lambda m: order[bounds[key[m]] : bounds[key[m] + 1]]
+    )
+
+
+def pieces(
+    roster: Roster,
+    weights: np.ndarray,
+    matrix: np.ndarray,
+    members: np.ndarray,
+    rows_of: Callable[[int], np.ndarray],
+) -> Iterator[Piece]:
+    """Members without weights give nothing. `rows_of` a member must depend on its split alone."""
+    schema, blueprints = roster.schema, roster.blueprints
+    members = members[lengths(weights[members]) > 0]
+    table = roster.members[members]
+    which, selection = (
+        blueprints.architecture[table["settings"]],
+        blueprints.selection[table["settings"]],
+    )
+    for group in groups(table["split"], selection, which, table["target"]):
+        first = group[0]
+        architecture, inputs = (
+            blueprints.architectures[which[first]],
+            blueprints.selections[selection[first]],
+        )
+        target, rows = int(table["target"][first]), rows_of(members[first])
+        own_column = schema.per_target and schema.targets.task != "classification"
+        columns = slice(target, target + 1) if own_column else slice(None)
+        scaling = take_scaling(roster.scaling, int(table["split"][first]), inputs, columns)
+        widest, stacked = max(architecture.widths), np.array(weights[members[group]].tolist())
+        row_step = max(_LEAST_ROWS, _BLOCK_VALUES // widest)
+        for start in range(0, len(rows), row_step):
+            some_rows = rows[start : start + row_step]
+            x = standardised(schema.inputs.expand(matrix[some_rows], inputs), scaling)
+            step = max(1, _BLOCK_VALUES // (widest * len(some_rows)))
+            for at in range(0, len(group), step):
+                with np.errstate(all="ignore"):
+                    outputs, noise = _forward(architecture, stacked[at : at + step], x), None
+                    values = meaning.predictions(
+                        outputs, architecture.loss, scaling.y_mean, scaling.y_scale
+                    )
+                    if architecture.loss == "gaussian":
+                        noise = (
+                            meaning.variance(outputs[..., architecture.targets :])
+                            * scaling.y_scale**2
+                        )
+                yield Piece(members[group[at : at + step]], some_rows, columns, values, noise)
+
+
+def _forward(architecture: Architecture, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """(members, rows, outputs). Rows run along the last axis meanwhile, which is the long one."""
+    x = x.T
+    for layer, (W, b) in enumerate(architecture.layers(weights)):
+        x = W.transpose(0, 2, 1) @ (ACTIVATIONS[architecture.activation](x) if layer else x)
+        x += b[:, :, None]
+    return x.transpose(0, 2, 1)
+
+
+def as_predictions(schema: Schema, values: np.ndarray) -> np.ndarray:
+    """From values or probabilities to what `predict` returns, shaped as y was."""
+    targets = schema.targets
+    if targets.task == "classification":
+        codes = np.where(np.isnan(values[..., 0]), labels.MISSING, values.argmax(axis=-1))
+        values = labels.decode(targets.levels[0], codes)[..., None]
+    elif targets.task == "multilabel":
+        codes = np.where(np.isnan(values), labels.MISSING, values > 0.5)
+        columns = [labels.decode(levels, codes[..., j]) for j, levels in enumerate(targets.levels)]
+        is_uniform = len({column.dtype for column in columns}) == 1
+        values = np.stack(columns, axis=-1, dtype=None if is_uniform else object)
+    return values[..., 0] if targets.flat else values
+
+
+def require_classes(schema: Schema) -> None:
+    if schema.targets.task == "regression":
+        raise ValueError("predict_proba is for classes, and these networks regress. Use predict.")

@@ -1,0 +1,25 @@
+"""Opening a saved file."""
+
+from typing import Any
+
+from vmapnets._files import archive, records
+from vmapnets._members.state import INTERRUPTED, RUNNING
+from vmapnets._results.ensemble import Ensemble
+from vmapnets._results.net import Net
+from vmapnets._results.study import Study
+
+
+def load(path: archive.Path) -> Any:
+    """The Study, Ensemble or Net that was saved at `path`. A checkpoint opens as a Study.
+
+    Loading runs no code from the file. One that is cut short, corrupt, foreign or from a newer
+    release raises ValueError.
+    """
+    with archive.reading(path) as (header, arrays):
+        if header["kind"] != "study":
+            return {"net": Net, "ensemble": Ensemble}[header["kind"]](
+                *records.restore_networks(header, arrays)
+            )
+        record = records.restore_study(header, arrays)
+    record.state.status[record.state.status == RUNNING] = INTERRUPTED
+    return Study(record)

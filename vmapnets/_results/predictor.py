@@ -1,0 +1,90 @@
+"""What a Net and an Ensemble share: the weighted mean of some members' predictions."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vmapnets._files import records
+from vmapnets._files.archive import Path
+from vmapnets._members.record import Roster
+from vmapnets._results import forward
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """What `predict_dist` returns. `std**2` is `model_std**2 + noise_std**2`.
+
+    Attributes:
+        mean: The prediction.
+        std: Its whole uncertainty.
+        model_std: How much the members disagree.
+        noise_std: The noise that they predict; zero without the loss "gaussian".
+    """
+
+    mean: np.ndarray
+    std: np.ndarray
+    model_std: np.ndarray
+    noise_std: np.ndarray
+
+
+class Predictor:
+    _kind: ClassVar[str]
+
+    def __init__(self, roster: Roster, weights: np.ndarray, shares: np.ndarray) -> None:
+        self._roster, self._weights, self._shares = roster, weights, shares
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A user's functions go by name, so that unpickling needs neither them nor JAX."""
+        roster = replace(self._roster, settings=self._roster.settings.without_functions())
+        return type(self), (roster, self._weights, self._shares)
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """What the last axis of `predict_proba` stands for; None for regression."""
+        return self._roster.schema.targets.classes
+
+    @property
+    def input_names(self) -> list[Any]:
+        """A name for each input, one-hot and is-missing ones included."""
+        names = self._roster.schema.inputs.input_names
+        return [names[i] for i in self._roster.inputs_used()]
+
+    def save(self, path: Path) -> None:
+        """Write one .npz file, which `vn.load` reads."""
+        records.save_networks(path, self._kind, self._roster, self._weights, self._shares)
+
+    def _predict(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+        return forward.as_predictions(self._roster.schema, self._moments(X, per, unknown, False)[0])
+
+    def _predict_proba(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+        forward.require_classes(self._roster.schema)
+        return self._moments(X, per, unknown, False)[0]
+
+    def _predict_dist(self, X: Any, per: Any = None, unknown: str = "error") -> Distribution:
+        schema = self._roster.schema
+        if schema.targets.task != "regression":
+            raise ValueError("predict_dist is for regression. For classes, use predict_proba.")
+        mean, model, noise = self._moments(X, per, unknown, True)
+        parts = mean, np.sqrt(model + noise), np.sqrt(model), np.sqrt(noise)
+        return Distribution(*(forward.as_predictions(schema, part) for part in parts))
+
+    def _moments(self, X: Any, per: Any, unknown: str, spread: bool) -> np.ndarray:
+        """The members' mean and, if `spread`, their variance and their mean noise variance."""
+        rows, pieces = forward.routed(self._roster, self._weights, X, per, unknown)
+        total, *sums = np.zeros(
+            (4 if spread else 2, rows, forward.result_width(self._roster.schema))
+        )
+        for piece in pieces:
+            at, shares = (piece.rows, piece.columns), self._shares[piece.members]
+            before, share = total[at], shares.sum()
+            mean = np.einsum("m,mrc->rc", shares / share, piece.values)
+            if spread:  # merged around each piece's own mean, so that a large offset costs nothing
+                gap = mean - sums[0][at] / np.where(before > 0, before, 1)
+                sums[1][at] += np.einsum("m,mrc->rc", shares, (piece.values - mean) ** 2)
+                sums[1][at] += gap**2 * before * share / (before + share)
+                if piece.noise is not None:
+                    sums[2][at] += np.einsum("m,mrc->rc", shares, piece.noise)
+            sums[0][at] += share * mean
+            total[at] = before + share
+        return np.array(sums) / np.where(total > 0, total, np.nan)

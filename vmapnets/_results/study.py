@@ -1,0 +1,224 @@
+"""What `train` returns."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vmapnets._files import records
+from vmapnets._files.archive import Path
+from vmapnets._members.further import further
+from vmapnets._members.record import Record
+from vmapnets._members.state import RUNNING
+from vmapnets._results import forward, held_out, tables, views
+from vmapnets._results.ensemble import Ensemble
+from vmapnets._results.net import Net
+from vmapnets._results.plots import Plots
+from vmapnets._results.refit import refit
+from vmapnets._results.standings import Standings, healthy
+from vmapnets._run import driver
+from vmapnets._settings import checks
+from vmapnets._settings.table import combinations
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Study:
+    """Trained members, in the order MLP × key × target × fold, with their scores."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def __len__(self) -> int:
+        return len(self._record.roster)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One member as a Net; or, for a mask, slice or list of positions, a smaller Study."""
+        if isinstance(index, Integral):
+            if not -len(self) <= int(index) < len(self):
+                raise IndexError(f"The study has {len(self)} members; got the position {index}.")
+            return Net._of(self._record.roster, self._kept, int(index))
+        chosen: Any = index if isinstance(index, slice) else np.asarray(index)
+        if not isinstance(index, slice) and (chosen.ndim != 1 or chosen.dtype.kind not in "biu"):
+            if chosen.size:
+                raise TypeError(
+                    f"A Study takes a position, a slice, a mask or a list of positions; "
+                    f"got {index!r}."
+                )
+            chosen = slice(0)
+        return Study(self._record.take(np.arange(len(self))[chosen]))
+
+    def __iter__(self) -> Iterator[Net]:
+        return (self[member] for member in range(len(self)))
+
+    def table(self) -> "pd.DataFrame":
+        """A row for each member: its settings, how it ended, where it ran, and its scores."""
+        return tables.member_table(self._record)
+
+    def summary(self, by: str | None = None) -> "pd.DataFrame":
+        """A row for each configuration and problem, best first, with means and spreads.
+
+        `by` is a numeric column of `table()`. By default it is `metric`, or else RMSE (each target
+        over its spread) or log loss: on test rows, else validation rows, else training rows.
+        Configurations with unfinished or diverged members come last.
+        """
+        return tables.summary_table(self._record, Standings.of(self._record, by))
+
+    @cached_property
+    def history(self) -> dict[str, np.ndarray]:
+        """For "train_loss" and "val_loss", (members, epochs), NaN after a member ends."""
+        state, epochs = self._record.state, int(self._record.epochs.max(initial=0))
+        checks.require_memory(
+            "The history", 8.0 * len(self) * epochs, "Take it from a slice of the study."
+        )
+        result = {}
+        for name, vectors in (("train_loss", state.train_losses), ("val_loss", state.val_losses)):
+            result[name] = np.full((len(self), epochs), np.nan, np.float32)
+            for row, vector in zip(result[name], vectors, strict=True):
+                row[: len(vector)] = vector
+        return result
+
+    @property
+    def task(self) -> str:
+        """Which of "regression", "classification" and "multilabel" was trained."""
+        return self._record.roster.schema.targets.task
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """What the last axis of `predict_proba` stands for; None for regression."""
+        return self._record.roster.schema.targets.classes
+
+    @property
+    def plot(self) -> Plots:
+        """`plot.curves()` and `plot.heatmap(x, y)`."""
+        return Plots(self._record)
+
+    def predict(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+        """(networks, rows), or (networks, rows, targets) if y was 2-D.
+
+        There is a slot for each MLP and fold. With `per`, each row goes to the network of its own
+        key, and `unknown="nan"` lets new keys through. Failed or absent members give NaN, or None
+        for labels.
+        """
+        return forward.as_predictions(self._record.roster.schema, self._values(X, per, unknown))
+
+    def predict_proba(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+        """(networks, rows, classes)."""
+        forward.require_classes(self._record.roster.schema)
+        return self._values(X, per, unknown)
+
+    def predict_held_out(self, X: Any) -> np.ndarray:
+        """For the training X, (configurations, rows, ...): values, or probabilities for classes.
+
+        Each is the mean over the members that had the row as a test or out-of-bag row, else NaN.
+        """
+        return held_out.predict_held_out(self._weighted, X)
+
+    def best(self, by: str | None = None) -> Ensemble:
+        """The members of the best configuration, for each problem.
+
+        Its score in `summary()` is optimistic, since the same rows chose it.
+        """
+        return self._ensemble(healthy(self._weighted, Standings.of(self._record, by).among(1)))
+
+    def ensemble(self, top: int | None = None, greedy: bool = False) -> Ensemble:
+        """All healthy members, or those of each problem's best `top` configurations.
+
+        With `greedy`, a weighted selection from them that does best on held-out rows.
+        """
+        chosen = np.ones(len(self), bool)
+        if top is not None:
+            chosen = Standings.of(self._record, None).among(checks.integer("top", top, 1))
+        members = healthy(self._weighted, chosen)
+        if checks.flag("greedy", greedy):
+            return self._ensemble(*held_out.greedy(self._record, members))
+        return self._ensemble(members)
+
+    def refit(self, X: Any, y: Any, *, per: Any = None, sample_weight: Any = None) -> Ensemble:
+        """The best configuration on all rows: a member for each seed, for its median best epoch."""
+        return Study(refit(self._record, X, y, per, sample_weight)).ensemble()
+
+    def train_more(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        epochs: int,
+        per: Any = None,
+        sample_weight: Any = None,
+        validation: Any = None,
+        device: Any = None,
+        progress: bool | None = None,
+    ) -> "Study":
+        """A new Study, `epochs` further on from the last weights and optimizer state.
+
+        The scaling is kept and a cosine schedule restarts. Diverged and pruned members stay ended.
+        The same data keeps its splits and its count towards patience. New data has no validation
+        rows unless they are given, and resets patience. `device` and `progress` default to those
+        of the call that made this study.
+        """
+        epochs = checks.integer("epochs", epochs, 0)
+        record, data = further(self._record, X, y, epochs, per, sample_weight, validation)
+        terms = record.terms
+        shows = terms.progress if progress is None else checks.flag("progress", progress)
+        record = replace(
+            record,
+            terms=replace(terms, device=terms.device if device is None else device, progress=shows),
+        )
+        if not (record.state.status == RUNNING).any():
+            checks.warn(
+                "No member trains on: each has run out of patience, diverged or been pruned."
+            )
+        driver.run(record, driver.prepare(record, data, "auto"))
+        return Study(record)
+
+    def save(self, path: Path) -> None:
+        """Write one .npz file, which `vn.load` reads. An earlier one stands until it is whole."""
+        records.save_study(path, self._record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        terms = self._record.terms
+        portable = terms if isinstance(terms.device, str) else replace(terms, device="auto")
+        return Study, (replace(self._record, terms=portable),)
+
+    def __repr__(self) -> str:
+        return views.as_text(*views.of_study(self._record))
+
+    def _repr_html_(self) -> str:
+        return views.as_html(*views.of_study(self._record))
+
+    @property
+    def _weighted(self) -> Record:
+        if self._record.terms.keep == "scores":
+            raise ValueError(
+                "This study was trained with keep='scores', so it has no weights. "
+                "Use refit, or train with keep='weights'."
+            )
+        return self._record
+
+    @cached_property
+    def _kept(self) -> np.ndarray:
+        return self._weighted.state.kept()
+
+    def _ensemble(self, members: np.ndarray, shares: np.ndarray | None = None) -> Ensemble:
+        shares = np.ones(len(members)) if shares is None else shares
+        return Ensemble._of(self._record.roster, self._kept, members, shares)
+
+    def _values(self, X: Any, per: Any, unknown: str) -> np.ndarray:
+        roster = self._record.roster
+        first, slot = combinations(roster.members["mlp"], roster.members["fold"])
+        rows, pieces = forward.routed(roster, self._kept, X, per, unknown)
+        shape = len(first), rows, forward.result_width(roster.schema)
+        checks.require_memory(
+            "The predictions",
+            8.0 * np.prod(shape, dtype=float),
+            "Use best() or ensemble(), or fewer rows at a time.",
+        )
+        values = np.full(shape, np.nan)
+        for piece in pieces:
+            values[slot[piece.members, None], piece.rows, piece.columns] = piece.values
+        return values

@@ -1,0 +1,72 @@
+"""A study as pandas tables."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vmapnets._data.labels import objects
+from vmapnets._members.ranking import group_means
+from vmapnets._members.record import Record, Roster
+from vmapnets._members.state import STATUSES
+from vmapnets._results.standings import Standings, measures
+from vmapnets._settings.mlp import FIELDS, function_name
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def frame(columns: dict[str, Any]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(columns)
+
+
+def member_table(record: Record) -> "pd.DataFrame":
+    roster, state, results = record.roster, record.state, measures(record)
+    columns = {name: roster.members[name].astype(np.int64) for name in ("mlp", "config")}
+    columns |= field_columns(roster) | problem_columns(roster)
+    if record.terms.cv:
+        columns["fold"] = roster.members["fold"].astype(np.int64)
+    columns["status"] = np.array(STATUSES, object)[state.status]
+    columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}
+    columns |= {
+        name: np.where(v == "", np.array(None), v)
+        for name, v in (("engine", state.engine), ("device", state.device))
+    }
+    return frame(columns | results)
+
+
+def summary_table(record: Record, standings: Standings) -> "pd.DataFrame":
+    entry, leaders = standings.entry, record.roster.take(standings.first)
+    columns = {"config": leaders.members["config"].astype(np.int64)}
+    columns |= problem_columns(leaders) | field_columns(leaders)
+    del columns["seed"]
+    columns |= {"members": np.bincount(entry), "failures": standings.failures}
+    for name, values in measures(record).items():
+        columns[name] = mean = group_means(entry, values.astype(float))
+        if name not in ("epochs_run", "best_epoch"):
+            count = np.bincount(entry, ~np.isnan(values))
+            with np.errstate(all="ignore"):
+                variance = group_means(entry, (values - mean[entry]) ** 2) * count / (count - 1)
+            columns[f"{name}_std"] = np.sqrt(variance)
+    order = np.lexsort((standings.place, leaders.problem))
+    return frame({name: values[order] for name, values in columns.items()})
+
+
+def field_columns(roster: Roster) -> dict[str, np.ndarray]:
+    columns = {}
+    for name in FIELDS:
+        values = [function_name(v) if callable(v) else v for v in roster.settings.values[name]]
+        is_numeric = all(isinstance(value, int | float) for value in values)
+        distinct = np.array(values) if is_numeric else objects(values)
+        columns[name] = distinct[roster.settings.codes[name][roster.members["settings"]]]
+    return columns
+
+
+def problem_columns(roster: Roster) -> dict[str, np.ndarray]:
+    schema, columns = roster.schema, {}
+    if schema.keys is not None:
+        columns["key"] = schema.keys[roster.members["key"]]
+    if schema.per_target:
+        columns["target"] = schema.targets.labels[roster.members["target"]]
+    return columns

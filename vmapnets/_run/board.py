@@ -1,0 +1,61 @@
+"""What the workers of a run and its main thread share."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._members.recipes import Recipes
+from vmapnets._members.state import RUNNING, State
+from vmapnets._plan.planner import Planner
+from vmapnets._run.scoring import Rules
+
+
+class Board:
+    """The state of every member as last handed in, and how much each has left to do."""
+
+    def __init__(self, planner: Planner, state: State, data: Dataset, rules: Rules) -> None:
+        self.planner, self.state, self.data, self.rules = planner, state, data, rules
+        self.recipes: Recipes = planner.recipes
+        self.lock = threading.RLock()
+        self.stop = np.zeros(1, np.int32)
+        self.closed = False  # a worker that outlasts Ctrl-C can no longer change the result
+        self.snapshot = 0  # raised when a checkpoint wants to hear from the jobs under way
+        self.notices: list[str] = []
+        self.seconds_left = np.zeros(len(state))
+        self.note(np.arange(len(state)), state.progress)
+
+    def note(self, members: np.ndarray, progress: np.ndarray) -> None:
+        recipes = Recipes(self.recipes.table[members], [], [])
+        steps = np.maximum(recipes.steps_left(progress, "last_epoch"), 1)
+        self.seconds_left[members] = (
+            (progress["status"] == RUNNING) * steps * self.planner.step[members]
+        )
+
+    def hand_in(self, members: np.ndarray, state: State) -> None:
+        with self.lock:
+            if not self.closed:
+                self.state.put(members, state)
+                self.note(members, state.progress)
+
+    def check_out(self, members: np.ndarray) -> tuple[Recipes, State]:
+        with self.lock:
+            return self.recipes.take(members), self.state.take(members)
+
+    def due(self, members: np.ndarray) -> np.ndarray:
+        """Those of `members` that must be trained, or at least scored, before the next pause."""
+        progress, recipes = self.state.progress[members], self.recipes.table[members]
+        waits = (progress["epoch"] >= recipes["pause_epoch"]) & (
+            progress["epoch"] < recipes["last_epoch"]
+        )
+        return members[(progress["status"] == RUNNING) & ~waits]
+
+    @contextmanager
+    def notice(self, text: str) -> Iterator[None]:
+        self.notices.append(text)
+        try:
+            yield
+        finally:
+            self.notices.remove(text)

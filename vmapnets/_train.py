@@ -1,0 +1,107 @@
+"""The two calls that start from MLPs and data: `train` and `plan`."""
+
+import inspect
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from vmapnets._members.record import Record
+from vmapnets._members.start import start
+from vmapnets._results.plan import Plan
+from vmapnets._results.study import Study
+from vmapnets._run import driver
+from vmapnets._run.board import Board
+from vmapnets._settings import checks
+from vmapnets._settings.mlp import MLP
+from vmapnets._settings.options import Halving
+
+
+def train(
+    mlps: MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP],
+    X: Any,
+    y: Any,
+    *,
+    task: str = "auto",
+    validation: Any = "auto",
+    cv: Any = None,
+    groups: Any = None,
+    per: Any = None,
+    per_target: bool = False,
+    sample_weight: Any = None,
+    standardize: bool = True,
+    split_seed: int = 0,
+    metric: str | None = None,
+    prune: Halving | None = None,
+    keep: str = "all",
+    device: Any = "auto",
+    engine: str = "auto",
+    threads: int | None = None,
+    memory: int | str | None = None,
+    executor: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Study:
+    """Train a member for each MLP, key, target and fold, each as it would train alone.
+
+    Args:
+        mlps: An MLP, or an iterable of MLPs or dicts. With `per`, also `{key: MLP}`.
+        X: An array, a memmap, or a pandas or Polars frame.
+        y: One or several columns of values or labels.
+        task: "regression", "classification" or "multilabel". "auto" goes by the loss, else by y.
+        validation: A fraction, row indices or a mask, `(X_val, y_val)`, `vn.last(0.2)` or None.
+            "auto" is 0.2, and none under 20 rows. It is drawn within each key and fold.
+        cv: A number of folds, a scikit-learn splitter, or a list of `(train, test)` indices.
+        groups: One for each row; a group stays whole in folds and in validation.
+        per: One key for each row; each key gets its own networks, scaling and splits.
+        per_target: Each column of y gets its own networks.
+        sample_weight: One for each row; weighs the loss and the scores.
+        standardize: Scale X and regression targets by each member's training rows.
+        split_seed: For the validation split and an int `cv`.
+        metric: The name of a scikit-learn scorer. It adds its columns, and rankings follow it.
+        prune: `vn.Halving(...)`, to stop the worse configurations early.
+        keep: "all"; "weights" drops the optimizer state, and "scores" the weights too.
+        device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
+        engine: "auto", "stacked" or "fused".
+        threads: CPU threads; by default one for each core.
+        memory: A cap on the working memory of each device, such as "4GB".
+        executor: A Dask `Client` or a `concurrent.futures.Executor` to run the jobs on.
+        checkpoint: A path, written every few seconds. The same call goes on from it.
+        progress: Show a progress bar.
+
+    Ctrl-C returns the Study as far as it has come.
+    """
+    record, board = _prepare(**locals())
+    driver.run(record, board, prune, executor, checkpoint)
+    return Study(record)
+
+
+def plan(mlps: Any, X: Any, y: Any, **arguments: Any) -> Plan:
+    """Which jobs `train` would make of the same arguments, and where each would go."""
+    call = inspect.signature(train).bind(mlps, X, y, **arguments)
+    call.apply_defaults()
+    return Plan(_prepare(**call.arguments)[1])
+
+
+plan.__signature__ = inspect.signature(train).replace(return_annotation=Plan)  # type: ignore[attr-defined]
+
+
+def _prepare(
+    prune: Any, engine: Any, executor: Any, checkpoint: Any, **given: Any
+) -> tuple[Record, Board]:
+    checks.choice("engine", engine, ["auto", "stacked", "fused"])
+    checks.choice("keep", given["keep"], ["all", "weights", "scores"])
+    for name in ("per_target", "standardize", "progress"):
+        given[name] = checks.flag(name, given[name])
+    given["split_seed"] = checks.integer("split_seed", given["split_seed"], 0, 2**32 - 1)
+    if given["threads"] is not None:
+        given["threads"] = checks.integer("threads", given["threads"], 1, 4096)
+    if given["memory"] is not None:
+        given["memory"] = checks.byte_count("memory", given["memory"])
+    if not isinstance(prune, Halving | None):
+        raise TypeError(f"prune must be vn.Halving(...) or None; got {prune!r}.")
+    if not isinstance(checkpoint, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be a path or None; got {checkpoint!r}.")
+    record, data = start(**given)
+    board = driver.prepare(record, data, engine, executor)
+    driver.check_validation_rows(record, board.recipes, prune)
+    return record, board
