@@ -87,6 +87,8 @@ def dropout_unit_key(layer: Any, unit: Any) -> Any:
 def dropout_draw(row_key: Any, unit_key: Any) -> Any:
     """A unit is dropped if this is below its rate times 2**32.
 
-    Both keys are well mixed already, so one multiplication is enough in the innermost loop.
+    Both keys are well mixed already, so the middle of `mix` is enough in the innermost loop. A
+    single multiplication is not: it leaves some pairs of units correlated.
     """
-    return (row_key ^ unit_key) * _SECOND
+    x = (row_key ^ unit_key) * _FIRST
+    return (x ^ (x >> 16)) * _SECOND

@@ -1,0 +1,186 @@
+"""One network trained by hand in float64 NumPy.
+
+It shares with the engines only the hashes that define initial weights, row order and dropout.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy import special
+
+from vmapnets import _hashing
+
+ACTIVATIONS = {
+    "relu": lambda z: z * (z.real > 0),
+    "leaky_relu": lambda z: np.where(z.real >= 0, z, 0.01 * z),
+    "tanh": np.tanh,
+    "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
+    "gelu": lambda z: 0.5 * z * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))),
+    "silu": lambda z: z / (1 + np.exp(-z)),
+}
+
+
+def slope(function, z):
+    """The derivative by a complex step, which is exact to rounding."""
+    return function(z + 1e-20j).imag * 1e20
+
+
+def loss_and_slope(name, out, y):
+    """(rows, targets) of losses, and their gradient at the outputs."""
+    if name == "cross_entropy":
+        one_hot = y == np.arange(out.shape[1])
+        losses = -(special.log_softmax(out, axis=1) * one_hot).sum(axis=1, keepdims=True)
+        return losses, special.softmax(out, axis=1) - one_hot
+    if name == "binary_cross_entropy":
+        return -special.log_expit(np.where(y > 0, out, -out)), special.expit(out) - y
+    if name == "gaussian":
+        mean, raw = np.split(out, 2, axis=1)
+
+        def nll(mean, raw):
+            variance = np.log(1 + np.exp(raw)) + 1e-6
+            return 0.5 * np.log(2 * np.pi * variance) + (y - mean) ** 2 / (2 * variance)
+
+        slopes = slope(lambda m: nll(m, raw), mean), slope(lambda r: nll(mean, r), raw)
+        return nll(mean, raw), np.hstack(slopes)
+    error = out - y
+    if name == "mae":
+        return np.abs(error), np.sign(error)
+    if name == "huber":
+        return special.huber(1, error), np.clip(error, -1, 1)
+    return error**2, 2 * error
+
+
+@dataclass
+class Trained:
+    params: list
+    train_loss: list = field(default_factory=list)
+    val_loss: list = field(default_factory=list)
+    best_epoch: int = 0
+
+    def flat(self):
+        return np.concatenate([part.ravel() for part in self.params])
+
+
+def initial_params(key, widths):
+    params = []
+    for layer, shape in enumerate(zip(widths, widths[1:], strict=False)):
+        unit = _hashing.initial_weight(key, layer, np.arange(np.prod(shape), dtype=np.uint32))
+        params += [unit.reshape(shape) * np.sqrt(6 / sum(shape)), np.zeros(shape[1])]
+    return params
+
+
+def batches(mlp, key, epoch, rows):
+    """The positions and the rows of each batch of an epoch."""
+    size = mlp.batch_size or rows
+    order = _hashing.row_order(key, epoch, rows)[0] if size < rows else np.arange(rows)
+    if mlp.bootstrap:
+        order = _hashing.resampled(key, order.astype(np.uint32), np.uint32(rows))
+    for start in range(0, rows, size):
+        yield np.arange(start, min(rows, start + size)), order[start : start + size]
+
+
+def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
+    """`y` is 2-D: values, or the numbers of classes. `validation` is a mask."""
+    held = np.zeros(len(X), bool) if validation is None else validation
+    weight = np.ones(len(X)) if weight is None else weight
+    X = X if mlp.inputs is None else X[:, list(mlp.inputs)]
+    X = (X - X[~held].mean(axis=0)) / X[~held].std(axis=0)
+    loss = loss if mlp.loss == "auto" else mlp.loss
+    if "entropy" not in loss:
+        y = (y - np.nanmean(y[~held], axis=0)) / np.nanstd(y[~held], axis=0)
+    outputs = (
+        int(np.nanmax(y)) + 1
+        if loss == "cross_entropy"
+        else y.shape[1] * (1 + (loss == "gaussian"))
+    )
+    weight, y = weight[:, None] * ~np.isnan(y), np.nan_to_num(y)
+    key, act = _hashing.seed_keys(np.array([mlp.seed])), ACTIVATIONS[mlp.activation]
+    params = initial_params(key, (X.shape[1], *mlp.hidden, outputs))
+
+    def evaluate(rows, row_keys=None):
+        values, slopes = [X[rows]], []
+        for layer in range(len(mlp.hidden)):
+            z, mask = values[-1] @ params[2 * layer] + params[2 * layer + 1], 1
+            if row_keys is not None and mlp.dropout:
+                units = _hashing.dropout_unit_key(
+                    np.uint32([layer]), np.arange(z.shape[1], dtype="u4")
+                )
+                mask = (
+                    _hashing.dropout_draw(row_keys[:, None], units) >= int(mlp.dropout * 2**32)
+                ) / (1 - mlp.dropout)
+            values.append(act(z) * mask)
+            slopes.append(slope(act, z) * mask)
+        losses, delta = loss_and_slope(loss, values[-1] @ params[-2] + params[-1], y[rows])
+        share = weight[rows] / weight[rows].sum()
+        delta, grads = delta * np.tile(share, outputs // share.shape[1]), []
+        for layer in reversed(range(len(values))):
+            grads = [values[layer].T @ delta, delta.sum(axis=0), *grads]
+            delta = delta @ params[2 * layer].T * (slopes[layer - 1] if layer else 0)
+        return (losses * share).sum(), grads
+
+    own, result = np.flatnonzero(~held), Trained(params)
+    first, second = ([np.zeros_like(p) for p in params] for _ in range(2))
+    steps = mlp.epochs * -(-len(own) // (mlp.batch_size or len(own)))
+    patience = (16 if mlp.patience == "auto" else mlp.patience) if held.any() else None
+    step = updates = 0
+    for epoch in range(mlp.epochs):
+        total = 0.0
+        count = 0.0
+        for positions, slots in batches(mlp, key, epoch, len(own)):
+            rate = mlp.lr * (
+                0.5 + 0.5 * np.cos(np.pi * step / steps) if mlp.schedule == "cosine" else 1
+            )
+            step, rows = step + 1, own[slots]
+            if not weight[rows].any():
+                continue
+            value, grads = evaluate(
+                rows, _hashing.dropout_row_key(key, epoch, positions.astype("u4"))
+            )
+            total, count, updates = (
+                total + value * weight[rows].sum(),
+                count + weight[rows].sum(),
+                updates + 1,
+            )
+            norm = np.sqrt(sum((g**2).sum() for g in grads))
+            scale = min(1, mlp.clip_norm / norm) if mlp.clip_norm else 1
+            params = list(params)
+            for i, grad in enumerate(grads):
+                decay = mlp.weight_decay * params[i] * (i % 2 == 0)
+                grad = grad * scale + decay * (mlp.optimizer != "adamw")
+                if mlp.optimizer == "sgd":
+                    first[i] = change = mlp.momentum * first[i] + grad
+                else:
+                    b1, b2 = mlp.betas
+                    first[i], second[i] = (
+                        b1 * first[i] + (1 - b1) * grad,
+                        b2 * second[i] + (1 - b2) * grad**2,
+                    )
+                    change = (
+                        first[i]
+                        / (1 - b1**updates)
+                        / (np.sqrt(second[i] / (1 - b2**updates)) + 1e-8)
+                    )
+                params[i] = params[i] - rate * (change + decay * (mlp.optimizer == "adamw"))
+        result.train_loss.append(total / count)
+        result.val_loss.append(evaluate(np.flatnonzero(held))[0] if held.any() else np.nan)
+        if patience is None or np.argmin(result.val_loss) == epoch:
+            result.params, result.best_epoch = params, epoch + 1
+        elif epoch + 1 - result.best_epoch >= patience:
+            break
+    return result
+
+
+def assert_matches(study, mlps, X, y, tolerance=1e-4, **arguments):
+    table, close = study.table(), {"rtol": tolerance, "atol": tolerance}
+    for i, mlp in enumerate(mlps):
+        expected, epochs = train(mlp, X, y, **arguments), table["epochs_run"][i]
+        assert (epochs, table["best_epoch"][i]) == (
+            len(expected.train_loss),
+            expected.best_epoch,
+        ), mlp
+        found = np.concatenate([part.ravel() for layer in study[i].params for part in layer])
+        np.testing.assert_allclose(found, expected.flat(), err_msg=repr(mlp), **close)
+        for name in ("train_loss", "val_loss"):
+            np.testing.assert_allclose(
+                study.history[name][i, :epochs], getattr(expected, name), err_msg=repr(mlp), **close
+            )

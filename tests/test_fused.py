@@ -1,0 +1,168 @@
+"""The fused kernel: its functions, its bounds, its vector widths and its cache."""
+
+import ctypes
+import mmap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import vmapnets as vn
+from tests import oracle
+from tests.support import regression, run_python, train
+from tests.test_contract import check, variations
+from tests.test_guarantee import HELD, X, Y, wide_mix
+from vmapnets._engines.contract import Signals
+from vmapnets._engines.fused import cache, functions, layout, trainer
+from vmapnets._engines.fused.compiling import entry
+from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.memory import floats, load, store
+
+CANARY = np.float32(-1.2345e33)
+
+
+@entry
+def _apply(source, target, count):
+    for at in range(0, count, LANES):
+        x = load(floats(source), at)
+        store(floats(target), at, functions.tanh(x))
+        store(floats(target), at + count, functions.exp(x))
+        store(floats(target), at + 2 * count, functions.softplus(x)[0])
+        store(floats(target), at + 3 * count, functions.log(x * x))
+        store(floats(target), at + 4 * count, functions.one_minus_exp(0.0 - x * x))
+
+
+def test_vector_functions_are_accurate():
+    x = np.concatenate([np.linspace(-30, 30, 8000), np.geomspace(1e-8, 1, 1600)]).astype(np.float32)
+    found, exact, square = np.empty((5, len(x)), np.float32), x.astype(float), (x * x).astype(float)
+    _apply(x.ctypes.data, found.ctypes.data, len(x))
+    expected = [
+        np.tanh(exact),
+        np.exp(exact),
+        np.logaddexp(0, exact),
+        np.log(square),
+        -np.expm1(-square),
+    ]
+    np.testing.assert_allclose(found, expected, rtol=6e-7)
+
+
+def fenced(array, at_end=True):
+    """A copy that touches a page which cannot be read, so that a stray load is a crash."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for start in (0, mmap.PAGESIZE + pages):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE + (pages - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Guarded(trainer.FusedTrainer):
+    """Has canaries between the buffers of its workspace, and fences around its other arrays."""
+
+    rounds = 0
+
+    def _lay_out(self):
+        networks = super()._lay_out()
+        self.workspace[:] = CANARY
+        for name in ("weights", "best", "moments", "losses"):
+            setattr(self, name, fenced(getattr(self, name)))
+        self.inputs = type(self.inputs)(*map(fenced, self.inputs))
+        self.data = replace(
+            self.data, splits=replace(self.data.splits, rows=fenced(self.data.splits.rows))
+        )
+        return networks
+
+    def state(self, final):
+        (plan,), untouched = self.layouts, self.workspace.copy()
+        for start, count in plan.spans:
+            untouched[start : start + count] = CANARY
+        assert (untouched == CANARY).all()
+        Guarded.rounds += 1
+        return super().state(final)
+
+
+def check_bounds():
+    """A store outside a buffer kills a canary, and a load from outside spoils the result."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout, "GAP", 64)
+        patch.setattr(layout, "lay_out", layout.lay_out.__wrapped__)
+        patch.setattr(trainer, "FusedTrainer", Guarded)
+        shapes = [(), (1,), (3, 2), (7, 17), (15, 16, 33), (129,), (5, 200), (260, 9)]
+        for i, hidden in enumerate(shapes * 3):
+            x, y = regression(301, [1, 7, 8, 17, 33][i % 5], 1 + i % 3)
+            x = fenced(x.astype(["f4", "f8"][i % 2]), at_end=i % 4 < 3)
+            mlps = vn.grid(
+                hidden=hidden,
+                loss=["mse", "gaussian"][i % 2],
+                activation=["relu", "gelu", "tanh"][i % 3],
+                dropout=0.2 * (i % 4 == 1),
+                batch_size=[3, 67, None][i // 8],
+                optimizer="sgd",
+                epochs=1,
+                seed=range(11 if max(hidden, default=0) < 8 else 1),
+            )
+            held = np.arange(301) % 9 == 0
+            study = train(mlps, x, fenced(y), validation=held)
+            oracle.assert_matches(
+                study,
+                mlps[-1:] if len(mlps) == 1 else mlps[:2],
+                x.astype(float),
+                y,
+                validation=held,
+            )
+    assert Guarded.rounds >= 24
+
+
+def test_the_kernel_stays_inside_its_buffers():
+    run_python("from tests.test_fused import check_bounds; check_bounds()")
+
+
+def check_this_width():
+    check_bounds()
+    oracle.assert_matches(
+        train(wide_mix(), X, Y, validation=HELD), wide_mix(), X, Y, validation=HELD
+    )
+    for loss, activation in [("cross_entropy", "gelu"), ("gaussian", "silu"), ("mse", "relu")]:
+        mlps = variations(loss=loss, activation=activation)
+        check(
+            "fused", mlps + [replace(m, hidden=(3,), seed=s) for s, m in enumerate(mlps * 2)], loss
+        )
+
+
+@pytest.mark.parametrize("width", [4, 8, 16, "generic"])
+def test_other_vector_widths_and_processors(width):
+    setting = {"NUMBA_CPU_NAME" if width == "generic" else "VMAPNETS_VECTOR_WIDTH": str(width)}
+    code = "from tests.test_fused import *; check_this_width(); print(LANES)"
+    assert run_python(code, **setting).stdout.split() == [str(width).replace("generic", "4")]
+
+
+CALL = """
+import sys, numpy as np, vmapnets as vn
+study = vn.train(vn.MLP(hidden=4, epochs=2), np.eye(30), np.arange(30.0), device="cpu")
+assert "jax" not in sys.modules
+print(study[0].params[0][0].sum())
+"""
+
+
+def test_a_corrupt_cache_costs_one_compile_which_says_so(tmp_path, monkeypatch):
+    cache.kernel(Signals())
+    content = bytearray(cache.cache_file().read_bytes())
+    content[len(content) // 2] ^= 1
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    cache.cache_file().parent.mkdir()
+    cache.cache_file().write_bytes(content)
+    first, second = run_python(CALL), run_python(CALL)
+    assert "compiling the CPU kernel" in first.stderr
+    assert "compiling" not in second.stderr
+    assert first.stdout == second.stdout
+
+
+def test_an_unwritable_cache_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    assert (
+        run_python(CALL, NUMBA_CACHE_DIR=str(tmp_path / "file" / "below")).stdout
+        == run_python(CALL).stdout
+    )

@@ -1,0 +1,168 @@
+"""The GPU against the CPU. These skip where there is none."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import vmapnets as vn
+from tests import oracle
+from tests.support import assert_same_members, classification, regression, run_python, train
+from tests.test_contract import HELD, problem, variations
+from vmapnets._plan import hardware
+
+
+def has_gpu():
+    return bool(hardware.Hardware.of("auto", 1, None).devices(wanted=True))
+
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
+
+X, Y = regression(600, 8)
+STACK = vn.grid(hidden=(32, 32), activation="tanh", epochs=3, seed=range(64))
+
+
+@pytest.mark.parametrize(
+    ("loss", "activation", "optimizer"),
+    [("gaussian", "gelu", "adamw"), ("cross_entropy", "sigmoid", "sgd")],
+)
+def test_training_agrees_with_numpy_by_hand(loss, activation, optimizer):
+    mlps, (x, y, weight) = (
+        variations(loss=loss, activation=activation, optimizer=optimizer),
+        problem(loss),
+    )
+    with pytest.warns(UserWarning, match="missing targets"):
+        study = train(mlps, x, y, device="gpu", sample_weight=weight, validation=HELD)
+    assert set(study.table()["device"]) == {"gpu:0"}
+    oracle.assert_matches(study, mlps, x, y, weight=weight, validation=HELD)
+
+
+def test_a_whole_study_agrees_with_the_cpu():
+    x, labels = classification(500)
+    frame = pd.DataFrame(x + 1e9).assign(kind=np.array(list("abc"))[np.arange(500) % 3])
+    frame.iloc[::9, 0] = np.nan
+    mlps = vn.grid(
+        hidden=(12,), activation="tanh", lr=[1e-4, 1e-3, 0.03], batch_size=32, epochs=8, patience=2
+    )
+    arguments = {
+        "cv": 2,
+        "per": np.arange(500) < 150,
+        "prune": vn.Halving(2, 2),
+        "metric": "roc_auc_ovr",
+    }
+    gpu, cpu = (train(mlps, frame, labels, device=device, **arguments) for device in ("gpu", "cpu"))
+    assert_same_members(gpu, cpu, 1e-4)
+    np.testing.assert_allclose(
+        gpu.table()["test_log_loss"], cpu.table()["test_log_loss"], rtol=1e-4
+    )
+
+
+def test_a_long_epoch_and_a_member_that_blows_up():
+    x, y = regression(6000)
+    mlps = vn.grid(
+        hidden=(6,), activation="tanh", optimizer="sgd", lr=[1e-3, 1e30], batch_size=8, epochs=2
+    )
+    with pytest.warns(UserWarning, match="1 of 2 members diverged"):
+        gpu = train(mlps, x, y, device="gpu")
+    assert_same_members(gpu[:1], train(mlps[0], x, y), 1e-4)
+
+
+def test_training_goes_on_across_devices():
+    whole = train(
+        [
+            vn.MLP(**{f: getattr(m, f) for f in ("hidden", "activation", "seed")}, epochs=6)
+            for m in STACK
+        ],
+        X,
+        Y,
+    )
+    assert_same_members(train(STACK, X, Y).train_more(X, Y, epochs=3, device="gpu"), whole, 1e-4)
+    assert_same_members(
+        train(STACK, X, Y, device="gpu").train_more(X, Y, epochs=3, device="cpu"), whole, 1e-4
+    )
+
+
+def test_gpu_and_cpu_drain_one_queue():
+    import jax
+
+    mlps = STACK + vn.grid(
+        hidden=[(w,) * d for w in (3, 9) for d in (1, 3)], activation="silu", epochs=3
+    )
+    study = train(mlps, X, Y, device=[jax.devices("gpu")[0], "cpu"], threads=1)
+    assert set(study.table()["device"]) == {"gpu:0", "cpu"}
+    assert_same_members(study, train(mlps, X, Y), 1e-4)
+
+
+def test_an_executors_worker_uses_its_gpu():
+    with ThreadPoolExecutor(1) as executor:
+        study = train(STACK, X, Y, device="gpu", executor=executor)
+    assert set(study.table()["device"]) == {"gpu:0"}
+    assert_same_members(study, train(STACK, X, Y), 1e-4)
+
+
+def test_data_too_large_for_the_gpu():
+    x, y = regression(200_000, 16)
+    mlps = vn.grid(hidden=(64, 64), epochs=200, seed=range(64))
+    table = vn.plan(mlps, x, y, memory="20MB").table()
+    assert set(table["device"]) == {"cpu"}
+    assert table["reason"].str.contains("too large for gpu:0").all()
+    with pytest.raises(MemoryError, match="too large for gpu:0"):
+        train(mlps, x, y, memory="20MB", device="gpu")
+
+
+REALLY_OUT_OF_MEMORY = """
+import numpy as np, vmapnets as vn
+from tests.support import *
+from vmapnets._plan import costs
+from vmapnets._run.local import Crew
+costs.stacked_bytes = lambda *terms: np.float64(1e3)  # so that the planner overfills the card
+calls, halve = [], Crew._after_out_of_memory
+Crew._after_out_of_memory = lambda *args: calls.append(1) or halve(*args)
+X, y = regression(4096, 4)
+mlps = vn.grid(hidden=(256,), optimizer="sgd", batch_size=None, epochs=1, seed=range(256))
+study = train(mlps, X, y, device="gpu", validation=None)
+assert calls and set(study.table()["device"]) == {"gpu:0"}
+assert_same_members(study, train(mlps, X, y, validation=None), 1e-4)
+"""
+
+
+def test_running_out_of_memory_halves_the_stack():
+    import jax
+
+    share = 1.2e9 / (jax.devices("gpu")[0].memory_stats()["bytes_limit"] / 0.75)
+    assert (
+        run_python(REALLY_OUT_OF_MEMORY, XLA_PYTHON_CLIENT_MEM_FRACTION=f"{share:.4f}").returncode
+        == 0
+    )
+
+
+def used_megabytes():
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query, text=True).split()))
+
+
+WATCHED = """
+import os, vmapnets as vn
+from tests.support import *
+os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE")
+mlp, data = vn.MLP(hidden=(), epochs=1), regression()
+for arguments in ({"engine": "fused"}, {"engine": "stacked"}, {"device": "gpu"}):
+    train(mlp, *data, **arguments)
+    input("trained\\n")
+assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+"""
+
+
+def test_the_cpu_takes_no_gpu_memory_and_the_gpu_only_what_it_needs():
+    before, added = used_megabytes(), []
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", WATCHED], **pipes) as child:
+        for _ in child.stdout:
+            added.append(used_megabytes() - before)
+            print(file=child.stdin, flush=True)
+    assert child.returncode == 0
+    assert max(added[:2]) < 20
+    assert 20 < added[2] < 2000

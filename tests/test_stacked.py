@@ -1,0 +1,174 @@
+"""What only the stacked engine has: compiled programs, and a user's own functions."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import vmapnets as vn
+from tests import oracle
+from tests.support import assert_same_members, flat, regression, train
+from vmapnets import _hashing
+from vmapnets._engines.stacked import compiled, member, program, rows
+from vmapnets._engines.stacked.trainer import StackedTrainer
+
+
+def test_new_rates_seeds_and_row_counts_compile_nothing(monkeypatch):
+    traces = []
+    for name in ("step", "judged_outputs"):
+        original = getattr(member, name)
+        monkeypatch.setattr(
+            member, name, lambda *a, _f=original, **k: traces.append(1) or _f(*a, **k)
+        )
+
+    def run(count, seeds, **settings):
+        mlps = vn.grid(hidden=(5, 7, 3), batch_size=16, seed=seeds, **settings)
+        return train(mlps, *regression(count, 3), engine="stacked", threads=1)
+
+    run(250, range(8), lr=0.01, epochs=2, dropout=0.1)
+    first = len(traces)
+    run(
+        262,
+        range(50, 57),
+        lr=0.003,
+        epochs=5,
+        dropout=0.3,
+        weight_decay=0.1,
+        schedule="cosine",
+        patience=2,
+    )
+    assert first > 0
+    assert len(traces) == first
+
+
+def test_ended_members_stop_costing_time(monkeypatch):
+    tiles, original = [], StackedTrainer._train
+    monkeypatch.setattr(
+        StackedTrainer,
+        "_train",
+        lambda self, tile: tiles.append(len(self.tiles)) or original(self, tile),
+    )
+    monkeypatch.setattr("vmapnets._plan.stacks._LARGEST_TILE", 4)
+    monkeypatch.setattr("vmapnets._plan.planner._SHORTEST_JOB", 1e9)
+    X, y = regression(40)
+    mlps = vn.grid(hidden=4, seed=range(4), optimizer="sgd", lr=[0.01, 1e30, 1e31, 1e32], epochs=50)
+    with pytest.warns(UserWarning, match="12 of 16 members diverged"):
+        study = train(mlps, X, y, engine="stacked", validation=0.5, threads=1)
+    assert (tiles[0], tiles[-1]) == (4, 1)
+    assert_same_members(study[::4], train(mlps[::4], X, y, validation=0.5), 1e-4)
+
+
+def test_the_programs_lower_for_cuda(monkeypatch):
+    texts = {}
+
+    def lowering(function, static, args, *rest):
+        traced = jax.jit(lambda *a: function(*static, *a)).trace(*args)
+        texts[function.__name__] = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), traced.out_info)
+
+    class Lowered(Exception):
+        pass
+
+    def as_on_a_gpu(self):
+        self.on_cpu, self.host = False, None
+        self._retile()
+        self.outputs(np.arange(2), 2, 0, 5)
+        self._train(self.tiles[0])
+        raise Lowered
+
+    monkeypatch.setattr(compiled, "run", lowering)
+    monkeypatch.setattr(StackedTrainer, "advance", as_on_a_gpu)
+    X, y = regression(200)
+    X[0, 0] = np.nan
+    mlps = vn.grid(
+        hidden=(8, 8), activation="gelu", dropout=0.1, clip_norm=1, bootstrap=True, seed=[0, 1]
+    )
+    with pytest.raises(Lowered):
+        train(mlps, X, y, engine="stacked", threads=1)
+    assert set(texts) == {f.__name__ for f in (program.train, program.predict, program.first_stack)}
+    for text in (texts["train"], texts["predict"]):
+        products = [line for line in text.splitlines() if "dot_general" in line]
+        assert products
+        assert all("HIGHEST" in line for line in products)
+        assert "callback" not in text
+        assert "f64" not in text
+
+
+def test_float64_is_read_without_the_global_switch():
+    values = np.array([[0.0, -0.0, 1e9 + 0.125, -np.pi, 1e-20, 1e-300, 3e38, np.nan]])
+    words = values.view(np.uint32)
+    high, low = rows._split_double(jnp.asarray(words[:, 1::2]), jnp.asarray(words[:, ::2]))
+    np.testing.assert_allclose(
+        np.asarray(high, float) + np.asarray(low, float), values, rtol=2e-14, atol=1e-37
+    )
+
+
+def test_a_users_loss_equals_the_built_in_one_whatever_jax_is_set_to():
+    X, y = regression(50, 4, 2)
+    mlps = vn.grid(hidden=[(6,), (9,)], activation="tanh", batch_size=16, epochs=4)
+    own = [replace(mlp, loss=lambda out, target: jnp.mean((out - target) ** 2)) for mlp in mlps[:1]]
+    own.append(replace(mlps[1], loss=own[0].loss))
+    jax.config.update("jax_enable_x64", True)
+    try:
+        study = train(own + mlps, X, y)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert study.table()["engine"].tolist() == ["stacked", "stacked", "fused", "fused"]
+    assert_same_members(study[:2], study[2:], 1e-4)
+
+
+def noisy(rate):
+    """Its state has a count and a random key, and its update depends on shapes."""
+    return optax.chain(
+        optax.add_noise(1e-4, 0.5, jax.random.key(0)),
+        optax.adafactor(rate, min_dim_size_to_factor=2),
+    )
+
+
+@pytest.mark.parametrize("optimizer", [optax.lion, noisy])
+def test_a_users_optimizer_agrees_with_plain_optax(optimizer):
+    X, y = regression(32, 3, 1)
+    mlp = vn.MLP(
+        hidden=(5,), activation="tanh", optimizer=optimizer, lr=0.01, batch_size=16, epochs=5
+    )
+    study = train(
+        [mlp, replace(mlp, epochs=0)], X, y, validation=None, standardize=False, threads=1
+    )
+    transformation, params = optimizer(0.01), study[1].params
+
+    @jax.jit
+    def step(params, state, x, y):
+        grads = jax.grad(
+            lambda p: jnp.mean((jnp.tanh(x @ p[0][0] + p[0][1]) @ p[1][0] + p[1][1] - y) ** 2)
+        )(params)
+        updates, state = transformation.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = transformation.init(params)
+    for epoch in range(5):
+        for _, batch in oracle.batches(mlp, _hashing.seed_keys(np.array([0])), epoch, 32):
+            params, state = step(params, state, X[batch], y[batch])
+    np.testing.assert_allclose(
+        flat(study[0]), np.concatenate([np.ravel(p) for p in jax.tree.leaves(params)]), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"loss": lambda out, target: out - target}, "gave shape"),
+        ({"loss": lambda out: out.sum()}, "outputs, targets"),
+        ({"optimizer": lambda rate: optax.sgd(float(rate))}, "a JAX array"),
+    ],
+)
+def test_a_faulty_function_is_an_error_before_training(settings, message):
+    with pytest.raises(TypeError, match=message):
+        train(vn.MLP(**settings), *regression())
+
+
+def test_the_fused_engine_says_why_it_refuses():
+    with pytest.raises(ValueError, match="cannot run the optimizer 'lion'"):
+        train(vn.MLP(optimizer=optax.lion), *regression(), engine="fused")
