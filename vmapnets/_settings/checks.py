@@ -46,7 +46,13 @@ def choice(name: str, value: object, valid: Iterable[str]) -> str:
     raise ValueError(f"{name} must be one of {options}; got {value!r}.{suggest(value, names)}")
 
 
+def _scalar(value: Any) -> Any:
+    """The number in an array without axes, which is what JAX has for a scalar."""
+    return np.asarray(value)[()] if getattr(value, "shape", None) == () else value
+
+
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer; got {value!r}.")
     if not low <= int(value) <= high:
@@ -56,6 +62,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
 
 def number(name: str, value: Any, *, below: float = math.inf, positive: bool = False) -> float:
     """A finite number from zero, or from just above zero, up to but not including `below`."""
+    value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number; got {value!r}.")
     # Through text, so that float32(0.1) is the 0.1 that was meant.
@@ -75,11 +82,11 @@ def flag(name: str, value: object) -> bool:
 
 def byte_count(name: str, value: object) -> int:
     if not isinstance(value, str):
-        return int(number(name, value, positive=True))
+        return math.ceil(number(name, value, positive=True))
     found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt]i?)?b\s*", value.lower())
     if not found or not float(found[1]):
         raise ValueError(f"{name} must be a number of bytes or a size like '4GB'; got {value!r}.")
-    return int(float(found[1]) * _UNITS[found[2] or ""])
+    return math.ceil(float(found[1]) * _UNITS[found[2] or ""])
 
 
 def size_text(count: float) -> str:

@@ -1,6 +1,7 @@
 """The settings of one network."""
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -89,6 +90,9 @@ class MLP:
 DEFAULTS = {field.name: field.default for field in fields(MLP)}
 FIELDS = tuple(DEFAULTS)
 
+# Help and completion would otherwise show the catch-all arguments of __new__.
+MLP.__new__.__signature__ = inspect.signature(MLP.__init__)  # type: ignore[attr-defined]
+
 
 @dataclass(frozen=True)
 class SavedFunction:
@@ -127,26 +131,29 @@ def check_name(name: object) -> None:
         raise TypeError(f"MLP has no field {name!r}.{hint} Its fields are {', '.join(FIELDS)}.")
 
 
-def _items(value: Any) -> list[Any]:
-    if isinstance(value, np.ndarray):
-        return np.atleast_1d(value).tolist()
+def _items(name: str, value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset | Mapping):
+        raise TypeError(f"{name} must be in a definite order; got {value!r}. Pass a tuple.")
+    if hasattr(value, "ndim"):
+        return list(np.atleast_1d(value))
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def _hidden(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(checks.integer(f"each width in {name}", width, 1) for width in _items(value))
+    return tuple(checks.integer(f"each width in {name}", width, 1) for width in _items(name, value))
 
 
 def _betas(name: str, value: Any) -> tuple[float, ...]:
-    if len(_items(value)) != 2:
+    betas = _items(name, value)
+    if len(betas) != 2:
         raise ValueError(f"{name} must be two numbers, such as (0.9, 0.999); got {value!r}.")
-    return tuple(checks.number(f"each of {name}", beta, below=1) for beta in _items(value))
+    return tuple(checks.number(f"each of {name}", beta, below=1) for beta in betas)
 
 
 def _inputs(name: str, value: Any) -> tuple[str | int, ...]:
     columns = tuple(
         str(c) if isinstance(c, str) else checks.integer(f"each position in {name}", c, -(2**31))
-        for c in _items(value)
+        for c in _items(name, value)
     )
     if not columns or len(set(columns)) < len(columns):
         raise ValueError(f"{name} must name one column or more, each once; got {value!r}.")

@@ -18,7 +18,8 @@ class Halving:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "min_epochs", checks.integer("min_epochs", self.min_epochs, 1))
-        if checks.number("factor", self.factor) <= 1:
+        object.__setattr__(self, "factor", checks.number("factor", self.factor))
+        if self.factor <= 1:
             raise ValueError(f"factor must be above 1; got {self.factor}.")
 
 

@@ -23,7 +23,7 @@ def grid(**fields: Any) -> list[MLP]:
     [MLP(hidden=(8, 8), lr=0.1), MLP(hidden=(8, 8), lr=0.01)]
     """
     axes = {name: _axis(name, value) for name, value in fields.items()}
-    _require_room(math.prod(len(axis) for axis in axes.values()))
+    _require_room(math.prod(map(_length, axes.values())))
     checked = [[CHECKS[name](name, value) for value in axis] for name, axis in axes.items()]
     return [_make(axes, values) for values in itertools.product(*checked)]
 
@@ -56,18 +56,32 @@ def _require_room(count: int) -> None:
     checks.require_memory(f"A list of {count:,} MLPs", count * _BYTES_PER_MLP, way_out)
 
 
+def _length(axis: Any) -> int:
+    """Like `len`, which overflows on a range of all 2**63 seeds."""
+    if isinstance(axis, range):
+        return max(0, -((axis.start - axis.stop) // axis.step))
+    return len(axis)
+
+
 def _axis(name: str, value: Any) -> Any:
     check_name(name)
+    if isinstance(value, set | frozenset) or (
+        isinstance(value, tuple) and name not in _TUPLE_FIELDS
+    ):
+        raise TypeError(
+            f"{name} must be one value, or a list, range or array of them; got {value!r}. "
+            f"Write {name}={list(value)}."
+        )
     if isinstance(value, Iterator):
         value = list(value)
     if not isinstance(value, list | range) and not getattr(value, "ndim", 0):
         return [value]
-    if not len(value):
+    if not _length(value):
         raise ValueError(f"{name} must have at least one value; got {value!r}.")
     if not isinstance(value, list | range):
         value = np.asarray(value)
-    if name in _TUPLE_FIELDS and all(np.isscalar(item) for item in value):
-        items = value.tolist() if isinstance(value, np.ndarray) else list(value)
+    if name in _TUPLE_FIELDS and (isinstance(value, range) or all(map(np.isscalar, value))):
+        items = [item.item() if isinstance(item, np.generic) else item for item in value[:100]]
         several = [tuple(items), ...] if name == "betas" else [(item,) for item in items]
         raise ValueError(
             f"{name}={items} is ambiguous. Write {name}={tuple(items)} for one value, or "
@@ -80,6 +94,8 @@ def _drawer(name: str, value: Any) -> Callable[[np.random.Generator], Any]:
     axis = _axis(name, value)
     if hasattr(value, "rvs"):
         return lambda generator: value.rvs(random_state=generator)
+    if hasattr(value, "icdf"):  # SciPy's newer random variables, such as scipy.stats.Uniform
+        return lambda generator: value.sample(rng=generator)
     if callable(value) and name not in ("loss", "optimizer"):
         return value
-    return lambda generator: axis[generator.integers(len(axis))]
+    return lambda generator: axis[int(generator.integers(_length(axis)))]
