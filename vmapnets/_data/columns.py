@@ -5,8 +5,10 @@ library is imported here.
 """
 
 import datetime
+import os
 import re
 from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral, Real
@@ -16,17 +18,26 @@ import numpy as np
 
 from vmapnets._settings.checks import some
 
-_NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+−]?[.,]?\d[\d\s.,'’_]*([eE][-+]?\d+)?\s?[%$€£)-]?")
+_DIGITS = r"[-+−]?[.,]?\d[\d\s.,'’_]*"
+_NUMBER = re.compile(rf"""=?["']?[-+−(]?[$€£¥]?\s?{_DIGITS}([eE][-+]?\d+)?\s?[%$€£)-]?"?""")
+_WITH_UNIT = re.compile(rf"[$€£¥]?{_DIGITS}(?P<unit>[^\d\s.,]\D{{0,7}})")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
+    r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d\d?:\d\d(:\d\d)?"
-    r"|\d\d?\.?[- ][A-Za-z]{3,9}\.?[- ,]+\d{2,4}|[A-Za-z]{3,9}\.? \d\d?(st|nd|rd|th)?,? \d{4})"
-    r"([T ,].*)?"
+    r"|(19|20)\d\d[-/](0[1-9]|1[0-2])|\d{8}T\d{4,6}Z?|\d\d?\.?[- ][a-z]{3,9}\.?[- ,]+\d{2,4}"
+    rf"|[a-z]{{3,9}}\.? \d\d?(st|nd|rd|th)?,? \d{{4}}|{_MONTH}[- ](\d\d)?\d\d|\d\d?[- ]{_MONTH})"
+    r"([T ,].*)?",
+    re.IGNORECASE,
 )
+# What people and spreadsheets write for an unknown number, and readers leave as text.
+_PLACEHOLDER = re.compile(r"\W*|#.*|n[./]?a\.?|nan|null|none|missing|unknown", re.IGNORECASE)
+_FEW_SIZES = 12  # "16 GB" and "32 GB" may well be categories; dozens of such values are not
 
 
 @dataclass(frozen=True)
 class Column:
-    """One column. `kind` is float, integer, bool, text, category or time."""
+    """One column. `kind` is float, integer, bool, text, category, time or nested."""
 
     values: np.ndarray  # (rows,); arbitrary where missing
     missing: np.ndarray  # (rows,) bool
@@ -59,11 +70,20 @@ class Frame:
             )
         if _library(source) == "polars" and hasattr(source, "collect"):
             raise TypeError(f"{what} must hold data; got a LazyFrame. Pass {what}.collect().")
+        if isinstance(source, Mapping | str | os.PathLike):
+            raise TypeError(
+                f"{what} must be an array or a frame; got a {type(source).__name__}. Make a frame "
+                "of it first, with pandas.DataFrame or pandas.read_csv."
+            )
+        if type(source).__module__.startswith("pyarrow") and hasattr(source, "column_names"):
+            source = source.to_pandas()  # as an array it would lose its column names
         if not _library(source):
             source = as_array(what, source)
         self.shape: tuple[int, ...] = tuple(source.shape)
-        if len(self.shape) not in (1, 2) or 0 in self.shape[1:]:
+        if len(self.shape) not in (1, 2):
             raise ValueError(f"{what} must have the shape (rows, columns); got {self.shape}.")
+        if 0 in self.shape[1:]:
+            raise ValueError(f"{what} must have at least one column; got {self.shape}.")
         self._source = source
         if not _library(source):
             self._source = source[:, None] if source.ndim == 1 else source
@@ -88,10 +108,17 @@ class Frame:
     def column(self, position: int) -> Column:
         source, library = self._source, _library(self._source)
         if not library:
-            return _from_array(source[:, position])
-        if library == "pandas":
-            return _from_pandas(source.iloc[:, position] if source.ndim == 2 else source)
-        return _from_polars(source.to_series(position) if len(self.shape) == 2 else source)
+            column = _from_array(source[:, position])
+        elif library == "pandas":
+            column = _from_pandas(source.iloc[:, position] if source.ndim == 2 else source)
+        else:
+            column = _from_polars(source.to_series(position) if len(self.shape) == 2 else source)
+        if column.kind == "nested":
+            raise TypeError(
+                f"{self.label(position)} must hold one number or label per row; got "
+                f"{column.present()[0]!r}. Spread its parts over columns of their own."
+            )
+        return column
 
 
 def one_column(what: str, source: Any, rows: int) -> Column:
@@ -116,13 +143,19 @@ def check_aligned(**named: Any) -> None:
 
 def disguise(texts: list[Any]) -> tuple[str, str] | None:
     """If most of these distinct texts are "dates" or "numbers": which, and the oddest one."""
-    sample = [str(text) for text in texts[:: max(1, len(texts) // 2000)]]
+    texts = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in texts]
+    sample = texts[:: max(1, len(texts) // 2000)]
+    sample = [text for text in sample if not _PLACEHOLDER.fullmatch(text.strip())]
     for kind, pattern in (("dates", _DATE), ("numbers", _NUMBER)):
         alike = [text for text in sample if pattern.fullmatch(text.strip())]
         if alike and 2 * len(alike) >= len(sample):
-            strays = (str(t) for t in texts if not pattern.fullmatch(str(t).strip()))
+            strays = (text for text in texts if not pattern.fullmatch(text.strip()))
             untidy = (text for text in alike if not re.fullmatch(r"-?\d+\.?\d*", text))
             return kind, next(strays, next(untidy, alike[0]))
+    measured = [found for text in sample if (found := _WITH_UNIT.fullmatch(text.strip()))]
+    for unit, count in Counter(found["unit"] for found in measured).most_common(1):
+        if count > _FEW_SIZES and 2 * count > len(sample) and unit != "th":
+            return "numbers", next(found[0] for found in measured if found["unit"] == unit)
     return None
 
 
@@ -135,6 +168,8 @@ def as_array(what: str, source: Any) -> np.ndarray:
         raise ValueError(f"{what} must have rows of equal length: {error}") from None
     if array.dtype.kind == "c":
         raise ValueError(f"{what} must hold real numbers; got {array.dtype}.")
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # JAX's bfloat16
+        return array.astype(np.float32)
     if array.dtype.kind in "US" and not isinstance(source, np.ndarray):
         return np.asarray(source, object)  # NumPy turns the numbers in a mixed list into text
     return array
@@ -159,6 +194,8 @@ def _from_pandas(series: Any) -> Column:
             return Column(np.zeros(len(missing)), missing, "float")
         levels = _from_pandas(coded.categories).values
         return Column(levels[np.asarray(coded.codes)], missing, "category")
+    if str(dtype).startswith("dictionary<"):  # Arrow's categories
+        return _from_pandas(series.astype(object).astype("category"))
     if isinstance(dtype, np.dtype):
         return _from_array(series.to_numpy(), missing)
     if dtype.kind in "fiub" and hasattr(dtype, "numpy_dtype"):
@@ -169,7 +206,7 @@ def _from_pandas(series: Any) -> Column:
 
 def _from_polars(series: Any) -> Column:
     missing, dtype = series.is_null().to_numpy(), series.dtype
-    if dtype.is_integer() or str(dtype) == "Boolean":
+    if (dtype.is_integer() and "128" not in str(dtype)) or str(dtype) == "Boolean":
         return _from_array(series.fill_null(strategy="zero").to_numpy(), missing)
     if dtype.is_float():
         return _from_array(series.to_numpy(), missing)
@@ -211,8 +248,11 @@ def _from_objects(values: np.ndarray, missing: np.ndarray | None) -> Column:
             except OverflowError:
                 return Column(values, missing, "integer")
             return _from_array(numbers, missing)
+    if not all(issubclass(kind, Hashable) for kind in types):
+        return Column(values, missing, "nested")
     times = datetime.date | datetime.time | datetime.timedelta | np.datetime64
-    return Column(values, missing, "time" if all(issubclass(t, times) for t in types) else "text")
+    is_time = all(issubclass(kind, times) or kind.__name__ == "Period" for kind in types)
+    return Column(values, missing, "time" if is_time else "text")
 
 
 def _is_missing(value: Any) -> bool:

@@ -169,6 +169,7 @@ def _fit_column(column: Column, label: str) -> tuple[np.ndarray | None, np.ndarr
             f"{label} has {len(levels)} different values in {rows} rows, so it looks like an ID "
             "per row, from which nothing can be learned. Drop the column."
         )
+    labels.warn_of_twins(label, levels)
     return levels, np.where(codes == labels.MISSING, np.nan, codes)
 
 
@@ -176,9 +177,17 @@ def _encode_column(column: Column, levels: np.ndarray | None, label: str) -> np.
     if column.missing.all():
         return np.full(len(column.values), np.nan)
     if levels is not None:
-        if column.is_numeric and all(isinstance(level, str) for level in levels):
+        is_numeric = column.is_numeric or column.values.dtype.kind in "fiub"
+        if is_numeric and all(isinstance(level, str) for level in levels):
             raise ValueError(f"{label} was text in training; got numbers. Pass the same levels.")
+        if not is_numeric and levels.dtype.kind in "fiub":
+            raise ValueError(
+                f"{label} had numbers as its categories in training; got "
+                f"{column.present()[0]!r}. Pass the same levels."
+            )
         codes = labels.lookup(levels, column)
+        if (new := column.values[codes == labels.UNKNOWN]).size:
+            labels.warn_of_twins(label, dict.fromkeys(new), levels)
         return np.where(codes == labels.MISSING, np.nan, np.where(codes < 0, len(levels), codes))
     if column.values.dtype.kind not in "fiub" and not column.is_numeric:
         values = column.present().tolist()

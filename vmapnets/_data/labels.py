@@ -1,12 +1,14 @@
 """Classes, keys, groups and categories: distinct values, and lookups by value."""
 
 import datetime
-from collections.abc import Hashable
+import unicodedata
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
 from vmapnets._data.columns import Column
+from vmapnets._settings.checks import warn
 from vmapnets._settings.table import distinct
 
 MISSING, UNKNOWN = -1, -2
@@ -43,6 +45,23 @@ def positions(levels: np.ndarray, values: Any) -> np.ndarray:
     return np.array([known.get(_comparable(value), UNKNOWN) for value in values], np.int32)
 
 
+def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None = None) -> None:
+    """Texts that look the same on screen are rarely meant to be different levels.
+
+    Twins are sought among `values`, or else between them and the `known` levels.
+    """
+    texts = [value for value in values if isinstance(value, str)]
+    levels = texts if known is None else [level for level in known if isinstance(level, str)]
+    by_look = {_look(level): level for level in levels}
+    for text in texts:
+        if (twin := by_look.get(_look(text), text)) != text:
+            warn(
+                f"{label} has {text!r}, which counts as a different value from {twin!r}. If they "
+                "are the same, clean the column: .str.strip().str.normalize('NFC') in pandas."
+            )
+            return
+
+
 def decode(levels: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """The labels for `codes` in their own dtype, or as objects with None where MISSING."""
     if (codes >= 0).all():
@@ -54,6 +73,10 @@ def decode(levels: np.ndarray, codes: np.ndarray) -> np.ndarray:
 def objects(items: Any) -> np.ndarray:
     """A 1-D array of objects, even if they are sequences."""
     return np.fromiter(items, object, len(items))
+
+
+def _look(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _comparable(value: Any) -> Hashable:

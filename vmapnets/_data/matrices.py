@@ -43,7 +43,7 @@ def as_matrix(array: np.ndarray) -> np.ndarray:
 
 def contiguous(array: np.ndarray, dtype: type | np.dtype) -> np.ndarray:
     """A C-ordered copy. That of a large memmap goes to a temporary file, not to memory."""
-    if backing(array) is None or not is_large(array):
+    if backing(array) is None or array.size * np.dtype(dtype).itemsize <= _LARGE_BYTES:
         return np.array(array, dtype, order="C")
     with tempfile.TemporaryFile() as file:
         copy = np.memmap(file, dtype, "w+", shape=array.shape)

@@ -31,6 +31,8 @@ class Targets:
     @classmethod
     def fit(cls, y: Any, task: str, losses: Iterable[Any]) -> tuple["Targets", np.ndarray]:
         frame = _frame(y)
+        if not len(frame):
+            raise ValueError(f"y must have at least one row; got shape {frame.shape}.")
         task = _task_of_losses(checks.choice("task", task, ["auto", *DEFAULT_LOSS]), losses)
         if task == "auto":
             task = _task_of_columns(frame)
@@ -81,7 +83,8 @@ class Targets:
 
     def _encode(self, column: Column, position: int, label: str) -> np.ndarray:
         if self.task == "regression":
-            if column.values.dtype.kind not in "fiub":
+            is_numeric = column.is_numeric or column.values.dtype.kind in "fiub"
+            if not is_numeric and not column.missing.all():
                 values = column.present().tolist()
                 example = (disguise(values) or ("", values[0]))[1]
                 raise ValueError(f"{label} must be numeric for regression; got {example!r}.")
@@ -130,10 +133,16 @@ def _task_of_columns(frame: Frame) -> str:
                 f"{frame.label(j)} holds integers with {len(found)} different values, which may "
                 "be labels or counts. Say which: task='classification' or task='regression'."
             )
-        cause = disguise(found.tolist()) if column.kind == "text" and len(found) > 20 else None
-        if cause and cause[0] == "numbers":
+        if column.kind == "time":
             raise ValueError(
-                f"{frame.label(j)} is text that looks like numbers, such as {cause[1]!r}. "
+                f"{frame.label(j)} holds dates or times, such as {str(found[0])!r}. Turn them "
+                "into numbers, or pass task='classification' if these are labels."
+            )
+        # A few short codes such as "1" and "2" are labels; many, or fractions, are measurements.
+        cause = disguise(found.tolist()) if column.kind == "text" and len(found) > 2 else None
+        if cause and (len(found) > 20 or not all(str(text).isdigit() for text in found)):
+            raise ValueError(
+                f"{frame.label(j)} is text that looks like {cause[0]}, such as {cause[1]!r}. "
                 "Convert it, or pass task='classification' if these are labels."
             )
     return "classification" if frame.width == 1 else "multilabel"
@@ -148,6 +157,19 @@ def _levels(column: Column, task: str, label: str) -> np.ndarray:
             f"{label} has {len(levels)} classes. With several columns of labels, multi-label or "
             "per_target, each must have two. Train on this column in a call of its own."
         )
+    if column.kind == "float" and np.isinf(levels).any():
+        row = np.isinf(column.values).argmax()
+        raise ValueError(
+            f"{label} has {column.values[row]} in row {row}. Labels must be finite: replace it, "
+            "with NaN if it is unknown."
+        )
+    is_continuous = column.kind == "float" and (levels != np.round(levels)).any()
+    if is_continuous and len(levels) > max(2, len(column.present()) / 2):
+        raise ValueError(
+            f"{label} must hold labels for classification; got {len(levels)} different numbers, "
+            f"such as {checks.some(levels[:2])}. Bin them, or train with task='regression'."
+        )
     if len(levels) < 2:
         raise ValueError(f"{label} must have two classes or more; got {len(levels)} class.")
+    labels.warn_of_twins(label, levels)
     return levels
