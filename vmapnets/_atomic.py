@@ -5,6 +5,7 @@ import glob
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,7 +16,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {os.fspath(path)!r}: its folder does not exist.")
-    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.part")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {os.fspath(path)!r}: it is not a file. Name a file instead.")
+    draft = target.with_name(f"{_draft_stem(target)}.{uuid.uuid4().hex[:8]}.part")
     try:
         with open(draft, "xb") as file:
             yield file
@@ -31,5 +34,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def remove_drafts(path: str | os.PathLike[str]) -> None:
     """Remove what a process that was killed while writing `path` left beside it."""
     target = Path(os.path.realpath(path))
-    for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.????????.part"):
-        draft.unlink(missing_ok=True)
+    for draft in target.parent.glob(f"{glob.escape(_draft_stem(target))}.????????.part"):
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _draft_stem(target: Path) -> str:
+    """Short enough for any file system, yet different for long names that start alike."""
+    return f".{target.name[:40]}.{zlib.crc32(os.fsencode(target.name)):08x}"

@@ -60,6 +60,7 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
         "kind": "study",
         "terms": {name: getattr(record.terms, name) for name in _TERMS},
         "held_out": [held_out.part, held_out.most],
+        "validation": record.separate is not None,
         "checksums": record.checksums,
         "checkpoint": checkpoint,
     }
@@ -74,11 +75,15 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
 def restore_study(header: dict[str, Any], arrays: Arrays) -> Record:
     roster = rosters.restore_roster(header, arrays)
     schema, count = roster.schema, len(roster)
-    names = (np.array(list(map(str, header[n])), object)[arrays[n]] for n in ("engine", "device"))
+    engine, device = (
+        np.array(list(map(str, header[name])), object)[arrays[name]]
+        for name in ("engine", "device")
+    )
     state = State(
         rosters.restore_columns("progress", PROGRESS, arrays),
         arrays["scores"].astype(np.float64),
-        *names,
+        engine,
+        device,
         *(rosters.restore_vectors(name, count, arrays) for name in VECTORS),
     )
     check_state(roster, state)
@@ -87,7 +92,7 @@ def restore_study(header: dict[str, Any], arrays: Arrays) -> Record:
     require(fits and rows.shape == (sizes.sum(),), "the splits")
     splits = Splits(rows, offsets(sizes.reshape(-1)).reshape(-1, 4), sizes)
     separate = None
-    if "validation.x" in arrays:
+    if header["validation"]:
         x, y = (np.ascontiguousarray(arrays[f"validation.{name}"]) for name in "xy")
         shapes = (len(x), len(schema.inputs.levels)), (len(x), schema.targets.width)
         fits = (x.shape, y.shape) == shapes and all(m.dtype in ("f4", "f8") for m in (x, y))
@@ -98,13 +103,10 @@ def restore_study(header: dict[str, Any], arrays: Arrays) -> Record:
     held_out = HeldOut(part, most, arrays["held_out.y"], arrays["held_out.weight"])
     epochs = arrays["epochs"].astype(np.int64)
     require(epochs.shape == (count, 2) and rosters.within(epochs, 2**32), "the epochs")
-    terms, checksums = (
-        Terms(**{name: header["terms"][name] for name in _TERMS}),
-        header["checksums"],
-    )
-    return Record(
-        roster, state, terms, splits, separate, held_out, (checksums[0], checksums[1]), epochs
-    )
+    terms = Terms(**{name: header["terms"][name] for name in _TERMS})
+    require(terms.keep in ("all", "weights", "scores"), "what was kept")
+    of_x, of_rest = header["checksums"]
+    return Record(roster, state, terms, splits, separate, held_out, (of_x, of_rest), epochs)
 
 
 def check_state(roster: Roster, state: State) -> None:

@@ -12,7 +12,7 @@ from vmapnets._data.targets import DEFAULT_LOSS, Targets
 from vmapnets._files import values
 from vmapnets._files.archive import require
 from vmapnets._members.record import MEMBER, Roster
-from vmapnets._members.state import cut, lengths, offsets
+from vmapnets._members.state import EMPTY, cut, lengths, offsets
 from vmapnets._settings.mlp import CHECKS, FIELDS, LOSS_TASKS
 from vmapnets._settings.table import Settings
 
@@ -20,7 +20,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def dump_roster(roster: Roster, arrays: Arrays) -> dict[str, Any]:
-    schema, settings = roster.schema, roster.settings
+    schema, settings = roster.schema, roster.settings.without_functions()
     inputs, targets = schema.inputs, schema.targets
     arrays |= {"inputs.source": inputs.source, "inputs.level": inputs.level}
     arrays |= {f"settings.{name}": codes for name, codes in settings.codes.items()}
@@ -129,7 +129,7 @@ def restore_columns(name: str, dtype: Any, arrays: Arrays) -> np.ndarray:
 
 def dump_vectors(name: str, vectors: np.ndarray, arrays: Arrays) -> None:
     arrays[f"{name}.lengths"] = lengths(vectors)
-    arrays[name] = np.concatenate([np.zeros(0, np.float32), *vectors])
+    arrays[name] = np.concatenate([EMPTY, *vectors], dtype=np.float32)
 
 
 def restore_vectors(name: str, count: int, arrays: Arrays) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vmapnets._data.labels import objects
-from vmapnets._settings.mlp import SavedFunction, function_name
+from vmapnets._settings.mlp import SavedFunction
 
 # Types that are rebuilt from their text.
 _FROM_TEXT: dict[str, tuple[type, Any, Any]] = {
@@ -28,7 +28,7 @@ def dump(value: Any) -> Any:
         return value
     if isinstance(value, np.datetime64 | np.timedelta64):
         return ["numpy", value.dtype.str, int(value.astype(np.int64))]
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and not isinstance(value, np.longdouble):
         return dump(value.item())
     if isinstance(value, tuple):
         return ["tuple", *map(dump, value)]
@@ -41,8 +41,8 @@ def dump(value: Any) -> Any:
     for name, (known, to_text, _) in _FROM_TEXT.items():
         if kind is known:
             return [name, to_text(value)]
-    if callable(value):
-        return ["function", function_name(value)]
+    if isinstance(value, SavedFunction):
+        return ["function", value.name]
     raise _unsupported(value)
 
 
