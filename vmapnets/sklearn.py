@@ -1,0 +1,199 @@
+"""scikit-learn estimators that search over MLPs and keep a greedy ensemble of them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, assert_all_finite, check_array, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from vmapnets._data.columns import Frame, as_array, check_aligned
+from vmapnets._data.inputs import Inputs
+from vmapnets._settings.default_space import default_space
+from vmapnets._settings.mlp import MLP
+from vmapnets._settings.table import as_mlp
+from vmapnets._train import train
+
+__all__ = ["EnsembleClassifier", "EnsembleRegressor"]
+
+
+class _Search(BaseEstimator):
+    def __init__(
+        self,
+        mlps: MLP | Iterable[MLP | Mapping[str, Any]] | None = None,
+        *,
+        cv: Any = 5,
+        random_state: int | np.random.RandomState | None = None,
+        threads: int | None = None,
+        device: Any = "auto",
+    ) -> None:
+        self.mlps = mlps
+        self.cv = cv
+        self.random_state = random_state
+        self.threads = threads
+        self.device = device
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.string = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "ensemble_")
+
+    def _checked_inputs(self, X: Any, reset: bool) -> Any:
+        """Frames stay frames: their column names and dtypes decide how they are encoded."""
+        if reset:
+            # A fit that fails must not leave the old networks beside the new column names.
+            for name in ("ensemble_", "study_"):
+                vars(self).pop(name, None)
+        else:
+            check_is_fitted(self)
+        if not hasattr(X, "columns"):
+            X = check_array(_kept_mixed(X), dtype=None, ensure_all_finite=False, estimator=self)
+        return validate_data(self, X, reset=reset, skip_check_array=True)
+
+    def _require_targets(self, X: Any, y: Any) -> None:
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        check_aligned(X=X, y=y)
+
+    def _search(self, X: Any, y: np.ndarray, sample_weight: Any, task: str) -> None:
+        rows = len(Frame("X", X))
+        if rows < 2:
+            raise ValueError(f"Cross-validation needs two rows or more; got n_samples={rows}.")
+        if self.cv is None:
+            raise ValueError(
+                "cv must be a number of folds, a splitter or a list of (train, test) indices; "
+                "got None. For a search without folds, use vmapnets.train."
+            )
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        if self.mlps is None:
+            mlps = default_space(rows, inputs=len(Inputs.fit(X, [None])[0].source))
+        else:
+            mlps = _listed(self.mlps)
+        study = train(
+            [replace(mlp, seed=mlp.seed ^ seed) for mlp in mlps],
+            X,
+            y,
+            task=task,
+            # Where nothing stops early, validation rows would only be lost to training.
+            validation=None if all(mlp.patience is None for mlp in mlps) else "auto",
+            cv=min(self.cv, rows) if isinstance(self.cv, Integral) else self.cv,
+            sample_weight=sample_weight,
+            split_seed=seed,
+            keep="weights",
+            device=self.device,
+            threads=self.threads,
+            progress=False,
+        )
+        # train returns on Ctrl-C. An enclosing search would take that for a fit and go on.
+        if (study.table()["status"] == "interrupted").any():
+            raise KeyboardInterrupt
+        self.study_, self.ensemble_ = study, study.ensemble(greedy=True)
+
+
+class EnsembleRegressor(RegressorMixin, _Search):
+    """A cross-validated search over MLPs, and the weighted mean of those that do best together.
+
+    X needs no scaling, and may hold NaN and text columns. y may have several columns.
+
+    Args:
+        mlps: The MLPs, or dicts of their fields, to search over. By default a space that suits
+            the size of X, and may change between releases.
+        cv: A number of folds (at most one for each row is used), a scikit-learn splitter, or a
+            list of `(train, test)` indices.
+        random_state: Decides the folds, and is mixed into the seed of each MLP.
+        threads: CPU threads; by default one for each core.
+        device: As in `vmapnets.train`.
+
+    Attributes:
+        study_: The `Study` of every MLP on every fold, without optimizer state.
+        ensemble_: The `Ensemble` that predicts.
+        n_features_in_: The number of columns of X.
+        feature_names_in_: Their names, if X was a frame with text for names.
+    """
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """y is (rows,) or (rows, targets). `sample_weight` weighs the loss and the selection."""
+        X = self._checked_inputs(X, reset=True)
+        self._require_targets(X, y)
+        y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
+        self._search(X, y, sample_weight, "regression")
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(rows,), or (rows, targets) if y was 2-D."""
+        X = self._checked_inputs(X, reset=False)
+        return self.ensemble_.predict(X)
+
+
+class EnsembleClassifier(ClassifierMixin, _Search):
+    """A cross-validated search over MLPs, and the weighted mean of those that do best together.
+
+    X needs no scaling, and may hold NaN and text columns. y is one column of labels.
+
+    Args:
+        mlps: The MLPs, or dicts of their fields, to search over. By default a space that suits
+            the size of X, and may change between releases.
+        cv: A number of stratified folds (at most one for each row is used), a scikit-learn
+            splitter, or a list of `(train, test)` indices.
+        random_state: Decides the folds, and is mixed into the seed of each MLP.
+        threads: CPU threads; by default one for each core.
+        device: As in `vmapnets.train`.
+
+    Attributes:
+        study_: The `Study` of every MLP on every fold, without optimizer state.
+        ensemble_: The `Ensemble` that predicts.
+        classes_: The sorted labels, which the columns of `predict_proba` follow.
+        n_features_in_: The number of columns of X.
+        feature_names_in_: Their names, if X was a frame with text for names.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """y is (rows,). `sample_weight` weighs the loss and the selection."""
+        X = self._checked_inputs(X, reset=True)
+        self._require_targets(X, y)
+        y = column_or_1d(y, warn=True)
+        if (missing := Frame("y", y).column(0).missing).any():
+            raise ValueError(f"y is NaN or missing in row {missing.argmax()}. Drop such rows.")
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        self._search(X, y, sample_weight, "classification")
+        self.classes_ = np.unique(y)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """(rows,): the likeliest of `classes_`."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(rows, classes)."""
+        X = self._checked_inputs(X, reset=False)
+        return self.ensemble_.predict_proba(X)
+
+
+def _kept_mixed(X: Any) -> Any:
+    """NumPy alone would turn the numbers in a list of mixed rows into text."""
+    return as_array("X", X) if isinstance(X, list | tuple) else X
+
+
+def _listed(mlps: Any) -> list[MLP]:
+    if isinstance(mlps, MLP):
+        return [mlps]
+    # An iterator would be empty at the second fit.
+    if isinstance(mlps, Mapping | Iterator) or not isinstance(mlps, Iterable):
+        raise TypeError(f"mlps must be None, an MLP, or a list of MLPs or dicts; got {mlps!r}.")
+    return [as_mlp(item) for item in mlps]
