@@ -1,5 +1,7 @@
 """A scikit-learn scorer, applied to predictions that are already made."""
 
+import threading
+import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,6 +18,10 @@ _TAKEN_ANYWAY = {
     "neg_root_mean_squared_error": ("rmse", -1),
     "neg_log_loss": ("log_loss", -1),
 }
+_FOR_VALUES = ("neg_mean", "neg_median", "neg_root", "neg_max", "r2", "explained", "d2_absolute")
+
+# Warning filters belong to the process, so two threads must not change them at once.
+_FILTERS = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Metric:
 
     name: str
     task: str
+    takes_weights: bool
 
     @classmethod
     def checked(cls, name: Any, targets: Targets, per_target: bool) -> "Metric":
@@ -34,26 +41,20 @@ class Metric:
             raise ValueError(
                 f"metric must be the name of a scikit-learn scorer; got {name!r}.{hint}"
             )
-        metric, width = cls(name, targets.task), 1 if per_target else targets.width
-        classes = len(targets.levels[0]) if targets.levels else 2
-        truth = np.tile(np.arange(2.0 * classes)[:, None] % classes, width)
-        if targets.task == "classification":
-            values = np.eye(classes)[truth[:, 0].astype(int)] / 2 + 0.5 / classes
-        else:
-            truth += 0.25 * (targets.task == "regression")
-            values = truth / 2 + 0.2
+        values, truth = _trial_rows(targets, 1 if per_target else targets.width)
         try:
-            is_for_values = name.startswith(
-                ("neg_mean", "neg_root", "neg_me", "neg_max", "r2", "expl", "d2_abs")
-            )
-            if is_for_values != (targets.task == "regression"):
-                raise ValueError("it is for another kind of target")
-            metric._by_scorer(values, truth, None)
+            if name.startswith(_FOR_VALUES) != (targets.task == "regression"):
+                raise ValueError("it is for another kind of target.")
+            _by_scorer(name, targets.task, values, truth, None)
         except (ValueError, AttributeError, TypeError) as error:
             raise ValueError(
                 f"metric={name!r} cannot score this {targets.task} task: {error}"
             ) from error
-        return metric
+        try:
+            _by_scorer(name, targets.task, values, truth, np.ones(len(truth)))
+        except TypeError:
+            return cls(name, targets.task, False)
+        return cls(name, targets.task, True)
 
     def scores(
         self,
@@ -66,53 +67,91 @@ class Metric:
         if self.name in _TAKEN_ANYWAY:
             name, sign = _TAKEN_ANYWAY[self.name]
             return sign * taken[name]
-        scores = np.full(len(values), np.nan)
-        for i, predicted in enumerate(values):
-            weight = weights[min(i, len(weights) - 1)].min(axis=1)
-            rows = weight > 0
-            given = predicted[rows], truth[min(i, len(truth) - 1)][rows], weight[rows].astype(float)
-            if rows.any() and np.isfinite(given[0]).all():
-                try:
-                    scores[i] = self._score(*given)
-                except ValueError:  # such as a fold that lacks a class
-                    continue
-        return scores
-
-    def _score(self, values: np.ndarray, truth: np.ndarray, weight: np.ndarray) -> float:
-        # The commonest scorers are worked out here: scikit-learn's checks of its input take longer
-        # than training a small network.
+        shape = len(values), *truth.shape[1:]
+        truth, weights = np.broadcast_to(truth, shape), np.broadcast_to(weights, shape)
+        # The commonest scorers are worked out here, for all members at once: scikit-learn's checks
+        # of its input take longer than training a small network.
         if self.name == "roc_auc":
-            pairs = zip(values.T[-truth.shape[1] :], truth.T, strict=True)
-            return float(np.mean([_area_under_roc(*pair, weight) for pair in pairs]))
-        if self.name in ("neg_mean_absolute_error", "neg_mean_squared_error"):
+            each = _area_under_roc(values[..., -shape[2] :], truth, weights)
+        elif self.name in ("neg_mean_absolute_error", "neg_mean_squared_error"):
             errors = np.abs(values - truth) ** (1 if "absolute" in self.name else 2)
-            return -float(np.average(errors.mean(axis=1), weights=weight))
-        return self._by_scorer(values, truth, None if np.ptp(weight) == 0 else weight)
-
-    def _by_scorer(self, values: np.ndarray, truth: np.ndarray, weight: np.ndarray | None) -> float:
-        import sklearn
-        from sklearn.metrics import get_scorer
-
-        if self.task == "multilabel" and truth.shape[1] == 1:
-            values = np.hstack([1 - values, values])
-        truth = truth[:, 0] if truth.shape[1] == 1 else truth
-        regressor, classifier = _stand_ins()
-        if self.task == "regression":
-            model, values = regressor(), values.reshape(truth.shape)
+            total = (errors * weights).sum(axis=1, where=weights > 0)
+            each = -total / weights.sum(axis=1, dtype=float)
+        elif self.task == "regression":
+            columns = zip(
+                *(np.split(a, shape[2], 2) for a in (values, truth, weights)), strict=True
+            )
+            each = np.array([list(map(self._score, *column)) for column in columns]).T
         else:
-            model, truth = classifier(), truth.astype(int)
-            model.classes_, model.is_multilabel = np.arange(values.shape[1]), truth.ndim == 2
-        options = {} if weight is None else {"sample_weight": weight}
-        with sklearn.config_context(
-            assume_finite=True, skip_parameter_validation=True, enable_metadata_routing=False
-        ):
-            return float(get_scorer(self.name)(model, values, truth, **options))
+            return np.array(list(map(self._score, values, truth, weights)))
+        # Each target is scored on the rows that have it, and the scores are averaged.
+        present = (weights > 0).any(axis=1)
+        return each.sum(axis=1, where=present) / present.sum(axis=1)
+
+    def _score(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float:
+        """One member's, on the rows that have all these targets."""
+        weight = weights.min(axis=1).astype(float)
+        values, truth, weight = values[weight > 0], truth[weight > 0], weight[weight > 0]
+        if not len(weight) or not np.isfinite(values).all():
+            return np.nan
+        weighs = self.takes_weights and np.ptp(weight) > 0
+        try:
+            return _by_scorer(self.name, self.task, values, truth, weight if weighs else None)
+        except ValueError:  # such as a fold that lacks a class
+            return np.nan
 
 
-def _area_under_roc(values: np.ndarray, truth: np.ndarray, weight: np.ndarray) -> float:
-    rank = np.unique(values, return_inverse=True)[1]
-    positive, negative = np.bincount(rank, weight * truth), np.bincount(rank, weight * (1 - truth))
-    return (positive * (negative.cumsum() - negative / 2)).sum() / (positive.sum() * negative.sum())
+def _trial_rows(targets: Targets, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Predictions and truth that any scorer for this kind of target accepts."""
+    classes = len(targets.levels[0]) if targets.levels else 2
+    truth = np.tile(np.arange(2.0 * classes)[:, None] % classes, width)
+    if targets.task == "classification":
+        return np.eye(classes)[truth[:, 0].astype(int)] / 2 + 0.5 / classes, truth
+    if targets.task == "regression":
+        truth = truth[:, :1] + 0.25
+    return truth / 2 + 0.2, truth
+
+
+def _by_scorer(
+    name: str, task: str, values: np.ndarray, truth: np.ndarray, weight: np.ndarray | None
+) -> float:
+    import sklearn
+    from sklearn.metrics import get_scorer
+
+    regressor, classifier = _stand_ins()
+    if task == "regression":
+        model, values, truth = regressor(), values[:, 0], truth[:, 0]
+    elif truth.shape[1] == 1:
+        values = np.hstack([1 - values, values]) if task == "multilabel" else values
+        model, truth = classifier(), truth[:, 0].astype(int)
+        model.classes_ = np.arange(values.shape[1])
+    else:
+        model, truth = classifier(), truth.astype(int)
+        model.classes_ = np.tile([0, 1], (truth.shape[1], 1))
+    options = {} if weight is None else {"sample_weight": weight}
+    unchecked = sklearn.config_context(
+        assume_finite=True, skip_parameter_validation=True, enable_metadata_routing=False
+    )
+    # A scorer warns of each member that, say, never predicts some class; its score shows as much.
+    with _FILTERS, warnings.catch_warnings(action="ignore"), unchecked:
+        return float(get_scorer(name)(model, values, truth, **options))
+
+
+def _area_under_roc(values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(members, columns): the weighted share of pairs in the right order, ties counting half."""
+    values = np.where(weights > 0, values, 0)
+    order = values.argsort(axis=1)
+    values, positive, negative = (
+        np.take_along_axis(a, order, axis=1)
+        for a in (values, weights * truth, weights * (1 - truth))
+    )
+    through = negative.cumsum(axis=1)
+    edges = np.diff(values, axis=1, prepend=-1, append=2) > 0  # around each run of ties
+    below = np.maximum.accumulate(np.where(edges[:, :-1], through - negative, 0), axis=1)
+    up_to = np.minimum.accumulate(np.where(edges[:, 1:], through, np.inf)[:, ::-1], axis=1)[:, ::-1]
+    pairs = (positive * (below + up_to) / 2).sum(axis=1)
+    area = pairs / (positive.sum(axis=1) * through[:, -1])
+    return np.where(np.isnan(values[:, -1]), np.nan, area)
 
 
 @cache
@@ -126,7 +165,7 @@ def _stand_ins() -> tuple[Any, Any]:
 
     class Classifier(ClassifierMixin, BaseEstimator):
         def predict(self, X: np.ndarray) -> np.ndarray:
-            return (X > 0.5).astype(int) if self.is_multilabel else X.argmax(axis=1)
+            return (X > 0.5).astype(int) if self.classes_.ndim == 2 else X.argmax(axis=1)
 
         def predict_proba(self, X: np.ndarray) -> np.ndarray:
             return X
