@@ -1,5 +1,7 @@
 """Keys, folds and validation rows, all reduced to lists of row numbers."""
 
+import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -52,10 +54,8 @@ class Splitter:
         """The splits and the number of folds. `separate_rows` is the length of an X_val."""
         rule = None if separate_rows else self._validation_rule(validation, cv)
         cv = self._checked_cv(cv)
-        folds = [self._folds(rows, cv) for rows in self._rows_by_key()]
+        folds = self._folds_by_key(cv)
         fold_count = max(map(len, folds))
-        if not fold_count:
-            raise ValueError(f"No key has enough rows or groups for cv={cv!r}. Use fewer folds.")
         lists = []
         for of_key in folds:
             for rows, test in of_key + [(_NONE, _NONE)] * (fold_count - len(of_key)):
@@ -104,31 +104,34 @@ class Splitter:
     def _checked_cv(self, cv: Any) -> Any:
         if isinstance(cv, Real | str):
             return checks.integer("cv", cv, 2)
-        if cv is None or hasattr(cv, "split"):
+        if cv is None or (hasattr(cv, "split") and not isinstance(cv, type)):
             return cv
+        folds = list(cv) if isinstance(cv, Iterable) else []
+        if not folds or any(not hasattr(fold, "__len__") or len(fold) != 2 for fold in folds):
+            raise ValueError(
+                "cv must be an int, a splitter such as KFold(5), or a list of (train, test) "
+                f"indices; got {reprlib.repr(cv)}."
+            )
         if self.keys is not None:
             raise ValueError("per cannot be combined with listed folds. Pass an int or a splitter.")
-        folds = list(cv)
-        if not folds or any(not hasattr(fold, "__len__") or len(fold) != 2 for fold in folds):
-            raise ValueError("cv must be an int, a splitter or a list of (train, test) indices.")
         return folds
 
-    def _folds(self, rows: np.ndarray, cv: Any) -> list[Fold]:
+    def _folds_by_key(self, cv: Any) -> list[list[Fold]]:
+        """A key that `cv` cannot split gets no folds."""
         if cv is None:
-            return [(rows, _NONE)]
-        try:
-            pairs = cv if isinstance(cv, list) else list(self._ask_splitter(rows, cv))
-        except ValueError as error:
-            if self.keys is None:
-                raise ValueError(f"cv={cv!r} cannot split {len(rows)} rows: {error}") from error
-            return []
-        folds = []
-        for pair in pairs:
-            train, test = (rows[_row_numbers("A fold of cv", part, len(rows))] for part in pair)
-            if not len(train) or np.isin(test, train).any():
-                raise ValueError("Each fold of cv needs training rows, and other rows to test on.")
-            folds.append((train, test))
-        return folds
+            return [[(rows, _NONE)] for rows in self._rows_by_key()]
+        folds, cause = [], "it gave no folds."
+        for rows in self._rows_by_key():
+            try:
+                pairs = cv if isinstance(cv, list) else list(self._ask_splitter(rows, cv))
+            except ValueError as error:
+                pairs, cause = [], str(error)
+            folds.append([_checked_fold(rows, pair) for pair in pairs])
+        if any(folds):
+            return folds
+        if self.keys is None:
+            raise ValueError(f"cv={cv!r} cannot split {len(self.x)} rows: {cause}")
+        raise ValueError(f"cv={cv!r} can split no key; fewer folds may help. For the last: {cause}")
 
     def _ask_splitter(self, rows: np.ndarray, cv: Any) -> Any:
         from sklearn import model_selection
@@ -197,6 +200,13 @@ class Splitter:
 def spaced(count: int, most: int) -> np.ndarray:
     """At most `most` evenly spaced positions among `count`."""
     return np.arange(count) if count <= most else np.arange(most) * count // most
+
+
+def _checked_fold(rows: np.ndarray, pair: Any) -> Fold:
+    train, test = (rows[_row_numbers("A fold of cv", part, len(rows))] for part in pair)
+    if not len(train) or np.isin(test, train).any():
+        raise ValueError("Each fold of cv needs training rows, and other rows to test on.")
+    return train, test
 
 
 def _row_numbers(what: str, given: Any, count: int) -> np.ndarray:
