@@ -105,14 +105,16 @@ def choose_held_out(roster: Roster, data: Dataset, terms: Terms) -> HeldOut:
 
 
 def _settings(mlps: Any, paired: bool) -> Settings:
-    if isinstance(mlps, Mapping) and not paired:
+    if paired:
+        return Settings.of(mlps.values())
+    if isinstance(mlps, Mapping):
         raise TypeError(
             "mlps may be a mapping only as {key: MLP}, together with per. "
             "For the fields of one network, pass vn.MLP(**fields)."
         )
     if not isinstance(mlps, MLP | Iterable):
         raise TypeError(f"mlps must be an MLP or an iterable of them; got {mlps!r}.")
-    return Settings.of(mlps.values() if paired else [mlps] if isinstance(mlps, MLP) else mlps)
+    return Settings.of([mlps] if isinstance(mlps, MLP) else mlps)
 
 
 def _pairing(mlps: Mapping[Any, Any], keys: Any) -> np.ndarray:

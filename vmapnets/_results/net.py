@@ -1,6 +1,7 @@
 """One trained network."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -29,12 +30,12 @@ class Net(Predictor):
     @classmethod
     def _of(cls, roster: Roster, weights: np.ndarray, member: int) -> "Net":
         roster = roster.detach(np.array([member])).without_keys()
-        schema, column = roster.schema, slice(target := roster.members["target"][0], target + 1)
+        schema, target = roster.schema, roster.members["target"][0]
         if schema.per_target and schema.targets.width > 1:
-            names = schema.targets.labels[column].tolist()
+            column = slice(target, target + 1)
             targets = replace(
                 schema.targets,
-                names=names,
+                names=schema.targets.labels[column].tolist(),
                 width=1,
                 flat=True,
                 levels=schema.targets.levels[column],
@@ -60,7 +61,7 @@ class Net(Predictor):
     def scaling(self) -> Scaling:
         """`x_mean`, `x_scale`, `x_fill`, `y_mean`, `y_scale` and `y_spread`, as arrays."""
         split = int(self._roster.members["split"][0])
-        return take_scaling(self._roster.scaling, split, self._roster.inputs_used())
+        return deepcopy(take_scaling(self._roster.scaling, split, self._roster.inputs_used()))
 
     def predict(self, X: Any) -> np.ndarray:
         """Values or labels for raw rows: (rows,), or (rows, targets) if y was 2-D."""

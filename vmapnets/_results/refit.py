@@ -28,13 +28,14 @@ def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Recor
             mlps.append(replace(mlp, epochs=epochs, patience=None))
             leaders.append(members[0])
     owners = roster.members[leaders]
-    if schema.per_target:
-        schema.targets.matrix(y)  # the same columns, or an error that says which differ
-        y = y[schema.targets.names] if schema.targets.names and hasattr(y, "columns") else y
+    # Each raises an error that names the columns that differ.
+    schema.inputs.matrix(X)
+    if schema.targets.width > 1:
+        schema.targets.matrix(y)
     fresh, data = start(
         mlps,
-        X,
-        y,
+        _in_order(X, schema.inputs.names),
+        _in_order(y, schema.targets.names),
         task=schema.targets.task,
         validation=None,
         cv=None,
@@ -56,3 +57,9 @@ def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Recor
     )
     driver.run(fresh, driver.prepare(fresh, data, "auto"))
     return fresh
+
+
+def _in_order(given: Any, names: list[Any] | None) -> Any:
+    """A frame's columns as the study had them, since inputs and targets may go by position."""
+    has_all = names is not None and set(names) <= set(getattr(given, "columns", ()))
+    return given[names] if has_all else given

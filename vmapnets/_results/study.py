@@ -38,7 +38,7 @@ class Study:
 
     def __getitem__(self, index: Any) -> Any:
         """One member as a Net; or, for a mask, slice or list of positions, a smaller Study."""
-        if isinstance(index, Integral):
+        if isinstance(index, Integral) and not isinstance(index, bool):
             if not -len(self) <= int(index) < len(self):
                 raise IndexError(f"The study has {len(self)} members; got the position {index}.")
             return Net._of(self._record.roster, self._kept, int(index))
