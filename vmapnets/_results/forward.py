@@ -72,7 +72,7 @@ def pieces(
     members: np.ndarray,
     rows_of: Callable[[int], np.ndarray],
 ) -> Iterator[Piece]:
-    """Members without weights give nothing. `rows_of` a member must depend on its split alone."""
+    """Members without weights give nothing. `rows_of` must agree for members of one split."""
     schema, blueprints = roster.schema, roster.blueprints
     members = members[lengths(weights[members]) > 0]
     table = roster.members[members]

@@ -12,9 +12,11 @@ from vmapnets._settings.table import combinations
 
 
 def rungs(rule: Halving | None, last_epoch: int) -> list[int]:
-    epochs: list[int] = []
-    epoch = rule.min_epochs if rule else last_epoch
-    while rule and epoch < last_epoch:
+    """The epochs at which members wait to be judged."""
+    if rule is None:
+        return []
+    epochs, epoch = [], rule.min_epochs
+    while epoch < last_epoch:
         epochs.append(epoch)
         epoch = max(epoch + 1, round(epoch * rule.factor))
     return epochs
