@@ -1,5 +1,6 @@
 """Takes the members of a Record from where they are to their end."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -32,8 +33,15 @@ def prepare(record: Record, data: Dataset, engine: str, executor: Any = None) ->
             raise ValueError(
                 "With an executor each worker uses its own devices: pass device by name."
             )
+        if not hardware.cpu:
+            if engine == "fused":
+                raise ValueError(
+                    "engine='fused' runs on the CPU only. Pass device='cpu' or 'auto'."
+                )
+            engine = "stacked"  # so that each job is one stack, which a worker's GPU can take
         hardware = replace(hardware, cpu=True, gpus="no")
-    for architecture in recipes.architectures:
+    # A slice of a study still lists the architectures of the members that it left behind.
+    for architecture in (recipes.architectures[i] for i in np.unique(recipes["architecture"])):
         if architecture.is_custom and engine != "fused":
             from vmapnets._engines.stacked.custom import check_functions
 
@@ -118,7 +126,9 @@ def run(
         with board.lock:
             board.closed = True
         if saver:
-            saver.save(board)
+            # A second Ctrl-C gives up this write, and not the Study.
+            with contextlib.suppress(KeyboardInterrupt):
+                saver.save(board)
         if bar:
             bar.close()
     if unfinished := int((status == RUNNING).sum()):

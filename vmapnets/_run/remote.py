@@ -5,8 +5,8 @@ and checkpoints work as they do at home.
 """
 
 import concurrent.futures
-import contextlib
 import os
+import pickle
 import queue
 import threading
 import time
@@ -51,31 +51,39 @@ def _is_dask(executor: Any) -> bool:
     return hasattr(executor, "scatter") and hasattr(executor, "nthreads")
 
 
-class Parcel:
+def _pack(data: Dataset) -> bytes:
     """The data on its way to a worker. A large memmap travels as the name of its file."""
-
-    def __init__(self, data: Dataset) -> None:
-        self.data = data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        x, table = self.data.table.x, self.data.table
-        mapped = matrices.backing(x)
-        if mapped is None or not mapped.filename or mapped.mode == "c" or not matrices.is_large(x):
-            return Parcel, (self.data,)
+    x, mapped, view = data.table.x, matrices.backing(data.table.x), None
+    is_shared = mapped is not None and mapped.mode != "c" and os.path.exists(mapped.filename or "")
+    if mapped is not None and is_shared and matrices.is_large(x):
         offset = mapped.offset + x.ctypes.data - mapped.ctypes.data
-        view = x.shape, x.dtype, offset, x.strides
-        return _reopened, (
-            replace(self.data, table=replace(table, x=x[:0].copy())),
-            str(mapped.filename),
-            view,
-        )
+        view = str(mapped.filename), x.shape, x.dtype, offset, x.strides
+        data = replace(data, table=replace(data.table, x=np.array(x[:0])))
+    return pickle.dumps((data, view), pickle.HIGHEST_PROTOCOL)
 
 
-def _reopened(data: Dataset, path: str, view: tuple[Any, ...]) -> Parcel:
+def _unpack(parcel: bytes) -> Dataset:
+    """Runs inside a task: an error while a pool unpickles its arguments would break the pool."""
+    data, view = pickle.loads(parcel)
+    if view is None:
+        return data
+    path, shape, dtype, offset, strides = view
     if not os.path.exists(path):
         raise FileNotFoundError(f"X is a large memmap, so every worker needs the file {path!r}.")
-    x = np.ndarray(*view[:2], np.memmap(path, np.uint8, "r"), *view[2:])  # type: ignore[call-arg]
-    return Parcel(replace(data, table=replace(data.table, x=x)))
+    x = np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+    return replace(data, table=replace(data.table, x=x))
+
+
+def _data_for(token: str, parcel: bytes | None) -> Dataset | None:
+    with _lock:
+        if token not in _received:
+            if parcel is None:
+                return None
+            _received[token] = _unpack(parcel)
+        _received.move_to_end(token)
+        while len(_received) > _KEPT_DATASETS:
+            _received.popitem(last=False)
+        return _received[token]
 
 
 @dataclass(frozen=True)
@@ -89,14 +97,9 @@ class Leg:
     seconds: float
 
 
-def run_leg(leg: Leg, token: str, parcel: Parcel | None) -> State | None:
+def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> State | None:
     """Runs in a worker. Returns None if the data is neither given nor there already."""
-    data = parcel.data if parcel else None
-    if token:
-        with _lock:
-            data = _received.setdefault(token, data) if data else _received.get(token)
-            while len(_received) > _KEPT_DATASETS:
-                _received.popitem(last=False)
+    data = parcel if isinstance(parcel, Dataset) else _data_for(token, parcel)
     if data is None:
         return None
     if on_gpu := _claim_gpu(leg, data):
@@ -107,6 +110,8 @@ def run_leg(leg: Leg, token: str, parcel: Parcel | None) -> State | None:
                 raise
         finally:
             _gpus_in_use.discard(on_gpu.name)
+    if not leg.hardware.cpu:
+        raise RuntimeError("device='gpu', but a worker's GPU cannot take its job. Pass 'auto'.")
     return _train(leg, leg.placement, data)
 
 
@@ -142,56 +147,77 @@ def _train(leg: Leg, placement: Placement, data: Dataset) -> State:
 class Cluster:
     def __init__(self, board: Board, executor: Any, hardware: Hardware) -> None:
         self.board, self.executor, self.hardware = board, executor, hardware
-        self.parcel: Any = Parcel(board.data)
-        self.token = ""
+        self.parcel: Any = board.data
+        self.token = ""  # names the data in the workers of a pool, which keep it between legs
         if _is_dask(executor):
+            self.parcel = _share(executor, board.data)
             executor.wait_for_workers(1)
             self.slots = sum(executor.nthreads().values())
-            self.parcel = executor.scatter(self.parcel, broadcast=True, hash=False)
         else:
             self.slots = getattr(executor, "_max_workers", None) or hardware.threads
             if not isinstance(executor, concurrent.futures.ThreadPoolExecutor):
-                self.token = uuid.uuid4().hex
-        self._parcels_owed = self.slots  # a plain executor cannot address its workers
+                self.token, self.parcel = uuid.uuid4().hex, _pack(board.data)
+        # A pool cannot address its workers, so the first legs carry the data, and one more does
+        # whenever a worker turns out to lack it.
+        self._parcels_due, self._parcels_sent = self.slots, 0
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
-        board, waiting = self.board, deque(reversed(jobs))
-        out: dict[Any, Job] = {}
+        waiting = deque(reversed(jobs))
+        out: dict[Any, tuple[Job, int]] = {}
         back: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
             while waiting or out:
                 while waiting and len(out) < 2 * self.slots:
-                    job = waiting.popleft()
-                    out[future := self._submit(job)] = job
+                    future = self._submit(job := waiting.popleft())
+                    out[future] = job, self._parcels_sent
                     future.add_done_callback(back.put)
-                with contextlib.suppress(queue.Empty):
+                try:
                     future = back.get(timeout=TICK_SECONDS)
-                    job, state = out.pop(future), future.result()
-                    if state is None:
-                        self._parcels_owed += 1
+                except queue.Empty:
+                    pass
+                else:
+                    job, sent_before = out.pop(future)
+                    if (state := future.result()) is None:
+                        self._parcels_due = max(self._parcels_due, sent_before + 1)
                     else:
-                        board.hand_in(job.members, state)
-                    if len(due := board.due(job.members)):
+                        self._hand_in(job, state)
+                    if len(due := self.board.due(job.members)):
                         waiting.appendleft(job.part(due))
                 tick()
         finally:
             for future in out:
                 future.cancel()
 
+    def _hand_in(self, job: Job, state: State) -> None:
+        try:
+            self.board.hand_in(job.members, state)
+        except KeyboardInterrupt:  # which would leave one leg's progress with another's weights
+            self.board.hand_in(job.members, state)
+            raise
+
     def _submit(self, job: Job) -> Any:
-        board = self.board
-        placement = Placement.of(
-            [job], Worker("thread", "cpu", self.hardware.memory), board.planner
-        )
+        board, parcel = self.board, self.parcel
+        worker = Worker("thread", "cpu", self.hardware.memory)
         leg = Leg(
             *board.check_out(job.members),
             board.rules,
-            placement,
+            Placement.of([job], worker, board.planner),
             self.hardware,
             board.planner.forced,
             LEG_SECONDS,
         )
-        parcel = self.parcel if not self.token or self._parcels_owed > 0 else None
-        self._parcels_owed = max(0, self._parcels_owed - 1)
+        if self._parcels_sent < self._parcels_due:
+            self._parcels_sent += 1
+        elif self.token:
+            parcel = None
         options = {"pure": False} if _is_dask(self.executor) else {}
         return self.executor.submit(run_leg, leg, self.token, parcel, **options)
+
+
+def _share(client: Any, data: Dataset) -> Any:
+    """The data as a task's result, which Dask can make again. Scattered data would be lost for
+    good with the last worker that holds it."""
+    import dask
+
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
+        return client.submit(_unpack, _pack(data), pure=False)
