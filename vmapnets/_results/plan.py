@@ -1,6 +1,6 @@
 """What `vn.plan` returns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,14 @@ from vmapnets._settings.checks import size_text
 if TYPE_CHECKING:
     import pandas as pd
 
-_COLUMNS = ("engine", "device", "shape", "members", "memory", "reason")
+
+class _Row(NamedTuple):
+    engine: str
+    device: str
+    shape: str
+    members: int
+    memory: int
+    reason: str
 
 
 class Plan:
@@ -33,19 +40,22 @@ class Plan:
 
     def table(self) -> "pd.DataFrame":
         """A row for each job. `memory` is an estimate of its working memory, in bytes."""
-        return tables.frame(
-            {name: [row[i] for row in self._rows] for i, name in enumerate(_COLUMNS)}
-        )
+        return tables.frame({n: [getattr(row, n) for row in self._rows] for n in _Row._fields})
 
     def _view(self) -> views.View:
         table = self.table()
+        jobs, members = views.plural(len(table), "job"), int(table["members"].sum())
+        heading = [f"Plan of {jobs} for {views.plural(members, 'member')}"]
+        if table.empty:
+            return views.View(heading, {})
         totals = table.groupby(["engine", "device", "reason"], sort=False, as_index=False).agg(
             jobs=("members", "size"), members=("members", "sum"), memory=("memory", "max")
         )
-        totals["memory"] = totals["memory"].map(size_text)
-        jobs, members = len(table), table["members"].sum()
-        heading = f"Plan of {views.plural(jobs, 'job')} for {views.plural(members, 'member')}"
-        return [heading], totals[["engine", "device", "jobs", "members", "memory", "reason"]], 0
+        columns = {name: views.cells(totals[name]) for name in ("engine", "device")}
+        columns |= {name: [f"{n:,}" for n in totals[name]] for name in ("jobs", "members")}
+        columns["largest job"] = [size_text(size) for size in totals["memory"]]
+        columns["reason"] = views.cells(totals["reason"])
+        return views.View(heading, columns)
 
     def __repr__(self) -> str:
         return views.as_text(*self._view())
@@ -54,7 +64,7 @@ class Plan:
         return views.as_html(*self._view())
 
 
-def _row(jobs: list[Job], worker: Worker, planner: Planner) -> tuple[Any, ...]:
+def _row(jobs: list[Job], worker: Worker, planner: Planner) -> _Row:
     members, stack = np.concatenate([job.members for job in jobs]), jobs[0].stack
     placement, recipes = Placement.of(jobs, worker, planner), planner.recipes
     widths = {recipes.architectures[a].widths for a in np.unique(recipes["architecture"][members])}
@@ -67,11 +77,5 @@ def _row(jobs: list[Job], worker: Worker, planner: Planner) -> tuple[Any, ...]:
     reason = jobs[0].reason
     if worker.device is not None:
         reason = "the device's end of the queue, where the large stacks are"
-    return (
-        "stacked" if placement.form else "fused",
-        worker.name,
-        text,
-        len(members),
-        int(memory),
-        reason,
-    )
+    engine = "stacked" if placement.form else "fused"
+    return _Row(engine, worker.name, text, len(members), int(memory), reason)

@@ -1,7 +1,8 @@
 """Short text and HTML views: a heading of a line or two, and the top of a table."""
 
 import html
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,83 +10,143 @@ from vmapnets._members.record import Record, Roster
 from vmapnets._members.state import STATUSES
 from vmapnets._results import tables
 from vmapnets._results.standings import Standings
+from vmapnets._settings.mlp import DEFAULTS
+from vmapnets._settings.table import combinations
 
-SHOWN_ROWS = 5
+_SHOWN_ROWS, _LONGEST_CELL = 5, 120
 
-View = tuple[list[str], Any, int]  # heading, table, and how many rows were left out
+
+class View(NamedTuple):
+    heading: list[str]
+    columns: dict[str, list[str]]
+    more: int = 0  # rows left out
 
 
 def of_study(record: Record) -> View:
-    roster, status = record.roster, record.state.status
+    roster = record.roster
     if not len(roster):
-        return ["Study of no members"], None, 0
-    counts = np.bincount(status, minlength=len(STATUSES))
+        return View(["Study of no members"], {})
+    counts = np.bincount(record.state.status, minlength=len(STATUSES))
     ends = ", ".join(f"{n:,} {name}" for name, n in zip(STATUSES, counts, strict=True) if n)
-    summary = tables.summary_table(record, Standings.of(record, None, warn=False))
-    problems = list(tables.problem_columns(roster))
-    if problems:
-        summary = summary.drop_duplicates(problems)
-    part = next(
-        (p for p in ("test_", "val_") if summary.filter(regex=f"^{p}").notna().any(axis=None)),
-        "train_",
-    )
-    scores = [
-        c
-        for c in summary
-        if c.startswith(part) and c[len(part) :] != "loss" and not c.endswith("_std")
-    ]
     heading = [f"Study of {plural(len(roster), 'member')} ({_extent(roster)}): {ends}"]
-    heading.append(
-        f"Best for each {' and '.join(problems)}:" if problems else "Best configurations:"
-    )
-    shown = summary[["config", *problems, *_varied(roster), *scores]]
-    return heading, shown.head(SHOWN_ROWS), max(0, len(shown) - SHOWN_ROWS)
+
+    summary = tables.summary_table(record, Standings.of(record, None, warn=False))
+    if problems := list(tables.problem_columns(roster)):
+        summary = summary.drop_duplicates(problems)
+        heading.append(f"Best for each {' and '.join(problems)}:")
+    elif len(summary) > 1:
+        heading.append("Best configurations:")
+    top = summary.head(_SHOWN_ROWS)
+    fields = _with_hidden(varied_fields(roster) or _changed_fields(roster))
+    columns = {name: cells(top[name]) for name in (*problems, "config", *fields)}
+    columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary)}
+    if top["failures"].any():
+        columns["failures"] = cells(top["failures"])
+    return View(heading, columns, len(summary) - len(top))
 
 
 def of_ensemble(roster: Roster, shares: np.ndarray) -> View:
-    problems, fields = tables.problem_columns(roster), tables.field_columns(roster)
-    table = tables.frame(
-        problems | {n: fields[n] for n in _varied(roster)} | {"nets": 1, "weight": shares}
-    )
-    groups = table.groupby(list(table.columns[:-2]), sort=False, dropna=False, as_index=False).sum()
-    shown = groups if problems else groups.sort_values("weight", ascending=False, kind="stable")
-    heading = [f"Ensemble of {plural(len(roster), 'network')} ({_extent(roster)})"]
-    return heading, shown.head(SHOWN_ROWS), max(0, len(shown) - SHOWN_ROWS)
+    first, entry = combinations(roster.problem, roster.members["config"])
+    weights = np.bincount(entry, shares)
+    top = np.lexsort((-weights, roster.problem[first]))[:_SHOWN_ROWS]
+    shown = roster.take(first[top])
+    described, fields = tables.problem_columns(shown), tables.field_columns(shown)
+    described |= {name: fields[name] for name in _with_hidden(_changed_fields(roster))}
+    columns = {name: cells(values) for name, values in described.items()}
+    columns["nets"] = cells(np.bincount(entry)[top])
+    columns["weight"] = [f"{weight:.3f}" for weight in weights[top]]
+    heading = f"Ensemble of {plural(len(roster), 'network')} ({_extent(roster)})"
+    return View([heading], columns, len(first) - len(top))
 
 
-def as_text(heading: list[str], table: Any, more: int) -> str:
-    lines = [*heading, *([] if table is None else [table.map(_cell).to_string(index=False)])]
-    return "\n".join(lines + [f"... and {more:,} more"] * bool(more))
+def as_text(heading: list[str], columns: dict[str, list[str]], more: int) -> str:
+    padded = []
+    for name, texts in columns.items():
+        width = max(map(len, [name, *texts]))
+        align = str.ljust if _is_prose(texts) else str.rjust
+        padded.append([align(text, width) for text in (name, *texts)])
+    rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+    return "\n".join([*heading, *rows, *([f"... and {more:,} more"] if more else [])])
 
 
-def as_html(heading: list[str], table: Any, more: int) -> str:
+def as_html(heading: list[str], columns: dict[str, list[str]], more: int) -> str:
+    sides = ["left" if _is_prose(texts) else "right" for texts in columns.values()]
+
+    def row(tag: str, texts: Iterable[str]) -> str:
+        parts = (
+            f'<{tag} style="text-align: {side}">{html.escape(text)}</{tag}>'
+            for side, text in zip(sides, texts, strict=True)
+        )
+        return f"<tr>{''.join(parts)}</tr>"
+
     title, *notes = map(html.escape, heading)
-    body = "" if table is None else table.map(_cell).to_html(index=False, escape=True, border=0)
-    tail = f"<p>… and {more:,} more</p>" if more else ""
+    parts = ["<p>", "<br>".join([f"<b>{title}</b>", *notes]), "</p>"]
+    if columns:
+        body = "".join(row("td", texts) for texts in zip(*columns.values(), strict=True))
+        parts += ['<table class="dataframe">', f"<thead>{row('th', columns)}</thead>"]
+        parts += [f"<tbody>{body}</tbody>", "</table>"]
+    if more:
+        parts.append(f"<p>… and {more:,} more</p>")
     # The two classes keep a notebook from reading dollar signs in users' text as mathematics.
-    top = "<br>".join([f"<b>{title}</b>", *notes])
-    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{top}</p>{body}{tail}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _cell(value: Any) -> str:
-    text = f"{value:.4g}" if isinstance(value, float) else str(value)
-    return text if len(text) <= 120 else text[:119] + "…"
+def cells(values: Iterable[Any]) -> list[str]:
+    """One short line of text for each value."""
+    texts = (f"{v:.4g}" if isinstance(v, float) else " ".join(str(v).splitlines()) for v in values)
+    return [t if len(t) <= _LONGEST_CELL else t[: _LONGEST_CELL - 1] + "…" for t in texts]
+
+
+def score_text(value: float, digits: int = 4) -> str:
+    """With its trailing zeros, so that a column lines up, and no exponent for mere thousands."""
+    if 10 ** (digits - 1) <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:#.{digits}g}".rstrip(".")
+
+
+def varied_fields(roster: Roster) -> list[str]:
+    """The settings, other than the seed, in which the members differ."""
+    rows, codes = roster.members["settings"], roster.settings.codes
+    return [name for name in DEFAULTS if name != "seed" and np.ptp(codes[name][rows]) > 0]
+
+
+def _changed_fields(roster: Roster) -> list[str]:
+    """The settings, other than the seed, in which any member differs from the default."""
+    rows, settings = roster.members["settings"], roster.settings
+    return [
+        name
+        for name, default in DEFAULTS.items()
+        if name != "seed"
+        and any(settings.values[name][c] != default for c in np.unique(settings.codes[name][rows]))
+    ]
+
+
+def _with_hidden(fields: list[str]) -> list[str]:
+    return list(dict.fromkeys(["hidden", *fields]))
+
+
+def _ranked_scores(summary: Any) -> list[str]:
+    """The scores on the rows that rank: test rows, else validation rows, else training rows."""
+    for part in ("test_", "val_", "train_"):
+        names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
+        # A member's own loss is in standardised units, and does not compare between losses.
+        names = [name for name in names if name != f"{part}loss"]
+        if summary[names].notna().any(axis=None):
+            return names
+    return []
 
 
 def _extent(roster: Roster) -> str:
-    counts = {
-        noun: len(np.unique(roster.members[noun])) for noun in ("config", "key", "target", "fold")
-    }
+    counts = {n: len(np.unique(roster.members[n])) for n in ("config", "key", "target", "fold")}
     parts = [plural(counts.pop("config"), "configuration")]
     parts += [plural(count, noun) for noun, count in counts.items() if count > 1]
     return ", ".join([roster.schema.targets.task, *parts])
 
 
-def _varied(roster: Roster) -> list[str]:
-    rows = roster.members["settings"]
-    codes = roster.settings.codes.items()
-    return [n for n, c in codes if n == "hidden" or (n != "seed" and np.ptp(c[rows]) > 0)]
+def _is_prose(texts: list[str]) -> bool:
+    """Words and tuples read best from the left, and numbers from the right."""
+    return not any(text.lstrip("-")[:1].isdigit() for text in texts)

@@ -1,0 +1,1 @@
+"""The figures of `study.plot`. Only this package imports Matplotlib at the top."""
