@@ -1,43 +1,63 @@
-"""The progress bar, for a terminal or a notebook."""
+"""The progress bar, for a terminal, a notebook or a log."""
 
-import importlib.util
 import sys
+import time
 from typing import Any
 
 from vmapnets._run.board import Board
 
-_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}{desc}"
+# A notice takes the bar's place, since the two would not fit on a line of 80 columns.
+_NOTICE = "{desc} {elapsed}, {percentage:.0f}%"
+_NOTEBOOK_COLUMNS = 88
+_LOG_SECONDS = 10.0  # a log keeps every line that a screen would overwrite
 
 
 class Progress:
+    """Always plain text: unlike a widget, that needs no extension and survives being saved."""
+
     def __init__(self, board: Board) -> None:
-        self.board, self.whole = board, float(board.seconds_left.sum()) or 1.0
-        self.bar = _bar_class()(
-            total=1.0, desc="Training", bar_format=_FORMAT, miniters=0, smoothing=0
-        )
-        self._notice = ""
+        from tqdm import tqdm
+
+        self._board, self._whole = board, float(board.seconds_left.sum()) or 1.0
+        self._bar = tqdm(total=1.0, bar_format=_BAR, miniters=0, **_destination())
+        self._notice, self._clock, self._seconds_training = "", time.monotonic(), 0.0
 
     def show(self) -> None:
-        left, notice = self.board.seconds_left, next(iter(self.board.notices), "")
-        ended = f"{int((left == 0).sum()):,}/{len(left):,} networks"
-        self.bar.set_postfix_str(
-            f"{ended}, {notice}" if notice else ended, refresh=notice != self._notice
-        )
-        self._notice = notice
-        self.bar.update(max(0.0, 1 - float(left.sum()) / self.whole - self.bar.n - 1e-9))
+        bar, left = self._bar, self._board.seconds_left
+        done = min(1.0, max(bar.n, 1 - float(left.sum()) / self._whole))
+        notice, now = next(iter(self._board.notices), ""), time.monotonic()
+        if done > bar.n or not self._notice:  # waiting for a compiler says nothing of the pace
+            self._seconds_training += now - self._clock
+        bar.n, bar.bar_format = done, _NOTICE if notice else _BAR
+        bar.desc = notice[:1].upper() + notice[1:] or self._outlook(done)
+        if notice != self._notice:
+            bar.refresh()
+        else:
+            bar.update(0)  # draws if it is time to
+        self._notice, self._clock = notice, now
 
     def close(self) -> None:
-        self.show()
-        if not self.board.seconds_left.any():
-            self.bar.n = 1.0
-        self.bar.close()
+        bar, left = self._bar, self._board.seconds_left
+        bar.n = max(bar.n, 1 - float(left.sum()) / self._whole)
+        bar.bar_format, bar.desc = _BAR, self._count()
+        bar.close()
+
+    def _outlook(self, done: float) -> str:
+        if not 0 < done < 1:
+            return self._count()
+        seconds = self._seconds_training * (1 - done) / done
+        return f", {self._bar.format_interval(seconds)} left{self._count()}"
+
+    def _count(self) -> str:
+        left = self._board.seconds_left
+        return f", {int((left == 0).sum()):,}/{len(left):,} networks"
 
 
-def _bar_class() -> Any:
-    if "ipykernel" in sys.modules and importlib.util.find_spec("ipywidgets"):
-        from tqdm.auto import tqdm as chosen
-
-        return chosen
-    from tqdm import tqdm
-
-    return tqdm
+def _destination() -> dict[str, Any]:
+    if type(sys.stdout).__module__.startswith("ipykernel"):
+        # Notebooks paint standard error red, as if something had gone wrong.
+        return {"file": sys.stdout, "ncols": _NOTEBOOK_COLUMNS}
+    if getattr(sys.stderr, "isatty", bool)():
+        return {"dynamic_ncols": True}
+    return {"mininterval": _LOG_SECONDS}
