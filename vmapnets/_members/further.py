@@ -19,6 +19,8 @@ def further(
     record: Record, X: Any, y: Any, epochs: int, per: Any, sample_weight: Any, validation: Any
 ) -> tuple[Record, Dataset]:
     roster, terms, schema = record.roster, record.terms, record.roster.schema
+    if not len(roster):
+        raise ValueError("Training on needs at least one member; this study has none.")
     require_functions(record)
     if terms.keep != "all":
         raise ValueError(
