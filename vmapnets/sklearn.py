@@ -51,7 +51,7 @@ class _Search(BaseEstimator):
         if reset:
             # A fit that fails must not leave the old networks beside the new column names.
             for name in ("ensemble_", "study_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
         else:
             check_is_fitted(self)
         if not hasattr(X, "columns"):
