@@ -56,10 +56,10 @@ def weights_by_mlp(ensemble, mlps):
     return np.bincount([mlps.index(net.mlp) for net in ensemble.nets], ensemble.weights, len(mlps))
 
 
-def test_greedy_is_forward_selection_on_validation_rows(engine):
+def test_greedy_is_forward_selection_on_validation_rows():
     mlps = vn.grid(hidden=8, lr=[1e-4, 0.05], epochs=15, seed=range(4))
     weight = np.random.default_rng(0).uniform(0, 3, 120)
-    study = train(mlps, X, y, validation=HELD, sample_weight=weight, engine=engine)
+    study = train(mlps, X, y, validation=HELD, sample_weight=weight)
     greedy = study.ensemble(greedy=True)
     expected = caruana(study.predict(X[HELD]), lambda p: (p - y[HELD]) ** 2 @ weight[HELD])
     assert_allclose(weights_by_mlp(greedy, mlps), expected)

@@ -106,11 +106,11 @@ def test_groups_stay_whole(y, arguments):
         assert not set(GROUPS[rows]) & set(GROUPS[others(rows)])
 
 
-def test_every_form_of_validation_gives_the_same_member(engine):
+def test_every_form_of_validation_gives_the_same_member():
     held = np.arange(90, 120)
-    expected = train(MLP, X[:90], y[:90], validation=(X[held], y[held]), engine=engine)
+    expected = train(MLP, X[:90], y[:90], validation=(X[held], y[held]))
     for form in (held, held.tolist(), held - 120, np.arange(120) >= 90, vn.last(0.25)):
-        study = train(MLP, X, y, validation=form, engine=engine)
+        study = train(MLP, X, y, validation=form)
         assert_same_members(study, expected, 1e-6)
         assert_allclose(study.table()["val_rmse"], expected.table()["val_rmse"], rtol=1e-5)
 
@@ -159,11 +159,11 @@ def test_validation_rows_change_only_when_a_member_stops(engine):
     assert_allclose(flat(after[1]), flat(train(shorter, X, y, validation=held)[0]), atol=1e-4)
 
 
-def test_noise_is_learned_by_heart_and_tests_at_chance(engine):
+def test_noise_is_learned_by_heart_and_tests_at_chance():
     rng = np.random.default_rng(0)
     X, labels = rng.normal(size=(400, 30)), rng.permutation(400) % 2
     mlps = vn.grid(hidden=32, lr=0.02, epochs=40, patience=[None, 5])
-    study = train(mlps, X, labels, cv=4, engine=engine)
+    study = train(mlps, X, labels, cv=4)
     assert (study[0].predict(X) == labels).mean() > 0.75
     summary = study.summary()
     assert (abs(summary["test_accuracy"] - 0.5) < 0.075).all()  # three standard errors

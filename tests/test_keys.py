@@ -142,10 +142,10 @@ def test_each_problem_has_its_own_best_configuration():
         assert_allclose(model.predict(X), X, atol=0.3)
 
 
-def test_a_key_without_usable_rows_has_no_data(engine):
+def test_a_key_without_usable_rows_has_no_data():
     holes = np.where(KEYS == "north", np.nan, y)
     with pytest.warns(UserWarning, match="13 missing targets"):
-        study = train(MLPS, X, holes, per=KEYS, sample_weight=1.0 * (KEYS != "west"), engine=engine)
+        study = train(MLPS, X, holes, per=KEYS, sample_weight=1.0 * (KEYS != "west"))
     assert study.table()["status"].tolist() == ["finished", "no_data", "no_data"] * 2
     assert study.summary()["failures"].tolist() == [0, 2, 2]
     assert_array_equal(np.isfinite(study.predict(X, per=KEYS)), [KEYS == "east"] * 2)

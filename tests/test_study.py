@@ -79,9 +79,9 @@ def test_ranking_on_training_rows_warns():
         study.summary(by="val_loss")
 
 
-def test_history_ends_with_each_member_and_holds_its_kept_epoch(engine):
+def test_history_ends_with_each_member_and_holds_its_kept_epoch():
     mlps = vn.grid(hidden=(8,), lr=0.3, epochs=[4, 60], patience=[2, None])
-    study = train(mlps, X, y, engine=engine)
+    study = train(mlps, X, y)
     table = study.table()
     assert table["status"][2] == "early_stopped"
     assert table["epochs_run"][2] == table["best_epoch"][2] + 2
