@@ -1,4 +1,4 @@
-"""What realistic settings, keys, files and single moves cost. Each yields (what, figure, target)."""
+"""The cost of realistic settings, keys, files and single moves. Each yields (what, figure, target)."""
 
 import tempfile
 import timeit

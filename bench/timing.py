@@ -22,7 +22,7 @@ def train(mlps: Any, X: Any, y: Any, **arguments: Any) -> vn.Study:
 def in_turn(
     runs: Mapping[str, Callable[[], Any]], repeats: int, warm: bool = True
 ) -> dict[str, tuple[float, Any]]:
-    """Each run's median seconds and last result. They take turns, so that all see the same noise."""
+    """Each run's median seconds and last result. They take turns, to share the noise."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     results = {}
     for turn in range(repeats + warm):

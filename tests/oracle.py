@@ -4,6 +4,7 @@ It shares with the engines only the hashes that define initial weights, row orde
 """
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from scipy import special
@@ -63,7 +64,7 @@ class Trained:
 
 def initial_params(key, widths):
     params = []
-    for layer, shape in enumerate(zip(widths, widths[1:], strict=False)):
+    for layer, shape in enumerate(pairwise(widths)):
         unit = _hashing.initial_weight(key, layer, np.arange(np.prod(shape), dtype=np.uint32))
         params += [unit.reshape(shape) * np.sqrt(6 / sum(shape)), np.zeros(shape[1])]
     return params

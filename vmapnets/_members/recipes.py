@@ -125,4 +125,4 @@ def has_targets(roster: Roster, data: Dataset, part: int) -> np.ndarray:
     usable, members = data.usable(part), roster.members
     if roster.schema.per_target:
         return usable[members["split"], members["target"]]
-    return usable.any(axis=1)[members["split"]]
+    return usable.max(axis=1)[members["split"]]

@@ -53,7 +53,8 @@ class Planner:
         left[members] = np.maximum(steps, 1)
         seconds = left * self.step
         target = max(_SHORTEST_JOB, seconds.sum() / (8 * threads))
-        pooled, ranked = (left > 0) & ~self.stacked, []
+        pooled = (left > 0) & ~self.stacked
+        ranked: list[tuple[tuple[float, int], Job]] = []
         for stack in self.stacks:
             own = stack.members[left[stack.members] > 0]
             merit = self._merit(stack, own, left) if len(own) else 0

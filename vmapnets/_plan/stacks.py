@@ -1,6 +1,7 @@
 """Which members share a compiled program: padding wastes time, and so does each compile."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Stack:
     form: Form
     members: np.ndarray = field(repr=False)
 
-    def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def terms(self) -> tuple[Any, Any, Any]:
         return *costs.shape_terms(np.array(self.form.architecture.widths)), np.float64(
             self.form.batch
         )

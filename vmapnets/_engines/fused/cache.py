@@ -34,6 +34,8 @@ _SOURCES = (
     "_settings/mlp.py",
     "_data/inputs.py",
 )
+# Read on import, so that it is the code which this process would compile.
+_SOURCE = b"".join(f.read_bytes() for pattern in _SOURCES for f in sorted(_PACKAGE.glob(pattern)))
 _ARRAYS = (numba.from_dtype(PACK)[::1], numba.from_dtype(TABLE)[::1])
 _SIGNATURE = types.none(*_ARRAYS, *[types.int64] * 4)
 _MESSAGE = "compiling the CPU kernel, once for this machine (about half a minute)"
@@ -56,9 +58,7 @@ def kernel(signals: Signals) -> Any:
 def cache_file() -> Path:
     target = run.targetctx.codegen().magic_tuple()
     versions = sys.version, numba.__version__, llvmlite.__version__, LANES, target
-    digest = hashlib.sha256(repr(versions).encode())
-    for source in sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
-        digest.update(source.read_bytes())
+    digest = hashlib.sha256(repr(versions).encode() + _SOURCE)
     home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(home).expanduser() / "vmapnets" / f"kernel-{digest.hexdigest()[:24]}.bin"
 

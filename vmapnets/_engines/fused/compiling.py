@@ -51,11 +51,18 @@ class _LinkOnlyCompiler(compiler.Compiler):
 
 
 # The kernel allocates nothing, so it needs no reference counts.
-_SHARED = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
+_SHARED: dict[str, Any] = {
+    "_nrt": False,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "no_rewrites": True,
+}
 _INNER = _SHARED | {"no_cpython_wrapper": True, "pipeline_class": _LinkOnlyCompiler}
 
 entry: Any = numba.njit(**_SHARED, nogil=True)  # called from Python
 step: Any = numba.njit(**_INNER, forceinline=False)
 inline: Any = numba.njit(**_INNER, forceinline=True)
+# Makes a function of LLVM instructions. Its callers leave out the first argument.
+intrinsic: Any = numba.extending.intrinsic
 # Makes a plain Python function callable from the kernel as well.
 shared: Any = numba.extending.register_jitable(**_INNER, forceinline=True)

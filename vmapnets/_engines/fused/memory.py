@@ -5,8 +5,8 @@ from typing import Any
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from vmapnets._engines.fused.compiling import intrinsic
 from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.layout import LAYER
 from vmapnets._engines.fused.simd import FLOATS, I32, I64, WORDS, call, shuffle

@@ -6,25 +6,45 @@ from vmapnets._engines.fused.activations import RELU, activate
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.layout import row_major_stride
-from vmapnets._engines.fused.memory import floats, layer_at, load, store, transpose_block
-from vmapnets._engines.fused.products import GATE, PLAIN, RECTIFY, SCALE, Product, multiply
+from vmapnets._engines.fused.memory import floats, layer_at, load, transpose_block
+from vmapnets._engines.fused.products import (
+    GATE,
+    PLAIN,
+    RECTIFY,
+    SCALE,
+    Matrix,
+    Product,
+    multiply,
+    multiply_lanewise,
+)
 from vmapnets._engines.fused.simd import splat, total
+
+
+@inline
+def _by_unit(pack: Any, address: int) -> Matrix:
+    return Matrix(address, pack.pitch, LANES)
+
+
+@inline
+def _by_row(pack: Any, address: int) -> Matrix:
+    """The same values transposed. Lanewise, a vector is one row of the batch."""
+    return Matrix(address, LANES, pack.pitch)
 
 
 @step
 def forward(pack: Any, vectors: int, training: bool, drops: bool) -> None:
-    lanewise, pitch = pack.lanewise != 0, pack.pitch
     in_product = pack.activation == RELU and not drops
     for index in range(pack.depth):
         layer, hidden = layer_at(pack.layers, index), index < pack.depth - 1
-        sums = Product(
-            layer.outputs, vectors, layer.inputs + 1,
-            layer.weights, LANES if lanewise else 1, layer.stride,
-            layer.below, pitch,
-            layer.above, pitch,
-            0, RECTIFY if hidden and in_product else PLAIN, 0,
-        )  # fmt: skip
-        multiply(sums, lanewise)
+        finish, depth = RECTIFY if hidden and in_product else PLAIN, layer.inputs + 1
+        if pack.lanewise:
+            x, W = _by_row(pack, layer.below), Matrix(layer.weights, layer.stride, LANES)
+            out = _by_row(pack, layer.above)
+            multiply_lanewise(Product(vectors, layer.outputs, depth, x, W, out, 0, finish, 0))
+        else:
+            W, x = Matrix(layer.weights, 1, layer.stride), _by_unit(pack, layer.below)
+            out = _by_unit(pack, layer.above)
+            multiply(Product(layer.outputs, vectors, depth, W, x, out, 0, finish, 0))
         if hidden and not in_product:
             activate(pack, index, vectors, training, drops)
 
@@ -32,72 +52,70 @@ def forward(pack: Any, vectors: int, training: bool, drops: bool) -> None:
 @step
 def backward(pack: Any, vectors: int, drops: bool, add: int) -> None:
     """Fill each layer's gradient, or add to it, from the gradient at the outputs."""
-    lanewise, pitch = pack.lanewise != 0, pack.pitch
     in_product = pack.activation == RELU and not drops
     for index in range(pack.depth - 1, -1, -1):
         layer = layer_at(pack.layers, index)
-        if layer.narrow:
-            _gradient_by_dots(layer, vectors, pitch, lanewise, add)
+        if pack.lanewise:
+            _gradient_lanewise(pack, layer, vectors, add)
+        elif layer.narrow:
+            _gradient_by_dots(layer, vectors, pack.pitch, add)
         else:
             _gradient_by_product(pack, layer, vectors, add)
-        if index > 0:
-            under = layer_at(pack.layers, index - 1)
-            delta = Product(
-                layer.inputs, vectors, layer.outputs,
-                layer.weights, layer.stride, LANES if lanewise else 1,
-                layer.delta, pitch,
-                under.delta, pitch,
-                0, GATE if in_product else SCALE, under.above if in_product else under.slope,
-            )  # fmt: skip
-            multiply(delta, lanewise)
+        if index == 0:
+            break
+        under, depth = layer_at(pack.layers, index - 1), layer.outputs
+        finish, other = GATE if in_product else SCALE, under.above if in_product else under.slope
+        if pack.lanewise:
+            delta, W = _by_row(pack, layer.delta), Matrix(layer.weights, LANES, layer.stride)
+            out = _by_row(pack, under.delta)
+            multiply_lanewise(
+                Product(vectors, layer.inputs, depth, delta, W, out, 0, finish, other)
+            )
+        else:
+            W, delta = Matrix(layer.weights, layer.stride, 1), _by_unit(pack, layer.delta)
+            out = _by_unit(pack, under.delta)
+            multiply(Product(layer.inputs, vectors, depth, W, delta, out, 0, finish, other))
 
 
 @inline
+def _gradient_lanewise(pack: Any, layer: Any, vectors: int, add: int) -> None:
+    x, delta = _by_unit(pack, layer.below), _by_row(pack, layer.delta)
+    out = Matrix(layer.gradient, layer.stride, LANES)
+    multiply_lanewise(
+        Product(layer.inputs + 1, layer.outputs, vectors, x, delta, out, add, PLAIN, 0)
+    )
+
+
+@step
 def _gradient_by_product(pack: Any, layer: Any, vectors: int, add: int) -> None:
-    """The sum runs over columns, so the units of delta are first turned into the vectors."""
+    """The sum runs over the batch, so delta is first transposed to have units in its vectors."""
     outputs, pitch, stride = layer.outputs, pack.pitch, row_major_stride(layer.outputs)
     for unit in range(0, outputs, LANES):
-        for column in range(0, vectors * LANES, LANES):
-            source = floats(layer.delta + 4 * (unit * pitch + column))
-            target = floats(pack.row_major + 4 * (column * stride + unit))
-            transpose_block(source, target, (pitch, stride), (outputs - unit, LANES))
-    gradient = Product(
-        layer.inputs + 1, (outputs + LANES - 1) // LANES, vectors * LANES,
-        layer.below, pitch, 1,
-        pack.row_major, stride,
-        layer.gradient, layer.stride,
-        add, PLAIN, 0,
-    )  # fmt: skip
-    multiply(gradient, False)
+        source, target = layer.delta + 4 * unit * pitch, pack.row_major + 4 * unit
+        for v in range(vectors):
+            corners = floats(source + 4 * v * LANES), floats(target + 4 * v * LANES * stride)
+            transpose_block(corners[0], corners[1], (pitch, stride), (outputs - unit, LANES))
+    x, delta = Matrix(layer.below, pitch, 1), Matrix(pack.row_major, stride, LANES)
+    out, columns = Matrix(layer.gradient, layer.stride, LANES), (outputs + LANES - 1) // LANES
+    multiply(Product(layer.inputs + 1, columns, vectors * LANES, x, delta, out, add, PLAIN, 0))
 
 
-@inline
-def _gradient_by_dots(layer: Any, vectors: int, pitch: int, lanewise: bool, add: int) -> None:
-    """Three rows of weights at a time, which share the loads of delta and do not wait."""
-    rows, stride, gradient = layer.inputs + 1, layer.stride, floats(layer.gradient)
+@step
+def _gradient_by_dots(layer: Any, vectors: int, pitch: int, add: int) -> None:
+    """For a layer too narrow to fill a vector. Three rows at a time share the loads of delta."""
+    last, stride, below = layer.inputs, layer.stride, layer.below
     for unit in range(layer.outputs):
-        delta = floats(layer.delta + 4 * unit * pitch)
-        for row in range(0, rows, 3):
-            first = floats(layer.below + 4 * row * pitch)
-            second = floats(layer.below + 4 * min(row + 1, rows - 1) * pitch)
-            third = floats(layer.below + 4 * min(row + 2, rows - 1) * pitch)
+        delta, gradient = floats(layer.delta + 4 * unit * pitch), floats(layer.gradient + 4 * unit)
+        for i in range(0, last + 1, 3):
+            j, k = min(i + 1, last), min(i + 2, last)
             a = b = c = splat(0.0)
             for v in range(vectors):
                 d = load(delta, v * LANES)
-                a += d * load(first, v * LANES)
-                b += d * load(second, v * LANES)
-                c += d * load(third, v * LANES)
-            at = row * stride + (unit * LANES if lanewise else unit)
-            _deposit(gradient, at, a, lanewise, add)
-            if row + 1 < rows:
-                _deposit(gradient, at + stride, b, lanewise, add)
-            if row + 2 < rows:
-                _deposit(gradient, at + 2 * stride, c, lanewise, add)
-
-
-@inline
-def _deposit(gradient: Any, at: int, sums: Any, lanewise: bool, add: int) -> None:
-    if lanewise:
-        store(gradient, at, sums + load(gradient, at) if add else sums)
-    else:
-        gradient[at] = total(sums) + gradient[at] if add else total(sums)
+                a += d * load(floats(below + 4 * i * pitch), v * LANES)
+                b += d * load(floats(below + 4 * j * pitch), v * LANES)
+                c += d * load(floats(below + 4 * k * pitch), v * LANES)
+            sums = total(a), total(b), total(c)
+            if add:
+                before = gradient[i * stride], gradient[j * stride], gradient[k * stride]
+                sums = sums[0] + before[0], sums[1] + before[1], sums[2] + before[2]
+            gradient[i * stride], gradient[j * stride], gradient[k * stride] = sums

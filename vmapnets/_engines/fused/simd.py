@@ -10,8 +10,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
+from vmapnets._engines.fused.compiling import intrinsic
 from vmapnets._engines.fused.host import LANES
 
 FUSE = ("contract",)  # a product and a sum may become one instruction; nothing is reordered

@@ -39,5 +39,6 @@ def cpu(threads: int) -> Any:
     with _lock:
         if threads not in _cpus:
             with _unless_set("PJRT_NPROC", str(threads)):
-                _cpus[threads] = xla_client.make_cpu_client(num_devices=1).devices()[0]
+                client: Any = xla_client.make_cpu_client(num_devices=1)
+            _cpus[threads] = client.devices()[0]
         return _cpus[threads]

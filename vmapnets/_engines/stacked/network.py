@@ -33,7 +33,7 @@ def forward(form: Form, params: Params, x: Array, recipe: Any, row_keys: Array |
         x = ACTIVATIONS[form.architecture.activation](x)
         units = numbered(len(b), recipe["key"])
         if form.padded:
-            x = jnp.where(units < recipe["hidden"][layer], x, 0)  # sigmoid(0) is not 0
+            x = jnp.where(units < recipe["widths"][layer + 1], x, 0)  # sigmoid(0) is not 0
         if row_keys is not None:
             unit_keys = _hashing.dropout_unit_key(jnp.uint32(layer), units)
             draw = _hashing.dropout_draw(row_keys[:, None], unit_keys)

@@ -27,7 +27,7 @@ from vmapnets._engines.stacked.rows import DeviceData
 from vmapnets._members.recipes import RECIPE
 from vmapnets._members.state import PROGRESS
 
-PLACED_RECIPE = np.dtype([*RECIPE.descr, ("train_start", "u4"), ("val_start", "u4")])
+PLACED_RECIPE: Any = np.dtype([*RECIPE.descr, ("train_start", "u4"), ("val_start", "u4")])
 MOST_EPOCHS = 256  # in one call
 
 
@@ -41,7 +41,7 @@ class Stack(NamedTuple):
 
 
 class Constants(NamedTuple):
-    recipe: Any  # the words of PLACED_RECIPE, then the true width of each hidden layer
+    recipe: Any  # the words of PLACED_RECIPE, then the member's own widths
     x_reader: Any
     y_reader: Any
 
@@ -142,12 +142,12 @@ def predict(
     form: Form,
     reading: one.Reading,
     rows: int,
-    weights: Array,
+    stack: Stack,
     fixed: Constants,
     data: DeviceData,
     first: Array,
 ) -> Array:
-    """(members, outputs, rows), from place `first` of the rows that the recipe validates on."""
+    """(members, outputs, rows) at the kept weights, from place `first` of the validation rows."""
 
     def outputs(weights: Array, recipe: one.Fields) -> Array:
         params, places = (
@@ -156,19 +156,23 @@ def predict(
         )
         return one.judged_outputs(form, reading, data, params, recipe, places)[0].T
 
-    return jax.vmap(outputs)(weights, _recipe(fixed))
+    has_best = jnp.isfinite(_fields(stack.progress, PROGRESS)["best_loss"])[:, None]
+    kept = jnp.where(has_best, stack.best, stack.weights) if form.patient else stack.weights
+    return jax.vmap(outputs)(kept, _recipe(fixed))
 
 
-def first_weights(form: Form, fixed: Constants) -> Array:
-    """The initial weights of an unpadded stack, made where they are needed."""
-    parts, keys = [], _recipe(fixed)["key"][:, None]
-    for layer, (inputs, outputs) in enumerate(pairwise(form.architecture.widths)):
-        unit = _hashing.initial_weight(keys, layer, jnp.arange(inputs * outputs, dtype=jnp.uint32))
-        parts += [
-            unit * np.float32(np.sqrt(6 / (inputs + outputs))),
-            jnp.zeros((len(keys), outputs)),
-        ]
-    return jnp.concatenate(parts, axis=1)
+def _first_weights(form: Form, recipe: one.Fields) -> Array:
+    """One member's initial weights, zero in the padding."""
+    padded, parts = form.architecture.widths, []
+    own = [recipe["widths"][i] for i in range(len(padded))]
+    for layer, (shape, (inputs, outputs)) in enumerate(
+        zip(pairwise(padded), pairwise(own), strict=True)
+    ):
+        row, column = jnp.indices(shape, jnp.uint32)
+        unit = _hashing.initial_weight(recipe["key"], layer, row * outputs + column)
+        W = unit * jnp.sqrt(6 / (inputs + outputs).astype(jnp.float32))
+        parts += [jnp.where((row < inputs) & (column < outputs), W, 0), jnp.zeros(shape[1])]
+    return flatten(parts)
 
 
 def first_moments(form: Form, weights: Array, fixed: Constants) -> Array:
@@ -179,7 +183,8 @@ def first_moments(form: Form, weights: Array, fixed: Constants) -> Array:
 
 
 def first_stack(form: Form, progress: Array, fixed: Constants) -> Stack:
-    weights = first_weights(form, fixed)
+    """An untrained stack, made on the device to save a GPU the transfer."""
+    weights = jax.vmap(partial(_first_weights, form))(_recipe(fixed))
     best = jnp.zeros_like(weights) if form.patient else None
     return Stack(weights, best, first_moments(form, weights, fixed), progress)
 
@@ -189,6 +194,6 @@ def _fields(words: Array, dtype: Any) -> one.Fields:
 
 
 def _recipe(fixed: Constants) -> one.Fields:
-    hidden = fixed.recipe[:, PLACED_RECIPE.itemsize // 4 :]
+    widths = fixed.recipe[:, PLACED_RECIPE.itemsize // 4 :]
     readers = {"x_reader": fixed.x_reader, "y_reader": fixed.y_reader}
-    return _fields(fixed.recipe, PLACED_RECIPE) | readers | {"hidden": hidden}
+    return _fields(fixed.recipe, PLACED_RECIPE) | readers | {"widths": widths}

@@ -1,0 +1,177 @@
+"""Several devices, memory, threads and large data. XLA's host devices stand in for GPUs."""
+
+import threading
+import tracemalloc
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+import joblib
+import numpy as np
+import optax
+import pytest
+
+import vmapnets as vn
+from tests.support import assert_same_members, regression, run_python, train
+from vmapnets._data import matrices
+from vmapnets._engines.fused import trainer as fused
+from vmapnets._engines.stacked import compiled, program
+from vmapnets._plan import planner
+from vmapnets._run import task
+
+X, Y = regression(200)
+STACK = vn.grid(hidden=(12, 12), activation="tanh", epochs=4, seed=range(24))
+
+
+def hosts():
+    return jax.devices("cpu")
+
+
+def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
+    monkeypatch.setattr(planner, "_SHORTEST_JOB", 0)
+    steps, run = Counter(), task.Training.run
+
+    def counting(self, go_on):
+        state = run(self, go_on)
+        taken = state.progress["updates"] - self.trainer.start.progress["updates"]
+        steps.update(dict(zip(self.trainer.recipes["key"].tolist(), taken.tolist(), strict=True)))
+        return state
+
+    monkeypatch.setattr(task.Training, "run", counting)
+    study = train(STACK, X, Y, device=[*hosts(), "cpu"], threads=2)
+    assert set(study.table()["device"]) == {"cpu:0", "cpu:1", "cpu"}
+    assert list(steps.values()) == [4 * 3] * len(STACK)
+    assert_same_members(study, train(STACK, X, Y), 1e-4)
+
+
+def failing_above(monkeypatch, largest, after=0):
+    """Make the device run out of memory for tiles above `largest`, `after` some good calls."""
+    real, sizes = compiled.run, []
+
+    def run(function, static, args, *rest):
+        if function is program.train:
+            sizes.append(len(args[-3].weights))
+            if sizes[-1] > largest and len(sizes) > after:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return real(function, static, args, *rest)
+
+    monkeypatch.setattr(compiled, "run", run)
+    return sizes
+
+
+def test_out_of_memory_halves_the_stack_and_loses_nothing(monkeypatch):
+    monkeypatch.setattr("vmapnets._plan.costs.ROUND_SECONDS", 0)
+    sizes = failing_above(monkeypatch, 8, after=2)
+    study = train(STACK, X, Y, device=hosts()[0], threads=1)
+    assert sizes[0] > 8 >= sizes[-1]
+    assert_same_members(study, train(STACK, X, Y), 1e-4)
+
+
+def test_a_device_with_no_room_at_all_leaves_the_work_to_the_cpu(monkeypatch):
+    failing_above(monkeypatch, 0)
+    study = train(STACK[:4], X, Y, device=[hosts()[0], "cpu"])
+    assert set(study.table()["device"]) == {"cpu"}
+    assert_same_members(study, train(STACK[:4], X, Y), 1e-4)
+    with pytest.raises(MemoryError, match="cpu:0 is out of memory"):
+        train(STACK[:4], X, Y, device=hosts()[0])
+
+
+def test_data_too_large_for_a_device_goes_to_the_cpu_and_the_plan_says_why():
+    x, y = regression(40_000)
+    table = vn.plan(STACK, x, y, device=[hosts()[0], "cpu"], memory="1MB").table()
+    assert set(table["device"]) == {"cpu"}
+    assert table["reason"].str.contains("too large for cpu:0").all()
+    with pytest.raises(MemoryError, match="too large for cpu:0"):
+        train(STACK, x, y, device=hosts()[0], memory="1MB")
+
+
+def test_a_memory_cap_cuts_the_work_into_parts():
+    table = vn.plan(STACK, X, Y, device="cpu", threads=1, memory="20kB").table()
+    assert table["memory"].max() <= 20e3
+    assert table["members"].sum() == len(STACK)
+    assert_same_members(train(STACK, X, Y, memory="20kB"), train(STACK, X, Y))
+    with pytest.raises(MemoryError, match="One member needs"):
+        train(STACK, X, Y, memory="1kB")
+
+
+def test_the_plan_trains_nothing_and_gives_reasons(monkeypatch):
+    monkeypatch.setattr(task, "Training", None)
+    mlps = [*STACK, vn.MLP(optimizer=optax.lion), *vn.grid(hidden=2, seed=range(64))]
+    table = vn.plan(mlps, X, Y, device="cpu").table()
+    assert list(table) == ["engine", "device", "shape", "members", "memory", "reason"]
+    assert table.groupby("engine")["members"].sum().to_dict() == {"fused": 88, "stacked": 1}
+    reasons = dict(zip(table["shape"], table["reason"], strict=True))
+    assert "own loss or optimizer" in reasons["4-64-64-1"]
+    assert "each vector lane" in reasons["4-2-1"]
+
+
+def test_one_huge_network_gets_all_the_cores_once_that_repays_a_compile():
+    def engine(epochs):
+        mlp = vn.MLP(hidden=(1024, 1024), batch_size=256, epochs=epochs)
+        return vn.plan(mlp, *regression(2000), device="cpu", threads=16).table()["engine"].item()
+
+    assert (engine(1), engine(500)) == ("fused", "stacked")
+
+
+def test_near_shapes_share_a_stack_and_far_ones_do_not():
+    mlps = vn.grid(hidden=[(30, 30), (32, 28), (500, 500)], epochs=500, seed=range(100))
+    table = vn.plan(mlps, X, Y, device="cpu", engine="stacked").table()
+    assert {shape.split()[-1] for shape in table["shape"]} == {"4-32-30-1", "4-500-500-1"}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_threads_is_obeyed(monkeypatch, threads):
+    monkeypatch.setattr(planner, "_SHORTEST_JOB", 0)
+    seen, advance, all_there = set(), fused.FusedTrainer.advance, threading.Barrier(threads)
+
+    def watched(self):
+        if threading.current_thread() not in seen:
+            seen.add(threading.current_thread())
+            all_there.wait(60)
+        advance(self)
+
+    monkeypatch.setattr(fused.FusedTrainer, "advance", watched)
+    train(STACK, X, Y, threads=threads)
+    assert len(seen) == threads
+
+
+def test_the_stacked_engine_opens_no_other_back_end_and_obeys_threads():
+    code = """
+import os, pathlib
+from tests.support import *
+train(vn.MLP(hidden=(), epochs=1), *regression(), engine="stacked", threads=1)
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized() and "PJRT_NPROC" not in os.environ
+print(sum("Eigen" in p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+    assert int(run_python(code).stdout) <= 1
+
+
+def test_train_may_be_called_from_threads_and_joblib_workers():
+    calls = [(STACK[i : i + 6], X, Y + i) for i in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        threaded = list(pool.map(lambda call: train(*call), calls))
+    in_workers = joblib.Parallel(2)(joblib.delayed(train)(*call) for call in calls)
+    for call, *studies in zip(calls, threaded, in_workers, strict=True):
+        for study in studies:
+            assert_same_members(study, train(*call))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_large_memmap_is_read_in_place(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(matrices, "_LARGE_BYTES", 2**20)
+    x = np.random.default_rng(0).normal(size=(40_000, 128)).astype(dtype)
+    x[::7, 3] = np.nan
+    np.save(tmp_path / "X.npy", x)
+    mlp, y = vn.MLP(hidden=(), optimizer="sgd", batch_size=2048, epochs=1), x[:, 0].copy()
+    expected = train(mlp, x, y)
+    for engine in ("fused", "stacked"):
+        mapped = np.load(tmp_path / "X.npy", "r")
+        train(replace(mlp, seed=1), mapped, y, engine=engine)  # compiling is not the data's doing
+        tracemalloc.start()
+        study = train(mlp, mapped, y, engine=engine)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < x.nbytes / 2
+        assert_same_members(study, expected, 1e-4)
