@@ -226,7 +226,6 @@ def test_pandas_indexes_must_agree(name):
     )
 
 
-@pytest.mark.xfail(strict=True, reason="the index of a validation mask is not compared")
 def test_the_index_of_a_validation_mask_must_agree():
     with pytest.raises(ValueError, match="X and validation have different pandas indexes"):
         train(SMALL, pd.DataFrame(X)[::-1], Y, validation=pd.Series(SIGN))

@@ -234,7 +234,6 @@ def test_a_metric_for_each_target():
     assert_allclose(study.table()["test_f1"], expected)
 
 
-@pytest.mark.xfail(strict=True, reason="scaling and unscaling can make a zero slightly negative")
 def test_counts_of_zero_reach_a_metric_as_zero():
     counts = np.random.default_rng(1).poisson(2, 150).astype(float)
     mlp, name = vn.MLP(hidden=(), lr=0.05, epochs=40), "neg_mean_poisson_deviance"

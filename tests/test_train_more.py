@@ -53,7 +53,6 @@ def test_ten_epochs_and_ten_more_equal_twenty(given, tmp_path):
     assert_same_members(ten, train(mlps(10, **fields), X, Y, **given))
 
 
-@pytest.mark.xfail(strict=True, reason="the masked and the plain update loop round differently")
 def test_the_count_towards_patience_carries_over():
     fields = {"lr": [0.03, 0.1, 0.3], "patience": [2, 4]}
     whole = train(mlps(20, **fields), X, Y)

@@ -27,7 +27,7 @@ def further(
             f"Training on needs the optimizer state, which keep={terms.keep!r} dropped. "
             "Train with keep='all'."
         )
-    check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
+    check_aligned(X=X, y=y, per=per, sample_weight=sample_weight, validation=validation)
     table = Table.checked(schema.inputs.matrix(X), schema.targets.matrix(y), sample_weight)
     keys = schema.key_codes(per, len(table.x), "Train a new study for new keys.")
     checksums, state = table.checksums(keys), record.state.take(np.arange(len(roster)))

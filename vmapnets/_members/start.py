@@ -49,7 +49,9 @@ def start(
 ) -> tuple[Record, Dataset]:
     paired = isinstance(mlps, Mapping) and per is not None
     settings = _settings(mlps, paired)
-    check_aligned(X=X, y=y, per=per, groups=groups, sample_weight=sample_weight)
+    check_aligned(
+        X=X, y=y, per=per, groups=groups, sample_weight=sample_weight, validation=validation
+    )
     inputs, x = Inputs.fit(X, settings.values["inputs"])
     targets, y_matrix = Targets.fit(y, task, settings.values["loss"])
     table = Table.checked(x, y_matrix, sample_weight)

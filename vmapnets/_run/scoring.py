@@ -107,7 +107,8 @@ def _score_run(
             (a[at][:, None] for a in (scaling.y_mean, scaling.y_scale)) if is_regression else (0, 1)
         )
         values = meaning.predictions(outputs, architecture.loss, mean, scale)
-        truth = targets * scale + mean
+        # Rounding must not make a zero negative: scorers for counts refuse that.
+        truth = np.where(targets == -mean / scale, 0, targets * scale + mean)
         found["metric"] = rules.metric.scores(found, values, truth, weights)
     return np.stack([found.get(name, np.full(len(members), np.nan)) for name in SCORES], axis=1)
 

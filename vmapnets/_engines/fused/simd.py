@@ -189,3 +189,16 @@ def where(context: Any, mask: Any, a: Any, b: Any) -> Any:
         return builder.select(args[0], *(_as_vector(context, builder, *p, kind) for p in pairs))
 
     return kind(mask, a, b), emit
+
+
+@intrinsic
+def multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, where `c` is a product too.
+
+    Left to itself the compiler could fuse either, and choose differently in two copies of a loop.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.ir, *args)
+
+    return FLOATS(FLOATS, FLOATS, FLOATS), emit

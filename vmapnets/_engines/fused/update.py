@@ -8,7 +8,16 @@ from vmapnets._engines.fused.functions import one_minus_exp, sine
 from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.losses import over_member
 from vmapnets._engines.fused.memory import floats, get, layer_at, load, put, store
-from vmapnets._engines.fused.simd import absolute, any_lane, invert, splat, sqrt, to_floats, where
+from vmapnets._engines.fused.simd import (
+    absolute,
+    any_lane,
+    invert,
+    multiply_add,
+    splat,
+    sqrt,
+    to_floats,
+    where,
+)
 
 _EPSILON = 1e-8
 _FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero
@@ -59,13 +68,13 @@ def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: 
             weight = old
             if decays:
                 decayed = where(lane_row + at < biases, old, 0.0)
-                gradient += penalty * decayed
-                weight -= shrink * decayed
-            first = beta1 * load(firsts, at) + share1 * gradient
+                gradient = multiply_add(penalty, decayed, gradient)
+                weight = multiply_add(0.0 - shrink, decayed, weight)
+            first = multiply_add(beta1, load(firsts, at), share1 * gradient)
             first = where(absolute(first) < _FLUSH, 0.0, first)
             store(firsts, at, where(moving, first, load(firsts, at)) if masked else first)
             if not sgd:
-                second = beta2 * load(seconds, at) + share2 * gradient * gradient
+                second = multiply_add(beta2, load(seconds, at), share2 * gradient * gradient)
                 second = where(second < _FLUSH, 0.0, second)
                 store(seconds, at, where(moving, second, load(seconds, at)) if masked else second)
                 first /= sqrt(second) + epsilon
