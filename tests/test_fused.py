@@ -156,7 +156,7 @@ def test_a_corrupt_cache_costs_one_compile_which_says_so(tmp_path, monkeypatch):
     cache.cache_file().write_bytes(content)
     first, second = run_python(CALL), run_python(CALL)
     assert "Compiling the CPU kernel" in first.stderr
-    assert "compiling" not in second.stderr
+    assert "Compiling" not in second.stderr
     assert first.stdout == second.stdout
 
 

@@ -95,7 +95,7 @@ class Recipes:
         return self.table[name]
 
     def take(self, members: np.ndarray) -> "Recipes":
-        table = self.table[members]
+        table = self.table.take(members)  # indexing would copy records field by field
         shapes, table["architecture"] = np.unique(table["architecture"], return_inverse=True)
         chosen, table["selection"] = np.unique(table["selection"], return_inverse=True)
         architectures = [self.architectures[i] for i in shapes]

@@ -72,7 +72,7 @@ class State:
         return np.where(np.isfinite(self.progress["best_loss"]), self.best, self.weights)
 
     def take(self, members: np.ndarray) -> "State":
-        return State(*(getattr(self, field.name)[members] for field in fields(self)))
+        return State(*(getattr(self, field.name).take(members, 0) for field in fields(self)))
 
     def put(self, members: np.ndarray, other: "State") -> None:
         for field in fields(self):

@@ -12,6 +12,13 @@ from vmapnets._engines.fused.host import LANES
 COMPILE_SECONDS = {"host": 3.0, "gpu": 4.0}
 GPU_START_SECONDS = 2.0  # importing JAX and opening the card
 ROUND_SECONDS = 0.2
+JOB_SECONDS = 0.002  # of Python around each job, which threads can only take in turn
+
+
+def shortest_job(total: float, threads: int) -> float:
+    """Seconds. Shorter jobs keep threads waiting for the interpreter, longer ones leave them idle."""
+    ample = JOB_SECONDS * max(20, 4 * threads)
+    return min(ample, max(total / threads, (total * JOB_SECONDS) ** 0.5, 2 * JOB_SECONDS))
 
 
 def shape_terms(widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -24,7 +31,7 @@ def fused_step(
     size: np.ndarray, units: np.ndarray, batch: np.ndarray, lanewise: np.ndarray
 ) -> np.ndarray:
     rows = np.where(lanewise, batch, np.ceil(batch / LANES) * LANES)
-    overhead = np.where(lanewise, 4e-7 / LANES + 3e-9 * rows, 4e-7 + 1e-8 * rows)
+    overhead = np.where(lanewise, 2e-7 / LANES + 2e-10 * rows, 4e-7 + 1e-8 * rows)
     return overhead + rows * (size * 8e-11 + units * 3e-10) + size * 6e-10
 
 

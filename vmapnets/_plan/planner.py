@@ -1,5 +1,7 @@
 """Chooses each member's engine, and cuts members into jobs in the order of the queue."""
 
+import math
+
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
@@ -13,7 +15,6 @@ from vmapnets._settings.checks import size_text
 from vmapnets._settings.mlp import function_name
 
 _JOB_BYTES = 2**26
-_SHORTEST_JOB = 0.012  # seconds; shorter ones are mostly Python
 
 
 class Planner:
@@ -52,7 +53,7 @@ class Planner:
         left = np.zeros(len(self.recipes))
         left[members] = np.maximum(steps, 1)
         seconds = left * self.step
-        target = max(_SHORTEST_JOB, seconds.sum() / (8 * threads))
+        target = max(costs.shortest_job(seconds.sum(), threads), seconds.sum() / (8 * threads))
         pooled = (left > 0) & ~self.stacked
         ranked: list[tuple[tuple[float, int], Job]] = []
         for stack in self.stacks:
@@ -68,9 +69,7 @@ class Planner:
         fused = []
         for lanewise in (False, True):
             own = np.flatnonzero(pooled & (self.lanewise == lanewise))
-            fused += [
-                self._job(p, None, left) for p in self._fused_pieces(own, seconds, target, threads)
-            ]
+            fused += [self._job(p, None, left) for p in self._fused_pieces(own, seconds, threads)]
         return queue + sorted(fused, key=lambda job: job.thread_seconds)
 
     def cpu_tile(self, stack: Stack) -> int:
@@ -159,39 +158,40 @@ class Planner:
             np.lexsort((-left[members], self.stacked[members], self.lanewise[members]))
         ]
         grain = self.cpu_tile(stack) if self.hardware.cpu and self.stacked[members].all() else 1
-        rooms = [
-            _JOB_BYTES,
-            self.hardware.memory / max(1, self.threads),
-            *(w.memory for w in self.devices),
-        ]
-        count = min(
-            target / (left[members] * self.step[members]).mean(), min(rooms) / stack.member_bytes
-        )
-        grain = max(grain, LANES if self.lanewise[members].all() and count >= LANES else 1)
-        count = max(1, int(count // grain)) * grain
+        rooms = [self.hardware.memory / max(1, self.threads), *(w.memory for w in self.devices)]
+        fitting = int(min(_JOB_BYTES, *rooms) / stack.member_bytes)
+        grain = max(grain, LANES if self.lanewise[members].all() and fitting >= LANES else 1)
+        wanted = math.ceil(target / (left[members] * self.step[members]).mean() / grain)
+        count = max(1, min(wanted, fitting // grain)) * grain
         return [
             self._job(members[at : at + count], stack, left) for at in range(0, len(members), count)
         ]
 
     def _fused_pieces(
-        self, members: np.ndarray, seconds: np.ndarray, target: float, threads: int
+        self, members: np.ndarray, seconds: np.ndarray, threads: int
     ) -> list[np.ndarray]:
-        """Dearest members first, in pieces that shrink so that the threads end together."""
+        """Dearest members first, in rounds of a piece for each thread.
+
+        The rounds shrink, so that the threads end together.
+        """
         if not len(members):
             return []
         grain = LANES if self.lanewise[members[0]] else 1
         by_shape = self.recipes["architecture"][members] * (grain > 1)
         members = members[np.lexsort((-seconds[members], by_shape))]
-        times, memory = (
-            np.cumsum(seconds[members]),
-            np.cumsum(costs.fused_bytes(self.size[members])),
-        )
-        room, pieces, start = min(_JOB_BYTES, self.hardware.memory / threads), [], 0
+        times = np.r_[0, np.cumsum(seconds[members])]
+        memory = np.r_[0, np.cumsum(costs.fused_bytes(self.size[members]))]
+        room, shortest = min(_JOB_BYTES, self.hardware.memory / threads), costs.shortest_job(seconds.sum(), threads)
+        pieces: list[np.ndarray] = []
+        start = 0
         while start < len(members):
-            spent, used = (times[start - 1], memory[start - 1]) if start else (0, 0)
-            share = max(_SHORTEST_JOB, min(2 * target, (times[-1] - spent) / (2 * threads)))
-            end = min(np.searchsorted(times, spent + share), np.searchsorted(memory, used + room))
-            count = max(1, (int(end) - start + grain // 2) // grain) * grain
+            if len(pieces) % threads == 0:
+                each = (times[-1] - times[start]) / threads
+                share = min(each / 2, times[-1] / (4 * threads))
+                share = max(share, shortest) if each > 1.5 * shortest else max(each, shortest / 2)
+            wanted = np.searchsorted(times, times[start] + 0.999 * share) - start
+            fitting = np.searchsorted(memory, memory[start] + room) - start - 1
+            count = max(1, min(-(-wanted // grain), fitting // grain)) * grain
             pieces.append(members[start : (start := start + count)])
         return pieces
 

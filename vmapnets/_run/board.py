@@ -28,7 +28,7 @@ class Board:
         self.note(np.arange(len(state)), state.progress)
 
     def note(self, members: np.ndarray, progress: np.ndarray) -> None:
-        recipes = Recipes(self.recipes.table[members], [], [])
+        recipes = Recipes(self.recipes.table.take(members), [], [])
         steps = np.maximum(recipes.steps_left(progress, "last_epoch"), 1)
         self.seconds_left[members] = (
             (progress["status"] == RUNNING) * steps * self.planner.step[members]
@@ -46,7 +46,7 @@ class Board:
 
     def due(self, members: np.ndarray) -> np.ndarray:
         """Those of `members` that must be trained, or at least scored, before the next pause."""
-        progress, recipes = self.state.progress[members], self.recipes.table[members]
+        progress, recipes = self.state.progress.take(members), self.recipes.table.take(members)
         waits = (progress["epoch"] >= recipes["pause_epoch"]) & (
             progress["epoch"] < recipes["last_epoch"]
         )

@@ -73,7 +73,7 @@ def _score_run(
     rules: Rules,
     into: State,
 ) -> np.ndarray:
-    recipes, scaling = trainer.recipes.table[members], trainer.data.scaling
+    recipes, scaling = trainer.recipes.table.take(members), trainer.data.scaling
     counts = trainer.data.splits.count[recipes["split"], part]
     is_regression, holds = bool(scaling.y_mean.size), part == rules.held_part and rules.held_rows
     at = recipes["split"][:, None], recipes["target"][:, None] + np.arange(architecture.targets)
@@ -121,7 +121,7 @@ def _block(
     first: int,
     count: int,
 ) -> _Block:
-    data, recipes = trainer.data, trainer.recipes.table[members]
+    data, recipes = trainer.data, trainer.recipes.table.take(members)
     leaders, which = combinations(recipes["split"], recipes["target"])
     split, table, place = (
         recipes["split"][leaders, None],

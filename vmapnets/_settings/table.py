@@ -15,6 +15,8 @@ def distinct(items: Sequence[Hashable]) -> tuple[list[Any], np.ndarray]:
     values = list(dict.fromkeys(items))
     if len(values) == 1:
         return values, np.zeros(len(items), np.int32)
+    if len(values) == len(items):
+        return values, np.arange(len(items), dtype=np.int32)
     position = {value: i for i, value in enumerate(values)}
     return values, np.fromiter(map(position.__getitem__, items), np.int32, len(items))
 
@@ -29,6 +31,8 @@ def combinations(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if len(column) and column.min() != column.max():
             joint = code * (int(column.max()) - int(column.min()) + 1) + column
             _, first, code = np.unique(joint, return_index=True, return_inverse=True)
+    if len(first) <= 1:
+        return first, code
     order = np.argsort(first)
     return first[order], np.argsort(order)[code]
 
@@ -58,7 +62,7 @@ class Settings:
 
     @classmethod
     def of(cls, mlps: Iterable[Any]) -> "Settings":
-        rows = [as_mlp(item) for item in mlps]
+        rows = [item if type(item) is MLP else as_mlp(item) for item in mlps]
         if not rows:
             raise ValueError("mlps must hold at least one MLP; got none.")
         values, codes = {}, {}

@@ -65,16 +65,16 @@ def _cross_entropy(outputs: Any, classes: int, pitch: int, label: Any, weight: A
     return log(norm) - chosen
 
 
-@step
-def loss(pack: Any, vectors: int) -> tuple[Any, Any]:
-    """The weighted sum of the losses of these columns, and the sum of the weights."""
-    head, kind, pitch = layer_at(pack.layers, pack.depth - 1), pack.loss, pack.pitch
-    count, loss_sum, weight_sum = pack.target_count, splat(0.0), splat(0.0)
-    for at in range(0, vectors * LANES, LANES):
-        outputs, row_weight = floats(head.above + 4 * at), load(floats(pack.row_weights), at)
-        for t in range(count):
-            target = load(floats(pack.targets), t * pitch + at)
-            weight = where(target == target, row_weight, 0.0)  # a missing target is NaN
+@inline
+def _sums(kind: int, pack: Any, vectors: int) -> tuple[Any, Any]:
+    head, pitch, count = layer_at(pack.layers, pack.depth - 1), pack.pitch, pack.target_count
+    above, targets, row_weights = head.above, floats(pack.targets), floats(pack.row_weights)
+    loss_sum, weight_sum = splat(0.0), splat(0.0)
+    for t in range(count):
+        for v in range(vectors):
+            at = v * LANES
+            outputs, target = floats(above + 4 * at), load(targets, t * pitch + at)
+            weight = where(target == target, load(row_weights, at), 0.0)  # a missing one is NaN
             counts = weight > 0.0
             if kind == CROSS_ENTROPY:
                 value = _cross_entropy(outputs, head.outputs, pitch, target, weight)
@@ -89,3 +89,11 @@ def loss(pack: Any, vectors: int) -> tuple[Any, Any]:
             loss_sum += where(counts, value * weight, 0.0)
             weight_sum += weight
     return over_member(pack, loss_sum), over_member(pack, weight_sum)
+
+
+@step
+def loss(pack: Any, vectors: int) -> tuple[Any, Any]:
+    """The weighted sum of the losses of these columns, and the sum of the weights."""
+    if pack.loss == MSE:  # so cheap that branches would cost more: it gets a loop of its own
+        return _sums(MSE + 0, pack, vectors)
+    return _sums(pack.loss, pack, vectors)

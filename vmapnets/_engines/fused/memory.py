@@ -49,6 +49,12 @@ def write(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
     builder.store(value, place, align=4)
 
 
+def _write_whole(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+    """The fence keeps a blend with the old value from becoming a masked store, slow on AMD."""
+    fence = f"llvm.arithmetic.fence.v{LANES}f32"
+    write(builder, pointer, offset, call(builder, fence, FLOATS.ir, builder.bitcast(value, FLOATS.ir)))
+
+
 @intrinsic
 def load(context: Any, pointer: Any, offset: Any) -> Any:
     kind = FLOATS if pointer.dtype == types.float32 else WORDS
@@ -58,7 +64,7 @@ def load(context: Any, pointer: Any, offset: Any) -> Any:
 @intrinsic
 def store(context: Any, pointer: Any, offset: Any, value: Any) -> Any:
     signature = types.none(pointer, types.int64, value)
-    return signature, lambda context, builder, _, args: write(builder, *args)
+    return signature, lambda context, builder, _, args: _write_whole(builder, *args)
 
 
 @intrinsic
@@ -74,7 +80,7 @@ def get(context: Any, field: Any) -> Any:
 @intrinsic
 def put(context: Any, field: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        write(builder, context.make_array(field)(context, builder, args[0]).data, I64(0), args[1])
+        _write_whole(builder, context.make_array(field)(context, builder, args[0]).data, I64(0), args[1])
 
     return types.none(field, value), emit
 
