@@ -17,7 +17,7 @@ from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._data import matrices
 from vmapnets._engines.fused import trainer as fused
 from vmapnets._engines.stacked import compiled, program
-from vmapnets._plan import planner
+from vmapnets._plan import costs
 from vmapnets._run import task
 
 X, Y = regression(200)
@@ -29,7 +29,7 @@ def hosts():
 
 
 def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
-    monkeypatch.setattr(planner, "_SHORTEST_JOB", 0)
+    monkeypatch.setattr(costs, "JOB_SECONDS", 0)
     steps, run = Counter(), task.Training.run
 
     def counting(self, go_on):
@@ -122,7 +122,7 @@ def test_near_shapes_share_a_stack_and_far_ones_do_not():
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_threads_is_obeyed(monkeypatch, threads):
-    monkeypatch.setattr(planner, "_SHORTEST_JOB", 0)
+    monkeypatch.setattr(costs, "JOB_SECONDS", 0)
     seen, advance, all_there = set(), fused.FusedTrainer.advance, threading.Barrier(threads)
 
     def watched(self):

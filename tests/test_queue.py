@@ -109,3 +109,14 @@ def test_a_thread_leaves_the_last_large_job_to_a_busy_gpu():
     finish, done = drain(jobs, workers([10], [1]))
     assert finish == pytest.approx(20)
     assert {worker.kind for parts in done.values() for worker, _ in parts} == {"gpu"}
+
+
+@pytest.mark.parametrize(("gpu_seconds", "kind"), [(0.002, "gpu"), (0.02, "thread")])
+def test_a_short_run_goes_whole_to_the_faster_side(gpu_seconds, kind):
+    stack = FakeStack()
+    jobs = [
+        Job(np.array([i]), "fused", False, stack, "", 0.05, 1.0, {"gpu": gpu_seconds})
+        for i in range(20)
+    ]
+    _, done = drain(jobs, workers([0.05 / gpu_seconds], [1] * 4))
+    assert {worker.kind for parts in done.values() for worker, _ in parts} == {kind}

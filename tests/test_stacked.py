@@ -52,7 +52,7 @@ def test_ended_members_stop_costing_time(monkeypatch):
         lambda self, tile: tiles.append(len(self.tiles)) or original(self, tile),
     )
     monkeypatch.setattr("vmapnets._plan.stacks._LARGEST_TILE", 4)
-    monkeypatch.setattr("vmapnets._plan.planner._SHORTEST_JOB", 1e9)
+    monkeypatch.setattr("vmapnets._plan.costs.shortest_job", lambda total, threads: 1e9)
     X, y = regression(40)
     mlps = vn.grid(hidden=4, seed=range(4), optimizer="sgd", lr=[0.01, 1e30, 1e31, 1e32], epochs=50)
     with pytest.warns(UserWarning, match="12 of 16 members diverged"):

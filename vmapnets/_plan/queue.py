@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from itertools import takewhile
 from math import inf
 
+from vmapnets._plan.costs import JOB_SECONDS
 from vmapnets._plan.hardware import Worker
 from vmapnets._plan.jobs import Job, total_seconds
 
 _WORTH_HANDING_BACK = 0.9  # of the time to the finish
 _SHORTEST_HAND_BACK = 0.5  # seconds
 _PRIOR_SECONDS = 0.02
+_SHORTEST_SHARED = 0.5  # seconds
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Queue:
         # By name, so that the CPU threads learn from each other: [seconds taken, estimated].
         self._timings: dict[str, list[float]] = defaultdict(lambda: [_PRIOR_SECONDS] * 2)
         self._horizon = -inf  # when all should be done, as last worked out
+        self.workers = self._team()
 
     @property
     def is_done(self) -> bool:
@@ -122,6 +125,21 @@ class Queue:
             if worker.kind == "thread":
                 heapq.heapreplace(threads, (end, *threads[0][1:]))
         return shares, max(free.values())
+
+    def _team(self) -> list[Worker]:
+        """A short run goes whole to the devices or to the threads.
+
+        Shared, each side would lose more in waiting for the interpreter than it gains.
+        """
+        threads = [worker for worker in self.workers if worker.kind == "thread"]
+        devices = [worker for worker in self.workers if worker.kind != "thread"]
+        if not threads or not devices or any(worker.named for worker in devices):
+            return self.workers
+        finishes = [(_SHORTEST_SHARED, self.workers)]
+        for team, python in ((threads, len(self.jobs) * JOB_SECONDS), (devices, 0)):
+            if all(job.seconds(team[0]) < inf for job in self.jobs):
+                finishes.append((Queue(self.jobs, team).simulate(self.jobs, python)[1], team))
+        return min(finishes, key=lambda pair: pair[0])[1]
 
     def _offer(
         self, worker: Worker, left: list[Job], free: float, share: list[list[Job]]

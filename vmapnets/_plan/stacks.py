@@ -52,10 +52,16 @@ class Stack:
     def gpu_tile(self, name: str, members: int, steps: int, memory: float) -> int:
         """A round size for this many members, or one that is compiled already and wastes less."""
         fits = max(members, int(memory / self.member_bytes))
-        waste = costs.COMPILE_SECONDS["gpu"] / (max(1, steps) * self.step("gpu"))
-        ready = [t for t in self.warm_tiles(name) if members <= t <= min(fits, members + waste)]
-        own = min(bucket(members), fits)
-        return min(ready) if ready and (min(ready) <= 2 * own or len(ready) > 2) else own
+        own, ready = min(bucket(members), fits), [t for t in self.warm_tiles(name) if t <= fits]
+        if members == len(self.members) and len(ready) <= 2:
+            # A whole stack is likely to come again, so it deserves a size that suits it.
+            ready = [tile for tile in ready if members <= tile <= 2 * own]
+
+        def seconds(tile: int) -> float:
+            step = -(-members // tile) * (self.latency("gpu") + tile * self.step("gpu"))
+            return steps * step + (tile not in ready) * costs.COMPILE_SECONDS["gpu"]
+
+        return min([*sorted(ready), own], key=seconds)
 
     def warm_tiles(self, name: str) -> set[int]:
         return _warm.get((self.form, name), set())

@@ -44,10 +44,13 @@ class Placement:
             form, tile = stack.form, stack.gpu_tile(worker.name, count, steps, worker.memory)
         else:
             form, tile = stack.cpu_form(), planner.cpu_tile(stack)
-            tile = min(tile, max(1, int(min(worker.memory / stack.member_bytes, tile))))
+            tile = max(1, int(min(worker.memory / stack.member_bytes, tile)))
         tile_step = stack.latency(kind) + tile * stack.step(kind)
         steps = int(costs.ROUND_SECONDS / tile_step)
-        steps = max(1, min(steps, _SHORTEST_ROUND), steps // -(-count // tile))
+        tiles = (
+            1 if kind == "gpu" else -(-count // tile)
+        )  # a GPU has the round's length compiled in
+        steps = max(1, min(steps, _SHORTEST_ROUND), steps // tiles)
         return cls(worker.name, False, form, tile, steps, planner.hardware.threads, worker.device)
 
     def open(self, recipes: Recipes, state: State, data: Dataset, signals: Signals) -> Trainer:

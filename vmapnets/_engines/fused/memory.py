@@ -52,7 +52,9 @@ def write(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
 def _write_whole(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
     """The fence keeps a blend with the old value from becoming a masked store, slow on AMD."""
     fence = f"llvm.arithmetic.fence.v{LANES}f32"
-    write(builder, pointer, offset, call(builder, fence, FLOATS.ir, builder.bitcast(value, FLOATS.ir)))
+    write(
+        builder, pointer, offset, call(builder, fence, FLOATS.ir, builder.bitcast(value, FLOATS.ir))
+    )
 
 
 @intrinsic
@@ -80,7 +82,9 @@ def get(context: Any, field: Any) -> Any:
 @intrinsic
 def put(context: Any, field: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _write_whole(builder, context.make_array(field)(context, builder, args[0]).data, I64(0), args[1])
+        _write_whole(
+            builder, context.make_array(field)(context, builder, args[0]).data, I64(0), args[1]
+        )
 
     return types.none(field, value), emit
 

@@ -59,6 +59,14 @@ def run(
         if entry[1] is None:
             shape = "-".join(map(str, static[0].architecture.widths))
             with signals.compiling(f"compiling for the shape {shape}"):
-                lowered = jax.jit(partial(function, *static)).lower(*args)
-                entry[1] = lowered.compile(_OPTIONS.get(device.platform))
+                entry[1] = _compile(jax.jit(partial(function, *static)).lower(*args), device)
     return entry[1](*args)
+
+
+def _compile(lowered: Any, device: Any) -> Any:
+    try:
+        return lowered.compile(_OPTIONS.get(device.platform))
+    except jax.errors.JaxRuntimeError as error:
+        if "option" not in str(error):
+            raise
+        return lowered.compile()  # XLA's options come and go, and ours only save time

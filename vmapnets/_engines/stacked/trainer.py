@@ -66,6 +66,8 @@ class StackedTrainer(Trainer):
             for tile in self.tiles:
                 if self.active[tile.members].any() and not self.signals.stop[0]:
                     self._train(tile)
+            if not self.on_cpu and not self.active.any():  # the state travels while it is scored
+                jax.copy_to_host_async([tile.stack for tile in self.tiles])
 
     def vectors(self, final: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         host = self._pull()
