@@ -1,4 +1,4 @@
-"""The cost of realistic settings, keys, files and single moves. Each yields (what, figure, target)."""
+"""Realistic settings, keys, files and single moves. Each yields (what, figure, target)."""
 
 import tempfile
 import timeit

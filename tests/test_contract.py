@@ -1,7 +1,7 @@
 """What every engine must do, against independent versions of one network."""
 
 from dataclasses import replace
-from itertools import product
+from itertools import cycle, islice, product
 
 import numpy as np
 import pytest
@@ -56,7 +56,12 @@ def check(engine, mlps, loss):
 
 @pytest.mark.parametrize(
     ("loss", "activation", "optimizers"),
-    list(zip(LOSS_TASKS, ACTIVATIONS, [("adamw", "adam"), ("sgd",)] * 3, strict=True)),
+    list(
+        islice(
+            zip(cycle(LOSS_TASKS), cycle(ACTIVATIONS), cycle([("adamw", "adam"), ("sgd",)])),
+            max(len(LOSS_TASKS), len(ACTIVATIONS)),
+        )
+    ),
 )
 def test_training_agrees_with_numpy_by_hand(engine, loss, activation, optimizers):
     mlps = [

@@ -18,10 +18,12 @@ from vmapnets._data import matrices
 from vmapnets._engines.fused import trainer as fused
 from vmapnets._engines.stacked import compiled, program
 from vmapnets._plan import costs
+from vmapnets._plan.hardware import Hardware, Worker
+from vmapnets._plan.planner import Planner
 from vmapnets._run import task
 
 X, Y = regression(200)
-STACK = vn.grid(hidden=(12, 12), activation="tanh", epochs=4, seed=range(24))
+STACK = vn.grid(hidden=(18, 18), activation="tanh", epochs=4, seed=range(24))
 
 
 def hosts():
@@ -86,11 +88,13 @@ def test_data_too_large_for_a_device_goes_to_the_cpu_and_the_plan_says_why():
         train(STACK, x, y, device=hosts()[0], memory="1MB")
 
 
-def test_a_memory_cap_cuts_the_work_into_parts():
-    table = vn.plan(STACK, X, Y, device="cpu", threads=1, memory="20kB").table()
+@pytest.mark.parametrize("hidden", [(18, 18), (4,) * 12])
+def test_a_memory_cap_cuts_the_work_into_parts(hidden):
+    mlps = [replace(mlp, hidden=hidden) for mlp in STACK]
+    table = vn.plan(mlps, X, Y, device="cpu", threads=1, memory="20kB").table()
     assert table["memory"].max() <= 20e3
     assert table["members"].sum() == len(STACK)
-    assert_same_members(train(STACK, X, Y, memory="20kB"), train(STACK, X, Y))
+    assert_same_members(train(mlps, X, Y, memory="20kB"), train(mlps, X, Y), 1e-5)
     with pytest.raises(MemoryError, match="One member needs"):
         train(STACK, X, Y, memory="1kB")
 
@@ -175,3 +179,15 @@ def test_a_large_memmap_is_read_in_place(tmp_path, monkeypatch, dtype):
         tracemalloc.stop()
         assert peak < x.nbytes / 2
         assert_same_members(study, expected, 1e-4)
+
+
+def test_a_short_run_on_a_full_device_calls_in_the_threads(monkeypatch):
+    device = Worker("host", "cpu:0", 1e9, hosts()[0])
+    monkeypatch.setattr(Hardware, "devices", lambda self, wanted: [device])
+    monkeypatch.setitem(costs.COMPILE_SECONDS, "host", 0)
+    monkeypatch.setattr(costs, "stacked_latency", lambda kind, depth: 0.0)
+    monkeypatch.setattr(costs, "stacked_step", lambda kind, size, units, batch: 1e-15 * size)
+    monkeypatch.setattr(Planner, "_better_spread", lambda self, steps: steps < 0)
+    assert set(vn.plan(STACK[:4], X, Y).table()["device"]) == {"cpu:0"}
+    failing_above(monkeypatch, 0)
+    assert set(train(STACK[:4], X, Y, device="auto").table()["device"]) == {"cpu"}

@@ -43,7 +43,7 @@ def drain(jobs, speeds):
     queue, events, order = Queue(jobs, list(speeds)), [], count()
     done, held, now = {}, {}, 0.0
     while not queue.is_done:
-        for worker in speeds:
+        for worker in queue.workers:
             if worker not in held and (taken := queue.take(worker, now)):
                 held[worker] = taken, sum(job.thread_seconds for job in taken) / speeds[worker], now
                 heapq.heappush(

@@ -1,7 +1,7 @@
 """Estimates of time and memory, from shapes alone.
 
-The rates were measured on one AVX2 core and one H100. They need only rank the choices: the queue
-corrects them as it goes. On the CPU nothing here depends on the clock or on what is already
+The rates are rough, for one AVX2 core and a data-centre GPU. They need only rank the choices: the
+queue corrects them as it goes. On the CPU nothing here depends on the clock or on what is already
 compiled, so that the same call makes the same plan.
 """
 
@@ -16,7 +16,7 @@ JOB_SECONDS = 0.002  # of Python around each job, which threads can only take in
 
 
 def shortest_job(total: float, threads: int) -> float:
-    """Seconds. Shorter jobs keep threads waiting for the interpreter, longer ones leave them idle."""
+    """Seconds. Shorter jobs keep threads waiting for Python, longer ones leave them idle."""
     ample = JOB_SECONDS * max(20, 4 * threads)
     return min(ample, max(total / threads, (total * JOB_SECONDS) ** 0.5, 2 * JOB_SECONDS))
 

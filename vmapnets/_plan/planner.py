@@ -30,7 +30,9 @@ class Planner:
         self.custom = np.array([a.is_custom for a in architectures])[which]
         narrow = np.array([max(a.widths[1:]) <= LANES and a.widths[0] <= 64 for a in architectures])
         few_rows = (2 * self.batch <= LANES) & (self.size <= 2000)
-        self.lanewise = (narrow[which] | few_rows) & (2 * np.bincount(which)[which] >= LANES)
+        many = 2 * np.bincount(which)[which] >= LANES
+        pack_fits = LANES * costs.fused_bytes(self.size) <= hardware.memory / hardware.threads
+        self.lanewise = (narrow[which] | few_rows) & many & pack_fits
         self.fused_step = costs.fused_step(self.size, self.units, self.batch, self.lanewise)
         steps = (recipes["last_epoch"] - recipes["first_epoch"]) * recipes["batches"].astype(float)
         self._check_engine()

@@ -35,6 +35,7 @@ class Queue:
         self._timings: dict[str, list[float]] = defaultdict(lambda: [_PRIOR_SECONDS] * 2)
         self._horizon = -inf  # when all should be done, as last worked out
         self.workers = self._team()
+        self._reserves = [worker for worker in workers if worker not in self.workers]
 
     @property
     def is_done(self) -> bool:
@@ -91,6 +92,12 @@ class Queue:
         """`worker` is free again, and `rest` goes back to the end that it came from."""
         del self.held[worker]
         self.jobs = self._with(rest, worker)
+
+    def call_reserves(self) -> list[Worker]:
+        """Bring in the workers that a short run had left out, and return them."""
+        reserves, self._reserves = self._reserves, []
+        self.workers = sorted(self.workers + reserves, key=lambda worker: worker.kind == "thread")
+        return reserves
 
     def simulate(
         self, jobs: list[Job], now: float, asking: Worker | None = None

@@ -25,16 +25,12 @@ class Crew:
         self.errors: list[BaseException] = []
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
-        devices = len(self.board.planner.devices)
-        self.queue = Queue(jobs, self.workers[: devices + len(jobs)])
-        threads = [
-            threading.Thread(target=self._work, args=(worker,), name=f"vmapnets {worker.name}")
-            for worker in self.queue.workers
-        ]
+        self.queue = Queue(jobs, self.workers[: len(self.board.planner.devices) + len(jobs)])
+        self.threads: list[threading.Thread] = []
         try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
+            with self.turn:
+                self._start(self.queue.workers)
+            for thread in self.threads:
                 while thread.is_alive():
                     thread.join(TICK_SECONDS)
                     tick()
@@ -45,6 +41,12 @@ class Crew:
             raise
         if self.errors:
             raise self.errors[0]
+
+    def _start(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            thread = threading.Thread(target=self._work, args=(worker,), name="vmapnets")
+            thread.start()
+            self.threads.append(thread)
 
     def _work(self, worker: Worker) -> None:
         try:
@@ -120,6 +122,8 @@ class Crew:
         """Halve what this worker takes at once. Its members go on from their last hand-in."""
         stack, count = jobs[0].stack, sum(len(job.members) for job in jobs)
         assert stack is not None
+        with self.turn:
+            self._start(self.queue.call_reserves())
         others = [
             w for w in self.queue.workers if w.name != worker.name and jobs[0].seconds(w) < np.inf
         ]
