@@ -138,10 +138,8 @@ def _memmap_epoch(folder: str, dtype: str) -> list[float]:
         block[:] = rng.random(block.shape, np.float32)
         y[start : start + 2**15] = block[:, :4].sum(axis=1)
     X.flush()
-    mlps, started = (
-        vn.grid(hidden=(32,), batch_size=256, epochs=1, seed=[0, 1]),
-        time.perf_counter(),
-    )
+    mlps = vn.grid(hidden=(32,), batch_size=256, epochs=1, seed=[0, 1])
+    started = time.perf_counter()
     added = _private_growth(partial(train, mlps, np.load(path, "r"), y, validation="auto"))
     return [time.perf_counter() - started, added]
 

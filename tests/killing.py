@@ -72,11 +72,9 @@ def run_until_killed(name, path, rounds, in_write=None):
     """The last rounds wait for checkpoints, so that one holds members in mid-training."""
     checkpoint.INTERVAL_SECONDS, checkpoint._TIME_SHARE = 0, math.inf
     local.TICK_SECONDS = 0.002
-    save, written, left = (
-        checkpoint.Checkpoint.save,
-        threading.Condition(),
-        iter(range(rounds, -1, -1)),
-    )
+    save = checkpoint.Checkpoint.save
+    written = threading.Condition()
+    left = iter(range(rounds, -1, -1))
 
     def save_and_tell(self, board):
         save(self, board)

@@ -137,11 +137,9 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
             value, grads = evaluate(
                 rows, _hashing.dropout_row_key(key, epoch, positions.astype("u4"))
             )
-            total, count, updates = (
-                total + value * weight[rows].sum(),
-                count + weight[rows].sum(),
-                updates + 1,
-            )
+            total = total + value * weight[rows].sum()
+            count = count + weight[rows].sum()
+            updates = updates + 1
             norm = np.sqrt(sum((g**2).sum() for g in grads))
             scale = min(1, mlp.clip_norm / norm) if mlp.clip_norm else 1
             params = list(params)
@@ -152,10 +150,8 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
                     first[i] = change = mlp.momentum * first[i] + grad
                 else:
                     b1, b2 = mlp.betas
-                    first[i], second[i] = (
-                        b1 * first[i] + (1 - b1) * grad,
-                        b2 * second[i] + (1 - b2) * grad**2,
-                    )
+                    first[i] = b1 * first[i] + (1 - b1) * grad
+                    second[i] = b2 * second[i] + (1 - b2) * grad**2
                     change = (
                         first[i]
                         / (1 - b1**updates)

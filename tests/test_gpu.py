@@ -30,10 +30,8 @@ STACK = vn.grid(hidden=(32, 32), activation="tanh", epochs=3, seed=range(64))
     [("gaussian", "gelu", "adamw"), ("cross_entropy", "sigmoid", "sgd")],
 )
 def test_training_agrees_with_numpy_by_hand(loss, activation, optimizer):
-    mlps, (x, y, weight) = (
-        variations(loss=loss, activation=activation, optimizer=optimizer),
-        problem(loss),
-    )
+    mlps = variations(loss=loss, activation=activation, optimizer=optimizer)
+    (x, y, weight) = problem(loss)
     with pytest.warns(UserWarning, match="missing targets"):
         study = train(mlps, x, y, device="gpu", sample_weight=weight, validation=HELD)
     assert set(study.table()["device"]) == {"gpu:0"}

@@ -30,11 +30,9 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     chosen = np.full((len(recipes.selections), width), -1)
     for padded, selection in zip(chosen, recipes.selections, strict=True):
         padded[: len(selection)] = selection
-    inputs, split, scaling = (
-        chosen[recipes["selection"][first]],
-        recipes["split"][first],
-        data.scaling,
-    )
+    inputs = chosen[recipes["selection"][first]]
+    split = recipes["split"][first]
+    scaling = data.scaling
     at, real = (split[:, None], inputs), inputs >= 0
     source, level = data.inputs.source[inputs], data.inputs.level[inputs]
     mean, factor = scaling.x_mean[at], real / scaling.x_scale[at]

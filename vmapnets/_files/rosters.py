@@ -70,10 +70,8 @@ def restore_roster(header: dict[str, Any], arrays: Arrays) -> Roster:
 
 
 def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
-    names, target_names = (
-        values.restore_list(header["columns"]),
-        values.restore_list(header["targets"]),
-    )
+    names = values.restore_list(header["columns"])
+    target_names = values.restore_list(header["targets"])
     categories, classes = (
         [values.restore_labels(v, arrays) for v in header[k]] for k in ("categories", "classes")
     )

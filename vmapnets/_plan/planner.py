@@ -183,10 +183,8 @@ class Planner:
         members = members[np.lexsort((-seconds[members], by_shape))]
         times = np.r_[0, np.cumsum(seconds[members])]
         memory = np.r_[0, np.cumsum(costs.fused_bytes(self.size[members]))]
-        room, shortest = (
-            min(_JOB_BYTES, self.hardware.memory / threads),
-            costs.shortest_job(seconds.sum(), threads),
-        )
+        room = min(_JOB_BYTES, self.hardware.memory / threads)
+        shortest = costs.shortest_job(seconds.sum(), threads)
         pieces: list[np.ndarray] = []
         start = 0
         while start < len(members):

@@ -158,10 +158,8 @@ class Queue:
         stacked = takewhile(lambda pair: pair[1].stack is not None, enumerate(left))
         index = next((i for i, job in stacked if job.seconds(worker) < inf), 0)
         job = left[index]
-        end, same = (
-            free + pace * job.seconds(worker),
-            bool(share) and share[-1][0].stack is job.stack,
-        )
+        end = free + pace * job.seconds(worker)
+        same = bool(share) and share[-1][0].stack is job.stack
         joins = False
         if same and job.stack and worker.kind == "gpu":
             members = (len(share[-1]) + 1) * max(len(share[-1][0].members), len(job.members))

@@ -76,16 +76,12 @@ def pieces(
     schema, blueprints = roster.schema, roster.blueprints
     members = members[lengths(weights[members]) > 0]
     table = roster.members[members]
-    which, selection = (
-        blueprints.architecture[table["settings"]],
-        blueprints.selection[table["settings"]],
-    )
+    which = blueprints.architecture[table["settings"]]
+    selection = blueprints.selection[table["settings"]]
     for group in groups(table["split"], selection, which, table["target"]):
         first = group[0]
-        architecture, inputs = (
-            blueprints.architectures[which[first]],
-            blueprints.selections[selection[first]],
-        )
+        architecture = blueprints.architectures[which[first]]
+        inputs = blueprints.selections[selection[first]]
         target, rows = int(table["target"][first]), rows_of(members[first])
         own_column = schema.per_target and schema.targets.task != "classification"
         columns = slice(target, target + 1) if own_column else slice(None)

@@ -94,10 +94,8 @@ class Crew:
                 board.hand_in(members, training.settle(final=False))
             if worker.kind == "gpu" and jobs[0].stack:
                 jobs[0].stack.note_warm(worker.name, placement.tile)
-            done, now = (
-                1 - recipes.steps_left(trainer.progress)[trainer.active].sum() / steps,
-                time.monotonic(),
-            )
+            done = 1 - recipes.steps_left(trainer.progress)[trainer.active].sum() / steps
+            now = time.monotonic()
             seconds, clock[0] = now - clock[0], now
             with self.turn:
                 return not self.queue.report(worker, done, seconds, now)

@@ -123,11 +123,9 @@ def _block(
 ) -> _Block:
     data, recipes = trainer.data, trainer.recipes.table.take(members)
     leaders, which = combinations(recipes["split"], recipes["target"])
-    split, table, place = (
-        recipes["split"][leaders, None],
-        data.table_of(part),
-        first + np.arange(count),
-    )
+    split = recipes["split"][leaders, None]
+    table = data.table_of(part)
+    place = first + np.arange(count)
     real = place < data.splits.count[split, part]
     rows = data.splits.rows[data.splits.start[split, part] + place * real]
     columns = recipes["target"][leaders, None] + np.arange(architecture.targets)
@@ -170,11 +168,9 @@ def _value_scores(
 ) -> dict[str, np.ndarray]:
     """As in scikit-learn, each target is scored by itself and the scores are averaged."""
     squares, nll, weight, first, second = sums
-    rmse, variation, present = (
-        np.sqrt(squares / weight) * scale,
-        second - first**2 / weight,
-        weight > 0,
-    )
+    rmse = np.sqrt(squares / weight) * scale
+    variation = second - first**2 / weight
+    present = weight > 0
     r2 = np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (squares == 0))
     each = {"error": rmse / spread, "rmse": rmse, "r2": r2}
     if architecture.loss == "gaussian":

@@ -59,9 +59,10 @@ _SHARED: dict[str, Any] = {
 }
 _INNER = _SHARED | {"no_cpython_wrapper": True, "pipeline_class": _LinkOnlyCompiler}
 
-entry: Any = numba.njit(**_SHARED, nogil=True)  # called from Python
-step: Any = numba.njit(**_INNER, forceinline=False)
-inline: Any = numba.njit(**_INNER, forceinline=True)
+_jit: Any = numba.njit  # its type hints leave out the options above
+entry: Any = _jit(**_SHARED, nogil=True)  # called from Python
+step: Any = _jit(**_INNER, forceinline=False)
+inline: Any = _jit(**_INNER, forceinline=True)
 # Makes a function of LLVM instructions. Its callers leave out the first argument.
 intrinsic: Any = numba.extending.intrinsic
 # Makes a plain Python function callable from the kernel as well.

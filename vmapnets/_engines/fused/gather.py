@@ -12,12 +12,15 @@ from vmapnets._engines.fused.memory import (
     ints,
     layer_at,
     load,
+    load_few_scaled,
+    load_most_scaled,
     load_scaled,
     pointer_like,
     prefetch,
     store,
     transpose_block,
 )
+from vmapnets._engines.fused.randomness import IDLE
 from vmapnets._engines.fused.simd import splat, where
 
 shared(row_major_stride)
@@ -42,6 +45,7 @@ def gather(pack: Any, table: Any, vectors: int, training: bool) -> None:
         else:
             _read_inputs(pack, table, floats(0), lane, lanes, columns)
         _read_targets(pack, table, lane, lanes, columns)
+    _read_weights(pack, table, vectors)
     stride, pitch, inputs = row_major_stride(layer.inputs), pack.pitch, layer.inputs
     for column in range(0, columns, LANES):
         for i in range(0, inputs, LANES):
@@ -55,7 +59,8 @@ def _read_inputs(pack: Any, table: Any, kind: Any, lane: int, lanes: int, column
     inputs, slots = layer_at(pack.layers, 0).inputs, ints(pack.slots)
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
     fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
-    direct, x, x_stride = pack.direct[lane] // LANES * LANES, table.x, table.x_stride
+    direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
+    whole, rest = direct // LANES * LANES, direct % LANES
     stride, row_major, column = row_major_stride(inputs), pack.row_major, lane
     while column < columns:
         out = floats(row_major + 4 * column * stride)
@@ -64,9 +69,15 @@ def _read_inputs(pack: Any, table: Any, kind: Any, lane: int, lanes: int, column
                 store(out, i, splat(0.0))
         else:
             row = pointer_like(kind, x + slots[column] * x_stride)
-            for i in range(0, direct, LANES):
-                scaled = load_scaled(row, mean, factor, i)
+            for i in range(0, whole, LANES):
+                scaled = load_scaled(row, mean, factor, i, LANES)
                 store(out, i, where(scaled == scaled, scaled, load(fill, i)))
+            if rest:
+                if 2 * rest <= LANES:
+                    scaled = load_few_scaled(row, mean, factor, whole, rest)
+                else:
+                    scaled = load_most_scaled(row, mean, factor, whole, rest)
+                store(out, whole, where(scaled == scaled, scaled, load(fill, whole)))
             for i in range(direct, inputs):
                 value = row[source[i]]
                 if level[i] == VALUE:
@@ -79,12 +90,7 @@ def _read_inputs(pack: Any, table: Any, kind: Any, lane: int, lanes: int, column
 
 @inline
 def _read_targets(pack: Any, table: Any, lane: int, lanes: int, columns: int) -> None:
-    slots, weights, y_stride = ints(pack.slots), floats(pack.row_weights), table.y_stride
-    y, is_double, given, column = table.y, table.y_double, table.weight, lane
-    while column < columns:
-        row = slots[column]
-        weights[column] = 0.0 if row < 0 else floats(given)[row] if given else 1.0
-        column += lanes
+    slots, y, y_stride, is_double = ints(pack.slots), table.y, table.y_stride, table.y_double
     for t in range(pack.target_count):
         out, at = floats(pack.targets + 4 * t * pack.pitch), pack.target[lane] + t
         mean, factor = doubles(pack.y_mean[lane])[at], doubles(pack.y_factor[lane])[at]
@@ -93,3 +99,14 @@ def _read_targets(pack: Any, table: Any, lane: int, lanes: int, columns: int) ->
             row = y + max(slots[column], 0) * y_stride
             out[column] = ((doubles(row)[at] if is_double else floats(row)[at]) - mean) * factor
             column += lanes
+
+
+@inline
+def _read_weights(pack: Any, table: Any, vectors: int) -> None:
+    slots, weights = ints(pack.slots), floats(pack.row_weights)
+    if table.weight:
+        for column in range(vectors * LANES):
+            weights[column] = floats(table.weight)[slots[column]] if slots[column] >= 0 else 0.0
+    else:
+        for v in range(vectors):
+            store(weights, v * LANES, where(load(slots, v * LANES) == IDLE, 0.0, 1.0))

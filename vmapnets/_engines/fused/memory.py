@@ -9,7 +9,7 @@ from numba.core import cgutils
 from vmapnets._engines.fused.compiling import intrinsic
 from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.layout import LAYER
-from vmapnets._engines.fused.simd import FLOATS, I32, I64, WORDS, call, shuffle
+from vmapnets._engines.fused.simd import FLOATS, I32, I64, WORDS, call, shuffle, spread
 
 
 def _emit_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -110,17 +110,44 @@ def prefetch(context: Any, pointer: Any) -> Any:
     return types.none(pointer), lambda context, builder, _, args: fetch(builder, args[0])
 
 
-@intrinsic
-def load_scaled(context: Any, row: Any, mean: Any, factor: Any, offset: Any) -> Any:
-    """`(row - mean) * factor`, worked out in float64 and then rounded."""
+def _read_some(builder: Any, pointer: Any, offset: Any, lanes: int, count: Any) -> Any:
+    """A vector of `lanes` values, of which only the first `count` touch memory."""
+    vector = ir.VectorType(pointer.type.pointee, lanes)
+    place = builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
+    if count is None:
+        return builder.load(place, align=4)
+    limit = spread(builder, builder.trunc(count, I32))
+    wanted = builder.icmp_signed("<", WORDS.ir(list(range(LANES))), limit)
+    wanted = shuffle(builder, wanted, wanted, list(range(lanes)))
+    name = f"llvm.masked.load.v{lanes}{vector.element.intrinsic_name}.p0"
+    return call(builder, name, vector, place, I32(4), wanted, vector(None))
+
+
+def _scaled_load(lanes: int, masked: bool) -> Any:
+    """`(row - mean) * factor` at `offset`, worked out in float64 and then rounded.
+
+    If `masked`, it reads no more than `count` values of the row.
+    """
+
+    def typing(context: Any, row: Any, mean: Any, factor: Any, offset: Any, count: Any) -> Any:
+        return FLOATS(row, mean, factor, types.int64, types.int64), emit
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, centre, scale = (read(builder, pointer, args[3]) for pointer in args[:3])
-        if row.dtype == types.float32:
+        row, mean, factor, offset, count = args
+        centre, scale = (_read_some(builder, p, offset, lanes, None) for p in (mean, factor))
+        value = _read_some(builder, row, offset, lanes, count if masked else None)
+        if value.type != centre.type:
             value = builder.fpext(value, centre.type)
-        return builder.fptrunc(builder.fmul(builder.fsub(value, centre), scale), FLOATS.ir)
+        value = builder.fmul(builder.fsub(value, centre), scale)
+        value = builder.fptrunc(value, ir.VectorType(ir.FloatType(), lanes))
+        return shuffle(builder, value, value.type(None), list(range(LANES)))
 
-    return FLOATS(row, mean, factor, types.int64), emit
+    return intrinsic(typing)
+
+
+load_scaled = _scaled_load(LANES, masked=False)
+load_most_scaled = _scaled_load(LANES, masked=True)
+load_few_scaled = _scaled_load(LANES // 2, masked=True)
 
 
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:

@@ -65,10 +65,8 @@ def _emit_tile(builder: Any, p: Any, height: int, width: int, column: Any, lanew
 
     addresses = p.left.address, p.right.address, p.out.address, p.other
     left, right, out, other = (builder.inttoptr(a, ir.FloatType().as_pointer()) for a in addresses)
-    rows, columns = (
-        list(map(I64, range(height))),
-        [builder.add(column, I64(c)) for c in range(width)],
-    )
+    rows = list(map(I64, range(height)))
+    columns = [builder.add(column, I64(c)) for c in range(width)]
     cells = [(cgutils.alloca_once(builder, FLOATS.ir), r, c) for r in rows for c in columns]
     zero = FLOATS.ir(None)
     for cell, _, _ in cells:
@@ -156,11 +154,9 @@ def multiply(p: Product) -> None:
         add, finish, column = p.add | (k > 0), p.finish if k + depth == p.depth else PLAIN, 0
         while column < p.columns:
             columns, row = min(_WIDTH_BLOCK, p.columns - column), 0
-            left, right, out = (
-                _moved(p.left, 0, k),
-                _moved(p.right, k, column),
-                _moved(p.out, 0, column),
-            )
+            left = _moved(p.left, 0, k)
+            right = _moved(p.right, k, column)
+            out = _moved(p.out, 0, column)
             other = p.other + out.address - p.out.address
             block = Product(p.rows, columns, depth, left, right, out, add, finish, other)
             while row < p.rows:

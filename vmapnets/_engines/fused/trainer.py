@@ -8,7 +8,7 @@ from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.contract import Signals, Trainer
 from vmapnets._engines.fused import cache, layout
-from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.host import LANES, round_up
 from vmapnets._engines.inputs import member_inputs
 from vmapnets._members.recipes import RECIPE, Recipes
 from vmapnets._members.state import PROGRESS, State, cut, lengths, offsets
@@ -32,7 +32,7 @@ class FusedTrainer(Trainer):
         self.weights = _joined(recipes.weights_or_initial(state.weights), self.sizes)
         self.best = _joined(state.best, self.sizes)
         self.moments = _joined(state.moments, 2 * self.sizes)
-        self.inputs = member_inputs(recipes, data)
+        self.inputs = member_inputs(recipes, data, round_up(max(map(len, recipes.selections))))
         self.networks = self._lay_out()
         self.columns = self._columns()
         self.packs, self.lanes = self._pack(np.flatnonzero(self.active))

@@ -57,11 +57,9 @@ def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: 
     for index in range(pack.depth):
         layer = layer_at(pack.layers, index)
         weights, gradients = floats(layer.weights), floats(layer.gradient)
-        firsts, seconds, biases = (
-            floats(layer.first),
-            floats(layer.second),
-            layer.inputs * layer.stride,
-        )
+        firsts = floats(layer.first)
+        seconds = floats(layer.second)
+        biases = layer.inputs * layer.stride
         for v in range(layer.size // LANES):
             at = v * LANES
             old, gradient = load(weights, at), load(gradients, at) * scale

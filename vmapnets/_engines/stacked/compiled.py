@@ -10,9 +10,11 @@ from typing import Any
 import jax
 
 from vmapnets._engines.contract import OutOfMemory, Signals
+from vmapnets._engines.fused.host import LANES
 
 _MOST_PROGRAMS = 256
 _OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 32 * max(8, LANES)},  # XLA stops at 256 bits by itself
     # A whole loop is launched as one CUDA graph.
     "gpu": {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"},
 }

@@ -89,10 +89,8 @@ def train(
     def take_steps(members: one.Member) -> one.Member:
         if only_batch is not None:
             return step(members, batch=only_batch)
-        keys, start = (
-            jax.vmap(one.shuffle_keys)(recipe, members.progress),
-            members.progress["batch"],
-        )
+        keys = jax.vmap(one.shuffle_keys)(recipe, members.progress)
+        start = members.progress["batch"]
 
         # Shuffling runs two batches ahead and fetching one. Done in the same turn, XLA fuses them
         # with the scaling into a loop that works on one value at a time.
@@ -150,10 +148,8 @@ def predict(
     """(members, outputs, rows) at the kept weights, from place `first` of the validation rows."""
 
     def outputs(weights: Array, recipe: one.Fields) -> Array:
-        params, places = (
-            unflatten(form.architecture, weights),
-            first + jnp.arange(rows, dtype=jnp.uint32),
-        )
+        params = unflatten(form.architecture, weights)
+        places = first + jnp.arange(rows, dtype=jnp.uint32)
         return one.judged_outputs(form, reading, data, params, recipe, places)[0].T
 
     has_best = jnp.isfinite(_fields(stack.progress, PROGRESS)["best_loss"])[:, None]

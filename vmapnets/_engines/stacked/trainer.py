@@ -108,10 +108,8 @@ class StackedTrainer(Trainer):
     def _train(self, tile: _Tile) -> None:
         """The calls of a round are queued on the device, and the host waits only for the last."""
         members, table, histories = tile.members, self.recipes.table, []
-        running, before = (
-            members[self.active[members]],
-            self.progress["epoch"][members].astype(np.int64),
-        )
+        running = members[self.active[members]]
+        before = self.progress["epoch"][members].astype(np.int64)
         everyone = None if self.on_cpu else table
         loops, calls = plan_round(
             self.form, table[running], self.progress[running], self.round_steps, everyone
@@ -127,10 +125,8 @@ class StackedTrainer(Trainer):
         losses = np.concatenate([history[: loops.epochs] for history in histories]).transpose(
             1, 2, 0
         )
-        closed, origin = (
-            self.progress["epoch"][members] - before,
-            before - self.start.progress["epoch"][members],
-        )
+        closed = self.progress["epoch"][members] - before
+        origin = before - self.start.progress["epoch"][members]
         for group in groups(closed, origin):
             count, start = closed[group[0]], origin[group[0]]
             self.losses[:, members[group], start : start + count] = losses[:, group, :count]
@@ -154,10 +150,8 @@ class StackedTrainer(Trainer):
             some = members[at : at + self.size]
             progress = self.progress[self._filled(some)]
             progress["status"][len(some) :] = NO_DATA
-            fixed, on_device = (
-                self._upload(self.fixed, some),
-                jax.device_put(words(progress), self.device),
-            )
+            fixed = self._upload(self.fixed, some)
+            on_device = jax.device_put(words(progress), self.device)
             if self.host is None:
                 stack = self._run(program.first_stack, (), (on_device, fixed))
             else:
