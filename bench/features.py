@@ -39,6 +39,7 @@ def realistic(repeats: int) -> Rows:
         for seconds, study in in_turn(runs, repeats).values()
     )
     figure = f"{stopping / epochs / (plain / all_epochs):.2f} times"
+    figure += f"; {full / plain:.2f} if none stops early"
     yield (
         "a step with classes, tanh and GELU, dropout, validation and stopping, against plain",
         figure,

@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--configurations", type=int, default=500)
-    parser.add_argument("--splits", type=int, default=5)
+    parser.add_argument("--splits", type=int, default=20)
     parser.add_argument("--epochs", type=int, default=135)
     arguments = parser.parse_args()
     mlps = configurations(arguments.configurations, arguments.epochs)

@@ -274,16 +274,16 @@ def repeated(*values):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        (["1,5", "2,5"], "numbers, such as '1,5'"),
-        ([" 3", " 4"], "numbers, such as ' 3'"),
-        (["1", "2", "3", "?"], r"numbers, such as '\?'"),
-        ([1.5, 2.5, "?"], r"numbers, such as '\?'"),
+        (["1,5", "2,5"], "numbers, .*such as '1,5'"),
+        ([" 3", " 4"], "numbers, .*such as ' 3'"),
+        (["1", "2", "3", "?"], r"numbers, .*such as '\?'"),
+        ([1.5, 2.5, "?"], r"numbers, .*such as '\?'"),
         (["0", "1", "?", "-", " ", "n.a."], "numbers"),
         (["1,200.50", "$30", "5%", "(4)"], "numbers"),
         (['="007"', '="008"'], "numbers"),
         (["'7", "'8"], "numbers"),
         ([b"1.5", b"2.5"], "numbers"),
-        ([f"{kilos} kg" for kilos in range(60, 80)], "numbers, such as '60 kg'"),
+        ([f"{kilos} kg" for kilos in range(60, 80)], "numbers, .*such as '60 kg'"),
         (["2024-01-05", "2024-01-06"], "dates"),
         (["05/01/2024 10:30", "06/01/2024 11:00"], "dates"),
         (["5 Jan 2024", "January 6, 2024"], "dates"),
@@ -443,3 +443,19 @@ def test_a_rows_prediction_ignores_column_order_and_other_rows(order, rows):
     net = fit(frame)[0]
     shuffled = frame.assign(extra="?").iloc[rows][order]
     np.testing.assert_allclose(net.predict(shuffled), net.predict(frame)[rows], rtol=1e-6)
+
+
+def test_one_error_names_every_unusable_column():
+    rows = range(30)
+    frame = pd.DataFrame({"id": [f"row {i}" for i in rows], "price": [f"{i},5" for i in rows]})
+    with pytest.raises(ValueError, match=r"'id' .* an ID .*\n.*'price' .* like numbers"):
+        train(vn.MLP(), frame, np.arange(30.0))
+
+
+def test_a_row_as_a_series_is_not_sent_to_lose_its_names():
+    frame = pd.DataFrame({"a": np.arange(30.0), "zip": pd.Categorical(["01067", "10115"] * 15)})
+    net = train(vn.MLP(hidden=2, epochs=1), frame, frame["a"])[0]
+    with pytest.raises(ValueError, match=r"frame\.iloc\[\[i\]\]"):
+        net.predict(frame.iloc[0])
+    with pytest.warns(UserWarning, match="'1067', which counts as a different value from '01067'"):
+        net.predict(frame.assign(zip="1067"))

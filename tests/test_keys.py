@@ -206,3 +206,25 @@ def test_a_target_that_is_all_missing_has_no_data():
         study = train(MLPS[0], X, Y * [np.nan, 1], per_target=True)
     assert study.table()["status"].tolist() == ["no_data", "finished"]
     assert np.isnan(study.best().predict(X)).mean(axis=0).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("unknown", ["error", "nan"])
+def test_known_keys_of_another_type_are_not_taken_for_new_ones(unknown):
+    (x, y), keys = regression(), np.arange(120) % 2 + 101
+    study = train(vn.MLP(hidden=2, epochs=1), x, y, per=keys)
+    with pytest.raises(ValueError, match="the key '101', which was 101 in training"):
+        study.predict(x, per=keys.astype(str), unknown=unknown)
+    with pytest.raises(ValueError, match="one value per row, 120; got only 101"):
+        study.predict(x, per=101, unknown=unknown)
+
+
+@pytest.mark.parametrize("twin", ["north ", "North", "north.", "ｎｏｒｔｈ"])
+def test_keys_that_look_alike_get_a_warning(twin):
+    with pytest.warns(UserWarning, match="per has .* counts as a different value"):
+        assert len(train(vn.MLP(hidden=2, epochs=1), *regression(), per=["north", twin] * 60)) == 2
+
+
+def test_the_warning_of_training_scores_names_the_keys_that_it_concerns():
+    study = train(vn.MLP(hidden=2, epochs=1), *regression(), per=["big"] * 118 + ["wee"] * 2)
+    with pytest.warns(UserWarning, match="only the keys with too few rows: 'wee'"):
+        study.best()

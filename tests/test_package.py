@@ -57,10 +57,10 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         wheel.extractall(tmp_path / "site")
     code = """
 import os, runpy, sys
-os.chdir(sys.argv[1])
-sys.path[0] = sys.argv[1]
+os.chdir(site := sys.argv.pop())
+sys.path[0] = site
 import vmapnets
-assert vmapnets.__file__.startswith(sys.argv[1])
+assert vmapnets.__file__.startswith(site)
 runpy.run_module("vmapnets", run_name="__main__")
 """
     output = run_python(code, tmp_path / "site", PYTHONPATH="").stdout

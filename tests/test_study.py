@@ -332,3 +332,12 @@ def test_when_all_diverge_the_study_is_returned_and_best_says_what_to_try():
     for choose in (study.best, study.ensemble, lambda: study.refit(X, y)):
         with pytest.raises(ValueError, match="lower lr"):
             choose()
+
+
+def test_a_mask_from_a_sorted_table_picks_its_own_members():
+    study = train(vn.grid(hidden=4, lr=[0.001, 0.03, 0.002], epochs=2), *regression())
+    table = study.table().sort_values("lr", ascending=False)
+    assert study[table["lr"] > 0.02].table()["lr"].tolist() == [0.03]
+    for mask in (study.summary()["lr"] > 0.02, [True, False]):
+        with pytest.raises(IndexError, match="a value for each of the 3 members"):
+            study[mask]

@@ -1,11 +1,13 @@
 """The demo: 1000 networks on scikit-learn's handwritten digits."""
 
+import argparse
 import time
 
 import vmapnets as vn
 
 
 def main() -> None:
+    argparse.ArgumentParser(prog="python -m vmapnets", description=__doc__).parse_args()
     started = time.perf_counter()
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split

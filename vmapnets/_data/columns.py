@@ -103,7 +103,8 @@ class Frame:
     def label(self, position: int) -> str:
         if len(self.shape) == 1:
             return self.what
-        return f"Column {position if self.names is None else self.names[position]!r} of {self.what}"
+        name = int(position) if self.names is None else self.names[position]
+        return f"Column {name!r} of {self.what}"
 
     def column(self, position: int) -> Column:
         source, library = self._source, _library(self._source)
@@ -124,9 +125,14 @@ class Frame:
 def one_column(what: str, source: Any, rows: int) -> Column:
     if isinstance(source, str):
         raise TypeError(f"{what} must have one value per row; got {source!r}. Pass the column.")
+    if np.isscalar(source):
+        raise ValueError(f"{what} must have one value per row, {rows}; got only {source!s}.")
     frame = Frame(what, source)
     if frame.width != 1 or len(frame) != rows:
-        raise ValueError(f"{what} must have one value per row, {rows}; got shape {frame.shape}.")
+        advice = " Combine several columns into one, such as a text." * (frame.width > 1)
+        raise ValueError(
+            f"{what} must have one value per row, {rows}; got shape {frame.shape}.{advice}"
+        )
     return frame.column(0)
 
 
@@ -137,7 +143,8 @@ def check_aligned(**named: Any) -> None:
         if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):
             raise ValueError(
                 f"{indexed[0][0]} and {name} have different pandas indexes, so their rows may be "
-                f"misaligned. Align them, or pass {name}.to_numpy() to match rows by position."
+                f"misaligned. Pass {name}.loc[{indexed[0][0]}.index] to match rows by label, or "
+                f"{name}.to_numpy() if they are in the same order already."
             )
 
 

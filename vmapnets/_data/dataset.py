@@ -33,9 +33,16 @@ class Schema:
             raise ValueError("These networks were trained with per: pass per, a key for each row.")
         column = one_column("per", per, rows)
         codes = labels.lookup(self.keys, column)
+        new = dict.fromkeys(column.values[codes == labels.UNKNOWN])
+        spelt = {str(key): key for key in self.keys} if new else {}
+        for key in (key for key in new if str(key) in spelt):
+            raise ValueError(
+                f"per has the key {checks.some([key])}, which was {checks.some([spelt[str(key)]])} "
+                "in training. Convert per to the type that it had then."
+            )
         if way_out and (codes < 0).any():
-            new = checks.some(dict.fromkeys(column.values[codes < 0]))
-            raise ValueError(f"per has unknown keys: {new}. {way_out}")
+            new = dict.fromkeys(column.values[codes < 0])
+            raise ValueError(f"per has unknown keys: {checks.some(new)}. {way_out}")
         return codes
 
 
@@ -124,6 +131,7 @@ def labelled_rows(what: str, given: Any, rows: int) -> tuple[np.ndarray, np.ndar
     levels, codes = labels.factorize(one_column(what, given, rows))
     if (codes < 0).any():
         raise ValueError(f"{what} is missing in row {codes.argmin()}. Fill it in, or drop the row.")
+    labels.warn_of_twins(what, levels)
     return levels, codes
 
 

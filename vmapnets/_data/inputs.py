@@ -17,6 +17,7 @@ from vmapnets._settings.checks import some, suggest
 
 # What an input makes of its column. A level's number, from 0, stands for its one-hot input.
 VALUE, IS_MISSING = -1, -2
+_MOST_FAULTS = 10  # columns that one error reports
 
 Selection = tuple[str | int, ...] | None
 
@@ -41,8 +42,14 @@ class Inputs:
             matrix = matrices.as_matrix(frame.array)
         else:
             matrix = np.zeros((len(frame), frame.width))
+            faults = []
             for j in used:
-                levels[j], matrix[:, j] = _fit_column(frame.column(j), frame.label(j))
+                try:
+                    levels[j], matrix[:, j] = _fit_column(frame.column(j), frame.label(j))
+                except ValueError as fault:
+                    faults.append(str(fault))
+            if faults:
+                raise ValueError("\n".join(faults[:_MOST_FAULTS]))
         has_missing = _checked(matrix, used, frame, used)
         # Values come first: the fused engine reads a leading run of them a vector at a time.
         pairs = [(j, VALUE) for j in used if levels[j] is None]
@@ -109,10 +116,10 @@ class Inputs:
 def _frame(X: Any) -> Frame:
     frame = Frame("X", X)
     if len(frame.shape) != 2:
-        raise ValueError(
-            f"X must have the shape (rows, columns); got {frame.shape}. Reshape it to (-1, 1) "
-            "if it is one column, or to (1, -1) if it is one row."
-        )
+        advice = "Reshape it to (-1, 1) if it is one column, or to (1, -1) if it is one row."
+        if hasattr(X, "iloc"):  # as an array, a row would lose its column names
+            advice = "Pass X.to_frame() if it is one column. For one row, pass frame.iloc[[i]]."
+        raise ValueError(f"X must have the shape (rows, columns); got {frame.shape}. {advice}")
     return frame
 
 
@@ -159,9 +166,9 @@ def _fit_column(column: Column, label: str) -> tuple[np.ndarray | None, np.ndarr
         )
     if cause:
         raise ValueError(
-            f"{label} is text that looks like numbers, such as {cause[1]!r}. Convert it "
-            "(pandas.to_numeric, or read_csv's decimal=, thousands= and na_values=), or give it "
-            "the category dtype if these are categories."
+            f"{label} is text that looks like numbers, with values such as {cause[1]!r}. Have "
+            "read_csv parse it (decimal=, thousands=, na_values=), or mend it with .str.replace "
+            "before pandas.to_numeric. If these are codes, give it the category dtype, in a frame."
         )
     rows = int((codes >= 0).sum())
     if rows >= 10 and len(levels) > 0.9 * rows:
@@ -179,7 +186,10 @@ def _encode_column(column: Column, levels: np.ndarray | None, label: str) -> np.
     if levels is not None:
         is_numeric = column.is_numeric or column.values.dtype.kind in "fiub"
         if is_numeric and all(isinstance(level, str) for level in levels):
-            raise ValueError(f"{label} was text in training; got numbers. Pass the same levels.")
+            raise ValueError(
+                f"{label} was text in training; got numbers. Pass the same levels: read_csv keeps "
+                "them as text with dtype={name: str}."
+            )
         if not is_numeric and levels.dtype.kind in "fiub":
             raise ValueError(
                 f"{label} had numbers as its categories in training; got "

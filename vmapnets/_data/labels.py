@@ -46,7 +46,7 @@ def positions(levels: np.ndarray, values: Any) -> np.ndarray:
 
 
 def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None = None) -> None:
-    """Texts that look the same on screen are rarely meant to be different levels.
+    """Texts that differ only in spaces, case and the like are rarely meant to differ.
 
     Twins are sought among `values`, or else between them and the `known` levels.
     """
@@ -57,7 +57,7 @@ def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None
         if (twin := by_look.get(_look(text), text)) != text:
             warn(
                 f"{label} has {text!r}, which counts as a different value from {twin!r}. If they "
-                "are the same, clean the column: .str.strip().str.normalize('NFC') in pandas."
+                "are the same, clean the column, as with pandas' .str.strip().str.normalize('NFKC')."
             )
             return
 
@@ -76,7 +76,9 @@ def objects(items: Any) -> np.ndarray:
 
 
 def _look(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip())
+    """Case is left to tell short codes apart, such as the genotypes "Aa" and "aa"."""
+    text = unicodedata.normalize("NFKC", text).strip().rstrip(".\0")
+    return text.lstrip("0") if text.isdigit() else text.casefold() if len(text) > 2 else text
 
 
 def _comparable(value: Any) -> Hashable:

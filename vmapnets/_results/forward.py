@@ -131,4 +131,7 @@ def as_predictions(schema: Schema, values: np.ndarray) -> np.ndarray:
 
 def require_classes(schema: Schema) -> None:
     if schema.targets.task == "regression":
-        raise ValueError("predict_proba is for classes, and these networks regress. Use predict.")
+        raise ValueError(
+            "predict_proba is for classes, and these networks regress. Use predict, or train "
+            "with task='classification' if y holds labels."
+        )

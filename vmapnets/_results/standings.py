@@ -99,9 +99,13 @@ def _by_default(record: Record, warn: bool) -> np.ndarray:
         takes = ~settled & (np.bincount(problem, ~np.isnan(scores)) > 0)[problem]
         values[takes], settled = scores[takes], settled | takes
         if part == "train" and takes.any() and warn:
+            keys, advice = record.roster.schema.keys, "Pass validation or cv to train."
+            if keys is not None and (settled & ~takes).any():
+                few = keys[np.unique(record.roster.members["key"][takes])]
+                advice = f"This concerns only the keys with too few rows: {checks.some(few)}."
             checks.warn(
                 "Without validation or test rows, configurations are ranked on their training "
-                "rows, which favours those that overfit. Pass validation or cv to train."
+                f"rows, which favours those that overfit. {advice}"
             )
     return values
 

@@ -50,6 +50,8 @@ class Study:
                     f"got {index!r}."
                 )
             chosen = slice(0)
+        elif not isinstance(index, slice) and chosen.dtype == bool:
+            chosen = tables.member_mask(index, len(self))
         return Study(self._record.take(np.arange(len(self))[chosen]))
 
     def __iter__(self) -> Iterator[Net]:
@@ -171,7 +173,8 @@ class Study:
         )
         if not (record.state.status == RUNNING).any():
             checks.warn(
-                "No member trains on: each has run out of patience, diverged or been pruned."
+                "No member trains on: each has run out of patience, diverged or been pruned. "
+                "Passing validation starts patience again."
             )
         driver.run(record, driver.prepare(record, data, "auto"))
         return Study(record)

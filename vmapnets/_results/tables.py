@@ -50,7 +50,23 @@ def summary_table(record: Record, standings: Standings) -> "pd.DataFrame":
                 variance = group_means(entry, (values - mean[entry]) ** 2) * count / (count - 1)
             columns[f"{name}_std"] = np.sqrt(variance)
     order = np.lexsort((standings.place, leaders.problem))
-    return frame({name: values[order] for name, values in columns.items()})
+    table = frame({name: values[order] for name, values in columns.items()})
+    table.attrs["rows"] = "configurations"  # pandas hands this on to masks: see `member_mask`
+    return table
+
+
+def member_mask(mask: Any, members: int) -> np.ndarray:
+    """A mask in the order of the members, even if it was made from a sorted table."""
+    values = np.asarray(mask)
+    if len(values) != members or getattr(mask, "attrs", {}).get("rows") == "configurations":
+        raise IndexError(
+            f"A mask must have a value for each of the {members:,} members, as one made from "
+            f"table() has; got {len(values):,} for other rows. For rows of summary(), use "
+            "study.table()['config'].isin(rows['config'])."
+        )
+    if hasattr(mask, "sort_index") and set(mask.index) == set(range(members)):
+        return np.asarray(mask.sort_index())
+    return values
 
 
 def field_columns(roster: Roster) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vmapnets._data.targets import Targets
-from vmapnets._settings.checks import suggest
+from vmapnets._settings.checks import some, suggest
 
 # Scorers that are among the scores taken anyway, with their sign.
 _TAKEN_ANYWAY = {
@@ -39,16 +39,19 @@ class Metric:
         if not isinstance(name, str) or name not in get_scorer_names():
             hint = suggest(name, get_scorer_names())
             raise ValueError(
-                f"metric must be the name of a scikit-learn scorer; got {name!r}.{hint}"
+                f"metric must be the name of a scikit-learn scorer; got {name!r}.{hint} "
+                "sklearn.metrics.get_scorer_names() lists them."
             )
         values, truth = _trial_rows(targets, 1 if per_target else targets.width)
         try:
             if name.startswith(_FOR_VALUES) != (targets.task == "regression"):
-                raise ValueError("it is for another kind of target.")
+                raise ValueError("it is for another task. Check task.")
             _by_scorer(name, targets.task, values, truth, None)
         except (ValueError, AttributeError, TypeError) as error:
+            kin = [other for other in get_scorer_names() if other.startswith(f"{name}_")]
+            advice = f" For several classes there are {some(kin)}." * bool(kin and targets.levels)
             raise ValueError(
-                f"metric={name!r} cannot score this {targets.task} task: {error}"
+                f"metric={name!r} cannot score this {targets.task} task: {error}{advice}"
             ) from error
         try:
             _by_scorer(name, targets.task, values, truth, np.ones(len(truth)))
