@@ -57,7 +57,7 @@ def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None
         if (twin := by_look.get(_look(text), text)) != text:
             warn(
                 f"{label} has {text!r}, which counts as a different value from {twin!r}. If they "
-                "are the same, clean the column, as with pandas' .str.strip().str.normalize('NFKC')."
+                "are the same, clean the column, as with .str.strip().str.normalize('NFKC')."
             )
             return
 

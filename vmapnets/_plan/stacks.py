@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.stacked.form import Form, bucket
 from vmapnets._members.recipes import Recipes
 from vmapnets._plan import costs
 from vmapnets._settings.table import combinations, distinct, groups
 
-_TILE_BYTES, _LARGEST_TILE = 1.6e6, 256  # a tile stays about in a core's second-level cache
+# A tile stays about in a core's own caches, which are larger where the vectors are wider.
+_TILE_BYTES, _LARGEST_TILE = 4.5e6 if LANES == 16 else 1.6e6, 256
 _LANEWISE_SIZE, _LANEWISE_BATCH, _LANEWISE_MEMBERS = 64, 16, 32
 
 # The tile sizes that each form has run with on each GPU, in this process.
