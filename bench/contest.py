@@ -1,6 +1,9 @@
 """vmapnets against its peers, on each workload."""
 
+import operator
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -25,8 +28,10 @@ def contest(names: list[str], device: Device, repeats: int) -> None:
     print(f"\nMatrix-product limit: {ceiling / 1e9:,.0f} GFLOP/s")
     print_head("Seconds / final loss", ["workload", "contender", "seconds", "final loss"])
     summary = []
-    for workload in (WORKLOADS[name] for name in names):
-        ours, (peers, shares) = _ours(workload, device), _peers(workload, device)
+    fields = {w: (_ours(w, device), *_peers(w, device)) for w in map(WORKLOADS.get, names)}
+    if device == "gpu":
+        _compile_side_by_side([o | p for w, (o, p, _) in fields.items() if w.name != "mixed"])
+    for workload, (ours, peers, shares) in fields.items():
         # Compiling is what `mixed` is about, so there nothing is warm.
         timed = in_turn(ours | peers, repeats, warm=workload.name != "mixed")
         seconds = {name: time / shares.get(name, 1) for name, (time, _) in timed.items()}
@@ -44,6 +49,15 @@ def contest(names: list[str], device: Device, repeats: int) -> None:
     )
     for row in summary:
         print_row(*row)
+
+
+def _compile_side_by_side(fields: list[Runs]) -> None:
+    """One after another, the warm-up calls would take most of the run."""
+    with_jax = [
+        run for runs in fields for n, run in runs.items() if n.startswith(("gpu", "recipe"))
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(operator.call, with_jax))
 
 
 def spread(device: Device, repeats: int) -> None:

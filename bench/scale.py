@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 
 import vmapnets as vn
-from bench.timing import in_new_process, medians, train
+from bench.timing import in_new_process, in_turn, medians, train
 from bench.workloads import WORKLOADS
 
 Rows = Iterator[tuple[str, str, str]]
@@ -35,9 +35,7 @@ def cold(repeats: int) -> Rows:
 
 def members(repeats: int) -> Rows:
     for engine in ("auto", "stacked"):
-        small, large, peak = _measured(
-            f"_many_members({engine!r}, {repeats if engine == 'auto' else 1})"
-        )
+        small, large, peak = _measured(f"_many_members({engine!r}, {repeats})")
         figure = f"{large:.2f} s, {large / small:.1f} times; {peak:.2f} GB"
         yield (
             f"100,000 micro members against 10,000, {engine}",
@@ -112,13 +110,8 @@ def _many_members(engine: str, repeats: int) -> list[float]:
         train(mlps[:count], *micro.data(), engine=engine)
 
     run(10_000)
-    small = medians({"small": partial(run, 10_000)}, 3)[0]
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        run(100_000)
-        times.append(time.perf_counter() - started)
-    return [small, median(times), _status("VmHWM")]
+    timed = in_turn({str(n): partial(run, n) for n in (10_000, 100_000)}, repeats, warm=False)
+    return [*(seconds for seconds, _ in timed.values()), _status("VmHWM")]
 
 
 def _loss_map() -> list[float]:

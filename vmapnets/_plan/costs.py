@@ -9,7 +9,7 @@ import numpy as np
 
 from vmapnets._engines.fused.host import LANES
 
-COMPILE_SECONDS = {"host": 5.0, "gpu": 4.0}
+COMPILE_SECONDS = {"host": 5.0, "gpu": 10.0}
 GPU_START_SECONDS = 2.0  # importing JAX and opening the card
 ROUND_SECONDS = 0.2
 JOB_SECONDS = 0.002  # of Python around each job, which threads can only take in turn
