@@ -17,7 +17,6 @@ from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._run.scoring import Rules, score
 
-_SHORTEST_ROUND = 16  # steps
 _QUICK_SCORING = 1e10  # weights times rows: what may still be scored after Ctrl-C
 
 
@@ -46,11 +45,7 @@ class Placement:
             form, tile = stack.cpu_form(), planner.cpu_tile(stack)
             tile = max(1, int(min(worker.memory / stack.member_bytes, tile)))
         tile_step = stack.latency(kind) + tile * stack.step(kind)
-        steps = int(costs.ROUND_SECONDS / tile_step)
-        tiles = (
-            1 if kind == "gpu" else -(-count // tile)
-        )  # a GPU has the round's length compiled in
-        steps = max(1, min(steps, _SHORTEST_ROUND), steps // tiles)
+        steps = max(1, int(costs.ROUND_SECONDS / tile_step))
         return cls(worker.name, False, form, tile, steps, planner.hardware.threads, worker.device)
 
     def open(self, recipes: Recipes, state: State, data: Dataset, signals: Signals) -> Trainer:

@@ -32,7 +32,7 @@ class _Tile:
 
 
 class StackedTrainer(Trainer):
-    """`tile` members are mapped at once, and a round is `round_steps` steps of each tile."""
+    """`tile` members are mapped at once, and a round is about `round_steps` steps of a tile."""
 
     def __init__(
         self,
@@ -63,9 +63,13 @@ class StackedTrainer(Trainer):
             if self._worth_retiling():
                 self._pull()
                 self._retile()
-            for tile in self.tiles:
-                if self.active[tile.members].any() and not self.signals.stop[0]:
-                    self._train(tile)
+            steps, active = 0, self.active
+            for _ in range(len(self.tiles)):
+                # Tiles take turns, so that the members left in each can be packed together.
+                self.tiles.append(tile := self.tiles.pop(0))
+                steps += self._train(tile) if active[tile.members].any() else 0
+                if 2 * steps > self.round_steps or self.signals.stop[0]:
+                    break
             if not self.on_cpu and not self.active.any():  # the state travels while it is scored
                 jax.copy_to_host_async([tile.stack for tile in self.tiles])
 
@@ -105,8 +109,8 @@ class StackedTrainer(Trainer):
     def _run(self, function: Any, static: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
         return compiled.run(function, (self.form, *static), args, self.device, self.signals)
 
-    def _train(self, tile: _Tile) -> None:
-        """The calls of a round are queued on the device, and the host waits only for the last."""
+    def _train(self, tile: _Tile) -> int:
+        """Returns the steps taken. The host queues the calls, and waits only for the last."""
         members, table, histories = tile.members, self.recipes.table, []
         running = members[self.active[members]]
         before = self.progress["epoch"][members].astype(np.int64)
@@ -130,6 +134,7 @@ class StackedTrainer(Trainer):
         for group in groups(closed, origin):
             count, start = closed[group[0]], origin[group[0]]
             self.losses[:, members[group], start : start + count] = losses[:, group, :count]
+        return calls * loops.epochs * loops.steps
 
     def _worth_retiling(self) -> bool:
         """Whether the members still running fit in fewer tiles, or in a far smaller one."""
