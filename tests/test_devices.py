@@ -142,12 +142,16 @@ def test_threads_is_obeyed(monkeypatch, threads):
 
 def test_the_stacked_engine_opens_no_other_back_end_and_obeys_threads():
     code = """
-import os, pathlib
+import contextlib, os, pathlib
 from tests.support import *
 train(vn.MLP(hidden=(), epochs=1), *regression(), engine="stacked", threads=1)
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized() and "PJRT_NPROC" not in os.environ
-print(sum("Eigen" in p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm")))
+names = []
+for task in pathlib.Path("/proc/self/task").iterdir():
+    with contextlib.suppress(OSError):  # a worker thread may be just ending
+        names.append((task / "comm").read_text())
+print(sum("Eigen" in name for name in names))
 """
     assert int(run_python(code).stdout) <= 1
 
