@@ -25,7 +25,7 @@ bench: $(VENV)/.bench
 # Installs nothing, so that it works offline in an environment that has JAX for the GPU.
 # The test that watches the card's memory has to run alone.
 gpu:
-	$(PYTHON) -m pytest -q -n 6 tests/test_gpu.py -k "not takes_no_gpu_memory"
+	$(PYTHON) -m pytest -q -n 6 tests/test_gpu.py -m gpu -k "not takes_no_gpu_memory"
 	$(PYTHON) -m pytest -q tests/test_gpu.py -k takes_no_gpu_memory
 	$(PYTHON) -m bench --device gpu
 

@@ -1,9 +1,13 @@
-"""The GPU against the CPU. These skip where there is none."""
+"""The GPU against the CPU. These skip where there is none.
+
+Those that take `gpu` also run on a CPU device that is planned for and driven as a GPU would be.
+"""
 
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,7 +23,29 @@ def has_gpu():
     return bool(hardware.Hardware.of("auto", 1, None).devices(wanted=True))
 
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
+
+
+def real_only(test):
+    return NEEDS_GPU[0](NEEDS_GPU[1](test))
+
+
+@pytest.fixture(params=[pytest.param("real", marks=NEEDS_GPU), "stand-in"])
+def gpu(request, monkeypatch):
+    if request.param == "real":
+        return jax.devices("gpu")[0]
+    device = jax.devices("cpu")[1]
+
+    def worker(self, device):
+        return hardware.Worker("gpu", "gpu:0", min(1e10, self.memory), device, device in self.named)
+
+    monkeypatch.setattr(hardware, "may_have_gpu", lambda: True)
+    monkeypatch.setattr(hardware.Hardware, "_worker", worker)
+    monkeypatch.setattr("vmapnets._engines.stacked.devices.gpus", lambda: [device])
+    monkeypatch.setattr("vmapnets._engines.stacked.trainer.is_cpu", lambda other: other != device)
+    monkeypatch.setattr("vmapnets._plan.stacks._warm", {})
+    return device
+
 
 X, Y = regression(600, 8)
 STACK = vn.grid(hidden=(32, 32), activation="tanh", epochs=3, seed=range(64))
@@ -29,7 +55,7 @@ STACK = vn.grid(hidden=(32, 32), activation="tanh", epochs=3, seed=range(64))
     ("loss", "activation", "optimizer"),
     [("gaussian", "gelu", "adamw"), ("cross_entropy", "sigmoid", "sgd")],
 )
-def test_training_agrees_with_numpy_by_hand(loss, activation, optimizer):
+def test_training_agrees_with_numpy_by_hand(gpu, loss, activation, optimizer):
     mlps = variations(loss=loss, activation=activation, optimizer=optimizer)
     (x, y, weight) = problem(loss)
     with pytest.warns(UserWarning, match="missing targets"):
@@ -38,7 +64,7 @@ def test_training_agrees_with_numpy_by_hand(loss, activation, optimizer):
     oracle.assert_matches(study, mlps, x, y, weight=weight, validation=HELD)
 
 
-def test_a_whole_study_agrees_with_the_cpu():
+def test_a_whole_study_agrees_with_the_cpu(gpu):
     x, labels = classification(500)
     frame = pd.DataFrame(x + 1e9).assign(kind=np.array(list("abc"))[np.arange(500) % 3])
     frame.iloc[::9, 0] = np.nan
@@ -51,24 +77,26 @@ def test_a_whole_study_agrees_with_the_cpu():
         "prune": vn.Halving(2, 2),
         "metric": "roc_auc_ovr",
     }
-    gpu, cpu = (train(mlps, frame, labels, device=device, **arguments) for device in ("gpu", "cpu"))
-    assert_same_members(gpu, cpu, 1e-4)
+    study, cpu = (
+        train(mlps, frame, labels, device=device, **arguments) for device in ("gpu", "cpu")
+    )
+    assert_same_members(study, cpu, 1e-4)
     np.testing.assert_allclose(
-        gpu.table()["test_log_loss"], cpu.table()["test_log_loss"], rtol=1e-4
+        study.table()["test_log_loss"], cpu.table()["test_log_loss"], rtol=1e-4
     )
 
 
-def test_a_long_epoch_and_a_member_that_blows_up():
+def test_a_long_epoch_and_a_member_that_blows_up(gpu):
     x, y = regression(6000)
     mlps = vn.grid(
         hidden=(6,), activation="tanh", optimizer="sgd", lr=[1e-3, 1e30], batch_size=8, epochs=2
     )
     with pytest.warns(UserWarning, match="1 of 2 members diverged"):
-        gpu = train(mlps, x, y, device="gpu")
-    assert_same_members(gpu[:1], train(mlps[0], x, y), 1e-4)
+        study = train(mlps, x, y, device="gpu")
+    assert_same_members(study[:1], train(mlps[0], x, y), 1e-4)
 
 
-def test_training_goes_on_across_devices():
+def test_training_goes_on_across_devices(gpu):
     whole = train(
         [
             vn.MLP(**{f: getattr(m, f) for f in ("hidden", "activation", "seed")}, epochs=6)
@@ -83,25 +111,23 @@ def test_training_goes_on_across_devices():
     )
 
 
-def test_gpu_and_cpu_drain_one_queue():
-    import jax
-
+def test_gpu_and_cpu_drain_one_queue(gpu):
     mlps = STACK + vn.grid(
         hidden=[(w,) * d for w in (3, 9) for d in (1, 3)], activation="silu", epochs=3
     )
-    study = train(mlps, X, Y, device=[jax.devices("gpu")[0], "cpu"], threads=1)
+    study = train(mlps, X, Y, device=[gpu, "cpu"], threads=1)
     assert set(study.table()["device"]) == {"gpu:0", "cpu"}
     assert_same_members(study, train(mlps, X, Y), 1e-4)
 
 
-def test_an_executors_worker_uses_its_gpu():
+def test_an_executors_worker_uses_its_gpu(gpu):
     with ThreadPoolExecutor(1) as executor:
         study = train(STACK, X, Y, device="gpu", executor=executor)
     assert set(study.table()["device"]) == {"gpu:0"}
     assert_same_members(study, train(STACK, X, Y), 1e-4)
 
 
-def test_data_too_large_for_the_gpu():
+def test_data_too_large_for_the_gpu(gpu):
     x, y = regression(200_000, 16)
     mlps = vn.grid(hidden=(64, 64), epochs=200, seed=range(64))
     table = vn.plan(mlps, x, y, memory="20MB").table()
@@ -127,9 +153,8 @@ assert_same_members(study, train(mlps, X, y, validation=None), 1e-4)
 """
 
 
+@real_only
 def test_running_out_of_memory_halves_the_stack():
-    import jax
-
     share = 1.2e9 / (jax.devices("gpu")[0].memory_stats()["bytes_limit"] / 0.75)
     assert (
         run_python(REALLY_OUT_OF_MEMORY, XLA_PYTHON_CLIENT_MEM_FRACTION=f"{share:.4f}").returncode
@@ -154,6 +179,7 @@ assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
 """
 
 
+@real_only
 def test_the_cpu_takes_no_gpu_memory_and_the_gpu_only_what_it_needs():
     before, added = used_megabytes(), []
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

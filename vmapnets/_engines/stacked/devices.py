@@ -34,6 +34,10 @@ def gpus() -> list[Any]:
             return []
 
 
+def is_cpu(device: Any) -> bool:
+    return bool(device.platform == "cpu")
+
+
 def cpu(threads: int) -> Any:
     """A CPU device of our own with this many threads. JAX's own would open every GPU as well."""
     with _lock:

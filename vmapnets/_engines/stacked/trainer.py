@@ -11,6 +11,7 @@ from vmapnets._data.splits import VALIDATION
 from vmapnets._engines.contract import Signals, Trainer
 from vmapnets._engines.stacked import compiled, padding, program, rows
 from vmapnets._engines.stacked.constants import constants, judging, words
+from vmapnets._engines.stacked.devices import is_cpu
 from vmapnets._engines.stacked.form import Form, bucket
 from vmapnets._engines.stacked.loops import plan_round
 from vmapnets._engines.stacked.program import Constants, Lengths, Stack
@@ -47,7 +48,7 @@ class StackedTrainer(Trainer):
     ) -> None:
         super().__init__(recipes, state, data, signals)
         self.form, self.size, self.round_steps, self.device = form, tile, round_steps, device
-        self.on_cpu = device.platform == "cpu"
+        self.on_cpu = is_cpu(device)
         self.fixed, self.reading = constants(recipes, data, form)
         self.host: Any = None  # a Stack, up to date for the members that are in no tile
         self.tiles: list[_Tile] = []
