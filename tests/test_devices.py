@@ -88,13 +88,14 @@ def test_data_too_large_for_a_device_goes_to_the_cpu_and_the_plan_says_why():
         train(STACK, x, y, device=hosts()[0], memory="1MB")
 
 
-@pytest.mark.parametrize("hidden", [(18, 18), (4,) * 12])
-def test_a_memory_cap_cuts_the_work_into_parts(hidden):
+# The cap takes the narrow networks out of their lanes, which changes their rounding.
+@pytest.mark.parametrize(("hidden", "tolerance"), [((18, 18), 0), ((4,) * 12, 1e-5)])
+def test_a_memory_cap_cuts_the_work_into_parts(hidden, tolerance):
     mlps = [replace(mlp, hidden=hidden) for mlp in STACK]
     table = vn.plan(mlps, X, Y, device="cpu", threads=1, memory="20kB").table()
     assert table["memory"].max() <= 20e3
     assert table["members"].sum() == len(STACK)
-    assert_same_members(train(mlps, X, Y, memory="20kB"), train(mlps, X, Y), 1e-5)
+    assert_same_members(train(mlps, X, Y, memory="20kB"), train(mlps, X, Y), tolerance)
     with pytest.raises(MemoryError, match="One member needs"):
         train(STACK, X, Y, memory="1kB")
 

@@ -33,16 +33,18 @@ class Schema:
             raise ValueError("These networks were trained with per: pass per, a key for each row.")
         column = one_column("per", per, rows)
         codes = labels.lookup(self.keys, column)
-        new = dict.fromkeys(column.values[codes == labels.UNKNOWN])
-        spelt = {str(key): key for key in self.keys} if new else {}
-        for key in (key for key in new if str(key) in spelt):
-            raise ValueError(
-                f"per has the key {checks.some([key])}, which was {checks.some([spelt[str(key)]])} "
-                "in training. Convert per to the type that it had then."
-            )
-        if way_out and (codes < 0).any():
-            new = dict.fromkeys(column.values[codes < 0])
-            raise ValueError(f"per has unknown keys: {checks.some(new)}. {way_out}")
+        if (codes >= 0).all():
+            return codes
+        spelt = {str(key): key for key in self.keys}
+        for key in dict.fromkeys(column.values[codes == labels.UNKNOWN]):
+            if (known := spelt.get(str(key))) is not None:
+                raise ValueError(
+                    f"per has the key {checks.some([key])}, which was {checks.some([known])} "
+                    "in training. Convert per to the type that it had then."
+                )
+        if way_out:
+            new = checks.some(dict.fromkeys(column.values[codes < 0]))
+            raise ValueError(f"per has unknown keys: {new}. {way_out}")
         return codes
 
 

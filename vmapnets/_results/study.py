@@ -42,15 +42,17 @@ class Study:
             if not -len(self) <= int(index) < len(self):
                 raise IndexError(f"The study has {len(self)} members; got the position {index}.")
             return Net._of(self._record.roster, self._kept, int(index))
-        chosen: Any = index if isinstance(index, slice) else np.asarray(index)
-        if not isinstance(index, slice) and (chosen.ndim != 1 or chosen.dtype.kind not in "biu"):
+        if isinstance(index, slice):
+            return Study(self._record.take(np.arange(len(self))[index]))
+        chosen: Any = np.asarray(index)
+        if chosen.ndim != 1 or chosen.dtype.kind not in "biu":
             if chosen.size:
                 raise TypeError(
                     f"A Study takes a position, a slice, a mask or a list of positions; "
                     f"got {index!r}."
                 )
             chosen = slice(0)
-        elif not isinstance(index, slice) and chosen.dtype == bool:
+        elif chosen.dtype == bool:
             chosen = tables.member_mask(index, len(self))
         return Study(self._record.take(np.arange(len(self))[chosen]))
 

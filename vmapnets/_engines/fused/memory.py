@@ -38,15 +38,17 @@ def layer_at(context: Any, address: Any, index: Any) -> Any:
     return from_dtype(LAYER)(types.int64, types.int64), emit
 
 
-def read(builder: Any, pointer: Any, offset: Any) -> Any:
-    vector = ir.VectorType(pointer.type.pointee, LANES)
-    place = builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
-    return builder.load(place, align=4)
+def _vector_at(builder: Any, pointer: Any, offset: Any, vector: ir.VectorType) -> Any:
+    return builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
+
+
+def read(builder: Any, pointer: Any, offset: Any, lanes: int = LANES) -> Any:
+    vector = ir.VectorType(pointer.type.pointee, lanes)
+    return builder.load(_vector_at(builder, pointer, offset, vector), align=4)
 
 
 def write(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
-    place = builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer())
-    builder.store(value, place, align=4)
+    builder.store(value, _vector_at(builder, pointer, offset, value.type), align=4)
 
 
 def _write_whole(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
@@ -113,9 +115,7 @@ def prefetch(context: Any, pointer: Any) -> Any:
 def _read_some(builder: Any, pointer: Any, offset: Any, lanes: int, count: Any) -> Any:
     """A vector of `lanes` values, of which only the first `count` touch memory."""
     vector = ir.VectorType(pointer.type.pointee, lanes)
-    place = builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
-    if count is None:
-        return builder.load(place, align=4)
+    place = _vector_at(builder, pointer, offset, vector)
     limit = spread(builder, builder.trunc(count, I32))
     wanted = builder.icmp_signed("<", WORDS.ir(list(range(LANES))), limit)
     wanted = shuffle(builder, wanted, wanted, list(range(lanes)))
@@ -134,8 +134,11 @@ def _scaled_load(lanes: int, masked: bool) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         row, mean, factor, offset, count = args
-        centre, scale = (_read_some(builder, p, offset, lanes, None) for p in (mean, factor))
-        value = _read_some(builder, row, offset, lanes, count if masked else None)
+        centre, scale = (read(builder, p, offset, lanes) for p in (mean, factor))
+        if masked:
+            value = _read_some(builder, row, offset, lanes, count)
+        else:
+            value = read(builder, row, offset, lanes)
         if value.type != centre.type:
             value = builder.fpext(value, centre.type)
         value = builder.fmul(builder.fsub(value, centre), scale)
