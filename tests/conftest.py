@@ -10,6 +10,9 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.toy import ToyEngine
+from vmapnets._engines.table import ENGINES
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -20,6 +23,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["fused", "stacked"])
-def engine(request):
+@pytest.fixture(params=[*ENGINES, "toy"])
+def engine(request, monkeypatch):
+    """The tests that take this are the contract suite."""
+    if request.param == "toy":
+        monkeypatch.setitem(ENGINES, "toy", ToyEngine())
     return request.param

@@ -12,8 +12,7 @@ import numpy as np
 
 import vmapnets as vn
 from tests.support import regression, train
-from vmapnets._plan import costs
-from vmapnets._run import checkpoint, local
+from vmapnets._run import checkpoint, local, task
 
 X, Y = regression(90, 3)
 _SHARED = {"batch_size": 8, "dropout": 0.1, "epochs": 12, "schedule": "cosine"}
@@ -43,12 +42,9 @@ def before_each_round(name, action):
     """Make rounds one step long, and call `action` before each."""
     if name == "stacked":
         from vmapnets._engines.stacked.trainer import StackedTrainer as Trainer
-
-        costs.ROUND_SECONDS = 1e-9
     else:
-        from vmapnets._engines.fused import trainer
-
-        Trainer, trainer._ROUND = trainer.FusedTrainer, 1
+        from vmapnets._engines.fused.trainer import FusedTrainer as Trainer
+    task.ROUND_SECONDS = 0
     advance, one_at_a_time = Trainer.advance, threading.Lock()
 
     def preceded(self):

@@ -1,5 +1,6 @@
 """Small data sets, and helpers that many tests share."""
 
+import math
 import os
 import subprocess
 import sys
@@ -8,12 +9,18 @@ from pathlib import Path
 import numpy as np
 
 import vmapnets as vn
+from vmapnets._engines.contract import Request
+from vmapnets._engines.table import ENGINES
 
 ROOT = Path(__file__).parents[1]
 
 
 def train(mlps, X, y, **arguments):
     return vn.train(mlps, X, y, **({"progress": False, "device": "cpu"} | arguments))
+
+
+def has_gpu():
+    return any(engine.devices(Request("gpu", math.inf)).devices for engine in ENGINES.values())
 
 
 def regression(rows=120, columns=4, targets=None, seed=0):

@@ -137,7 +137,7 @@ def test_a_changed_function_is_another_call(name, path, monkeypatch):
     def start(number):
         train(vn.MLP(hidden=(), loss=LOSSES[name](number)), X, Y, checkpoint=path)
 
-    monkeypatch.setattr(task.Placement, "open", interrupt)  # spares a compile
+    monkeypatch.setattr(task.Training, "__init__", interrupt)  # spares a compile
     for _ in range(2):
         with pytest.warns(UserWarning, match="Interrupted"):
             start(1)

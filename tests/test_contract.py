@@ -10,8 +10,7 @@ import vmapnets as vn
 from tests import oracle
 from tests.support import assert_same_members, flat, regression, train
 from vmapnets import _hashing
-from vmapnets._engines.fused import trainer as fused
-from vmapnets._plan import costs
+from vmapnets._run import task
 from vmapnets._settings.mlp import ACTIVATIONS, LOSS_TASKS
 
 ROWS = 47
@@ -166,8 +165,7 @@ def test_members_stop_on_their_own_and_keep_their_best_weights(engine):
 
 def test_the_length_of_a_round_changes_nothing(engine, monkeypatch):
     whole = stopping_study(engine)[0]
-    monkeypatch.setattr(fused, "_ROUND", 1)
-    monkeypatch.setattr(costs, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
     assert_same_members(whole, stopping_study(engine)[0])
 
 

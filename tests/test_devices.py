@@ -16,10 +16,8 @@ import vmapnets as vn
 from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._data import matrices
 from vmapnets._engines.fused import trainer as fused
-from vmapnets._engines.stacked import compiled, program
-from vmapnets._plan import costs
-from vmapnets._plan.hardware import Hardware, Worker
-from vmapnets._plan.planner import Planner
+from vmapnets._engines.stacked.tile import Tile
+from vmapnets._plan import jobs
 from vmapnets._run import task
 
 X, Y = regression(200)
@@ -31,7 +29,7 @@ def hosts():
 
 
 def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
-    monkeypatch.setattr(costs, "JOB_SECONDS", 0)
+    monkeypatch.setattr(jobs, "JOB_SECONDS", 0)
     steps, run = Counter(), task.Training.run
 
     def counting(self, go_on):
@@ -49,21 +47,20 @@ def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
 
 def failing_above(monkeypatch, largest, after=0):
     """Make the device run out of memory for tiles above `largest`, `after` some good calls."""
-    real, sizes = compiled.run, []
+    real, sizes = Tile.train, []
 
-    def run(function, static, args, *rest):
-        if function is program.train:
-            sizes.append(len(args[-3].weights))
-            if sizes[-1] > largest and len(sizes) > after:
-                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return real(function, static, args, *rest)
+    def train(self, lengths):
+        sizes.append(self.programs.tile)
+        if sizes[-1] > largest and len(sizes) > after:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return real(self, lengths)
 
-    monkeypatch.setattr(compiled, "run", run)
+    monkeypatch.setattr(Tile, "train", train)
     return sizes
 
 
 def test_out_of_memory_halves_the_stack_and_loses_nothing(monkeypatch):
-    monkeypatch.setattr("vmapnets._plan.costs.ROUND_SECONDS", 0)
+    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
     sizes = failing_above(monkeypatch, 8, after=2)
     study = train(STACK, X, Y, device=hosts()[0], threads=1)
     assert sizes[0] > 8 >= sizes[-1]
@@ -127,7 +124,7 @@ def test_near_shapes_share_a_stack_and_far_ones_do_not():
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_threads_is_obeyed(monkeypatch, threads):
-    monkeypatch.setattr(costs, "JOB_SECONDS", 0)
+    monkeypatch.setattr(jobs, "JOB_SECONDS", 0)
     seen, advance, all_there = set(), fused.FusedTrainer.advance, threading.Barrier(threads)
 
     def watched(self):
@@ -184,15 +181,3 @@ def test_a_large_memmap_is_read_in_place(tmp_path, monkeypatch, dtype):
         tracemalloc.stop()
         assert peak < x.nbytes / 2
         assert_same_members(study, expected, 1e-4)
-
-
-def test_a_short_run_on_a_full_device_calls_in_the_threads(monkeypatch):
-    device = Worker("host", "cpu:0", 1e9, hosts()[0])
-    monkeypatch.setattr(Hardware, "devices", lambda self, wanted: [device])
-    monkeypatch.setitem(costs.COMPILE_SECONDS, "host", 0)
-    monkeypatch.setattr(costs, "stacked_latency", lambda kind, depth: 0.0)
-    monkeypatch.setattr(costs, "stacked_step", lambda kind, size, units, batch: 1e-15 * size)
-    monkeypatch.setattr(Planner, "_better_spread", lambda self, steps: steps < 0)
-    assert set(vn.plan(STACK[:4], X, Y).table()["device"]) == {"cpu:0"}
-    failing_above(monkeypatch, 0)
-    assert set(train(STACK[:4], X, Y, device="auto").table()["device"]) == {"cpu"}

@@ -13,10 +13,8 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.support import assert_same_members, regression, train
+from tests.support import assert_same_members, has_gpu, regression, train
 from vmapnets._data import matrices
-from vmapnets._engines.fused import trainer as fused
-from vmapnets._plan.hardware import may_have_gpu
 from vmapnets._run import remote, task
 from vmapnets._run.board import Board
 
@@ -24,10 +22,11 @@ X, Y = regression(90, 3)
 MLPS = vn.grid(hidden=[(3,), (20, 5)], lr=[0.003, 0.03], epochs=20, dropout=0.1, seed=range(4))
 RICH = {"cv": 2, "per": np.arange(90) % 2, "prune": vn.Halving(2, 2), "metric": "r2"}
 WIDE_X, WIDE_Y = regression(4000, 20)
+SHORT_ROUND = 2.7e-4
 
 
 def shorten_rounds():
-    fused._ROUND = 2_000_000
+    task.ROUND_SECONDS = SHORT_ROUND
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +71,7 @@ def executor(request):
 @pytest.fixture(autouse=True)
 def legs_of_one_round(monkeypatch):
     monkeypatch.setattr(remote, "LEG_SECONDS", 0)
-    monkeypatch.setattr(fused, "_ROUND", 2_000_000)
+    monkeypatch.setattr(task, "ROUND_SECONDS", SHORT_ROUND)
 
 
 def after_results(monkeypatch, count, action):
@@ -197,7 +196,7 @@ def test_what_an_executor_cannot_do_is_a_clear_error(threads):
         train(MLPS, X, Y, executor=threads, device="gpu", engine="fused")
 
 
-@pytest.mark.skipif(may_have_gpu(), reason="needs a machine without a GPU")
+@pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
 def test_asking_for_a_gpu_never_runs_on_a_workers_cpu(threads):
     with pytest.raises(RuntimeError, match="finds no GPU"):
         train(MLPS, X, Y, executor=threads, device="gpu")

@@ -12,11 +12,11 @@ from tests import oracle
 from tests.support import regression, run_python, train
 from tests.test_contract import check, variations
 from tests.test_guarantee import HELD, X, Y, wide_mix
-from vmapnets._engines.contract import Signals
 from vmapnets._engines.fused import cache, functions, layout, trainer
 from vmapnets._engines.fused.compiling import entry
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.memory import floats, load, store
+from vmapnets._engines.host import LANES
+from vmapnets._engines.trainer import Signals
 
 CANARY = np.float32(-1.2345e33)
 
@@ -65,7 +65,7 @@ class Guarded(trainer.FusedTrainer):
     rounds = 0
 
     def _lay_out(self):
-        networks = super()._lay_out()
+        super()._lay_out()
         self.workspace[:] = CANARY
         for name in ("weights", "best", "moments", "losses"):
             setattr(self, name, fenced(getattr(self, name)))
@@ -73,7 +73,6 @@ class Guarded(trainer.FusedTrainer):
         self.data = replace(
             self.data, splits=replace(self.data.splits, rows=fenced(self.data.splits.rows))
         )
-        return networks
 
     def state(self, final):
         (plan,), untouched = self.layouts, self.workspace.copy()

@@ -14,14 +14,17 @@ import pytest
 
 import vmapnets as vn
 from tests import oracle
-from tests.support import assert_same_members, classification, regression, run_python, train
+from tests.stand_in import WithStandIn, stand_in_gpu
+from tests.support import (
+    assert_same_members,
+    classification,
+    has_gpu,
+    regression,
+    run_python,
+    train,
+)
 from tests.test_contract import HELD, problem, variations
-from vmapnets._plan import hardware
-
-
-def has_gpu():
-    return bool(hardware.Hardware.of("auto", 1, None).devices(wanted=True))
-
+from vmapnets._engines.table import ENGINES
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
 
@@ -34,17 +37,8 @@ def real_only(test):
 def gpu(request, monkeypatch):
     if request.param == "real":
         return jax.devices("gpu")[0]
-    device = jax.devices("cpu")[1]
-
-    def worker(self, device):
-        return hardware.Worker("gpu", "gpu:0", min(1e10, self.memory), device, device in self.named)
-
-    monkeypatch.setattr(hardware, "may_have_gpu", lambda: True)
-    monkeypatch.setattr(hardware.Hardware, "_worker", worker)
-    monkeypatch.setattr("vmapnets._engines.stacked.devices.gpus", lambda: [device])
-    monkeypatch.setattr("vmapnets._engines.stacked.trainer.is_cpu", lambda other: other != device)
-    monkeypatch.setattr("vmapnets._plan.stacks._warm", {})
-    return device
+    monkeypatch.setitem(ENGINES, "stacked", WithStandIn())
+    return stand_in_gpu()
 
 
 X, Y = regression(600, 8)
@@ -140,11 +134,11 @@ def test_data_too_large_for_the_gpu(gpu):
 REALLY_OUT_OF_MEMORY = """
 import numpy as np, vmapnets as vn
 from tests.support import *
-from vmapnets._plan import costs
+from vmapnets._engines.stacked import costs
 from vmapnets._run.local import Crew
-costs.stacked_bytes = lambda *terms: np.float64(1e3)  # so that the planner overfills the card
-calls, halve = [], Crew._after_out_of_memory
-Crew._after_out_of_memory = lambda *args: calls.append(1) or halve(*args)
+costs.member_bytes = lambda widths, batch: 1e3  # so that the planner overfills the card
+calls, halve = [], Crew._halve_memory
+Crew._halve_memory = lambda *args: calls.append(1) or halve(*args)
 X, y = regression(4096, 4)
 mlps = vn.grid(hidden=(256,), optimizer="sgd", batch_size=None, epochs=1, seed=range(256))
 study = train(mlps, X, y, device="gpu", validation=None)

@@ -12,11 +12,10 @@ import pytest
 
 import vmapnets as vn
 from tests.support import assert_same_members, flat, regression, train
-from vmapnets._engines.fused import trainer as fused
 from vmapnets._engines.stacked.trainer import StackedTrainer
+from vmapnets._engines.trainer import Trainer
 from vmapnets._members.state import State
-from vmapnets._plan import costs
-from vmapnets._run import checkpoint, local, remote
+from vmapnets._run import checkpoint, local, remote, task
 
 X, Y = regression(80, 3)
 SHARED = {"hidden": 4, "batch_size": 8, "patience": None, "dropout": 0.1}
@@ -28,22 +27,21 @@ def ctrl_c(monkeypatch):
     """`ctrl_c(n)` sends a real SIGINT after the n-th round, each round being a step or a few."""
     # A shell starts its background jobs with the signal ignored.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    monkeypatch.setattr(fused, "_ROUND", 20_000)
-    monkeypatch.setattr(costs, "ROUND_SECONDS", 1e-9)
+    monkeypatch.setattr(task, "ROUND_SECONDS", 2.7e-6)
     monkeypatch.setattr(local, "GRACE_SECONDS", 120)
 
     def after(rounds):
         count = itertools.count(1)
-        for kind in (fused.FusedTrainer, StackedTrainer):
+        for kind in (Trainer, StackedTrainer):
 
-            def advance(self, original=kind.advance):
+            def wait(self, original=kind.wait):
                 original(self)
                 if next(count) == rounds:
                     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
                     while not self.signals.stop[0]:
                         time.sleep(0.001)
 
-            monkeypatch.setattr(kind, "advance", advance)
+            monkeypatch.setattr(kind, "wait", wait)
 
     yield after
     signal.signal(signal.SIGINT, earlier)

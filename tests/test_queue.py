@@ -1,40 +1,41 @@
 """The two-ended queue, with simulated workers and a simulated clock."""
 
 import heapq
-from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 import pytest
 
+from vmapnets._engines.contract import Cost
+from vmapnets._engines.device import CPU, Device
 from vmapnets._plan.hardware import Worker
-from vmapnets._plan.jobs import Job
+from vmapnets._plan.jobs import Job, Offer
 from vmapnets._plan.queue import Queue
 
 ROUND = 0.2
+GPUS = [Device("gpu", index) for index in range(2)]
 
 
-@dataclass(eq=False)
-class FakeStack:
-    member_bytes: float = 1.0
+def job(number, seconds, stack=None, gpu_seconds=None):
+    """One member. Only those of a stack may go to a GPU, which is rated at ten threads."""
 
-    def latency(self, kind):
-        return 0.0
+    def offer(group, seconds):
+        return Offer.of(group, Cost(0, 0, np.array([seconds]), np.ones(1)), slice(None))
 
-    def warm_tiles(self, name):
-        return {1}
+    on_gpus = dict.fromkeys(GPUS if stack else [], offer(stack, gpu_seconds or seconds / 10))
+    return Job(np.array([number]), np.ones(1), {CPU: offer("alone", seconds)} | on_gpus)
+
+
+def work(jobs):
+    return sum(job.offers[CPU].seconds for job in jobs)
 
 
 def make_jobs(stacks, odd, seed):
-    """Stacks of 20 jobs, and small odd jobs for the CPU only. A GPU is rated at ten threads."""
+    """Stacks of 20 jobs, and small odd jobs for the CPU only."""
     rng, numbers, jobs = np.random.default_rng(seed), count(), []
-    for stack in [FakeStack() for _ in range(stacks)] + [None] * odd:
+    for stack in [object() for _ in range(stacks)] + [None] * odd:
         seconds = rng.uniform(1, 4) if stack else rng.uniform(0.2, 1)
-        for _ in range(20 if stack else 1):
-            members = np.array([next(numbers)])
-            jobs.append(
-                Job(members, "fused", False, stack, "", seconds, 1.0, {"gpu": seconds / 10})
-            )
+        jobs += [job(next(numbers), seconds, stack) for _ in range(20 if stack else 1)]
     return jobs
 
 
@@ -45,7 +46,7 @@ def drain(jobs, speeds):
     while not queue.is_done:
         for worker in queue.workers:
             if worker not in held and (taken := queue.take(worker, now)):
-                held[worker] = taken, sum(job.thread_seconds for job in taken) / speeds[worker], now
+                held[worker] = taken, work(taken) / speeds[worker], now
                 heapq.heappush(
                     events, (now + min(ROUND, held[worker][1]), next(order), worker, now)
                 )
@@ -53,11 +54,10 @@ def drain(jobs, speeds):
         taken, seconds, started = held[worker]
         share = min(1.0, (now - started) / seconds + 1e-9)
         if queue.report(worker, share, now - since, now) or share == 1:
-            for job in taken:
-                done.setdefault(int(job.members[0]), []).append(
-                    (worker, share * job.thread_seconds)
-                )
-            queue.release(worker, [job.part(job.members, 1 - share) for job in taken if share < 1])
+            for each in taken:
+                done.setdefault(int(each.members[0]), []).append((worker, share * work([each])))
+            rest = [each.part(slice(None), each.steps * (1 - share)) for each in taken]
+            queue.release(worker, rest * (share < 1))
             del held[worker]
         else:
             heapq.heappush(events, (min(now + ROUND, started + seconds), next(order), worker, now))
@@ -65,8 +65,12 @@ def drain(jobs, speeds):
 
 
 def workers(gpus, threads):
-    speeds = {Worker("gpu", f"gpu:{i}", 1e9, object()): speed for i, speed in enumerate(gpus)}
-    return speeds | {Worker("thread", "cpu", 1e9): speed for speed in threads}
+    speeds = {Worker(device): speed for device, speed in zip(GPUS, gpus, strict=False)}
+    return speeds | {Worker(CPU): speed for speed in threads}
+
+
+def kinds(done):
+    return [done[number][0][0].device.kind for number in sorted(done)]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -86,37 +90,33 @@ def workers(gpus, threads):
 def test_the_finish_is_within_15_percent_of_the_ideal(gpus, threads, seed):
     jobs, speeds = make_jobs(5, 3 if threads else 0, seed), workers(gpus, threads)
     finish, done = drain(jobs, speeds)
-    ideal = sum(job.thread_seconds for job in jobs) / sum(speeds.values())
+    ideal = work(jobs) / sum(speeds.values())
     assert ideal <= finish * 1.001 <= 1.15 * ideal
-    for job in jobs:
-        assert sum(work for _, work in done[job.members[0]]) == pytest.approx(job.thread_seconds)
+    for each in jobs:
+        assert sum(part for _, part in done[each.members[0]]) == pytest.approx(work([each]))
 
 
 def test_the_gpu_works_from_the_front_and_threads_from_the_back():
-    jobs = make_jobs(3, 5, 0)
-    _, done = drain(jobs, workers([10], [1] * 2))
-    kinds = [done[number][0][0].kind for number in range(len(jobs))]
-    assert kinds == sorted(kinds)
-    assert (kinds[0], kinds[-6]) == ("gpu", "thread")
+    found = kinds(drain(make_jobs(3, 5, 0), workers([10], [1] * 2))[1])
+    assert found == sorted(found, reverse=True)
+    assert (found[0], found[-6]) == ("gpu", "cpu")
 
 
 def test_a_thread_leaves_the_last_large_job_to_a_busy_gpu():
-    stack, other = FakeStack(), FakeStack()
-    jobs = [
-        Job(np.array([i]), "fused", False, s, "", 100.0, 1.0, {"gpu": 10.0})
-        for i, s in enumerate((stack, other))
-    ]
-    finish, done = drain(jobs, workers([10], [1]))
+    finish, done = drain([job(0, 100.0, "one"), job(1, 100.0, "other")], workers([10], [1]))
     assert finish == pytest.approx(20)
-    assert {worker.kind for parts in done.values() for worker, _ in parts} == {"gpu"}
+    assert kinds(done) == ["gpu", "gpu"]
 
 
-@pytest.mark.parametrize(("gpu_seconds", "kind"), [(0.002, "gpu"), (0.02, "thread")])
-def test_a_short_run_goes_whole_to_the_faster_side(gpu_seconds, kind):
-    stack = FakeStack()
-    jobs = [
-        Job(np.array([i]), "fused", False, stack, "", 0.05, 1.0, {"gpu": gpu_seconds})
-        for i in range(20)
-    ]
-    _, done = drain(jobs, workers([0.05 / gpu_seconds], [1] * 4))
-    assert {worker.kind for parts in done.values() for worker, _ in parts} == {kind}
+@pytest.mark.parametrize("gpu_seconds", [0.002, 0.02])
+def test_a_short_run_is_no_slower_than_the_faster_side_alone(gpu_seconds):
+    jobs = [job(number, 0.05, "stack", gpu_seconds) for number in range(20)]
+    finish, _ = drain(jobs, workers([0.05 / gpu_seconds], [1] * 4))
+    assert finish <= 1.001 * min(20 * gpu_seconds, 5 * 0.05)
+
+
+def test_a_device_hears_which_stack_comes_next():
+    jobs, (gpu,) = make_jobs(3, 0, 0), workers([10], [])
+    queue = Queue(jobs, [gpu])
+    assert queue.take(gpu, 0) == jobs[:20]
+    assert queue.upcoming(gpu) == jobs[20:40]

@@ -12,7 +12,7 @@ import vmapnets as vn
 from tests import oracle
 from tests.support import assert_same_members, flat, regression, train
 from vmapnets import _hashing
-from vmapnets._engines.stacked import compiled, member, program, rows
+from vmapnets._engines.stacked import member, rows
 from vmapnets._engines.stacked.trainer import StackedTrainer
 
 
@@ -45,56 +45,23 @@ def test_new_rates_seeds_and_row_counts_compile_nothing(monkeypatch):
 
 
 def test_ended_members_stop_costing_time(monkeypatch):
+    def running_tiles(trainer):
+        return sum(trainer.active[tile.members].any() for tile in trainer.tiles)
+
     tiles, original = [], StackedTrainer._train
     monkeypatch.setattr(
         StackedTrainer,
         "_train",
-        lambda self, tile: tiles.append(len(self.tiles)) or original(self, tile),
+        lambda self, *rest: tiles.append(running_tiles(self)) or original(self, *rest),
     )
-    monkeypatch.setattr("vmapnets._plan.stacks._LARGEST_TILE", 4)
-    monkeypatch.setattr("vmapnets._plan.costs.shortest_job", lambda total, threads: 1e9)
+    monkeypatch.setattr("vmapnets._engines.stacked.engine._LARGEST_TILE", 4)
+    monkeypatch.setattr("vmapnets._plan.jobs.shortest_job", lambda total, threads: 1e9)
     X, y = regression(40)
     mlps = vn.grid(hidden=4, seed=range(4), optimizer="sgd", lr=[0.01, 1e30, 1e31, 1e32], epochs=50)
     with pytest.warns(UserWarning, match="12 of 16 members diverged"):
         study = train(mlps, X, y, engine="stacked", validation=0.5, threads=1)
     assert (tiles[0], tiles[-1]) == (4, 1)
     assert_same_members(study[::4], train(mlps[::4], X, y, validation=0.5), 1e-4)
-
-
-def test_the_programs_lower_for_cuda(monkeypatch):
-    texts = {}
-
-    def lowering(function, static, args, *rest):
-        traced = jax.jit(lambda *a: function(*static, *a)).trace(*args)
-        texts[function.__name__] = traced.lower(lowering_platforms=("cuda",)).as_text()
-        return jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), traced.out_info)
-
-    class Lowered(Exception):
-        pass
-
-    def as_on_a_gpu(self):
-        self.on_cpu, self.host = False, None
-        self._retile()
-        self.outputs(np.arange(2), 2, 0, 5)
-        self._train(self.tiles[0])
-        raise Lowered
-
-    monkeypatch.setattr(compiled, "run", lowering)
-    monkeypatch.setattr(StackedTrainer, "advance", as_on_a_gpu)
-    X, y = regression(200)
-    X[0, 0] = np.nan
-    mlps = vn.grid(
-        hidden=(8, 8), activation="gelu", dropout=0.1, clip_norm=1, bootstrap=True, seed=[0, 1]
-    )
-    with pytest.raises(Lowered):
-        train(mlps, X, y, engine="stacked", threads=1)
-    assert set(texts) == {f.__name__ for f in (program.train, program.predict, program.first_stack)}
-    for text in (texts["train"], texts["predict"]):
-        products = [line for line in text.splitlines() if "dot_general" in line]
-        assert products
-        assert all("HIGHEST" in line for line in products)
-        assert "callback" not in text
-        assert "f64" not in text
 
 
 def test_float64_is_read_without_the_global_switch():

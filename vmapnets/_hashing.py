@@ -36,10 +36,18 @@ def seed_keys(seeds: np.ndarray) -> np.ndarray:
     return fold((wide >> np.uint64(32)).astype(np.uint32), wide.astype(np.uint32))
 
 
+def weight_draw(key: Any, layer: int, index: Any) -> Any:
+    """24 random bits for the weight at `index`, in row order, of a layer."""
+    return mix(fold(fold(key, WEIGHTS), np.uint32(layer)) ^ (index * _GOLDEN)) >> 8
+
+
+def centred(draw: Any) -> Any:
+    """Those bits, given as a float32, as one that is uniform in (-1, 1)."""
+    return draw * np.float32(2**-23) + np.float32(2**-24 - 1)
+
+
 def initial_weight(key: Any, layer: int, index: Any) -> Any:
-    """Uniform float32 in (-1, 1) for the weight at `index`, in row order, of a layer."""
-    bits = mix(fold(fold(key, WEIGHTS), np.uint32(layer)) ^ (index * _GOLDEN))
-    return (bits >> 8).astype(np.float32) * np.float32(2**-23) + np.float32(2**-24 - 1)
+    return centred(weight_draw(key, layer, index).astype(np.float32))
 
 
 def round_keys(epoch_key: Any, index: Any, count: Any) -> tuple[Any, Any, Any]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from vmapnets._engines.table import ENGINES
 from vmapnets._members.record import Record
 from vmapnets._members.start import start
 from vmapnets._results.plan import Plan
@@ -88,7 +89,7 @@ plan.__signature__ = inspect.signature(train).replace(return_annotation=Plan)  #
 def _prepare(
     prune: Any, engine: Any, executor: Any, checkpoint: Any, **given: Any
 ) -> tuple[Record, Board]:
-    checks.choice("engine", engine, ["auto", "stacked", "fused"])
+    checks.choice("engine", engine, ["auto", *ENGINES])
     checks.choice("keep", given["keep"], ["all", "weights", "scores"])
     for name in ("per_target", "standardize", "progress"):
         given[name] = checks.flag(name, given[name])

@@ -199,7 +199,17 @@ class Splitter:
 
 def spaced(count: int, most: int) -> np.ndarray:
     """At most `most` evenly spaced positions among `count`."""
-    return np.arange(count) if count <= most else np.arange(most) * count // most
+    if count <= most:
+        return np.arange(count)
+    return spaced_position(np.arange(most), count, max(most, 1))
+
+
+def spaced_position(index: Any, count: Any, taken: Any) -> Any:
+    """`index * count // taken`, for engines too.
+
+    It stays within 32 bits if `taken` is at most 2**16 or is all of `count`.
+    """
+    return index * (count // taken) + index * (count % taken) // taken
 
 
 def _checked_fold(rows: np.ndarray, pair: Any) -> Fold:

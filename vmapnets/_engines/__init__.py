@@ -1,1 +1,1 @@
-"""Engines advance the members of a job by one round. `contract` says how."""
+"""Engines train members. `contract` and `trainer` say how, and `table` lists them."""

@@ -1,96 +1,78 @@
-"""What every engine does, and all that the rest of the package knows about one."""
+"""All that the rest of the package knows about an engine. `trainer.py` has the other half."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
+from vmapnets._engines.device import Device
+from vmapnets._engines.trainer import Task, Trainer
 from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import RUNNING, State, cut, lengths
 
 
-class OutOfMemory(MemoryError):
-    """The device cannot hold this many members at once."""
+class Request(NamedTuple):
+    """What an engine is asked for. It need not offer a device that it cannot start in time."""
+
+    kind: str  # "cpu" or "gpu"
+    seconds: float  # that the work takes without this engine; infinite if it is needed
 
 
-@dataclass(frozen=True)
-class Signals:
-    """How a running engine and its caller hear from each other."""
-
-    # Set to 1 to end a round early. It is an array so that compiled code can watch it.
-    stop: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int32))
-    # Entered, with a few words for the user, for as long as something compiles.
-    compiling: Callable[[str], AbstractContextManager[object]] = nullcontext
+class Found(NamedTuple):
+    devices: list[Device]
+    why_none: str = ""  # for the plan, or for the error where a GPU was required
 
 
-class Trainer(ABC):
-    """The members of one job, inside an engine.
+class Cost(NamedTuple):
+    """Estimates. They need only rank the choices, since the queue corrects them as it goes.
 
-    It is made from a State, in which empty weights and moments stand for the initial ones, and
-    gives one back. In between it keeps them in whatever layout and on whatever device it likes.
-    Validation, stopping and divergence are decided for each member inside `advance`, so the
-    length of a round changes no result.
+    On the CPU they must not depend on the clock or on what is compiled already, so that the same
+    call makes the same plan.
     """
 
-    def __init__(self, recipes: Recipes, state: State, data: Dataset, signals: Signals) -> None:
-        self.recipes, self.data, self.signals = recipes, data, signals
-        self.start = state
-        self.progress = state.progress.copy()
-        epochs = (recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]).max()
-        # (train and validation, members, epochs since `start`), filled in by `advance`.
-        self.losses = np.empty((2, len(state), max(1, epochs)), np.float32)
+    compile: float  # seconds, once for the group
+    fixed: float  # seconds for each job, however few its members
+    seconds: np.ndarray  # that each member adds
+    bytes: np.ndarray  # of working memory for each member
+
+
+class Description(NamedTuple):
+    reason: str  # why members would go here
+    padded_to: tuple[int, ...] | None = None  # widths
+
+
+class Group(Protocol):
+    """A way in which some members can train together. It is hashable, and pickled for executors."""
 
     @property
-    def active(self) -> np.ndarray:
-        """Which members have steps left before their end or their pause."""
-        is_running = self.progress["status"] == RUNNING
-        return is_running & (self.progress["epoch"] < self.recipes["pause_epoch"])
+    def engine(self) -> str: ...
 
-    @abstractmethod
-    def advance(self) -> None:
-        """Train for one round, a fraction of a second, and bring `progress` up to date."""
+    @property
+    def grain(self) -> int:
+        """Jobs are best cut at multiples of this many members."""
 
-    @abstractmethod
-    def vectors(self, final: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The columns weights, best and moments of State. Unless `final`, they are copies."""
+    def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
+        """Of taking these of its members so many steps further."""
 
-    @abstractmethod
-    def outputs(self, members: np.ndarray, part: int, first: int, count: int) -> np.ndarray:
-        """(members, outputs, count): raw outputs at the kept weights, for rows of a part.
+    def describe(self) -> Description: ...
 
-        The members have the same number of outputs. Places past a member's last row are
-        arbitrary.
-        """
+    def warm_up(self, members: int, data: Dataset, device: Device) -> None:
+        """So many members are likely to come next: start what takes long, and return at once."""
 
-    def state(self, final: bool) -> State:
-        weights, best, moments = self.vectors(final)
-        epochs = self.progress["epoch"].astype(np.int64) - self.start.progress["epoch"]
-        state = replace(
-            self.start.take(np.arange(len(self.start))),
-            progress=self.progress.copy(),
-            weights=weights,
-            best=best,
-            moments=moments,
-            train_losses=_extended(self.start.train_losses, self.losses[0], epochs),
-            val_losses=self._val_losses(epochs),
-        )
-        state.drop(np.isinf(self.progress["best_loss"]), "best")
-        return state
-
-    def _val_losses(self, epochs: np.ndarray) -> np.ndarray:
-        validates, earlier = self.recipes["val_rows"] > 0, self.start.val_losses.copy()
-        gaps = (self.start.progress["epoch"] - lengths(earlier)) * validates
-        for member in np.flatnonzero(gaps):  # epochs that were trained without validation rows
-            gap = np.full(gaps[member], np.nan, np.float32)
-            earlier[member] = np.concatenate([earlier[member], gap])
-        return _extended(earlier, self.losses[1], epochs * validates)
+    def open(self, task: Task) -> Trainer: ...
 
 
-def _extended(earlier: np.ndarray, later: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    added = cut(later.reshape(-1), np.arange(len(later)) * later.shape[1], counts)
-    if not lengths(earlier).any():
-        return added
-    return np.fromiter(map(np.concatenate, zip(earlier, added, strict=True)), object, len(added))
+class Engine(Protocol):
+    """Importing one must import none of JAX, Numba and CuPy."""
+
+    @property
+    def name(self) -> str: ...
+
+    def devices(self, request: Request) -> Found: ...
+
+    def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
+        """For each of `recipes.architectures`, None or why not, as in "cannot run the loss 'x'"."""
+
+    def groups(
+        self, recipes: Recipes, data: Dataset, device: Device
+    ) -> list[tuple[Group, np.ndarray]]:
+        """Every member in one group, each group's members in the order in which to cut jobs."""

@@ -10,32 +10,22 @@ from vmapnets._files import archive, rosters
 from vmapnets._files.archive import Path, require
 from vmapnets._files.rosters import Arrays
 from vmapnets._members.record import HeldOut, Record, Roster, Terms
-from vmapnets._members.state import (
-    PARTS,
-    PROGRESS,
-    SCORES,
-    STATUSES,
-    VECTORS,
-    State,
-    lengths,
-    offsets,
-)
+from vmapnets._members.state import PARTS, PROGRESS, SCORES, STATUSES, VECTORS, State
+from vmapnets._members.vectors import Vectors, offsets
 from vmapnets._settings.table import distinct
 
 _TERMS = ("cv", "folds", "paired", "standardize", "split_seed", "metric", "keep")
 
 
 def save_networks(
-    path: Path, kind: str, roster: Roster, weights: np.ndarray, shares: np.ndarray
+    path: Path, kind: str, roster: Roster, weights: Vectors, shares: np.ndarray
 ) -> None:
     arrays = {"shares": shares}
     rosters.dump_vectors("weights", weights, arrays)
     archive.write(path, {"kind": kind} | rosters.dump_roster(roster, arrays), arrays)
 
 
-def restore_networks(
-    header: dict[str, Any], arrays: Arrays
-) -> tuple[Roster, np.ndarray, np.ndarray]:
+def restore_networks(header: dict[str, Any], arrays: Arrays) -> tuple[Roster, Vectors, np.ndarray]:
     roster = rosters.restore_roster(header, arrays)
     weights = rosters.restore_vectors("weights", len(roster), arrays)
     rosters.check_lengths("weights", weights, roster.sizes())
@@ -118,9 +108,10 @@ def check_state(roster: Roster, state: State) -> None:
     is_custom = roster.settings.column("optimizer", callable)[roster.members["settings"]]
     rosters.check_lengths("weights", state.weights, sizes)
     rosters.check_lengths("best", state.best, sizes)
-    rosters.check_lengths("moments", state.moments[~is_custom], 2 * sizes[~is_custom])
-    require((lengths(state.train_losses) == progress["epoch"]).all(), "the history")
-    require((lengths(state.val_losses) <= progress["epoch"]).all(), "the history")
+    built_in = np.flatnonzero(~is_custom)
+    rosters.check_lengths("moments", state.moments.take(built_in), 2 * sizes[built_in])
+    require((state.train_losses.lengths == progress["epoch"]).all(), "the history")
+    require((state.val_losses.lengths <= progress["epoch"]).all(), "the history")
 
 
 def load_checkpoint(path: Path) -> tuple[Record | None, dict[str, Any]]:

@@ -12,7 +12,7 @@ from vmapnets._data.targets import DEFAULT_LOSS, Targets
 from vmapnets._files import values
 from vmapnets._files.archive import require
 from vmapnets._members.record import MEMBER, Roster
-from vmapnets._members.state import EMPTY, cut, lengths, offsets
+from vmapnets._members.vectors import Vectors
 from vmapnets._settings.mlp import CHECKS, FIELDS, LOSS_TASKS
 from vmapnets._settings.table import Settings
 
@@ -125,18 +125,18 @@ def restore_columns(name: str, dtype: Any, arrays: Arrays) -> np.ndarray:
     return table
 
 
-def dump_vectors(name: str, vectors: np.ndarray, arrays: Arrays) -> None:
-    arrays[f"{name}.lengths"] = lengths(vectors)
-    arrays[name] = np.concatenate([EMPTY, *vectors], dtype=np.float32)
+def dump_vectors(name: str, vectors: Vectors, arrays: Arrays) -> None:
+    arrays[f"{name}.lengths"] = vectors.lengths
+    arrays[name] = vectors.flat()
 
 
-def restore_vectors(name: str, count: int, arrays: Arrays) -> np.ndarray:
+def restore_vectors(name: str, count: int, arrays: Arrays) -> Vectors:
     flat, sizes = arrays[name], arrays[f"{name}.lengths"].astype(np.int64)
     fits = sizes.shape == (count,) and within(sizes, flat.size + 1) and flat.shape == (sizes.sum(),)
     require(fits and flat.dtype == np.float32, name)
-    return cut(flat, offsets(sizes), sizes)
+    return Vectors.packed(flat, sizes)
 
 
-def check_lengths(name: str, vectors: np.ndarray, expected: np.ndarray) -> None:
-    found = lengths(vectors)
+def check_lengths(name: str, vectors: Vectors, expected: np.ndarray) -> None:
+    found = vectors.lengths
     require(((found == 0) | (found == expected)).all(), f"the length of {name}")

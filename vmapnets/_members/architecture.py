@@ -1,4 +1,4 @@
-"""The shape of a network, the layout of its weights and their initial values."""
+"""The shape of a network, and the layout of its weights."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets import _hashing
-from vmapnets._data import matrices
 from vmapnets._data.dataset import Schema
 from vmapnets._data.targets import DEFAULT_LOSS
 from vmapnets._settings.mlp import Function
@@ -43,17 +41,6 @@ class Architecture(NamedTuple):
             block = weights[..., start : (start := start + (inputs + 1) * outputs)]
             block = block.reshape(*weights.shape[:-1], inputs + 1, outputs)
             yield block[..., :-1, :], block[..., -1, :]
-
-    def initial_weights(self, keys: np.ndarray) -> np.ndarray:
-        """(members, size): Glorot-uniform weights and zero biases."""
-        weights = np.zeros((len(keys), self.size), np.float32)
-        for layer, (W, _) in enumerate(self.layers(weights)):
-            inputs, outputs = W.shape[1:]
-            index = np.arange(inputs * outputs, dtype=np.uint32).reshape(inputs, outputs)
-            for some in matrices.chunks(len(keys), 8 * index.size):
-                unit = _hashing.initial_weight(keys[some, None, None], layer, index)
-                np.multiply(unit, np.float32(np.sqrt(6 / (inputs + outputs))), out=W[some])
-        return weights
 
 
 class Blueprints(NamedTuple):

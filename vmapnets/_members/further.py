@@ -30,7 +30,7 @@ def further(
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight, validation=validation)
     table = Table.checked(schema.inputs.matrix(X), schema.targets.matrix(y), sample_weight)
     keys = schema.key_codes(per, len(table.x), "Train a new study for new keys.")
-    checksums, state = table.checksums(keys), record.state.take(np.arange(len(roster)))
+    checksums, state = table.checksums(keys), record.state.copy()
     keeps_splits = checksums == record.checksums and validation is None
     splits, separate = record.splits, record.separate
     if not keeps_splits:
@@ -58,7 +58,7 @@ def further(
             progress[name][goes_on] = 0
         progress["best_loss"][goes_on] = np.inf
         state.drop(goes_on, "best")
-        state.drop(np.arange(len(state)), "held_out")
+        state.drop(np.ones(len(state), bool), "held_out")
         held_out = choose_held_out(roster, data, terms)
     result = replace(
         record,

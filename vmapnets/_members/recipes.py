@@ -1,6 +1,8 @@
 """How each member trains, as numbers that engines take as data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +11,6 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Record, Roster
-from vmapnets._members.state import lengths
-from vmapnets._settings.table import groups
 
 AUTO_PATIENCE = 16
 
@@ -96,28 +96,32 @@ class Recipes:
 
     def take(self, members: np.ndarray) -> "Recipes":
         table = self.table.take(members)  # indexing would copy records field by field
-        shapes, table["architecture"] = np.unique(table["architecture"], return_inverse=True)
-        chosen, table["selection"] = np.unique(table["selection"], return_inverse=True)
-        architectures = [self.architectures[i] for i in shapes]
-        return Recipes(table, architectures, [self.selections[i] for i in chosen])
+        architectures = _keep_used(self.architectures, table["architecture"])
+        return Recipes(table, architectures, _keep_used(self.selections, table["selection"]))
+
+    def by_architecture(self, value_of: Callable[[Architecture], Any]) -> np.ndarray:
+        """A value for each member; `value_of` is called once for each architecture."""
+        return np.array(list(map(value_of, self.architectures)))[self["architecture"]]
 
     def sizes(self) -> np.ndarray:
         """The number of weights in each member."""
-        return np.array([a.size for a in self.architectures], np.int64)[self["architecture"]]
+        return self.by_architecture(lambda architecture: architecture.size)
 
-    def weights_or_initial(self, weights: np.ndarray) -> np.ndarray:
-        """The column `weights` of a State, with the initial weights in place of empty ones."""
-        weights, fresh = weights.copy(), np.flatnonzero(lengths(weights) == 0)
-        for group in groups(self["architecture"][fresh]):
-            members = fresh[group]
-            architecture = self.architectures[self["architecture"][members[0]]]
-            rows = architecture.initial_weights(self["key"][members])
-            weights[members] = np.fromiter(rows, object, len(members))
-        return weights
+    def planned_steps(self) -> np.ndarray:
+        """Of each member's whole schedule."""
+        return (self["last_epoch"] - self["first_epoch"]) * self["batches"].astype(float)
 
     def steps_left(self, progress: np.ndarray, until: str = "pause_epoch") -> np.ndarray:
         epochs = np.maximum(self[until].astype(np.int64) - progress["epoch"], 0)
         return np.maximum(epochs * self["batches"] - progress["batch"], 0)
+
+
+def _keep_used(items: list[Any], codes: np.ndarray) -> list[Any]:
+    """Those of `items` that `codes` name. The codes are renumbered in place."""
+    if len(items) == 1:
+        return items
+    used, codes[:] = np.unique(codes, return_inverse=True)
+    return [items[i] for i in used]
 
 
 def has_targets(roster: Roster, data: Dataset, part: int) -> np.ndarray:

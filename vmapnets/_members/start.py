@@ -21,7 +21,7 @@ from vmapnets._settings import checks
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.table import Settings
 
-_BYTES_PER_MEMBER = 900  # its columns, and the Python objects of its vectors
+_BYTES_PER_MEMBER = 900  # its columns, in the study and on their way through a job
 _HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, 2**16)  # in a study, and in a member
 
 

@@ -1,9 +1,11 @@
 """How far members have come, in a form that belongs to no engine and no device."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from vmapnets._members.vectors import Vectors, as_vectors, filled
 
 # Files hold these numbers: add to the end only.
 STATUSES = ("running", "finished", "early_stopped", "pruned", "diverged", "interrupted", "no_data")
@@ -29,27 +31,26 @@ PROGRESS = np.dtype(
 PARTS = ("train", "val", "test")
 SCORES = ("error", "rmse", "r2", "nll", "log_loss", "accuracy", "metric")
 VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
-EMPTY = np.zeros(0, np.float32)
+_ARRAYS = ("progress", "scores", "engine", "device")
 
 
 @dataclass(frozen=True)
 class State:
-    """Columns over members. Those in VECTORS hold a float32 vector each, empty if there is none.
+    """Columns over members.
 
-    A vector is replaced and never written to, so states may share them. Weights lie layer by
-    layer: W, (inputs, outputs) in row order, then b.
+    Weights lie layer by layer: W, (inputs, outputs) in row order, then b.
     """
 
     progress: np.ndarray  # PROGRESS
     scores: np.ndarray  # (members, PARTS, SCORES)
     engine: np.ndarray  # names
     device: np.ndarray
-    weights: np.ndarray  # the last; empty before training
-    best: np.ndarray  # those of the best epoch, where patience asks for them
-    moments: np.ndarray  # first, then second; or the leaves of a user's optimizer state
-    train_losses: np.ndarray  # by epoch
-    val_losses: np.ndarray
-    held_out: np.ndarray  # outputs on some held-out rows, for a greedy ensemble
+    weights: Vectors  # the last; empty before training
+    best: Vectors  # those of the best epoch, where patience asks for them
+    moments: Vectors  # first, then second; or the leaves of a user's optimizer state
+    train_losses: Vectors  # by epoch
+    val_losses: Vectors
+    held_out: Vectors  # outputs on some held-out rows, for a greedy ensemble
 
     @classmethod
     def fresh(cls, members: int) -> "State":
@@ -57,8 +58,11 @@ class State:
         progress["best_loss"] = np.inf
         progress["train_loss"] = progress["val_loss"] = np.nan
         scores = np.full((members, len(PARTS), len(SCORES)), np.nan)
-        names = [filled(members, "") for _ in range(2)]
-        return cls(progress, scores, *names, *(filled(members, EMPTY) for _ in VECTORS))
+        engine, device = filled(members, ""), filled(members, "")
+        return cls(progress, scores, engine, device, *(Vectors.empty(members) for _ in VECTORS))
+
+    def __setstate__(self, columns: dict[str, Any]) -> None:
+        vars(self).update(columns, **{name: as_vectors(columns[name]) for name in VECTORS})
 
     def __len__(self) -> int:
         return len(self.progress)
@@ -67,53 +71,48 @@ class State:
     def status(self) -> np.ndarray:
         return self.progress["status"]
 
-    def kept(self) -> np.ndarray:
+    def kept(self) -> Vectors:
         """The weights that each member predicts with."""
-        return np.where(np.isfinite(self.progress["best_loss"]), self.best, self.weights)
+        return self.best.where(has_best(self.progress), self.weights)
 
     def take(self, members: np.ndarray) -> "State":
-        return State(*(getattr(self, field.name).take(members, 0) for field in fields(self)))
+        arrays = (getattr(self, name).take(members, 0) for name in _ARRAYS)
+        return State(*arrays, *(getattr(self, name).take(members) for name in VECTORS))
+
+    def copy(self) -> "State":
+        return self.take(np.arange(len(self)))
 
     def put(self, members: np.ndarray, other: "State") -> None:
-        for field in fields(self):
-            getattr(self, field.name)[members] = getattr(other, field.name)
+        words(self.progress)[members] = words(other.progress)  # records go field by field
+        for name in _ARRAYS[1:]:
+            getattr(self, name)[members] = getattr(other, name)
+        for name in VECTORS:
+            getattr(self, name).put(members, getattr(other, name))
 
-    def drop(self, members: np.ndarray, *names: str) -> None:
-        for name in names:
-            getattr(self, name)[members] = filled(1, EMPTY)
+    def drop(self, mask: np.ndarray, *names: str) -> None:
+        if mask.any():
+            for name in names:
+                getattr(self, name).drop(mask)
 
     def shed(self, keep: str) -> None:
         """Let go of what `keep` does not ask for, in the members that have ended."""
         self.drop(self.status == DIVERGED, "weights", "best", "moments", "held_out")
         if keep == "all":
             return
-        ended = np.flatnonzero(self.status != RUNNING)
+        ended = self.status != RUNNING
         if keep == "weights":
-            # Copies, since a vector keeps the whole buffer of its job alive.
-            kept = [vector.copy() for vector in self.kept()[ended]]
-            self.weights[ended] = self.best[ended] = np.fromiter(kept, object, len(kept))
+            kept = self.kept().take(np.flatnonzero(ended)).copy()
+            self.weights.put(ended, kept)
+            self.best.put(ended, kept)
             self.drop(ended, "moments")
         else:
             self.drop(ended, "weights", "best", "moments", "held_out")
 
 
-def filled(count: int, value: Any) -> np.ndarray:
-    column = np.empty(count, object)
-    column.fill(value)
-    return column
+def has_best(progress: np.ndarray) -> np.ndarray:
+    return np.isfinite(progress["best_loss"])
 
 
-def lengths(vectors: np.ndarray) -> np.ndarray:
-    return np.fromiter(map(len, vectors), np.int64, len(vectors))
-
-
-def cut(flat: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A column of views into `flat`."""
-    if not sizes.any():
-        return filled(len(sizes), EMPTY)
-    slices = map(slice, starts.tolist(), (starts + sizes).tolist())
-    return np.fromiter(map(flat.__getitem__, slices), object, len(sizes))
-
-
-def offsets(sizes: np.ndarray) -> np.ndarray:
-    return np.cumsum(sizes) - sizes
+def words(table: np.ndarray) -> np.ndarray:
+    """A view of a table whose fields all have four bytes, as a matrix of uint32."""
+    return table.view(np.uint32).reshape(len(table), table.itemsize // 4)

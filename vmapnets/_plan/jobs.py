@@ -1,63 +1,95 @@
-"""A job: members that one worker trains together."""
+"""A job: members that one worker trains together. And how a group is cut into jobs."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._plan import costs
-from vmapnets._plan.hardware import Worker
-from vmapnets._plan.stacks import Stack
+from vmapnets._engines.contract import Cost, Group
+from vmapnets._engines.device import Device
+
+JOB_SECONDS = 0.001  # of Python around each job, which threads can only take in turn
+_JOB_BYTES = 2**26  # for a thread. A job's members are handed in together, so this bounds a copy
+
+
+class Offer(NamedTuple):
+    """How a job's members would train on one device, with the totals of their cost."""
+
+    group: Group
+    cost: Cost
+    seconds: float
+    bytes: float
+    largest: float  # the bytes of one member
+
+    @classmethod
+    def of(cls, group: Group, cost: Cost, places: np.ndarray | slice, share: float = 1) -> "Offer":
+        """For the members at these places of `cost`, with a share of their steps left."""
+        seconds, sizes = cost.seconds[places] * share, cost.bytes[places]
+        part = Cost(cost.compile, cost.fixed * share, seconds, sizes)
+        return cls(group, part, float(seconds.sum()), float(sizes.sum()), float(sizes.max()))
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     members: np.ndarray
-    engine: str | None  # on a CPU thread; None if it may not run there
-    lanewise: bool  # in the fused engine
-    stack: Stack | None  # None if it only runs in the fused engine
-    reason: str
-    thread_seconds: float
-    steps: float  # of its longest member
-    step_seconds: dict[str, float]  # for each kind of device: what the members add to a step
+    steps: np.ndarray  # that each has left
+    offers: dict[Device, Offer]  # of the devices that it may go to
 
-    def seconds(self, worker: Worker) -> float:
-        """The time that this job adds to a stack on `worker`; infinite if it cannot run there."""
-        if worker.kind == "thread":
-            return self.thread_seconds if self.engine else np.inf
-        if self.stack is None or self.stack.member_bytes > worker.memory:
-            return np.inf
-        return self.steps * self.step_seconds[worker.kind]
+    def offer(self, device: Device) -> Offer | None:
+        """None if it cannot run there, or not even a member at a time."""
+        offer = self.offers.get(device)
+        return offer if offer and offer.largest <= device.memory else None
 
-    def latency(self, worker: Worker) -> float:
-        """The time that a stack takes on a device whatever its size."""
-        return (
-            0
-            if worker.device is None or not self.stack
-            else self.steps * self.stack.latency(worker.kind)
-        )
+    def part(self, places: np.ndarray | slice, steps: np.ndarray | None = None) -> "Job":
+        """Some of the members, with so many steps left by now."""
+        steps = self.steps[places] if steps is None else steps
+        share = steps.sum() / self.steps[places].sum()
+        offers = {d: Offer.of(o.group, o.cost, places, share) for d, o in self.offers.items()}
+        return Job(self.members[places], steps, offers)
 
-    def compile_seconds(self, worker: Worker) -> float:
-        if (
-            worker.device is None
-            or worker.named
-            or not self.stack
-            or self.stack.warm_tiles(worker.name)
-        ):
-            return 0
-        return costs.COMPILE_SECONDS[worker.kind]
-
-    def part(self, members: np.ndarray, steps_share: float = 1) -> "Job":
-        """Some of the members, with a share of their steps left."""
-        share = len(members) / len(self.members)
-        return replace(
-            self,
-            members=members,
-            thread_seconds=self.thread_seconds * share * steps_share,
-            steps=self.steps * steps_share,
-            step_seconds={kind: seconds * share for kind, seconds in self.step_seconds.items()},
-        )
+    def fitted(self, device: Device) -> list["Job"]:
+        """In parts that each fit in the device's memory."""
+        offer = self.offer(device)
+        if offer is None or offer.bytes <= device.memory:
+            return [self]
+        return [self.part(piece) for piece in cut(offer.cost, 1, device.memory, math.inf)]
 
 
-def total_seconds(jobs: list[Job], worker: Worker) -> float:
-    """The time of jobs of one stack that are trained together, compiling aside."""
-    return max(job.latency(worker) for job in jobs) + sum(job.seconds(worker) for job in jobs)
+def shortest_job(total: float, threads: int) -> float:
+    """Seconds. Shorter jobs keep threads waiting for Python, longer ones leave them idle."""
+    ample = JOB_SECONDS * max(40, 8 * threads)
+    return min(ample, max(total / threads, (total * JOB_SECONDS) ** 0.5, 2 * JOB_SECONDS))
+
+
+def thread_room(device: Device) -> float:
+    return min(_JOB_BYTES, device.memory)
+
+
+def cut(cost: Cost, grain: int, room: float, seconds: float, threads: int = 0) -> list[slice]:
+    """Pieces of about `seconds` each, within `room` bytes, and in whole grains where those fit.
+
+    Given `threads`, there are rounds of a piece for each, which shrink down to `seconds`, so that
+    the threads end together.
+    """
+    times, memory = (np.concatenate([[0], np.cumsum(c)]) for c in (cost.seconds, cost.bytes))
+    pieces: list[slice] = []
+    start, wanted = 0, seconds
+    while start < len(cost.seconds):
+        if threads and len(pieces) % threads == 0:
+            wanted = _round_share((times[-1] - times[start]) / threads, seconds, threads)
+        count = max(1, int(np.searchsorted(times, times[start] + 0.999 * wanted)) - start)
+        fitting = int(np.searchsorted(memory, memory[start] + room, "right")) - start - 1
+        count = -(-count // grain) * grain
+        if count > fitting and start + fitting < len(cost.seconds):
+            count = max(1, fitting // grain * grain or fitting)
+        pieces.append(slice(start, start := start + count))
+    return pieces
+
+
+def _round_share(left_each: float, shortest: float, threads: int) -> float:
+    if threads == 1:
+        return left_each
+    if left_each > 1.5 * shortest:
+        return max(left_each / 2, shortest)
+    return max(left_each, shortest / 2)

@@ -1,219 +1,216 @@
-"""Chooses each member's engine, and cuts members into jobs in the order of the queue."""
+"""Finds the devices, gives each member its ways of training, and cuts members into jobs."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.contract import Engine, Request
+from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.table import ENGINES
 from vmapnets._members.recipes import Recipes
-from vmapnets._plan import costs
-from vmapnets._plan.hardware import Hardware, Worker, may_have_gpu
-from vmapnets._plan.jobs import Job
-from vmapnets._plan.stacks import Stack, any_warm, make_stacks
+from vmapnets._plan import jobs
+from vmapnets._plan.assignment import NONE, Assignment, accepted
+from vmapnets._plan.hardware import Hardware, Worker
+from vmapnets._plan.jobs import Job, Offer
 from vmapnets._settings.checks import size_text
-from vmapnets._settings.mlp import function_name
+from vmapnets._settings.table import groups
 
-_JOB_BYTES = 2**26
+_ANY_GPU = Device("gpu", 0)
+_USABLE_SHARE = 0.8  # of a device's memory; its libraries and programs need some too
+_PIECES_PER_WORKER = 8  # where workers of unknown speeds must meet in the middle of a group
 
 
 class Planner:
-    """Engines and stacks are settled once for all the members, so that neither pruning nor a
+    """Engines and groups are settled once for all the members, so that neither pruning nor a
     restart from a checkpoint changes how the survivors are rounded."""
 
     def __init__(self, recipes: Recipes, data: Dataset, hardware: Hardware, engine: str) -> None:
         self.recipes, self.hardware, self.forced = recipes, hardware, engine
-        architectures, which = recipes.architectures, recipes["architecture"]
-        self.size = recipes.sizes().astype(float)
-        self.units = np.array([sum(a.widths) for a in architectures], float)[which]
-        self.batch = recipes["batch_size"].astype(float)
-        self.custom = np.array([a.is_custom for a in architectures])[which]
-        narrow = np.array([max(a.widths[1:]) <= LANES and a.widths[0] <= 64 for a in architectures])
-        few_rows = (2 * self.batch <= LANES) & (self.size <= 2000)
-        many = 2 * np.bincount(which)[which] >= LANES
-        pack_fits = LANES * costs.fused_bytes(self.size) <= hardware.memory / hardware.threads
-        self.lanewise = (narrow[which] | few_rows) & many & pack_fits
-        self.fused_step = costs.fused_step(self.size, self.units, self.batch, self.lanewise)
-        steps = (recipes["last_epoch"] - recipes["first_epoch"]) * recipes["batches"].astype(float)
-        self._check_engine()
-        self.spread = self._better_spread(steps)
-        self.stacked = self.custom | self.spread | (engine == "stacked") | (not hardware.cpu)
-        self.step = np.where(self.stacked, self._host_step(), self.fused_step)
+        self.engines = list(ENGINES.values()) if engine == "auto" else [ENGINES[engine]]
         self.no_gpu = ""  # why not, if there may be one
-        self.devices = self._devices(data, float((steps * self.step).sum()) / hardware.threads)
-        kind = "gpu" if any(worker.kind == "gpu" for worker in self.devices) else "host"
-        self.stacks = make_stacks(recipes, np.flatnonzero(self.stacked | bool(self.devices)), kind)
-        self.threads = self._threads()
+        self._require_an_engine()
+        # The CPU comes first if it takes part. Each key has the memory that its worker may use.
+        self.assignments: dict[Device, Assignment] = {}
+        if hardware.cpu:
+            self._add_cpu(data)
+        for device, engines in self._find_devices().items():
+            self._add_device(device, engines, data)
+        self._require_room()
+        self.step_seconds = self._at_home("step_seconds")
+
+    @property
+    def devices(self) -> list[Device]:
+        """Those besides the CPU's threads."""
+        return [device for device in self.assignments if device != CPU]
 
     def workers(self) -> list[Worker]:
-        share = self.hardware.memory / max(1, self.threads)
-        return [*self.devices, *(Worker("thread", "cpu", share) for _ in range(self.threads))]
+        return [
+            Worker(device, device in self.hardware.named)
+            for device in sorted(self.assignments, key=lambda device: device == CPU)
+            for _ in range(device.threads if device == CPU else 1)
+        ]
 
-    def jobs(self, members: np.ndarray, steps: np.ndarray, threads: int = 0) -> list[Job]:
-        """Jobs for `members`, which have `steps` left: first those that suit a GPU best."""
-        threads = threads or max(1, self.threads)
+    def jobs(self, members: np.ndarray, steps: np.ndarray, slots: int) -> list[Job]:
+        """Jobs for `members`, which have `steps` left, for `slots` workers, in the queue's order.
+
+        Those that gain most from a device come first, and those to start the threads on last.
+        """
         left = np.zeros(len(self.recipes))
         left[members] = np.maximum(steps, 1)
-        seconds = left * self.step
-        target = max(costs.shortest_job(seconds.sum(), threads), seconds.sum() / (8 * threads))
-        pooled = (left > 0) & ~self.stacked
-        ranked: list[tuple[tuple[float, int], Job]] = []
-        for stack in self.stacks:
-            own = stack.members[left[stack.members] > 0]
-            merit = self._merit(stack, own, left) if len(own) else 0
-            if merit <= 1:
-                own = own[self.stacked[own]]
-            pooled[own] = False
-            for rank, job in enumerate(self._stack_jobs(stack, own, left, target)):
-                # Without a device, stacks take turns, so that threads compile different ones.
-                ranked.append(((-merit if self.devices else -rank, len(ranked)), job))
-        queue = [job for _, job in sorted(ranked, key=lambda pair: pair[0])]
-        fused = []
-        for lanewise in (False, True):
-            own = np.flatnonzero(pooled & (self.lanewise == lanewise))
-            fused += [self._job(p, None, left) for p in self._fused_pieces(own, seconds, threads)]
-        return queue + sorted(fused, key=lambda job: job.thread_seconds)
-
-    def cpu_tile(self, stack: Stack) -> int:
-        if self.spread[stack.members].any():
-            return 1
-        return stack.cpu_tile(self.hardware.threads, self.hardware.memory / max(1, self.threads))
-
-    def _check_engine(self) -> None:
-        if self.forced != "fused":
-            return
-        for a in self.recipes.architectures:
-            for name, value in (("loss", a.loss), ("optimizer", a.optimizer)):
-                if callable(value):
-                    raise ValueError(
-                        f"engine='fused' has only the built-in settings, and cannot run the {name} "
-                        f"{function_name(value)!r}. Pass engine='auto' or engine='stacked'."
-                    )
-        if not self.hardware.cpu:
-            raise ValueError("engine='fused' runs on the CPU only. Pass device='cpu' or 'auto'.")
-
-    def _host_step(self) -> np.ndarray:
-        return costs.stacked_step("host", self.size, self.units, self.batch)
-
-    def _better_spread(self, steps: np.ndarray) -> np.ndarray:
-        """A fused member has one thread, while XLA can share a large product among idle ones."""
-        cores = np.minimum(self.hardware.threads / len(steps), self.size * self.batch / 2e7)
-        stacked = (
-            steps * self._host_step() / np.maximum(0.8 * cores, 1) + costs.COMPILE_SECONDS["host"]
-        )
-        return (self.forced == "auto") & (stacked < steps * self.fused_step)
-
-    def _devices(self, data: Dataset, cpu_seconds: float) -> list[Worker]:
-        start = costs.GPU_START_SECONDS + costs.COMPILE_SECONDS["gpu"]
-        wanted = any_warm() or cpu_seconds > start or bool(self.stacked.any())
-        devices = self.hardware.devices(wanted and self.forced != "fused")
-        if self.forced == "fused":
-            return []
-        if not wanted and not devices and self.hardware.gpus != "no" and may_have_gpu():
-            self.no_gpu = "; the CPU is done before a GPU could start and compile"
-        fitting = []
-        for worker in devices:
-            worker.memory = 0.8 * worker.memory - data.nbytes
-            if worker.memory > 0:
-                fitting.append(worker)
+        total = float(left @ self.step_seconds)
+        ways = {device: self._worthwhile(device, left) for device in self.assignments}
+        for_devices, for_threads = [], []
+        for places in groups(*(way[members] for way in ways.values())):
+            whole = self._whole_job(members[places], ways, left)
+            pieces = [whole.part(piece) for piece in self._cut(whole, total, slots)]
+            if list(whole.offers) != [CPU]:
+                for_devices.append((-_merit(whole), pieces))
                 continue
-            self.no_gpu = f"; the data ({size_text(data.nbytes)}) is too large for {worker.name}"
-        if not fitting and not self.hardware.cpu:
+            # Threads begin on different compiles, and then take the longest jobs first.
+            compiles = whole.offers[CPU].cost.compile > 0
+            for rank, job in enumerate(pieces):
+                for_threads.append(((compiles and rank == 0, job.offers[CPU].seconds), job))
+        for_devices.sort(key=lambda pair: pair[0])
+        for_threads.sort(key=lambda pair: pair[0])
+        return [job for _, part in for_devices for job in part] + [job for _, job in for_threads]
+
+    def _require_an_engine(self) -> None:
+        """Said before any device is opened."""
+        hardware, recipes = self.hardware, self.recipes
+        places = [CPU] * hardware.cpu + [*hardware.named] + [_ANY_GPU] * (hardware.gpus != "no")
+        lacking = np.ones(len(recipes), bool)
+        for device in places:
+            for engine in self.engines:
+                lacking &= ~accepted(engine, recipes, device)
+                if not lacking.any():
+                    return
+        engine, architecture = self.engines[0], recipes["architecture"][lacking.argmax()]
+        way_out = "engine='auto'" if hardware.cpu else "engine='auto' or device='auto'"
+        raise ValueError(
+            f"engine={engine.name!r} {engine.refusals(recipes, places[0])[architecture]}. "
+            f"Pass {way_out}."
+        )
+
+    def _add_cpu(self, data: Dataset) -> None:
+        """With as many threads as were asked for, if the largest member fits in a share each."""
+        threads, memory = self.hardware.threads, self.hardware.memory
+        device = replace(CPU, memory=memory / threads, threads=threads)
+        assignment = Assignment(self.recipes, data, device, self.engines)
+        if (assignment.group != NONE).any():
+            threads = int(np.clip(memory / max(1.0, assignment.bytes.max()), 1, threads))
+            self.assignments[replace(CPU, memory=memory / threads, threads=threads)] = assignment
+
+    def _find_devices(self) -> dict[Device, list[Engine]]:
+        """Each with the engines that have it. Optional GPUs are started only if they may help."""
+        gpus, found = self.hardware.gpus, dict.fromkeys(self.hardware.named, self.engines)
+        able = [e for e in self.engines if accepted(e, self.recipes, _ANY_GPU).any()]
+        if gpus == "elsewhere":
+            return {_ANY_GPU: able}
+        if gpus == "no" or not able:
+            return found
+        seconds = math.inf if gpus == "required" else self._cpu_seconds()
+        answers = {engine: engine.devices(Request("gpu", seconds)) for engine in able}
+        for engine, answer in answers.items():
+            for device in (d for d in answer.devices if d not in self.hardware.named):
+                found[device] = [*found.get(device, []), engine]
+        if not any(answer.devices for answer in answers.values()):
+            self.no_gpu = "; ".join(filter(None, (a.why_none for a in answers.values())))
+            if seconds == math.inf:
+                raise RuntimeError(
+                    f"{'device=' + repr('gpu') if gpus == 'required' else 'A GPU is needed'}, but "
+                    f"{self.no_gpu}. To use whatever there is, pass device='auto'."
+                )
+        return found
+
+    def _cpu_seconds(self) -> float:
+        cpu = self.assignments.get(CPU)
+        if cpu is None or (cpu.group == NONE).any():
+            return math.inf
+        return float(self.recipes.planned_steps() @ cpu.step_seconds) / self.hardware.threads
+
+    def _add_device(self, device: Device, engines: list[Engine], data: Dataset) -> None:
+        room = _USABLE_SHARE * min(device.memory, self.hardware.memory) - data.nbytes
+        if room <= 0:
+            self.no_gpu = f"the data ({size_text(data.nbytes)}) is too large for {device.name}"
+            return
+        device = replace(device, memory=room, threads=1 if device.is_gpu else self.hardware.threads)
+        assignment = Assignment(self.recipes, data, device, engines)
+        if (assignment.group != NONE).any():
+            self.assignments[device] = assignment
+
+    def _require_room(self) -> None:
+        has_way, fits = np.zeros((2, len(self.recipes)), bool)
+        for device, assignment in self.assignments.items():
+            has_way |= assignment.group != NONE
+            fits |= (assignment.group != NONE) & (assignment.bytes <= device.memory)
+        if not has_way.all():
             raise MemoryError(
-                f"The data must fit on the device, but{self.no_gpu[1:]}. Raise memory if it is "
+                f"The data must fit on the device, but {self.no_gpu}. Raise memory if it is "
                 "set, or pass device='auto' or 'cpu', which reads the data where it is."
             )
-        return fitting
-
-    def _threads(self) -> int:
-        """As many as were asked for, if the largest member fits in each one's share of memory."""
-        fused = costs.fused_bytes(self.size)[~self.stacked].max(initial=1)
-        needs = [s.member_bytes for s in self.stacks if self.stacked[s.members].any()]
-        need, cpu = max([fused, *needs]), self.hardware.cpu
-        room = self.hardware.memory if cpu else max(worker.memory for worker in self.devices)
-        if need > room:
+        if not fits.all():
+            need = self._at_home("bytes")[~fits].max()
+            room = max(device.memory for device in self.assignments)
             raise MemoryError(
                 f"One member needs about {size_text(need)} of working memory, and there is "
                 f"{size_text(room)}. Raise memory, or use a smaller network or batch_size."
             )
-        return int(min(self.hardware.threads, room / need)) if cpu else 0
 
-    def _merit(self, stack: Stack, members: np.ndarray, left: np.ndarray) -> float:
-        """How many times faster than one thread the best device is, compiling counted."""
-        job = self._job(members, stack, left)
-        if self.stacked[members].any():
-            cpu = job.thread_seconds + costs.COMPILE_SECONDS["host"]
-        else:
-            cpu = job.thread_seconds
-        merits = [
-            np.inf if w.named else cpu / (job.compile_seconds(w) + job.latency(w) + job.seconds(w))
-            for w in self.devices
-        ]
-        return max(merits, default=0)
+    def _at_home(self, name: str) -> np.ndarray:
+        """A column of the assignments: each member's value on the first device that takes it."""
+        values = np.zeros(len(self.recipes))
+        for assignment in reversed(self.assignments.values()):
+            values = np.where(assignment.group != NONE, getattr(assignment, name), values)
+        return values
 
-    def _stack_jobs(
-        self, stack: Stack, members: np.ndarray, left: np.ndarray, target: float
-    ) -> list[Job]:
-        if not len(members):
-            return []
-        members = members[
-            np.lexsort((-left[members], self.stacked[members], self.lanewise[members]))
-        ]
-        grain = self.cpu_tile(stack) if self.hardware.cpu and self.stacked[members].all() else 1
-        rooms = [self.hardware.memory / max(1, self.threads), *(w.memory for w in self.devices)]
-        fitting = int(min(_JOB_BYTES, *rooms) / stack.member_bytes)
-        grain = max(grain, LANES if self.lanewise[members].all() and fitting >= LANES else 1)
-        wanted = math.ceil(target / (left[members] * self.step[members]).mean() / grain)
-        count = max(1, min(wanted, fitting // grain)) * grain
-        return [
-            self._job(members[at : at + count], stack, left) for at in range(0, len(members), count)
-        ]
+    def _worthwhile(self, device: Device, left: np.ndarray) -> np.ndarray:
+        """Each member's group on `device`, or NONE where one thread would be done sooner."""
+        assignment, cpu = self.assignments[device], self.assignments.get(CPU)
+        way = np.where(assignment.bytes <= device.memory, assignment.group, NONE)
+        if device == CPU or cpu is None or device in self.hardware.named:
+            return way
+        on_cpu = self._worthwhile(CPU, left)
+        for number, group in enumerate(assignment.groups):
+            own = np.flatnonzero((way == number) & (left > 0))
+            if len(own) and (on_cpu[own] != NONE).all():
+                cost = group.cost(self.recipes.take(own), left[own], device)
+                first = cpu.groups[on_cpu[own[0]]].cost(
+                    self.recipes.take(own[:1]), left[own[:1]], CPU
+                )
+                thread = first.compile + left[own] @ cpu.step_seconds[own]
+                if thread < cost.compile + cost.fixed + cost.seconds.sum():
+                    way[own] = NONE
+        return way
 
-    def _fused_pieces(
-        self, members: np.ndarray, seconds: np.ndarray, threads: int
-    ) -> list[np.ndarray]:
-        """Dearest members first, in rounds of a piece for each thread.
+    def _whole_job(
+        self, members: np.ndarray, ways: dict[Device, np.ndarray], left: np.ndarray
+    ) -> Job:
+        """Of members that are in the same group as each other on every device."""
+        numbers = {d: way[members[0]] for d, way in ways.items() if way[members[0]] != NONE}
+        home = self.assignments[next(iter(numbers))]
+        members = members[np.argsort(home.rank[members], kind="stable")]
+        recipes, offers = self.recipes.take(members), {}
+        for device, number in numbers.items():
+            group = self.assignments[device].groups[number]
+            offers[device] = Offer.of(
+                group, group.cost(recipes, left[members], device), slice(None)
+            )
+        return Job(members, left[members], offers)
 
-        The rounds shrink, so that the threads end together.
-        """
-        if not len(members):
-            return []
-        grain = LANES if self.lanewise[members[0]] else 1
-        by_shape = self.recipes["architecture"][members] * (grain > 1)
-        members = members[np.lexsort((-seconds[members], by_shape))]
-        times = np.r_[0, np.cumsum(seconds[members])]
-        memory = np.r_[0, np.cumsum(costs.fused_bytes(self.size[members]))]
-        room = min(_JOB_BYTES, self.hardware.memory / threads)
-        shortest = costs.shortest_job(seconds.sum(), threads)
-        pieces: list[np.ndarray] = []
-        start = 0
-        while start < len(members):
-            if len(pieces) % threads == 0:
-                each = (times[-1] - times[start]) / threads
-                share = min(each / 2, times[-1] / (4 * threads))
-                share = max(share, shortest) if each > 1.5 * shortest else max(each, shortest / 2)
-            wanted = np.searchsorted(times, times[start] + 0.999 * share) - start
-            fitting = np.searchsorted(memory, memory[start] + room) - start - 1
-            count = max(1, min(-(-wanted // grain), fitting // grain)) * grain
-            pieces.append(members[start : (start := start + count)])
-        return pieces
+    def _cut(self, whole: Job, total: float, slots: int) -> list[slice]:
+        """The queue cuts further what does not fit on a device."""
+        (home, offer), *others = whole.offers.items()
+        room = jobs.thread_room(home) if home == CPU else math.inf
+        shortest, grain = jobs.shortest_job(total, slots), offer.group.grain
+        if home == CPU and not others:
+            return jobs.cut(offer.cost, grain, room, shortest, slots)
+        even = math.inf if slots == 1 else total / (_PIECES_PER_WORKER * slots)
+        return jobs.cut(offer.cost, grain, room, max(even, shortest * (home == CPU)))
 
-    def _job(self, members: np.ndarray, stack: Stack | None, left: np.ndarray) -> Job:
-        stacked, lanewise = self.stacked[members].any(), bool(self.lanewise[members].all())
-        engine = None if not self.hardware.cpu else "stacked" if stacked else "fused"
-        seconds = float((left[members] * self.step[members]).sum())
-        kinds = {worker.kind for worker in self.devices}
-        step = {kind: len(members) * stack.step(kind) for kind in kinds} if stack else {}
-        if self.forced != "auto":
-            reason = f"engine={self.forced!r} was asked for"
-        elif self.custom[members].any():
-            reason = "only the stacked engine runs a user's own loss or optimizer"
-        elif stacked:
-            reason = "few large networks: XLA shares each product among the cores"
-        elif self.devices and stack is None:
-            reason = "too rare or too cheap a shape to repay a compile for a GPU"
-        else:
-            reason = "cheapest on the CPU, with no compile for each shape"
-            reason += ", and narrow enough for a member in each vector lane" * lanewise
-        longest = float(left[members].max())
-        return Job(members, engine, lanewise, stack, reason + self.no_gpu, seconds, longest, step)
+
+def _merit(job: Job) -> float:
+    """How many times faster than one thread the best device is, compiling counted."""
+    seconds = {d: o.cost.compile + o.cost.fixed + o.seconds for d, o in job.offers.items()}
+    return seconds.pop(CPU, math.inf) / min(seconds.values())

@@ -1,22 +1,25 @@
 """The two-ended queue: devices take from the front, CPU threads from the back, until they meet.
 
-It knows neither threads nor a clock, and is told the time.
+There is one rule. A worker takes a job, and keeps it, unless the others would finish all the work
+without it sooner than it finishes that job. Estimates are corrected by the pace that each device
+has shown. The queue knows neither threads nor a clock, and is told the time.
 """
 
-import heapq
-from collections import defaultdict
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from heapq import heappush, heapreplace
 from math import inf
 
-from vmapnets._plan.costs import JOB_SECONDS
+from vmapnets._engines.contract import Group
+from vmapnets._engines.device import CPU, Device
 from vmapnets._plan.hardware import Worker
-from vmapnets._plan.jobs import Job, total_seconds
+from vmapnets._plan.jobs import Job
 
-_WORTH_HANDING_BACK = 0.9  # of the time to the finish
-_SHORTEST_HAND_BACK = 0.5  # seconds
-_PRIOR_SECONDS = 0.02
-_SHORTEST_SHARED = 0.5  # seconds
+_PRIOR_SECONDS = 0.02  # how much the first estimate of a pace counts for
+_MEMORY = 0.8  # the share of earlier timings that a new one leaves standing
+# Handing back costs a copy of the state, so it must save a tenth of at least half a second.
+_WORTH_HANDING_BACK, _SHORTEST_HAND_BACK = 0.9, 0.5
 
 
 @dataclass
@@ -31,157 +34,147 @@ class Queue:
     def __init__(self, jobs: list[Job], workers: list[Worker]) -> None:
         self.jobs, self.workers = list(jobs), list(workers)
         self.held: dict[Worker, _Holding] = {}
-        # By name, so that the CPU threads learn from each other: [seconds taken, estimated].
-        self._timings: dict[str, list[float]] = defaultdict(lambda: [_PRIOR_SECONDS] * 2)
-        self._horizon = -inf  # when all should be done, as last worked out
-        self.workers = self._team()
-        self._reserves = [worker for worker in workers if worker not in self.workers]
+        self._is_shared = not all(worker.is_thread for worker in workers)
+        # By device, so that the CPU threads learn from each other: seconds taken, and estimated.
+        self._timings: dict[Device, tuple[float, float]] = {}
+        self._opened: set[tuple[Device, Group]] = set()
 
     @property
     def is_done(self) -> bool:
         return not self.jobs and not self.held
 
     @property
-    def _only_threads(self) -> bool:
-        return self.workers[0].kind == "thread"
+    def is_stuck(self) -> bool:
+        """Whether there is a job that no worker can take."""
+        return any(not any(job.offer(w.device) for w in self.workers) for job in self.jobs)
 
     def take(self, worker: Worker, now: float) -> list[Job]:
         """The jobs that `worker` should train next, as one; none if others would be sooner."""
-        if not self.jobs:
-            return []
-        last = self.jobs[-1]
-        is_safe = now + 2 * self._pace(worker) * last.seconds(worker) < self._horizon
-        if worker.kind == "thread" and (self._only_threads or is_safe):
-            taken = [last]
-        else:
-            shares, self._horizon = self.simulate(self.jobs, now, worker)
-            taken = next(iter(shares[worker]), [])
-        if taken:
+        device, run = worker.device, list(self._run_for(worker))
+
+        def is_late(index: int) -> bool:
+            before = set(run[:index])
+            rest = [job for job in self.jobs if job not in before]
+            return self._others_sooner(worker, rest, now, self._end(device, run[: index + 1], now))
+
+        count = len(run)
+        if self._is_shared:
+            # A device that the user named gets a first job however slow it looks.
+            owed = int(worker.named and device not in self._timings)
+            count = bisect_left(range(count), True, min(owed, count), key=is_late)
+        if taken := run[:count]:
             gone = set(taken)
             self.jobs = [job for job in self.jobs if job not in gone]
-            seconds = total_seconds(taken, worker)
-            free_at = now + taken[0].compile_seconds(worker) + self._pace(worker) * seconds
-            self.held[worker] = _Holding(taken, seconds, free_at)
+            self.held[worker] = _Holding(
+                taken, _seconds(taken, device), self._end(device, taken, now)
+            )
+            self._opened.add((device, taken[0].offers[device].group))
         return taken
 
-    def report(self, worker: Worker, done: float, seconds: float, now: float) -> bool:
-        """`worker` took `seconds` to bring its jobs to the share `done`. Should it hand them back?
+    def upcoming(self, worker: Worker) -> list[Job]:
+        """The jobs of the next group that a device would have to open."""
+        offered = [job for job in self.jobs if job.offer(worker.device)]
+        groups = (job.offers[worker.device].group for job in offered)
+        group = next((g for g in groups if (worker.device, g) not in self._opened), None)
+        return [job for job in offered if job.offers[worker.device].group == group]
 
-        It should if it turns out to be holding up the finish.
-        """
-        if self._only_threads:
+    def report(self, worker: Worker, done: float, seconds: float, now: float) -> bool:
+        """`worker` took `seconds` to bring its jobs to the share `done`. Hand them back?"""
+        if not self._is_shared:
             return False
-        holding, timing = self.held[worker], self._timings[worker.name]
-        timing[:] = (
-            0.8 * timing[0] + seconds,
-            0.8 * timing[1] + (done - holding.done) * holding.seconds,
+        holding = self.held[worker]
+        taken, estimated = self._timings.get(worker.device, (_PRIOR_SECONDS, _PRIOR_SECONDS))
+        self._timings[worker.device] = (
+            _MEMORY * taken + seconds,
+            _MEMORY * estimated + (done - holding.done) * holding.seconds,
         )
-        remaining = self._pace(worker) * holding.seconds * (1 - done)
+        remaining = self._pace(worker.device) * holding.seconds * (1 - done)
         holding.done, holding.free_at = done, now + remaining
-        others_idle = len(self.held) < len(self.workers) or holding.free_at > self._horizon
-        if remaining < _SHORTEST_HAND_BACK or not others_idle:
+        if remaining < _SHORTEST_HAND_BACK:
             return False
-        self._horizon = self.simulate(self.jobs, now, worker)[1]
-        del self.held[worker]
-        rest = [job.part(job.members, 1 - done) for job in holding.jobs]
-        sooner = self.simulate(self._with(rest, worker), now, worker)[1]
-        self.held[worker] = holding
-        return sooner - now < _WORTH_HANDING_BACK * (self._horizon - now)
+        last = holding.jobs[-1]
+        jobs = self._with(worker, [last.part(slice(None), last.steps * (1 - done))])
+        return self._others_sooner(worker, jobs, now, now + _WORTH_HANDING_BACK * remaining)
 
     def release(self, worker: Worker, rest: list[Job]) -> None:
         """`worker` is free again, and `rest` goes back to the end that it came from."""
         del self.held[worker]
-        self.jobs = self._with(rest, worker)
+        self.jobs = self._with(worker, rest)
 
-    def call_reserves(self) -> list[Worker]:
-        """Bring in the workers that a short run had left out, and return them."""
-        reserves, self._reserves = self._reserves, []
-        self.workers = sorted(self.workers + reserves, key=lambda worker: worker.kind == "thread")
-        return reserves
+    def forecast(self) -> list[tuple[Worker, list[Job]]]:
+        """Empty the queue as if every estimate held: who takes what, in order."""
+        now, takings = 0.0, []
+        while not self.is_done:
+            for worker in self.workers:
+                if worker not in self.held and (taken := self.take(worker, now)):
+                    takings.append((worker, taken))
+            first = min(self.held, key=lambda worker: self.held[worker].free_at)
+            now = self.held[first].free_at
+            self.release(first, [])
+        return takings
 
-    def simulate(
-        self, jobs: list[Job], now: float, asking: Worker | None = None
-    ) -> tuple[dict[Worker, list[list[Job]]], float]:
-        """Give each job in turn to whoever would finish the one at their end first.
+    def _with(self, worker: Worker, rest: list[Job]) -> list[Job]:
+        return self.jobs + rest if worker.is_thread else rest + self.jobs
 
-        Returns each worker's jobs, grouped as they would be trained together, and the finish.
-        """
-        free = {w: max(now, self.held[w].free_at) if w in self.held else now for w in self.workers}
-        shares: dict[Worker, list[list[Job]]] = {worker: [] for worker in self.workers}
-        devices = sorted(
-            (w for w in self.workers if w.kind != "thread"), key=lambda w: w is not asking
-        )
-        # Among equals, the one who asks goes first, then the idle.
-        threads = [
-            (free[w], (w is not asking, w in self.held, i), w)
-            for i, w in enumerate(self.workers)
-            if w.kind == "thread"
-        ]
-        heapq.heapify(threads)
-        left = list(jobs)
+    def _run_for(self, worker: Worker) -> Iterator[Job]:
+        """The jobs at this worker's end that it could train as one. Only a GPU gains by several."""
+        device = worker.device
+        if (at := _next_for(device, self.jobs)) is None:
+            return
+        self.jobs[at : at + 1] = self.jobs[at].fitted(device)
+        group, room = self.jobs[at].offers[device].group, device.memory
+        for job in self.jobs[at:] if device.is_gpu else [self.jobs[at]]:
+            offer = job.offer(device)
+            if not offer or offer.group != group or (room := room - offer.bytes) < 0:
+                return
+            yield job
+
+    def _end(self, device: Device, jobs: list[Job], start: float) -> float:
+        return start + self._compile(jobs[0], device) + self._pace(device) * _seconds(jobs, device)
+
+    def _others_sooner(self, worker: Worker, jobs: list[Job], now: float, limit: float) -> bool:
+        """Whether the other workers, each from its own end, would finish `jobs` before `limit`."""
+        free: dict[Device, list[float]] = {}  # a heap of when each of its workers is free
+        for other in (other for other in self.workers if other is not worker):
+            start = max(now, self.held[other].free_at) if other in self.held else now
+            heappush(free.setdefault(other.device, []), start)
+        left, begun = list(jobs), set()
         while left:
-            offers = [self._offer(w, left, free[w], shares[w]) for w in devices]
-            offers += [self._offer(w, left, free[w], shares[w]) for _, _, w in threads[:1]]
-            end, worker, index, joins = min(offers, key=lambda offer: offer[0])
-            if end == inf:
-                break
-            if not joins:
-                shares[worker].append([])
-            shares[worker][-1].append(left.pop(index))
-            free[worker] = end
-            if worker.kind == "thread":
-                heapq.heapreplace(threads, (end, *threads[0][1:]))
-        return shares, max(free.values())
+            bids = []
+            for device in list(free):
+                if (at := _next_for(device, left)) is None:
+                    del free[device]
+                    continue
+                offer, start = left[at].offers[device], free[device][0]
+                if (device, offer.group) in begun:
+                    end = start + self._pace(device) * offer.seconds
+                else:
+                    end = self._end(device, [left[at]], start)
+                bids.append((end, at, device))
+            end, at, device = min(bids, key=lambda bid: bid[0], default=(inf, 0, CPU))
+            if end >= limit:
+                return False
+            begun.add((device, left.pop(at).offers[device].group))
+            heapreplace(free[device], end)
+        return True
 
-    def _team(self) -> list[Worker]:
-        """A short run goes whole to the devices or to the threads.
+    def _compile(self, job: Job, device: Device) -> float:
+        offer = job.offers[device]
+        return 0.0 if (device, offer.group) in self._opened else offer.cost.compile
 
-        Shared, each side would lose more in waiting for the interpreter than it gains.
-        """
-        threads = [worker for worker in self.workers if worker.kind == "thread"]
-        devices = [worker for worker in self.workers if worker.kind != "thread"]
-        if not threads or not devices or any(worker.named for worker in devices):
-            return self.workers
-        finishes = [(_SHORTEST_SHARED, self.workers)]
-        for team, python in ((threads, len(self.jobs) * JOB_SECONDS), (devices, 0)):
-            if all(job.seconds(team[0]) < inf for job in self.jobs):
-                finishes.append((Queue(self.jobs, team).simulate(self.jobs, python)[1], team))
-        return min(finishes, key=lambda pair: pair[0])[1]
-
-    def _offer(
-        self, worker: Worker, left: list[Job], free: float, share: list[list[Job]]
-    ) -> tuple[float, Worker, int, bool]:
-        """When `worker` would finish its next job, which that is, and if it joins its stack."""
-        pace = self._pace(worker)
-        if worker.kind == "thread":
-            return free + pace * left[-1].seconds(worker), worker, -1, False
-        stacked = takewhile(lambda pair: pair[1].stack is not None, enumerate(left))
-        index = next((i for i, job in stacked if job.seconds(worker) < inf), 0)
-        job = left[index]
-        end = free + pace * job.seconds(worker)
-        same = bool(share) and share[-1][0].stack is job.stack
-        joins = False
-        if same and job.stack and worker.kind == "gpu":
-            members = (len(share[-1]) + 1) * max(len(share[-1][0].members), len(job.members))
-            joins = members * job.stack.member_bytes <= worker.memory
-        if not joins:
-            end += pace * job.latency(worker) + (0 if same else job.compile_seconds(worker))
-        if (
-            worker.named
-            and worker.name not in self._timings
-            and not share
-            and worker not in self.held
-        ):
-            end = min(end, free) if end < inf else end
-        return end, worker, index, joins
-
-    def _pace(self, worker: Worker) -> float:
+    def _pace(self, device: Device) -> float:
         """Real seconds to each estimated one."""
-        taken, estimated = self._timings.get(worker.name, (1, 1))
+        taken, estimated = self._timings.get(device, (1.0, 1.0))
         return taken / estimated
 
-    def _with(self, rest: list[Job], worker: Worker) -> list[Job]:
-        if worker.kind != "thread":
-            return rest + self.jobs
-        stacked = sum(job.stack is not None for job in self.jobs)
-        return self.jobs[:stacked] + rest + self.jobs[stacked:]
+
+def _next_for(device: Device, jobs: list[Job]) -> int | None:
+    """The place of the first job that it can take, counted from its own end."""
+    order = range(len(jobs))[:: -1 if device == CPU else 1]
+    return next((at for at in order if jobs[at].offer(device)), None)
+
+
+def _seconds(jobs: list[Job], device: Device) -> float:
+    """Of jobs of one group that are trained together, compiling aside."""
+    offers = [job.offers[device] for job in jobs]
+    return max(offer.cost.fixed for offer in offers) + sum(offer.seconds for offer in offers)

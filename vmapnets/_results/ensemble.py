@@ -7,6 +7,7 @@ import numpy as np
 
 from vmapnets._data import labels
 from vmapnets._members.record import Roster
+from vmapnets._members.vectors import Vectors
 from vmapnets._results import views
 from vmapnets._results.net import Net
 from vmapnets._results.predictor import Distribution, Predictor
@@ -24,10 +25,10 @@ class Ensemble(Predictor):
 
     @classmethod
     def _of(
-        cls, roster: Roster, weights: np.ndarray, members: np.ndarray, shares: np.ndarray
+        cls, roster: Roster, weights: Vectors, members: np.ndarray, shares: np.ndarray
     ) -> "Ensemble":
         problem = combinations(roster.problem[members])[1]
-        copies = np.fromiter((vector.copy() for vector in weights[members]), object, len(members))
+        copies = weights.take(members).copy()
         return cls(roster.detach(members), copies, shares / np.bincount(problem, shares)[problem])
 
     @cached_property
@@ -67,7 +68,7 @@ class Ensemble(Predictor):
         if not len(members):
             raise KeyError(f"The ensemble has no network for the key {key!r}.")
         roster = self._roster.detach(members).without_keys()
-        return Ensemble(roster, self._weights[members], self._shares[members])
+        return Ensemble(roster, self._weights.take(members), self._shares[members])
 
     def __repr__(self) -> str:
         return views.as_text(*views.of_ensemble(self._roster, self._shares))

@@ -12,7 +12,7 @@ from vmapnets._data.scaling import standardised, take_scaling
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Roster
-from vmapnets._members.state import lengths
+from vmapnets._members.vectors import Vectors
 from vmapnets._settings import checks
 from vmapnets._settings.table import groups
 
@@ -46,7 +46,7 @@ def result_width(schema: Schema) -> int:
 
 
 def routed(
-    roster: Roster, weights: np.ndarray, X: Any, per: Any, unknown: str
+    roster: Roster, weights: Vectors, X: Any, per: Any, unknown: str
 ) -> tuple[int, Iterator[Piece]]:
     """The number of rows, and the predictions of each member for the rows of its key."""
     schema = roster.schema
@@ -67,14 +67,14 @@ def routed(
 
 def pieces(
     roster: Roster,
-    weights: np.ndarray,
+    weights: Vectors,
     matrix: np.ndarray,
     members: np.ndarray,
     rows_of: Callable[[int], np.ndarray],
 ) -> Iterator[Piece]:
     """Members without weights give nothing. `rows_of` must agree for members of one split."""
     schema, blueprints = roster.schema, roster.blueprints
-    members = members[lengths(weights[members]) > 0]
+    members = members[weights.lengths[members] > 0]
     table = roster.members[members]
     which = blueprints.architecture[table["settings"]]
     selection = blueprints.selection[table["settings"]]
@@ -86,7 +86,7 @@ def pieces(
         own_column = schema.per_target and schema.targets.task != "classification"
         columns = slice(target, target + 1) if own_column else slice(None)
         scaling = take_scaling(roster.scaling, int(table["split"][first]), inputs, columns)
-        widest, stacked = max(architecture.widths), np.array(weights[members[group]].tolist())
+        widest, stacked = max(architecture.widths), weights.take(members[group]).matrix()
         row_step = max(_LEAST_ROWS, _BLOCK_VALUES // widest)
         for start in range(0, len(rows), row_step):
             some_rows = rows[start : start + row_step]

@@ -10,7 +10,7 @@ from vmapnets._data.matrices import checksum
 from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, TEST, TRAIN, spaced
 from vmapnets._members import outputs as meaning
 from vmapnets._members.record import Record
-from vmapnets._members.state import lengths, offsets
+from vmapnets._members.vectors import offsets
 from vmapnets._results import forward
 from vmapnets._settings import checks
 from vmapnets._settings.table import combinations, groups
@@ -72,7 +72,7 @@ def greedy(record: Record, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """Caruana's selection with replacement, in each problem. Returns members and their shares."""
     roster, held = record.roster, record.held_out
     table, shares = roster.members, np.zeros(len(roster))
-    usable = lengths(record.state.held_out) > 0
+    usable = record.state.held_out.lengths > 0
     if held.part == SAMPLE:
         usable &= roster.settings.column("bootstrap")[table["settings"]]
     if not usable[members].any():

@@ -13,7 +13,7 @@ from vmapnets._data.scaling import Scaling, standardised, take_scaling
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Roster
-from vmapnets._members.state import filled
+from vmapnets._members.vectors import Vectors
 from vmapnets._results.forward import ACTIVATIONS
 from vmapnets._results.predictor import Distribution, Predictor
 from vmapnets._settings.mlp import MLP
@@ -28,7 +28,7 @@ class Net(Predictor):
     _kind = "net"
 
     @classmethod
-    def _of(cls, roster: Roster, weights: np.ndarray, member: int) -> "Net":
+    def _of(cls, roster: Roster, weights: Vectors, member: int) -> "Net":
         roster = roster.detach(np.array([member])).without_keys()
         schema, target = roster.schema, roster.members["target"][0]
         if schema.per_target and schema.targets.width > 1:
@@ -43,7 +43,7 @@ class Net(Predictor):
             scaling = take_scaling(roster.scaling, np.array([0]), targets=column)
             roster.members["target"] = 0
             roster = replace(roster, schema=replace(schema, targets=targets), scaling=scaling)
-        return cls(roster, filled(1, weights[member].copy()), np.ones(1))
+        return cls(roster, Vectors.of([weights[member]]), np.ones(1))
 
     @property
     def mlp(self) -> MLP:

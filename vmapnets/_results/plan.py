@@ -4,14 +4,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vmapnets._plan import costs
-from vmapnets._plan.hardware import Worker
+from vmapnets._engines.device import CPU, Device
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._plan.queue import Queue
 from vmapnets._results import tables, views
 from vmapnets._run.board import Board
-from vmapnets._run.task import Placement
 from vmapnets._settings.checks import size_text
 
 if TYPE_CHECKING:
@@ -31,12 +29,10 @@ class Plan:
     """Where each job would go. It is a forecast: workers share the queue as they run."""
 
     def __init__(self, board: Board) -> None:
-        planner, due = board.planner, board.due(np.arange(len(board.state)))
-        jobs = planner.jobs(due, board.recipes.steps_left(board.state.progress)[due])
-        shares, _ = Queue(jobs, planner.workers()).simulate(jobs, 0.0)
-        self._rows = [
-            _row(jobs, worker, planner) for worker, share in shares.items() for jobs in share
-        ]
+        planner, workers = board.planner, board.planner.workers()
+        takings = Queue(board.jobs(len(workers)), workers).forecast()
+        takings.sort(key=lambda taking: workers.index(taking[0]))
+        self._rows = [_row(jobs, worker.device, planner) for worker, jobs in takings]
 
     def table(self) -> "pd.DataFrame":
         """A row for each job. `memory` is an estimate of its working memory, in bytes."""
@@ -64,18 +60,24 @@ class Plan:
         return views.as_html(*self._view())
 
 
-def _row(jobs: list[Job], worker: Worker, planner: Planner) -> _Row:
-    members, stack = np.concatenate([job.members for job in jobs]), jobs[0].stack
-    placement, recipes = Placement.of(jobs, worker, planner), planner.recipes
-    widths = {recipes.architectures[a].widths for a in np.unique(recipes["architecture"][members])}
-    if placement.form and stack:
-        shape, memory = placement.form.architecture.widths, len(members) * stack.member_bytes
-    else:
-        shape, memory = max(widths, key=sum), costs.fused_bytes(planner.size[members]).sum()
-    text = "-".join(map(str, shape))
-    text = text if len(widths) == 1 else f"{len(widths)} shapes up to {text}"
-    reason = jobs[0].reason
-    if worker.device is not None:
-        reason = "the device's end of the queue, where the large stacks are"
-    engine = "stacked" if placement.form else "fused"
-    return _Row(engine, worker.name, text, len(members), int(memory), reason)
+def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
+    recipes = planner.recipes.take(np.concatenate([job.members for job in jobs]))
+    group, widths = jobs[0].offers[device].group, {a.widths for a in recipes.architectures}
+    shape = "-".join(map(str, group.describe().padded_to or max(widths, key=sum)))
+    shape = shape if len(widths) == 1 else f"{len(widths)} shapes up to {shape}"
+    memory = sum(job.offers[device].bytes for job in jobs)
+    reason = _reason(jobs[0], device, planner)
+    return _Row(group.engine, device.name, shape, len(recipes), int(memory), reason)
+
+
+def _reason(job: Job, device: Device, planner: Planner) -> str:
+    if device != CPU:
+        return "the device's end of the queue, where the large stacks are"
+    reason, first = job.offers[CPU].group.describe().reason, planner.engines[0]
+    if planner.forced != "auto":
+        reason = f"engine={planner.forced!r} was asked for"
+    elif refusal := first.refusals(planner.recipes.take(job.members[:1]), CPU)[0]:
+        reason = f"the {first.name} engine {refusal}"
+    elif planner.devices and len(job.offers) == 1:
+        reason = "too rare or too cheap a shape to repay a compile for a GPU"
+    return f"{reason}; {planner.no_gpu}" if planner.no_gpu else reason

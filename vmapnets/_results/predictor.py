@@ -8,6 +8,7 @@ import numpy as np
 from vmapnets._files import records
 from vmapnets._files.archive import Path
 from vmapnets._members.record import Roster
+from vmapnets._members.vectors import Vectors, as_vectors
 from vmapnets._results import forward
 
 
@@ -31,8 +32,8 @@ class Distribution:
 class Predictor:
     _kind: ClassVar[str]
 
-    def __init__(self, roster: Roster, weights: np.ndarray, shares: np.ndarray) -> None:
-        self._roster, self._weights, self._shares = roster, weights, shares
+    def __init__(self, roster: Roster, weights: Vectors, shares: np.ndarray) -> None:
+        self._roster, self._weights, self._shares = roster, as_vectors(weights), shares
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A user's functions go by name, so that unpickling needs neither them nor JAX."""

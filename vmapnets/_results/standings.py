@@ -13,7 +13,6 @@ from vmapnets._members.state import (
     NO_DATA,
     PARTS,
     SCORES,
-    lengths,
 )
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import FIELDS
@@ -81,7 +80,7 @@ def healthy(record: Record, chosen: np.ndarray, has_weights: bool = True) -> np.
     """Those of `chosen` that reached their end; in a problem without any, those cut short."""
     status, problem = record.state.status, combinations(record.roster.problem)[1]
     usable = chosen & ~np.isin(status, (DIVERGED, NO_DATA))
-    usable &= lengths(record.state.kept()) > 0 if has_weights else True
+    usable &= record.state.kept().lengths > 0 if has_weights else True
     complete = usable & np.isin(status, (FINISHED, EARLY_STOPPED))
     members = np.flatnonzero(complete | (usable & (np.bincount(problem, complete) == 0)[problem]))
     if len(members):

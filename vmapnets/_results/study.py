@@ -13,6 +13,7 @@ from vmapnets._files.archive import Path
 from vmapnets._members.further import further
 from vmapnets._members.record import Record
 from vmapnets._members.state import RUNNING
+from vmapnets._members.vectors import Vectors
 from vmapnets._results import forward, held_out, tables, views
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.net import Net
@@ -79,12 +80,10 @@ class Study:
         checks.require_memory(
             "The history", 8.0 * len(self) * epochs, "Take it from a slice of the study."
         )
-        result = {}
-        for name, vectors in (("train_loss", state.train_losses), ("val_loss", state.val_losses)):
-            result[name] = np.full((len(self), epochs), np.nan, np.float32)
-            for row, vector in zip(result[name], vectors, strict=True):
-                row[: len(vector)] = vector
-        return result
+        return {
+            "train_loss": state.train_losses.padded(epochs, np.nan),
+            "val_loss": state.val_losses.padded(epochs, np.nan),
+        }
 
     @property
     def task(self) -> str:
@@ -206,7 +205,7 @@ class Study:
         return self._record
 
     @cached_property
-    def _kept(self) -> np.ndarray:
+    def _kept(self) -> Vectors:
         return self._weighted.state.kept()
 
     def _ensemble(self, members: np.ndarray, shares: np.ndarray | None = None) -> Ensemble:

@@ -9,6 +9,7 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import RUNNING, State
+from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._run.scoring import Rules
 
@@ -31,7 +32,7 @@ class Board:
         recipes = Recipes(self.recipes.table.take(members), [], [])
         steps = np.maximum(recipes.steps_left(progress, "last_epoch"), 1)
         self.seconds_left[members] = (
-            (progress["status"] == RUNNING) * steps * self.planner.step[members]
+            (progress["status"] == RUNNING) * steps * self.planner.step_seconds[members]
         )
 
     def hand_in(self, members: np.ndarray, state: State) -> None:
@@ -44,13 +45,19 @@ class Board:
         with self.lock:
             return self.recipes.take(members), self.state.take(members)
 
-    def due(self, members: np.ndarray) -> np.ndarray:
-        """Those of `members` that must be trained, or at least scored, before the next pause."""
-        progress, recipes = self.state.progress.take(members), self.recipes.table.take(members)
-        waits = (progress["epoch"] >= recipes["pause_epoch"]) & (
-            progress["epoch"] < recipes["last_epoch"]
+    def is_due(self, members: np.ndarray) -> np.ndarray:
+        """Which of `members` must be trained, or at least scored, before the next pause."""
+        epoch, recipes = self.state.progress["epoch"][members], self.recipes
+        waits = (epoch >= recipes["pause_epoch"][members]) & (
+            epoch < recipes["last_epoch"][members]
         )
-        return members[(progress["status"] == RUNNING) & ~waits]
+        return (self.state.status[members] == RUNNING) & ~waits
+
+    def jobs(self, slots: int) -> list[Job]:
+        """Of all that is due before the next pause."""
+        due = np.flatnonzero(self.is_due(np.arange(len(self.state))))
+        steps = self.recipes.steps_left(self.state.progress)[due]
+        return self.planner.jobs(due, steps, slots) if len(due) else []
 
     @contextmanager
     def notice(self, text: str) -> Iterator[None]:

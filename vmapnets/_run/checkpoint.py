@@ -50,7 +50,7 @@ class Checkpoint:
 
     def save(self, board: Board) -> None:
         with board.lock:
-            state = board.state.take(np.arange(len(board.state)))
+            state = board.state.copy()
         try:
             self._write(replace(self.record, state=state))
         except OSError as error:

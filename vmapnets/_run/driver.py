@@ -33,19 +33,8 @@ def prepare(record: Record, data: Dataset, engine: str, executor: Any = None) ->
             raise ValueError(
                 "With an executor each worker uses its own devices: pass device by name."
             )
-        if not hardware.cpu:
-            if engine == "fused":
-                raise ValueError(
-                    "engine='fused' runs on the CPU only. Pass device='cpu' or 'auto'."
-                )
-            engine = "stacked"  # so that each job is one stack, which a worker's GPU can take
-        hardware = replace(hardware, cpu=True, gpus="no")
-    # A slice of a study still lists the architectures of the members that it left behind.
-    for architecture in (recipes.architectures[i] for i in np.unique(recipes["architecture"])):
-        if architecture.is_custom and engine != "fused":
-            from vmapnets._engines.stacked.custom import check_functions
-
-            check_functions(architecture)
+        # The workers find their own GPUs. Jobs are cut for one only where they must run on one.
+        hardware = replace(hardware, gpus="no" if hardware.cpu else "elsewhere")
     metric = (
         Metric.checked(terms.metric, schema.targets, schema.per_target)
         if terms.metric is not None
@@ -88,8 +77,10 @@ def run(
     """Train, changing `record.state` in place."""
     everyone, status, terms = np.arange(len(record.state)), record.state.status, record.terms
     diverged_before = int((status == DIVERGED).sum())
-    saver = None if checkpoint is None else Checkpoint(checkpoint, record, prune)
-    board.note(everyone, record.state.progress)
+    saver = None
+    if checkpoint is not None:
+        saver = Checkpoint(checkpoint, record, prune)
+        board.note(everyone, record.state.progress)
     bar = Progress(board) if terms.progress else None
 
     def tick() -> None:
@@ -99,7 +90,7 @@ def run(
             saver.tick(board)
 
     try:
-        crew: Any = Crew(board)
+        crew: Crew | remote.Cluster = Crew(board)
         if executor is not None:
             crew = remote.Cluster(
                 board, executor, Hardware.of(terms.device, terms.threads, terms.memory)
@@ -112,9 +103,8 @@ def run(
                 recipes["pause_epoch"][validates] = np.minimum(
                     recipes["last_epoch"][validates], pauses[rung]
                 )
-            if len(due := board.due(everyone)):
-                steps = recipes.steps_left(record.state.progress)[due]
-                crew.drain(board.planner.jobs(due, steps, getattr(crew, "slots", 0)), tick)
+            if jobs := board.jobs(crew.slots):
+                crew.drain(jobs, tick)
             if prune and rung < len(pauses):
                 halving.prune(record, prune, rung, validates)
                 board.note(everyone, record.state.progress)

@@ -4,15 +4,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
-from vmapnets._engines.contract import OutOfMemory, Signals
+from vmapnets._engines.trainer import OutOfMemory, Signals
 from vmapnets._plan.hardware import Worker
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.queue import Queue
 from vmapnets._run.board import Board
-from vmapnets._run.task import Placement, Training
+from vmapnets._run.task import Training
 
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
@@ -21,16 +22,20 @@ GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
 class Crew:
     def __init__(self, board: Board) -> None:
         self.board, self.workers = board, board.planner.workers()
+        self.slots = len(self.workers)
         self.turn = threading.Condition()
         self.errors: list[BaseException] = []
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
         self.queue = Queue(jobs, self.workers[: len(self.board.planner.devices) + len(jobs)])
-        self.threads: list[threading.Thread] = []
+        threads = [
+            threading.Thread(target=self._work, args=(worker,), name="vmapnets")
+            for worker in self.queue.workers
+        ]
         try:
-            with self.turn:
-                self._start(self.queue.workers)
-            for thread in self.threads:
+            for thread in threads:
+                thread.start()
+            for thread in threads:
                 while thread.is_alive():
                     thread.join(TICK_SECONDS)
                     tick()
@@ -42,24 +47,15 @@ class Crew:
         if self.errors:
             raise self.errors[0]
 
-    def _start(self, workers: list[Worker]) -> None:
-        for worker in workers:
-            thread = threading.Thread(target=self._work, args=(worker,), name="vmapnets")
-            thread.start()
-            self.threads.append(thread)
-
     def _work(self, worker: Worker) -> None:
         try:
             while jobs := self._next(worker):
-                rest = jobs
                 try:
-                    rest = self._train(worker, jobs)
+                    self._train(worker, jobs)
                 except OutOfMemory:
-                    rest = self._after_out_of_memory(worker, jobs)
+                    self._halve_memory(worker, jobs)
                 finally:
-                    with self.turn:
-                        self.queue.release(worker, rest)
-                        self.turn.notify_all()
+                    self._release(worker, jobs)
         except BaseException as error:
             self.errors.append(error)
             self.board.stop[0] = 1
@@ -72,78 +68,67 @@ class Crew:
                 self.turn.wait(TICK_SECONDS)
         return []
 
-    def _train(self, worker: Worker, jobs: list[Job]) -> list[Job]:
-        """Returns what is left of `jobs`."""
+    def _train(self, worker: Worker, jobs: list[Job]) -> None:
         board, members = self.board, np.concatenate([job.members for job in jobs])
-        placement = Placement.of(jobs, worker, board.planner)
         recipes, state = board.check_out(members)
         steps, snapshot = max(1, recipes.steps_left(state.progress).sum()), board.snapshot
-        clock = [time.monotonic()]
+        clock = time.monotonic()
 
         @contextmanager
         def compiling(text: str) -> Iterator[None]:
+            nonlocal clock
             with board.notice(text):
                 yield
-            clock[0] = time.monotonic()  # compiling says nothing of the worker's pace
+            clock = time.monotonic()  # compiling says nothing of the worker's pace
 
         def go_on() -> bool:
-            nonlocal snapshot
+            nonlocal clock, snapshot
             trainer = training.trainer
-            board.note(members, trainer.progress)
-            if snapshot != (snapshot := board.snapshot):
-                board.hand_in(members, training.settle(final=False))
-            if worker.kind == "gpu" and jobs[0].stack:
-                jobs[0].stack.note_warm(worker.name, placement.tile)
+            if trainer.active.any():
+                board.note(members, trainer.progress)
+                if snapshot != (snapshot := board.snapshot):
+                    board.hand_in(members, training.settle(final=False))
             done = 1 - recipes.steps_left(trainer.progress)[trainer.active].sum() / steps
             now = time.monotonic()
-            seconds, clock[0] = now - clock[0], now
+            seconds, clock = now - clock, now
             with self.turn:
                 return not self.queue.report(worker, done, seconds, now)
 
-        training = Training(
-            recipes, state, board.rules, placement, board.data, Signals(board.stop, compiling)
-        )
+        group, signals = jobs[0].offers[worker.device].group, Signals(board.stop, compiling)
+        training = Training(group, recipes, state, board.data, worker.device, board.rules, signals)
+        if worker.device.is_gpu:
+            self._warm_up_next(worker)
         board.hand_in(members, training.run(go_on))
-        return self._rest(jobs)
 
-    def _rest(self, jobs: list[Job]) -> list[Job]:
+    def _warm_up_next(self, worker: Worker) -> None:
+        with self.turn:
+            jobs = self.queue.upcoming(worker)
+        if jobs:
+            group = jobs[0].offers[worker.device].group
+            group.warm_up(sum(len(job.members) for job in jobs), self.board.data, worker.device)
+
+    def _release(self, worker: Worker, jobs: list[Job]) -> None:
+        """What is left of the jobs goes back, to go on from its last hand-in."""
         rest = []
         for job in jobs:
-            if len(due := self.board.due(job.members)):
-                recipes, state = self.board.check_out(due)
-                rest.append(
-                    job.part(due, max(1, recipes.steps_left(state.progress).max()) / job.steps)
+            if (is_due := self.board.is_due(job.members)).any():
+                recipes, state = self.board.check_out(job.members[is_due])
+                rest.append(job.part(is_due, np.maximum(recipes.steps_left(state.progress), 1)))
+        with self.turn:
+            self.queue.release(worker, rest)
+            self.turn.notify_all()
+            if rest and self.queue.is_stuck:
+                raise MemoryError(
+                    f"{worker.device.name} is out of memory with the data and a single member. "
+                    "Use a smaller network or batch_size, or device='auto', which falls back to "
+                    "the CPU."
                 )
-        return rest
 
-    def _after_out_of_memory(self, worker: Worker, jobs: list[Job]) -> list[Job]:
-        """Halve what this worker takes at once. Its members go on from their last hand-in."""
-        stack, count = jobs[0].stack, sum(len(job.members) for job in jobs)
-        assert stack is not None
+    def _halve_memory(self, worker: Worker, jobs: list[Job]) -> None:
+        """The queue then cuts the worker's jobs smaller, down to its largest member alone."""
+        offers = [job.offers[worker.device] for job in jobs]
+        memory = sum(offer.bytes for offer in offers) / 2
+        if sum(len(job.members) for job in jobs) > 1:
+            memory = max(memory, *(offer.largest for offer in offers))
         with self.turn:
-            self._start(self.queue.call_reserves())
-        others = [
-            w for w in self.queue.workers if w.name != worker.name and jobs[0].seconds(w) < np.inf
-        ]
-        if count == 1 and not others:
-            raise MemoryError(
-                f"{worker.name} is out of memory with the data and a single member. Use a smaller "
-                "network or batch_size, or device='auto', which falls back to the CPU."
-            )
-        size = count // 2
-        worker.memory = min(worker.memory, (size + 0.5) * stack.member_bytes)
-        with self.turn:
-            self.queue.jobs = _cut(self.queue.jobs, stack, max(1, size))
-        return _cut(self._rest(jobs), stack, max(1, size))
-
-
-def _cut(jobs: list[Job], stack: object, size: int) -> list[Job]:
-    pieces = []
-    for job in jobs:
-        starts = range(0, len(job.members), size)
-        pieces += (
-            [job.part(job.members[at : at + size]) for at in starts]
-            if job.stack is stack
-            else [job]
-        )
-    return pieces
+            worker.device = replace(worker.device, memory=memory)

@@ -59,17 +59,15 @@ class Metric:
             return cls(name, targets.task, False)
         return cls(name, targets.task, True)
 
-    def scores(
-        self,
-        taken: dict[str, np.ndarray],
-        values: np.ndarray,
-        truth: np.ndarray,
-        weights: np.ndarray,
-    ) -> np.ndarray:
+    def among(self, taken: dict[str, np.ndarray]) -> np.ndarray | None:
+        """Its values, if they are among the scores that are taken anyway."""
+        if self.name not in _TAKEN_ANYWAY:
+            return None
+        name, sign = _TAKEN_ANYWAY[self.name]
+        return sign * taken[name]
+
+    def scores(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """From arrays of (members or 1, rows, columns). NaN where the score is not defined."""
-        if self.name in _TAKEN_ANYWAY:
-            name, sign = _TAKEN_ANYWAY[self.name]
-            return sign * taken[name]
         shape = len(values), *truth.shape[1:]
         truth, weights = np.broadcast_to(truth, shape), np.broadcast_to(weights, shape)
         # The commonest scorers are worked out here, for all members at once: scikit-learn's checks

@@ -20,23 +20,25 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.contract import OutOfMemory, Signals
+from vmapnets._engines.contract import Group
+from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.trainer import OutOfMemory, Signals
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import State
-from vmapnets._plan.hardware import Hardware, Worker
-from vmapnets._plan.jobs import Job, total_seconds
+from vmapnets._plan.hardware import Hardware
+from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._run.board import Board
 from vmapnets._run.local import TICK_SECONDS
 from vmapnets._run.scoring import Rules
-from vmapnets._run.task import Placement, Training
+from vmapnets._run.task import Training
 
 LEG_SECONDS = 3.0
 _KEPT_DATASETS = 2
 
 # In a worker of a plain executor: the data of its latest runs.
 _received: OrderedDict[str, Dataset] = OrderedDict()
-_gpus_in_use: set[str] = set()
+_gpus_in_use: set[Device] = set()
 _lock = threading.Lock()
 
 
@@ -91,7 +93,7 @@ class Leg:
     recipes: Recipes
     state: State
     rules: Rules
-    placement: Placement  # on the CPU
+    on_cpu: tuple[Group, Device] | None  # as planned at home, so that it rounds as it would there
     hardware: Hardware
     engine: str
     seconds: float
@@ -104,42 +106,41 @@ def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> State | Non
         return None
     if on_gpu := _claim_gpu(leg, data):
         try:
-            return _train(leg, on_gpu, data)
+            return _train(leg, *on_gpu, data)
         except OutOfMemory:
-            if not leg.hardware.cpu:
+            if not leg.on_cpu:
                 raise
         finally:
-            _gpus_in_use.discard(on_gpu.name)
-    if not leg.hardware.cpu:
+            _gpus_in_use.discard(on_gpu[1])
+    if not leg.on_cpu:
         raise RuntimeError("device='gpu', but a worker's GPU cannot take its job. Pass 'auto'.")
-    return _train(leg, leg.placement, data)
+    return _train(leg, *leg.on_cpu, data)
 
 
-def _claim_gpu(leg: Leg, data: Dataset) -> Placement | None:
-    """A GPU of this worker, if one is free and would be faster than this thread."""
-    if leg.hardware.gpus == "no" or leg.engine == "fused":
+def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device] | None:
+    """A GPU of this worker that takes the leg whole, if one is free and faster than this thread.
+
+    Where there is no other way, a busy one will do.
+    """
+    if leg.hardware.gpus == "no":
         return None
     planner = Planner(leg.recipes, data, replace(leg.hardware, threads=1), leg.engine)
-    if not planner.devices or len(planner.stacks) != 1:
+    if not planner.devices:
         return None
-    jobs = planner.jobs(np.arange(len(leg.recipes)), leg.recipes.steps_left(leg.state.progress))
+    jobs = planner.jobs(np.arange(len(leg.recipes)), leg.recipes.steps_left(leg.state.progress), 1)
     with _lock:
-        for worker in sorted(planner.devices, key=lambda worker: worker.name in _gpus_in_use):
-            seconds = jobs[0].compile_seconds(worker) + total_seconds(jobs, worker)
-            is_faster = worker.name not in _gpus_in_use and seconds < sum(
-                j.thread_seconds for j in jobs
-            )
-            if jobs[0].stack and (is_faster or not leg.hardware.cpu):
-                _gpus_in_use.add(worker.name)
-                placement = Placement.of(jobs, worker, planner)
-                jobs[0].stack.note_warm(worker.name, placement.tile)
-                return placement
+        for device in sorted(planner.devices, key=lambda device: device in _gpus_in_use):
+            groups = {job.offers[device].group if job.offer(device) else None for job in jobs}
+            is_free = device not in _gpus_in_use or not leg.on_cpu
+            if is_free and len(groups) == 1 and (group := groups.pop()):
+                _gpus_in_use.add(device)
+                return group, device
     return None
 
 
-def _train(leg: Leg, placement: Placement, data: Dataset) -> State:
-    state = leg.state.take(np.arange(len(leg.state)))  # a retry must find the leg as it was sent
-    training = Training(leg.recipes, state, leg.rules, placement, data, Signals())
+def _train(leg: Leg, group: Group, device: Device, data: Dataset) -> State:
+    state = leg.state.copy()  # a retry must find the leg as it was sent
+    training = Training(group, leg.recipes, state, data, device, leg.rules, Signals())
     deadline = time.monotonic() + leg.seconds
     return training.run(lambda: time.monotonic() < deadline)
 
@@ -181,8 +182,8 @@ class Cluster:
                         self._parcels_due = max(self._parcels_due, sent_before + 1)
                     else:
                         self._hand_in(job, state)
-                    if len(due := self.board.due(job.members)):
-                        waiting.appendleft(job.part(due))
+                    if (is_due := self.board.is_due(job.members)).any():
+                        waiting.appendleft(job.part(is_due))
                 tick()
         finally:
             for future in out:
@@ -197,11 +198,11 @@ class Cluster:
 
     def _submit(self, job: Job) -> Any:
         board, parcel = self.board, self.parcel
-        worker = Worker("thread", "cpu", self.hardware.memory)
+        thread = replace(CPU, memory=self.hardware.memory, threads=self.hardware.threads)
         leg = Leg(
             *board.check_out(job.members),
             board.rules,
-            Placement.of([job], worker, board.planner),
+            (job.offers[CPU].group, thread) if CPU in job.offers else None,
             self.hardware,
             board.planner.forced,
             LEG_SECONDS,

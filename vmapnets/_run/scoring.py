@@ -1,21 +1,26 @@
-"""Scores at the kept weights, in the user's units, for many members at once."""
+"""From the sums that an engine takes to scores in the user's units, for many members at once."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._data.splits import SAMPLE, TEST, VALIDATION, spaced
-from vmapnets._engines.contract import Trainer
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
+from vmapnets._data.totals import scaled_targets, totals
+from vmapnets._engines.trainer import Rows, Trainer
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
-from vmapnets._members.state import SCORES, State
+from vmapnets._members.recipes import Recipes
+from vmapnets._members.state import PARTS, SCORES
+from vmapnets._members.vectors import Vectors
 from vmapnets._run.metrics import Metric
 from vmapnets._settings.table import combinations, distinct, groups
 
-_BLOCK_VALUES, _BLOCK_ROWS = 2**20, 2**15
+_BLOCK_VALUES = 2**20  # outputs that go to a metric at once
 _SCORED_PARTS = (SAMPLE, VALIDATION, TEST)  # in the order of PARTS
+
+Scores = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -28,174 +33,137 @@ class Rules:
     keep: str
 
 
-class _Block(NamedTuple):
-    """Arrays of (members or 1, outputs or targets, rows)."""
+class Scorer:
+    """Scores the members of one job. Training rows are scored only for want of others."""
 
-    outputs: np.ndarray
-    targets: np.ndarray  # float64, scaled like the outputs; zero where missing
-    weights: np.ndarray  # zero where missing or past the member's last row
-
-
-def score(trainer: Trainer, members: np.ndarray, rules: Rules, into: State) -> None:
-    """Fill in `scores` and `held_out`. Training rows are scored only for want of others."""
-    recipes = trainer.recipes
-    counts = trainer.data.splits.count[recipes["split"]]
-    heads = distinct([(a.widths[-1], a.loss) for a in recipes.architectures])[1]
-    judged = (recipes["val_rows"] > 0) | (counts[:, TEST] > 0)
-    needs_sample = ~judged | (rules.held_part == SAMPLE and rules.held_rows > 0)
-    for column, part in enumerate(_SCORED_PARTS):
-        chosen = members[(counts[members, part] > 0) & (needs_sample[members] | (part != SAMPLE))]
-        for group in groups(heads[recipes["architecture"][chosen]]):
-            architecture = recipes.architectures[recipes["architecture"][chosen[group[0]]]]
-            for some in _runs(chosen[group], counts[:, part], architecture.widths[-1]):
-                with np.errstate(all="ignore"):
-                    into.scores[some, column] = _score_run(
-                        trainer, some, architecture, part, rules, into
-                    )
-
-
-def _runs(members: np.ndarray, counts: np.ndarray, outputs: int) -> Iterator[np.ndarray]:
-    """Members with about as many rows as each other, a block's worth at a time."""
-    members = members[np.argsort(-counts[members], kind="stable")]
-    while len(members):
-        longest = counts[members[0]]
-        room = max(1, _BLOCK_VALUES // (outputs * min(longest, _BLOCK_ROWS)))
-        alike = int((counts[members[:room]] >= longest // 2 - 64).sum())
-        yield members[:alike]
-        members = members[alike:]
-
-
-def _score_run(
-    trainer: Trainer,
-    members: np.ndarray,
-    architecture: Architecture,
-    part: int,
-    rules: Rules,
-    into: State,
-) -> np.ndarray:
-    recipes, scaling = trainer.recipes.table.take(members), trainer.data.scaling
-    counts = trainer.data.splits.count[recipes["split"], part]
-    is_regression, holds = bool(scaling.y_mean.size), part == rules.held_part and rules.held_rows
-    at = recipes["split"][:, None], recipes["target"][:, None] + np.arange(architecture.targets)
-    sums, blocks = np.zeros(()), []
-    for first in range(0, counts.max(), _BLOCK_ROWS):
-        block = _block(
-            trainer, members, architecture, part, first, min(_BLOCK_ROWS, counts.max() - first)
-        )
-        sums = sums + (_value_sums if is_regression else _label_sums)(block, architecture)
-        blocks += [block] if rules.metric or holds else []
-    if is_regression:
-        found = _value_scores(sums, scaling.y_scale[at], scaling.y_spread[at], architecture)
-    else:
-        found = {
-            "error": sums[0] / sums[1],
-            "log_loss": sums[0] / sums[1],
-            "accuracy": sums[2] / sums[3],
-        }
-    if holds:
-        outputs = np.concatenate([block.outputs for block in blocks], axis=2)
-        for group in groups(counts):
-            kept = outputs[group][:, :, spaced(counts[group[0]], rules.held_rows)]
-            into.held_out[members[group]] = np.fromiter(
-                kept.reshape(len(group), -1), object, len(group)
+    def __init__(self, recipes: Recipes, data: Dataset, rules: Rules) -> None:
+        self.recipes, self.data, self.rules = recipes, data, rules
+        self.counts = data.splits.count[recipes["split"]]
+        self._is_scored_on = self.counts > 0
+        if not (rules.held_part == SAMPLE and rules.held_rows):
+            self._is_scored_on[:, SAMPLE] &= (recipes["val_rows"] == 0) & (
+                self.counts[:, TEST] == 0
             )
-    if rules.metric:
-        outputs, targets, weights = (
-            np.concatenate(a, axis=2).transpose(0, 2, 1) for a in zip(*blocks, strict=True)
+        self.parts = [part for part in _SCORED_PARTS if self._is_scored_on[:, part].any()]
+        self._held: Rows | None = None
+        if rules.held_rows and rules.held_part in self.parts:
+            is_all = self.counts[:, rules.held_part].max() <= rules.held_rows
+            self._held = Rows(rules.held_part, wants_outputs=True)
+            self._held = self._held if is_all else self._held._replace(most=rules.held_rows)
+
+    @property
+    def rows(self) -> list[Rows]:
+        """All that `score` asks of the engine, but for the outputs that a metric needs."""
+        held = [self._held] if self._held else []
+        return list(dict.fromkeys([*map(self._summed_rows, self.parts), *held]))
+
+    def prepare(self) -> None:
+        """Do what needs nothing from the engine."""
+        for part in self.parts:
+            totals(self.data, part)
+
+    def score(self, trainer: Trainer, members: np.ndarray) -> tuple[np.ndarray, Vectors]:
+        """The columns `scores` and `held_out` of State, for these members."""
+        scores = np.full((len(members), len(PARTS), len(SCORES)), np.nan)
+        held_out = Vectors.empty(len(members))
+        for part in self.parts:
+            places = np.flatnonzero(self._is_scored_on[members, part])
+            if not len(places):
+                continue
+            some, rows = members[places], self._summed_rows(part)
+            sums, outputs = trainer.judge(some, rows)
+            with np.errstate(all="ignore"):
+                found = self._default_scores(some, part, sums)
+                if metric := self.rules.metric:
+                    taken = metric.among(found)
+                    found["metric"] = (
+                        self._by(metric, trainer, some, part) if taken is None else taken
+                    )
+            for name, values in found.items():
+                scores[places, _SCORED_PARTS.index(part), SCORES.index(name)] = values
+            if self._held and self._held.part == part and self._held != rows:
+                outputs = trainer.judge(some, self._held).outputs
+            if outputs is not None:
+                held_out.put(places, outputs)
+        return scores, held_out
+
+    def _summed_rows(self, part: int) -> Rows:
+        """Where all of the part's outputs are kept, one pass gives them and the sums."""
+        return Rows(part, wants_outputs=self._held == Rows(part, wants_outputs=True))
+
+    def _targets(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Indexes (splits, columns of y) to give (members, targets)."""
+        count = self.recipes.architectures[0].targets
+        split, first = self.recipes["split"][members, None], self.recipes["target"][members, None]
+        return split, first + np.arange(count)
+
+    def _default_scores(self, members: np.ndarray, part: int, sums: np.ndarray) -> Scores:
+        at, scaling, of_rows = self._targets(members), self.data.scaling, totals(self.data, part)
+        weight = of_rows.weight[at]
+        if not scaling.y_mean.size:
+            log_loss = sums[:, 0].sum(axis=1) / weight.sum(axis=1)
+            row_weight = weight if weight.shape[1] == 1 else of_rows.row_weight[at]
+            accuracy = np.minimum(sums[:, 1, 0] / row_weight[:, 0], 1)  # the sums round apart
+            return {"error": log_loss, "log_loss": log_loss, "accuracy": accuracy}
+        # As in scikit-learn, each target is scored by itself and the scores are averaged.
+        squares, scale, second = sums[:, 0], scaling.y_scale[at], of_rows.second[at]
+        rmse, variation = (
+            np.sqrt(squares / weight) * scale,
+            second - of_rows.first[at] ** 2 / weight,
         )
-        mean, scale = (
-            (a[at][:, None] for a in (scaling.y_mean, scaling.y_scale)) if is_regression else (0, 1)
-        )
-        values = meaning.predictions(outputs, architecture.loss, mean, scale)
+        r2 = np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (squares == 0))
+        each = {"error": rmse / scaling.y_spread[at], "rmse": rmse, "r2": r2}
+        is_gaussian = self.recipes.by_architecture(lambda a: a.loss == "gaussian")[members, None]
+        if is_gaussian.any():
+            each["nll"] = np.where(is_gaussian, sums[:, 1] / weight + np.log(scale), np.nan)
+        present = weight > 0
+        count = present.sum(axis=1)
+        return {name: np.where(present, v, 0).sum(axis=1) / count for name, v in each.items()}
+
+    def _by(self, metric: Metric, trainer: Trainer, members: np.ndarray, part: int) -> np.ndarray:
+        recipes, scores = self.recipes, np.empty(len(members))
+        heads = distinct([(a.widths[-1], a.loss) for a in recipes.architectures])[1]
+        which, counts = recipes["architecture"][members], self.counts[members, part]
+        for group in groups(heads[which]):
+            architecture = recipes.architectures[which[group[0]]]
+            for places in _runs(group, counts, architecture.widths[-1]):
+                block = self._metric_block(trainer, members[places], architecture, part)
+                scores[places] = metric.scores(*block)
+        return scores
+
+    def _metric_block(
+        self, trainer: Trainer, members: np.ndarray, architecture: Architecture, part: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Predictions, truth and weights as (members or 1, rows, columns), in the user's units."""
+        counts, (split, column) = self.counts[members, part], self._targets(members)
+        place = np.arange(counts.max())
+        is_real = place < counts[:, None]
+        outputs = np.zeros((len(members), architecture.widths[-1], len(place)), np.float32)
+        found = trainer.judge(members, Rows(part, wants_outputs=True)).outputs
+        assert found is not None
+        outputs[np.broadcast_to(is_real[:, None], outputs.shape)] = found.flat()
+        leaders, which = combinations(split[:, 0], column[:, 0])
+        at, is_real = (split[leaders, None], column[leaders, None]), is_real[leaders, :, None]
+        targets, weights = scaled_targets(self.data, part, at[0], place[:, None] * is_real, at[1])
+        scaling = self.data.scaling
+        mean, scale = np.zeros((len(leaders), 1, 1)), np.ones((len(leaders), 1, 1))
+        if scaling.y_mean.size:
+            mean, scale = scaling.y_mean[at], scaling.y_scale[at]
         # Rounding must not make a zero negative: scorers for counts refuse that.
         truth = np.where(targets == -mean / scale, 0, targets * scale + mean)
-        found["metric"] = rules.metric.scores(found, values, truth, weights)
-    return np.stack([found.get(name, np.full(len(members), np.nan)) for name in SCORES], axis=1)
+        which = which if len(leaders) > 1 else which[:1]
+        values = meaning.predictions(
+            outputs.transpose(0, 2, 1), architecture.loss, mean[which], scale[which]
+        )
+        return values, truth[which], (weights * is_real)[which]
 
 
-def _block(
-    trainer: Trainer,
-    members: np.ndarray,
-    architecture: Architecture,
-    part: int,
-    first: int,
-    count: int,
-) -> _Block:
-    data, recipes = trainer.data, trainer.recipes.table.take(members)
-    leaders, which = combinations(recipes["split"], recipes["target"])
-    split = recipes["split"][leaders, None]
-    table = data.table_of(part)
-    place = first + np.arange(count)
-    real = place < data.splits.count[split, part]
-    rows = data.splits.rows[data.splits.start[split, part] + place * real]
-    columns = recipes["target"][leaders, None] + np.arange(architecture.targets)
-    targets = table.y[rows[:, None, :], columns[:, :, None]].astype(np.float64)
-    if data.scaling.y_mean.size:
-        targets -= data.scaling.y_mean[split, columns][:, :, None]
-        targets /= data.scaling.y_scale[split, columns][:, :, None]
-    missing = np.isnan(targets)
-    targets[missing] = 0
-    weights = (real * (np.float32(1) if table.weight is None else table.weight[rows]))[
-        :, None
-    ] * ~missing
-    if len(leaders) > 1:
-        targets, weights = targets[which], weights[which]
-    return _Block(trainer.outputs(members, part, first, count), targets, weights)
-
-
-def _dot(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.einsum("mtr,mtr->mt", values, weights)
-
-
-def _value_sums(block: _Block, architecture: Architecture) -> np.ndarray:
-    outputs, targets, weights = block
-    squares = outputs[:, : architecture.targets] - targets.astype(np.float32)
-    squares *= squares
-    nll = np.zeros(())
-    if architecture.loss == "gaussian":
-        variance = meaning.variance(outputs[:, architecture.targets :])
-        nll = _dot(0.5 * (np.log(2 * np.pi * variance) + squares / variance), weights)
-    moments = (
-        weights.sum(axis=2, dtype=np.float64),
-        _dot(targets, weights),
-        _dot(targets**2, weights),
-    )
-    return np.stack(np.broadcast_arrays(_dot(squares, weights), nll, *moments))
-
-
-def _value_scores(
-    sums: np.ndarray, scale: np.ndarray, spread: np.ndarray, architecture: Architecture
-) -> dict[str, np.ndarray]:
-    """As in scikit-learn, each target is scored by itself and the scores are averaged."""
-    squares, nll, weight, first, second = sums
-    rmse = np.sqrt(squares / weight) * scale
-    variation = second - first**2 / weight
-    present = weight > 0
-    r2 = np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (squares == 0))
-    each = {"error": rmse / spread, "rmse": rmse, "r2": r2}
-    if architecture.loss == "gaussian":
-        each["nll"] = nll / weight + np.log(scale)
-    return {
-        name: np.where(present, v, 0).sum(axis=1) / present.sum(axis=1) for name, v in each.items()
-    }
-
-
-def _label_sums(block: _Block, architecture: Architecture) -> np.ndarray:
-    """The sums of log loss and of correct rows, each followed by the sum of its weights."""
-    logits, labels, weights = block
-    if architecture.loss == "cross_entropy":
-        logits = logits - logits.max(axis=1, keepdims=True)
-        chosen = np.take_along_axis(logits, labels.astype(np.intp), axis=1)
-        losses = np.log(np.exp(logits).sum(axis=1, keepdims=True)) - chosen
-        correct = logits.argmax(axis=1, keepdims=True) == labels
-    else:
-        losses = np.logaddexp(np.float32(0), logits) - logits * labels.astype(np.float32)
-        correct = (((logits > 0) == (labels > 0)) | (weights == 0)).all(axis=1, keepdims=True)
-    row_weights = weights.max(axis=1, keepdims=True)
-    sums = (
-        _dot(losses, weights),
-        weights.sum(axis=2),
-        _dot(correct, row_weights),
-        row_weights.sum(axis=2),
-    )
-    return np.stack(np.broadcast_arrays(*(s.sum(axis=1, dtype=np.float64) for s in sums)))
+def _runs(places: np.ndarray, counts: np.ndarray, outputs: int) -> Iterator[np.ndarray]:
+    """Members with about as many rows as each other, a block's worth at a time."""
+    places = places[np.argsort(-counts[places], kind="stable")]
+    while len(places):
+        longest = counts[places[0]]
+        room = max(1, _BLOCK_VALUES // (outputs * longest))
+        alike = int((counts[places[:room]] >= longest // 2 - 64).sum())
+        yield places[:alike]
+        places = places[alike:]

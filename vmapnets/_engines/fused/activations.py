@@ -4,9 +4,9 @@ from typing import Any
 
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import tanh
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.memory import floats, get, layer_at, load, store, words
 from vmapnets._engines.fused.simd import maximum, splat, where
+from vmapnets._engines.host import LANES
 from vmapnets._hashing import dropout_draw
 from vmapnets._settings.mlp import ACTIVATIONS
 

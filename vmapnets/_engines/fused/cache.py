@@ -20,24 +20,25 @@ from numba import types
 from numba.core import caching, compiler, serialize
 
 from vmapnets._atomic import replacing
-from vmapnets._engines.contract import Signals
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.kernel import run
-from vmapnets._engines.fused.layout import PACK, TABLE
+from vmapnets._engines.fused.layout import JOB, TABLE
+from vmapnets._engines.host import LANES
+from vmapnets._engines.trainer import Signals
 
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = (
     "_engines/fused/*.py",
+    "_engines/host.py",
     "_hashing.py",
     "_members/recipes.py",
     "_members/state.py",
     "_settings/mlp.py",
     "_data/inputs.py",
+    "_data/splits.py",
 )
 # Read on import, so that it is the code which this process would compile.
 _SOURCE = b"".join(f.read_bytes() for pattern in _SOURCES for f in sorted(_PACKAGE.glob(pattern)))
-_ARRAYS = (numba.from_dtype(PACK)[::1], numba.from_dtype(TABLE)[::1])
-_SIGNATURE = types.none(*_ARRAYS, *[types.int64] * 4)
+_SIGNATURE = types.none(numba.from_dtype(JOB)[::1], numba.from_dtype(TABLE)[::1])
 _MESSAGE = "compiling the CPU kernel, once for this machine (about half a minute)"
 _lock = threading.Lock()
 

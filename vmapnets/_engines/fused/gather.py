@@ -4,7 +4,6 @@ from typing import Any
 
 from vmapnets._data.inputs import IS_MISSING, VALUE
 from vmapnets._engines.fused.compiling import inline, shared, step
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.layout import row_major_stride
 from vmapnets._engines.fused.memory import (
     doubles,
@@ -21,9 +20,17 @@ from vmapnets._engines.fused.memory import (
     transpose_block,
 )
 from vmapnets._engines.fused.randomness import IDLE
-from vmapnets._engines.fused.simd import splat, where
+from vmapnets._engines.fused.simd import largest, splat, where
+from vmapnets._engines.host import LANES
 
 shared(row_major_stride)
+
+
+@inline
+def vectors_for(pack: Any, rows: Any) -> int:
+    """How many vectors of columns the next chunk needs, with this many rows left in each lane."""
+    longest = largest(rows)
+    return min(pack.chunk, longest if pack.lanewise else (longest + LANES - 1) // LANES)
 
 
 @step

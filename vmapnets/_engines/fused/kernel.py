@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from vmapnets._engines.fused.compiling import entry, inline, step
-from vmapnets._engines.fused.gather import gather
-from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.fused.gather import gather, vectors_for
+from vmapnets._engines.fused.judging import judge
 from vmapnets._engines.fused.losses import loss
-from vmapnets._engines.fused.memory import floats, get, is_set, layer_at, put, store, words
+from vmapnets._engines.fused.memory import floats, get, is_set, pack_at, put, store, words
 from vmapnets._engines.fused.passes import backward, forward
 from vmapnets._engines.fused.randomness import choose_slots, prepare_shuffle
 from vmapnets._engines.fused.simd import (
@@ -20,8 +20,9 @@ from vmapnets._engines.fused.simd import (
     splat,
     where,
 )
-from vmapnets._engines.fused.transfer import WEIGHTS, copy, exchange, open_pack
+from vmapnets._engines.fused.transfer import WEIGHTS, close_pack, copy, open_pack
 from vmapnets._engines.fused.update import update
+from vmapnets._engines.host import LANES
 from vmapnets._hashing import dropout_row_key
 from vmapnets._members.state import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
 
@@ -32,13 +33,6 @@ _STEPS_BEFORE_REPACKING = 256
 @inline
 def _running(pack: Any) -> Any:
     return (get(pack.status) == RUNNING) & (get(pack.epoch) < get(pack.pause_epoch))
-
-
-@inline
-def _vectors_for(pack: Any, rows: Any) -> int:
-    """How many vectors of columns the next chunk needs, with this many rows left in each lane."""
-    longest = largest(rows)
-    return min(pack.chunk, longest if pack.lanewise else (longest + LANES - 1) // LANES)
 
 
 @step
@@ -52,7 +46,7 @@ def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: in
     while any_lane(first < end):
         if is_set(stop):
             return loss_sum, weight_sum, False
-        vectors = _vectors_for(pack, end - first)
+        vectors = vectors_for(pack, end - first)
         after = minimum(first + vectors * pack.vector_rows, end)
         if not (training and pack.gathered):
             choose_slots(pack, first, end, vectors, training)
@@ -145,38 +139,19 @@ def _train(pack: Any, tables: Any, most_steps: int, stop: int) -> int:
     return steps
 
 
-@inline
-def _predict(pack: Any, table: Any, first: int, count: int) -> None:
-    """Write the outputs for `count` places of `judged_list` to `results`, an output at a time."""
-    head, spacing = layer_at(pack.layers, pack.depth - 1), LANES if pack.lanewise else 1
-    end = minimum(get(pack.val_rows), first + count)
-    done, wanted = 0, largest(end) - first
-    while done < wanted:
-        vectors = _vectors_for(pack, splat(wanted - done))
-        choose_slots(pack, splat(first + done), end, vectors, False)
-        gather(pack, table, vectors, False)
-        forward(pack, vectors, False, False)
-        rows = min(vectors * pack.vector_rows, wanted - done)
-        for lane in range(pack.members):
-            for unit in range(head.outputs):
-                source = floats(head.above + 4 * (unit * pack.pitch + lane))
-                target = floats(pack.results[lane] + 4 * (unit * count + done))
-                for row in range(rows):
-                    target[row] = source[row * spacing]
-        done += rows
-
-
 @entry
-def run(packs: Any, tables: Any, budget: int, first: int, count: int, stop: int) -> None:
-    """Train the packs in turn until `budget` is spent; or, given a `count`, predict with all."""
-    for index in range(len(packs)):
-        pack = packs[index]
-        open_pack(pack, count == 0)
-        if count:
-            _predict(pack, tables[1], first, count)
+def run(jobs: Any, tables: Any) -> None:
+    """Train the job's members, a pack at a time, until the budget is spent; or score them all."""
+    job = jobs[0]
+    pack, budget, done = pack_at(job.pack, 0), job.budget, 0
+    while done < job.count:
+        open_pack(job, pack, done)
+        done += pack.members
+        if job.judged_most:
+            judge(pack, tables[1], job.judged_most)
             continue
         step_cost = pack.row_cost * (largest(get(pack.batch_size)) + 2 * LANES)
-        budget -= step_cost * _train(pack, tables, budget // step_cost + 1, stop)
-        exchange(pack, False)
-        if budget <= 0 or is_set(stop):
+        budget -= step_cost * _train(pack, tables, budget // step_cost + 1, job.stop)
+        close_pack(job, pack)
+        if budget < 0 or is_set(job.stop):
             return

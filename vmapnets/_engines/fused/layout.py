@@ -12,14 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._engines.fused.host import LANES, round_up
+from vmapnets._engines.host import LANES, round_up
 from vmapnets._hashing import SHUFFLE_ROUNDS
+from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import RECIPE
 from vmapnets._members.state import PROGRESS
+from vmapnets._members.vectors import offsets
+from vmapnets._settings.mlp import ACTIVATIONS, LOSS_TASKS
 
 DEPTH_BLOCK = 192  # longer sums are taken in parts
 GAP = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _LINE = 16  # floats in a cache line, and in the widest vector
+_ROW_OVERHEAD = 200  # what a row costs beyond its weights, counted in weights
 
 LAYER_BUFFERS = (
     "weights",
@@ -61,11 +65,20 @@ NETWORK = np.dtype(
     ]
 )
 
-# Addresses that differ between members.
-LANE_ADDRESSES = (
-    *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
-    *("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"),
-    *("saved_weights", "saved_best", "saved_moments", "train_losses", "val_losses", "results"),
+# What the kernel must know of a member besides its recipe and progress: mostly addresses.
+PLACES = np.dtype(
+    [
+        (name, "i8")
+        for name in (
+            "network",  # its NETWORK
+            "begun",  # 0 until it has weights
+            "direct",  # leading inputs that are the leading columns of X, as they are
+            *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
+            *("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"),
+            *("saved_weights", "saved_best", "saved_moments", "train_losses", "val_losses"),
+            *("judged_rows", "sums", "results"),  # for scoring: see `Judged`. No results if 0
+        )
+    ]
 )
 
 
@@ -73,20 +86,34 @@ def _per_lane(dtype: Any) -> list[tuple[str, Any, int]]:
     return [(name, dtype[name], LANES) for name in dtype.names]
 
 
+# `transfer.py` copies RECIPE, PROGRESS, PLACES and NETWORK in as wholes: keep their order.
 PACK = np.dtype(
     [
         *_per_lane(RECIPE),
         *_per_lane(PROGRESS),
+        *_per_lane(PLACES),
         ("log_beta1", "f4", LANES),
         ("log_beta2", "f4", LANES),
         ("lane_row", "u4", LANES),  # of each lane within a vector of columns
-        ("direct", "u4", LANES),  # leading inputs that are the leading columns of X, as they are
-        *((name, "i8", LANES) for name in LANE_ADDRESSES),
+        ("member", "u4", LANES),  # its number in the job
         *NETWORK.descr,
         ("members", "i8"),  # the lanes past these repeat the last member
         ("lanewise", "i8"),
         ("vector_rows", "i8"),  # rows of a member's batch in one vector of columns
         ("gathered", "i8"),  # the workspace holds this pack's one batch already
+    ]
+)
+
+JOB = np.dtype(
+    [
+        *((name, "i8") for name in ("recipes", "progress", "places")),  # a record for each member
+        ("pack", "i8"),  # where the one PACK lies
+        ("stop", "i8"),  # the address of `Signals.stop`
+        ("members", "i8"),  # the address of `count` int32: those to work on, in order
+        ("count", "i8"),
+        ("lanewise", "i8"),
+        ("budget", "i8"),  # for training, in `row_cost` times rows
+        ("judged_most", "i8"),  # if above 0, score on at most so many rows instead
     ]
 )
 
@@ -98,10 +125,8 @@ TABLE = np.dtype(
 class Layout(NamedTuple):
     """Offsets, in bytes from the start of the workspace."""
 
-    layers: np.ndarray  # LAYER
-    buffers: tuple[int, ...]  # PACK_BUFFERS
-    chunk: int
-    pitch: int
+    layers: np.ndarray  # the fields of LAYER, as a matrix
+    network: tuple[int, ...]  # the fields of NETWORK
     spans: list[tuple[int, int]]  # (start, floats) of every buffer
 
     @property
@@ -115,7 +140,8 @@ def _odd_lines(count: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def lay_out(widths: tuple[int, ...], targets: int, lanewise: bool) -> Layout:
+def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
+    widths, targets = architecture.widths, architecture.targets
     spans: list[tuple[int, int]] = []
 
     def claim(count: int) -> int:
@@ -142,8 +168,29 @@ def lay_out(widths: tuple[int, ...], targets: int, lanewise: bool) -> Layout:
         below = above
     row_major = columns * row_major_stride(max(widths))
     sizes = row_major, targets * pitch, columns, columns, columns, 3 * SHUFFLE_ROUNDS * LANES
-    buffers = tuple(map(claim, sizes))
-    return Layout(np.array(layers, LAYER), buffers, columns // LANES, pitch, spans)
+    activation = ACTIVATIONS.index(architecture.activation)
+    kinds = (
+        activation,
+        list(LOSS_TASKS).index(str(architecture.loss)),
+        architecture.optimizer == "sgd",
+    )
+    row_cost = (architecture.size + _ROW_OVERHEAD) * (LANES // 2 if lanewise else 1)
+    network = 0, len(layers), targets, *kinds, columns // LANES, pitch, row_cost, *map(claim, sizes)
+    return Layout(np.array(layers, np.int64), network, spans)
+
+
+def placed(layouts: list[Layout], workspace: int) -> tuple[np.ndarray, np.ndarray]:
+    """All their LAYER records and a NETWORK for each, in a workspace at this address.
+
+    A network's `layers` still counts from the first LAYER.
+    """
+    layers = np.concatenate([plan.layers for plan in layouts])
+    layers[:, -len(LAYER_BUFFERS) :] += workspace
+    networks = np.array([plan.network for plan in layouts], np.int64)
+    networks[:, -len(PACK_BUFFERS) :] += workspace
+    records = networks.view(NETWORK)[:, 0]
+    records["layers"] = LAYER.itemsize * offsets(records["depth"])
+    return layers, records
 
 
 def row_major_stride(width: int) -> int:

@@ -5,9 +5,9 @@ from typing import Any
 
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import exp, log, softplus
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.memory import floats, layer_at, load, store
 from vmapnets._engines.fused.simd import absolute, maximum, minimum, splat, total, where
+from vmapnets._engines.host import LANES
 from vmapnets._settings.mlp import LOSS_TASKS
 
 MSE, MAE, HUBER, GAUSSIAN, CROSS_ENTROPY, BINARY_CROSS_ENTROPY = range(len(LOSS_TASKS))
@@ -22,7 +22,7 @@ def over_member(pack: Any, x: Any) -> Any:
 
 
 @inline
-def _pointwise(kind: int, output: Any, target: Any) -> tuple[Any, Any]:
+def pointwise(kind: int, output: Any, target: Any) -> tuple[Any, Any]:
     """The loss of one output, and its slope."""
     error = output - target
     if kind == MSE:
@@ -37,7 +37,7 @@ def _pointwise(kind: int, output: Any, target: Any) -> tuple[Any, Any]:
 
 
 @inline
-def _gaussian(mean: Any, raw: Any, target: Any) -> tuple[Any, Any, Any]:
+def gaussian(mean: Any, raw: Any, target: Any) -> tuple[Any, Any, Any]:
     variance, variance_slope = softplus(raw)
     variance += 1e-6
     error = mean - target
@@ -47,7 +47,7 @@ def _gaussian(mean: Any, raw: Any, target: Any) -> tuple[Any, Any, Any]:
 
 
 @inline
-def _cross_entropy(outputs: Any, classes: int, pitch: int, label: Any, weight: Any) -> Any:
+def cross_entropy(outputs: Any, classes: int, pitch: int, label: Any, weight: Any) -> Any:
     top = load(outputs, 0)
     for c in range(1, classes):
         top = maximum(top, load(outputs, c * pitch))
@@ -77,14 +77,14 @@ def _sums(kind: int, pack: Any, vectors: int) -> tuple[Any, Any]:
             weight = where(target == target, load(row_weights, at), 0.0)  # a missing one is NaN
             counts = weight > 0.0
             if kind == CROSS_ENTROPY:
-                value = _cross_entropy(outputs, head.outputs, pitch, target, weight)
+                value = cross_entropy(outputs, head.outputs, pitch, target, weight)
             else:
                 if kind == GAUSSIAN:
                     raw = load(outputs, (count + t) * pitch)
-                    value, slope, raw_slope = _gaussian(load(outputs, t * pitch), raw, target)
+                    value, slope, raw_slope = gaussian(load(outputs, t * pitch), raw, target)
                     store(outputs, (count + t) * pitch, where(counts, raw_slope * weight, 0.0))
                 else:
-                    value, slope = _pointwise(kind, load(outputs, t * pitch), target)
+                    value, slope = pointwise(kind, load(outputs, t * pitch), target)
                 store(outputs, t * pitch, where(counts, slope * weight, 0.0))
             loss_sum += where(counts, value * weight, 0.0)
             weight_sum += weight

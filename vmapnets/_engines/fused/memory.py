@@ -7,9 +7,9 @@ from numba import from_dtype, types
 from numba.core import cgutils
 
 from vmapnets._engines.fused.compiling import intrinsic
-from vmapnets._engines.fused.host import LANES
-from vmapnets._engines.fused.layout import LAYER
+from vmapnets._engines.fused.layout import LAYER, PACK
 from vmapnets._engines.fused.simd import FLOATS, I32, I64, WORDS, call, shuffle, spread
+from vmapnets._engines.host import LANES
 
 
 def _emit_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -21,7 +21,7 @@ def _pointer_to(scalar: Any) -> Any:
 
 
 floats, doubles = _pointer_to(types.float32), _pointer_to(types.float64)
-words, ints = _pointer_to(types.uint32), _pointer_to(types.int32)
+words, ints, longs = map(_pointer_to, (types.uint32, types.int32, types.int64))
 
 
 @intrinsic
@@ -29,13 +29,18 @@ def pointer_like(context: Any, pointer: Any, address: Any) -> Any:
     return pointer(pointer, types.int64), _emit_pointer
 
 
-@intrinsic
-def layer_at(context: Any, address: Any, index: Any) -> Any:
+def _record_at(dtype: Any) -> Any:
+    """Makes `record_at(address, index)` for an array of such records."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = builder.add(args[0], builder.mul(args[1], I64(LAYER.itemsize)))
+        start = builder.add(args[0], builder.mul(args[1], I64(dtype.itemsize)))
         return builder.inttoptr(start, context.get_value_type(signature.return_type))
 
-    return from_dtype(LAYER)(types.int64, types.int64), emit
+    signature = from_dtype(dtype)(types.int64, types.int64)
+    return intrinsic(lambda context, address, index: (signature, emit))
+
+
+layer_at, pack_at = _record_at(LAYER), _record_at(PACK)
 
 
 def _vector_at(builder: Any, pointer: Any, offset: Any, vector: ir.VectorType) -> Any:

@@ -4,7 +4,6 @@ from typing import Any
 
 from vmapnets._engines.fused.activations import RELU, activate
 from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.layout import row_major_stride
 from vmapnets._engines.fused.memory import floats, layer_at, load, transpose_block
 from vmapnets._engines.fused.products import (
@@ -18,6 +17,7 @@ from vmapnets._engines.fused.products import (
     multiply_lanewise,
 )
 from vmapnets._engines.fused.simd import splat, total
+from vmapnets._engines.host import LANES
 
 
 @inline

@@ -13,10 +13,10 @@ from numba import types
 from numba.core import cgutils
 
 from vmapnets._engines.fused.compiling import inline, intrinsic
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.layout import DEPTH_BLOCK
 from vmapnets._engines.fused.memory import read, write
 from vmapnets._engines.fused.simd import FLOATS, FUSE, I64, spread
+from vmapnets._engines.host import LANES
 
 # What happens to a finished sum on its way to memory: nothing; ReLU; zero unless the other
 # matrix is positive there; multiplied by the other matrix.

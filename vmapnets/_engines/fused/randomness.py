@@ -5,16 +5,16 @@ from typing import Any
 from vmapnets import _hashing
 from vmapnets._engines.fused import simd
 from vmapnets._engines.fused.compiling import inline, shared, step
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.memory import get, load, store, words
 from vmapnets._engines.fused.simd import any_lane, where
+from vmapnets._engines.host import LANES
 from vmapnets._hashing import ORDER, SHUFFLE_ROUNDS, fold, resampled, round_keys, swap
 
 IDLE = 0xFFFFFFFF  # the slot of a column that holds no row
 
 for _name in ("mix", "fold", "round_keys", "swap", "resampled"):
     shared(getattr(_hashing, _name))
-for _name in ("dropout_row_key", "dropout_unit_key", "dropout_draw"):
+for _name in ("dropout_row_key", "dropout_unit_key", "dropout_draw", "weight_draw", "centred"):
     shared(getattr(_hashing, _name))
 
 

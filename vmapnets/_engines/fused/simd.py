@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from vmapnets._engines.fused.compiling import intrinsic
-from vmapnets._engines.fused.host import LANES
+from vmapnets._engines.host import LANES
 
 FUSE = ("contract",)  # a product and a sum may become one instruction; nothing is reordered
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -115,6 +115,7 @@ for _row in [
     ("sub", "fsub", "sub"),
     ("mul", "fmul", "mul"),
     ("truediv", "fdiv", None),
+    ("floordiv", None, "udiv"),
     ("mod", None, "urem"),
     ("and_", None, "and_"),
     ("or_", None, "or_"),

@@ -5,7 +5,6 @@ from typing import Any
 
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import one_minus_exp, sine
-from vmapnets._engines.fused.host import LANES
 from vmapnets._engines.fused.losses import over_member
 from vmapnets._engines.fused.memory import floats, get, layer_at, load, put, store
 from vmapnets._engines.fused.simd import (
@@ -18,6 +17,7 @@ from vmapnets._engines.fused.simd import (
     to_floats,
     where,
 )
+from vmapnets._engines.host import LANES
 
 _EPSILON = 1e-8
 _FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero

@@ -1,33 +1,40 @@
-"""Compiles each program once, on whichever thread asks first, and says so meanwhile."""
+"""The programs of one tile, each compiled once and from shapes alone, so that it can be early."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import numpy as np
 
-from vmapnets._engines.contract import OutOfMemory, Signals
-from vmapnets._engines.fused.host import LANES
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.splits import SAMPLE, VALIDATION
+from vmapnets._engines.device import Device
+from vmapnets._engines.host import LANES
+from vmapnets._engines.stacked import cache, constants, devices, program, rows
+from vmapnets._engines.stacked.form import Form, bucket
+from vmapnets._engines.trainer import OutOfMemory, Signals
+from vmapnets._members.state import PROGRESS
 
-_MOST_PROGRAMS = 256
-_OPTIONS: dict[str, dict[str, Any]] = {
+Name = Literal["first_stack", "first_moments", "train", "judge"]
+
+OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 32 * max(8, LANES)},  # XLA stops at 256 bits by itself
-    # A whole loop is launched as one CUDA graph.
+    # A whole loop is launched as one CUDA graph, so the host is not asked at each turn.
     "gpu": {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"},
 }
-
-_programs: OrderedDict[Any, list[Any]] = OrderedDict()
-_lock = threading.Lock()
+# Values of a layer in one call of the judging program: a GPU's memory, and a CPU's cache.
+_GPU_JUDGED_VALUES, _CPU_JUDGED_VALUES = 2**26, 2**17
 
 
 @contextmanager
-def running_on(device: Any) -> Iterator[None]:
+def running_on(handle: Any) -> Iterator[None]:
     """Our own settings, for this thread only, whatever the user has chosen for theirs."""
     with (
-        jax.default_device(device),
+        jax.default_device(handle),
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
@@ -42,32 +49,82 @@ def running_on(device: Any) -> Iterator[None]:
             raise OutOfMemory(str(error)) from None
 
 
-def run(
-    function: Callable[..., Any],
-    static: tuple[Any, ...],
-    args: tuple[Any, ...],
-    device: Any,
-    signals: Signals,
-) -> Any:
-    """`function(*static, *args)`, compiled for `device`."""
-    leaves, tree = jax.tree.flatten(args)
-    key = function, static, device, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    with _lock:
-        entry = _programs.setdefault(key, [threading.Lock(), None])
-        _programs.move_to_end(key)
-        if len(_programs) > _MOST_PROGRAMS:
-            _programs.popitem(last=False)
-    with entry[0]:
-        if entry[1] is None:
-            shape = "-".join(map(str, static[0].architecture.widths))
+class Programs:
+    def __init__(self, form: Form, tile: int, data: Dataset, device: Device) -> None:
+        self.form, self.tile, self.device = form, tile, device
+        self.handle = devices.handle(device)
+        with running_on(self.handle):
+            self.data = rows.upload(data, device)
+        self.judged_rows = self._judged_rows(int(data.splits.count[:, SAMPLE:].max()))
+
+    def compile_ahead(self) -> None:
+        """Start on those that a job on a GPU needs, side by side, the slowest first."""
+        names: list[Name] = ["train", "judge", "first_stack"]
+        for name in names:
+            future, is_new = self._entry(name, VALIDATION)
+            if is_new:
+                arguments = name, VALIDATION, future
+                threading.Thread(target=self._compile, args=arguments, name="vmapnets").start()
+
+    def get(self, name: Name, signals: Signals, part: int = VALIDATION) -> Callable[..., Any]:
+        """`part` has the rows that "judge" will be given."""
+        future, is_new = self._entry(name, part)
+        if not future.done():
+            shape = "-".join(map(str, self.form.architecture.widths))
             with signals.compiling(f"compiling for the shape {shape}"):
-                entry[1] = _compile(jax.jit(partial(function, *static)).lower(*args), device)
-    return entry[1](*args)
+                if is_new:
+                    self._compile(name, part, future)
+                future.result()
+        return future.result()
+
+    def lower(self, name: Name, part: int, handle: Any) -> Any:
+        form, fixed = self.form, constants.shapes(self.form, self.tile)
+        progress = jax.ShapeDtypeStruct((self.tile, PROGRESS.itemsize // 4), np.uint32)
+        stack = jax.eval_shape(partial(program.first_stack, form), progress, fixed)
+        rest = fixed, self._data_for(name, part), jax.ShapeDtypeStruct((3,), np.uint32)
+        arguments = {
+            "first_stack": (progress, fixed),
+            "first_moments": (stack.weights, fixed),
+            "train": (stack, *rest),
+            "judge": (stack._replace(moments=None), *rest),
+        }[name]
+        static = (form, self.judged_rows) if name == "judge" else (form,)
+        function = partial(getattr(program, name), *static)
+        sharding = jax.sharding.SingleDeviceSharding(handle)
+        shapes = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
+        )
+        return jax.jit(function, donate_argnums=(0,) if name == "train" else ()).lower(*shapes)
+
+    def _entry(self, name: Name, part: int) -> tuple[Future[Any], bool]:
+        data = self._data_for(name, part)
+        rest = name, self.handle, data and data.shapes(), name == "judge" and self.judged_rows
+        return cache.entry(cache.Key(self.form, self.tile, self.device, rest))
+
+    def _data_for(self, name: Name, part: int) -> rows.DeviceData | None:
+        return {"train": self.data, "judge": self.data.of(part)}.get(name)
+
+    def _compile(self, name: Name, part: int, future: Future[Any]) -> None:
+        """An error waits in the future for whoever needs the program."""
+        try:
+            with running_on(self.handle):
+                lowered = self.lower(name, part, self.handle)
+                future.set_result(_with_options(lowered, OPTIONS.get(self.handle.platform)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    def _judged_rows(self, longest: int) -> int:
+        """In one call. There are few sizes, since each is a compile."""
+        row = self.tile * max(self.form.architecture.widths)
+        if not self.device.is_gpu:
+            return min(bucket(max(16, _CPU_JUDGED_VALUES // row), 1), 256)
+        enough = next((size for size in (64, 256) if longest <= size), 1024)
+        return min(bucket(max(16, _GPU_JUDGED_VALUES // row), 1), enough)
 
 
-def _compile(lowered: Any, device: Any) -> Any:
+def _with_options(lowered: Any, options: dict[str, Any] | None) -> Any:
     try:
-        return lowered.compile(_OPTIONS.get(device.platform))
+        return lowered.compile(options)
     except jax.errors.JaxRuntimeError as error:
         if "option" not in str(error):
             raise

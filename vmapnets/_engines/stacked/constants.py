@@ -1,5 +1,8 @@
 """A job's recipes and scalings, as the few arrays that the programs take."""
 
+from typing import Any, NamedTuple
+
+import jax
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
@@ -7,36 +10,59 @@ from vmapnets._data.inputs import VALUE
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.inputs import member_inputs
 from vmapnets._engines.stacked.form import Form
-from vmapnets._engines.stacked.member import Reading
-from vmapnets._engines.stacked.program import PLACED_RECIPE, Constants
-from vmapnets._engines.stacked.rows import reader
-from vmapnets._members.recipes import Recipes
+from vmapnets._engines.stacked.member import Fields
+from vmapnets._engines.stacked.rows import Reader, reader
+from vmapnets._members.recipes import RECIPE, Recipes
+from vmapnets._members.state import words
+from vmapnets._settings.table import combinations
+
+_PARTS = 4  # of a split
+_STARTS, _COUNTS, _WIDTHS = (RECIPE.itemsize // 4 + _PARTS * index for index in range(3))
 
 
-def words(table: np.ndarray) -> np.ndarray:
-    """A table whose fields all have four bytes, as a matrix of uint32."""
-    return table.view(np.uint32).reshape(len(table), -1)
+class Constants(NamedTuple):
+    """Each has the member axis first."""
+
+    recipe: Any  # the words of RECIPE, the start and count of each part, the member's own widths
+    x_reader: Any
+    y_reader: Any
+
+    def fields(self) -> Fields:
+        starts, counts = self.recipe[:, _STARTS:_COUNTS], self.recipe[:, _COUNTS:_WIDTHS]
+        return named(self.recipe, RECIPE) | {
+            "starts": starts,
+            "counts": counts,
+            "train_start": starts[:, TRAIN],
+            "val_start": starts[:, VALIDATION],
+            "widths": self.recipe[:, _WIDTHS:],
+            "x_reader": self.x_reader,
+            "y_reader": self.y_reader,
+        }
 
 
-def constants(recipes: Recipes, data: Dataset, form: Form) -> tuple[Constants, Reading]:
+def constants(recipes: Recipes, data: Dataset, form: Form) -> Constants:
     inputs, targets = form.architecture.widths[0], form.architecture.targets
-    starts = data.splits.start[recipes["split"]][:, [TRAIN, VALIDATION]]
-    widths = np.array([a.widths for a in recipes.architectures])[recipes["architecture"]]
-    recipe = np.hstack([words(recipes.table), starts, widths], dtype=np.uint32, casting="unsafe")
+    parts = np.hstack([data.splits.start, data.splits.count]).take(recipes["split"], 0)
+    widths = recipes.by_architecture(lambda architecture: architecture.widths)
+    recipe = np.hstack([words(recipes.table), parts, widths], dtype=np.uint32, casting="unsafe")
     x = member_inputs(recipes, data, inputs)
-    x_reader = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level)[x.row]
-    columns = recipes["target"][:, None] + np.arange(targets)
-    at = x.row[:, None], columns
-    y_reader = reader(columns, x.y_mean[at], x.y_factor[at], np.nan, VALUE)
-    x_direct = bool((x.direct == inputs).all()) and inputs == data.table.x.shape[1]
-    return Constants(recipe, x_reader, y_reader), Reading(
-        x_direct, targets == data.table.y.shape[1]
+    x_reader = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level).take(x.row, 0)
+    first, which = combinations(x.row, recipes["target"])
+    columns = recipes["target"][first, None] + np.arange(targets)
+    at = x.row[first, None], columns
+    y_reader = reader(columns, x.y_mean[at], x.y_factor[at], np.nan, VALUE).take(which, 0)
+    return Constants(recipe, x_reader, y_reader)
+
+
+def shapes(form: Form, tile: int) -> Constants:
+    architecture, fields = form.architecture, len(Reader._fields)
+    return Constants(
+        jax.ShapeDtypeStruct((tile, _WIDTHS + len(architecture.widths)), np.uint32),
+        jax.ShapeDtypeStruct((tile, fields, architecture.widths[0]), np.float32),
+        jax.ShapeDtypeStruct((tile, fields, architecture.targets), np.float32),
     )
 
 
-def judging(fixed: Constants, recipes: Recipes, data: Dataset, part: int) -> np.ndarray:
-    """`fixed.recipe` with the rows of `part` in the place of the validation rows."""
-    recipe = fixed.recipe.copy()
-    for name, column in (("val_start", data.splits.start), ("val_rows", data.splits.count)):
-        recipe[:, PLACED_RECIPE.fields[name][1] // 4] = column[recipes["split"], part]
-    return recipe
+def named(matrix: Any, dtype: Any) -> Fields:
+    """The leading columns of a matrix of words, as the fields of a record."""
+    return {name: matrix[:, i].view(dtype[name]) for i, name in enumerate(dtype.names)}

@@ -1,4 +1,4 @@
-"""JAX's devices, started without claiming more than is used."""
+"""JAX's devices, started without claiming more than is used, and all traffic with them."""
 
 import os
 import threading
@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 from jaxlib import xla_client
+
+from vmapnets._engines.device import CPU, Device
 
 _cpus: dict[int, Any] = {}
 _lock = threading.Lock()
@@ -34,11 +36,23 @@ def gpus() -> list[Any]:
             return []
 
 
-def is_cpu(device: Any) -> bool:
-    return bool(device.platform == "cpu")
+def handle(device: Device) -> Any:
+    """The JAX device. Another engine may have found the card, and knows only its index."""
+    if device == CPU:
+        return _cpu(device.threads)
+    return device.handle or next(gpu for gpu in gpus() if gpu.id == device.index)
 
 
-def cpu(threads: int) -> Any:
+def send(arrays: Any, handle: Any) -> Any:
+    return jax.device_put(arrays, handle)
+
+
+def fetch(arrays: Any) -> Any:
+    """Wait for a tree of arrays, once, and return them as NumPy's."""
+    return jax.device_get(arrays)
+
+
+def _cpu(threads: int) -> Any:
     """A CPU device of our own with this many threads. JAX's own would open every GPU as well."""
     with _lock:
         if threads not in _cpus:

@@ -18,6 +18,8 @@ class Form(NamedTuple):
     bootstrap: bool
     validates: bool
     patient: bool
+    x_direct: bool  # every member reads every column of X, as it is
+    y_direct: bool
 
 
 def bucket(count: int, steps: int = 4) -> int:

@@ -31,13 +31,6 @@ class Batch(NamedTuple):
     weight: Array  # (rows,), zero for padding
 
 
-class Reading(NamedTuple):
-    """Whether the whole stack reads every column of X, and of y, as it is."""
-
-    x_direct: bool
-    y_direct: bool
-
-
 def is_active(progress: Fields, recipe: Fields) -> Array:
     return (progress["status"] == RUNNING) & (progress["epoch"] < recipe["pause_epoch"])
 
@@ -49,9 +42,9 @@ def fetch(rows: Array, table: DeviceTable, places: Array, real: Array, spare: Ar
     return Batch(x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0))
 
 
-def scaled(reading: Reading, recipe: Fields, stored: Batch) -> Batch:
-    x = read(stored.x, recipe["x_reader"], reading.x_direct)
-    y = read(stored.y, recipe["y_reader"], reading.y_direct)
+def scaled(form: Form, recipe: Fields, stored: Batch) -> Batch:
+    x = read(stored.x, recipe["x_reader"], form.x_direct)
+    y = read(stored.y, recipe["y_reader"], form.y_direct)
     return Batch(x, y, stored.weight)
 
 
@@ -122,15 +115,16 @@ def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
 
 
 def judged_outputs(
-    form: Form, reading: Reading, data: DeviceData, params: Params, recipe: Fields, places: Array
+    form: Form,
+    data: DeviceData,
+    params: Params,
+    recipe: Fields,
+    start: Array,
+    slots: Array,
+    real: Array,
 ) -> tuple[Array, Batch]:
-    """The outputs at these places of the rows that the member is validated or scored on."""
-    table, real = data.separate or data.table, places < recipe["val_rows"]
-    batch = scaled(
-        reading,
-        recipe,
-        fetch(data.rows, table, recipe["val_start"] + places, real, recipe["val_start"]),
-    )
+    """The outputs at these slots of the row list that begins at `start`."""
+    batch = scaled(form, recipe, fetch(data.rows, data.table, start + slots, real, start))
     return forward(form, params, batch.x, recipe, None), batch
 
 

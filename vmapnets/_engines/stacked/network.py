@@ -77,3 +77,25 @@ def loss_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> tupl
     else:
         losses = LOSSES[loss](outputs, jnp.where(known, targets, 0))
     return total(jnp.where(weights > 0, weights * losses, 0), weight[0]), total(weights, weight[0])
+
+
+def score_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> Array:
+    """(2, targets) over these rows, as `Judged` defines them."""
+    loss, known = form.architecture.loss, ~jnp.isnan(targets)
+    weights, targets = jnp.where(known, weight[:, None], 0), jnp.where(known, targets, 0)
+
+    def summed(terms: Array, weights: Array = weights) -> Array:
+        return jnp.where(weights > 0, weights * terms, 0).sum(0)
+
+    second = jnp.zeros(targets.shape[1])
+    if loss == "cross_entropy":
+        first = summed(LOSSES[loss](outputs, targets))
+        second = summed(outputs.argmax(1, keepdims=True) == targets)
+    elif loss == "binary_cross_entropy":
+        first = summed(LOSSES[loss](outputs, targets))
+        is_wrong = known & ((outputs > 0) != (targets > 0))
+        second = second.at[0].set(summed(~is_wrong.any(1), weights.max(1)))
+    else:
+        first = summed((outputs[:, : targets.shape[1]] - targets) ** 2)
+        second = summed(LOSSES[loss](outputs, targets)) if loss == "gaussian" else second
+    return jnp.stack([first, second])

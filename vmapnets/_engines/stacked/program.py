@@ -5,30 +5,29 @@ seeds.
 """
 
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from vmapnets import _hashing
+from vmapnets._data.splits import VALIDATION, spaced_position
 from vmapnets._engines.stacked import member as one
+from vmapnets._engines.stacked.constants import Constants, named
 from vmapnets._engines.stacked.form import Form
-from vmapnets._engines.stacked.network import loss_sums
+from vmapnets._engines.stacked.network import loss_sums, score_sums
 from vmapnets._engines.stacked.optimizers import (
     flatten,
     initial_moments,
     unflatten,
     unflatten_moments,
 )
+from vmapnets._engines.stacked.padding import first_weights
 from vmapnets._engines.stacked.rows import DeviceData
-from vmapnets._members.recipes import RECIPE
 from vmapnets._members.state import PROGRESS
 
-PLACED_RECIPE: Any = np.dtype([*RECIPE.descr, ("train_start", "u4"), ("val_start", "u4")])
 MOST_EPOCHS = 256  # in one call
+_HISTORY_LENGTHS = (16, 64, MOST_EPOCHS)  # the host fetches the shortest that holds its epochs
 
 
 class Stack(NamedTuple):
@@ -40,15 +39,8 @@ class Stack(NamedTuple):
     progress: Any  # the words of PROGRESS
 
 
-class Constants(NamedTuple):
-    recipe: Any  # the words of PLACED_RECIPE, then the member's own widths
-    x_reader: Any
-    y_reader: Any
-
-
 class Lengths(NamedTuple):
-    """The loops of one call. As Python integers they are compiled in, which a GPU needs: a loop
-    whose bound is data waits for the host at every turn."""
+    """The loops of one call. They are data too, so that a call can be as long as a round."""
 
     epochs: Any
     steps: Any
@@ -60,15 +52,10 @@ def val_chunk(form: Form) -> int:
 
 
 def train(
-    form: Form,
-    reading: one.Reading,
-    lengths: Lengths,
-    stack: Stack,
-    fixed: Constants,
-    data: DeviceData,
-) -> tuple[Stack, Array]:
-    """Returns the stack and (epochs, 2, members), the training and validation loss by epoch."""
-    recipe, count = _recipe(fixed), len(stack.weights)
+    form: Form, stack: Stack, fixed: Constants, data: DeviceData, loops: Array
+) -> tuple[Stack, list[Array]]:
+    """Returns the stack and its losses by epoch, (epochs, train and any validation, members)."""
+    recipe, count, lengths = fixed.fields(), len(stack.weights), Lengths(*loops.astype(jnp.int32))
     axis = -1 if form.lanewise else 0  # of members, inside the loops
     mapped: Any = (lambda function: function) if form.lanewise else jax.vmap
     inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
@@ -77,11 +64,11 @@ def train(
         as_params(stack.weights),
         as_params(stack.best) if form.patient else None,
         jax.vmap(partial(unflatten_moments, form.architecture), out_axes=axis)(stack.moments),
-        _fields(stack.progress, PROGRESS),
+        named(stack.progress, PROGRESS),
     )
     slots_of = partial(jax.vmap(partial(one.batch_slots, form)), recipe)
     rows_of = partial(jax.vmap(partial(one.training_rows, form, data)), recipe)
-    scale = partial(jax.vmap(partial(one.scaled, reading), out_axes=axis), recipe)
+    scale = partial(jax.vmap(partial(one.scaled, form), out_axes=axis), recipe)
     step = partial(mapped(partial(one.step, form)), recipe=inner_recipe)
     zero = jnp.zeros(count, jnp.uint32)
     only_batch = None if form.shuffled else scale(rows_of(zero, slots_of(zero, None)))
@@ -109,87 +96,70 @@ def train(
     def validate(params: Any, recipe: one.Fields) -> Array:
         def add(chunk: Array, sums: Array) -> Array:
             places = (chunk * val_chunk(form) + jnp.arange(val_chunk(form))).astype(jnp.uint32)
-            outputs, batch = one.judged_outputs(form, reading, data, params, recipe, places)
+            rows = recipe["val_start"], places, places < recipe["val_rows"]
+            outputs, batch = one.judged_outputs(form, data.of(VALIDATION), params, recipe, *rows)
             return sums + jnp.stack(loss_sums(form, outputs, batch.y, batch.weight))
 
         total, weight = jax.lax.fori_loop(0, lengths.val_chunks, add, jnp.zeros(2))
         return total / weight
 
-    def epoch(index: Array, carry: tuple[one.Member, Array]) -> tuple[one.Member, Array]:
-        members, val_loss, allowed = take_steps(carry[0]), jnp.full(count, jnp.nan), True
+    def epoch(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, members, history = carry
+        members, val_loss, allowed = take_steps(members), jnp.full(count, jnp.nan), True
         if form.validates:
             val_loss = jax.vmap(validate, (axis, 0))(members.params, recipe)
             allowed = lengths.val_chunks > 0
         close = partial(one.close_epoch, form, allowed=jnp.asarray(allowed))
         members, losses = mapped(close)(members, inner_recipe, val_loss)
-        return members, carry[1].at[index].set(jnp.stack(losses))
+        return index + 1, members, history.at[index].set(jnp.stack(losses[: history.shape[1]]))
 
-    room = lengths.epochs if isinstance(lengths.epochs, int) else MOST_EPOCHS
-    members, history = jax.lax.fori_loop(
-        0, lengths.epochs, epoch, (members, jnp.zeros((room, 2, count)))
-    )
+    def goes_on(carry: tuple[Any, ...]) -> Array:
+        index, members, _ = carry
+        has_work = one.is_active(members.progress, recipe).any() if form.patient else True
+        return (index < lengths.epochs) & has_work
+
+    history = jnp.zeros((MOST_EPOCHS, 1 + form.validates, count))
+    _, members, history = jax.lax.while_loop(goes_on, epoch, (0, members, history))
     flat = jax.vmap(flatten, axis)
     progress = jnp.stack(
         [members.progress[n].view(jnp.uint32) for n in PROGRESS.names or ()], axis=1
     )
     best = flat(members.best) if form.patient else None
-    return Stack(flat(members.params), best, flat(members.moments), progress), history
+    stack = Stack(flat(members.params), best, flat(members.moments), progress)
+    return stack, [history[:length] for length in _HISTORY_LENGTHS]
 
 
-def predict(
-    form: Form,
-    reading: one.Reading,
-    rows: int,
-    stack: Stack,
-    fixed: Constants,
-    data: DeviceData,
-    first: Array,
-) -> Array:
-    """(members, outputs, rows) at the kept weights, from place `first` of the validation rows."""
+def judge(
+    form: Form, rows: int, stack: Stack, fixed: Constants, data: DeviceData, which: Array
+) -> tuple[Array, Array]:
+    """The sums of `Judged`, and (members, outputs, rows), for a chunk of the rows of a part.
 
-    def outputs(weights: Array, recipe: one.Fields) -> Array:
-        params = unflatten(form.architecture, weights)
-        places = first + jnp.arange(rows, dtype=jnp.uint32)
-        return one.judged_outputs(form, reading, data, params, recipe, places)[0].T
+    `which` has the part, the most rows to take from it, and the chunk's first row among those.
+    """
+    part, most, first = which
 
-    has_best = jnp.isfinite(_fields(stack.progress, PROGRESS)["best_loss"])[:, None]
+    def one_member(weights: Array, recipe: one.Fields) -> tuple[Array, Array]:
+        count, index = recipe["counts"][part], first + jnp.arange(rows, dtype=jnp.uint32)
+        taken = jnp.minimum(count, most)
+        slots = spaced_position(index, count, jnp.maximum(taken, 1))
+        params, start = unflatten(form.architecture, weights), recipe["starts"][part]
+        outputs, batch = one.judged_outputs(form, data, params, recipe, start, slots, index < taken)
+        return score_sums(form, outputs, batch.y, batch.weight), outputs.T
+
+    has_best = jnp.isfinite(named(stack.progress, PROGRESS)["best_loss"])[:, None]
     kept = jnp.where(has_best, stack.best, stack.weights) if form.patient else stack.weights
-    return jax.vmap(outputs)(kept, _recipe(fixed))
-
-
-def _first_weights(form: Form, recipe: one.Fields) -> Array:
-    """One member's initial weights, zero in the padding."""
-    padded, parts = form.architecture.widths, []
-    own = [recipe["widths"][i] for i in range(len(padded))]
-    for layer, (shape, (inputs, outputs)) in enumerate(
-        zip(pairwise(padded), pairwise(own), strict=True)
-    ):
-        row, column = jnp.indices(shape, jnp.uint32)
-        unit = _hashing.initial_weight(recipe["key"], layer, row * outputs + column)
-        W = unit * jnp.sqrt(6 / (inputs + outputs).astype(jnp.float32))
-        parts += [jnp.where((row < inputs) & (column < outputs), W, 0), jnp.zeros(shape[1])]
-    return flatten(parts)
+    return jax.vmap(one_member)(kept, fixed.fields())
 
 
 def first_moments(form: Form, weights: Array, fixed: Constants) -> Array:
     def moments(weights: Array, rate: Array) -> Array:
         return flatten(initial_moments(form.architecture, weights, rate))
 
-    return jax.vmap(moments)(weights, _recipe(fixed)["lr"])
+    return jax.vmap(moments)(weights, fixed.fields()["lr"])
 
 
 def first_stack(form: Form, progress: Array, fixed: Constants) -> Stack:
-    """An untrained stack, made on the device to save a GPU the transfer."""
-    weights = jax.vmap(partial(_first_weights, form))(_recipe(fixed))
+    recipe = fixed.fields()
+    weights = first_weights(form, recipe["key"], recipe["widths"], jnp)
     best = jnp.zeros_like(weights) if form.patient else None
     return Stack(weights, best, first_moments(form, weights, fixed), progress)
-
-
-def _fields(words: Array, dtype: Any) -> one.Fields:
-    return {name: words[:, i].view(dtype[name]) for i, name in enumerate(dtype.names)}
-
-
-def _recipe(fixed: Constants) -> one.Fields:
-    widths = fixed.recipe[:, PLACED_RECIPE.itemsize // 4 :]
-    readers = {"x_reader": fixed.x_reader, "y_reader": fixed.y_reader}
-    return _fields(fixed.recipe, PLACED_RECIPE) | readers | {"widths": widths}

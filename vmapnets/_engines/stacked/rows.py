@@ -2,32 +2,49 @@
 
 import threading
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.inputs import IS_MISSING, VALUE
+from vmapnets._data.splits import VALIDATION
+from vmapnets._engines.device import Device
+from vmapnets._engines.stacked import devices
+from vmapnets._engines.stacked.form import bucket
 
-_SMALLEST_BYTES = 2**19
+# Small arrays are padded to one size, so that a few more rows need no new program. A GPU is sent
+# the padding too, so there it is for so many rows, within the two limits.
+_PADDED_BYTES, _GPU_PADDED_ROWS, _GPU_PADDED_BYTES = 2**19, 4096, 2**16
 
 
 class DeviceTable(NamedTuple):
     """JAX has no float64 unless a global switch is set, so float64 comes as pairs of uint32."""
 
-    x: Array
-    y: Array
-    weight: Array | None
+    x: ArrayLike
+    y: ArrayLike
+    weight: ArrayLike | None
 
 
 class DeviceData(NamedTuple):
-    rows: Array
+    rows: Any
     table: DeviceTable
     separate: DeviceTable | None
+
+    def of(self, part: int) -> "DeviceData":
+        """With only the table that the rows of this part count in."""
+        table = self.separate if part == VALIDATION and self.separate else self.table
+        return DeviceData(self.rows, table, None)
+
+    def shapes(self) -> Hashable:
+        leaves, tree = jax.tree.flatten(self)
+        return tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
 class Reader(NamedTuple):
@@ -45,35 +62,37 @@ _uploads: weakref.WeakKeyDictionary[Dataset, dict[Any, DeviceData]] = weakref.We
 _lock = threading.Lock()
 
 
-def upload(data: Dataset, device: Any) -> DeviceData:
+def upload(data: Dataset, device: Device) -> DeviceData:
     """Put `data` on `device`, once for as long as it lives."""
 
-    def put(array: np.ndarray) -> Array:
-        return jax.device_put(_presentable(array, device.platform == "cpu"), device)
-
     def table(t: Table) -> DeviceTable:
-        return DeviceTable(put(t.x), put(t.y), None if t.weight is None else put(t.weight))
+        return DeviceTable(t.x, t.y, t.weight)
 
+    handle = devices.handle(device)
     with _lock:
         copies = _uploads.setdefault(data, {})
-        if device not in copies:
+        if handle not in copies:
             separate = table(data.separate) if data.separate else None
-            copies[device] = DeviceData(put(data.splits.rows), table(data.table), separate)
-        return copies[device]
+            arrays = DeviceData(data.splits.rows, table(data.table), separate)
+            arrays = jax.tree.map(lambda array: _presentable(array, device), arrays)
+            copies[handle] = devices.send(arrays, handle)
+        return copies[handle]
 
 
-def _presentable(array: np.ndarray, shared: bool) -> np.ndarray:
-    """Small arrays are padded to a round size, so that a few more rows need no new program.
-
-    Large ones are left in place, where the CPU back end shares them if they are aligned.
-    """
+def _presentable(array: np.ndarray, device: Device) -> np.ndarray:
+    """Large arrays are left in place, where the CPU back end shares them if they are aligned."""
     if not matrices.is_large(array):
-        rows = max(len(array), _SMALLEST_BYTES // array[:1].nbytes)
-        padded = np.zeros((1 << (rows - 1).bit_length(), *array.shape[1:]), array.dtype)
+        row_bytes = array[:1].nbytes
+        rows = _PADDED_BYTES // row_bytes
+        if device.is_gpu:
+            rows = min(rows, max(_GPU_PADDED_ROWS, _GPU_PADDED_BYTES // row_bytes))
+        padded = np.zeros((bucket(max(rows, len(array)), 1), *array.shape[1:]), array.dtype)
         padded[: len(array)] = array
         array = padded
-    elif not array.flags.c_contiguous or (shared and array.ctypes.data % 64 and array.ndim == 2):
-        array = matrices.contiguous(array, array.dtype)
+    else:
+        is_misaligned = not device.is_gpu and array.ctypes.data % 64 and array.ndim == 2
+        if is_misaligned or not array.flags.c_contiguous:
+            array = matrices.contiguous(array, array.dtype)
     return array.view(np.uint32) if array.dtype == np.float64 else array
 
 

@@ -7,7 +7,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from vmapnets._members.record import Record, Roster
-from vmapnets._members.state import lengths
+from vmapnets._members.vectors import Vectors
 from vmapnets._results import tables, views
 from vmapnets._results.drawing import scales
 from vmapnets._results.standings import Standings
@@ -20,9 +20,9 @@ def draw(record: Record, ax: Any, loss: str | None) -> Any:
     state = record.state
     histories = {"train_loss": state.train_losses, "val_loss": state.val_losses}
     if loss is None:
-        loss = "val_loss" if lengths(state.val_losses).any() else "train_loss"
+        loss = "val_loss" if state.val_losses.lengths.any() else "train_loss"
     curves = histories[checks.choice("loss", loss, histories)]
-    crowd = np.flatnonzero(lengths(curves))
+    crowd = np.flatnonzero(curves.lengths)
     if not len(crowd):
         raise ValueError(f"No member of this study has a {loss} to draw.")
     if len(crowd) > _MOST_LINES:
@@ -31,16 +31,16 @@ def draw(record: Record, ax: Any, loss: str | None) -> Any:
     leaders = _leaders(record, curves)
 
     ax = scales.axes(ax)
-    _draw_crowd(ax, curves[crowd])
-    _draw_leaders(ax, record, leaders, curves[leaders])
-    _fit_limits(ax, curves[np.union1d(crowd, leaders)])
+    _draw_crowd(ax, curves.take(crowd))
+    _draw_leaders(ax, record, leaders, curves.take(leaders))
+    _fit_limits(ax, curves.take(np.union1d(crowd, leaders)))
     ax.set(xlabel="epoch", ylabel=loss)
     return ax
 
 
-def _leaders(record: Record, curves: np.ndarray) -> np.ndarray:
+def _leaders(record: Record, curves: Vectors) -> np.ndarray:
     """The longest run of each of the best configurations: a mean would jump as members stop."""
-    standings, epochs = Standings.of(record, None, warn=False), lengths(curves)
+    standings, epochs = Standings.of(record, None, warn=False), curves.lengths
     ranked = np.argsort(standings.place, kind="stable")
     ranked = ranked[np.bincount(standings.entry, epochs)[ranked] > 0]
     return np.array([(epochs * (standings.entry == e)).argmax() for e in ranked[:_MOST_LEADERS]])
@@ -50,13 +50,13 @@ def _points(curve: np.ndarray) -> np.ndarray:
     return np.column_stack([np.arange(1, len(curve) + 1), curve])
 
 
-def _draw_crowd(ax: Any, curves: np.ndarray) -> None:
+def _draw_crowd(ax: Any, curves: Vectors) -> None:
     alpha = float(np.clip(2.5 / np.sqrt(len(curves)), 0.05, 0.6))
     lines = [_points(curve) for curve in curves]
     ax.add_collection(LineCollection(lines, colors="0.45", linewidths=0.6, alpha=alpha))
 
 
-def _draw_leaders(ax: Any, record: Record, leaders: np.ndarray, curves: np.ndarray) -> None:
+def _draw_leaders(ax: Any, record: Record, leaders: np.ndarray, curves: Vectors) -> None:
     lines, kept_epochs = [], record.state.progress["kept_epoch"][leaders].tolist()
     for place, (curve, kept) in enumerate(zip(curves, kept_epochs, strict=True)):
         lines += ax.plot(
@@ -87,10 +87,10 @@ def _describe(roster: Roster, leaders: np.ndarray) -> list[str]:
     return [", ".join(row) for row in zip(*parts, strict=True)]
 
 
-def _fit_limits(ax: Any, curves: np.ndarray) -> None:
-    ax.set_xlim(1, max(2, lengths(curves).max()) * 1.02)
+def _fit_limits(ax: Any, curves: Vectors) -> None:
+    ax.set_xlim(1, max(2, curves.lengths.max()) * 1.02)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    values, starts = np.concatenate(list(curves)).astype(float), np.array([c[0] for c in curves])
+    values, starts = curves.flat().astype(float), np.array([c[0] for c in curves])
     if not np.isfinite(starts).any():
         return
     values, starts = values[np.isfinite(values)], starts[np.isfinite(starts)]

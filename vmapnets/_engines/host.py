@@ -1,4 +1,4 @@
-"""What the kernel is compiled for. The planner reads this without importing Numba."""
+"""The processor's vectors, known without importing Numba or JAX."""
 
 import os
 

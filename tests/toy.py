@@ -1,0 +1,219 @@
+"""The least that an engine needs: one member at a time, in NumPy, through the contract alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests import oracle
+from vmapnets import _hashing
+from vmapnets._data.inputs import IS_MISSING, VALUE
+from vmapnets._data.splits import TRAIN, VALIDATION, spaced
+from vmapnets._engines.contract import Cost, Description, Found
+from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.inputs import member_inputs
+from vmapnets._engines.trainer import Judged, Trainer
+from vmapnets._members.state import DIVERGED, EARLY_STOPPED, FINISHED
+from vmapnets._members.vectors import Vectors
+
+STEP_SECONDS = 1e-4
+
+
+@dataclass(frozen=True)
+class ToyEngine:
+    """It is its own one group as well."""
+
+    device: Device = CPU
+    step_seconds: float = STEP_SECONDS
+    name = engine = "toy"
+    grain = 1
+
+    def devices(self, request):
+        return Found([self.device] * (request.kind == self.device.kind), "the toy has no GPU")
+
+    def refusals(self, recipes, device):
+        if device != self.device:
+            return [f"runs on {self.device.name} only"] * len(recipes.architectures)
+        return ["takes no functions" if a.is_custom else None for a in recipes.architectures]
+
+    def groups(self, recipes, data, device):
+        return [(self, np.arange(len(recipes)))]
+
+    def cost(self, recipes, steps, device):
+        return Cost(0.0, 0.0, steps * self.step_seconds, 32.0 * recipes.sizes())
+
+    def describe(self):
+        return Description("a toy")
+
+    def warm_up(self, members, data, device):
+        pass
+
+    def open(self, task):
+        return ToyTrainer(task)
+
+
+class ToyTrainer(Trainer):
+    def __init__(self, task):
+        super().__init__(task)
+        self.inputs = member_inputs(self.recipes, self.data)
+        self.members = [Member(self, number) for number in range(len(self.recipes))]
+
+    def advance(self):
+        with np.errstate(all="ignore"):
+            for _ in range(1 + int(self.task.round_seconds / STEP_SECONDS)):
+                if not self.active.any():
+                    return
+                for number in np.flatnonzero(self.active):
+                    self.members[number].step()
+
+    def judge(self, members, rows):
+        with np.errstate(all="ignore"):
+            sums, outputs = zip(*(self.members[m].judge(rows) for m in members), strict=True)
+        return Judged(np.array(sums), Vectors.of(outputs) if rows.wants_outputs else None)
+
+    def vectors(self, name, final):
+        return Vectors.of(getattr(member, name) for member in self.members)
+
+
+class Member:
+    def __init__(self, trainer, number):
+        self.trainer, self.number, start = trainer, number, trainer.start
+        self.recipe, self.progress = trainer.recipes.table[number], trainer.progress[number]
+        self.architecture = trainer.recipes.architectures[self.recipe["architecture"]]
+        self.key = trainer.recipes["key"][number : number + 1]
+        self.weights, self.best = start.weights[number], start.best[number]
+        self.moments = start.moments[number]
+        if not len(self.weights):
+            parts = oracle.initial_params(self.key, self.architecture.widths)
+            self.weights = np.concatenate([part.ravel() for part in parts], dtype="f4")
+        if not len(self.moments):
+            self.moments = np.zeros(2 * len(self.weights), "f4")
+
+    def read(self, part, slots=slice(None)):
+        """Scaled inputs and targets, and a weight for each target."""
+        data, how = self.trainer.data, self.trainer.inputs
+        table, rows = data.table_of(part), data.splits.of(self.recipe["split"], part)[slots]
+        own = how.row[self.number], slice(self.architecture.widths[0])
+        x, level, factor = table.x[rows][:, how.source[own]], how.level[own], how.x_factor[own]
+        scaled = np.where(np.isnan(x), how.x_fill[own], (x - how.x_mean[own]) * factor)
+        is_on = np.where(level == IS_MISSING, np.isnan(x), x == level)
+        columns = self.recipe["target"] + np.arange(self.architecture.targets)
+        y = (table.y[rows][:, columns] - how.y_mean[own[0], columns]) * how.y_factor[
+            own[0], columns
+        ]
+        weight = ~np.isnan(y) * (1.0 if table.weight is None else table.weight[rows, None])
+        return np.where(level == VALUE, scaled, is_on * factor), np.nan_to_num(y), weight
+
+    def forward(self, weights, x, row_keys=None):
+        """The values before each layer, the slopes of the hidden ones, and the outputs."""
+        *hidden, (W, b) = self.architecture.layers(weights)
+        activation, values, slopes = oracle.ACTIVATIONS[self.architecture.activation], [x], []
+        for layer, (hidden_W, hidden_b) in enumerate(hidden):
+            z, kept = values[-1] @ hidden_W + hidden_b, 1
+            if row_keys is not None:
+                units = np.arange(z.shape[1], dtype="u4")
+                unit_keys = _hashing.dropout_unit_key(np.uint32([layer]), units)
+                draw = _hashing.dropout_draw(row_keys[:, None], unit_keys)
+                kept = (draw >= self.recipe["drop_below"]) * self.recipe["keep_scale"]
+            values.append(activation(z) * kept)
+            slopes.append(oracle.slope(activation, z) * kept)
+        return values, slopes, values[-1] @ W + b
+
+    def step(self):
+        recipe, progress = self.recipe, self.progress
+        if progress["batch"] == recipe["batches"]:
+            self.close_epoch()
+            return
+        first = progress["batch"] * recipe["batch_size"]
+        slots = positions = np.arange(first, min(first + recipe["batch_size"], recipe["rows"]))
+        if recipe["batches"] > 1:
+            slots = self.row_order()[positions]
+        if recipe["bootstrap"]:
+            slots = _hashing.resampled(self.key, slots.astype("u4"), recipe["rows"])
+        x, y, weight = self.read(TRAIN, slots)
+        if weight.any():
+            row_keys = _hashing.dropout_row_key(self.key, progress["epoch"], positions.astype("u4"))
+            loss, gradient = self.loss_and_gradient(x, y, weight / weight.sum(), row_keys)
+            self.update(gradient)
+            progress["loss_sum"] += loss * weight.sum()
+            progress["weight_sum"] += weight.sum()
+            if not np.isfinite(progress["loss_sum"] + self.weights.sum()):
+                progress["status"] = DIVERGED
+        progress["batch"] += 1
+
+    def row_order(self):
+        epoch = self.progress["epoch"]
+        if getattr(self, "ordered_epoch", None) != epoch:
+            self.order = _hashing.row_order(self.key, epoch, self.recipe["rows"])[0]
+            self.ordered_epoch = epoch
+        return self.order
+
+    def loss_and_gradient(self, x, y, share, row_keys):
+        values, slopes, outputs = self.forward(self.weights, x, row_keys)
+        losses, delta = oracle.loss_and_slope(self.architecture.loss, outputs, y)
+        delta, parts = delta * np.tile(share, delta.shape[1] // share.shape[1]), []
+        for layer, (W, _) in reversed(list(enumerate(self.architecture.layers(self.weights)))):
+            parts = [(values[layer].T @ delta).ravel(), delta.sum(axis=0), *parts]
+            delta = delta @ W.T * (slopes[layer - 1] if layer else 0)
+        return (losses * share).sum(), np.concatenate(parts)
+
+    def update(self, gradient):
+        recipe, progress = self.recipe, self.progress
+        progress["updates"] += 1
+        done = progress["epoch"] - recipe["first_epoch"] + progress["batch"] / recipe["batches"]
+        angle = np.pi / 2 * done / (recipe["last_epoch"] - recipe["first_epoch"])
+        rate = recipe["lr"] * np.cos(angle * recipe["cosine"]) ** 2
+        decayed = self.weights.astype(float)
+        for _, bias in self.architecture.layers(decayed):
+            bias[:] = 0
+        gradient = gradient * min(1, recipe["clip"] / np.linalg.norm(gradient))
+        gradient += recipe["penalty"] * decayed
+        first, second = np.split(self.moments, 2)
+        beta1, beta2, count = float(recipe["beta1"]), float(recipe["beta2"]), progress["updates"]
+        if self.architecture.optimizer == "sgd":
+            first = change = beta1 * first + gradient
+        else:
+            first = beta1 * first + (1 - beta1) * gradient
+            second = beta2 * second + (1 - beta2) * gradient**2
+            change = first / (1 - beta1**count) / (np.sqrt(second / (1 - beta2**count)) + 1e-8)
+        self.weights = (self.weights - rate * (change + recipe["decay"] * decayed)).astype("f4")
+        self.moments = np.concatenate([first, second], dtype="f4")
+
+    def close_epoch(self):
+        recipe, progress, val_loss = self.recipe, self.progress, np.nan
+        if recipe["val_rows"]:
+            x, y, weight = self.read(VALIDATION)
+            outputs = self.forward(self.weights, x)[2]
+            losses = oracle.loss_and_slope(self.architecture.loss, outputs, y)[0]
+            val_loss = np.float32((losses * weight).sum() / weight.sum())
+        losses = progress["loss_sum"] / progress["weight_sum"], val_loss
+        since_start = progress["epoch"] - self.trainer.start.progress["epoch"][self.number]
+        self.trainer.losses[:, self.number, since_start] = losses
+        progress["epoch"] += 1
+        progress["batch"] = progress["loss_sum"] = progress["weight_sum"] = 0
+        is_better = recipe["patience"] and val_loss < progress["best_loss"]
+        if is_better or np.isinf(progress["best_loss"]):
+            progress["kept_epoch"] = progress["epoch"]
+            progress["train_loss"], progress["val_loss"] = losses
+        if is_better:
+            self.best, progress["best_loss"], progress["stale"] = self.weights, val_loss, 0
+        elif recipe["patience"]:
+            progress["stale"] += 1
+        if progress["epoch"] >= recipe["last_epoch"]:
+            progress["status"] = FINISHED
+        elif 0 < recipe["patience"] <= progress["stale"]:
+            progress["status"] = EARLY_STOPPED
+
+    def judge(self, rows):
+        count = self.trainer.data.splits.count[self.recipe["split"], rows.part]
+        x, y, weight = self.read(rows.part, spaced(count, rows.most))
+        kept = self.best if np.isfinite(self.progress["best_loss"]) else self.weights
+        outputs, loss = self.forward(kept, x)[2], self.architecture.loss
+        losses = oracle.loss_and_slope(loss, outputs, y)[0] * weight
+        if loss == "cross_entropy":
+            terms = losses, (outputs.argmax(axis=1)[:, None] == y) * weight
+        elif loss == "binary_cross_entropy":
+            is_right = (((outputs > 0) == y) | (weight == 0)).all(axis=1)
+            terms = losses, np.outer(is_right * weight.max(axis=1), np.arange(y.shape[1]) == 0)
+        else:
+            terms = (outputs[:, : y.shape[1]] - y) ** 2 * weight, losses * (loss == "gaussian")
+        return np.sum(terms, axis=1), outputs.T.ravel()

@@ -1,0 +1,64 @@
+"""What scores need to know of the targets alone, worked out once for all the members of a split."""
+
+import threading
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from vmapnets._data import matrices
+from vmapnets._data.dataset import Dataset
+
+
+class Totals(NamedTuple):
+    """Float64 sums over the rows of a part, (splits, columns of y), without missing targets."""
+
+    weight: np.ndarray
+    first: np.ndarray  # of the weight times the scaled target
+    second: np.ndarray  # and times its square
+    row_weight: np.ndarray  # of the rows that have any target; the same in every column
+
+
+_known: weakref.WeakKeyDictionary[Dataset, dict[int, Totals]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def totals(data: Dataset, part: int) -> Totals:
+    with _lock:
+        known = _known.setdefault(data, {})
+        if part not in known:
+            known[part] = _summed(data, part)
+        return known[part]
+
+
+def scaled_targets(
+    data: Dataset, part: int, split: np.ndarray, place: np.ndarray, column: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The float64 target at these places of a part, and its weight. Both are 0 where it is missing.
+
+    The three indices broadcast against each other.
+    """
+    table, rows = data.table_of(part), data.splits.rows[data.splits.start[split, part] + place]
+    targets = table.y[rows, column].astype(np.float64)
+    if data.scaling.y_mean.size:
+        targets -= data.scaling.y_mean[split, column]
+        targets /= data.scaling.y_scale[split, column]
+    missing = np.isnan(targets)
+    targets[missing] = 0
+    return targets, ~missing * (np.float32(1) if table.weight is None else table.weight[rows])
+
+
+def _summed(data: Dataset, part: int) -> Totals:
+    """Goes through the part's rows of all the splits as one list."""
+    counts, width = data.splits.count[:, part], data.table.y.shape[1]
+    ends, sums = np.cumsum(counts), np.zeros((len(Totals._fields), len(counts), width))
+    for some in matrices.chunks(int(ends[-1]), 4 * width):
+        position = np.arange(some.start, some.stop)
+        split = np.searchsorted(ends, position, "right")
+        place = position - (ends - counts)[split]
+        y, weight = scaled_targets(data, part, split[:, None], place[:, None], np.arange(width))
+        starts = np.flatnonzero(np.diff(split, prepend=-1))
+        terms = weight, weight * y, weight * y * y, weight.max(axis=1, keepdims=True)
+        for total, term in zip(sums, terms, strict=True):
+            total[split[starts]] += np.add.reduceat(term, starts, dtype=np.float64)
+    return Totals(*sums)

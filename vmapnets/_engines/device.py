@@ -1,0 +1,34 @@
+"""Where members train, in a form that belongs to no engine."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from vmapnets._settings import checks
+
+
+@dataclass(frozen=True)
+class Device:
+    """Devices of one kind and index are equal, so engines that find the same card share it."""
+
+    kind: str  # "cpu" or "gpu"
+    index: int | None = None  # None for the CPU's threads
+    memory: float = field(default=math.inf, compare=False)  # bytes that members may take
+    threads: int = field(default=1, compare=False)  # that work on it side by side
+    handle: Any = field(default=None, compare=False)  # the JAX device, where there is one at hand
+
+    @classmethod
+    def of_jax(cls, handle: Any) -> "Device":
+        memory = (handle.memory_stats() or {}).get("bytes_limit") or checks.machine_memory()
+        return cls(handle.platform, handle.id, memory, handle=handle)
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.index is None else f"{self.kind}:{self.index}"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+
+CPU = Device("cpu")

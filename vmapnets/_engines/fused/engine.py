@@ -1,0 +1,101 @@
+"""The fused engine as the planner sees it."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._engines.contract import Cost, Description, Found, Group, Request
+from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.host import LANES
+from vmapnets._engines.trainer import Task, Trainer
+from vmapnets._members.architecture import Architecture
+from vmapnets._members.recipes import Recipes
+from vmapnets._settings.mlp import function_name
+
+_BYTES_PER_WEIGHT = 4 * 6  # the last and the best weights, two moments, and the state before
+# Lanes pay for networks whose layers, or whose batches, would leave a vector mostly empty.
+_LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
+
+
+class FusedEngine:
+    name = "fused"
+
+    def devices(self, request: Request) -> Found:
+        return Found([CPU] if request.kind == "cpu" else [])
+
+    def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
+        if device != CPU:
+            return ["runs on the CPU only"] * len(recipes.architectures)
+        return list(map(_refusal, recipes.architectures))
+
+    def groups(
+        self, recipes: Recipes, data: Dataset, device: Device
+    ) -> list[tuple[Group, np.ndarray]]:
+        """The dearest members come first, and those that may share lanes stay together."""
+        lanewise, found = _suits_lanes(recipes, device), []
+        for packing in (Packing(lanewise=False), Packing(lanewise=True)):
+            members = np.flatnonzero(lanewise == packing.lanewise)
+            if len(members):
+                seconds = packing.cost(recipes, recipes.planned_steps(), device).seconds[members]
+                shape = recipes["architecture"][members] * packing.lanewise
+                found.append((packing, members[np.lexsort((-seconds, shape))]))
+        return list(found)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Members of any shapes, one at a time or, `lanewise`, one in each lane of a vector."""
+
+    lanewise: bool
+    engine: ClassVar[str] = FusedEngine.name
+
+    @property
+    def grain(self) -> int:
+        return LANES if self.lanewise else 1
+
+    def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
+        """The rates are those of one AVX2 core. The kernel's one compile serves every call."""
+        size, units = recipes.sizes(), recipes.by_architecture(lambda a: sum(a.widths))
+        rows = recipes["batch_size"].astype(float)
+        if self.lanewise:
+            overhead = 2e-7 / LANES + 2e-10 * rows
+        else:
+            rows = np.ceil(rows / LANES) * LANES
+            overhead = 4e-7 + 1e-8 * rows
+        step = overhead + rows * (size * 8e-11 + units * 3e-10) + size * 6e-10
+        return Cost(0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT))
+
+    def describe(self) -> Description:
+        lanes = ", and narrow enough for a member in each vector lane" * self.lanewise
+        return Description(f"cheapest on the CPU, with no compile for each shape{lanes}")
+
+    def warm_up(self, members: int, data: Dataset, device: Device) -> None:
+        """The first job loads the kernel, which is all that any needs."""
+
+    def open(self, task: Task) -> Trainer:
+        from vmapnets._engines.fused.trainer import FusedTrainer
+
+        return FusedTrainer(task, self.lanewise)
+
+
+def _refusal(architecture: Architecture) -> str | None:
+    for name, value in (("loss", architecture.loss), ("optimizer", architecture.optimizer)):
+        if callable(value):
+            return (
+                f"cannot run the {name} {function_name(value)!r}: "
+                "it takes no user's own loss or optimizer"
+            )
+    return None
+
+
+def _suits_lanes(recipes: Recipes, device: Device) -> np.ndarray:
+    size, which = recipes.sizes(), recipes["architecture"]
+    is_narrow = recipes.by_architecture(
+        lambda a: max(a.widths[1:]) <= LANES and a.widths[0] <= _LANEWISE_INPUTS
+    )
+    has_few_rows = (recipes["batch_size"] <= LANES // 2) & (size <= _LANEWISE_SIZE)
+    fills_half = np.bincount(which)[which] >= LANES // 2
+    pack_fits = LANES * _BYTES_PER_WEIGHT * size <= device.memory
+    return (is_narrow | has_few_rows) & fills_half & pack_fits

@@ -1,0 +1,51 @@
+"""The programs that this process has compiled, or is compiling. The planner looks in, JAX-free."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from vmapnets._engines.device import Device
+from vmapnets._engines.stacked.form import Form
+
+_MOST_PROGRAMS = 256
+
+
+class Key(NamedTuple):
+    form: Form
+    tile: int
+    device: Device
+    rest: Hashable  # which program, and whatever else is compiled in
+
+
+_programs: OrderedDict[Key, Future[Any]] = OrderedDict()
+_lock = threading.Lock()
+
+
+def entry(key: Key) -> tuple[Future[Any], bool]:
+    """The program to come, and whether it falls to the caller to compile it."""
+    with _lock:
+        program = _programs.pop(key, None)
+        is_new = program is None or (program.done() and program.exception() is not None)
+        if program is None or is_new:
+            program = Future()
+        _programs[key] = program
+        if len(_programs) > _MOST_PROGRAMS:
+            _programs.popitem(last=False)
+        return program, is_new
+
+
+def tiles(form: Form, device: Device) -> set[int]:
+    with _lock:
+        return {key.tile for key in _programs if key.device == device and key.form == form}
+
+
+def has_gpu_programs() -> bool:
+    with _lock:
+        return any(key.device.is_gpu for key in _programs)
+
+
+def clear() -> None:
+    with _lock:
+        _programs.clear()

@@ -1,0 +1,47 @@
+"""Estimates of time and memory, from shapes alone: for one AVX2 core, and a data-centre GPU.
+
+Widths lie along the last axis, so that the planner can price many shapes at once.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from vmapnets._engines.device import Device
+
+CPU_COMPILE_SECONDS, GPU_COMPILE_SECONDS = 5.0, 10.0
+GPU_START_SECONDS = 2.0  # importing JAX and opening the card
+
+
+def compile_seconds(device: Device) -> float:
+    return GPU_COMPILE_SECONDS if device.is_gpu else CPU_COMPILE_SECONDS
+
+
+def member_step(device: Device, widths: Any, batch: Any) -> Any:
+    """The seconds that one member adds to a step of its stack."""
+    size, units = _weights_and_units(widths)
+    if device.is_gpu:
+        return batch * (size * 3e-13 + units * 1e-11) + size * 2e-11
+    return batch * (size * 1.3e-10 + units * 3e-9) + size * 1e-9
+
+
+def latency(device: Device, widths: Any) -> float:
+    """The seconds that a step takes however few the members are."""
+    return (1.5e-5 if device.is_gpu else 1e-5) * np.shape(widths)[-1]
+
+
+def member_bytes(widths: Any, batch: int) -> float:
+    """Weights, best weights, moments and gradient, on the device and on the host; values."""
+    size, units = _weights_and_units(widths)
+    return float(4 * (12 * size + 4 * batch * units))
+
+
+def cached_bytes(widths: Any, batch: int) -> float:
+    """Those that a step of one member goes through."""
+    size, units = _weights_and_units(widths)
+    return float(4 * (5 * size + 3 * batch * units))
+
+
+def _weights_and_units(widths: Any) -> tuple[Any, Any]:
+    widths = np.asarray(widths, np.float64)
+    return ((widths[..., :-1] + 1) * widths[..., 1:]).sum(axis=-1), widths.sum(axis=-1)

@@ -1,0 +1,140 @@
+"""The stacked engine as the planner sees it."""
+
+import importlib.util
+import sys
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._engines.contract import Cost, Description, Found, Group, Request
+from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.host import LANES
+from vmapnets._engines.stacked import cache, costs
+from vmapnets._engines.stacked.form import Form, bucket
+from vmapnets._engines.stacked.stacks import stacks
+from vmapnets._engines.trainer import Task, Trainer
+from vmapnets._members.recipes import Recipes
+
+# A tile stays about in a core's own caches, which are larger where the vectors are wider.
+_TILE_BYTES, _LARGEST_TILE = 4.5e6 if LANES == 16 else 1.6e6, 256
+# XLA gives a product another core for each so many multiplications, and uses this share of it.
+_WORK_FOR_A_CORE, _SHARE_OF_A_CORE = 2e7, 0.8
+
+_NO_GPU = (
+    "JAX finds no GPU. For an NVIDIA card, install its back end with `pip install 'jax[cuda13]'` "
+    "(this package's extra `cuda`) and check the driver with nvidia-smi"
+)
+
+
+class StackedEngine:
+    name = "stacked"
+
+    def devices(self, request: Request) -> Found:
+        if request.kind == "cpu":
+            return Found([CPU] if request.seconds > costs.CPU_COMPILE_SECONDS else [])
+        if not _has_gpu_back_end():
+            return Found([], _NO_GPU)
+        start = costs.GPU_START_SECONDS + costs.GPU_COMPILE_SECONDS
+        if request.seconds < start and not cache.has_gpu_programs():
+            return Found([], "the CPU is done before a GPU could start and compile")
+        from vmapnets._engines.stacked.devices import gpus
+
+        return Found(list(map(Device.of_jax, gpus())), _NO_GPU)
+
+    def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
+        return [None] * len(recipes.architectures)
+
+    def groups(
+        self, recipes: Recipes, data: Dataset, device: Device
+    ) -> list[tuple[Group, np.ndarray]]:
+        for architecture in (a for a in recipes.architectures if a.is_custom):
+            from vmapnets._engines.stacked.custom import check_functions
+
+            check_functions(architecture)
+        found, steps = [], recipes.planned_steps()
+        for form, members in stacks(recipes, data, device):
+            grain = 1 if device.is_gpu else _cpu_tile(form, len(members), device)
+            found.append((Stacking(form, grain, len(members), steps[members].max()), members))
+        return list(found)
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """Members of one form. They are mapped a *tile* at a time, whose size is compiled in."""
+
+    form: Form
+    grain: int  # the tile on a CPU. A GPU picks one for each job
+    members: int  # in the whole stack
+    steps: float  # of the longest
+    engine: ClassVar[str] = StackedEngine.name
+
+    def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
+        widths, batch = self.form.architecture.widths, self.form.batch
+        step, latency = costs.member_step(device, widths, batch), costs.latency(device, widths)
+        sizes = np.full(len(steps), costs.member_bytes(widths, batch))
+        if device.is_gpu:
+            is_compiled = self._tile(len(steps), device) in cache.tiles(self.form, device)
+            compiling = 0.0 if is_compiled else costs.GPU_COMPILE_SECONDS
+            return Cost(compiling, steps.max() * latency, steps * step, sizes)
+        work = self.form.architecture.size * batch
+        cores = min(device.threads / self.members, work / _WORK_FOR_A_CORE)
+        step = (step + latency / self.grain) / max(_SHARE_OF_A_CORE * cores, 1)
+        return Cost(costs.CPU_COMPILE_SECONDS, 0.0, steps * step, sizes)
+
+    def describe(self) -> Description:
+        reason = "few large networks: XLA shares each product among the cores"
+        return Description(reason, self.form.architecture.widths)
+
+    def warm_up(self, members: int, data: Dataset, device: Device) -> None:
+        from vmapnets._engines.stacked.compiled import Programs
+
+        Programs(self.form, self._tile(members, device), data, device).compile_ahead()
+
+    def open(self, task: Task) -> Trainer:
+        from vmapnets._engines.stacked.trainer import StackedTrainer
+
+        tile = self._tile(len(task.recipes), task.device)
+        round_steps = max(1, int(task.round_seconds / self._step_seconds(tile, task.device)))
+        return StackedTrainer(task, self.form, tile, round_steps)
+
+    def _tile(self, members: int, device: Device) -> int:
+        """On a GPU, a round size for so many, or one that is compiled already and loses less."""
+        fitting = device.memory / costs.member_bytes(self.form.architecture.widths, self.form.batch)
+        if not device.is_gpu:
+            return _power_of_two(min(self.grain, fitting))
+        fitting = max(members, fitting)
+        own = int(min(bucket(members), fitting))
+        ready = sorted(tile for tile in cache.tiles(self.form, device) if tile <= fitting)
+        if members == self.members and len(ready) <= 2:
+            # A whole stack is likely to come again, so it deserves a size that suits it.
+            ready = [tile for tile in ready if members <= tile <= 2 * own]
+
+        def seconds(tile: int) -> float:
+            training = self.steps * -(-members // tile) * self._step_seconds(tile, device)
+            return training + (tile not in ready) * costs.GPU_COMPILE_SECONDS
+
+        return min([*ready, own], key=seconds)
+
+    def _step_seconds(self, tile: int, device: Device) -> float:
+        widths = self.form.architecture.widths
+        step = costs.member_step(device, widths, self.form.batch)
+        return costs.latency(device, widths) + tile * float(step)
+
+
+def _cpu_tile(form: Form, members: int, device: Device) -> int:
+    widths = form.architecture.widths
+    in_cache = _TILE_BYTES / costs.cached_bytes(widths, form.batch)
+    in_memory = device.memory / costs.member_bytes(widths, form.batch)
+    for_each_thread = bucket(-(-members // device.threads), 1)
+    return _power_of_two(min(in_cache, in_memory, _LARGEST_TILE, max(for_each_thread, 4)))
+
+
+def _power_of_two(most: float) -> int:
+    return 2 ** int(np.log2(max(most, 1)))
+
+
+def _has_gpu_back_end() -> bool:
+    """JAX's GPU back ends are plug-ins, which can be looked for without importing JAX."""
+    return "jax_plugins" in sys.modules or importlib.util.find_spec("jax_plugins") is not None

@@ -1,0 +1,93 @@
+"""Which members share a compiled program: padding wastes time, and so does each compile."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.inputs import VALUE
+from vmapnets._engines.device import Device
+from vmapnets._engines.stacked import costs
+from vmapnets._engines.stacked.form import Form, bucket
+from vmapnets._members.recipes import Recipes
+from vmapnets._settings.table import combinations, distinct, groups
+
+_LANEWISE_SIZE, _LANEWISE_BATCH, _LANEWISE_MEMBERS = 64, 16, 32
+
+
+def stacks(recipes: Recipes, data: Dataset, device: Device) -> Iterator[tuple[Form, np.ndarray]]:
+    """Group the members by what cannot be padded, then split each group while that pays."""
+    families = distinct(
+        [
+            # A user's optimizer may depend on shapes, so its networks are never padded.
+            a if callable(a.optimizer) else a._replace(widths=(len(a.widths), a.widths[-1]))
+            for a in recipes.architectures
+        ]
+    )[1]
+    planned = recipes.planned_steps()
+    for group in groups(families[recipes["architecture"]]):
+        family, steps = recipes.take(group), planned[group]
+        first, kinds = combinations(family["architecture"], family["batch_size"], family["batches"])
+        longest = np.zeros(len(first))
+        np.maximum.at(longest, kinds, steps)
+        widths = family.by_architecture(lambda architecture: architecture.widths)[first]
+        extents = np.column_stack([widths, family["batch_size"][first], longest])
+        loads = np.column_stack([np.bincount(kinds), np.bincount(kinds, steps)])
+        for part in _partition(extents, loads, device):
+            places = np.flatnonzero(np.isin(kinds, part))
+            places = places[np.argsort(-steps[places], kind="stable")]
+            yield _form(family.take(places), extents[part], data, device), group[places]
+
+
+def _partition(extents: np.ndarray, loads: np.ndarray, device: Device) -> list[np.ndarray]:
+    """`extents` has widths, batch size and steps; `loads` has members and their sum of steps."""
+
+    def prefix_costs(order: np.ndarray) -> np.ndarray:
+        top, load = np.maximum.accumulate(extents[order]), np.cumsum(loads[order], axis=0)
+        step = costs.member_step(device, top[:, :-2], top[:, -2])
+        if device.is_gpu:  # every member is carried along for as long as the longest
+            return top[:, -1] * (costs.latency(device, top[:, :-2]) + load[:, 0] * step)
+        return load[:, 1] * step
+
+    done, todo = [], [np.arange(len(extents))]
+    while todo:
+        part = todo.pop()
+        best, halves = costs.compile_seconds(device), None
+        for axis in range(extents.shape[1] if len(part) > 1 else 0):
+            order = part[np.argsort(extents[part, axis], kind="stable")]
+            below, above = prefix_costs(order), prefix_costs(order[::-1])[::-1]
+            saved = below[-1] - below[:-1] - above[1:]
+            if saved.max() > best:
+                best, halves = saved.max(), np.split(order, [saved.argmax() + 1])
+        if halves:
+            todo += halves
+        else:
+            done.append(part)
+    return done
+
+
+def _form(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) -> Form:
+    *widths, batch, _ = extents.max(axis=0).astype(int).tolist()
+    architecture = recipes.architectures[0]._replace(widths=tuple(widths))
+    batch = bucket(batch + batch % 2)
+    is_narrow = architecture.size <= _LANEWISE_SIZE and batch <= _LANEWISE_BATCH
+    fills_lanes = len(recipes) >= _LANEWISE_MEMBERS and not device.is_gpu
+    return Form(
+        architecture,
+        batch,
+        lanewise=is_narrow and fills_lanes and not architecture.is_custom,
+        padded=bool((extents[:, :-2] != widths).any()),
+        shuffled=bool((recipes["batches"] > 1).any()),
+        dropout=bool(recipes["drop_below"].any()),
+        clipped=bool(np.isfinite(recipes["clip"]).any()),
+        bootstrap=bool(recipes["bootstrap"].any()),
+        validates=bool(recipes["val_rows"].any()),
+        patient=bool(recipes["patience"].any()),
+        x_direct=all(_is_every_column(selection, data) for selection in recipes.selections),
+        y_direct=architecture.targets == data.table.y.shape[1],
+    )
+
+
+def _is_every_column(selection: np.ndarray, data: Dataset) -> bool:
+    in_order = np.array_equal(data.inputs.source[selection], np.arange(data.table.x.shape[1]))
+    return in_order and bool((data.inputs.level[selection] == VALUE).all())

@@ -1,0 +1,149 @@
+"""The members of one job inside an engine, and what passes between it and the run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._engines.device import Device
+from vmapnets._members.recipes import Recipes
+from vmapnets._members.state import RUNNING, State, has_best
+from vmapnets._members.vectors import Vectors
+
+ALL_ROWS = 2**31 - 1
+
+VectorName = Literal["weights", "best", "moments"]
+
+
+class OutOfMemory(MemoryError):
+    """The device cannot hold this many members at once."""
+
+
+@dataclass(frozen=True)
+class Signals:
+    """How a running engine and its caller hear from each other."""
+
+    # Set to 1 to end a round early. It is an array so that compiled code can watch it.
+    stop: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int32))
+    # Entered, with a few words for the user, for as long as something compiles.
+    compiling: Callable[[str], AbstractContextManager[object]] = nullcontext
+
+
+class Rows(NamedTuple):
+    """The rows that members are judged on: `spaced(count, most)` of a part of their split."""
+
+    part: int
+    most: int = ALL_ROWS
+    wants_outputs: bool = False
+
+
+class Judged(NamedTuple):
+    """What members make of some rows, at their kept weights.
+
+    `sums` is (members, 2, targets): sums over the rows, each times the row's weight, leaving out
+    missing targets. For values they are the squared error and, under the loss "gaussian", that
+    loss, both in scaled units. For labels they are the log loss and, in the first target's place,
+    whether all of the row's labels are right.
+    """
+
+    sums: np.ndarray
+    outputs: Vectors | None  # if wanted: the raw ones, (outputs, rows) for each member
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job as an engine gets it. In `state`, members without weights have not begun."""
+
+    recipes: Recipes
+    state: State
+    data: Dataset
+    device: Device
+    signals: Signals
+    round_seconds: float
+    # What will be asked once the members have ended. A GPU queues it behind the last round.
+    judged_on: list[Rows]
+    keep: str
+
+
+class Trainer(ABC):
+    """Keeps its members in whatever layout and on whatever device it likes.
+
+    Validation, stopping and divergence are decided for each member inside a round, so the length
+    of a round changes no result.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.recipes, self.data = task, task.recipes, task.data
+        self.start, self.signals = task.state, task.signals
+        self.progress = task.state.progress.copy()
+        epochs = (self.recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]).max()
+        # (train and validation, members, epochs since `start`), for the engine to fill in.
+        self.losses = np.empty((2, len(self.progress), max(1, epochs)), np.float32)
+
+    @property
+    def active(self) -> np.ndarray:
+        """Which members have steps left before their end or their pause."""
+        is_running = self.progress["status"] == RUNNING
+        return is_running & (self.progress["epoch"] < self.recipes["pause_epoch"])
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Train the active members for a round, or set the device going on one."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Bring `progress` and `losses` up to date, if `advance` has not."""
+
+    @abstractmethod
+    def judge(self, members: np.ndarray, rows: Rows) -> Judged: ...
+
+    @abstractmethod
+    def vectors(self, name: VectorName, final: bool) -> Vectors:
+        """This column of State. Unless `final`, later rounds must leave it as it is."""
+
+    def state(self, final: bool) -> State:
+        """One that training can go on from. The scores are still those of `start`."""
+        wanted = self.wanted_vectors(has_best(self.progress), self.progress["status"] == RUNNING)
+        weights, best, moments = (
+            self.vectors(name, final) if name in wanted else Vectors.empty(len(self.progress))
+            for name in get_args(VectorName)
+        )
+        epochs = self.progress["epoch"].astype(np.int64) - self.start.progress["epoch"]
+        state = State(
+            self.progress.copy(),
+            self.start.scores,
+            self.start.engine,
+            self.start.device,
+            weights,
+            best,
+            moments,
+            self.start.train_losses.followed_by(_leading(self.losses[0], epochs)),
+            self._val_losses(epochs),
+            self.start.held_out,
+        )
+        state.drop(~has_best(self.progress), "best")
+        return state
+
+    def wanted_vectors(self, has_best: np.ndarray, goes_on: np.ndarray) -> list[VectorName]:
+        """The columns that must come back, given what `keep` asks for."""
+        best: list[VectorName] = ["best"] if has_best.any() else []
+        if self.task.keep == "all" or goes_on.any():
+            return [*best, "weights", "moments"]
+        if self.task.keep == "weights":
+            return best if has_best.all() else [*best, "weights"]
+        return []
+
+    def _val_losses(self, epochs: np.ndarray) -> Vectors:
+        validates, earlier = self.recipes["val_rows"] > 0, self.start.val_losses
+        gaps = (self.start.progress["epoch"] - earlier.lengths) * validates
+        if gaps.any():  # epochs that were trained without validation rows
+            earlier = earlier.followed_by(Vectors.packed(np.full(gaps.sum(), np.nan, "f4"), gaps))
+        return earlier.followed_by(_leading(self.losses[1], epochs * validates))
+
+
+def _leading(matrix: np.ndarray, counts: np.ndarray) -> Vectors:
+    """The first `counts` values of each row."""
+    return Vectors.within(matrix.reshape(-1), np.arange(len(matrix)) * matrix.shape[1], counts)
