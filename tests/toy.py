@@ -81,10 +81,12 @@ class Member:
         self.architecture = trainer.recipes.architectures[self.recipe["architecture"]]
         self.key = trainer.recipes["key"][number : number + 1]
         self.weights, self.best = start.weights[number], start.best[number]
-        self.moments = start.moments[number]
+        self.moments, self.ordered_epoch = start.moments[number], None
         if not len(self.weights):
-            parts = oracle.initial_params(self.key, self.architecture.widths)
-            self.weights = np.concatenate([part.ravel() for part in parts], dtype="f4")
+            self.weights = np.zeros(self.architecture.size, "f4")
+            for layer, (W, _) in enumerate(self.architecture.layers(self.weights)):
+                unit = _hashing.initial_weight(self.key, layer, np.arange(W.size, dtype="u4"))
+                W[:] = unit.reshape(W.shape) * np.float32(np.sqrt(6 / sum(W.shape)))
         if not len(self.moments):
             self.moments = np.zeros(2 * len(self.weights), "f4")
 
@@ -97,9 +99,8 @@ class Member:
         scaled = np.where(np.isnan(x), how.x_fill[own], (x - how.x_mean[own]) * factor)
         is_on = np.where(level == IS_MISSING, np.isnan(x), x == level)
         columns = self.recipe["target"] + np.arange(self.architecture.targets)
-        y = (table.y[rows][:, columns] - how.y_mean[own[0], columns]) * how.y_factor[
-            own[0], columns
-        ]
+        at = own[0], columns
+        y = (table.y[rows][:, columns] - how.y_mean[at]) * how.y_factor[at]
         weight = ~np.isnan(y) * (1.0 if table.weight is None else table.weight[rows, None])
         return np.where(level == VALUE, scaled, is_on * factor), np.nan_to_num(y), weight
 
@@ -142,7 +143,7 @@ class Member:
 
     def row_order(self):
         epoch = self.progress["epoch"]
-        if getattr(self, "ordered_epoch", None) != epoch:
+        if self.ordered_epoch != epoch:
             self.order = _hashing.row_order(self.key, epoch, self.recipe["rows"])[0]
             self.ordered_epoch = epoch
         return self.order
