@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +29,22 @@ class Workload:
     rows: int
     batch: int
     epochs: int
+    validation: str | None = None
 
     def __post_init__(self) -> None:
         # The compiled peers have no short last batch, and would do less work than the others.
         if self.rows % self.batch:
             raise ValueError(f"batch must divide rows, got {self.batch} and {self.rows}")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For `vn.train`."""
+        return {"validation": self.validation}
+
+    @property
+    def is_contested(self) -> bool:
+        """The peers do not validate, so with validation they would do other work."""
+        return self.validation is None
 
     @property
     def members(self) -> int:
@@ -89,6 +100,10 @@ class Workload:
             for seed, hidden in enumerate(self.hidden)
         ]
 
+    def long(self) -> Workload:
+        """With twenty times the epochs, which is nearer to real use."""
+        return replace(self, name=f"{self.name}, long", epochs=20 * self.epochs)
+
     def subset(self, n: int) -> Workload:
         """At most `n` members, spread evenly over the sizes so that their time extrapolates."""
         if n < 1:
@@ -133,6 +148,17 @@ WORKLOADS = {
             "large", ((512, 512, 512),) * 4, inputs=64, outputs=10, rows=4096, batch=256, epochs=3
         ),
         Workload("mixed", _mixed_shapes(), inputs=16, outputs=1, rows=2048, batch=64, epochs=20),
+        # Next to no training: what a call itself costs.
+        Workload(
+            "call",
+            ((12, 9),) * 1000,
+            inputs=7,
+            outputs=1,
+            rows=64,
+            batch=64,
+            epochs=1,
+            validation="auto",
+        ),
     )
 }
 

@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
+from bench.traffic import stand_in_gpu
 from tests import oracle
-from tests.stand_in import WithStandIn, stand_in_gpu
 from tests.support import (
     assert_same_members,
     classification,
@@ -24,6 +24,8 @@ from tests.support import (
     train,
 )
 from tests.test_contract import HELD, problem, variations
+from vmapnets._engines.contract import Found
+from vmapnets._engines.stacked.engine import StackedEngine
 from vmapnets._engines.table import ENGINES
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
@@ -31,6 +33,11 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a 
 
 def real_only(test):
     return NEEDS_GPU[0](NEEDS_GPU[1](test))
+
+
+class WithStandIn(StackedEngine):
+    def devices(self, request):
+        return Found([stand_in_gpu()]) if request.kind == "gpu" else super().devices(request)
 
 
 @pytest.fixture(params=[pytest.param("real", marks=NEEDS_GPU), "stand-in"])

@@ -2,11 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +59,15 @@ def prepare(
     return run
 
 
+def lowered(workload: Workload, device: Any) -> Any:
+    """The program of the deepest stack, with the shared order, for a device that may be absent."""
+    stack = max(_stacks(workload, padded=True), key=lambda stack: len(stack.shape))
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    arrays = stack.seeds, stack.widths, *workload.data()
+    shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in arrays)
+    return _trainer(workload, stack.shape, shared_order=True).lower(*shapes)
+
+
 def _stacks(workload: Workload, padded: bool) -> list[_Stack]:
     groups: dict[int | Hidden, list[int]] = defaultdict(list)
     for seed, hidden in enumerate(workload.hidden):
@@ -79,9 +87,7 @@ def _split(stack: _Stack, cores: int) -> list[_Stack]:
     return [_Stack(stack.shape, seeds, widths) for seeds, widths in pairs]
 
 
-def _trainer(
-    workload: Workload, shape: Hidden, shared_order: bool
-) -> Callable[..., tuple[Params, Array]]:
+def _trainer(workload: Workload, shape: Hidden, shared_order: bool) -> Any:
     # JAX caches by function identity, so a new partial is compiled afresh.
     train_one = partial(_train_one, workload, shape, shared_order)
     return jax.jit(jax.vmap(train_one, in_axes=(0, 0, None, None)))

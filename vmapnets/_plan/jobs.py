@@ -9,7 +9,7 @@ import numpy as np
 from vmapnets._engines.contract import Cost, Group
 from vmapnets._engines.device import Device
 
-JOB_SECONDS = 0.001  # of Python around each job, which threads can only take in turn
+JOB_SECONDS = 0.002  # of Python around each job, which threads can only take in turn
 _JOB_BYTES = 2**26  # for a thread. A job's members are handed in together, so this bounds a copy
 
 
@@ -58,7 +58,7 @@ class Job:
 
 def shortest_job(total: float, threads: int) -> float:
     """Seconds. Shorter jobs keep threads waiting for Python, longer ones leave them idle."""
-    ample = JOB_SECONDS * max(40, 8 * threads)
+    ample = JOB_SECONDS * max(20, 4 * threads)
     return min(ample, max(total / threads, (total * JOB_SECONDS) ** 0.5, 2 * JOB_SECONDS))
 
 

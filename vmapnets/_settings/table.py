@@ -12,9 +12,9 @@ from vmapnets._settings.mlp import FIELDS, MLP, SavedFunction, from_checked
 
 def distinct(items: Sequence[Hashable]) -> tuple[list[Any], np.ndarray]:
     """The distinct items in order of first appearance, and each item's position among them."""
+    if items and items[0] == items[-1] and items.count(items[0]) == len(items):  # hashes nothing
+        return [items[0]], np.zeros(len(items), np.int32)
     values = list(dict.fromkeys(items))
-    if len(values) == 1:
-        return values, np.zeros(len(items), np.int32)
     if len(values) == len(items):
         return values, np.arange(len(items), dtype=np.int32)
     position = {value: i for i, value in enumerate(values)}
@@ -66,8 +66,10 @@ class Settings:
         if not rows:
             raise ValueError("mlps must hold at least one MLP; got none.")
         values, codes = {}, {}
-        for name in FIELDS:
-            values[name], codes[name] = distinct(list(map(attrgetter(name), rows)))
+        for name, column in zip(
+            FIELDS, zip(*map(attrgetter(*FIELDS), rows), strict=True), strict=True
+        ):
+            values[name], codes[name] = distinct(column)
         return cls(values, codes)
 
     def __len__(self) -> int:

@@ -1,8 +1,9 @@
 """Sums and products for one network, whose arrays may end in an extra axis of members.
 
 A stack is normally made with `jax.vmap`, which puts the member axis first. For the narrowest
-networks on a CPU that leaves vectors mostly empty, so there the same functions are called without
-`vmap` on arrays with the member axis last, and broadcasting does the mapping.
+networks that leaves a CPU's vectors mostly empty, and gives a GPU a launch for each tiny product.
+So for those the same functions are called without `vmap` on arrays with the member axis last, and
+broadcasting does the mapping.
 """
 
 import operator

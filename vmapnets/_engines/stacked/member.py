@@ -101,8 +101,14 @@ def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
         moved = optimizers.update(form, *before, grads, recipe, progress)
         return optax.tree.where(moving, moved, before)
 
-    if form.lanewise:  # the branch keeps XLA from working out the gradient anew for each use
-        params, moments = jax.lax.cond(moving.any(), update, lambda _: before, grads)
+    # With members last XLA would work out the gradient anew for each use. On a CPU only a branch
+    # keeps it from that; on a GPU a branch would be more launches.
+    if form.lanewise:
+        params, moments = jax.lax.platform_dependent(
+            grads,
+            cpu=lambda grads: jax.lax.cond(moving.any(), update, lambda _: before, grads),
+            default=lambda grads: update(jax.lax.optimization_barrier(grads)),
+        )
     else:
         params, moments = update(grads)
     progress = progress | {

@@ -75,7 +75,8 @@ def train(
 
     def take_steps(members: one.Member) -> one.Member:
         if only_batch is not None:
-            return step(members, batch=only_batch)
+            members = step(members, batch=only_batch)
+            return members if form.lanewise else members._replace(params=_settled(members.params))
         keys = jax.vmap(one.shuffle_keys)(recipe, members.progress)
         start = members.progress["batch"]
 
@@ -127,6 +128,11 @@ def train(
     best = flat(members.best) if form.patient else None
     stack = Stack(flat(members.params), best, flat(members.moments), progress)
     return stack, [history[:length] for length in _HISTORY_LENGTHS]
+
+
+def _settled(params: Any) -> Any:
+    """Fused with the epoch's end, a GPU's update is not in place, and each copy is a launch."""
+    return jax.lax.platform_dependent(params, cpu=lambda p: p, default=jax.lax.optimization_barrier)
 
 
 def judge(

@@ -71,13 +71,15 @@ def _form(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) 
     architecture = recipes.architectures[0]._replace(widths=tuple(widths))
     batch = bucket(batch + batch % 2)
     is_narrow = architecture.size <= _LANEWISE_SIZE and batch <= _LANEWISE_BATCH
-    fills_lanes = len(recipes) >= _LANEWISE_MEMBERS and not device.is_gpu
+    shuffled = bool((recipes["batches"] > 1).any())
+    # On a GPU, turning each batch to have its members last takes more launches than it saves.
+    fills_lanes = len(recipes) >= _LANEWISE_MEMBERS and not (device.is_gpu and shuffled)
     return Form(
         architecture,
         batch,
         lanewise=is_narrow and fills_lanes and not architecture.is_custom,
         padded=bool((extents[:, :-2] != widths).any()),
-        shuffled=bool((recipes["batches"] > 1).any()),
+        shuffled=shuffled,
         dropout=bool(recipes["drop_below"].any()),
         clipped=bool(np.isfinite(recipes["clip"]).any()),
         bootstrap=bool(recipes["bootstrap"].any()),
