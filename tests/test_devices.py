@@ -16,6 +16,7 @@ import vmapnets as vn
 from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._data import matrices
 from vmapnets._engines.fused import trainer as fused
+from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.tile import Tile
 from vmapnets._plan import jobs
 from vmapnets._run import task
@@ -52,7 +53,8 @@ def failing_above(monkeypatch, largest, after=0):
     def train(self, lengths):
         sizes.append(self.programs.tile)
         if sizes[-1] > largest and len(sizes) > after:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+            with devices.reporting_memory():
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return real(self, lengths)
 
     monkeypatch.setattr(Tile, "train", train)

@@ -62,7 +62,7 @@ def fit_scaling(
     x_scale = np.where(scaled, x_std, 1.0)
     x_scale[(x_std == 0) & (scaled | ~is_value)] = np.inf
     x_scale[np.isnan(x_mean)] = np.inf
-    x_mean = np.nan_to_num(x_mean)
+    x_mean = _or_zero(x_mean)
     x_part = np.where(scaled, x_mean, 0.0), x_scale, x_mean
     if y is None:
         return Scaling(*x_part, *np.zeros((3, len(splits), 0)))
@@ -70,7 +70,11 @@ def fit_scaling(
     spread = np.where(y_std > 0, y_std, 1.0)
     if not standardize:
         return Scaling(*x_part, np.zeros_like(spread), np.ones_like(spread), spread)
-    return Scaling(*x_part, np.nan_to_num(y_mean), spread, spread)
+    return Scaling(*x_part, _or_zero(y_mean), spread, spread)
+
+
+def _or_zero(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), 0.0, values)
 
 
 def _moments(
@@ -86,7 +90,7 @@ def _moments(
             # Sums are taken around a column's first value, so that an offset costs no digits
             # and a constant column has a spread of exactly zero.
             if not count[split].all():
-                first = np.nan_to_num(block[missing.argmin(axis=0), np.arange(width)])
+                first = _or_zero(block[missing.argmin(axis=0), np.arange(width)])
                 origin[split] = np.where(count[split], origin[split], first)
             block -= origin[split]
             count[split] += len(block)

@@ -57,7 +57,7 @@ def _summed(data: Dataset, part: int) -> Totals:
         split = np.searchsorted(ends, position, "right")
         place = position - (ends - counts)[split]
         y, weight = scaled_targets(data, part, split[:, None], place[:, None], np.arange(width))
-        starts = np.flatnonzero(np.diff(split, prepend=-1))
+        starts = np.flatnonzero((place == 0) | (position == some.start))
         terms = weight, weight * y, weight * y * y, weight.max(axis=1, keepdims=True)
         for total, term in zip(sums, terms, strict=True):
             total[split[starts]] += np.add.reduceat(term, starts, dtype=np.float64)

@@ -11,7 +11,7 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
 from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import RUNNING, State, has_best
+from vmapnets._members.state import RUNNING, State, copied, has_best
 from vmapnets._members.vectors import Vectors
 
 ALL_ROWS = 2**31 - 1
@@ -79,7 +79,7 @@ class Trainer(ABC):
     def __init__(self, task: Task) -> None:
         self.task, self.recipes, self.data = task, task.recipes, task.data
         self.start, self.signals = task.state, task.signals
-        self.progress = task.state.progress.copy()
+        self.progress = copied(task.state.progress)
         epochs = (self.recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]).max()
         # (train and validation, members, epochs since `start`), for the engine to fill in.
         self.losses = np.empty((2, len(self.progress), max(1, epochs)), np.float32)
@@ -113,7 +113,7 @@ class Trainer(ABC):
         )
         epochs = self.progress["epoch"].astype(np.int64) - self.start.progress["epoch"]
         state = State(
-            self.progress.copy(),
+            copied(self.progress),
             self.start.scores,
             self.start.engine,
             self.start.device,

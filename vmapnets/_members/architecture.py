@@ -9,7 +9,7 @@ import numpy as np
 from vmapnets._data.dataset import Schema
 from vmapnets._data.targets import DEFAULT_LOSS
 from vmapnets._settings.mlp import Function
-from vmapnets._settings.table import Settings, combinations, distinct
+from vmapnets._settings.table import Settings, distinct
 
 
 class Architecture(NamedTuple):
@@ -54,8 +54,8 @@ class Blueprints(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, schema: Schema) -> "Blueprints":
         selections = [schema.inputs.select(columns) for columns in settings.values["inputs"]]
-        names = ("hidden", "activation", "loss", "optimizer", "inputs")
-        first, code = combinations(*(settings.codes[name] for name in names))
+        names = ["hidden", "activation", "loss", "optimizer", "inputs"]
+        first, code = settings.combinations(names)
         found = []
         for row in first:
             hidden, activation, loss, optimizer, _ = (settings.value(n, row) for n in names)

@@ -53,7 +53,8 @@ class Recipes:
     def of(cls, record: Record, data: Dataset) -> "Recipes":
         roster = record.roster
         members, blueprints, column = roster.members, roster.blueprints, roster.settings.column
-        sgd = column("optimizer", lambda name: name == "sgd")
+        sgd, (beta1, beta2) = column("optimizer", lambda name: name == "sgd"), column("betas").T
+        decay, dropout = column("weight_decay"), column("dropout")
         decoupled = column("optimizer", lambda name: name == "adamw")
         by_mlp = {
             "architecture": blueprints.architecture,
@@ -61,22 +62,22 @@ class Recipes:
             "key": _hashing.seed_keys(column("seed")),
             "lr": column("lr"),
             "cosine": column("schedule", lambda name: name == "cosine"),
-            "beta1": np.where(sgd, column("momentum"), column("betas")[:, 0]),
-            "beta2": column("betas")[:, 1],
-            "penalty": column("weight_decay") * ~decoupled,
-            "decay": column("weight_decay") * decoupled,
+            "beta1": np.where(sgd, column("momentum"), beta1),
+            "beta2": beta2,
+            "penalty": decay * ~decoupled,
+            "decay": decay * decoupled,
             "clip": column("clip_norm", lambda norm: norm or np.inf),
-            "drop_below": column("dropout") * 2**32,
-            "keep_scale": 1 / (1 - column("dropout")),
+            "drop_below": dropout * 2**32,
+            "keep_scale": 1 / (1 - dropout),
             "bootstrap": column("bootstrap"),
             "batch_size": column("batch_size", lambda size: size or 2**31),
             "patience": column("patience", lambda p: AUTO_PATIENCE if p == "auto" else p or 0),
         }
-        table = np.zeros(len(members), RECIPE)
+        table, settings = np.zeros(len(members), RECIPE), members["settings"].astype(np.intp)
         with np.errstate(over="ignore"):  # a rate beyond float32 diverges, as it should
             for name, values in by_mlp.items():
-                table[name] = values[members["settings"]]
-        counts = data.splits.count[members["split"]]
+                table[name] = values.take(settings)
+        counts = data.splits.count.take(members["split"], 0)
         validates = has_targets(roster, data, VALIDATION)
         table["split"], table["target"] = members["split"], members["target"]
         table["rows"] = np.maximum(counts[:, TRAIN], 1)
@@ -101,7 +102,7 @@ class Recipes:
 
     def by_architecture(self, value_of: Callable[[Architecture], Any]) -> np.ndarray:
         """A value for each member; `value_of` is called once for each architecture."""
-        return np.array(list(map(value_of, self.architectures)))[self["architecture"]]
+        return np.array(list(map(value_of, self.architectures))).take(self["architecture"], 0)
 
     def sizes(self) -> np.ndarray:
         """The number of weights in each member."""

@@ -97,7 +97,8 @@ def choose_held_out(roster: Roster, data: Dataset, terms: Terms) -> HeldOut:
     count = data.splits.count
     part = TEST if terms.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
     outputs = max(architecture.widths[-1] for architecture in roster.blueprints.architectures)
-    most = max(1, int(np.clip(_HELD_OUT_VALUES // len(roster), *_HELD_OUT_RANGE)) // outputs)
+    fewest, most = _HELD_OUT_RANGE
+    most = max(1, min(max(_HELD_OUT_VALUES // len(roster), fewest), most) // outputs)
     if terms.keep == "scores" or (part == SAMPLE and not any(roster.settings.values["bootstrap"])):
         most = 0
     lists = [data.splits.of(split, part) for split in range(len(count) if most else 1)]

@@ -116,3 +116,8 @@ def has_best(progress: np.ndarray) -> np.ndarray:
 def words(table: np.ndarray) -> np.ndarray:
     """A view of a table whose fields all have four bytes, as a matrix of uint32."""
     return table.view(np.uint32).reshape(len(table), table.itemsize // 4)
+
+
+def copied(table: np.ndarray) -> np.ndarray:
+    """`table.copy()` goes field by field, and takes ten times as long."""
+    return table.view(np.uint8).copy().view(table.dtype)

@@ -25,7 +25,8 @@ class Vectors:
 
     @classmethod
     def empty(cls, members: int) -> "Vectors":
-        return cls(filled(members, _NOTHING), *np.zeros((3, members), np.int64))
+        ids, starts, lengths = (np.zeros(members, np.int64) for _ in range(3))
+        return cls(filled(members, _NOTHING), ids, starts, lengths)
 
     @classmethod
     def within(cls, buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Vectors":
@@ -66,7 +67,7 @@ class Vectors:
         return Vectors.packed, (self.flat(), self.lengths)
 
     def take(self, members: np.ndarray) -> "Vectors":
-        return Vectors(*(column.take(members) for column in self._columns()))
+        return Vectors(*[column[members] for column in self._columns()])
 
     def put(self, members: np.ndarray, other: "Vectors") -> None:
         for own, given in zip(self._columns(), other._columns(), strict=True):

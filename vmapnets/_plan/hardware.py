@@ -2,7 +2,9 @@
 
 import math
 import os
+import sys
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from vmapnets._engines.device import CPU, Device
@@ -56,10 +58,14 @@ def available_threads() -> int:
     limits = [cores]
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         limits.append(int(asked))
+    return max(1, min(*limits, _container_cores()))
+
+
+@cache
+def _container_cores() -> int:
     try:
         with open("/sys/fs/cgroup/cpu.max") as file:
             quota, period = map(int, file.read().split())
-        limits.append(math.ceil(quota / period))
     except (OSError, ValueError):  # not in a container, or in one without a quota
-        pass
-    return max(1, min(limits))
+        return sys.maxsize
+    return math.ceil(quota / period)

@@ -64,7 +64,8 @@ class Planner:
         for_devices, for_threads = [], []
         for places in groups(*(way[members] for way in ways.values())):
             whole = self._whole_job(members[places], ways, left)
-            pieces = [whole.part(piece) for piece in self._cut(whole, total, slots)]
+            cuts = self._cut(whole, total, slots)
+            pieces = [whole] if len(cuts) == 1 else list(map(whole.part, cuts))
             if list(whole.offers) != [CPU]:
                 for_devices.append((-_merit(whole), pieces))
                 continue
@@ -206,7 +207,9 @@ class Planner:
         shortest, grain = jobs.shortest_job(total, slots), offer.group.grain
         if home == CPU and not others:
             return jobs.cut(offer.cost, grain, room, shortest, slots)
-        even = math.inf if slots == 1 else total / (_PIECES_PER_WORKER * slots)
+        if slots == 1:
+            return [slice(None)]
+        even = total / (_PIECES_PER_WORKER * slots)
         return jobs.cut(offer.cost, grain, room, max(even, shortest * (home == CPU)))
 
 

@@ -38,7 +38,7 @@ class Scorer:
 
     def __init__(self, recipes: Recipes, data: Dataset, rules: Rules) -> None:
         self.recipes, self.data, self.rules = recipes, data, rules
-        self.counts = data.splits.count[recipes["split"]]
+        self.counts = data.splits.count.take(recipes["split"], 0)
         self._is_scored_on = self.counts > 0
         if not (rules.held_part == SAMPLE and rules.held_rows):
             self._is_scored_on[:, SAMPLE] &= (recipes["val_rows"] == 0) & (

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from vmapnets._settings.mlp import FIELDS, MLP, SavedFunction, from_checked
 
+# For each field, a function from MLPs to its values. Python reads a slot that the code names in a
+# third of the time that `attrgetter` takes.
+_READERS = {name: eval(f"lambda mlps: [mlp.{name} for mlp in mlps]") for name in FIELDS}
+
 
 def distinct(items: Sequence[Hashable]) -> tuple[list[Any], np.ndarray]:
     """The distinct items in order of first appearance, and each item's position among them."""
-    if items and items[0] == items[-1] and items.count(items[0]) == len(items):  # hashes nothing
-        return [items[0]], np.zeros(len(items), np.int32)
     values = list(dict.fromkeys(items))
+    if len(values) == 1:
+        return values, np.zeros(len(items), np.int32)
     if len(values) == len(items):
         return values, np.arange(len(items), dtype=np.int32)
     position = {value: i for i, value in enumerate(values)}
@@ -28,7 +31,7 @@ def combinations(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """
     first, code = np.zeros(min(1, len(columns[0])), np.int64), np.zeros(len(columns[0]), np.int64)
     for column in columns:
-        if len(column) and column.min() != column.max():
+        if len(column) > 1 and (column != column[0]).any():
             joint = code * (int(column.max()) - int(column.min()) + 1) + column
             _, first, code = np.unique(joint, return_index=True, return_inverse=True)
     if len(first) <= 1:
@@ -66,10 +69,13 @@ class Settings:
         if not rows:
             raise ValueError("mlps must hold at least one MLP; got none.")
         values, codes = {}, {}
-        for name, column in zip(
-            FIELDS, zip(*map(attrgetter(*FIELDS), rows), strict=True), strict=True
-        ):
-            values[name], codes[name] = distinct(column)
+        for name, read in _READERS.items():
+            column = read(rows)
+            # Most fields are the same in every row, which is quicker to count than to hash.
+            if column[0] == column[-1] and column.count(column[0]) == len(rows):
+                values[name], codes[name] = [column[0]], np.zeros(len(rows), np.int32)
+            else:
+                values[name], codes[name] = distinct(column)
         return cls(values, codes)
 
     def __len__(self) -> int:
@@ -81,12 +87,18 @@ class Settings:
     def mlp(self, row: int) -> MLP:
         return from_checked(self.value(name, row) for name in FIELDS)
 
-    def column(self, name: str, convert: Callable[[Any], Any] = lambda v: v) -> np.ndarray:
+    def column(self, name: str, convert: Callable[[Any], Any] | None = None) -> np.ndarray:
         """A field as numbers; `convert` is called once for each distinct value."""
-        return np.array([convert(value) for value in self.values[name]])[self.codes[name]]
+        values = self.values[name]
+        return np.array(list(map(convert, values)) if convert else values).take(self.codes[name], 0)
 
     def configurations(self) -> np.ndarray:
-        return combinations(*(self.codes[name] for name in FIELDS if name != "seed"))[1]
+        return self.combinations([name for name in FIELDS if name != "seed"])[1]
+
+    def combinations(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Of the values of these fields, as the function of this name gives them."""
+        varying = [name for name in names if len(self.values[name]) > 1]
+        return combinations(*(self.codes[name] for name in varying or names[:1]))
 
     def without_functions(self) -> "Settings":
         """With the names of the user's functions in their place."""

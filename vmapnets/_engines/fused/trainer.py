@@ -10,7 +10,7 @@ from vmapnets._engines.fused import cache, layout
 from vmapnets._engines.host import round_up
 from vmapnets._engines.inputs import member_inputs
 from vmapnets._engines.trainer import Judged, Rows, Task, Trainer, VectorName
-from vmapnets._members.state import has_best
+from vmapnets._members.state import copied, has_best
 from vmapnets._members.vectors import Vectors, offsets
 
 _WORK_A_SECOND = 7.5e9  # weights times rows
@@ -46,7 +46,7 @@ class FusedTrainer(Trainer):
     def judge(self, members: np.ndarray, rows: Rows) -> Judged:
         splits, split = self.data.splits, self.recipes["split"]
         sums = np.zeros((len(members), 2, self.recipes.architectures[0].targets))
-        places, outputs = self.places.copy(), None
+        places, outputs = copied(self.places), None
         places["judged_list"] = _rows(splits.rows, splits.start[split, rows.part])
         places["judged_rows"] = counts = splits.count[split, rows.part]
         places["sums"][members] = _rows(sums, np.arange(len(members)))

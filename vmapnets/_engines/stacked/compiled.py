@@ -16,7 +16,7 @@ from vmapnets._engines.device import Device
 from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, constants, devices, program, rows
 from vmapnets._engines.stacked.form import Form, bucket
-from vmapnets._engines.trainer import OutOfMemory, Signals
+from vmapnets._engines.trainer import Signals
 from vmapnets._members.state import PROGRESS
 
 Name = Literal["first_stack", "first_moments", "train", "judge"]
@@ -31,31 +31,25 @@ _GPU_JUDGED_VALUES, _CPU_JUDGED_VALUES = 2**26, 2**17
 
 
 @contextmanager
-def running_on(handle: Any) -> Iterator[None]:
+def _tracing_for(handle: Any) -> Iterator[None]:
     """Our own settings, for this thread only, whatever the user has chosen for theirs."""
     with (
         jax.default_device(handle),
         jax.enable_x64(False),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
+        devices.reporting_memory(),
     ):
-        try:
-            yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise OutOfMemory(str(error)) from None
+        yield
 
 
 class Programs:
     def __init__(self, form: Form, tile: int, data: Dataset, device: Device) -> None:
         self.form, self.tile, self.device = form, tile, device
         self.handle = devices.handle(device)
-        with running_on(self.handle):
-            self.data = rows.upload(data, device)
+        self.data = rows.upload(data, device)
         self.judged_rows = self._judged_rows(int(data.splits.count[:, SAMPLE:].max()))
+        self._futures: dict[tuple[Name, int], Future[Any]] = {}
 
     def compile_ahead(self) -> None:
         """Start on those that a job on a GPU needs, side by side, the slowest first."""
@@ -75,11 +69,14 @@ class Programs:
                 if is_new:
                     self._compile(name, part, future)
                 future.result()
-        return future.result()
+        return partial(_execute, future.result())
 
     def lower(self, name: Name, part: int, handle: Any) -> Any:
-        form, fixed = self.form, constants.shapes(self.form, self.tile)
-        progress = jax.ShapeDtypeStruct((self.tile, PROGRESS.itemsize // 4), np.uint32)
+        form = self.form
+        progress, fixed = (
+            jax.ShapeDtypeStruct((self.tile, record.itemsize // 4), np.uint32)
+            for record in (PROGRESS, constants.row_type(form))
+        )
         stack = jax.eval_shape(partial(program.first_stack, form), progress, fixed)
         rest = fixed, self._data_for(name, part), jax.ShapeDtypeStruct((3,), np.uint32)
         arguments = {
@@ -97,9 +94,16 @@ class Programs:
         return jax.jit(function, donate_argnums=(0,) if name == "train" else ()).lower(*shapes)
 
     def _entry(self, name: Name, part: int) -> tuple[Future[Any], bool]:
+        """As `cache.entry` gives it."""
+        part = part if name == "judge" and self.data.separate else VALIDATION
+        if (name, part) in self._futures:
+            return self._futures[name, part], False
         data = self._data_for(name, part)
         rest = name, self.handle, data and data.shapes(), name == "judge" and self.judged_rows
-        return cache.entry(cache.Key(self.form, self.tile, self.device, rest))
+        self._futures[name, part], is_new = cache.entry(
+            cache.Key(self.form, self.tile, self.device, rest)
+        )
+        return self._futures[name, part], is_new
 
     def _data_for(self, name: Name, part: int) -> rows.DeviceData | None:
         return {"train": self.data, "judge": self.data.of(part)}.get(name)
@@ -107,7 +111,7 @@ class Programs:
     def _compile(self, name: Name, part: int, future: Future[Any]) -> None:
         """An error waits in the future for whoever needs the program."""
         try:
-            with running_on(self.handle):
+            with _tracing_for(self.handle):
                 lowered = self.lower(name, part, self.handle)
                 future.set_result(_with_options(lowered, OPTIONS.get(self.handle.platform)))
         except BaseException as error:
@@ -120,6 +124,12 @@ class Programs:
             return min(bucket(max(16, _CPU_JUDGED_VALUES // row), 1), 256)
         enough = next((size for size in (64, 256) if longest <= size), 1024)
         return min(bucket(max(16, _GPU_JUDGED_VALUES // row), 1), enough)
+
+
+def _execute(compiled: Any, *arguments: Any) -> Any:
+    """A member may diverge, so NaN is no error here even if the user has JAX look for it."""
+    with jax.debug_nans(False), jax.debug_infs(False), devices.reporting_memory():
+        return compiled(*arguments)
 
 
 def _with_options(lowered: Any, options: dict[str, Any] | None) -> Any:

@@ -1,8 +1,13 @@
-"""A job's recipes and scalings, as the few arrays that the programs take."""
+"""All that the programs know of a member and never change, as one row of 32-bit words.
 
-from typing import Any, NamedTuple
+Each array sent to a device has its price, so there is one: the fields of RECIPE, the start and the
+count of each part of the member's split, its own widths, and its Reader of X and of y.
+"""
 
-import jax
+import math
+from functools import lru_cache
+from typing import Any
+
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
@@ -17,52 +22,49 @@ from vmapnets._members.state import words
 from vmapnets._settings.table import combinations
 
 _PARTS = 4  # of a split
-_STARTS, _COUNTS, _WIDTHS = (RECIPE.itemsize // 4 + _PARTS * index for index in range(3))
 
 
-class Constants(NamedTuple):
-    """Each has the member axis first."""
-
-    recipe: Any  # the words of RECIPE, the start and count of each part, the member's own widths
-    x_reader: Any
-    y_reader: Any
-
-    def fields(self) -> Fields:
-        starts, counts = self.recipe[:, _STARTS:_COUNTS], self.recipe[:, _COUNTS:_WIDTHS]
-        return named(self.recipe, RECIPE) | {
-            "starts": starts,
-            "counts": counts,
-            "train_start": starts[:, TRAIN],
-            "val_start": starts[:, VALIDATION],
-            "widths": self.recipe[:, _WIDTHS:],
-            "x_reader": self.x_reader,
-            "y_reader": self.y_reader,
-        }
-
-
-def constants(recipes: Recipes, data: Dataset, form: Form) -> Constants:
-    inputs, targets = form.architecture.widths[0], form.architecture.targets
-    parts = np.hstack([data.splits.start, data.splits.count]).take(recipes["split"], 0)
-    widths = recipes.by_architecture(lambda architecture: architecture.widths)
-    recipe = np.hstack([words(recipes.table), parts, widths], dtype=np.uint32, casting="unsafe")
-    x = member_inputs(recipes, data, inputs)
-    x_reader = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level).take(x.row, 0)
-    first, which = combinations(x.row, recipes["target"])
-    columns = recipes["target"][first, None] + np.arange(targets)
-    at = x.row[first, None], columns
-    y_reader = reader(columns, x.y_mean[at], x.y_factor[at], np.nan, VALUE).take(which, 0)
-    return Constants(recipe, x_reader, y_reader)
-
-
-def shapes(form: Form, tile: int) -> Constants:
+@lru_cache
+def row_type(form: Form) -> np.dtype:
     architecture, fields = form.architecture, len(Reader._fields)
-    return Constants(
-        jax.ShapeDtypeStruct((tile, _WIDTHS + len(architecture.widths)), np.uint32),
-        jax.ShapeDtypeStruct((tile, fields, architecture.widths[0]), np.float32),
-        jax.ShapeDtypeStruct((tile, fields, architecture.targets), np.float32),
+    return np.dtype(
+        [
+            *RECIPE.descr,
+            ("starts", "u4", (_PARTS,)),
+            ("counts", "u4", (_PARTS,)),
+            ("widths", "u4", (len(architecture.widths),)),
+            ("x_reader", "f4", (fields, architecture.widths[0])),
+            ("y_reader", "f4", (fields, architecture.targets)),
+        ]
     )
 
 
+def constants(recipes: Recipes, data: Dataset, form: Form) -> np.ndarray:
+    """(members, words)."""
+    table = np.empty(len(recipes), row_type(form))
+    words(table)[:, : RECIPE.itemsize // 4] = words(recipes.table)
+    table["starts"] = data.splits.start.take(recipes["split"], 0)
+    table["counts"] = data.splits.count.take(recipes["split"], 0)
+    table["widths"] = recipes.by_architecture(lambda architecture: architecture.widths)
+    x = member_inputs(recipes, data, form.architecture.widths[0])
+    table["x_reader"] = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level).take(x.row, 0)
+    first, which = combinations(x.row, recipes["target"])
+    columns = recipes["target"][first, None] + np.arange(form.architecture.targets)
+    at = x.row[first, None], columns
+    table["y_reader"] = reader(columns, x.y_mean[at], x.y_factor[at], np.nan, VALUE).take(which, 0)
+    return words(table)
+
+
+def recipe_fields(form: Form, fixed: Any) -> Fields:
+    fields = named(fixed, row_type(form))
+    starts = fields["starts"]
+    return fields | {"train_start": starts[:, TRAIN], "val_start": starts[:, VALIDATION]}
+
+
 def named(matrix: Any, dtype: Any) -> Fields:
-    """The leading columns of a matrix of words, as the fields of a record."""
-    return {name: matrix[:, i].view(dtype[name]) for i, name in enumerate(dtype.names)}
+    """A matrix of words on a device, as the fields of the record that is in each row."""
+    fields = {}
+    for name, (kind, offset) in dtype.fields.items():
+        block = matrix[:, offset // 4 : offset // 4 + math.prod(kind.shape)]
+        fields[name] = block.reshape(len(matrix), *kind.shape).view(kind.base)
+    return fields

@@ -10,6 +10,7 @@ import jax
 from jaxlib import xla_client
 
 from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.trainer import OutOfMemory
 
 _cpus: dict[int, Any] = {}
 _lock = threading.Lock()
@@ -43,13 +44,26 @@ def handle(device: Device) -> Any:
     return device.handle or next(gpu for gpu in gpus() if gpu.id == device.index)
 
 
+@contextmanager
+def reporting_memory() -> Iterator[None]:
+    """Queued work fails late, so any transfer may be the one to hear of it."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise OutOfMemory(str(error)) from None
+
+
 def send(arrays: Any, handle: Any) -> Any:
-    return jax.device_put(arrays, handle)
+    with reporting_memory():
+        return jax.device_put(arrays, handle)
 
 
 def fetch(arrays: Any) -> Any:
     """Wait for a tree of arrays, once, and return them as NumPy's."""
-    return jax.device_get(arrays)
+    with reporting_memory():
+        return jax.device_get(arrays)
 
 
 def _cpu(threads: int) -> Any:

@@ -53,11 +53,11 @@ class StackedEngine:
             from vmapnets._engines.stacked.custom import check_functions
 
             check_functions(architecture)
-        found, steps = [], recipes.planned_steps()
-        for form, members in stacks(recipes, data, device):
-            grain = 1 if device.is_gpu else _cpu_tile(form, len(members), device)
-            found.append((Stacking(form, grain, len(members), steps[members].max()), members))
-        return list(found)
+        steps = recipes.planned_steps()
+        return [
+            (Stacking.of(form, steps[members], device), members)
+            for form, members in stacks(recipes, data, device)
+        ]
 
 
 @dataclass(frozen=True)
@@ -68,19 +68,32 @@ class Stacking:
     grain: int  # the tile on a CPU. A GPU picks one for each job
     members: int  # in the whole stack
     steps: float  # of the longest
+    latency: float  # seconds of a step, however few the members
+    member_step: float  # and those that each adds
+    member_bytes: float
     engine: ClassVar[str] = StackedEngine.name
 
+    @classmethod
+    def of(cls, form: Form, steps: np.ndarray, device: Device) -> "Stacking":
+        widths, batch, tile = form.architecture.widths, form.batch, 1
+        member_bytes = costs.member_bytes(widths, batch)
+        if not device.is_gpu:
+            in_cache = _TILE_BYTES / costs.cached_bytes(widths, batch)
+            for_each_thread = max(4, bucket(-(-len(steps) // device.threads), 1))
+            in_memory = device.memory / member_bytes
+            tile = _power_of_two(min(in_cache, in_memory, for_each_thread, _LARGEST_TILE))
+        seconds = costs.latency(device, widths), float(costs.member_step(device, widths, batch))
+        return cls(form, tile, len(steps), float(steps.max()), *seconds, member_bytes)
+
     def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
-        widths, batch = self.form.architecture.widths, self.form.batch
-        step, latency = costs.member_step(device, widths, batch), costs.latency(device, widths)
-        sizes = np.full(len(steps), costs.member_bytes(widths, batch))
+        sizes = np.full(len(steps), self.member_bytes)
         if device.is_gpu:
             is_compiled = self._tile(len(steps), device) in cache.tiles(self.form, device)
             compiling = 0.0 if is_compiled else costs.GPU_COMPILE_SECONDS
-            return Cost(compiling, steps.max() * latency, steps * step, sizes)
-        work = self.form.architecture.size * batch
+            return Cost(compiling, steps.max() * self.latency, steps * self.member_step, sizes)
+        work = self.form.architecture.size * self.form.batch
         cores = min(device.threads / self.members, work / _WORK_FOR_A_CORE)
-        step = (step + latency / self.grain) / max(_SHARE_OF_A_CORE * cores, 1)
+        step = self._step_seconds(self.grain) / self.grain / max(_SHARE_OF_A_CORE * cores, 1)
         return Cost(costs.CPU_COMPILE_SECONDS, 0.0, steps * step, sizes)
 
     def describe(self) -> Description:
@@ -96,12 +109,12 @@ class Stacking:
         from vmapnets._engines.stacked.trainer import StackedTrainer
 
         tile = self._tile(len(task.recipes), task.device)
-        round_steps = max(1, int(task.round_seconds / self._step_seconds(tile, task.device)))
+        round_steps = max(1, int(task.round_seconds / self._step_seconds(tile)))
         return StackedTrainer(task, self.form, tile, round_steps)
 
     def _tile(self, members: int, device: Device) -> int:
         """On a GPU, a round size for so many, or one that is compiled already and loses less."""
-        fitting = device.memory / costs.member_bytes(self.form.architecture.widths, self.form.batch)
+        fitting = device.memory / self.member_bytes
         if not device.is_gpu:
             return _power_of_two(min(self.grain, fitting))
         fitting = max(members, fitting)
@@ -112,23 +125,13 @@ class Stacking:
             ready = [tile for tile in ready if members <= tile <= 2 * own]
 
         def seconds(tile: int) -> float:
-            training = self.steps * -(-members // tile) * self._step_seconds(tile, device)
+            training = self.steps * -(-members // tile) * self._step_seconds(tile)
             return training + (tile not in ready) * costs.GPU_COMPILE_SECONDS
 
         return min([*ready, own], key=seconds)
 
-    def _step_seconds(self, tile: int, device: Device) -> float:
-        widths = self.form.architecture.widths
-        step = costs.member_step(device, widths, self.form.batch)
-        return costs.latency(device, widths) + tile * float(step)
-
-
-def _cpu_tile(form: Form, members: int, device: Device) -> int:
-    widths = form.architecture.widths
-    in_cache = _TILE_BYTES / costs.cached_bytes(widths, form.batch)
-    in_memory = device.memory / costs.member_bytes(widths, form.batch)
-    for_each_thread = bucket(-(-members // device.threads), 1)
-    return _power_of_two(min(in_cache, in_memory, _LARGEST_TILE, max(for_each_thread, 4)))
+    def _step_seconds(self, tile: int) -> float:
+        return self.latency + tile * self.member_step
 
 
 def _power_of_two(most: float) -> int:

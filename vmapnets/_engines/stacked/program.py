@@ -13,7 +13,7 @@ from jax import Array
 
 from vmapnets._data.splits import VALIDATION, spaced_position
 from vmapnets._engines.stacked import member as one
-from vmapnets._engines.stacked.constants import Constants, named
+from vmapnets._engines.stacked.constants import named, recipe_fields
 from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import loss_sums, score_sums
 from vmapnets._engines.stacked.optimizers import (
@@ -52,10 +52,14 @@ def val_chunk(form: Form) -> int:
 
 
 def train(
-    form: Form, stack: Stack, fixed: Constants, data: DeviceData, loops: Array
+    form: Form, stack: Stack, fixed: Array, data: DeviceData, loops: Array
 ) -> tuple[Stack, list[Array]]:
     """Returns the stack and its losses by epoch, (epochs, train and any validation, members)."""
-    recipe, count, lengths = fixed.fields(), len(stack.weights), Lengths(*loops.astype(jnp.int32))
+    recipe, count, lengths = (
+        recipe_fields(form, fixed),
+        len(stack.weights),
+        Lengths(*loops.astype(jnp.int32)),
+    )
     axis = -1 if form.lanewise else 0  # of members, inside the loops
     mapped: Any = (lambda function: function) if form.lanewise else jax.vmap
     inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
@@ -136,7 +140,7 @@ def _settled(params: Any) -> Any:
 
 
 def judge(
-    form: Form, rows: int, stack: Stack, fixed: Constants, data: DeviceData, which: Array
+    form: Form, rows: int, stack: Stack, fixed: Array, data: DeviceData, which: Array
 ) -> tuple[Array, Array]:
     """The sums of `Judged`, and (members, outputs, rows), for a chunk of the rows of a part.
 
@@ -154,18 +158,18 @@ def judge(
 
     has_best = jnp.isfinite(named(stack.progress, PROGRESS)["best_loss"])[:, None]
     kept = jnp.where(has_best, stack.best, stack.weights) if form.patient else stack.weights
-    return jax.vmap(one_member)(kept, fixed.fields())
+    return jax.vmap(one_member)(kept, recipe_fields(form, fixed))
 
 
-def first_moments(form: Form, weights: Array, fixed: Constants) -> Array:
+def first_moments(form: Form, weights: Array, fixed: Array) -> Array:
     def moments(weights: Array, rate: Array) -> Array:
         return flatten(initial_moments(form.architecture, weights, rate))
 
-    return jax.vmap(moments)(weights, fixed.fields()["lr"])
+    return jax.vmap(moments)(weights, recipe_fields(form, fixed)["lr"])
 
 
-def first_stack(form: Form, progress: Array, fixed: Constants) -> Stack:
-    recipe = fixed.fields()
+def first_stack(form: Form, progress: Array, fixed: Array) -> Stack:
+    recipe = recipe_fields(form, fixed)
     weights = first_weights(form, recipe["key"], recipe["widths"], jnp)
     best = jnp.zeros_like(weights) if form.patient else None
     return Stack(weights, best, first_moments(form, weights, fixed), progress)

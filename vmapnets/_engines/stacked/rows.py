@@ -101,11 +101,11 @@ def reader(
 ) -> np.ndarray:
     """The fields of Reader for many members as one array, (members, fields, columns)."""
     high = mean.astype(np.float32)
-    with np.errstate(over="ignore"):
-        fields = np.broadcast_arrays(
-            source, high, mean - high, np.minimum(factor, 3e38), fill, level
-        )
-    return np.stack(fields, axis=1, dtype=np.float32, casting="unsafe")
+    fields = Reader(source, high, mean - high, np.minimum(factor, 3e38), fill, level)
+    result = np.empty((len(mean), len(fields), mean.shape[1]), np.float32)
+    for index, values in enumerate(fields):
+        result[:, index] = values
+    return result
 
 
 def read(block: Array, fields: Array, direct: bool) -> Array:

@@ -34,9 +34,10 @@ def stacks(recipes: Recipes, data: Dataset, device: Device) -> Iterator[tuple[Fo
         extents = np.column_stack([widths, family["batch_size"][first], longest])
         loads = np.column_stack([np.bincount(kinds), np.bincount(kinds, steps)])
         for part in _partition(extents, loads, device):
-            places = np.flatnonzero(np.isin(kinds, part))
+            places = np.flatnonzero(np.bincount(part, minlength=len(first))[kinds])
             places = places[np.argsort(-steps[places], kind="stable")]
-            yield _form(family.take(places), extents[part], data, device), group[places]
+            own = family if len(places) == len(family) else family.take(places)
+            yield _form(own, extents[part], data, device), group[places]
 
 
 def _partition(extents: np.ndarray, loads: np.ndarray, device: Device) -> list[np.ndarray]:

@@ -7,18 +7,17 @@ import numpy as np
 
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import Programs
-from vmapnets._engines.stacked.constants import Constants
 from vmapnets._engines.stacked.program import Lengths, Stack
 from vmapnets._engines.trainer import Rows, Signals
 
 
 class Tile:
     def __init__(
-        self, members: np.ndarray, programs: Programs, fixed: Constants, signals: Signals
+        self, members: np.ndarray, programs: Programs, fixed: np.ndarray, signals: Signals
     ) -> None:
         self.members = members  # the rest of the tile repeats the last of these, switched off
         self.programs, self.signals = programs, signals
-        self.fixed: Constants = devices.send(fixed, programs.handle)
+        self.fixed = devices.send(fixed, programs.handle)
         self.stack = Stack(None, None, None, None)
         # What the host has of the present stack: columns by name, and the judgements of Rows.
         self.fetched: dict[str | Rows, Any] = {}
@@ -28,7 +27,8 @@ class Tile:
         self.stack = self.programs.get("first_stack", self.signals)(progress, self.fixed)
 
     def first_moments(self, weights: np.ndarray) -> np.ndarray:
-        return np.array(self.programs.get("first_moments", self.signals)(weights, self.fixed))
+        moments = self.programs.get("first_moments", self.signals)(weights, self.fixed)
+        return np.array(devices.fetch(moments))
 
     def load(self, stack: Stack) -> None:
         self.stack = devices.send(stack, self.programs.handle)

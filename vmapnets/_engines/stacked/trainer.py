@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from vmapnets._engines.stacked import devices, padding
-from vmapnets._engines.stacked.compiled import Programs, running_on
+from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.constants import constants
 from vmapnets._engines.stacked.form import Form, bucket
 from vmapnets._engines.stacked.loops import plan_round
@@ -40,25 +39,23 @@ class StackedTrainer(Trainer):
             self.programs.compile_ahead()
         self.fixed = constants(self.recipes, self.data, form)
         self.queued: list[_Queued] = []
-        with running_on(self.programs.handle):
-            self.tiles = self._new_tiles(np.arange(len(self.recipes)), self.programs)
-            for each in self.tiles:
-                self._load_start(each)
+        self.tiles = self._new_tiles(np.arange(len(self.recipes)), self.programs)
+        for each in self.tiles:
+            self._load_start(each)
 
     def advance(self) -> None:
-        with running_on(self.programs.handle):
-            if self._worth_retiling():
-                self._retile()
-            steps, left = 0, self._epochs_left()
-            for _ in range(len(self.tiles)):
-                # Tiles take turns, so that the members left in each can be packed together.
-                self.tiles.append(tile := self.tiles.pop(0))
-                if left[tile.members].any():
-                    steps += self._train(tile, left)
-                if 2 * steps > self.round_steps or self.signals.stop[0]:
-                    break
-            if self.on_gpu and left.max() <= 0:
-                self._queue_results()
+        if self._worth_retiling():
+            self._retile()
+        steps, left = 0, self._epochs_left()
+        for _ in range(len(self.tiles)):
+            # Tiles take turns, so that the members left in each can be packed together.
+            self.tiles.append(tile := self.tiles.pop(0))
+            if left[tile.members].any():
+                steps += self._train(tile, left)
+            if 2 * steps > self.round_steps or self.signals.stop[0]:
+                break
+        if self.on_gpu and left.max() <= 0:
+            self._queue_results()
 
     def wait(self) -> None:
         """The one wait of a round, and so of a short call."""
@@ -66,8 +63,7 @@ class StackedTrainer(Trainer):
             [(queued.tile.stack.progress, queued.histories) for queued in self.queued],
             [list(tile.fetched.values()) for tile in self.tiles],
         )
-        with running_on(self.programs.handle):
-            rounds, results = devices.fetch(wanted)
+        rounds, results = devices.fetch(wanted)
         for tile, values in zip(self.tiles, results, strict=True):
             tile.fetched = dict(zip(tile.fetched, values, strict=True))
         for (tile, epochs, _), (progress, histories) in zip(self.queued, rounds, strict=True):
@@ -82,30 +78,28 @@ class StackedTrainer(Trainer):
         sums = np.zeros((len(members), 2, architecture.targets))
         shape = len(members), architecture.widths[-1], longest * rows.wants_outputs
         outputs = np.empty(shape, np.float32)
-        with running_on(self.programs.handle):
-            for tile in self.tiles:
-                lanes = np.flatnonzero(place[tile.members] >= 0)
-                if not len(lanes):
-                    continue
-                places, size = place[tile.members[lanes]], tile.programs.judged_rows
-                chunks = tile.fetched.get(rows) or map(devices.fetch, tile.judge(rows, longest))
-                for first, (terms, block) in zip(range(0, longest, size), chunks, strict=False):
-                    sums[places] += terms[lanes]
-                    if rows.wants_outputs:
-                        _copy_rows(
-                            block[..., : longest - first], lanes, outputs[..., first:], places
-                        )
+        for tile in self.tiles:
+            lanes = np.flatnonzero(place[tile.members] >= 0)
+            if not len(lanes):
+                continue
+            places, size = place[tile.members[lanes]], tile.programs.judged_rows
+            chunks = tile.fetched.get(rows) or map(devices.fetch, tile.judge(rows, longest))
+            for first, (terms, block) in zip(range(0, longest, size), chunks, strict=False):
+                sums[places] += terms[lanes]
+                if rows.wants_outputs:
+                    _copy_rows(block[..., : longest - first], lanes, outputs[..., first:], places)
         return Judged(sums, _trimmed(outputs, counts[members]) if rows.wants_outputs else None)
 
     def vectors(self, name: VectorName, final: bool) -> Vectors:
         """Training never writes to what the host has fetched, so `final` changes nothing."""
         if name == "best" and not self.form.patient:
             return self.start.best.take(np.arange(len(self.recipes)))
+        if len(self.tiles) == 1:  # which has the members in order
+            return padding.unpadded(self.form, self.recipes, self.tiles[0].column(name))
         vectors = Vectors.empty(len(self.recipes))
-        with running_on(self.programs.handle):
-            for tile in self.tiles:
-                recipes = self.recipes.take(tile.members)
-                vectors.put(tile.members, padding.unpadded(self.form, recipes, tile.column(name)))
+        for tile in self.tiles:
+            recipes = self.recipes.take(tile.members)
+            vectors.put(tile.members, padding.unpadded(self.form, recipes, tile.column(name)))
         return vectors
 
     def _epochs_left(self) -> np.ndarray:
@@ -189,8 +183,7 @@ class StackedTrainer(Trainer):
         tiles = []
         for at in range(0, len(members), programs.tile):
             some = members[at : at + programs.tile]
-            filled = _filled(some, programs.tile)
-            fixed = jax.tree.map(lambda column, rows=filled: column.take(rows, 0), self.fixed)
+            fixed = self.fixed.take(_filled(some, programs.tile), 0)
             tiles.append(Tile(some, programs, fixed, self.signals))
         return tiles
 
