@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks bench gpu
+.PHONY: demo test lint notebooks bench cardless gpu
 
 demo: $(VENV)/.core
 	$(BIN)/python -m vmapnets
@@ -22,12 +22,25 @@ notebooks: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench
 
-# Installs nothing, so that it works offline in an environment that has JAX for the GPU.
-# The test that watches the card's memory has to run alone.
+# What XLA makes of the GPU path, with no card. JAX's CUDA plug-in gets an environment of its own.
+cardless:
+	$(MAKE) VENV=$(VENV)-cardless $(VENV)-cardless/.cardless
+	$(VENV)-cardless/bin/python -m bench.cardless
+
+# Installs nothing, so that it works offline in an environment that has JAX for the GPU. The most
+# telling steps come first, and one that fails does not keep the others from running.
+GPU_TESTS := $(PYTHON) -m pytest -v tests/test_gpu.py
+GPU_BENCH := $(PYTHON) -u -m bench --device gpu --only
 gpu:
-	$(PYTHON) -m pytest -q -n 6 tests/test_gpu.py -m gpu -k "not takes_no_gpu_memory"
-	$(PYTHON) -m pytest -q tests/test_gpu.py -k takes_no_gpu_memory
-	$(PYTHON) -m bench --device gpu
+	$(PYTHON) -c 'import jax; print(jax.devices("gpu")[0].device_kind)'
+	@failed=0; step() { echo; echo "$$*"; "$$@" || failed=1; }; \
+	step $(GPU_TESTS) -m gpu -n 2 -k numpy_by_hand; \
+	step $(GPU_BENCH) tiny-long tiny call; \
+	step $(GPU_TESTS) -m gpu -n 6 -k "not numpy_by_hand and not takes_no_gpu_memory"; \
+	step $(GPU_BENCH) micro-long small-long medium-long large-long micro small restart; \
+	step $(GPU_TESTS) -k takes_no_gpu_memory; \
+	step $(GPU_BENCH) mixed spread --repeats 1; \
+	exit $$failed
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed." * (sys.version_info < (3, 11)) or 0)'
@@ -37,6 +50,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.cardless: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[$*]'
 	touch $@

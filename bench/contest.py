@@ -12,9 +12,8 @@ import numpy as np
 
 from bench.peers import Device, limit, pytorch, recipe, scikit
 from bench.timing import in_turn, print_head, print_row, train
-from bench.workloads import SPREAD, WORKLOADS, Workload
-from vmapnets._engines.stacked import compiled
-from vmapnets._plan import stacks
+from bench.workloads import SPREAD, Workload
+from vmapnets._engines.stacked import cache
 
 # Peers too slow to run whole are timed on this many members, and their times scaled up.
 _SKLEARN_MEMBERS = {"micro": 4, "tiny": 12, "small": 16, "medium": 8, "large": 4, "mixed": 16}
@@ -23,32 +22,31 @@ _MEMBERS_COMPILED_SINGLY = 2
 Runs = dict[str, Callable[[], Any]]
 
 
-def contest(names: list[str], device: Device, repeats: int) -> None:
+def contest(workloads: list[Workload], device: Device, repeats: int) -> None:
+    """A workload's rows are printed as soon as it is done."""
     ceiling = limit.flops_per_second(device)
     print(f"\nMatrix-product limit: {ceiling / 1e9:,.0f} GFLOP/s")
-    print_head("Seconds / final loss", ["workload", "contender", "seconds", "final loss"])
-    summary = []
-    fields = {w: (_ours(w, device), *_peers(w, device)) for w in map(WORKLOADS.get, names)}
+    columns = ["seconds", "final loss", "times the fastest peer's speed", "of the limit"]
+    print_head("Against other ways", ["workload", "contender", *columns])
+    fields = {w: (_ours(w, device), *_peers(w, device)) for w in workloads}
     if device == "gpu":
         _compile_side_by_side([o | p for w, (o, p, _) in fields.items() if w.name != "mixed"])
     for workload, (ours, peers, shares) in fields.items():
         # Compiling is what `mixed` is about, so there nothing is warm.
         timed = in_turn(ours | peers, repeats, warm=workload.name != "mixed")
         seconds = {name: time / shares.get(name, 1) for name, (time, _) in timed.items()}
+        fastest = min(map(seconds.__getitem__, peers))
         for name, (_, result) in timed.items():
             loss = result.table()["train_loss"].mean() if name in ours else result
             part = f" (timed on {shares[name]:.1%})" if shares.get(name, 1) < 1 else ""
-            print_row(workload.name, name + part, f"{seconds[name]:.3g}", f"{loss:.3f}")
-        fastest = min(peers, key=seconds.__getitem__)
-        ratios = [f"{seconds[fastest] / seconds[name]:.2f}" for name in ours]
-        share = f"{workload.flops / seconds['auto'] / ceiling:.1%}"
-        summary.append([workload.name, fastest, *ratios, share])
-    print_head(
-        "Times faster than the fastest peer",
-        ["workload", "fastest peer", *ours, "auto, of the limit"],
-    )
-    for row in summary:
-        print_row(*row)
+            print_row(
+                workload.name,
+                name + part,
+                f"{seconds[name]:.3g}",
+                f"{loss:.3f}",
+                f"{fastest / seconds[name]:.2f}",
+                f"{workload.flops / seconds[name] / ceiling:.1%}",
+            )
 
 
 def _compile_side_by_side(fields: list[Runs]) -> None:
@@ -97,14 +95,14 @@ def _ours(workload: Workload, device: Device) -> Runs:
 
 def _afresh(run: Callable[[], Any]) -> Any:
     """Without the programs that JAX compiled earlier. The fused kernel serves every shape."""
-    compiled._programs.clear()
-    stacks._warm.clear()
+    cache.clear()
     jax.clear_caches()
     return run()
 
 
 def _peers(workload: Workload, device: Device) -> tuple[Runs, dict[str, float]]:
-    some = workload.subset(_SKLEARN_MEMBERS[workload.name] * (8 if device == "gpu" else 1))
+    few = _SKLEARN_MEMBERS[workload.name.removesuffix("-long")]
+    some = workload.subset(few * (8 if device == "gpu" else 1))
     runs: Runs = {}
     if device == "cpu" or workload.name == "mixed":
         runs["sklearn"] = scikit.prepare(some, "cpu")
@@ -115,12 +113,12 @@ def _peers(workload: Workload, device: Device) -> tuple[Runs, dict[str, float]]:
             runs["recipe, shared order"] = recipe.prepare(workload, device, shared_order=True)
         return runs | {"torch": pytorch.prepare(workload, device)}, shares
     runs["sklearn"]()  # starts its worker processes
-    few = workload.subset(_MEMBERS_COMPILED_SINGLY * (4 if device == "gpu" else 1))
-    runs["recipe, by shape"] = lambda: recipe.prepare(few, device, shared_order=True)()
+    singly = workload.subset(_MEMBERS_COMPILED_SINGLY * (4 if device == "gpu" else 1))
+    runs["recipe, by shape"] = lambda: recipe.prepare(singly, device, shared_order=True)()
     runs["recipe, padded"] = lambda: recipe.prepare(
         workload, device, shared_order=True, padded=True
     )()
-    runs["torch, by shape"] = lambda: pytorch.prepare(few, device)()
+    runs["torch, by shape"] = lambda: pytorch.prepare(singly, device)()
     return runs, shares | dict.fromkeys(
-        ["recipe, by shape", "torch, by shape"], few.members / workload.members
+        ["recipe, by shape", "torch, by shape"], singly.members / workload.members
     )

@@ -22,6 +22,30 @@ from bench.timing import train
 from bench.workloads import WORKLOADS
 train(WORKLOADS["micro"].mlps(), *WORKLOADS["micro"].data(), engine={engine!r})
 """
+_TINY = """
+from bench.timing import train
+from bench.workloads import WORKLOADS
+train(WORKLOADS["tiny"].mlps(), *WORKLOADS["tiny"].data(), engine="stacked", device={device!r})
+"""
+
+
+def call(repeats: int, device: str) -> Rows:
+    workload = WORKLOADS["call"]
+    run = partial(train, workload.mlps(), *workload.data(), **workload.arguments, device=device)
+    (seconds,) = medians({device: run}, 100 * repeats)
+    yield f"call, on the {device.upper()}", f"{seconds * 1e3:.1f} ms", ""
+
+
+def restart(repeats: int, device: str) -> Rows:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "JAX_COMPILATION_CACHE_DIR": folder,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        code = _TINY.format(device=device)
+        first, *later = (in_new_process(code, **settings)[0] for _ in range(1 + repeats))
+    what = f"tiny in a new process, stacked on the {device.upper()}, with JAX's cache on"
+    yield what, f"{median(later):.1f} s; {first:.1f} s while it is empty", ""
 
 
 def cold(repeats: int) -> Rows:

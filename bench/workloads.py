@@ -102,7 +102,7 @@ class Workload:
 
     def long(self) -> Workload:
         """With twenty times the epochs, which is nearer to real use."""
-        return replace(self, name=f"{self.name}, long", epochs=20 * self.epochs)
+        return replace(self, name=f"{self.name}-long", epochs=20 * self.epochs)
 
     def subset(self, n: int) -> Workload:
         """At most `n` members, spread evenly over the sizes so that their time extrapolates."""
@@ -159,6 +159,13 @@ WORKLOADS = {
             epochs=1,
             validation="auto",
         ),
+    )
+}
+
+LONG = {
+    workload.name: workload
+    for workload in (
+        WORKLOADS[name].long() for name in ("tiny", "micro", "small", "medium", "large")
     )
 }
 
