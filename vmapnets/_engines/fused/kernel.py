@@ -46,13 +46,14 @@ def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: in
     while any_lane(first < end):
         if is_set(stop):
             return loss_sum, weight_sum, False
-        vectors = vectors_for(pack, end - first)
-        after = minimum(first + vectors * pack.vector_rows, end)
-        if not (training and pack.gathered):
+        vectors, after = pack.gathered, end
+        if not (training and vectors):
+            vectors = vectors_for(pack, end - first)
+            after = minimum(first + vectors * pack.vector_rows, end)
             choose_slots(pack, first, end, vectors, training)
             gather(pack, table, vectors, training)
             is_partial = any_lane((get(pack.batches) > 1) | (after < end))
-            pack.gathered = training and not add and not is_partial
+            pack.gathered = vectors if training and not add and not is_partial else 0
         if drops:
             for v in range(vectors):
                 position = first + get(pack.lane_row) + v * pack.vector_rows

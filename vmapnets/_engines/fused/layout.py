@@ -100,7 +100,7 @@ PACK = np.dtype(
         ("members", "i8"),  # the lanes past these repeat the last member
         ("lanewise", "i8"),
         ("vector_rows", "i8"),  # rows of a member's batch in one vector of columns
-        ("gathered", "i8"),  # the workspace holds this pack's one batch already
+        ("gathered", "i8"),  # vectors, if the workspace holds this pack's one batch already
     ]
 )
 
@@ -139,6 +139,10 @@ def _odd_lines(count: int) -> int:
     return count if count <= 2 * _LINE else round_up(count, _LINE) | _LINE
 
 
+_LANEWISE_COLUMNS = 16 * LANES
+LANEWISE_PITCH = _odd_lines(_LANEWISE_COLUMNS)
+
+
 @lru_cache(maxsize=4096)
 def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
     widths, targets = architecture.widths, architecture.targets
@@ -150,7 +154,13 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
 
     # Small networks want their values in the first-level cache; large ones want long products.
     columns = (
-        16 * LANES if lanewise else 64 if max(widths) <= 64 else 128 if max(widths) <= 192 else 256
+        _LANEWISE_COLUMNS
+        if lanewise
+        else 64
+        if max(widths) <= 64
+        else 128
+        if max(widths) <= 192
+        else 256
     )
     pitch = _odd_lines(columns)
     layers, below = [], claim((widths[0] + 1) * pitch)
@@ -174,7 +184,9 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
         list(LOSS_TASKS).index(str(architecture.loss)),
         architecture.optimizer == "sgd",
     )
-    row_cost = (architecture.size + _ROW_OVERHEAD) * (LANES // 2 if lanewise else 1)
+    row_cost = architecture.size + _ROW_OVERHEAD
+    if lanewise:
+        row_cost = architecture.size * LANES // 2 + 2 * _ROW_OVERHEAD
     network = 0, len(layers), targets, *kinds, columns // LANES, pitch, row_cost, *map(claim, sizes)
     return Layout(np.array(layers, np.int64), network, spans)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vmapnets._engines.fused.activations import RELU, activate
 from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.layout import row_major_stride
+from vmapnets._engines.fused.layout import LANEWISE_PITCH, row_major_stride
 from vmapnets._engines.fused.memory import floats, layer_at, load, transpose_block
 from vmapnets._engines.fused.products import (
     GATE,
@@ -26,9 +26,9 @@ def _by_unit(pack: Any, address: int) -> Matrix:
 
 
 @inline
-def _by_row(pack: Any, address: int) -> Matrix:
-    """The same values transposed. Lanewise, a vector is one row of the batch."""
-    return Matrix(address, LANES, pack.pitch)
+def _in_lanes(address: int) -> Matrix:
+    """The same where a vector is one row of the batch. Constant strides need no registers."""
+    return Matrix(address, LANEWISE_PITCH, LANES)
 
 
 @step
@@ -38,12 +38,12 @@ def forward(pack: Any, vectors: int, training: bool, drops: bool) -> None:
         layer, hidden = layer_at(pack.layers, index), index < pack.depth - 1
         finish, depth = RECTIFY if hidden and in_product else PLAIN, layer.inputs + 1
         if pack.lanewise:
-            x, W = _by_row(pack, layer.below), Matrix(layer.weights, layer.stride, LANES)
-            out = _by_row(pack, layer.above)
-            multiply_lanewise(Product(vectors, layer.outputs, depth, x, W, out, 0, finish, 0))
+            x, out = _in_lanes(layer.below), _in_lanes(layer.above)
+            W = Matrix(layer.weights, LANES, layer.stride)
+            multiply_lanewise(Product(layer.outputs, vectors, depth, W, x, out, 0, finish, 0))
         else:
-            W, x = Matrix(layer.weights, 1, layer.stride), _by_unit(pack, layer.below)
-            out = _by_unit(pack, layer.above)
+            x, out = _by_unit(pack, layer.below), _by_unit(pack, layer.above)
+            W = Matrix(layer.weights, 1, layer.stride)
             multiply(Product(layer.outputs, vectors, depth, W, x, out, 0, finish, 0))
         if hidden and not in_product:
             activate(pack, index, vectors, training, drops)
@@ -56,7 +56,7 @@ def backward(pack: Any, vectors: int, drops: bool, add: int) -> None:
     for index in range(pack.depth - 1, -1, -1):
         layer = layer_at(pack.layers, index)
         if pack.lanewise:
-            _gradient_lanewise(pack, layer, vectors, add)
+            _gradient_lanewise(layer, vectors, add)
         elif layer.narrow:
             _gradient_by_dots(layer, vectors, pack.pitch, add)
         else:
@@ -66,20 +66,20 @@ def backward(pack: Any, vectors: int, drops: bool, add: int) -> None:
         under, depth = layer_at(pack.layers, index - 1), layer.outputs
         finish, other = GATE if in_product else SCALE, under.above if in_product else under.slope
         if pack.lanewise:
-            delta, W = _by_row(pack, layer.delta), Matrix(layer.weights, LANES, layer.stride)
-            out = _by_row(pack, under.delta)
+            delta, out = _in_lanes(layer.delta), _in_lanes(under.delta)
+            W = Matrix(layer.weights, layer.stride, LANES)
             multiply_lanewise(
-                Product(vectors, layer.inputs, depth, delta, W, out, 0, finish, other)
+                Product(layer.inputs, vectors, depth, W, delta, out, 0, finish, other)
             )
         else:
-            W, delta = Matrix(layer.weights, layer.stride, 1), _by_unit(pack, layer.delta)
-            out = _by_unit(pack, under.delta)
+            delta, out = _by_unit(pack, layer.delta), _by_unit(pack, under.delta)
+            W = Matrix(layer.weights, layer.stride, 1)
             multiply(Product(layer.inputs, vectors, depth, W, delta, out, 0, finish, other))
 
 
 @inline
-def _gradient_lanewise(pack: Any, layer: Any, vectors: int, add: int) -> None:
-    x, delta = _by_unit(pack, layer.below), _by_row(pack, layer.delta)
+def _gradient_lanewise(layer: Any, vectors: int, add: int) -> None:
+    x, delta = _in_lanes(layer.below), Matrix(layer.delta, LANES, LANEWISE_PITCH)
     out = Matrix(layer.gradient, layer.stride, LANES)
     multiply_lanewise(
         Product(layer.inputs + 1, layer.outputs, vectors, x, delta, out, add, PLAIN, 0)

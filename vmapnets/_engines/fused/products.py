@@ -1,11 +1,10 @@
 """The one matrix product that serves the forward pass, the backward pass and the gradient.
 
-It is written as LLVM instructions so that a tile of sums stays in registers: up to six rows by
-two vectors, which is twelve independent multiply-adds for eight loads. It is inlined at each use,
-where the strides that are constants make the addressing simpler.
+It is written as LLVM instructions so that a tile of sums stays in registers. It is inlined at each
+use, where the strides that are constants make the addressing simpler.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -20,9 +19,14 @@ from vmapnets._engines.host import LANES
 
 # What happens to a finished sum on its way to memory: nothing; ReLU; zero unless the other
 # matrix is positive there; multiplied by the other matrix.
-PLAIN, RECTIFY, GATE, SCALE = range(4)
+PLAIN, RECTIFY, GATE, SCALE = _FINISHES = range(4)
 
-_TALLEST = 6
+# A tile is up to six rows by two vectors in 16 registers, and by four in the 32 of AVX-512. That is
+# 24 multiply-adds for 10 loads, and not 12 for 8, which Intel's processors need to keep busy.
+_HEIGHT, _WIDTHS = 6, (4, 2, 1) if LANES == 16 else (2, 1)
+# Over so few terms, a tile would spend most of its time on its start and its end.
+_SHALLOW = 6
+_ZERO = FLOATS.ir(None)
 _WIDTH_BLOCK = 256 // LANES
 
 
@@ -59,65 +63,100 @@ def _cases(builder: Any, value: Any, cases: Iterable[int]) -> Iterator[int]:
     builder.position_at_end(end)
 
 
-def _emit_tile(builder: Any, p: Any, height: int, width: int, column: Any, lanewise: bool) -> None:
-    def place(matrix: Any, r: Any, c: Any) -> Any:
-        return builder.add(builder.mul(r, matrix.row), builder.mul(c, matrix.column))
+class _Emitter:
+    """Writes the instructions for one Product, whose fields are LLVM values here."""
 
-    addresses = p.left.address, p.right.address, p.out.address, p.other
-    left, right, out, other = (builder.inttoptr(a, ir.FloatType().as_pointer()) for a in addresses)
-    rows = list(map(I64, range(height)))
-    columns = [builder.add(column, I64(c)) for c in range(width)]
-    cells = [(cgutils.alloca_once(builder, FLOATS.ir), r, c) for r in rows for c in columns]
-    zero = FLOATS.ir(None)
-    for cell, _, _ in cells:
-        builder.store(zero, cell)
-    with builder.if_then(builder.icmp_signed("!=", p.add, I64(0))):
-        for cell, r, c in cells:
-            builder.store(read(builder, out, place(p.out, r, c)), cell)
-
-    with cgutils.for_range(builder, p.depth) as k:
-        vectors = [read(builder, right, place(p.right, k.index, c)) for c in columns]
-        for i, r in enumerate(rows):
-            if lanewise:
-                factor = read(builder, left, place(p.left, r, k.index))
-            else:
-                factor = spread(
-                    builder, builder.load(builder.gep(left, [place(p.left, r, k.index)]))
-                )
-            for vector, (cell, _, _) in zip(vectors, cells[i * width :], strict=False):
-                term = builder.fmul(factor, vector, flags=FUSE)
-                builder.store(builder.fadd(builder.load(cell), term, flags=FUSE), cell)
-
-    for finish in _cases(builder, p.finish, (PLAIN, RECTIFY, GATE, SCALE)):
-        for cell, r, c in cells:
-            at, value = place(p.out, r, c), builder.load(cell)
-            if finish == RECTIFY:
-                value = builder.select(builder.fcmp_ordered(">", zero, value), zero, value)
-            elif finish == GATE:
-                is_open = builder.fcmp_ordered(">", read(builder, other, at), zero)
-                value = builder.select(is_open, value, zero)
-            elif finish == SCALE:
-                value = builder.fmul(value, read(builder, other, at))
-            write(builder, out, at, value)
-
-
-def _strip(lanewise: bool) -> Any:
-    """Carries out a Product of at most _TALLEST rows."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        p: Any = Product(*cgutils.unpack_tuple(builder, args[0]))
+    def __init__(self, builder: Any, packed: Any) -> None:
+        p: Any = Product(*cgutils.unpack_tuple(builder, packed))
         names = ("left", "right", "out")
         p = p._replace(**{n: Matrix(*cgutils.unpack_tuple(builder, getattr(p, n))) for n in names})
-        for height in _cases(builder, p.rows, range(1, _TALLEST + 1)):
-            with cgutils.for_range(builder, builder.lshr(p.columns, I64(1))) as pair:
-                _emit_tile(builder, p, height, 2, builder.shl(pair.index, I64(1)), lanewise)
-            with builder.if_then(builder.trunc(p.columns, ir.IntType(1))):
-                _emit_tile(builder, p, height, 1, builder.sub(p.columns, I64(1)), lanewise)
+        self.builder, self.p, self.other = builder, p, p.out._replace(address=p.other)
+
+    def entry(self, matrix: Any, row: Any, column: Any) -> tuple[Any, Any]:
+        """A pointer and an offset."""
+        builder = self.builder
+        offset = builder.add(builder.mul(row, matrix.row), builder.mul(column, matrix.column))
+        return builder.inttoptr(matrix.address, ir.FloatType().as_pointer()), offset
+
+    def vector(self, matrix: Any, row: Any, column: Any) -> Any:
+        return read(self.builder, *self.entry(matrix, row, column))
+
+    def single(self, matrix: Any, row: Any, column: Any) -> Any:
+        """One float, in every lane."""
+        pointer, offset = self.entry(matrix, row, column)
+        return spread(self.builder, self.builder.load(self.builder.gep(pointer, [offset])))
+
+    def plus_product(self, total: Any, a: Any, b: Any) -> Any:
+        return self.builder.fadd(total, self.builder.fmul(a, b, flags=FUSE), flags=FUSE)
+
+    def put(self, finish: int, row: Any, column: Any, value: Any) -> None:
+        builder = self.builder
+        if finish == RECTIFY:
+            value = builder.select(builder.fcmp_ordered(">", _ZERO, value), _ZERO, value)
+        elif finish == GATE:
+            is_open = builder.fcmp_ordered(">", self.vector(self.other, row, column), _ZERO)
+            value = builder.select(is_open, value, _ZERO)
+        elif finish == SCALE:
+            value = builder.fmul(value, self.vector(self.other, row, column))
+        write(builder, *self.entry(self.p.out, row, column), value)
+
+    def strip(self, lanewise: bool) -> None:
+        """A Product of at most one tile's height."""
+        builder, columns, (widest, *narrower) = self.builder, self.p.columns, _WIDTHS
+        for height in _cases(builder, self.p.rows, range(1, _HEIGHT + 1)):
+            with cgutils.for_range(builder, builder.udiv(columns, I64(widest))) as tile:
+                self._tile(height, widest, builder.mul(tile.index, I64(widest)), lanewise)
+            for width in narrower:  # the binary digits of the columns left over
+                digit = builder.and_(columns, I64(width))
+                with builder.if_then(builder.icmp_signed("!=", digit, I64(0))):
+                    self._tile(height, width, builder.and_(columns, I64(-2 * width)), lanewise)
+
+    def _tile(self, height: int, width: int, column: Any, lanewise: bool) -> None:
+        builder, p = self.builder, self.p
+        rows = list(map(I64, range(height)))
+        columns = [builder.add(column, I64(c)) for c in range(width)]
+        cells = [(cgutils.alloca_once(builder, FLOATS.ir), r, c) for r in rows for c in columns]
+        for cell, _, _ in cells:
+            builder.store(_ZERO, cell)
+        with builder.if_then(builder.icmp_signed("!=", p.add, I64(0))):
+            for cell, r, c in cells:
+                builder.store(self.vector(p.out, r, c), cell)
+        with cgutils.for_range(builder, p.depth) as k:
+            vectors = [self.vector(p.right, k.index, c) for c in columns]
+            for i, r in enumerate(rows):
+                factor = (self.vector if lanewise else self.single)(p.left, r, k.index)
+                for vector, (cell, _, _) in zip(vectors, cells[i * width :], strict=False):
+                    builder.store(self.plus_product(builder.load(cell), factor, vector), cell)
+        for finish in _cases(builder, p.finish, _FINISHES):
+            for cell, r, c in cells:
+                self.put(finish, r, c, builder.load(cell))
+
+    def shallow(self) -> None:
+        """A lanewise Product of little depth that adds to nothing. A row of `left` stays in
+        registers, and each sum is made whole in turn, in the order in which a tile would."""
+        builder, p = self.builder, self.p
+        for depth in _cases(builder, p.depth, range(1, _SHALLOW + 1)):
+            for finish in _cases(builder, p.finish, _FINISHES):
+                with cgutils.for_range(builder, p.rows) as row:
+                    factors = [self.vector(p.left, row.index, I64(k)) for k in range(depth)]
+                    with cgutils.for_range(builder, p.columns) as column:
+                        total = _ZERO
+                        for k, factor in enumerate(factors):
+                            vector = self.vector(p.right, I64(k), column.index)
+                            total = self.plus_product(total, factor, vector)
+                        self.put(finish, row.index, column.index, total)
+
+
+def _emitted(write_code: Callable[[_Emitter], None]) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        write_code(_Emitter(builder, args[0]))
 
     return intrinsic(lambda context, product: (types.none(product), emit))
 
 
-_wide_strip, _lanewise_strip = _strip(False), _strip(True)
+_wide_strip = _emitted(lambda emitter: emitter.strip(lanewise=False))
+_lanewise_strip = _emitted(lambda emitter: emitter.strip(lanewise=True))
+_shallow = _emitted(_Emitter.shallow)
 
 
 @inline
@@ -130,7 +169,7 @@ def _moved(matrix: Matrix, row: int, column: int) -> Matrix:
 def _next_strip(p: Product, row: int) -> Product:
     """The last rows are shared out, since a low tile cannot keep the processor busy."""
     rest, out = p.rows - row, _moved(p.out, row, 0)
-    rows = _TALLEST if rest >= 2 * _TALLEST else rest if rest <= _TALLEST else (rest + 1) >> 1
+    rows = _HEIGHT if rest >= 2 * _HEIGHT else rest if rest <= _HEIGHT else (rest + 1) >> 1
     left, other = _moved(p.left, row, 0), p.other + out.address - p.out.address
     return Product(rows, p.columns, p.depth, left, p.right, out, p.add, p.finish, other)
 
@@ -138,6 +177,9 @@ def _next_strip(p: Product, row: int) -> Product:
 @inline
 def multiply_lanewise(p: Product) -> None:
     """Every entry, of `left` too, is a vector with a member in each lane."""
+    if p.depth <= _SHALLOW and not p.add:
+        _shallow(p)
+        return
     row = 0
     while row < p.rows:
         strip = _next_strip(p, row)

@@ -150,7 +150,16 @@ def _total(builder: Any, x: Any) -> Any:
     return builder.extract_element(x, I32(0))
 
 
-sqrt = _unary(FLOATS, lambda b, x: call(b, f"llvm.sqrt.v{LANES}f32", x.type, x))
+def _sqrt(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
+
+
+def _inverse_sqrt(builder: Any, x: Any) -> Any:
+    """The flags let x86 refine its estimate, to a few units in the last place, and not divide."""
+    return builder.fdiv(FLOATS.ir([1.0] * LANES), _sqrt(builder, x), flags=("arcp", "afn"))
+
+
+sqrt, inverse_sqrt = _unary(FLOATS, _sqrt), _unary(FLOATS, _inverse_sqrt)
 absolute = _unary(FLOATS, lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", x.type, x))
 to_floats = _unary(FLOATS, lambda b, x: b.sitofp(x, FLOATS.ir))  # the words are read as signed
 bits = _unary(WORDS, lambda b, x: b.bitcast(x, WORDS.ir))

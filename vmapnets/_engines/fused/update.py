@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from numba.core.registry import cpu_target
+
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import one_minus_exp, sine
 from vmapnets._engines.fused.losses import over_member
@@ -10,7 +12,10 @@ from vmapnets._engines.fused.memory import floats, get, layer_at, load, put, sto
 from vmapnets._engines.fused.simd import (
     absolute,
     any_lane,
+    inverse_sqrt,
     invert,
+    maximum,
+    minimum,
     multiply_add,
     splat,
     sqrt,
@@ -21,6 +26,10 @@ from vmapnets._engines.host import LANES
 
 _EPSILON = 1e-8
 _FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero
+# On Intel a vector's root takes about twice as long as its division, on the same unit, and the two
+# would be most of the update. On AMD a root is quicker than a refined estimate.
+_TRIPLE, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
+_ROOTS_ARE_SLOW = _TRIPLE.startswith("x86_64") and not _PROCESSOR.startswith("znver")
 
 
 @inline
@@ -51,6 +60,14 @@ def _clipped(pack: Any, scale: Any) -> Any:
 
 
 @inline
+def _root(x: Any) -> Any:
+    """The limits keep the roots of zero and of infinity from being NaN."""
+    if _ROOTS_ARE_SLOW:
+        return x * inverse_sqrt(minimum(maximum(x, _FLUSH), 1e37))
+    return sqrt(x)
+
+
+@inline
 def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: bool) -> Any:
     scale, rate, beta1, beta2, share1, share2, epsilon, shrink, penalty = terms
     poison, lane_row = splat(0.0), get(pack.lane_row)
@@ -75,7 +92,7 @@ def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: 
                 second = multiply_add(beta2, load(seconds, at), share2 * gradient * gradient)
                 second = where(second < _FLUSH, 0.0, second)
                 store(seconds, at, where(moving, second, load(seconds, at)) if masked else second)
-                first /= sqrt(second) + epsilon
+                first /= _root(second) + epsilon
             weight -= rate * first
             store(weights, at, where(moving, weight, old) if masked else weight)
             poison += weight * 0.0
