@@ -81,10 +81,10 @@ def program_report(names: list[str]) -> None:
     for workload in map(WORKLOADS.__getitem__, names):
         programs = _programs(workload)
         start, ours, judge = (
-            _build(partial(programs.lower, name, VALIDATION, card), OPTIONS["gpu"])
+            _build(partial(programs.trace, name, VALIDATION, card), OPTIONS["gpu"])
             for name in ("first_stack", "train", "judge")
         )
-        theirs = _build(partial(recipe.lowered, workload, card), {})
+        theirs = _build(partial(recipe.traced, workload, card), {})
         seconds = ", ".join(f"{built.seconds:.1f}" for built in (start, ours, judge))
         print_row(
             workload.name,
@@ -124,10 +124,10 @@ def _programs(workload: Workload) -> Programs:
     raise RuntimeError(f"{workload.name} opened no stack.")
 
 
-def _build(lower: Any, options: dict[str, Any]) -> Built:
+def _build(trace: Any, options: dict[str, Any]) -> Built:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        lower().compile(options | {"xla_dump_to": folder})
+        trace().lower().compile(options | {"xla_dump_to": folder})
         seconds = time.perf_counter() - started
         # The longest name is that of the list after XLA's last pass over it.
         listing = max(Path(folder).glob("*thunk_sequence*.txt"), key=lambda path: len(path.name))

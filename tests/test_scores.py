@@ -80,25 +80,37 @@ def test_scores_of_classes(engine):
         assert_allclose([row["log_loss"], row["accuracy"]], [loss, accuracy], rtol=1e-4)
 
 
-def test_scores_of_several_labels():
-    labels = np.median(Y, axis=0) < Y
-    for net, at, row in scored(train(MLPS, X, labels, sample_weight=WEIGHT, **SPLIT)):
-        loss = by_target(metrics.log_loss, labels[at], net.predict_proba(X[at]), WEIGHT[at])
-        accuracy = metrics.accuracy_score(labels[at], net.predict(X[at]), sample_weight=WEIGHT[at])
+@pytest.mark.filterwarnings("ignore:.*missing targets")
+def test_scores_of_several_labels(engine):
+    labels = with_holes(1.0 * (np.median(Y, axis=0) < Y))
+    labels[::13] = np.nan
+    arguments = {"task": "multilabel", "sample_weight": WEIGHT, "engine": engine}
+    for net, at, row in scored(train(MLPS, X, labels, **arguments, **SPLIT)):
+        proba = net.predict_proba(X[at])
+        missing = np.isnan(labels[at])
+        loss = np.average(
+            [
+                by_target(metrics.log_loss, labels[at][:, [t]], proba[:, [t]], WEIGHT[at])
+                for t in range(3)
+            ],
+            weights=WEIGHT[at] @ ~missing,
+        )
+        is_right = (missing | (labels[at] == net.predict(X[at]))).all(axis=1)
+        accuracy = np.average(is_right, weights=WEIGHT[at] * ~missing.all(axis=1))
         assert_allclose([row["log_loss"], row["accuracy"]], [loss, accuracy], rtol=1e-4)
 
 
-def test_training_scores_use_a_thousand_evenly_spaced_rows():
+def test_training_scores_use_a_thousand_evenly_spaced_rows(engine):
     X, y = regression(rows=3000)
-    study = train(MLPS[0], X, y, validation=None)
+    study = train(MLPS[0], X, y, validation=None, engine=engine)
     expected = metrics.root_mean_squared_error(y[::3], study[0].predict(X[::3]))
     assert_allclose(study.table()["train_rmse"], expected, rtol=1e-5)
 
 
-def test_scores_of_more_rows_than_a_block():
+def test_scores_of_more_rows_than_a_block(engine):
     many_X, many_y = regression(rows=70_000)
     held = {"validation": np.arange(100, 70_000), "metric": "neg_mean_absolute_error"}
-    study = train(vn.MLP(hidden=8, epochs=1), many_X, many_y, **held)
+    study = train(vn.MLP(hidden=8, epochs=1), many_X, many_y, engine=engine, **held)
     errors, row = study[0].predict(many_X[100:]) - many_y[100:], study.table().iloc[0]
     assert_allclose(row["val_rmse"], np.sqrt(np.mean(errors**2)), rtol=1e-4)
     assert_allclose(row["val_neg_mean_absolute_error"], -np.abs(errors).mean(), rtol=1e-4)

@@ -59,13 +59,13 @@ def prepare(
     return run
 
 
-def lowered(workload: Workload, device: Any) -> Any:
+def traced(workload: Workload, device: Any) -> Any:
     """The program of the deepest stack, with the shared order, for a device that may be absent."""
     stack = max(_stacks(workload, padded=True), key=lambda stack: len(stack.shape))
     sharding = jax.sharding.SingleDeviceSharding(device)
     arrays = stack.seeds, stack.widths, *workload.data()
     shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in arrays)
-    return _trainer(workload, stack.shape, shared_order=True).lower(*shapes)
+    return _trainer(workload, stack.shape, shared_order=True).trace(*shapes)
 
 
 def _stacks(workload: Workload, padded: bool) -> list[_Stack]:

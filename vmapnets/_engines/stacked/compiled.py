@@ -71,7 +71,7 @@ class Programs:
                 future.result()
         return partial(_execute, future.result())
 
-    def lower(self, name: Name, part: int, handle: Any) -> Any:
+    def trace(self, name: Name, part: int, handle: Any) -> Any:
         form = self.form
         progress, fixed = (
             jax.ShapeDtypeStruct((self.tile, record.itemsize // 4), np.uint32)
@@ -91,7 +91,7 @@ class Programs:
         shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
         )
-        return jax.jit(function, donate_argnums=(0,) if name == "train" else ()).lower(*shapes)
+        return jax.jit(function, donate_argnums=(0,) if name == "train" else ()).trace(*shapes)
 
     def _entry(self, name: Name, part: int) -> tuple[Future[Any], bool]:
         """As `cache.entry` gives it."""
@@ -112,7 +112,7 @@ class Programs:
         """An error waits in the future for whoever needs the program."""
         try:
             with _tracing_for(self.handle):
-                lowered = self.lower(name, part, self.handle)
+                lowered = self.trace(name, part, self.handle).lower()
                 future.set_result(_with_options(lowered, OPTIONS.get(self.handle.platform)))
         except BaseException as error:
             future.set_exception(error)

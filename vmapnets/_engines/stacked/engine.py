@@ -1,6 +1,7 @@
 """The stacked engine as the planner sees it."""
 
 import importlib.util
+import math
 import sys
 from dataclasses import dataclass
 from typing import ClassVar
@@ -34,8 +35,8 @@ class StackedEngine:
     def devices(self, request: Request) -> Found:
         if request.kind == "cpu":
             return Found([CPU] if request.seconds > costs.CPU_COMPILE_SECONDS else [])
-        if not _has_gpu_back_end():
-            return Found([], _NO_GPU)
+        if not _has_gpu_back_end():  # which a plan need not mention
+            return Found([], _NO_GPU if request.seconds == math.inf else "")
         start = costs.GPU_START_SECONDS + costs.GPU_COMPILE_SECONDS
         if request.seconds < start and not cache.has_gpu_programs():
             return Found([], "the CPU is done before a GPU could start and compile")

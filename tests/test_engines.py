@@ -1,0 +1,84 @@
+"""The planner and the run know engines through the contract alone."""
+
+import re
+from dataclasses import dataclass
+
+import pytest
+
+import vmapnets as vn
+from tests.support import ROOT, assert_same_members, regression, run_python, train
+from tests.toy import ToyEngine
+from vmapnets._engines.device import Device
+from vmapnets._engines.table import ENGINES
+from vmapnets._engines.trainer import OutOfMemory
+
+X, Y = regression(60)
+MLPS = vn.grid(hidden=[(3,), (20, 4)], activation="tanh", epochs=3, seed=range(3))
+CARD = Device("gpu", 0, memory=1e9)
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Puts an engine beside the fused one, and leaves out any that may find a real card."""
+    for name in set(ENGINES) - {"fused"}:
+        monkeypatch.delitem(ENGINES, name)
+    return lambda engine: monkeypatch.setitem(ENGINES, engine.name, engine)
+
+
+def where(table):
+    return set(zip(table["engine"], table["device"], strict=True))
+
+
+def test_the_planner_and_the_run_name_no_engine():
+    names = re.compile(rf"\b({'|'.join(ENGINES)}|(import|from) (jax|numba))", re.I)
+    files = [*ROOT.glob("vmapnets/_plan/*.py"), *ROOT.glob("vmapnets/_run/*.py")]
+    assert len(files) > 10
+    assert [file.name for file in files if names.search(file.read_text())] == []
+
+
+def test_a_gpu_is_found_and_used_without_jax():
+    code = """
+import sys
+from tests.test_engines import *
+del ENGINES["stacked"]
+ENGINES["toy"] = ToyEngine(CARD)
+print(*where(train(MLPS, X, Y, device="gpu").table()).pop())
+assert not {"jax", "numba"} & set(sys.modules)
+"""
+    assert run_python(code).stdout.split() == ["toy", "gpu:0"]
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "expected"), [(1e-12, ("toy", "gpu:0")), (1.0, ("fused", "cpu"))]
+)
+def test_members_go_where_their_engines_say_they_cost_less(register, step_seconds, expected):
+    register(ToyEngine(CARD, step_seconds))
+    assert where(vn.plan(MLPS, X, Y).table()) == {expected}
+    study = train(MLPS, X, Y, device="auto")
+    assert where(study.table()) == {expected}
+    assert_same_members(study, train(MLPS, X, Y), 1e-4)
+
+
+@pytest.mark.parametrize(("step_seconds", "expected"), [(1e-12, "toy"), (1.0, "fused")])
+def test_of_two_engines_on_one_device_the_cheaper_trains(register, step_seconds, expected):
+    register(ToyEngine(step_seconds=step_seconds))
+    assert where(train(MLPS, X, Y).table()) == {(expected, "cpu")}
+
+
+def test_an_engines_own_words_reach_the_user(register):
+    register(ToyEngine(CARD))
+    with pytest.raises(ValueError, match="engine='toy' runs on gpu:0 only"):
+        train(MLPS, X, Y, engine="toy", device="cpu")
+    with pytest.raises(ValueError, match="engine='toy' takes no functions"):
+        train(vn.MLP(optimizer=abs), X, Y, engine="toy", device="gpu")
+
+
+def test_a_card_that_is_full_leaves_its_work_to_the_threads(register):
+    @dataclass(frozen=True)
+    class Full(ToyEngine):
+        def open(self, task):
+            raise OutOfMemory
+
+    register(Full(CARD, 1e-12))
+    assert where(vn.plan(MLPS, X, Y).table()) == {("toy", "gpu:0")}
+    assert_same_members(train(MLPS, X, Y, device="auto"), train(MLPS, X, Y))
