@@ -106,7 +106,7 @@ def test_the_plan_trains_nothing_and_gives_reasons(monkeypatch):
     assert list(table) == ["engine", "device", "shape", "members", "memory", "reason"]
     assert table.groupby("engine")["members"].sum().to_dict() == {"fused": 88, "stacked": 1}
     reasons = dict(zip(table["shape"], table["reason"], strict=True))
-    assert "own loss or optimizer" in reasons["4-64-64-1"]
+    assert "cannot run the optimizer 'lion'" in reasons["4-64-64-1"]
     assert "each vector lane" in reasons["4-2-1"]
 
 
@@ -116,6 +116,18 @@ def test_one_huge_network_gets_all_the_cores_once_that_repays_a_compile():
         return vn.plan(mlp, *regression(2000), device="cpu", threads=16).table()["engine"].item()
 
     assert (engine(1), engine(500)) == ("fused", "stacked")
+
+
+def test_many_huge_networks_of_different_shapes_get_a_core_each():
+    shapes = [(width, width) for width in (512, 768, 1024, 1536)]
+    mlps = vn.grid(hidden=shapes, activation=["relu", "tanh"], batch_size=256, seed=range(4))
+    table = vn.plan(mlps, *regression(20_000), device="cpu", threads=16).table()
+    assert set(table["engine"]) == {"fused"}
+
+
+def test_jobs_for_a_named_cpu_device_are_as_small_as_a_threads():
+    mlps = vn.grid(hidden=(256, 256), seed=range(300))
+    assert vn.plan(mlps, X, Y, device=hosts()[0]).table()["memory"].max() <= 2**26
 
 
 def test_near_shapes_share_a_stack_and_far_ones_do_not():

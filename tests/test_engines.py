@@ -1,12 +1,13 @@
 """The planner and the run know engines through the contract alone."""
 
 import re
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import pytest
 
 import vmapnets as vn
-from tests.support import ROOT, assert_same_members, regression, run_python, train
+from tests.support import ROOT, assert_same_members, has_gpu, regression, run_python, train
 from tests.toy import ToyEngine
 from vmapnets._engines.device import Device
 from vmapnets._engines.table import ENGINES
@@ -40,7 +41,7 @@ def test_a_gpu_is_found_and_used_without_jax():
     code = """
 import sys
 from tests.test_engines import *
-del ENGINES["stacked"]
+ENGINES.clear()
 ENGINES["toy"] = ToyEngine(CARD)
 print(*where(train(MLPS, X, Y, device="gpu").table()).pop())
 assert not {"jax", "numba"} & set(sys.modules)
@@ -67,18 +68,68 @@ def test_of_two_engines_on_one_device_the_cheaper_trains(register, step_seconds,
 
 def test_an_engines_own_words_reach_the_user(register):
     register(ToyEngine(CARD))
-    with pytest.raises(ValueError, match="engine='toy' runs on gpu:0 only"):
+    with pytest.raises(ValueError, match="engine='toy' runs on gpu:0 only. Pass device='auto'"):
         train(MLPS, X, Y, engine="toy", device="cpu")
-    with pytest.raises(ValueError, match="engine='toy' takes no functions"):
+    with pytest.raises(ValueError, match="engine='toy' takes no functions. Pass engine='auto'"):
         train(vn.MLP(optimizer=abs), X, Y, engine="toy", device="gpu")
 
 
-def test_a_card_that_is_full_leaves_its_work_to_the_threads(register):
-    @dataclass(frozen=True)
-    class Full(ToyEngine):
-        def open(self, task):
-            raise OutOfMemory
+@pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
+def test_a_gpu_that_was_asked_for_must_be_there_even_if_the_engine_has_no_use_for_it():
+    with pytest.raises(RuntimeError, match="finds no GPU"):
+        train(MLPS, X, Y, engine="fused", device=["gpu", "cpu"])
 
-    register(Full(CARD, 1e-12))
-    assert where(vn.plan(MLPS, X, Y).table()) == {("toy", "gpu:0")}
-    assert_same_members(train(MLPS, X, Y, device="auto"), train(MLPS, X, Y))
+
+@dataclass(frozen=True)
+class Cramped(ToyEngine):
+    """Runs out of memory with more than `most` members, and notes how many each job had."""
+
+    most: int = 0
+    tried: list = field(default_factory=list, compare=False)
+
+    def open(self, task):
+        self.tried.append(len(task.recipes))
+        if len(task.recipes) > self.most:
+            raise OutOfMemory
+        return super().open(task)
+
+
+@pytest.fixture(params=["here", "on an executor"])
+def executor(request):
+    with ThreadPoolExecutor(1) as pool:
+        yield None if request.param == "here" else pool
+
+
+def test_a_card_that_is_full_leaves_its_work_to_the_threads(register, executor):
+    register(engine := Cramped(CARD, 1e-12))
+    assert_same_members(train(MLPS, X, Y, device="auto", executor=executor), train(MLPS, X, Y))
+    assert engine.tried
+
+
+@pytest.mark.parametrize("most", [1, 2])
+@pytest.mark.parametrize("prune", [None, vn.Halving(1, 1.5)])
+def test_jobs_are_halved_until_they_fit_whatever_the_members_sizes(register, executor, most, prune):
+    register(Cramped(CARD, most=most))
+    study = train(MLPS, X, Y, engine="toy", device="auto", executor=executor, prune=prune)
+    assert where(study.table()) == {("toy", "gpu:0")}
+    assert_same_members(study, train(MLPS, X, Y, prune=prune), 1e-4)
+
+
+def test_only_a_member_that_fails_alone_is_an_error(register, executor):
+    register(engine := Cramped(CARD))
+    with pytest.raises(MemoryError, match="out of memory with the data and a single member"):
+        train(MLPS, X, Y, device="gpu", executor=executor)
+    assert 1 in engine.tried
+
+
+def test_a_cap_on_memory_holds_for_a_card(register, executor):
+    register(engine := Cramped(CARD, most=100))
+    train(
+        vn.grid(hidden=(30, 30), epochs=1, seed=range(12)),
+        X,
+        Y,
+        device="gpu",
+        executor=executor,
+        memory="100kB",
+    )
+    assert engine.tried == [2] * 6

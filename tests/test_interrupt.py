@@ -12,8 +12,6 @@ import pytest
 
 import vmapnets as vn
 from tests.support import assert_same_members, flat, regression, train
-from vmapnets._engines.stacked.trainer import StackedTrainer
-from vmapnets._engines.trainer import Trainer
 from vmapnets._members.state import State
 from vmapnets._run import checkpoint, local, remote, task
 
@@ -30,18 +28,22 @@ def ctrl_c(monkeypatch):
     monkeypatch.setattr(task, "ROUND_SECONDS", 2.7e-6)
     monkeypatch.setattr(local, "GRACE_SECONDS", 120)
 
+    real_run = task.Training.run
+
     def after(rounds):
         count = itertools.count(1)
-        for kind in (Trainer, StackedTrainer):
 
-            def wait(self, original=kind.wait):
-                original(self)
+        def run(self, go_on):
+            def after_a_round():
                 if next(count) == rounds:
                     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                    while not self.signals.stop[0]:
+                    while not self.trainer.signals.stop[0]:
                         time.sleep(0.001)
+                return go_on()
 
-            monkeypatch.setattr(kind, "wait", wait)
+            return real_run(self, after_a_round)
+
+        monkeypatch.setattr(task.Training, "run", run)
 
     yield after
     signal.signal(signal.SIGINT, earlier)

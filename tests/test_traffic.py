@@ -138,3 +138,10 @@ def test_the_programs_lower_for_cuda(monkeypatch, hidden, batch_size):
         assert all("HIGHEST" in line for line in products)
         assert "callback" not in text
         assert "f64" not in text
+
+
+def test_a_stack_that_does_not_fit_is_compiled_only_for_as_many_as_do():
+    cache.clear()
+    mlps = vn.grid(hidden=(), loss=["mse", "mae"], epochs=1, seed=range(40))
+    assert_same_members(on_gpu(mlps, memory="100kB"), train(mlps, X, Y), 1e-4)
+    assert len({key.tile for key in cache._programs}) == 1

@@ -187,3 +187,12 @@ def test_what_cannot_be_trained_on_is_a_clear_error(first, then, message):
 def test_a_study_of_no_members_is_a_clear_error():
     with pytest.raises(ValueError, match="at least one member"):
         train(mlps(1), X, Y)[:0].train_more(NEW_X, NEW_Y, epochs=1)
+
+
+def test_an_optimizer_without_state_trains_on():
+    import optax
+
+    x, y = regression(40)
+    mlps = vn.grid(hidden=(), optimizer=[optax.sgd, "sgd"], epochs=2)
+    more = train(mlps, x, y).train_more(x, y, epochs=2)
+    assert_same_members(more[:1], more[1:], 1e-5)

@@ -6,6 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+import vmapnets as vn
+from tests.support import assert_same_members, flat, regression, train
 from vmapnets._members.vectors import Vectors
 
 VECTOR = st.lists(st.integers(-9, 9).map(float), max_size=4)
@@ -44,3 +46,12 @@ def test_it_behaves_as_a_list(rows, data):
 def test_a_few_members_do_not_carry_their_whole_buffer_into_a_pickle():
     vectors = Vectors.of_rows(np.ones((1000, 1000), np.float32))
     assert len(pickle.dumps(vectors.take(np.array([3, 500])))) < 9000
+
+
+def test_weights_that_are_both_best_and_last_are_pickled_once():
+    X, y = regression()
+    study = train(vn.grid(hidden=(64, 64), epochs=2, seed=range(20)), X, y, keep="weights")
+    content = pickle.dumps(study)
+    assert len(content) < 1.2 * sum(flat(net).nbytes for net in study)
+    assert_same_members(pickle.loads(content), study)
+    assert len(pickle.dumps(pickle.loads(content))) < 1.01 * len(content)

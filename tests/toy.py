@@ -1,4 +1,7 @@
-"""The least that an engine needs: one member at a time, in NumPy, through the contract alone."""
+"""The least that an engine needs: one member at a time, in NumPy, through the contract alone.
+
+Its activations and losses are the oracle's, which an engine inside the package cannot import.
+"""
 
 from dataclasses import dataclass
 
@@ -31,9 +34,8 @@ class ToyEngine:
         return Found([self.device] * (request.kind == self.device.kind), "the toy has no GPU")
 
     def refusals(self, recipes, device):
-        if device != self.device:
-            return [f"runs on {self.device.name} only"] * len(recipes.architectures)
-        return ["takes no functions" if a.is_custom else None for a in recipes.architectures]
+        elsewhere = None if device == self.device else f"runs on {self.device.name} only"
+        return ["takes no functions" if a.is_custom else elsewhere for a in recipes.architectures]
 
     def groups(self, recipes, data, device):
         return [(self, np.arange(len(recipes)))]
@@ -41,7 +43,7 @@ class ToyEngine:
     def cost(self, recipes, steps, device):
         return Cost(0.0, 0.0, steps * self.step_seconds, 32.0 * recipes.sizes())
 
-    def describe(self):
+    def describe(self, device):
         return Description("a toy")
 
     def warm_up(self, members, data, device):
@@ -60,7 +62,7 @@ class ToyTrainer(Trainer):
     def advance(self):
         with np.errstate(all="ignore"):
             for _ in range(1 + int(self.task.round_seconds / STEP_SECONDS)):
-                if not self.active.any():
+                if self.signals.stop[0] or not self.active.any():
                     return
                 for number in np.flatnonzero(self.active):
                     self.members[number].step()

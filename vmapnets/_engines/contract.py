@@ -53,7 +53,7 @@ class Group(Protocol):
     def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
         """Of taking these of its members so many steps further."""
 
-    def describe(self) -> Description: ...
+    def describe(self, device: Device) -> Description: ...
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """So many members are likely to come next: start what takes long, and return at once."""
@@ -70,7 +70,11 @@ class Engine(Protocol):
     def devices(self, request: Request) -> Found: ...
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
-        """For each of `recipes.architectures`, None or why not, as in "cannot run the loss 'x'"."""
+        """For each of `recipes.architectures`, None or why not, as in "cannot run the loss 'x'".
+
+        `device` may be any, also one that the user named. A reason that holds on every device
+        comes before one such as "runs on the CPU only".
+        """
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device

@@ -61,8 +61,15 @@ class State:
         engine, device = filled(members, ""), filled(members, "")
         return cls(progress, scores, engine, device, *(Vectors.empty(members) for _ in VECTORS))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Best weights that are the last weights as well are pickled once."""
+        shared = self.best.lies_at(self.weights)
+        return vars(self) | {"best": self.best.where(~shared, Vectors.empty(1)), "shared": shared}
+
     def __setstate__(self, columns: dict[str, Any]) -> None:
-        vars(self).update(columns, **{name: as_vectors(columns[name]) for name in VECTORS})
+        shared = columns.pop("shared", np.False_)
+        columns |= {name: as_vectors(columns[name]) for name in VECTORS}
+        vars(self).update(columns, best=columns["weights"].where(shared, columns["best"]))
 
     def __len__(self) -> int:
         return len(self.progress)

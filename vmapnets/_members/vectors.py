@@ -81,6 +81,11 @@ class Vectors:
         pairs = zip(self._columns(), other._columns(), strict=True)
         return Vectors(*(np.where(mask, own, given) for own, given in pairs))
 
+    def lies_at(self, other: "Vectors") -> np.ndarray:
+        """Which members have the very same stretch of memory in both."""
+        same_start = (self.buffer_ids == other.buffer_ids) & (self.starts == other.starts)
+        return same_start & (self.lengths == other.lengths)
+
     def flat(self) -> np.ndarray:
         """A new array of all the vectors, end to end. Neighbours in a buffer are copied as one."""
         present = np.flatnonzero(self.lengths)

@@ -15,8 +15,13 @@ from vmapnets._settings import checks
 class Worker:
     """A CPU thread, or the thread that feeds one device."""
 
-    device: Device  # with the memory that the members of one job may take
+    device: Device  # with the memory that it may use
     named: bool = False  # the user listed this very device, so it works even if that is slower
+    most_bytes: float = math.inf  # for a job of several members; lowered when memory runs out
+
+    @property
+    def room(self) -> float:
+        return min(self.device.memory, self.most_bytes)
 
     @property
     def is_thread(self) -> bool:

@@ -48,12 +48,12 @@ class Job:
         offers = {d: Offer.of(o.group, o.cost, places, share) for d, o in self.offers.items()}
         return Job(self.members[places], steps, offers)
 
-    def fitted(self, device: Device) -> list["Job"]:
-        """In parts that each fit in the device's memory."""
-        offer = self.offer(device)
-        if offer is None or offer.bytes <= device.memory:
+    def fitted(self, device: Device, room: float) -> list["Job"]:
+        """In parts that each take at most `room` bytes on the device, or are a single member."""
+        offer = self.offers[device]
+        if offer.bytes <= room or len(self.members) == 1:
             return [self]
-        return [self.part(piece) for piece in cut(offer.cost, 1, device.memory, math.inf)]
+        return [self.part(piece) for piece in cut(offer.cost, 1, room, math.inf)]
 
 
 def shortest_job(total: float, threads: int) -> float:

@@ -87,11 +87,11 @@ class Planner:
                 lacking &= ~accepted(engine, recipes, device)
                 if not lacking.any():
                     return
-        engine, architecture = self.engines[0], recipes["architecture"][lacking.argmax()]
-        way_out = "engine='auto'" if hardware.cpu else "engine='auto' or device='auto'"
+        engine, member = self.engines[0], recipes.take(np.flatnonzero(lacking)[:1])
+        has_device = any(accepted(engine, member, device)[0] for device in (CPU, _ANY_GPU))
         raise ValueError(
-            f"engine={engine.name!r} {engine.refusals(recipes, places[0])[architecture]}. "
-            f"Pass {way_out}."
+            f"engine={engine.name!r} {engine.refusals(member, places[0])[0]}. "
+            f"Pass {'device' if has_device else 'engine'}='auto'."
         )
 
     def _add_cpu(self, data: Dataset) -> None:
@@ -107,21 +107,25 @@ class Planner:
         """Each with the engines that have it. Optional GPUs are started only if they may help."""
         gpus, found = self.hardware.gpus, dict.fromkeys(self.hardware.named, self.engines)
         able = [e for e in self.engines if accepted(e, self.recipes, _ANY_GPU).any()]
-        if gpus == "elsewhere":
-            return {_ANY_GPU: able}
-        if gpus == "no" or not able:
+        if gpus == "no" or not (able or gpus == "required"):
             return found
         seconds = math.inf if gpus == "required" else self._cpu_seconds()
-        answers = {engine: engine.devices(Request("gpu", seconds)) for engine in able}
-        for engine, answer in answers.items():
-            for device in (d for d in answer.devices if d not in self.hardware.named):
+        if gpus == "elsewhere":  # jobs are cut for a GPU only where they must run on one
+            return {_ANY_GPU: able} if seconds == math.inf else {}
+        answers = {e: e.devices(Request("gpu", seconds)) for e in able or ENGINES.values()}
+        for engine in able:
+            for device in (d for d in answers[engine].devices if d not in self.hardware.named):
                 found[device] = [*found.get(device, []), engine]
         if not any(answer.devices for answer in answers.values()):
             self.no_gpu = "; ".join(filter(None, (a.why_none for a in answers.values())))
+            if gpus == "required":
+                raise RuntimeError(
+                    f"device='gpu', but {self.no_gpu}. "
+                    "To use whatever there is, pass device='auto'."
+                )
             if seconds == math.inf:
                 raise RuntimeError(
-                    f"{'device=' + repr('gpu') if gpus == 'required' else 'A GPU is needed'}, but "
-                    f"{self.no_gpu}. To use whatever there is, pass device='auto'."
+                    f"engine={self.forced!r} needs a GPU, but {self.no_gpu}. Pass engine='auto'."
                 )
         return found
 
@@ -146,6 +150,11 @@ class Planner:
         for device, assignment in self.assignments.items():
             has_way |= assignment.group != NONE
             fits |= (assignment.group != NONE) & (assignment.bytes <= device.memory)
+        if not has_way.all() and not self.no_gpu:
+            raise ValueError(
+                f"engine={self.forced!r} has none of the devices that were asked for. "
+                "Pass device='auto'."
+            )
         if not has_way.all():
             raise MemoryError(
                 f"The data must fit on the device, but {self.no_gpu}. Raise memory if it is "
@@ -201,14 +210,15 @@ class Planner:
         return Job(members, left[members], offers)
 
     def _cut(self, whole: Job, total: float, slots: int) -> list[slice]:
-        """The queue cuts further what does not fit on a device."""
         (home, offer), *others = whole.offers.items()
-        room = jobs.thread_room(home) if home == CPU else math.inf
+        # For a GPU of this process, the queue cuts further what does not fit.
+        is_own_gpu = home.is_gpu and self.hardware.gpus != "elsewhere"
+        room = math.inf if is_own_gpu else jobs.thread_room(home)
         shortest, grain = jobs.shortest_job(total, slots), offer.group.grain
         if home == CPU and not others:
             return jobs.cut(offer.cost, grain, room, shortest, slots)
         if slots == 1:
-            return [slice(None)]
+            return [slice(None)] if is_own_gpu else jobs.cut(offer.cost, grain, room, math.inf)
         even = total / (_PIECES_PER_WORKER * slots)
         return jobs.cut(offer.cost, grain, room, max(even, shortest * (home == CPU)))
 

@@ -121,11 +121,13 @@ class Queue:
         device = worker.device
         if (at := _next_for(device, self.jobs)) is None:
             return
-        self.jobs[at : at + 1] = self.jobs[at].fitted(device)
-        group, room = self.jobs[at].offers[device].group, device.memory
-        for job in self.jobs[at:] if device.is_gpu else [self.jobs[at]]:
+        self.jobs[at : at + 1] = self.jobs[at].fitted(device, worker.room)
+        yield self.jobs[at]
+        first = self.jobs[at].offers[device]
+        room = worker.room - first.bytes
+        for job in self.jobs[at + 1 :] if device.is_gpu else []:
             offer = job.offer(device)
-            if not offer or offer.group != group or (room := room - offer.bytes) < 0:
+            if not offer or offer.group != first.group or (room := room - offer.bytes) < 0:
                 return
             yield job
 

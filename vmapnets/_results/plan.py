@@ -63,7 +63,7 @@ class Plan:
 def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
     recipes = planner.recipes.take(np.concatenate([job.members for job in jobs]))
     group, widths = jobs[0].offers[device].group, {a.widths for a in recipes.architectures}
-    shape = "-".join(map(str, group.describe().padded_to or max(widths, key=sum)))
+    shape = "-".join(map(str, group.describe(device).padded_to or max(widths, key=sum)))
     shape = shape if len(widths) == 1 else f"{len(widths)} shapes up to {shape}"
     memory = sum(job.offers[device].bytes for job in jobs)
     reason = _reason(jobs[0], device, planner)
@@ -71,9 +71,9 @@ def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
 
 
 def _reason(job: Job, device: Device, planner: Planner) -> str:
+    reason, first = job.offers[device].group.describe(device).reason, planner.engines[0]
     if device != CPU:
-        return "the device's end of the queue, where the large stacks are"
-    reason, first = job.offers[CPU].group.describe().reason, planner.engines[0]
+        return reason
     if planner.forced != "auto":
         reason = f"engine={planner.forced!r} was asked for"
     elif refusal := first.refusals(planner.recipes.take(job.members[:1]), CPU)[0]:

@@ -33,8 +33,8 @@ def prepare(record: Record, data: Dataset, engine: str, executor: Any = None) ->
             raise ValueError(
                 "With an executor each worker uses its own devices: pass device by name."
             )
-        # The workers find their own GPUs. Jobs are cut for one only where they must run on one.
-        hardware = replace(hardware, gpus="no" if hardware.cpu else "elsewhere")
+        if hardware.gpus != "no":  # the workers find their own
+            hardware = replace(hardware, gpus="elsewhere")
     metric = (
         Metric.checked(terms.metric, schema.targets, schema.per_target)
         if terms.metric is not None

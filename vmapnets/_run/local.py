@@ -28,6 +28,7 @@ class Crew:
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
         self.queue = Queue(jobs, self.workers[: len(self.board.planner.devices) + len(jobs)])
+        self._require_takers()
         threads = [
             threading.Thread(target=self._work, args=(worker,), name="vmapnets")
             for worker in self.queue.workers
@@ -95,7 +96,8 @@ class Crew:
                 return not self.queue.report(worker, done, seconds, now)
 
         group, signals = jobs[0].offers[worker.device].group, Signals(board.stop, compiling)
-        training = Training(group, recipes, state, board.data, worker.device, board.rules, signals)
+        device = replace(worker.device, memory=worker.room)
+        training = Training(group, recipes, state, board.data, device, board.rules, signals)
         if worker.device.is_gpu:
             self._warm_up_next(worker)
         board.hand_in(members, training.run(go_on))
@@ -117,18 +119,24 @@ class Crew:
         with self.turn:
             self.queue.release(worker, rest)
             self.turn.notify_all()
-            if rest and self.queue.is_stuck:
-                raise MemoryError(
-                    f"{worker.device.name} is out of memory with the data and a single member. "
-                    "Use a smaller network or batch_size, or device='auto', which falls back to "
-                    "the CPU."
-                )
+            if rest:
+                self._require_takers()
+
+    def _require_takers(self) -> None:
+        if self.queue.is_stuck:
+            raise too_large(self.workers[0].device.name)
 
     def _halve_memory(self, worker: Worker, jobs: list[Job]) -> None:
-        """The queue then cuts the worker's jobs smaller, down to its largest member alone."""
-        offers = [job.offers[worker.device] for job in jobs]
-        memory = sum(offer.bytes for offer in offers) / 2
-        if sum(len(job.members) for job in jobs) > 1:
-            memory = max(memory, *(offer.largest for offer in offers))
+        """The queue then cuts the worker's jobs smaller. A member that fails alone is another's."""
+        size = sum(job.offers[worker.device].bytes for job in jobs)
         with self.turn:
-            worker.device = replace(worker.device, memory=memory)
+            worker.most_bytes = size / 2
+            if sum(len(job.members) for job in jobs) == 1:
+                worker.device = replace(worker.device, memory=size - 1)
+
+
+def too_large(device_name: str) -> MemoryError:
+    return MemoryError(
+        f"{device_name} is out of memory with the data and a single member. Use a smaller network "
+        "or batch_size, or device='auto', which falls back to the CPU."
+    )

@@ -29,7 +29,7 @@ from vmapnets._plan.hardware import Hardware
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._run.board import Board
-from vmapnets._run.local import TICK_SECONDS
+from vmapnets._run.local import TICK_SECONDS, too_large
 from vmapnets._run.scoring import Rules
 from vmapnets._run.task import Training
 
@@ -178,16 +178,26 @@ class Cluster:
                     pass
                 else:
                     job, sent_before = out.pop(future)
-                    if (state := future.result()) is None:
-                        self._parcels_due = max(self._parcels_due, sent_before + 1)
-                    else:
-                        self._hand_in(job, state)
-                    if (is_due := self.board.is_due(job.members)).any():
-                        waiting.appendleft(job.part(is_due))
+                    waiting.extendleft(self._take_in(job, future, sent_before))
                 tick()
         finally:
             for future in out:
                 future.cancel()
+
+    def _take_in(self, job: Job, future: Any, sent_before: int) -> list[Job]:
+        """Returns what is left of the job."""
+        try:
+            state = future.result()
+        except OutOfMemory:
+            if (half := len(job.members) // 2) == 0:
+                raise too_large("A worker's device") from None
+            return [job.part(slice(half)), job.part(slice(half, None))]
+        if state is None:
+            self._parcels_due = max(self._parcels_due, sent_before + 1)
+        else:
+            self._hand_in(job, state)
+        is_due = self.board.is_due(job.members)
+        return [job.part(is_due)] if is_due.any() else []
 
     def _hand_in(self, job: Job, state: State) -> None:
         try:

@@ -26,9 +26,7 @@ class FusedEngine:
         return Found([CPU] if request.kind == "cpu" else [])
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
-        if device != CPU:
-            return ["runs on the CPU only"] * len(recipes.architectures)
-        return list(map(_refusal, recipes.architectures))
+        return [_refusal(architecture, device) for architecture in recipes.architectures]
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
@@ -38,8 +36,9 @@ class FusedEngine:
         for packing in (Packing(lanewise=False), Packing(lanewise=True)):
             members = np.flatnonzero(lanewise == packing.lanewise)
             if len(members):
-                seconds = packing.cost(recipes, recipes.planned_steps(), device).seconds[members]
-                shape = recipes["architecture"][members] * packing.lanewise
+                own = recipes.take(members)
+                seconds = packing.cost(own, own.planned_steps(), device).seconds
+                shape = own["architecture"] * packing.lanewise
                 found.append((packing, members[np.lexsort((-seconds, shape))]))
         return list(found)
 
@@ -67,7 +66,7 @@ class Packing:
         step = overhead + rows * (size * 8e-11 + units * 3e-10) + size * 6e-10
         return Cost(0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT))
 
-    def describe(self) -> Description:
+    def describe(self, device: Device) -> Description:
         lanes = ", and narrow enough for a member in each vector lane" * self.lanewise
         return Description(f"cheapest on the CPU, with no compile for each shape{lanes}")
 
@@ -80,14 +79,12 @@ class Packing:
         return FusedTrainer(task, self.lanewise)
 
 
-def _refusal(architecture: Architecture) -> str | None:
+def _refusal(architecture: Architecture, device: Device) -> str | None:
     for name, value in (("loss", architecture.loss), ("optimizer", architecture.optimizer)):
         if callable(value):
-            return (
-                f"cannot run the {name} {function_name(value)!r}: "
-                "it takes no user's own loss or optimizer"
-            )
-    return None
+            own = f"{name} {function_name(value)!r}"
+            return f"has only the built-in settings, and cannot run the {own}"
+    return None if device == CPU else "runs on the CPU only"
 
 
 def _suits_lanes(recipes: Recipes, device: Device) -> np.ndarray:

@@ -56,7 +56,7 @@ class StackedEngine:
             check_functions(architecture)
         steps = recipes.planned_steps()
         return [
-            (Stacking.of(form, steps[members], device), members)
+            (Stacking.of(form, steps[members], device, len(recipes)), members)
             for form, members in stacks(recipes, data, device)
         ]
 
@@ -72,10 +72,12 @@ class Stacking:
     latency: float  # seconds of a step, however few the members
     member_step: float  # and those that each adds
     member_bytes: float
+    cores: float  # that XLA keeps busy with one member on the CPU
     engine: ClassVar[str] = StackedEngine.name
 
     @classmethod
-    def of(cls, form: Form, steps: np.ndarray, device: Device) -> "Stacking":
+    def of(cls, form: Form, steps: np.ndarray, device: Device, everyone: int) -> "Stacking":
+        """`everyone` counts the members of the other stacks too, which want the same cores."""
         widths, batch, tile = form.architecture.widths, form.batch, 1
         member_bytes = costs.member_bytes(widths, batch)
         if not device.is_gpu:
@@ -83,8 +85,9 @@ class Stacking:
             for_each_thread = max(4, bucket(-(-len(steps) // device.threads), 1))
             in_memory = device.memory / member_bytes
             tile = _power_of_two(min(in_cache, in_memory, for_each_thread, _LARGEST_TILE))
+        cores = min(device.threads / everyone, form.architecture.size * batch / _WORK_FOR_A_CORE)
         seconds = costs.latency(device, widths), float(costs.member_step(device, widths, batch))
-        return cls(form, tile, len(steps), float(steps.max()), *seconds, member_bytes)
+        return cls(form, tile, len(steps), float(steps.max()), *seconds, member_bytes, cores)
 
     def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
         sizes = np.full(len(steps), self.member_bytes)
@@ -92,13 +95,13 @@ class Stacking:
             is_compiled = self._tile(len(steps), device) in cache.tiles(self.form, device)
             compiling = 0.0 if is_compiled else costs.GPU_COMPILE_SECONDS
             return Cost(compiling, steps.max() * self.latency, steps * self.member_step, sizes)
-        work = self.form.architecture.size * self.form.batch
-        cores = min(device.threads / self.members, work / _WORK_FOR_A_CORE)
-        step = self._step_seconds(self.grain) / self.grain / max(_SHARE_OF_A_CORE * cores, 1)
+        step = self._step_seconds(self.grain) / self.grain / max(_SHARE_OF_A_CORE * self.cores, 1)
         return Cost(costs.CPU_COMPILE_SECONDS, 0.0, steps * step, sizes)
 
-    def describe(self) -> Description:
+    def describe(self, device: Device) -> Description:
         reason = "few large networks: XLA shares each product among the cores"
+        if device != CPU:
+            reason = "the device's end of the queue, where the large stacks are"
         return Description(reason, self.form.architecture.widths)
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
@@ -118,7 +121,7 @@ class Stacking:
         fitting = device.memory / self.member_bytes
         if not device.is_gpu:
             return _power_of_two(min(self.grain, fitting))
-        fitting = max(members, fitting)
+        fitting = max(1, fitting + 1e-6)  # the queue sums bytes, which rounds another way
         own = int(min(bucket(members), fitting))
         ready = sorted(tile for tile in cache.tiles(self.form, device) if tile <= fitting)
         if members == self.members and len(ready) <= 2:

@@ -16,7 +16,6 @@ def plan_round(
     if batches > steps:  # an epoch takes several rounds, of which only the last validates
         left = int((recipes["batches"] - progress["batch"]).max())
         return [Lengths(1, steps, 0) if left > steps else Lengths(1, left, chunks)]
-    left = int((recipes["pause_epoch"] - progress["epoch"]).max())
-    epochs = min(left, steps // batches, most_epochs)
+    epochs = min(steps // batches, most_epochs)
     starts = range(0, epochs, MOST_EPOCHS)
     return [Lengths(min(MOST_EPOCHS, epochs - start), batches, chunks) for start in starts]

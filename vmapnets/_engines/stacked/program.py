@@ -125,7 +125,7 @@ def train(
 
     history = jnp.zeros((MOST_EPOCHS, 1 + form.validates, count))
     _, members, history = jax.lax.while_loop(goes_on, epoch, (0, members, history))
-    flat = jax.vmap(flatten, axis)
+    flat = jax.vmap(flatten, axis, axis_size=count)  # an optimizer may have no state
     progress = jnp.stack(
         [members.progress[n].view(jnp.uint32) for n in PROGRESS.names or ()], axis=1
     )

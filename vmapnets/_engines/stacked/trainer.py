@@ -1,22 +1,18 @@
-"""The stacked engine's trainer: cuts a job into tiles, and keeps them on a device."""
+"""The stacked engine's trainer: queues a round's work on the tiles, and reads what comes back."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vmapnets._engines.stacked import devices, padding
-from vmapnets._engines.stacked.compiled import Programs
-from vmapnets._engines.stacked.constants import constants
-from vmapnets._engines.stacked.form import Form, bucket
+from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.loops import plan_round
-from vmapnets._engines.stacked.program import Stack
 from vmapnets._engines.stacked.tile import Tile
-from vmapnets._engines.trainer import ALL_ROWS, Judged, Rows, Task, Trainer, VectorName
-from vmapnets._members.state import NO_DATA, words
+from vmapnets._engines.stacked.tiling import Tiling
+from vmapnets._engines.trainer import Judged, Rows, Task, Trainer, VectorName
+from vmapnets._members.state import words
 from vmapnets._members.vectors import Vectors
 from vmapnets._settings.table import groups
-
-_ROUNDS_PER_COMPILE = 50
 
 
 class _Queued(NamedTuple):
@@ -28,25 +24,24 @@ class _Queued(NamedTuple):
 
 
 class StackedTrainer(Trainer):
-    """Every member lies in one tile. A round is about `round_steps` steps of a tile."""
+    """A round is about `round_steps` steps of a tile."""
 
     def __init__(self, task: Task, form: Form, tile: int, round_steps: int) -> None:
         super().__init__(task)
         self.form, self.round_steps, self.on_gpu = form, round_steps, task.device.is_gpu
-        # Members that are still running move to a smaller tile once they are few.
-        self.programs = self.running_programs = Programs(form, tile, self.data, task.device)
-        if self.on_gpu:
-            self.programs.compile_ahead()
-        self.fixed = constants(self.recipes, self.data, form)
+        self.tiling = Tiling(task, form, tile)
         self.queued: list[_Queued] = []
-        self.tiles = self._new_tiles(np.arange(len(self.recipes)), self.programs)
-        for each in self.tiles:
-            self._load_start(each)
+
+    @property
+    def tiles(self) -> list[Tile]:
+        return self.tiling.tiles
 
     def advance(self) -> None:
-        if self._worth_retiling():
-            self._retile()
-        steps, left = 0, self._epochs_left()
+        active = self.active
+        rounds_left = self.recipes.steps_left(self.progress)[active].max() / self.round_steps
+        self.tiling.repack(self.progress, active, rounds_left)
+        steps = 0
+        left = (self.recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]) * active
         for _ in range(len(self.tiles)):
             # Tiles take turns, so that the members left in each can be packed together.
             self.tiles.append(tile := self.tiles.pop(0))
@@ -83,11 +78,12 @@ class StackedTrainer(Trainer):
             if not len(lanes):
                 continue
             places, size = place[tile.members[lanes]], tile.programs.judged_rows
-            chunks = tile.fetched.get(rows) or map(devices.fetch, tile.judge(rows, longest))
-            for first, (terms, block) in zip(range(0, longest, size), chunks, strict=False):
+            count = int(counts[members[places]].max())
+            chunks = tile.fetched.get(rows) or map(devices.fetch, tile.judge(rows, count))
+            for first, (terms, block) in zip(range(0, count, size), chunks, strict=False):
                 sums[places] += terms[lanes]
                 if rows.wants_outputs:
-                    _copy_rows(block[..., : longest - first], lanes, outputs[..., first:], places)
+                    outputs[places, :, first : first + size] = block[lanes, :, : longest - first]
         return Judged(sums, _trimmed(outputs, counts[members]) if rows.wants_outputs else None)
 
     def vectors(self, name: VectorName, final: bool) -> Vectors:
@@ -102,19 +98,16 @@ class StackedTrainer(Trainer):
             vectors.put(tile.members, padding.unpadded(self.form, recipes, tile.column(name)))
         return vectors
 
-    def _epochs_left(self) -> np.ndarray:
-        return (self.recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]) * self.active
-
     def _row_counts(self, rows: Rows) -> np.ndarray:
         return np.minimum(self.data.splits.count[self.recipes["split"], rows.part], rows.most)
 
     def _train(self, tile: Tile, epochs_left: np.ndarray) -> int:
         """Queue the tile's calls, take their epochs off `epochs_left`, and return their steps."""
         running = tile.members[epochs_left[tile.members] > 0]
-        recipes, most_epochs = self.recipes.take(running), ALL_ROWS
+        recipes, progress = self.recipes.take(running), self.progress.take(running)
+        most_epochs = int(epochs_left[running].max())
         if self.form.patient and not self.on_gpu:  # look up in time to drop the members that stop
-            most_epochs = max(1, int(recipes["patience"].max()))
-        progress = self.progress.take(running)
+            most_epochs = min(most_epochs, max(1, int(recipes["patience"].max())))
         calls = plan_round(self.form, recipes, progress, self.round_steps, most_epochs)
         epochs = [call.epochs for call in calls]
         self.queued.append(_Queued(tile, epochs, list(map(tile.train, calls))))
@@ -143,87 +136,6 @@ class StackedTrainer(Trainer):
             count, start = closed[lanes[0]], origin[lanes[0]]
             kept = self.losses[: len(by_member), :, start : start + count]
             kept[:, members[lanes]] = by_member[:, lanes, :count]
-
-    def _worth_retiling(self) -> bool:
-        """Whether the members still running fit in fewer tiles, or in a far smaller one."""
-        active, size = self.active, self.running_programs.tile
-        if -(-active.sum() // size) < sum(bool(active[t.members].any()) for t in self.tiles):
-            return True
-        rounds_left = self.recipes.steps_left(self.progress)[active].max() / self.round_steps
-        if 4 * active.sum() > size or rounds_left <= _ROUNDS_PER_COMPILE:
-            return False
-        size = bucket(int(active.sum()), 1)
-        self.running_programs = Programs(self.form, size, self.data, self.task.device)
-        return True
-
-    def _retile(self) -> None:
-        """Pack the running members together. Full tiles of ended ones stay as they are."""
-        active, size = self.active, self.programs.tile
-        old = [t for t in self.tiles if active[t.members].any() or len(t.members) < size]
-        self.tiles = [tile for tile in self.tiles if tile not in old]
-        members = np.concatenate([tile.members for tile in old])
-        row = np.zeros(len(active), np.int64)
-        row[members] = np.arange(len(members))
-        names = ["weights", "moments"] + ["best"] * self.form.patient
-        columns = {name: np.concatenate([tile.column(name) for tile in old]) for name in names}
-        del old  # its memory on the device is free for the new tiles
-        members.sort()
-        for tile in (
-            *self._new_tiles(members[active[members]], self.running_programs),
-            *self._new_tiles(members[~active[members]], self.programs),
-        ):
-            rows = row[_filled(tile.members, tile.programs.tile)]
-            moved = {"best": None} | {name: column[rows] for name, column in columns.items()}
-            tile.load(Stack(**moved, progress=self._progress_of(tile)))
-            self.tiles.append(tile)
-
-    def _new_tiles(self, members: np.ndarray, programs: Programs) -> list[Tile]:
-        if len(members) > programs.tile:  # a tile's epoch is as long as its longest member's
-            members = members[np.argsort(self.recipes["batches"][members], kind="stable")]
-        tiles = []
-        for at in range(0, len(members), programs.tile):
-            some = members[at : at + programs.tile]
-            fixed = self.fixed.take(_filled(some, programs.tile), 0)
-            tiles.append(Tile(some, programs, fixed, self.signals))
-        return tiles
-
-    def _progress_of(self, tile: Tile) -> np.ndarray:
-        progress = self.progress.take(_filled(tile.members, tile.programs.tile))
-        progress["status"][len(tile.members) :] = NO_DATA
-        return words(progress)
-
-    def _load_start(self, tile: Tile) -> None:
-        """On a CPU, NumPy has the first weights sooner than a program for them compiles."""
-        form, filled = self.form, _filled(tile.members, tile.programs.tile)
-        begun = self.start.weights.lengths[filled] > 0
-        if self.on_gpu and not begun.any():
-            tile.begin(self._progress_of(tile))
-            return
-        recipes, start = self.recipes.take(filled), self.start.take(filled)
-        weights = np.zeros((len(filled), form.architecture.size), np.float32)
-        if not begun.all():
-            widths = recipes.by_architecture(lambda a: a.widths).astype(np.uint32)
-            weights = padding.first_weights(form, recipes["key"], widths, np)
-        padding.put_padded(weights, form, recipes, start.weights)
-        best = None
-        if form.patient:
-            best = padding.put_padded(np.zeros_like(weights), form, recipes, start.best)
-        if callable(form.architecture.optimizer):
-            moments = tile.first_moments(weights)
-        else:
-            moments = np.zeros((len(filled), 2 * form.architecture.size), np.float32)
-        padding.put_padded(moments, form, recipes, start.moments)
-        tile.load(Stack(weights, best, moments, self._progress_of(tile)))
-
-
-def _filled(members: np.ndarray, size: int) -> np.ndarray:
-    return members[np.minimum(np.arange(size), len(members) - 1)]
-
-
-def _copy_rows(
-    source: np.ndarray, lanes: np.ndarray, target: np.ndarray, places: np.ndarray
-) -> None:
-    target[places, :, : source.shape[2]] = source[lanes]
 
 
 def _trimmed(outputs: np.ndarray, counts: np.ndarray) -> Vectors:
