@@ -119,6 +119,17 @@ def test_the_kernel_stays_inside_its_buffers():
     run_python("from tests.test_fused import check_bounds; check_bounds()")
 
 
+def test_many_small_networks_share_lanes_unless_they_may_stop_early():
+    def reasons(mlps):
+        return " ".join(vn.plan(mlps, X, Y, validation=HELD, device="cpu").table()["reason"])
+
+    mlps = vn.grid(hidden=(17, 9), epochs=2, patience=None, seed=range(64 * LANES))
+    assert "each vector lane" in reasons(mlps)
+    assert "each vector lane" not in reasons(mlps[1:])
+    assert "each vector lane" not in reasons([replace(mlp, patience=3) for mlp in mlps])
+    oracle.assert_matches(train(mlps, X, Y, validation=HELD), mlps[:9], X, Y, validation=HELD)
+
+
 def check_this_width():
     check_bounds()
     oracle.assert_matches(

@@ -17,6 +17,9 @@ from vmapnets._settings.mlp import function_name
 _BYTES_PER_WEIGHT = 4 * 6  # the last and the best weights, two moments, and the state before
 # Lanes pay for networks whose layers, or whose batches, would leave a vector mostly empty.
 _LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
+# Other networks gain about a fifth while a pack's weights stay in the first-level cache. That is
+# lost where members stop early and leave lanes idle, or where too few packs leave threads idle.
+_CACHED_WEIGHTS, _MANY_PACKS = 8000, 64
 
 
 class FusedEngine:
@@ -67,7 +70,7 @@ class Packing:
         return Cost(0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT))
 
     def describe(self, device: Device) -> Description:
-        lanes = ", and narrow enough for a member in each vector lane" * self.lanewise
+        lanes = ", and small enough for a member in each vector lane" * self.lanewise
         return Description(f"cheapest on the CPU, with no compile for each shape{lanes}")
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
@@ -93,6 +96,8 @@ def _suits_lanes(recipes: Recipes, device: Device) -> np.ndarray:
         lambda a: max(a.widths[1:]) <= LANES and a.widths[0] <= _LANEWISE_INPUTS
     )
     has_few_rows = (recipes["batch_size"] <= LANES // 2) & (size <= _LANEWISE_SIZE)
-    fills_half = np.bincount(which)[which] >= LANES // 2
+    gains_much = (is_narrow | has_few_rows) & (np.bincount(which)[which] >= LANES // 2)
+    is_steady = (LANES * size <= _CACHED_WEIGHTS) & (recipes["patience"] == 0)
+    gains_some = is_steady & (np.bincount(which, is_steady)[which] >= _MANY_PACKS * LANES)
     pack_fits = LANES * _BYTES_PER_WEIGHT * size <= device.memory
-    return (is_narrow | has_few_rows) & fills_half & pack_fits
+    return (gains_much | gains_some) & pack_fits
