@@ -33,6 +33,7 @@ def test_it_behaves_as_a_list(rows, data):
     assert listed(taken) == listed(taken.copy()) == expected
     assert listed(pickle.loads(pickle.dumps(taken))) == expected
     assert taken.flat().tolist() == [value for vector in expected for value in vector]
+    assert listed(vectors.take(np.tile(places, 40)).copy()) == 40 * expected
     assert taken.padded(4, 0.5).tolist() == [(vector + [0.5] * 4)[:4] for vector in expected]
     assert listed(vectors.followed_by(column(own))) == list(map(list.__add__, mixed, own))
 

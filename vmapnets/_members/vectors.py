@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 _NOTHING = np.zeros(0, np.float32)
+_FEW = 32  # so many vectors are copied sooner than their neighbours are found
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,8 @@ class Vectors:
 
     def flat(self) -> np.ndarray:
         """A new array of all the vectors, end to end. Neighbours in a buffer are copied as one."""
+        if len(self) <= _FEW:
+            return np.concatenate([_NOTHING, *self])
         present = np.flatnonzero(self.lengths)
         ids, starts = self.buffer_ids[present], self.starts[present]
         ends = starts + self.lengths[present]
