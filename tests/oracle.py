@@ -62,6 +62,18 @@ class Trained:
         return np.concatenate([part.ravel() for part in self.params])
 
 
+@dataclass
+class Start:
+    params: list
+    first: list
+    second: list
+    epoch: int = 0
+    updates: int = 0
+    best: list | None = None
+    best_epoch: int = 0
+    best_loss: float = np.inf
+
+
 def initial_params(key, widths):
     params = []
     for layer, shape in enumerate(pairwise(widths)):
@@ -84,19 +96,29 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
     """`y` is 2-D: values, or the numbers of classes. `validation` is a mask."""
     held = np.zeros(len(X), bool) if validation is None else validation
     weight = np.ones(len(X)) if weight is None else weight
-    X = X if mlp.inputs is None else X[:, list(mlp.inputs)]
-    X = (X - X[~held].mean(axis=0)) / X[~held].std(axis=0)
     loss = loss if mlp.loss == "auto" else mlp.loss
-    if "entropy" not in loss:
-        y = (y - np.nanmean(y[~held], axis=0)) / np.nanstd(y[~held], axis=0)
     outputs = (
         int(np.nanmax(y)) + 1
         if loss == "cross_entropy"
         else y.shape[1] * (1 + (loss == "gaussian"))
     )
+    X, y, held, weight = (a[weight > 0] for a in (X, y, held, weight))
+    X = X if mlp.inputs is None else X[:, list(mlp.inputs)]
+    X = (X - X[~held].mean(axis=0)) / X[~held].std(axis=0)
+    if "entropy" not in loss:
+        y = (y - np.nanmean(y[~held], axis=0)) / np.nanstd(y[~held], axis=0)
+    key = _hashing.seed_keys(np.array([mlp.seed]))
+    params = initial_params(key, (X.shape[1], *mlp.hidden, outputs))
+    zeros = [np.zeros_like(p) for p in params]
+    return train_on(mlp, Start(params, zeros, zeros), X, y, loss, weight, held)
+
+
+def train_on(mlp, start, X, y, loss, weight, held):
+    """`mlp.epochs` further, on scaled rows."""
     weight, y = weight[:, None] * ~np.isnan(y), np.nan_to_num(y)
     key, act = _hashing.seed_keys(np.array([mlp.seed])), ACTIVATIONS[mlp.activation]
-    params = initial_params(key, (X.shape[1], *mlp.hidden, outputs))
+    params, outputs = start.params, len(start.params[-1])
+    mean_weight = weight[~held][weight[~held] > 0].mean()
 
     def evaluate(rows, row_keys=None):
         values, slopes = [X[rows]], []
@@ -120,11 +142,13 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
         return (losses * share).sum(), grads
 
     own, result = np.flatnonzero(~held), Trained(params)
-    first, second = ([np.zeros_like(p) for p in params] for _ in range(2))
+    first, second = list(start.first), list(start.second)
     steps = mlp.epochs * -(-len(own) // (mlp.batch_size or len(own)))
     patience = (16 if mlp.patience == "auto" else mlp.patience) if held.any() else None
-    step = updates = 0
-    for epoch in range(mlp.epochs):
+    step, updates, best_loss = 0, start.updates, start.best_loss
+    if start.best:
+        result.params, result.best_epoch = start.best, start.best_epoch
+    for epoch in range(start.epoch, start.epoch + mlp.epochs):
         total = 0.0
         count = 0.0
         for positions, slots in batches(mlp, key, epoch, len(own)):
@@ -140,6 +164,8 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
             total = total + value * weight[rows].sum()
             count = count + weight[rows].sum()
             updates = updates + 1
+            # The batch's weighted mean, times its mean weight over that of all training rows.
+            grads = [g * weight[rows][weight[rows] > 0].mean() / mean_weight for g in grads]
             norm = np.sqrt(sum((g**2).sum() for g in grads))
             scale = min(1, mlp.clip_norm / norm) if mlp.clip_norm else 1
             params = list(params)
@@ -160,8 +186,8 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
                 params[i] = params[i] - rate * (change + decay * (mlp.optimizer == "adamw"))
         result.train_loss.append(total / count)
         result.val_loss.append(evaluate(np.flatnonzero(held))[0] if held.any() else np.nan)
-        if patience is None or np.argmin(result.val_loss) == epoch:
-            result.params, result.best_epoch = params, epoch + 1
+        if patience is None or result.val_loss[-1] < best_loss:
+            result.params, result.best_epoch, best_loss = params, epoch + 1, result.val_loss[-1]
         elif epoch + 1 - result.best_epoch >= patience:
             break
     return result

@@ -135,9 +135,9 @@ class Member:
         x, y, weight = self.read(TRAIN, slots)
         if weight.any():
             row_keys = _hashing.dropout_row_key(self.key, progress["epoch"], positions.astype("u4"))
-            loss, gradient = self.loss_and_gradient(x, y, weight / weight.sum(), row_keys)
-            self.update(gradient)
-            progress["loss_sum"] += loss * weight.sum()
+            loss, gradient = self.loss_and_gradient(x, y, weight.astype(float), row_keys)
+            self.update(gradient / (np.count_nonzero(weight) * float(recipe["mean_weight"])))
+            progress["loss_sum"] += loss
             progress["weight_sum"] += weight.sum()
             if not np.isfinite(progress["loss_sum"] + self.weights.sum()):
                 progress["status"] = DIVERGED

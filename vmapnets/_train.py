@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from vmapnets._data.dataset import Dataset
 from vmapnets._engines.table import ENGINES
 from vmapnets._members.record import Record
 from vmapnets._members.start import start
@@ -12,6 +13,7 @@ from vmapnets._results.plan import Plan
 from vmapnets._results.study import Study
 from vmapnets._run import driver
 from vmapnets._run.board import Board
+from vmapnets._run.checkpoint import Checkpoint
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import Halving
@@ -55,7 +57,7 @@ def train(
         groups: One for each row; a group stays whole in folds and in validation.
         per: One key for each row; each key gets its own networks, scaling and splits.
         per_target: Each column of y gets its own networks.
-        sample_weight: One for each row; weighs the loss and the scores.
+        sample_weight: One for each row; weighs the loss and the scores. A row of 0 is left out.
         standardize: Scale X and regression targets by each member's training rows.
         split_seed: For the validation split and an int `cv`.
         metric: The name of a scikit-learn scorer. It adds its columns, and rankings follow it.
@@ -71,8 +73,12 @@ def train(
 
     Ctrl-C returns the Study as far as it has come.
     """
-    record, board = _prepare(**locals())
-    driver.run(record, board, prune, executor, checkpoint)
+    record, data = _start(**locals())
+    saver = None
+    if checkpoint is not None:
+        saver = Checkpoint(checkpoint, record, data, prune)
+        record, data = saver.record, saver.data
+    driver.run(record, _planned(record, data, prune, executor), prune, executor, saver)
     return Study(record)
 
 
@@ -80,16 +86,15 @@ def plan(mlps: Any, X: Any, y: Any, **arguments: Any) -> Plan:
     """Which jobs `train` would make of the same arguments, and where each would go."""
     call = inspect.signature(train).bind(mlps, X, y, **arguments)
     call.apply_defaults()
-    return Plan(_prepare(**call.arguments)[1])
+    given = call.arguments
+    return Plan(_planned(*_start(**given), given["prune"], given["executor"]))
 
 
 plan.__signature__ = inspect.signature(train).replace(return_annotation=Plan)  # type: ignore[attr-defined]
 
 
-def _prepare(
-    prune: Any, engine: Any, executor: Any, checkpoint: Any, **given: Any
-) -> tuple[Record, Board]:
-    checks.choice("engine", engine, ["auto", *ENGINES])
+def _start(prune: Any, executor: Any, checkpoint: Any, **given: Any) -> tuple[Record, Dataset]:
+    checks.choice("engine", given["engine"], ["auto", *ENGINES])
     checks.choice("keep", given["keep"], ["all", "weights", "scores"])
     for name in ("per_target", "standardize", "progress"):
         given[name] = checks.flag(name, given[name])
@@ -102,7 +107,10 @@ def _prepare(
         raise TypeError(f"prune must be vn.Halving(...) or None; got {prune!r}.")
     if not isinstance(checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be a path or None; got {checkpoint!r}.")
-    record, data = start(**given)
-    board = driver.prepare(record, data, engine, executor)
+    return start(**given)
+
+
+def _planned(record: Record, data: Dataset, prune: Halving | None, executor: Any) -> Board:
+    board = driver.prepare(record, data, executor)
     driver.check_validation_rows(record, board.recipes, prune)
-    return record, board
+    return board

@@ -11,7 +11,8 @@ from sklearn.utils import Tags, assert_all_finite, check_array, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from vmapnets._data.columns import Frame, as_array, check_aligned
+from vmapnets._data.folds import is_users_splitter
+from vmapnets._data.frames import Frame, check_aligned, without_masks
 from vmapnets._data.inputs import Inputs
 from vmapnets._settings.default_space import default_space
 from vmapnets._settings.mlp import MLP
@@ -54,21 +55,27 @@ class _Search(BaseEstimator):
                 self.__dict__.pop(name, None)
         else:
             check_is_fitted(self)
+        X = without_masks("X", X)
         if not hasattr(X, "columns"):
-            X = check_array(_kept_mixed(X), dtype=None, ensure_all_finite=False, estimator=self)
+            X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
-    def _require_targets(self, X: Any, y: Any) -> None:
+    def _checked_targets(self, X: Any, y: Any, sample_weight: Any) -> Any:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
-        check_aligned(X=X, y=y)
+        check_aligned(X=X, y=y, sample_weight=sample_weight)
+        return without_masks("y", y)
 
-    def _search(self, X: Any, y: np.ndarray, sample_weight: Any, task: str) -> None:
+    def _folds(self, X: Any, y: Any) -> Any:
+        """A splitter of the user's gets X and y as they were passed."""
+        return list(self.cv.split(X, y, None)) if is_users_splitter(self.cv) else self.cv
+
+    def _search(self, X: Any, y: np.ndarray, sample_weight: Any, cv: Any, task: str) -> None:
         rows = len(Frame("X", X))
         if rows < 2:
             raise ValueError(f"Cross-validation needs two rows or more; got n_samples={rows}.")
-        if self.cv is None:
+        if cv is None:
             raise ValueError(
                 "cv must be a number of folds, a splitter or a list of (train, test) indices; "
                 "got None. For a search without folds, use vmapnets.train."
@@ -85,7 +92,7 @@ class _Search(BaseEstimator):
             task=task,
             # Where nothing stops early, validation rows would only be lost to training.
             validation=None if all(mlp.patience is None for mlp in mlps) else "auto",
-            cv=min(self.cv, rows) if isinstance(self.cv, Integral) else self.cv,
+            cv=min(cv, rows) if isinstance(cv, Integral) else cv,
             sample_weight=sample_weight,
             split_seed=seed,
             keep="weights",
@@ -127,10 +134,12 @@ class EnsembleRegressor(RegressorMixin, _Search):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """y is (rows,) or (rows, targets). `sample_weight` weighs the loss and the selection."""
-        X = self._checked_inputs(X, reset=True)
-        self._require_targets(X, y)
-        y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
-        self._search(X, y, sample_weight, "regression")
+        inputs, targets = (
+            self._checked_inputs(X, reset=True),
+            self._checked_targets(X, y, sample_weight),
+        )
+        targets = check_array(targets, dtype=float, ensure_2d=False, input_name="y", estimator=self)
+        self._search(inputs, targets, sample_weight, self._folds(X, y), "regression")
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -163,15 +172,14 @@ class EnsembleClassifier(ClassifierMixin, _Search):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """y is (rows,). `sample_weight` weighs the loss and the selection."""
-        X = self._checked_inputs(X, reset=True)
-        self._require_targets(X, y)
-        y = column_or_1d(y, warn=True)
-        if (missing := Frame("y", y).column(0).missing).any():
+        inputs = self._checked_inputs(X, reset=True)
+        labels = column_or_1d(self._checked_targets(X, y, sample_weight), warn=True)
+        if (missing := Frame("y", labels).column(0).missing).any():
             raise ValueError(f"y is NaN or missing in row {missing.argmax()}. Drop such rows.")
-        assert_all_finite(y, input_name="y")
-        check_classification_targets(y)
-        self._search(X, y, sample_weight, "classification")
-        self.classes_ = np.unique(y)
+        assert_all_finite(labels, input_name="y")
+        check_classification_targets(labels)
+        self._search(inputs, labels, sample_weight, self._folds(X, y), "classification")
+        self.classes_ = np.unique(labels)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -182,12 +190,13 @@ class EnsembleClassifier(ClassifierMixin, _Search):
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes)."""
         X = self._checked_inputs(X, reset=False)
-        return self.ensemble_.predict_proba(X)
-
-
-def _kept_mixed(X: Any) -> Any:
-    """NumPy alone would turn the numbers in a list of mixed rows into text."""
-    return as_array("X", X) if isinstance(X, list | tuple) else X
+        probabilities = self.ensemble_.predict_proba(X)
+        if (lost := np.isnan(probabilities).any(axis=1)).any():
+            raise ValueError(
+                f"Row {lost.argmax()} of X is so far from the training rows that the networks "
+                "overflow, so it has no probabilities and no label."
+            )
+        return probabilities
 
 
 def _listed(mlps: Any) -> list[MLP]:

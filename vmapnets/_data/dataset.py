@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._data import labels, matrices
-from vmapnets._data.columns import check_aligned, one_column
+from vmapnets._data import labels, matrices, weights
+from vmapnets._data.frames import check_aligned, one_column
 from vmapnets._data.inputs import Inputs
 from vmapnets._data.scaling import Scaling
 from vmapnets._data.splits import TRAIN, VALIDATION, Splits
@@ -35,13 +35,11 @@ class Schema:
         codes = labels.lookup(self.keys, column)
         if (codes >= 0).all():
             return codes
-        spelt = {str(key): key for key in self.keys}
-        for key in dict.fromkeys(column.values[codes == labels.UNKNOWN]):
-            if (known := spelt.get(str(key))) is not None:
-                raise ValueError(
-                    f"per has the key {checks.some([key])}, which was {checks.some([known])} "
-                    "in training. Convert per to the type that it had then."
-                )
+        if pair := labels.retyped(self.keys, column.values[codes == labels.UNKNOWN]):
+            raise ValueError(
+                f"per has the key {pair[0]}, which was {pair[1]} in training. Convert per to the "
+                "type that it had then."
+            )
         if way_out:
             new = checks.some(dict.fromkeys(column.values[codes < 0]))
             raise ValueError(f"per has unknown keys: {new}. {way_out}")
@@ -55,19 +53,37 @@ class Table:
     x: np.ndarray  # (rows, columns)
     y: np.ndarray  # (rows, targets)
     weight: np.ndarray | None  # (rows,) float32
+    weight_checksum: str = "-"
 
     @classmethod
-    def checked(cls, x: np.ndarray, y: np.ndarray, sample_weight: Any = None) -> "Table":
+    def checked(cls, x: np.ndarray, y: np.ndarray) -> "Table":
         if len(x) != len(y) or not len(x):
             raise ValueError(
                 f"X and y must have the same number of rows, at least one; got {x.shape} "
                 f"and {y.shape}."
             )
-        return cls(x, y, None if sample_weight is None else _weights(sample_weight, len(x)))
+        return cls(x, y, None)
+
+    def weighted(self, sample_weight: Any, keys: np.ndarray | None) -> "Table":
+        if sample_weight is None:
+            return self
+        given = weights.checked_weights(sample_weight, len(self.x))
+        as_in_files = matrices.checksum(weights.below_one(given, given.max()))
+        return Table(self.x, self.y, weights.ratios(given, keys), as_in_files)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.x[:1].nbytes + self.y[:1].nbytes
+
+    @property
+    def counted(self) -> np.ndarray | None:
+        """A mask of the rows that have weight; None if they all do."""
+        return None if self.weight is None or self.weight.all() else self.weight > 0
 
     def checksums(self, keys: np.ndarray | None) -> tuple[str, str]:
         """One of X, and one of the rest."""
-        return matrices.checksum(self.x), matrices.checksum(self.y, self.weight, keys)
+        rest = matrices.checksum(self.y), self.weight_checksum, matrices.checksum(keys)
+        return matrices.checksum(self.x), " ".join(rest)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,15 +117,20 @@ class Dataset:
 
     def check_rows(self) -> None:
         """Engines do not check row numbers, and these may have come from a file."""
-        sizes = np.array([len(self.table_of(part).x) for part in range(4)])
-        limits = np.repeat(np.tile(sizes, len(self.splits)), self.splits.count.reshape(-1))
-        if ((self.splits.rows < 0) | (self.splits.rows >= limits)).any():
+        rows, limits = self.splits.rows, np.array([len(self.table.x)], np.int32)
+        if self.separate:
+            sizes = np.array([len(self.table_of(part).x) for part in range(4)], np.int32)
+            limits = np.repeat(np.tile(sizes, len(self.splits)), self.splits.count.reshape(-1))
+        if ((rows < 0) | (rows >= limits)).any():
             raise ValueError("The study's splits name rows that the data does not have.")
 
     def check_targets(self) -> None:
         if not self.usable(TRAIN).any():
             raise ValueError("No training row has both a target and a weight above zero.")
-        if missing := int(np.isnan(self.table.y).sum()):
+        counted = self.table.counted
+        if missing := int(
+            np.isnan(self.table.y).sum(where=True if counted is None else counted[:, None])
+        ):
             checks.warn(f"{missing:,} missing targets are left out of the loss and the scores.")
 
 
@@ -125,7 +146,11 @@ def separate_validation(validation: Any, schema: Schema) -> Table | None:
         )
     X, y = validation
     check_aligned(X_val=X, y_val=y)
-    return Table.checked(schema.inputs.matrix(X), schema.targets.matrix(y))
+    # Copies, since a study keeps these rows and the user may write to theirs.
+    x, y = (
+        matrices.contiguous(m, m.dtype) for m in (schema.inputs.matrix(X), schema.targets.matrix(y))
+    )
+    return Table.checked(x, y)
 
 
 def labelled_rows(what: str, given: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -135,18 +160,3 @@ def labelled_rows(what: str, given: Any, rows: int) -> tuple[np.ndarray, np.ndar
         raise ValueError(f"{what} is missing in row {codes.argmin()}. Fill it in, or drop the row.")
     labels.warn_of_twins(what, levels)
     return levels, codes
-
-
-def _weights(sample_weight: Any, rows: int) -> np.ndarray:
-    column = one_column("sample_weight", sample_weight, rows)
-    if not column.is_numeric:
-        raise TypeError(f"sample_weight must be numbers; got {column.values[0]!r}.")
-    weight = column.floats()
-    if (bad := np.flatnonzero(~np.isfinite(weight) | (weight < 0))).size:
-        raise ValueError(
-            f"sample_weight must be finite and not negative; got {weight[bad[0]]} in row {bad[0]}."
-        )
-    if not weight.any():
-        raise ValueError("sample_weight must be above zero in some row; got all zeros.")
-    # Only ratios matter. A power of two brings them into float32's range and changes no bit.
-    return np.ldexp(weight, -np.frexp(weight.max())[1]).astype(np.float32)

@@ -5,15 +5,17 @@ inputs are computed as rows are gathered, so they take no memory and a memmap is
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from vmapnets._data import labels, matrices
-from vmapnets._data.columns import Column, Frame, disguise
-from vmapnets._settings.checks import some, suggest
+from vmapnets._data.columns import Column
+from vmapnets._data.disguises import disguise, odd_one
+from vmapnets._data.frames import Frame
+from vmapnets._settings.checks import suggest
 
 # What an input makes of its column. A level's number, from 0, stands for its one-hot input.
 VALUE, IS_MISSING = -1, -2
@@ -28,29 +30,40 @@ class Inputs:
     levels: list[np.ndarray | None]  # for each column of X; None for numbers
     source: np.ndarray  # (inputs,) the column that each input reads
     level: np.ndarray  # (inputs,) VALUE, IS_MISSING or a level
+    blank: tuple[int, ...] = ()  # columns that had no value at all, and so may be of any kind
 
     @classmethod
-    def fit(cls, X: Any, selections: Sequence[Selection]) -> tuple["Inputs", np.ndarray]:
-        """Read X. Columns that no selection names are neither checked nor used."""
-        frame = _frame(X)
+    def fit(
+        cls, X: Any, selections: Sequence[Selection], like: "Inputs | None" = None
+    ) -> tuple["Inputs", np.ndarray]:
+        """Read X. Columns that no selection names are neither checked nor used.
+
+        Given earlier inputs to be `like`, the columns take their places, and keep their kinds.
+        """
+        frame = frame_of(X)
         if not len(frame):
             raise ValueError(f"X must have at least one row; got shape {frame.shape}.")
-        chosen = [_positions(s, frame.names, frame.width) for s in selections]
-        used = np.unique(np.concatenate(chosen))
-        levels: list[np.ndarray | None] = [None] * frame.width
-        if frame.array is not None:
-            matrix = matrices.as_matrix(frame.array)
-        else:
-            matrix = np.zeros((len(frame), frame.width))
-            faults = []
-            for j in used:
-                try:
-                    levels[j], matrix[:, j] = _fit_column(frame.column(j), frame.label(j))
-                except ValueError as fault:
-                    faults.append(str(fault))
-            if faults:
-                raise ValueError("\n".join(faults[:_MOST_FAULTS]))
-        has_missing = _checked(matrix, used, frame, used)
+        names, width = (
+            (like.names or frame.names, like.width) if like else (frame.names, frame.width)
+        )
+        finder = _Finder(names if like is None else like.names, width)
+        used = np.unique(np.concatenate([finder.positions(s) for s in selections]))
+        found = like._find(frame, used) if like else used
+        levels: list[np.ndarray | None] = [None] * width
+        matrix, rest = _numbers(
+            frame, used, found, like._is_number if like else np.ones(width, bool)
+        )
+        faults = []
+        for j, at in rest:
+            column, label = frame.column(at), frame.label(at)
+            try:
+                column = like._in_kind(column, j, label) if like else column
+                levels[j], matrix[:, j] = _fit_column(column, label)
+            except ValueError as fault:
+                faults.append(str(fault))
+        if faults:
+            raise ValueError("\n".join(faults[:_MOST_FAULTS]))
+        has_missing = _checked(matrix, used, frame, found)
         # Values come first: the fused engine reads a leading run of them a vector at a time.
         pairs = [(j, VALUE) for j in used if levels[j] is None]
         for j in used:
@@ -58,38 +71,53 @@ class Inputs:
                 pairs += [(j, level) for level in range(len(categories))]
             pairs += [(j, IS_MISSING)] * int(has_missing[j])
         source, level = np.array(pairs, np.int32).T.copy()
-        return cls(frame.names, levels, source, level), matrix
+        blank = _without_values(matrix, used[has_missing[used]])
+        return cls(names, levels, source, level, blank), matrix
+
+    @property
+    def width(self) -> int:
+        """The columns of X."""
+        return len(self.levels)
 
     def matrix(self, X: Any, inputs: np.ndarray | None = None) -> np.ndarray:
         """New rows as a matrix like the training one. Only what `inputs` read must be there."""
-        frame, width = _frame(X), len(self.levels)
+        frame = frame_of(X)
         used = np.unique(self.source if inputs is None else self.source[inputs])
-        found = used
-        if self.names is not None and frame.names is not None:
-            position = {name: j for j, name in enumerate(frame.names)}
-            if absent := [self.names[j] for j in used if self.names[j] not in position]:
-                raise ValueError(f"X lacks columns that were trained on: {some(absent, 20)}.")
-            found = np.array([position[self.names[j]] for j in used])
-        elif frame.width != width:
-            raise ValueError(f"X must have {width} columns, as in training; got {frame.shape}.")
-        if frame.array is not None and all(self.levels[j] is None for j in used):
-            matrix = matrices.as_matrix(frame.array)
-        else:
-            matrix = np.zeros((len(frame), width))
-            for j, at in zip(used, found, strict=True):
-                matrix[:, j] = _encode_column(frame.column(at), self.levels[j], frame.label(at))
+        found = self._find(frame, used)
+        matrix, rest = _numbers(frame, used, found, self._is_number)
+        for j, at in rest:
+            column = frame.column(at)
+            if j in self.blank and not column.holds_numbers:
+                matrix[:, j] = np.nan
+            else:
+                matrix[:, j] = _encode_column(column, self.levels[j], frame.label(at))
         _checked(matrix, used, frame, found)
         return matrix
+
+    def of_rows(self, matrix: np.ndarray, counted: np.ndarray) -> "Inputs":
+        """Without the one-hot and is-missing inputs that are off in all the `counted` rows."""
+        is_on = self.level == VALUE
+        for j in np.unique(self.source[~is_on]):
+            own = self._of_column(j)
+            found = np.unique(np.nan_to_num(matrix[counted, j], nan=IS_MISSING))
+            if self.levels[j] is None:
+                found = np.array([IS_MISSING] * bool(np.isnan(matrix[counted, j]).any()))
+            is_on[own] |= np.isin(self.level[own], found)
+        return replace(self, source=self.source[is_on], level=self.level[is_on])
+
+    def after(self, matrix: np.ndarray) -> "Inputs":
+        """Once these rows too have been trained on."""
+        return replace(self, blank=_without_values(matrix, np.array(self.blank, np.int64)))
 
     def select(self, selection: Selection) -> np.ndarray:
         """The inputs of a network that sees these columns, in the order of its first weights."""
         if selection is None:
             return np.arange(len(self.source), dtype=np.int32)
-        rank = np.full(len(self.levels), -1)
-        rank[_positions(selection, self.names, len(self.levels))] = np.arange(len(selection))
-        inputs = np.flatnonzero(rank[self.source] >= 0)
-        order = np.lexsort((rank[self.source[inputs]], self.level[inputs] != VALUE))
-        return inputs[order].astype(np.int32)
+        inputs = np.concatenate([self._of_column(j) for j in self._finder.positions(selection)])
+        return inputs[np.argsort(self.level[inputs] != VALUE, kind="stable")].astype(np.int32)
+
+    def column_name(self, column: int) -> Any:
+        return int(column) if self.names is None else self.names[column]
 
     def expand(self, block: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """Rows of the matrix as unscaled float64 inputs. Missing values stay NaN."""
@@ -112,8 +140,83 @@ class Inputs:
             names.append(name)
         return names
 
+    @cached_property
+    def _is_number(self) -> np.ndarray:
+        return np.array([levels is None for levels in self.levels])
 
-def _frame(X: Any) -> Frame:
+    @cached_property
+    def _finder(self) -> "_Finder":
+        return _Finder(self.names, self.width)
+
+    @cached_property
+    def _by_column(self) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs in the order of their columns, and where each column's begin."""
+        order = np.argsort(self.source, kind="stable")
+        return order, np.searchsorted(self.source[order], np.arange(self.width + 1))
+
+    def _of_column(self, column: int) -> np.ndarray:
+        order, starts = self._by_column
+        return order[starts[column] : starts[column + 1]]
+
+    def _find(self, frame: Frame, used: np.ndarray) -> np.ndarray:
+        """Where these columns are in new data: by name if both have names, else by position."""
+        if self.names is not None and frame.names is not None:
+            return frame.positions(self.names, used)
+        if frame.width != self.width:
+            raise ValueError(
+                f"X must have {self.width} columns, as in training; got {frame.shape}."
+            )
+        return used
+
+    def _in_kind(self, column: Column, position: int, label: str) -> Column:
+        """Numbers stay numbers and codes stay categories, whatever dtype they now come in."""
+        levels = self.levels[position]
+        if position in self.blank:
+            return column
+        values = _encode_column(column, levels, label)
+        return (
+            Column(values, column.missing, "float")
+            if levels is None
+            else replace(column, kind="category")
+        )
+
+
+class _Finder:
+    """From the names and positions in `MLP.inputs` to positions."""
+
+    def __init__(self, names: list[Any] | None, width: int) -> None:
+        self.names, self.width = names or [], width
+
+    @cached_property
+    def by_name(self) -> dict[Any, int]:
+        return {name: j for j, name in enumerate(self.names)}
+
+    def positions(self, selection: Selection) -> np.ndarray:
+        if selection is None:
+            return np.arange(self.width)
+        found = list(map(self._position, selection))
+        if len(set(found)) < len(found):
+            raise ValueError(f"inputs must name each column once; got {selection}.")
+        return np.array(found)
+
+    def _position(self, column: str | int) -> int:
+        if isinstance(column, int):
+            if not -self.width <= column < self.width:
+                raise ValueError(f"inputs has position {column}, but X has {self.width} columns.")
+            return column % self.width
+        if column not in self.by_name:
+            hint = (
+                suggest(column, map(str, self.names))
+                if self.names
+                else " Use positions with an array."
+            )
+            raise ValueError(f"inputs names {column!r}, which is not a column of X.{hint}")
+        return self.by_name[column]
+
+
+def frame_of(X: Any) -> Frame:
+    if isinstance(X, Frame):
+        return X
     frame = Frame("X", X)
     if len(frame.shape) != 2:
         advice = "Reshape it to (-1, 1) if it is one column, or to (1, -1) if it is one row."
@@ -123,23 +226,24 @@ def _frame(X: Any) -> Frame:
     return frame
 
 
-def _positions(selection: Selection, names: list[Any] | None, width: int) -> np.ndarray:
-    if selection is None:
-        return np.arange(width)
-    found = []
-    for column in selection:
-        if isinstance(column, int):
-            if not -width <= column < width:
-                raise ValueError(f"inputs has position {column}, but X has {width} columns.")
-            found.append(column % width)
-        elif names is None or column not in names:
-            hint = suggest(column, map(str, names)) if names else " Use positions with an array."
-            raise ValueError(f"inputs names {column!r}, which is not a column of X.{hint}")
-        else:
-            found.append(names.index(column))
-    if len(set(found)) < len(found):
-        raise ValueError(f"inputs must name each column once; got {selection}.")
-    return np.array(found)
+def _numbers(
+    frame: Frame, used: np.ndarray, found: np.ndarray, is_number: np.ndarray
+) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    """A matrix that has the plain numbers, and each other column's place in it and in the frame."""
+    if frame.array is not None and is_number[used].all():
+        return matrices.as_matrix(frame.array), []
+    matrix = matrices.blank(len(frame), len(is_number))
+    is_plain = is_number[used] & (frame.plain_kinds()[found] != "")
+    frame.copy_numbers(found[is_plain], matrix, used[is_plain])
+    return matrix, list(zip(used[~is_plain].tolist(), found[~is_plain].tolist(), strict=True))
+
+
+def _without_values(matrix: np.ndarray, columns: np.ndarray) -> tuple[int, ...]:
+    for rows in matrices.chunks(len(matrix), len(columns)):
+        if not len(columns):
+            break
+        columns = columns[np.isnan(matrix[rows, columns]).all(axis=0)]
+    return tuple(columns.tolist())
 
 
 def _checked(matrix: np.ndarray, used: np.ndarray, frame: Frame, found: np.ndarray) -> np.ndarray:
@@ -184,23 +288,26 @@ def _encode_column(column: Column, levels: np.ndarray | None, label: str) -> np.
     if column.missing.all():
         return np.full(len(column.values), np.nan)
     if levels is not None:
-        is_numeric = column.is_numeric or column.values.dtype.kind in "fiub"
-        if is_numeric and all(isinstance(level, str) for level in levels):
+        if column.holds_numbers and all(isinstance(level, str) for level in levels):
             raise ValueError(
                 f"{label} was text in training; got numbers. Pass the same levels: read_csv keeps "
                 "them as text with dtype={name: str}."
             )
-        if not is_numeric and levels.dtype.kind in "fiub":
+        if not column.holds_numbers and levels.dtype.kind in "fiub":
             raise ValueError(
                 f"{label} had numbers as its categories in training; got "
                 f"{column.present()[0]!r}. Pass the same levels."
             )
         codes = labels.lookup(levels, column)
         if (new := column.values[codes == labels.UNKNOWN]).size:
+            if pair := labels.retyped(levels, new):
+                raise ValueError(
+                    f"{label} has the level {pair[0]}, which was {pair[1]} in training. Convert "
+                    "the column to the type that it had then."
+                )
             labels.warn_of_twins(label, dict.fromkeys(new), levels)
         return np.where(codes == labels.MISSING, np.nan, np.where(codes < 0, len(levels), codes))
-    if column.values.dtype.kind not in "fiub" and not column.is_numeric:
-        values = column.present().tolist()
-        example = (disguise(values) or ("", values[0]))[1]
+    if not column.holds_numbers:
+        example = odd_one(column.present().tolist())
         raise ValueError(f"{label} was numeric in training; got {example!r}. Convert it.")
     return column.floats()

@@ -1,17 +1,21 @@
 """Classes, keys, groups and categories: distinct values, and lookups by value."""
 
 import datetime
+import re
 import unicodedata
 from collections.abc import Hashable, Iterable
+from decimal import Decimal, InvalidOperation
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from vmapnets._data.columns import Column
-from vmapnets._settings.checks import warn
+from vmapnets._settings.checks import some, warn
 from vmapnets._settings.table import distinct
 
 MISSING, UNKNOWN = -1, -2
+_MIDNIGHT = re.compile(r"[T ]00:00(:00(\.0+)?)?$")
 
 
 def factorize(column: Column) -> tuple[np.ndarray, np.ndarray]:
@@ -45,11 +49,31 @@ def positions(levels: np.ndarray, values: Any) -> np.ndarray:
     return np.array([known.get(_comparable(value), UNKNOWN) for value in values], np.int32)
 
 
+def retyped(levels: np.ndarray, unknown: Iterable[Any]) -> tuple[str, str] | None:
+    """A value that is a known level in another type, such as 7 for "7", and that level."""
+    kinds, values = set(map(_type_of, levels)), list(dict.fromkeys(unknown))
+    if len(kinds.union(map(_type_of, values))) < 2:
+        return None
+    spelt = {(_spelling(level), _type_of(level)): level for level in levels}
+    for value in values:
+        for kind in kinds - {_type_of(value)}:
+            if (level := spelt.get((_spelling(value), kind))) is not None:
+                return some([value]), some([level])
+    return None
+
+
 def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None = None) -> None:
     """Texts that differ only in spaces, case and the like are rarely meant to differ.
 
     Twins are sought among `values`, or else between them and the `known` levels.
     """
+    values = list(values)
+    if known is None and (pair := retyped(objects(values), values)):
+        warn(
+            f"{label} has both {pair[0]} and {pair[1]}, which count as different values. If they "
+            "are the same, give the column one type, as with .astype(str)."
+        )
+        return
     texts = [value for value in values if isinstance(value, str)]
     levels = texts if known is None else [level for level in known if isinstance(level, str)]
     by_look = {_look(level): level for level in levels}
@@ -81,8 +105,29 @@ def _look(text: str) -> str:
     return text.lstrip("0") if text.isdigit() else text.casefold() if len(text) > 2 else text
 
 
+def _type_of(value: Any) -> str:
+    """Within one of these, equal values compare equal."""
+    if isinstance(value, str | bytes):
+        return "text"
+    if isinstance(value, np.float32 | np.float16):
+        return "short number"
+    return "number" if isinstance(value, Real | np.bool_) else type(value).__name__
+
+
+def _spelling(value: Any) -> Hashable:
+    """The same for a value and for what a reader of another file might make of it."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        return _MIDNIGHT.sub("", text.strip()).casefold()
+    return number if number.is_finite() else text
+
+
 def _comparable(value: Any) -> Hashable:
-    """One spelling for a moment, be it from NumPy, pandas or the standard library."""
+    """One spelling for text, be it bytes, and for a moment, from whichever library."""
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
     if isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None:
         value = value.to_datetime64() if hasattr(value, "to_datetime64") else np.datetime64(value)
     if isinstance(value, np.datetime64):

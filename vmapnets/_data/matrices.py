@@ -1,11 +1,14 @@
 """Passes over matrices that may be far larger than memory."""
 
+import math
 import mmap
 import tempfile
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
+
+from vmapnets._settings import checks
 
 _CHUNK_VALUES = 2**18
 _LARGE_BYTES = 2**26
@@ -44,12 +47,26 @@ def as_matrix(array: np.ndarray) -> np.ndarray:
 def contiguous(array: np.ndarray, dtype: type | np.dtype) -> np.ndarray:
     """A C-ordered copy. That of a large memmap goes to a temporary file, not to memory."""
     if backing(array) is None or array.size * np.dtype(dtype).itemsize <= _LARGE_BYTES:
+        _require_room(array.shape, dtype)
         return np.array(array, dtype, order="C")
     with tempfile.TemporaryFile() as file:
         copy = np.memmap(file, dtype, "w+", shape=array.shape)
     for rows in chunks(*array.shape):
         copy[rows] = array[rows]
     return np.asarray(copy)
+
+
+def blank(rows: int, width: int) -> np.ndarray:
+    _require_room((rows, width), np.float64)
+    return np.zeros((rows, width))
+
+
+def _require_room(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
+    checks.require_memory(
+        f"A matrix of the data, of shape {shape},",
+        math.prod(shape) * np.dtype(dtype).itemsize,
+        "Pass a float32 array or memmap with contiguous rows, which is read where it lies.",
+    )
 
 
 def scan(matrix: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, tuple[int, int] | None]:

@@ -1,13 +1,17 @@
 """Means and scales, each from the training rows of one split."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._data import matrices
 from vmapnets._data.inputs import VALUE, Inputs
-from vmapnets._data.splits import TRAIN, Splits
+from vmapnets._data.moments import Moments, moments
+from vmapnets._data.splits import Splits
+from vmapnets._settings import checks
+
+FAR = 1000  # standard deviations. Of under a million training rows, none can lie so far out
+BYTES_PER_COLUMN = 100  # of one split while it is fitted: five sums, four results, and their steps
 
 
 @dataclass(frozen=True)
@@ -19,8 +23,11 @@ class Scaling:
         x_scale: Infinite for an input that was constant in training, which so becomes zero.
         x_fill: What stands in for a missing value: the training mean.
         y_mean: For each target.
-        y_scale: For each target.
-        y_spread: The standard deviation of each target, even where nothing is standardised.
+        y_scale: Zero for a target that was constant in training, which so is predicted as it was.
+        y_spread: The standard deviation of each target, even where nothing is standardised; 1 for
+            a constant one.
+        x_spread: The standard deviation by which a value counts as far from the training rows;
+            infinite for an input where none does.
 
     In a study every array has a leading axis of splits.
     """
@@ -31,6 +38,30 @@ class Scaling:
     y_mean: np.ndarray
     y_scale: np.ndarray
     y_spread: np.ndarray
+    x_spread: np.ndarray
+
+    def __setstate__(self, arrays: dict[str, Any]) -> None:
+        if "x_spread" not in arrays:
+            arrays["x_spread"] = spread_from_scale(arrays["x_mean"], arrays["x_scale"])
+        vars(self).update(arrays)
+
+
+class Rescaled(NamedTuple):
+    """A scaling for further training. The masks are of what was constant and no longer is."""
+
+    scaling: Scaling
+    inputs: np.ndarray  # (splits, inputs)
+    targets: np.ndarray  # (splits, targets)
+
+
+def spread_from_scale(x_mean: np.ndarray, x_scale: np.ndarray) -> np.ndarray:
+    """For what the first release saved, which has the spread only of standardised inputs."""
+    return np.where((x_mean == 0) & (x_scale == 1), np.inf, x_scale)
+
+
+def target_unit(y_scale: np.ndarray) -> np.ndarray:
+    """What engines divide a centred target by."""
+    return np.where(y_scale > 0, y_scale, 1.0)
 
 
 def take_scaling(
@@ -39,68 +70,102 @@ def take_scaling(
     inputs: np.ndarray | slice = slice(None),
     targets: slice = slice(None),
 ) -> Scaling:
-    arrays = [getattr(scaling, field.name)[splits] for field in fields(scaling)]
-    return Scaling(*(a[..., inputs] for a in arrays[:3]), *(a[..., targets] for a in arrays[3:]))
+    return Scaling(
+        *(
+            getattr(scaling, name)[splits][..., inputs if name[0] == "x" else targets]
+            for name in NAMES
+        )
+    )
+
+
+NAMES = tuple(field.name for field in fields(Scaling))
 
 
 def standardised(values: np.ndarray, scaling: Scaling) -> np.ndarray:
-    """Float64 inputs, which are overwritten, as the float32 that a network reads."""
+    """Float64 inputs as a network reads them, in their place."""
     np.copyto(values, scaling.x_fill, where=np.isnan(values))
     values -= scaling.x_mean
     values /= scaling.x_scale
-    return values.astype(np.float32)
+    return values
+
+
+def warn_of_far_values(inputs: Inputs, far: np.ndarray) -> None:
+    """`far` has the numbers of inputs."""
+    if len(far):
+        names = map(inputs.column_name, np.unique(inputs.source[far]))
+        checks.warn(
+            f"X has values over {FAR:,} standard deviations from the training rows, where a "
+            f"network knows nothing, in these columns: {checks.some(names, 20)}. Check their "
+            "units, and whether such a value stands for a gap."
+        )
 
 
 def fit_scaling(
     inputs: Inputs, x: np.ndarray, y: np.ndarray | None, splits: Splits, standardize: bool
 ) -> Scaling:
     """`y` is the matrix of regression targets, or None for labels, which are not scaled."""
-    everything, is_value = inputs.select(None), inputs.level == VALUE
-    x_mean, x_std = _moments(splits, len(everything), lambda r: inputs.expand(x[r], everything))
+    x_mean, x_scale, x_fill, x_spread = _of_inputs(
+        inputs, _input_moments(inputs, x, splits), standardize
+    )
+    y_mean = y_scale = y_spread = np.zeros((len(splits), 0))
+    if y is not None:
+        mean, std, _ = _target_moments(y, splits)
+        y_spread = np.where(std > 0, std, 1.0)
+        y_mean, y_scale = np.nan_to_num(mean), np.where(np.isnan(mean), 1.0, std)
+        if not standardize:
+            y_mean, y_scale = np.zeros_like(std), np.ones_like(std)
+    return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread)
+
+
+def rescale(
+    old: Scaling, inputs: Inputs, x: np.ndarray, y: np.ndarray, splits: Splits, standardize: bool
+) -> Rescaled:
+    """Only what was constant, and differs in these rows, gets a new scale."""
+    found = _input_moments(inputs, x, splits)
+    distance = np.abs(found.mean - old.x_fill)
+    is_far = (distance > FAR * old.x_spread) | (found.reach > 2 * FAR * old.x_spread)
+    warn_of_far_values(inputs, np.flatnonzero(is_far.any(axis=0)))
+    # A new constant varies against the old one, as it does for rows that come one at a time.
+    has_moved = (found.std == 0) & _differs(found.mean, old.x_fill)
+    mean = np.where(has_moved, (found.mean + old.x_fill) / 2, found.mean)
+    std = np.where(has_moved, distance / 2, found.std)
+    wakes = np.isinf(old.x_scale) & (std > 0)
+    fresh = _of_inputs(inputs, found._replace(mean=mean, std=std), standardize)
+    kept = old.x_mean, old.x_scale, old.x_fill, old.x_spread
+    x_mean, x_scale, x_fill, x_spread = np.where(wakes, fresh, kept)
+    y_scale, y_spread, y_wakes = old.y_scale, old.y_spread, old.y_scale == 0
+    if y_wakes.any():
+        mean, std, _ = _target_moments(y, splits)
+        y_wakes &= (std > 0) | _differs(mean, old.y_mean)
+        # The mean stays, so that the predictions do.
+        y_scale, y_spread = np.where(y_wakes, np.hypot(std, mean - old.y_mean), [y_scale, y_spread])
+    scaling = Scaling(x_mean, x_scale, x_fill, old.y_mean, y_scale, y_spread, x_spread)
+    return Rescaled(scaling, wakes, y_wakes)
+
+
+def _differs(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """By more than float32's rounding. No value at all is no difference."""
+    return np.abs(new - old) > 4 * np.finfo(np.float32).eps * np.abs(old)
+
+
+def _input_moments(inputs: Inputs, x: np.ndarray, splits: Splits) -> Moments:
+    everything = inputs.select(None)
+    return moments(splits, len(everything), lambda rows: inputs.expand(x[rows], everything))
+
+
+def _target_moments(y: np.ndarray, splits: Splits) -> Moments:
+    return moments(splits, y.shape[1], lambda rows: y[rows].astype(np.float64))
+
+
+def _of_inputs(inputs: Inputs, found: Moments, standardize: bool) -> tuple[np.ndarray, ...]:
+    """The mean, scale, fill and spread."""
+    is_value, fill = inputs.level == VALUE, np.nan_to_num(found.mean)
     # One-hot and is-missing inputs stay 0 or 1: scaling would blow up the rare ones.
-    scaled = is_value & standardize
-    x_scale = np.where(scaled, x_std, 1.0)
-    x_scale[(x_std == 0) & (scaled | ~is_value)] = np.inf
-    x_scale[np.isnan(x_mean)] = np.inf
-    x_mean = _or_zero(x_mean)
-    x_part = np.where(scaled, x_mean, 0.0), x_scale, x_mean
-    if y is None:
-        return Scaling(*x_part, *np.zeros((3, len(splits), 0)))
-    y_mean, y_std = _moments(splits, y.shape[1], lambda rows: y[rows].astype(np.float64))
-    spread = np.where(y_std > 0, y_std, 1.0)
-    if not standardize:
-        return Scaling(*x_part, np.zeros_like(spread), np.ones_like(spread), spread)
-    return Scaling(*x_part, _or_zero(y_mean), spread, spread)
-
-
-def _or_zero(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(values), 0.0, values)
-
-
-def _moments(
-    splits: Splits, width: int, read: Callable[[np.ndarray], np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean (NaN if there is no value) and standard deviation, (splits, width), without NaN."""
-    count, origin, total, squares = np.zeros((4, len(splits), width))
-    for split in range(len(splits)):
-        rows = splits.of(split, TRAIN)
-        for part in matrices.chunks(len(rows), width):
-            block = read(rows[part])
-            missing = np.isnan(block)
-            # Sums are taken around a column's first value, so that an offset costs no digits
-            # and a constant column has a spread of exactly zero.
-            if not count[split].all():
-                first = _or_zero(block[missing.argmin(axis=0), np.arange(width)])
-                origin[split] = np.where(count[split], origin[split], first)
-            block -= origin[split]
-            count[split] += len(block)
-            if missing.any():
-                block[missing] = 0
-                count[split] -= missing.sum(axis=0)
-            total[split] += np.einsum("rc->c", block)
-            squares[split] += np.einsum("rc,rc->c", block, block)
-    shift = total / np.maximum(count, 1)
-    std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - shift**2, 0))
-    mean = np.where(count > 0, origin + shift, np.nan)
-    std[std <= 2 * np.finfo(np.float64).eps * np.abs(mean)] = 0  # constant but for rounding
-    return mean, std
+    is_scaled = is_value & standardize
+    is_unread = np.isnan(found.mean) | ((found.std == 0) & (is_scaled | ~is_value))
+    scale = np.where(is_unread, np.inf, np.where(is_scaled, found.std, 1.0))
+    spread = np.where(
+        found.std > 0, found.std, np.maximum(np.abs(fill), 1)
+    )  # of an unscaled constant
+    spread[is_unread | ~is_value] = np.inf
+    return np.where(is_scaled, fill, 0.0), scale, fill, spread

@@ -1,7 +1,5 @@
-"""Keys, folds and validation rows, all reduced to lists of row numbers."""
+"""Folds and their validation rows, all reduced to lists of row numbers."""
 
-import reprlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -9,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from vmapnets import _hashing
+from vmapnets._data.folds import NO_ROWS, Fold, Folder, require_lists, row_numbers
 from vmapnets._settings import checks
 from vmapnets._settings.options import Last
 
 # The lists of a split. SAMPLE is the training rows that training scores are taken on.
 TRAIN, SAMPLE, VALIDATION, TEST = range(4)
 SAMPLE_ROWS = 1000
+MOST_SPACED = 2**16  # rows that an engine can take evenly spaced from a longer list
 
 _AUTO_FRACTION, _AUTO_MIN_ROWS = 0.2, 20
-_NONE = np.zeros(0, np.int32)
-
-Fold = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -37,46 +34,47 @@ class Splits:
         start = self.start[split, part]
         return self.rows[start : start + self.count[split, part]]
 
+    def all_of(self, part: int) -> np.ndarray:
+        """This part of every split, end to end."""
+        if len(self) == 1:
+            return self.of(0, part)
+        return np.concatenate([self.of(split, part) for split in range(len(self))])
+
 
 @dataclass(frozen=True)
-class Splitter:
-    """What decides the splits. Each key is split as if its rows were all the data."""
-
-    x: np.ndarray
-    y: np.ndarray
-    stratify: bool
-    keys: np.ndarray | None  # (rows,) from 0
-    key_count: int
-    groups: np.ndarray | None  # (rows,) from 0
-    seed: int
+class Splitter(Folder):
+    """Each key is split as if its rows were all the data."""
 
     def split(self, validation: Any, cv: Any, separate_rows: int) -> tuple[Splits, int]:
         """The splits and the number of folds. `separate_rows` is the length of an X_val."""
         rule = None if separate_rows else self._validation_rule(validation, cv)
-        cv = self._checked_cv(cv)
-        folds = self._folds_by_key(cv)
+        folds = self.folds_by_key(cv)
         fold_count = max(map(len, folds))
         lists = []
         for of_key in folds:
-            for rows, test in of_key + [(_NONE, _NONE)] * (fold_count - len(of_key)):
-                held = self._validation_mask(rows, rule)
-                train = rows[~held] if held.any() else rows
-                if len(rows) and not len(train) and self.keys is None:
-                    raise ValueError("validation takes every row, and leaves none to train on.")
-                val = np.arange(separate_rows, dtype=np.int32) if separate_rows else rows[held]
+            for rows, test in of_key + [(NO_ROWS, NO_ROWS)] * (fold_count - len(of_key)):
+                train, val = self._train_and_validation(rows, rule, may_repeat=cv is not None)
+                val = np.arange(separate_rows, dtype=np.int32) if separate_rows else val
                 lists += [train, train[spaced(len(train), SAMPLE_ROWS)], val, test]
         count = np.array([len(rows) for rows in lists], np.int64)
-        if count.sum() >= 2**31:
-            raise ValueError(f"Rows times folds must be below 2**31; got {count.sum():,}.")
+        require_lists(count.sum())
         start = np.cumsum(count) - count
         rows = np.concatenate(lists, dtype=np.int32)
         return Splits(rows, start.reshape(-1, 4), count.reshape(-1, 4)), fold_count
 
-    def _rows_by_key(self) -> list[np.ndarray]:
-        if self.keys is None:
-            return [np.arange(len(self.x), dtype=np.int32)]
-        sizes = np.bincount(self.keys, minlength=self.key_count)
-        return np.split(np.argsort(self.keys, kind="stable").astype(np.int32), sizes.cumsum()[:-1])
+    def _train_and_validation(self, rows: np.ndarray, rule: Any, may_repeat: bool) -> Fold:
+        """Rows of no weight are in neither. Only a rule that goes by place counts them."""
+        if not isinstance(rule, Last | np.ndarray):
+            rows = self.weighted(rows)
+        if may_repeat and rule is not None and _has_repeats(rows):  # all copies go one way
+            distinct = rows[np.sort(np.unique(rows, return_index=True)[1])]
+            held = np.isin(rows, distinct[self._validation_mask(distinct, rule)])
+        else:
+            held = self._validation_mask(rows, rule)
+        train = rows[~held] if held.any() else rows
+        if len(rows) and not len(train) and self.keys is None:
+            raise ValueError("validation takes every row, and leaves none to train on.")
+        return self.weighted(train), self.weighted(rows[held])
 
     def _validation_rule(self, validation: Any, cv: Any) -> Any:
         """None, "auto", a fraction, Last, or a mask over all rows."""
@@ -98,64 +96,8 @@ class Splitter:
                 "the test rows. Pass a fraction."
             )
         mask = np.zeros(len(self.x), bool)
-        mask[_row_numbers("validation", validation, len(self.x))] = True
+        mask[row_numbers("validation", validation, len(self.x))] = True
         return mask
-
-    def _checked_cv(self, cv: Any) -> Any:
-        if isinstance(cv, Real | str):
-            return checks.integer("cv", cv, 2)
-        if cv is None or (hasattr(cv, "split") and not isinstance(cv, type)):
-            return cv
-        folds = list(cv) if isinstance(cv, Iterable) else []
-        if not folds or any(not hasattr(fold, "__len__") or len(fold) != 2 for fold in folds):
-            raise ValueError(
-                "cv must be an int, a splitter such as KFold(5), or a list of (train, test) "
-                f"indices; got {reprlib.repr(cv)}."
-            )
-        if self.keys is not None:
-            raise ValueError("per cannot be combined with listed folds. Pass an int or a splitter.")
-        return folds
-
-    def _folds_by_key(self, cv: Any) -> list[list[Fold]]:
-        """A key that `cv` cannot split gets no folds."""
-        if cv is None:
-            return [[(rows, _NONE)] for rows in self._rows_by_key()]
-        folds, cause = [], "it gave no folds."
-        for rows in self._rows_by_key():
-            try:
-                pairs = cv if isinstance(cv, list) else list(self._ask_splitter(rows, cv))
-            except ValueError as error:
-                pairs, cause = [], str(error)
-            folds.append([_checked_fold(rows, pair) for pair in pairs])
-        if any(folds):
-            return folds
-        if self.keys is None:
-            raise ValueError(f"cv={cv!r} cannot split {len(self.x)} rows: {cause}")
-        raise ValueError(f"cv={cv!r} can split no key; fewer folds may help. For the last: {cause}")
-
-    def _ask_splitter(self, rows: np.ndarray, cv: Any) -> Any:
-        from sklearn import model_selection
-
-        groups = None if self.groups is None else self.groups[rows]
-        if not isinstance(cv, int):
-            x = self.x if self.keys is None else self.x[rows]
-            y = self.y[rows, 0] if self.y.shape[1] == 1 else self.y[rows]
-            return cv.split(x, self._strata(rows) if self.stratify else y, groups)
-        strata = self._strata(rows)
-        sizes = np.bincount(strata, minlength=1)
-        stratify = self.stratify and sizes.max() >= cv
-        # A class too rare to be in every fold is dealt out with the commonest.
-        strata = np.where(sizes[strata] < cv, sizes.argmax(), strata)
-        name = "Stratified" * bool(stratify) + "Group" * (groups is not None) + "KFold"
-        if groups is not None and len(np.unique(groups)) < cv:
-            raise ValueError(f"there are only {len(np.unique(groups))} groups.")
-        splitter = getattr(model_selection, name)(cv, shuffle=True, random_state=self.seed)
-        return splitter.split(rows, strata, groups)
-
-    def _strata(self, rows: np.ndarray) -> np.ndarray:
-        if not self.stratify:
-            return np.zeros(len(rows), np.int8)
-        return np.nan_to_num(self.y[rows, 0] + 1).astype(np.int32)  # 0 is a missing label
 
     def _validation_mask(self, rows: np.ndarray, rule: Any) -> np.ndarray:
         if isinstance(rule, np.ndarray):
@@ -165,11 +107,11 @@ class Splitter:
         if rule is None or len(rows) < 2:
             return np.zeros(len(rows), bool)
         if self.groups is None:
-            return self._choose(self._strata(rows), rule)
+            return self._choose(self.strata(rows), rule)
         # Whole groups are chosen, in the order of their last rows, each with that row's class.
         _, from_end, group = np.unique(self.groups[rows[::-1]], True, True)
         order = np.argsort(-from_end)
-        chosen = self._choose(self._strata(rows[::-1][from_end[order]]), rule)
+        chosen = self._choose(self.strata(rows[::-1][from_end[order]]), rule)
         return chosen[np.argsort(order)][group][::-1]
 
     def _choose(self, strata: np.ndarray, rule: float | Last) -> np.ndarray:
@@ -188,12 +130,12 @@ class Splitter:
         lots = np.arange(units, dtype=np.uint32)
         for start in range(0, units, 2**18):
             lots[start : start + 2**18] = _hashing.fold(key, lots[start : start + 2**18])
+        if len(sizes) == 1:  # which needs no sort. No two lots are equal
+            return lots < np.partition(lots, quota[0])[quota[0]]
+        order = np.lexsort((lots, strata))
         chosen = np.zeros(units, bool)
-        for stratum in np.flatnonzero(quota):
-            inside = strata == stratum
-            own = lots[inside]
-            own.partition(quota[stratum] - 1)
-            chosen |= inside & (lots <= own[quota[stratum] - 1])  # no two lots are equal
+        for start, count in zip(np.cumsum(sizes) - sizes, quota, strict=True):
+            chosen[order[start : start + count]] = True
         return chosen
 
 
@@ -207,27 +149,10 @@ def spaced(count: int, most: int) -> np.ndarray:
 def spaced_position(index: Any, count: Any, taken: Any) -> Any:
     """`index * count // taken`, for engines too.
 
-    It stays within 32 bits if `taken` is at most 2**16 or is all of `count`.
+    It stays within 32 bits if `taken` is at most MOST_SPACED or is all of `count`.
     """
     return index * (count // taken) + index * (count % taken) // taken
 
 
-def _checked_fold(rows: np.ndarray, pair: Any) -> Fold:
-    train, test = (rows[_row_numbers("A fold of cv", part, len(rows))] for part in pair)
-    if not len(train) or np.isin(test, train).any():
-        raise ValueError("Each fold of cv needs training rows, and other rows to test on.")
-    return train, test
-
-
-def _row_numbers(what: str, given: Any, count: int) -> np.ndarray:
-    rows = np.asarray(given)
-    if rows.dtype == bool and rows.shape == (count,):
-        return np.flatnonzero(rows)
-    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
-        raise ValueError(
-            f"{what} must be row indices or a mask of {count} booleans; "
-            f"got {rows.dtype} of shape {rows.shape}."
-        )
-    if (outside := rows[(rows < -count) | (rows >= count)]).size:
-        raise ValueError(f"{what} has the row {outside[0]}, but there are {count} rows.")
-    return rows.astype(np.int64) % count
+def _has_repeats(rows: np.ndarray) -> bool:
+    return not (rows[1:] > rows[:-1]).all() and len(np.unique(rows)) < len(rows)

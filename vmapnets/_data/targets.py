@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from vmapnets._data import labels, matrices
-from vmapnets._data.columns import Column, Frame, disguise
+from vmapnets._data.columns import Column
+from vmapnets._data.disguises import disguise, odd_one
+from vmapnets._data.frames import Frame
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import LOSS_TASKS
 
@@ -29,7 +31,10 @@ class Targets:
     levels: list[np.ndarray]  # the labels of each column; empty for regression
 
     @classmethod
-    def fit(cls, y: Any, task: str, losses: Iterable[Any]) -> tuple["Targets", np.ndarray]:
+    def fit(
+        cls, y: Any, task: str, losses: Iterable[Any], like: "Targets | None" = None
+    ) -> tuple["Targets", np.ndarray]:
+        """Given earlier targets to be `like`, the columns take their places."""
         frame = _frame(y)
         if not len(frame):
             raise ValueError(f"y must have at least one row; got shape {frame.shape}.")
@@ -41,17 +46,19 @@ class Targets:
                 f"Classification takes one column of labels; y has shape {frame.shape}. Pass the "
                 "labels rather than their one-hot form, or task='multilabel' for yes/no columns."
             )
-        columns = range(0 if task == "regression" else frame.width)
-        levels = [_levels(frame.column(j), task, frame.label(j)) for j in columns]
-        targets = cls(task, frame.names, frame.width, len(frame.shape) == 1, levels)
-        return targets, targets.matrix(y)
+        order = like._find(frame) if like else np.arange(frame.width)
+        labelled = [] if task == "regression" else order.tolist()
+        levels = [_levels(frame.column(j), task, frame.label(j)) for j in labelled]
+        names = like.names or frame.names if like and like.width > 1 else frame.names
+        targets = cls(task, names, frame.width, len(frame.shape) == 1, levels)
+        return targets, targets.matrix(frame)
 
     @property
     def classes(self) -> np.ndarray | None:
         """What the last axis of probabilities stands for."""
         if self.task == "multilabel":
             return self.labels
-        return self.levels[0] if self.levels else None
+        return self.levels[0].copy() if self.levels else None
 
     @property
     def labels(self) -> np.ndarray:
@@ -60,18 +67,16 @@ class Targets:
 
     def matrix(self, y: Any) -> np.ndarray:
         frame = _frame(y)
-        order = list(range(self.width))
-        if frame.width != self.width:
-            raise ValueError(f"y must have {self.width} columns, as before; got {frame.shape}.")
-        if self.width > 1 and self.names is not None and frame.names is not None:
-            if absent := [name for name in self.names if name not in frame.names]:
-                raise ValueError(f"y lacks columns that were trained on: {checks.some(absent)}.")
-            order = [frame.names.index(name) for name in self.names]
+        order = self._find(frame)
         if self.task == "regression" and frame.array is not None:
             matrix = matrices.as_matrix(frame.array)
+        elif self.task == "regression" and (frame.plain_kinds() != "").all():
+            matrix = matrices.blank(len(frame), self.width)
+            frame.copy_numbers(order, matrix, np.arange(self.width))
         else:
             columns = [
-                self._encode(frame.column(j), i, frame.label(j)) for i, j in enumerate(order)
+                self._encode(frame.column(j), i, frame.label(j))
+                for i, j in enumerate(order.tolist())
             ]
             matrix = np.stack(columns, axis=1)
         if bad := matrices.scan(matrix, np.arange(self.width))[1]:
@@ -81,17 +86,26 @@ class Targets:
             )
         return matrix
 
+    def _find(self, frame: Frame) -> np.ndarray:
+        if frame.width != self.width:
+            raise ValueError(f"y must have {self.width} columns, as before; got {frame.shape}.")
+        order = np.arange(self.width)
+        return frame.positions(self.names, order) if self.names and self.width > 1 else order
+
     def _encode(self, column: Column, position: int, label: str) -> np.ndarray:
         if self.task == "regression":
-            is_numeric = column.is_numeric or column.values.dtype.kind in "fiub"
-            if not is_numeric and not column.missing.all():
-                values = column.present().tolist()
-                example = (disguise(values) or ("", values[0]))[1]
+            if not column.holds_numbers and not column.missing.all():
+                example = odd_one(column.present().tolist())
                 raise ValueError(f"{label} must be numeric for regression; got {example!r}.")
             return column.floats()
         codes = labels.lookup(self.levels[position], column)
         if (codes == labels.UNKNOWN).any():
-            new = dict.fromkeys(column.values[codes == labels.UNKNOWN].tolist())
+            new = dict.fromkeys(column.values[codes == labels.UNKNOWN])
+            if pair := labels.retyped(self.levels[position], new):
+                raise ValueError(
+                    f"{label} has the class {pair[0]}, which was {pair[1]} in training. Convert "
+                    "it to the type that it had then."
+                )
             raise ValueError(
                 f"{label} has classes that the training targets lack: {checks.some(new)}. "
                 "Train a new study on data with every class."
@@ -102,7 +116,7 @@ class Targets:
 def _frame(y: Any) -> Frame:
     if y is None or isinstance(y, str):
         raise TypeError(f"y must have a target for each row; got {y!r}. Pass the column itself.")
-    return Frame("y", y)
+    return y if isinstance(y, Frame) else Frame("y", y)
 
 
 def _task_of_losses(task: str, losses: Iterable[Any]) -> str:
@@ -120,7 +134,7 @@ def _task_of_losses(task: str, losses: Iterable[Any]) -> str:
 
 
 def _task_of_columns(frame: Frame) -> str:
-    if frame.array is not None and frame.array.dtype.kind == "f":
+    if (frame.plain_kinds() == "f").any():
         return "regression"
     columns = [frame.column(j) for j in range(frame.width)]
     if any(column.kind == "float" for column in columns):

@@ -8,6 +8,7 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
+from vmapnets._data.scaling import target_unit
 
 
 class Totals(NamedTuple):
@@ -17,6 +18,8 @@ class Totals(NamedTuple):
     first: np.ndarray  # of the weight times the scaled target
     second: np.ndarray  # and times its square
     row_weight: np.ndarray  # of the rows that have any target; the same in every column
+    weighted: np.ndarray  # how many rows have weight
+    weighted_rows: np.ndarray  # how many have weight and any target
 
 
 _known: weakref.WeakKeyDictionary[Dataset, dict[int, Totals]] = weakref.WeakKeyDictionary()
@@ -42,7 +45,7 @@ def scaled_targets(
     targets = table.y[rows, column].astype(np.float64)
     if data.scaling.y_mean.size:
         targets -= data.scaling.y_mean[split, column]
-        targets /= data.scaling.y_scale[split, column]
+        targets /= target_unit(data.scaling.y_scale[split, column])
     missing = np.isnan(targets)
     targets[missing] = 0
     return targets, ~missing * (np.float32(1) if table.weight is None else table.weight[rows])
@@ -58,7 +61,9 @@ def _summed(data: Dataset, part: int) -> Totals:
         place = position - (ends - counts)[split]
         y, weight = scaled_targets(data, part, split[:, None], place[:, None], np.arange(width))
         starts = np.flatnonzero((place == 0) | (position == some.start))
-        terms = weight, weight * y, weight * y * y, weight.max(axis=1, keepdims=True)
+        of_row = weight.max(axis=1, keepdims=True)
+        with np.errstate(over="ignore", invalid="ignore"):  # a held-out target may be absurd
+            terms = weight, weight * y, weight * y * y, of_row, weight > 0, of_row > 0
         for total, term in zip(sums, terms, strict=True):
             total[split[starts]] += np.add.reduceat(term, starts, dtype=np.float64)
     return Totals(*sums)

@@ -33,6 +33,7 @@ class Cost(NamedTuple):
     fixed: float  # seconds for each job, however few its members
     seconds: np.ndarray  # that each member adds
     bytes: np.ndarray  # of working memory for each member
+    scratch: np.ndarray | float = 0.0  # bytes that members use in turn: a job needs the largest
 
 
 class Description(NamedTuple):

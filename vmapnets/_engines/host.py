@@ -1,6 +1,9 @@
 """The processor's vectors, known without importing Numba or JAX."""
 
 import os
+from typing import Any
+
+import numpy as np
 
 
 def _vector_width() -> int:
@@ -10,9 +13,9 @@ def _vector_width() -> int:
         return int(asked)
     if os.environ.get("NUMBA_CPU_NAME") == "generic":
         return 4
-    from numpy._core._multiarray_umath import __cpu_features__ as has
-
-    return 16 if has.get("AVX512F") else 8 if has.get("AVX2") else 4
+    listed: Any = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    has = {*listed.get("baseline", ()), *listed.get("found", ())}  # NumPy 2.4 names them by level
+    return 16 if has & {"AVX512F", "X86_V4"} else 8 if has & {"AVX2", "X86_V3"} else 4
 
 
 # Float32 values in one vector register.

@@ -6,6 +6,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
+from vmapnets._data.scaling import target_unit
 from vmapnets._members.recipes import Recipes
 from vmapnets._settings.table import combinations
 
@@ -39,7 +40,7 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     fill = ((scaling.x_fill[at] - mean) * factor).astype(np.float32)
     direct = np.cumprod(real & (level == VALUE) & (source == np.arange(width)), axis=1).sum(axis=1)
     if scaling.y_mean.size:
-        y_mean, y_factor = scaling.y_mean[split], 1 / scaling.y_scale[split]
+        y_mean, y_factor = scaling.y_mean[split], 1 / target_unit(scaling.y_scale[split])
     else:
         y_mean = np.zeros((len(split), data.table.y.shape[1]))
         y_factor = y_mean + 1

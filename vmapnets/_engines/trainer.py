@@ -15,12 +15,17 @@ from vmapnets._members.state import RUNNING, State, copied, has_best
 from vmapnets._members.vectors import Vectors
 
 ALL_ROWS = 2**31 - 1
+_SPARE_VALUES = 2**16  # that a result may keep alive, rather than be copied
 
 VectorName = Literal["weights", "best", "moments"]
 
 
 class OutOfMemory(MemoryError):
     """The device cannot hold this many members at once."""
+
+
+class Unusable(Exception):
+    """An engine cannot run in this process at all. Its arguments are the name and the cause."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,9 @@ class Judged(NamedTuple):
 
     `sums` is (members, 2, targets): sums over the rows, each times the row's weight, leaving out
     missing targets. For values they are the squared error and, under the loss "gaussian", that
-    loss, both in scaled units. For labels they are the log loss and, in the first target's place,
-    whether all of the row's labels are right.
+    loss, both in scaled units; a user's loss, which is of a whole row, comes second in the first
+    target's place. For labels they are the log loss and, in the first target's place, whether all
+    of the row's labels are right.
     """
 
     sums: np.ndarray
@@ -117,6 +123,7 @@ class Trainer(ABC):
             self.start.scores,
             self.start.engine,
             self.start.device,
+            self.start.fault,
             weights,
             best,
             moments,
@@ -146,4 +153,5 @@ class Trainer(ABC):
 
 def _leading(matrix: np.ndarray, counts: np.ndarray) -> Vectors:
     """The first `counts` values of each row."""
-    return Vectors.within(matrix.reshape(-1), np.arange(len(matrix)) * matrix.shape[1], counts)
+    vectors = Vectors.within(matrix.reshape(-1), np.arange(len(matrix)) * matrix.shape[1], counts)
+    return vectors.copy() if matrix.size > 2 * counts.sum() + _SPARE_VALUES else vectors

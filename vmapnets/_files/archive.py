@@ -11,20 +11,13 @@ from typing import Any
 import numpy as np
 
 from vmapnets._atomic import replacing
+from vmapnets._files.upgrades import UPGRADES, VERSION
+from vmapnets._members.consistency import Damage, require
 
-FORMAT, VERSION = "vmapnets", 1
+FORMAT = "vmapnets"
 _PIECE_BYTES = 2**22
 
 Path = str | os.PathLike[str]
-
-
-class Damage(Exception):
-    """What is wrong with a file's contents."""
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise Damage(f"{what} is not consistent")
 
 
 def write(path: Path, header: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -35,7 +28,10 @@ def write(path: Path, header: dict[str, Any], arrays: dict[str, Any]) -> None:
 
 @contextmanager
 def reading(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-    """Whatever goes wrong while making sense of the contents becomes one kind of error."""
+    """The contents, as the present version has them; the header keeps the file's own version.
+
+    Whatever goes wrong while making sense of them becomes one kind of error.
+    """
     name = repr(os.fspath(path))
     with open(path, "rb") as file:
         if file.read(4) != b"PK\x03\x04":
@@ -49,7 +45,7 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]
                     raise Damage(f"it claims {claimed:,} bytes, more than it has")
                 header = json.loads(_array(archive, entries.pop("header")).tobytes())
             is_ours = isinstance(header, dict) and header.get("format") == FORMAT
-            is_known = is_ours and header.get("version") == VERSION
+            is_known = is_ours and header.get("version") in range(1, VERSION + 1)
             arrays = {key: _array(archive, entry) for key, entry in entries.items() if is_known}
     if not is_ours:
         raise ValueError(f"{name} is not a vmapnets file: it has no vmapnets header.")
@@ -59,6 +55,8 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]
             f"{VERSION}. It was saved by a newer release: upgrade vmapnets."
         )
     with _as_damage(name):
+        for upgrade in UPGRADES[header["version"] - 1 :]:
+            upgrade(header, arrays)
         yield header, arrays
 
 

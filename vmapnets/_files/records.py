@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 
 from vmapnets._data.dataset import Table
-from vmapnets._data.splits import SAMPLE, TEST, Splits
+from vmapnets._data.seen import Seen
+from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, Splits
 from vmapnets._files import archive, rosters
-from vmapnets._files.archive import Path, require
-from vmapnets._files.rosters import Arrays
+from vmapnets._files.archive import Path
+from vmapnets._files.rosters import Arrays, exactly
+from vmapnets._members.consistency import check_lengths, check_state, require, within
+from vmapnets._members.recipes import MOST_EPOCHS
 from vmapnets._members.record import HeldOut, Record, Roster, Terms
-from vmapnets._members.state import PARTS, PROGRESS, SCORES, STATUSES, VECTORS, State
+from vmapnets._members.state import PROGRESS, TEXTS, VECTORS, State
 from vmapnets._members.vectors import Vectors, offsets
+from vmapnets._settings import checks
 from vmapnets._settings.table import distinct
 
 _TERMS = ("cv", "folds", "paired", "standardize", "split_seed", "metric", "keep")
@@ -28,10 +32,11 @@ def save_networks(
 def restore_networks(header: dict[str, Any], arrays: Arrays) -> tuple[Roster, Vectors, np.ndarray]:
     roster = rosters.restore_roster(header, arrays)
     weights = rosters.restore_vectors("weights", len(roster), arrays)
-    rosters.check_lengths("weights", weights, roster.sizes())
-    require(arrays["shares"].shape == (len(roster),), "the shares")
+    check_lengths("weights", weights.lengths, roster.sizes())
+    shares = arrays["shares"].astype(np.float64)
+    require(shares.shape == (len(roster),) and ((shares > 0) & (shares <= 1)).all(), "the shares")
     require(len(roster) == 1 or (header["kind"] == "ensemble" and len(roster)), "the members")
-    return roster, weights, arrays["shares"].astype(np.float64)
+    return roster, weights, shares
 
 
 def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = None) -> None:
@@ -43,6 +48,7 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
         "splits.count": record.splits.count,
         "held_out.y": held_out.y,
         "held_out.weight": held_out.weight,
+        "seen": record.seen.marks,
     }
     if record.separate:
         arrays |= {"validation.x": record.separate.x, "validation.y": record.separate.y}
@@ -52,9 +58,10 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
         "held_out": [held_out.part, held_out.most],
         "validation": record.separate is not None,
         "checksums": record.checksums,
+        "seen": {"complete": record.seen.is_complete, "redrawn": record.seen.is_redrawn},
         "checkpoint": checkpoint,
     }
-    for name in ("engine", "device"):
+    for name in TEXTS:
         header[name], arrays[name] = distinct(getattr(state, name).tolist())
     rosters.dump_columns("progress", state.progress, arrays)
     for name in VECTORS:
@@ -64,57 +71,78 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
 
 def restore_study(header: dict[str, Any], arrays: Arrays) -> Record:
     roster = rosters.restore_roster(header, arrays)
-    schema, count = roster.schema, len(roster)
-    engine, device = (
-        np.array(list(map(str, header[name])), object)[arrays[name]]
-        for name in ("engine", "device")
-    )
-    state = State(
-        rosters.restore_columns("progress", PROGRESS, arrays),
-        arrays["scores"].astype(np.float64),
-        engine,
-        device,
-        *(rosters.restore_vectors(name, count, arrays) for name in VECTORS),
-    )
-    check_state(roster, state)
-    rows, sizes = arrays["splits.rows"].astype(np.int32), arrays["splits.count"].astype(np.int64)
-    fits = sizes.shape == (len(roster.scaling.x_mean), 4) and rosters.within(sizes, rows.size + 1)
-    require(fits and rows.shape == (sizes.sum(),), "the splits")
-    splits = Splits(rows, offsets(sizes.reshape(-1)).reshape(-1, 4), sizes)
-    separate = None
-    if header["validation"]:
-        x, y = (np.ascontiguousarray(arrays[f"validation.{name}"]) for name in "xy")
-        shapes = (len(x), len(schema.inputs.levels)), (len(x), schema.targets.width)
-        fits = (x.shape, y.shape) == shapes and all(m.dtype in ("f4", "f8") for m in (x, y))
-        require(fits, "the validation rows")
-        separate = Table(x, y, None)
-    part, most = map(int, header["held_out"])
-    require(SAMPLE <= part <= TEST and most >= 0, "the held-out rows")
-    held_out = HeldOut(part, most, arrays["held_out.y"], arrays["held_out.weight"])
-    epochs = arrays["epochs"].astype(np.int64)
-    require(epochs.shape == (count, 2) and rosters.within(epochs, 2**32), "the epochs")
-    terms = Terms(**{name: header["terms"][name] for name in _TERMS})
-    require(terms.keep in ("all", "weights", "scores"), "what was kept")
+    state, splits = _state(roster, header, arrays), _splits(roster, arrays)
+    separate = _separate(roster, arrays) if header["validation"] else None
+    held_out = _held_out(roster, state, splits, header, arrays)
+    epochs = exactly(np.int64, "epochs", arrays)
+    require(epochs.shape == (len(roster), 2) and within(epochs, MOST_EPOCHS + 1), "the epochs")
+    require((epochs[:, 1] >= state.progress["epoch"]).all(), "the epochs")
     of_x, of_rest = header["checksums"]
-    return Record(roster, state, terms, splits, separate, held_out, (of_x, of_rest), epochs)
-
-
-def check_state(roster: Roster, state: State) -> None:
-    """The fused engine trusts these lengths with its unchecked loads and stores."""
-    count, sizes, progress = len(roster), roster.sizes(), state.progress
-    require(progress.shape == state.engine.shape == state.device.shape == (count,), "the progress")
-    require(state.scores.shape == (count, len(PARTS), len(SCORES)), "the scores")
-    require(rosters.within(state.status, len(STATUSES)), "the status")
-    is_custom = roster.settings.column("optimizer", callable)[roster.members["settings"]]
-    rosters.check_lengths("weights", state.weights, sizes)
-    rosters.check_lengths("best", state.best, sizes)
-    built_in = np.flatnonzero(~is_custom)
-    rosters.check_lengths("moments", state.moments.take(built_in), 2 * sizes[built_in])
-    require((state.train_losses.lengths == progress["epoch"]).all(), "the history")
-    require((state.val_losses.lengths <= progress["epoch"]).all(), "the history")
+    marks = exactly(np.uint64, "seen", arrays).reshape(-1)
+    seen = Seen(marks, bool(header["seen"]["complete"]), bool(header["seen"]["redrawn"]))
+    terms = _terms(header["terms"])
+    return Record(roster, state, terms, splits, separate, held_out, (of_x, of_rest), epochs, seen)
 
 
 def load_checkpoint(path: Path) -> tuple[Record | None, dict[str, Any]]:
+    """The record, if it is a checkpoint's, and its `call`, `rung` and format `version`."""
     with archive.reading(path) as (header, arrays):
-        mark = header.get("checkpoint")
-        return (restore_study(header, arrays), dict(mark)) if mark else (None, {})
+        if not (mark := header.get("checkpoint")):
+            return None, {}
+        rung = checks.integer("the rung", mark["rung"], 0)
+        mark = {"call": mark["call"], "rung": rung, "version": header["version"]}
+        return restore_study(header, arrays), mark
+
+
+def _state(roster: Roster, header: dict[str, Any], arrays: Arrays) -> State:
+    texts = []
+    for name in TEXTS:
+        require(within(codes := exactly(np.int32, name, arrays), len(header[name])), name)
+        texts.append(np.array(list(map(str, header[name])), object)[codes])
+    progress = rosters.restore_columns("progress", PROGRESS, arrays)
+    vectors = (rosters.restore_vectors(name, len(roster), arrays) for name in VECTORS)
+    state = State(progress, arrays["scores"].astype(np.float64), *texts, *vectors)
+    check_state(roster, state)
+    return state
+
+
+def _splits(roster: Roster, arrays: Arrays) -> Splits:
+    rows, sizes = (
+        exactly(np.int32, "splits.rows", arrays),
+        exactly(np.int64, "splits.count", arrays),
+    )
+    fits = sizes.shape == (len(roster.scaling.x_mean), 4) and within(sizes, rows.size + 1)
+    require(fits and rows.shape == (sizes.sum(),), "the splits")
+    return Splits(rows, offsets(sizes.reshape(-1)).reshape(-1, 4), sizes)
+
+
+def _separate(roster: Roster, arrays: Arrays) -> Table:
+    x, y = (np.ascontiguousarray(arrays[f"validation.{name}"]) for name in "xy")
+    shapes = (len(x), roster.schema.inputs.width), (len(x), roster.schema.targets.width)
+    fits = (x.shape, y.shape) == shapes and all(m.dtype in ("f4", "f8") for m in (x, y))
+    require(fits and len(x), "the validation rows")
+    return Table(x, y, None)
+
+
+def _held_out(
+    roster: Roster, state: State, splits: Splits, header: dict[str, Any], arrays: Arrays
+) -> HeldOut:
+    part, most = map(int, header["held_out"])
+    require(SAMPLE <= part <= TEST and 0 <= most <= MOST_SPACED, "the held-out rows")
+    y, weight = arrays["held_out.y"], arrays["held_out.weight"]
+    counts = np.minimum(splits.count[:, part], most)
+    shape = counts.sum(), roster.schema.targets.width
+    require(y.shape == shape and weight.shape == shape[:1], "the held-out rows")
+    outputs = roster.by_architecture(lambda architecture: architecture.widths[-1])
+    check_lengths("held_out", state.held_out.lengths, outputs * counts[roster.members["split"]])
+    return HeldOut(part, most, y, weight)
+
+
+def _terms(saved: dict[str, Any]) -> Terms:
+    terms = Terms(**{name: saved[name] for name in _TERMS})
+    require(terms.keep in ("all", "weights", "scores"), "what was kept")
+    require(isinstance(terms.metric, str | None), "the metric")
+    checks.integer("split_seed", terms.split_seed, 0, 2**32 - 1)
+    for name in ("cv", "paired", "standardize"):
+        checks.flag(name, getattr(terms, name))
+    return terms

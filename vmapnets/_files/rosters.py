@@ -1,16 +1,15 @@
 """The part of a file that a Study, an Ensemble and a Net have in common."""
 
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from vmapnets._data.dataset import Schema
 from vmapnets._data.inputs import IS_MISSING, Inputs
-from vmapnets._data.scaling import Scaling
+from vmapnets._data.scaling import NAMES, Scaling
 from vmapnets._data.targets import DEFAULT_LOSS, Targets
 from vmapnets._files import values
-from vmapnets._files.archive import require
+from vmapnets._members.consistency import require, within
 from vmapnets._members.record import MEMBER, Roster
 from vmapnets._members.vectors import Vectors
 from vmapnets._settings.mlp import CHECKS, FIELDS, LOSS_TASKS
@@ -24,13 +23,14 @@ def dump_roster(roster: Roster, arrays: Arrays) -> dict[str, Any]:
     inputs, targets = schema.inputs, schema.targets
     arrays |= {"inputs.source": inputs.source, "inputs.level": inputs.level}
     arrays |= {f"settings.{name}": codes for name, codes in settings.codes.items()}
-    arrays |= {f"scaling.{f.name}": getattr(roster.scaling, f.name) for f in fields(Scaling)}
+    arrays |= {f"scaling.{name}": getattr(roster.scaling, name) for name in NAMES}
     dump_columns("members", roster.members, arrays)
     return {
         "columns": values.dump_list(inputs.names),
         "categories": [
             values.dump_labels(v, f"categories.{j}", arrays) for j, v in enumerate(inputs.levels)
         ],
+        "blank": list(inputs.blank),
         "task": targets.task,
         "targets": values.dump_list(targets.names),
         "target_count": targets.width,
@@ -46,11 +46,7 @@ def dump_roster(roster: Roster, arrays: Arrays) -> dict[str, Any]:
 
 def restore_roster(header: dict[str, Any], arrays: Arrays) -> Roster:
     schema, settings = _schema(header, arrays), _settings(header, arrays)
-    scaling = Scaling(*(arrays[f"scaling.{f.name}"].astype(np.float64) for f in fields(Scaling)))
-    targets, splits = schema.targets, len(scaling.x_mean)
-    widths = [len(schema.inputs.source)] * 3 + [targets.width * (targets.task == "regression")] * 3
-    for field, width in zip(fields(Scaling), widths, strict=True):
-        require(getattr(scaling, field.name).shape == (splits, width), "the scaling")
+    scaling, targets = _scaling(schema, arrays), schema.targets
     members = restore_columns("members", MEMBER, arrays)
     limits = {
         "mlp": 2**31,
@@ -59,14 +55,33 @@ def restore_roster(header: dict[str, Any], arrays: Arrays) -> Roster:
         "key": 1 if schema.keys is None else len(schema.keys),
         "target": targets.width if schema.per_target else 1,
         "fold": 2**31,
-        "split": splits,
+        "split": len(scaling.x_mean),
     }
     require(all(within(members[name], limit) for name, limit in limits.items()), "the members")
     tasks = {
         LOSS_TASKS.get(loss, "regression") for loss in settings.values["loss"] if loss != "auto"
     }
     require(tasks <= {targets.task}, "the loss")
-    return Roster(schema, settings, scaling, members)
+    roster = Roster(schema, settings, scaling, members)
+    require(all(map(len, roster.blueprints.selections)), "the setting inputs")
+    return roster
+
+
+def _scaling(schema: Schema, arrays: Arrays) -> Scaling:
+    found = {name: arrays[f"scaling.{name}"].astype(np.float64) for name in NAMES}
+    widths = {
+        "x": len(schema.inputs.source),
+        "y": schema.targets.width * (not schema.targets.levels),
+    }
+    for name, numbers in found.items():
+        is_valid = np.isfinite(numbers)
+        if name in ("x_scale", "x_spread"):
+            is_valid = numbers > 0
+        elif name in ("y_scale", "y_spread"):
+            is_valid &= numbers >= 0 if name == "y_scale" else numbers > 0
+        shape = len(found["x_mean"]), widths[name[0]]
+        require(numbers.shape == shape and is_valid.all(), f"the scaling {name}")
+    return Scaling(**found)
 
 
 def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
@@ -75,7 +90,7 @@ def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
     categories, classes = (
         [values.restore_labels(v, arrays) for v in header[k]] for k in ("categories", "classes")
     )
-    source, level = (arrays[f"inputs.{name}"].astype(np.int32) for name in ("source", "level"))
+    source, level = (exactly(np.int32, f"inputs.{name}", arrays) for name in ("source", "level"))
     require(
         source.ndim == 1 and source.shape == level.shape and within(source, len(categories)),
         "the inputs",
@@ -89,10 +104,15 @@ def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
         "the task",
     )
     require(task != "classification" or width == 1, "the task")
+    require(target_names is None or len(target_names) == width, "the names of the targets")
+    sizes = {len(labels) for labels in classes}
+    require(sizes <= {2} if task == "multilabel" else min(sizes, default=2) >= 2, "the classes")
+    blank = tuple(map(int, header["blank"]))
+    require(all(j >= 0 and categories[j] is None for j in blank), "the blank columns")
     targets = Targets(task, target_names, width, bool(header["flat"]), classes)
     keys = values.restore_labels(header["keys"], arrays)
     return Schema(
-        Inputs(names, categories, source, level), targets, keys, bool(header["per_target"])
+        Inputs(names, categories, source, level, blank), targets, keys, bool(header["per_target"])
     )
 
 
@@ -100,15 +120,19 @@ def _settings(header: dict[str, Any], arrays: Arrays) -> Settings:
     found = {
         n: [CHECKS[n](n, v) for v in values.restore_list(header["settings"][n])] for n in FIELDS
     }
-    codes = {name: arrays[f"settings.{name}"].astype(np.int32) for name in FIELDS}
+    codes = {name: exactly(np.int32, f"settings.{name}", arrays) for name in FIELDS}
     for name in FIELDS:
         fits = codes[name].shape == (len(codes["seed"]),) and within(codes[name], len(found[name]))
         require(fits, f"the setting {name}")
     return Settings(found, codes)
 
 
-def within(numbers: np.ndarray, limit: int) -> bool:
-    return not numbers.size or (int(numbers.min()) >= 0 and int(numbers.max()) < limit)
+def exactly(dtype: Any, name: str, arrays: Arrays) -> np.ndarray:
+    """The array in this type. A whole number that it cannot hold would wrap around."""
+    with np.errstate(all="ignore"):
+        result = arrays[name].astype(dtype, copy=False)
+    require(result.dtype.kind == "f" or np.array_equal(result, arrays[name]), name)
+    return result
 
 
 def dump_columns(name: str, table: Any, arrays: Arrays) -> None:
@@ -116,7 +140,7 @@ def dump_columns(name: str, table: Any, arrays: Arrays) -> None:
 
 
 def restore_columns(name: str, dtype: Any, arrays: Arrays) -> np.ndarray:
-    columns = {column: arrays[f"{name}.{column}"] for column in dtype.names}
+    columns = {column: exactly(dtype[column], f"{name}.{column}", arrays) for column in dtype.names}
     shapes = {column.shape for column in columns.values()}
     require(len(shapes) == 1 and len(shape := shapes.pop()) == 1, name)
     table = np.zeros(shape, dtype)
@@ -131,12 +155,7 @@ def dump_vectors(name: str, vectors: Vectors, arrays: Arrays) -> None:
 
 
 def restore_vectors(name: str, count: int, arrays: Arrays) -> Vectors:
-    flat, sizes = arrays[name], arrays[f"{name}.lengths"].astype(np.int64)
+    flat, sizes = arrays[name], exactly(np.int64, f"{name}.lengths", arrays)
     fits = sizes.shape == (count,) and within(sizes, flat.size + 1) and flat.shape == (sizes.sum(),)
     require(fits and flat.dtype == np.float32, name)
     return Vectors.packed(flat, sizes)
-
-
-def check_lengths(name: str, vectors: Vectors, expected: np.ndarray) -> None:
-    found = vectors.lengths
-    require(((found == 0) | (found == expected)).all(), f"the length of {name}")

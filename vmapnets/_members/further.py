@@ -5,13 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._data.columns import check_aligned
 from vmapnets._data.dataset import Dataset, Table, separate_validation
-from vmapnets._data.splits import TRAIN
-from vmapnets._members.recipes import Recipes, has_targets
+from vmapnets._data.frames import check_aligned
+from vmapnets._data.scaling import rescale
+from vmapnets._data.seen import NOTHING, Seen
+from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._members.consistency import check_run
+from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._members.record import Record
 from vmapnets._members.start import choose_held_out, make_splitter
 from vmapnets._members.state import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING
+from vmapnets._members.waking import disconnect
+from vmapnets._settings import checks
 from vmapnets._settings.mlp import SavedFunction
 
 
@@ -28,52 +33,102 @@ def further(
             "Train with keep='all'."
         )
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight, validation=validation)
-    table = Table.checked(schema.inputs.matrix(X), schema.targets.matrix(y), sample_weight)
+    table = Table.checked(schema.inputs.matrix(X), schema.targets.matrix(y))
     keys = schema.key_codes(per, len(table.x), "Train a new study for new keys.")
-    checksums, state = table.checksums(keys), record.state.copy()
+    table = table.weighted(sample_weight, keys)
+    checksums = table.checksums(keys)
+    result = replace(record, state=record.state.copy(), epochs=record.epochs.copy())
     keeps_splits = checksums == record.checksums and validation is None
-    splits, separate = record.splits, record.separate
-    if not keeps_splits:
-        if terms.cv:
-            raise ValueError(
-                "After cv, train_more takes only the same X, y, per and sample_weight, and no "
-                "validation: other rows belong to no fold. Use refit for new data."
-            )
-        separate = separate_validation(validation, schema)
-        splitter = make_splitter(schema, table, keys, None, terms.split_seed)
-        splits, _ = splitter.split(validation, None, len(separate.x) if separate else 0)
-    data = Dataset(table, separate, schema.inputs, splits, roster.scaling)
     if keeps_splits:
+        data = Dataset(table, record.separate, schema.inputs, record.splits, roster.scaling)
         data.check_rows()
-    data.check_targets()
+        data.check_targets()
+    else:
+        result, data = _on_other_rows(result, table, keys, checksums, validation)
 
-    progress = state.progress
+    state, progress = result.state, result.state.progress
     goes_on = np.isin(state.status, (FINISHED, EARLY_STOPPED, INTERRUPTED))
     goes_on &= has_targets(roster, data, TRAIN)
-    schedule = record.epochs.copy()
-    schedule[goes_on] = progress["epoch"][goes_on, None] + np.array([0, epochs])
-    held_out = record.held_out
+    checks.integer("epochs", epochs, 0, MOST_EPOCHS - int(progress["epoch"].max()))
+    result.epochs[goes_on] = progress["epoch"][goes_on, None] + np.array([0, epochs])
     if not keeps_splits:
         for name in ("batch", "loss_sum", "weight_sum", "stale"):
             progress[name][goes_on] = 0
         progress["best_loss"][goes_on] = np.inf
         state.drop(goes_on, "best")
-        state.drop(np.ones(len(state), bool), "held_out")
-        held_out = choose_held_out(roster, data, terms)
-    result = replace(
-        record,
-        state=state,
-        splits=splits,
-        separate=separate,
-        held_out=held_out,
-        checksums=checksums,
-        epochs=schedule,
-    )
-    patience = Recipes.of(result, data)["patience"]
+    recipes = Recipes.of(result, data)
+    patience = recipes["patience"]
     exhausted = goes_on & (patience > 0) & (progress["stale"] >= patience)
     state.status[goes_on] = RUNNING
+    check_run(result.roster, state, recipes)
     state.status[exhausted] = EARLY_STOPPED
     return result, data
+
+
+def _on_other_rows(
+    record: Record,
+    table: Table,
+    keys: np.ndarray | None,
+    checksums: tuple[str, str],
+    validation: Any,
+) -> tuple[Record, Dataset]:
+    """With new splits. It changes `record.state`."""
+    roster, terms, schema = record.roster, record.terms, record.roster.schema
+    if terms.cv:
+        raise ValueError(
+            "After cv, train_more takes only the same X, y, per and sample_weight, and no "
+            "validation: other rows belong to no fold. Use refit for new data."
+        )
+    separate = separate_validation(validation, schema)
+    splitter = make_splitter(schema, table, keys, terms.split_seed)
+    splits, _ = splitter.split(validation, None, len(separate.x) if separate else 0)
+    if len(splits) != len(record.splits):
+        raise ValueError("The study's splits do not fit its keys: its file was changed.")
+    rescaled = rescale(roster.scaling, schema.inputs, table.x, table.y, splits, terms.standardize)
+    disconnect(roster, record.state, rescaled)
+    schema = replace(schema, inputs=schema.inputs.after(table.x))
+    roster = replace(roster, schema=schema, scaling=rescaled.scaling)
+    data = Dataset(table, separate, schema.inputs, splits, roster.scaling)
+    data.check_targets()
+    record.state.drop(np.ones(len(roster), bool), "held_out")
+    return replace(
+        record,
+        roster=roster,
+        splits=splits,
+        separate=separate,
+        held_out=choose_held_out(roster, data, terms),
+        checksums=checksums,
+        seen=_seen_with(record, data, keys, checksums[0] == record.checksums[0]),
+    ), data
+
+
+def _seen_with(record: Record, data: Dataset, keys: np.ndarray | None, same_x: bool) -> Seen:
+    """Warns of validation rows that were trained on."""
+    seen, before, splits = record.seen, record.splits, data.splits
+    if not record.state.progress["updates"].any():
+        return NOTHING.and_training(data.table, keys, splits)
+    trained, held = before.all_of(TRAIN), splits.all_of(VALIDATION)
+    is_known = seen.is_complete or (same_x and not record.epochs[:, 0].any())
+    is_inside = same_x and not data.separate
+    if (is_inside and np.isin(held, trained).any()) or seen.has_any(
+        data.table_of(VALIDATION), keys, held
+    ):
+        checks.warn(
+            "Some of the validation rows were trained on before, so their scores are optimistic. "
+            "Pass a mask of rows that are new, or that were validation rows then."
+        )
+    elif len(held) and not is_known and not data.separate:
+        checks.warn(
+            "This study was saved without a record of its rows. If it trained on some of the "
+            "validation rows, their scores are optimistic."
+        )
+    is_redrawn = seen.is_redrawn
+    if any(record.roster.settings.values["bootstrap"]) and not is_redrawn:
+        rows = splits.all_of(TRAIN)
+        has_same_counts = np.array_equal(splits.count[:, TRAIN], before.count[:, TRAIN])
+        is_same = same_x and has_same_counts and np.array_equal(rows, trained)
+        is_redrawn = not is_same and (same_x or seen.has_any(data.table, keys, rows))
+    return replace(seen.and_training(data.table, keys, splits), is_redrawn=is_redrawn)
 
 
 def require_functions(record: Record) -> None:

@@ -1,15 +1,50 @@
 """Which configurations are better."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from vmapnets._members.record import Record
 from vmapnets._members.state import PARTS, SCORES
+from vmapnets._settings.table import combinations
 
 
-def badness(record: Record, part: str) -> np.ndarray:
-    """Each member's ranking score on this part, lower being better."""
-    scores = record.state.scores[:, PARTS.index(part)]
-    return -scores[:, SCORES.index("metric")] if record.terms.metric else scores[:, 0]
+class Merit(NamedTuple):
+    """For each member, lower being better. NaN is left out of its configuration's mean."""
+
+    first: np.ndarray
+    second: np.ndarray  # the default score, which settles ties
+    part: np.ndarray  # the number in PARTS of the rows that these are from
+    warning: str  # if the metric had to be passed over somewhere
+
+
+def merit(record: Record, arena: np.ndarray, parts: tuple[str, ...] = PARTS) -> Merit:
+    """Within an `arena`, numbered from 0, all members go by one score on one of `parts`.
+
+    It is the metric if that can score them all, else the loss if they share one of the user's,
+    else RMSE or log loss. The last of `parts` that has scores is taken.
+    """
+    scores, members = record.state.scores, np.arange(len(arena))
+    contest = combinations(arena, record.roster.members["fold"])[1]
+    errors = scores[:, :, SCORES.index("error")]
+    part = _last_part(parts, _anywhere(arena, ~np.isnan(errors)))
+    default = errors[members, part]
+    is_scored = ~np.isnan(default)
+    if record.roster.own_loss():
+        losses = scores[:, :, SCORES.index("own_loss")]
+        is_lacking = _anywhere(arena, np.isnan(losses) & is_scored[:, None])
+        own_part = _last_part(parts, _anywhere(arena, ~np.isnan(losses)) & ~is_lacking)
+        default = np.where(is_scored, losses[members, own_part], np.nan)
+    default = _telling(contest, default)
+    if not record.terms.metric:
+        return Merit(default, default, part, "")
+    by_metric = _telling(contest, -scores[members, part, SCORES.index("metric")])
+    is_defined = ~np.isnan(by_metric)
+    lacks = (
+        is_scored & ~is_defined & (_anywhere(contest, is_defined) | ~_anywhere(arena, is_defined))
+    )
+    first = np.where(_anywhere(arena, lacks), default, by_metric)
+    return Merit(first, default, part, _passed_over(record, lacks) if lacks.any() else "")
 
 
 def group_means(group: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -25,3 +60,34 @@ def places(contest: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     result = np.empty(len(order), np.int64)
     result[order] = np.arange(len(order)) - np.searchsorted(contest[order], contest[order])
     return result
+
+
+def _anywhere(group: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """For each member, whether `mask` is set for any of its group. It may have further axes."""
+    found = np.zeros((group.max(initial=0) + 1, *mask.shape[1:]), bool)
+    np.logical_or.at(found, group, mask)
+    return found[group]
+
+
+def _last_part(parts: tuple[str, ...], has_scores: np.ndarray) -> np.ndarray:
+    part = np.full(len(has_scores), PARTS.index(parts[-1]))
+    for number in map(PARTS.index, parts):
+        part[has_scores[:, number]] = number
+    return part
+
+
+def _telling(contest: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A fold on which nobody has a finite score tells nothing."""
+    return np.where(_anywhere(contest, np.isfinite(values)), values, np.nan)
+
+
+def _passed_over(record: Record, lacks: np.ndarray) -> str:
+    roster, reason = record.roster, next(filter(None, record.state.fault[lacks]), "")
+    default = "RMSE" if roster.schema.targets.task == "regression" else "log loss"
+    return (
+        f"metric={record.terms.metric!r} cannot score {lacks.sum():,} of {len(lacks):,} members, "
+        f"so configurations{roster.named_problems(lacks)} are ranked by "
+        f"{'their loss' if roster.own_loss() else default} instead."
+        + f" The scorer says: {reason}"
+        * bool(reason)
+    )

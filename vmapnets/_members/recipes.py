@@ -8,11 +8,15 @@ import numpy as np
 
 from vmapnets import _hashing
 from vmapnets._data.dataset import Dataset
+from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._data.totals import totals
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Record, Roster
 
 AUTO_PATIENCE = 16
+MOST_EPOCHS = 2**31 - 1  # in all; engines count in 32 bits
+LEAST_FLOAT32_SPREAD = 1e-30  # of which float32 still holds seven digits
 
 RECIPE = np.dtype(
     [
@@ -31,6 +35,9 @@ RECIPE = np.dtype(
         ("drop_below", "u4"),  # the dropout rate times 2**32
         ("keep_scale", "f4"),
         ("bootstrap", "u4"),
+        # A step's gradient is that of the batch's weighted sum of losses, over this times the
+        # number of its targets that have weight. The batch's own weights would bias it.
+        ("mean_weight", "f4"),
         ("rows", "u4"),  # training rows
         ("batch_size", "u4"),
         ("batches", "u4"),  # in an epoch. With only one, rows are not shuffled
@@ -48,6 +55,7 @@ class Recipes:
     table: np.ndarray  # RECIPE
     architectures: list[Architecture]
     selections: list[np.ndarray]
+    has_tiny_values: bool = False  # some column's spread is too small for float32
 
     @classmethod
     def of(cls, record: Record, data: Dataset) -> "Recipes":
@@ -71,7 +79,7 @@ class Recipes:
             "keep_scale": 1 / (1 - dropout),
             "bootstrap": column("bootstrap"),
             "batch_size": column("batch_size", lambda size: size or 2**31),
-            "patience": column("patience", lambda p: AUTO_PATIENCE if p == "auto" else p or 0),
+            "patience": column("patience", patience_epochs),
         }
         table, settings = np.zeros(len(members), RECIPE), members["settings"].astype(np.intp)
         with np.errstate(over="ignore"):  # a rate beyond float32 diverges, as it should
@@ -85,9 +93,12 @@ class Recipes:
         table["batches"] = (table["rows"] + table["batch_size"] - 1) // table["batch_size"]
         table["val_rows"] = counts[:, VALIDATION] * validates
         table["patience"] *= validates
+        table["mean_weight"] = _mean_weights(roster, data)
         table["first_epoch"], table["last_epoch"] = record.epochs.T
         table["pause_epoch"] = table["last_epoch"]
-        return cls(table, blueprints.architectures, blueprints.selections)
+        spreads = data.scaling.x_scale, target_unit(data.scaling.y_scale)
+        is_tiny = any(spread.min(initial=1) < LEAST_FLOAT32_SPREAD for spread in spreads)
+        return cls(table, blueprints.architectures, blueprints.selections, is_tiny)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -98,7 +109,8 @@ class Recipes:
     def take(self, members: np.ndarray) -> "Recipes":
         table = self.table.take(members)  # indexing would copy records field by field
         architectures = _keep_used(self.architectures, table["architecture"])
-        return Recipes(table, architectures, _keep_used(self.selections, table["selection"]))
+        selections = _keep_used(self.selections, table["selection"])
+        return Recipes(table, architectures, selections, self.has_tiny_values)
 
     def by_architecture(self, value_of: Callable[[Architecture], Any]) -> np.ndarray:
         """A value for each member; `value_of` is called once for each architecture."""
@@ -115,6 +127,26 @@ class Recipes:
     def steps_left(self, progress: np.ndarray, until: str = "pause_epoch") -> np.ndarray:
         epochs = np.maximum(self[until].astype(np.int64) - progress["epoch"], 0)
         return np.maximum(epochs * self["batches"] - progress["batch"], 0)
+
+
+def patience_epochs(patience: Any) -> int:
+    """0 for none."""
+    return AUTO_PATIENCE if patience == "auto" else patience or 0
+
+
+def _mean_weights(roster: Roster, data: Dataset) -> np.ndarray:
+    """Over each member's training targets that have weight. A user's loss counts whole rows."""
+    if data.table.weight is None:
+        return np.ones(1)
+    sums, split = totals(data, TRAIN), roster.members["split"]
+    if roster.schema.per_target:
+        at = split, roster.members["target"]
+        weight, count = sums.weight[at], sums.weighted[at]
+    else:
+        by_row = roster.settings.column("loss", callable)[roster.members["settings"]]
+        weight = np.where(by_row, sums.row_weight[split, 0], sums.weight.sum(axis=1)[split])
+        count = np.where(by_row, sums.weighted_rows[split, 0], sums.weighted.sum(axis=1)[split])
+    return np.where(count > 0, weight / np.maximum(count, 1), 1)
 
 
 def _keep_used(items: list[Any], codes: np.ndarray) -> list[Any]:

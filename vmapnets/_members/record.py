@@ -1,5 +1,6 @@
 """Everything that a study knows, less the data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.scaling import Scaling, take_scaling
+from vmapnets._data.seen import UNKNOWN, Seen
 from vmapnets._data.splits import Splits
-from vmapnets._members.architecture import Blueprints
+from vmapnets._members.architecture import Architecture, Blueprints
 from vmapnets._members.state import State
+from vmapnets._settings.checks import some
+from vmapnets._settings.mlp import Function
 from vmapnets._settings.table import Settings
 
 MEMBER = np.dtype(
@@ -62,10 +66,30 @@ class Roster:
             + self.members["target"]
         )
 
+    def named_problems(self, members: np.ndarray) -> str:
+        """For a message: " for the keys 'a', 'b'", or nothing where there is one problem."""
+        schema, table, parts = self.schema, self.members[members], []
+        if schema.keys is not None:
+            parts.append(f" for the keys {some(schema.keys[np.unique(table['key'])])}")
+        if schema.per_target:
+            parts.append(
+                f" for the targets {some(schema.targets.labels[np.unique(table['target'])])}"
+            )
+        return " and".join(parts)
+
+    def by_architecture(self, value_of: Callable[[Architecture], int]) -> np.ndarray:
+        values = np.array(list(map(value_of, self.blueprints.architectures)), np.int64)
+        return values[self.blueprints.architecture[self.members["settings"]]]
+
     def sizes(self) -> np.ndarray:
         """The number of weights in each member."""
-        sizes = np.array([a.size for a in self.blueprints.architectures], np.int64)
-        return sizes[self.blueprints.architecture[self.members["settings"]]]
+        return self.by_architecture(lambda architecture: architecture.size)
+
+    def own_loss(self) -> Function | None:
+        """The user's function, if it is the loss of every member."""
+        codes = self.settings.codes["loss"][self.members["settings"]]
+        loss = self.settings.values["loss"][codes[0]] if len(codes) else None
+        return loss if callable(loss) and (codes == codes[0]).all() else None
 
     def inputs_used(self) -> np.ndarray:
         """The inputs that any member reads; in its own order if they all read the same."""
@@ -113,6 +137,7 @@ class Terms:
     threads: int | None = None
     memory: int | None = None
     progress: bool = True
+    engine: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -135,6 +160,7 @@ class Record:
     held_out: HeldOut
     checksums: tuple[str, str]  # of X, and of the rest of the data
     epochs: np.ndarray  # (members, 2): where each member's schedule starts and ends
+    seen: Seen = UNKNOWN  # which is what the first release's pickles get
 
     def take(self, members: np.ndarray) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)

@@ -1,33 +1,35 @@
 """From the arguments of a call to a Record of untrained members and the Dataset they read."""
 
-import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._data import labels
-from vmapnets._data.columns import check_aligned
+from vmapnets._data import labels, seen
 from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separate_validation
+from vmapnets._data.folds import Given
+from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import Inputs
 from vmapnets._data.scaling import fit_scaling
-from vmapnets._data.splits import SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
+from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
 from vmapnets._data.targets import Targets
-from vmapnets._members.architecture import Blueprints
 from vmapnets._members.recipes import has_targets
-from vmapnets._members.record import MEMBER, HeldOut, Record, Roster, Terms, member_grid
+from vmapnets._members.record import MEMBER, HeldOut, Record, Roster, Terms
+from vmapnets._members.room import Room
 from vmapnets._members.state import NO_DATA, State
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.table import Settings
 
-_BYTES_PER_MEMBER = 900  # its columns, in the study and on their way through a job
-_HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, 2**16)  # in a study, and in a member
+_HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, MOST_SPACED)  # in a study, and in a member
 
 
 class Owners(NamedTuple):
-    """The one problem that each MLP is for, where they are not to be crossed."""
+    """The one problem that each MLP is for, in an earlier study, where they are not crossed."""
 
+    schema: Schema
     keys: np.ndarray | None
     targets: np.ndarray
 
@@ -52,21 +54,29 @@ def start(
     check_aligned(
         X=X, y=y, per=per, groups=groups, sample_weight=sample_weight, validation=validation
     )
-    inputs, x = Inputs.fit(X, settings.values["inputs"])
-    targets, y_matrix = Targets.fit(y, task, settings.values["loss"])
-    table = Table.checked(x, y_matrix, sample_weight)
+    like = owners.schema if owners else None
+    inputs, x = Inputs.fit(X, settings.values["inputs"], like.inputs if like else None)
+    targets, y_matrix = Targets.fit(
+        y, task, settings.values["loss"], like.targets if like else None
+    )
+    table = Table.checked(x, y_matrix)
     if per_target and targets.task == "classification" and len(targets.levels[0]) > 2:
         raise ValueError(f"per_target takes at most two classes; y has {len(targets.levels[0])}.")
     keys, key_codes = (None, None) if per is None else labelled_rows("per", per, len(x))
     if paired:
         settings = settings.take(_pairing(mlps, keys))
+    table = table.weighted(sample_weight, key_codes)
+    if (counted := table.counted) is not None:
+        inputs = inputs.of_rows(x, counted)
     schema = Schema(inputs, targets, keys, per_target)
+    splitter = make_splitter(schema, table, key_codes, terms["split_seed"])
     group_codes = None if groups is None else labelled_rows("groups", groups, len(x))[1]
+    splitter = replace(splitter, groups=group_codes, given=Given(X, y, groups))
     separate = separate_validation(validation, schema)
-    splitter = make_splitter(schema, table, key_codes, group_codes, terms["split_seed"])
+    room = Room.of(schema, settings, terms["keep"], paired, crossed=owners is None)
+    room.require(min(int(cv), len(x)) if isinstance(cv, Integral) else 1, validation is not None)
     splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
-    members = math.prod(member_grid(schema, 1 if paired else len(settings), folds))
-    _require_room(schema, settings, len(settings) if owners else members, terms["keep"])
+    room.require(folds, bool(splits.count[:, VALIDATION].any()))
     values = y_matrix if targets.task == "regression" else None
     scaling = fit_scaling(inputs, x, values, splits, terms["standardize"])
     data = Dataset(table, separate, inputs, splits, scaling)
@@ -81,15 +91,15 @@ def start(
     agreed = Terms(cv=cv is not None, folds=folds, paired=paired, **terms)
     held_out = choose_held_out(roster, data, agreed)
     checksums = table.checksums(key_codes)
-    return Record(roster, state, agreed, splits, separate, held_out, checksums, epochs), data
+    can_change_data = not agreed.cv and agreed.keep == "all"
+    rows = seen.NOTHING.and_training(table, key_codes, splits) if can_change_data else seen.NOTHING
+    return Record(roster, state, agreed, splits, separate, held_out, checksums, epochs, rows), data
 
 
-def make_splitter(
-    schema: Schema, table: Table, keys: np.ndarray | None, groups: np.ndarray | None, seed: int
-) -> Splitter:
+def make_splitter(schema: Schema, table: Table, keys: np.ndarray | None, seed: int) -> Splitter:
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
     key_count = 1 if schema.keys is None else len(schema.keys)
-    return Splitter(table.x, table.y, stratify, keys, key_count, groups, seed)
+    return Splitter(table.x, table.y, stratify, keys, key_count, None, table.counted, seed, Given())
 
 
 def choose_held_out(roster: Roster, data: Dataset, terms: Terms) -> HeldOut:
@@ -140,15 +150,3 @@ def _owned(settings: Settings, owners: Owners, keys: np.ndarray | None) -> np.nd
     if keys is not None:
         members["key"] = members["split"] = labels.positions(keys, owners.keys)
     return members[members["key"] >= 0]
-
-
-def _require_room(schema: Schema, settings: Settings, members: int, keep: str) -> None:
-    blueprints = Blueprints.of(settings, schema)
-    sizes = np.array([float(a.size) for a in blueprints.architectures])[blueprints.architecture]
-    copies = {"all": 4, "weights": 1, "scores": 0}[keep]
-    each = 4 * (copies * sizes + 2.0 * settings.column("epochs")) + _BYTES_PER_MEMBER
-    checks.require_memory(
-        f"A study of {members:,.0f} members",
-        members * each.mean() + 4 * 8 * sizes.max(),
-        "Train fewer or smaller networks, or keep less of them: keep='weights' or keep='scores'.",
-    )

@@ -29,9 +29,10 @@ PROGRESS = np.dtype(
 
 # The axes of `State.scores`. "error" is the default ranking: scaled RMSE, or log loss.
 PARTS = ("train", "val", "test")
-SCORES = ("error", "rmse", "r2", "nll", "log_loss", "accuracy", "metric")
+SCORES = ("error", "rmse", "r2", "nll", "log_loss", "accuracy", "metric", "own_loss")
 VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
-_ARRAYS = ("progress", "scores", "engine", "device")
+TEXTS = ("engine", "device", "fault")
+_ARRAYS = ("progress", "scores", *TEXTS)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class State:
     scores: np.ndarray  # (members, PARTS, SCORES)
     engine: np.ndarray  # names
     device: np.ndarray
+    fault: np.ndarray  # why the metric could not score the member, or ""
     weights: Vectors  # the last; empty before training
     best: Vectors  # those of the best epoch, where patience asks for them
     moments: Vectors  # first, then second; or the leaves of a user's optimizer state
@@ -58,8 +60,9 @@ class State:
         progress["best_loss"] = np.inf
         progress["train_loss"] = progress["val_loss"] = np.nan
         scores = np.full((members, len(PARTS), len(SCORES)), np.nan)
-        engine, device = filled(members, ""), filled(members, "")
-        return cls(progress, scores, engine, device, *(Vectors.empty(members) for _ in VECTORS))
+        engine, device, fault = (filled(members, "") for _ in TEXTS)
+        vectors = (Vectors.empty(members) for _ in VECTORS)
+        return cls(progress, scores, engine, device, fault, *vectors)
 
     def __getstate__(self) -> dict[str, Any]:
         """Best weights that are the last weights as well are pickled once."""
@@ -68,6 +71,12 @@ class State:
 
     def __setstate__(self, columns: dict[str, Any]) -> None:
         shared = columns.pop("shared", np.False_)
+        if "fault" not in columns:  # from the first release
+            progress = columns["progress"]
+            columns["fault"] = filled(len(progress), "")
+            columns["scores"] = with_own_loss(
+                columns["scores"], progress["train_loss"], progress["val_loss"]
+            )
         columns |= {name: as_vectors(columns[name]) for name in VECTORS}
         vars(self).update(columns, best=columns["weights"].where(shared, columns["best"]))
 
@@ -114,6 +123,12 @@ class State:
             self.drop(ended, "moments")
         else:
             self.drop(ended, "weights", "best", "moments", "held_out")
+
+
+def with_own_loss(scores: np.ndarray, train_loss: np.ndarray, val_loss: np.ndarray) -> np.ndarray:
+    """The scores of the first release, which did not take a user's loss on test rows."""
+    own = np.stack([train_loss, val_loss, np.full(len(scores), np.nan)], axis=1)
+    return np.concatenate([scores, own[:, :, None]], axis=2)
 
 
 def has_best(progress: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ class Assignment:
             found = self._grouped(engine, np.sort(gaining)) if len(gaining) else []
         for group, own, cost in found:
             self.group[own], self.rank[own] = len(self.groups), np.arange(len(own))
-            self._alone[own], self.bytes[own] = _alone(cost), cost.bytes
+            self._alone[own], self.bytes[own] = _alone(cost), cost.bytes + cost.scratch
             self.step_seconds[own] = cost.seconds / self._steps[own]
             self.groups.append(group)
 

@@ -2,9 +2,7 @@
 
 import math
 import os
-import sys
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from vmapnets._engines.device import CPU, Device
@@ -57,20 +55,8 @@ class Hardware:
 
 def available_threads() -> int:
     """The cores that this process may use. Joblib's and Dask's workers set OMP_NUM_THREADS."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    limits = [cores]
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        limits.append(int(asked))
-    return max(1, min(*limits, _container_cores()))
+    import joblib
 
-
-@cache
-def _container_cores() -> int:
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):  # not in a container, or in one without a quota
-        return sys.maxsize
-    return math.ceil(quota / period)
+    cores = joblib.cpu_count()  # within the affinity, and a container's quota
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores, int(asked))) if asked.isdigit() else cores

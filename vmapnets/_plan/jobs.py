@@ -26,8 +26,10 @@ class Offer(NamedTuple):
     def of(cls, group: Group, cost: Cost, places: np.ndarray | slice, share: float = 1) -> "Offer":
         """For the members at these places of `cost`, with a share of their steps left."""
         seconds, sizes = cost.seconds[places] * share, cost.bytes[places]
-        part = Cost(cost.compile, cost.fixed * share, seconds, sizes)
-        return cls(group, part, float(seconds.sum()), float(sizes.sum()), float(sizes.max()))
+        scratch = _scratch(cost)[places]
+        part = Cost(cost.compile, cost.fixed * share, seconds, sizes, scratch)
+        total, largest = sizes.sum() + scratch.max(), (sizes + scratch).max()
+        return cls(group, part, float(seconds.sum()), float(total), float(largest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,18 +75,24 @@ def cut(cost: Cost, grain: int, room: float, seconds: float, threads: int = 0) -
     the threads end together.
     """
     times, memory = (np.concatenate([[0], np.cumsum(c)]) for c in (cost.seconds, cost.bytes))
+    rooms = room - np.maximum.accumulate(_scratch(cost)[::-1])[::-1]
     pieces: list[slice] = []
     start, wanted = 0, seconds
     while start < len(cost.seconds):
         if threads and len(pieces) % threads == 0:
             wanted = _round_share((times[-1] - times[start]) / threads, seconds, threads)
         count = max(1, int(np.searchsorted(times, times[start] + 0.999 * wanted)) - start)
-        fitting = int(np.searchsorted(memory, memory[start] + room, "right")) - start - 1
+        end = memory[start] + max(0, rooms[start])
+        fitting = int(np.searchsorted(memory, end, "right")) - start - 1
         count = -(-count // grain) * grain
         if count > fitting and start + fitting < len(cost.seconds):
             count = max(1, fitting // grain * grain or fitting)
         pieces.append(slice(start, start := start + count))
     return pieces
+
+
+def _scratch(cost: Cost) -> np.ndarray:
+    return cost.scratch + np.zeros(len(cost.bytes))
 
 
 def _round_share(left_each: float, shortest: float, threads: int) -> float:

@@ -9,12 +9,13 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Engine, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.table import ENGINES
+from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
 from vmapnets._plan import jobs
 from vmapnets._plan.assignment import NONE, Assignment, accepted
 from vmapnets._plan.hardware import Hardware, Worker
 from vmapnets._plan.jobs import Job, Offer
-from vmapnets._settings.checks import size_text
+from vmapnets._settings.checks import require_memory, size_text, warn
 from vmapnets._settings.table import groups
 
 _ANY_GPU = Device("gpu", 0)
@@ -26,11 +27,24 @@ class Planner:
     """Engines and groups are settled once for all the members, so that neither pruning nor a
     restart from a checkpoint changes how the survivors are rounded."""
 
-    def __init__(self, recipes: Recipes, data: Dataset, hardware: Hardware, engine: str) -> None:
+    def __init__(
+        self,
+        recipes: Recipes,
+        data: Dataset,
+        hardware: Hardware,
+        engine: str,
+        scoring_bytes: float = 0,
+        engines: list[Engine] | None = None,
+    ) -> None:
+        """Each thread keeps `scoring_bytes` free. `engines` are those left, if one has failed."""
         self.recipes, self.hardware, self.forced = recipes, hardware, engine
-        self.engines = list(ENGINES.values()) if engine == "auto" else [ENGINES[engine]]
+        self.engines = engines or (
+            list(ENGINES.values()) if engine == "auto" else [ENGINES[engine]]
+        )
+        self.scoring_bytes = scoring_bytes
         self.no_gpu = ""  # why not, if there may be one
         self._require_an_engine()
+        self._require_scoring_room()
         # The CPU comes first if it takes part. Each key has the memory that its worker may use.
         self.assignments: dict[Device, Assignment] = {}
         if hardware.cpu:
@@ -44,6 +58,21 @@ class Planner:
     def devices(self) -> list[Device]:
         """Those besides the CPU's threads."""
         return [device for device in self.assignments if device != CPU]
+
+    def without(self, failure: Unusable, data: Dataset) -> "Planner":
+        """A plan for the other engines, with a warning; an error if they cannot train everyone."""
+        name, cause = failure.args
+        message = f"The {name} engine cannot run here: {cause}"
+        if not (others := [engine for engine in self.engines if engine.name != name]):
+            raise ValueError(message) from failure
+        try:
+            plan = Planner(
+                self.recipes, data, self.hardware, self.forced, self.scoring_bytes, others
+            )
+        except (ValueError, RuntimeError):
+            raise ValueError(message) from failure
+        warn(f"{message} Training goes on without it, and may be slower.")
+        return plan
 
     def workers(self) -> list[Worker]:
         return [
@@ -88,11 +117,26 @@ class Planner:
                 if not lacking.any():
                     return
         engine, member = self.engines[0], recipes.take(np.flatnonzero(lacking)[:1])
+        if len(self.engines) > 1:
+            refusals = (
+                f"the {e.name} one {e.refusals(member, places[0])[0]}" for e in self.engines
+            )
+            raise ValueError(f"No engine can train every member: {'; '.join(refusals)}.")
         has_device = any(accepted(engine, member, device)[0] for device in (CPU, _ANY_GPU))
         raise ValueError(
             f"engine={engine.name!r} {engine.refusals(member, places[0])[0]}. "
             f"Pass {'device' if has_device else 'engine'}='auto'."
         )
+
+    def _require_scoring_room(self) -> None:
+        what = "metric takes all of a member's predictions at once, which"
+        way_out = "Leave out metric, or score on fewer rows."
+        require_memory(what, self.scoring_bytes, way_out)
+        if self.scoring_bytes >= self.hardware.memory:
+            raise MemoryError(
+                f"{what} would take about {size_text(self.scoring_bytes)}, and memory allows "
+                f"{size_text(self.hardware.memory)}. {way_out}"
+            )
 
     def _add_cpu(self, data: Dataset) -> None:
         """With as many threads as were asked for, if the largest member fits in a share each."""
@@ -100,8 +144,13 @@ class Planner:
         device = replace(CPU, memory=memory / threads, threads=threads)
         assignment = Assignment(self.recipes, data, device, self.engines)
         if (assignment.group != NONE).any():
-            threads = int(np.clip(memory / max(1.0, assignment.bytes.max()), 1, threads))
-            self.assignments[replace(CPU, memory=memory / threads, threads=threads)] = assignment
+            largest = max(1.0, assignment.bytes.max()) + self.scoring_bytes
+            require_memory(
+                "One member in training", largest, "Use a smaller network or batch_size."
+            )
+            threads = int(np.clip(memory / largest, 1, threads))
+            room = memory / threads - self.scoring_bytes
+            self.assignments[replace(CPU, memory=room, threads=threads)] = assignment
 
     def _find_devices(self) -> dict[Device, list[Engine]]:
         """Each with the engines that have it. Optional GPUs are started only if they may help."""

@@ -66,7 +66,9 @@ class Ensemble(Predictor):
             )
         members = np.flatnonzero(self._roster.members["key"] == labels.positions(keys, [key])[0])
         if not len(members):
-            raise KeyError(f"The ensemble has no network for the key {key!r}.")
+            pair = labels.retyped(keys, [key])
+            hint = f" It has {pair[1]}, which is of another type." if pair else ""
+            raise KeyError(f"The ensemble has no network for the key {key!r}.{hint}")
         roster = self._roster.detach(members).without_keys()
         return Ensemble(roster, self._weights.take(members), self._shares[members])
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._data import labels
-from vmapnets._data.columns import check_aligned
 from vmapnets._data.dataset import Schema
-from vmapnets._data.scaling import standardised, take_scaling
+from vmapnets._data.frames import check_aligned
+from vmapnets._data.scaling import FAR, Scaling, standardised, take_scaling, warn_of_far_values
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Roster
@@ -37,7 +37,8 @@ class Piece(NamedTuple):
     rows: np.ndarray
     columns: slice  # of the result's last axis
     values: np.ndarray  # (members, rows, columns): in the user's units, or probabilities
-    noise: np.ndarray | None  # the variance that Gaussian members predict
+    noise: np.ndarray | None  # the standard deviation that Gaussian members predict
+    far: np.ndarray  # the inputs in which some of the rows are far from the training rows
 
 
 def result_width(schema: Schema) -> int:
@@ -60,9 +61,19 @@ def routed(
     bounds = np.searchsorted(keys[order], np.arange(roster.members["key"].max(initial=0) + 2))
     key = roster.members["key"]
     wanted = np.flatnonzero(bounds[key + 1] > bounds[key])
-    return len(matrix), pieces(
+    found = pieces(
         roster, weights, matrix, wanted, lambda m: order[bounds[key[m]] : bounds[key[m] + 1]]
     )
+    return len(matrix), watched(schema, found)
+
+
+def watched(schema: Schema, found: Iterator[Piece]) -> Iterator[Piece]:
+    """The same pieces, and then one warning of all their far values."""
+    far: set[int] = set()
+    for piece in found:
+        far.update(piece.far.tolist())
+        yield piece
+    warn_of_far_values(schema.inputs, np.array(list(far), np.int64))
 
 
 def pieces(
@@ -90,7 +101,8 @@ def pieces(
         row_step = max(_LEAST_ROWS, _BLOCK_VALUES // widest)
         for start in range(0, len(rows), row_step):
             some_rows = rows[start : start + row_step]
-            x = standardised(schema.inputs.expand(matrix[some_rows], inputs), scaling)
+            x, is_far = _read(schema.inputs.expand(matrix[some_rows], inputs), scaling)
+            far = inputs[is_far]
             step = max(1, _BLOCK_VALUES // (widest * len(some_rows)))
             for at in range(0, len(group), step):
                 with np.errstate(all="ignore"):
@@ -99,11 +111,25 @@ def pieces(
                         outputs, architecture.loss, scaling.y_mean, scaling.y_scale
                     )
                     if architecture.loss == "gaussian":
-                        noise = (
-                            meaning.variance(outputs[..., architecture.targets :])
-                            * scaling.y_scale**2
-                        )
-                yield Piece(members[group[at : at + step]], some_rows, columns, values, noise)
+                        raw = outputs[..., architecture.targets :]
+                        noise = np.sqrt(meaning.variance(raw), dtype=float) * scaling.y_scale
+                yield Piece(members[group[at : at + step]], some_rows, columns, values, noise, far)
+
+
+@np.errstate(all="ignore")
+def _read(values: np.ndarray, scaling: Scaling) -> tuple[np.ndarray, Any]:
+    """The inputs as a network reads them, and an index of those with far values.
+
+    Those could overflow float32 on their way through it, so they stay float64.
+    """
+    x = standardised(values, scaling)
+    centre, limit = (
+        a / scaling.x_scale for a in (scaling.x_fill - scaling.x_mean, FAR * scaling.x_spread)
+    )
+    if max(x.max(), -x.min()) <= np.fmin.reduce(limit - np.abs(centre), initial=np.inf):
+        return x.astype(np.float32), slice(0)
+    is_far = (np.abs(x - centre) > limit).any(axis=0)
+    return x if is_far.any() else x.astype(np.float32), is_far
 
 
 def _forward(architecture: Architecture, weights: np.ndarray, x: np.ndarray) -> np.ndarray:

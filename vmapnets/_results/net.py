@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from vmapnets._data.inputs import VALUE
+from vmapnets._data.inputs import VALUE, Inputs
 from vmapnets._data.scaling import Scaling, standardised, take_scaling
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
@@ -59,7 +59,7 @@ class Net(Predictor):
 
     @property
     def scaling(self) -> Scaling:
-        """`x_mean`, `x_scale`, `x_fill`, `y_mean`, `y_scale` and `y_spread`, as arrays."""
+        """`x_mean`, `x_scale`, `x_fill`, `x_spread`, `y_mean`, `y_scale` and `y_spread`."""
         split = int(self._roster.members["split"][0])
         return deepcopy(take_scaling(self._roster.scaling, split, self._roster.inputs_used()))
 
@@ -111,12 +111,12 @@ class Net(Predictor):
             W, b = layers[0]
             layers[0] = W / scaling.x_scale[:, None], b - shift @ W
         else:
-            prepare = lambda x: standardised(inputs.expand(np.asarray(x), used), scaling)  # noqa: E731
+            prepare = partial(_as_inputs, inputs, used, scaling)
         W, b = layers.pop()
         if schema.targets.task == "regression":
             count = self._architecture.targets
             W, b = W[:, :count] * scaling.y_scale, b[:count] * scaling.y_scale + scaling.y_mean
-            if np.abs(scaling.y_mean / scaling.y_scale).max() <= _FOLDABLE:
+            if (np.abs(scaling.y_mean) <= _FOLDABLE * scaling.y_scale).all():
                 b = b.astype(np.float32)
             W, b = (W[:, 0], b[0]) if schema.targets.flat else (W, b)
         else:
@@ -131,3 +131,7 @@ class Net(Predictor):
             b,
             finish,
         )
+
+
+def _as_inputs(inputs: Inputs, used: np.ndarray, scaling: Scaling, x: Any) -> np.ndarray:
+    return standardised(inputs.expand(np.asarray(x), used), scaling).astype(np.float32)

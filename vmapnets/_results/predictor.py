@@ -29,10 +29,19 @@ class Distribution:
     noise_std: np.ndarray
 
 
+def require_made_here(made: object, given: object, expected: type) -> None:
+    if not isinstance(given, expected):
+        raise TypeError(
+            f"vn.{type(made).__name__} cannot be made from a {type(given).__name__}. It comes from "
+            "vn.train or vn.load, or from a Study: study[0], study[mask], study.ensemble()."
+        )
+
+
 class Predictor:
     _kind: ClassVar[str]
 
     def __init__(self, roster: Roster, weights: Vectors, shares: np.ndarray) -> None:
+        require_made_here(self, roster, Roster)
         self._roster, self._weights, self._shares = roster, as_vectors(weights), shares
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,25 +76,36 @@ class Predictor:
         if schema.targets.task != "regression":
             raise ValueError("predict_dist is for regression. For classes, use predict_proba.")
         mean, model, noise = self._moments(X, per, unknown, True)
-        parts = mean, np.sqrt(model + noise), np.sqrt(model), np.sqrt(noise)
+        parts = (
+            mean,
+            *(np.sqrt(variance) * self._unit for variance in (model + noise, model, noise)),
+        )
         return Distribution(*(forward.as_predictions(schema, part) for part in parts))
 
+    @property
+    def _unit(self) -> np.ndarray:
+        """For each target, what spreads are counted in, so that their squares stay in range."""
+        spread = self._roster.scaling.y_spread
+        return np.ldexp(1.0, np.frexp(spread)[1].mean(axis=0).astype(np.int32))
+
     def _moments(self, X: Any, per: Any, unknown: str, spread: bool) -> np.ndarray:
-        """The members' mean and, if `spread`, their variance and their mean noise variance."""
+        """The members' mean and, if `spread`, their variance and mean noise variance in `_unit`."""
         rows, pieces = forward.routed(self._roster, self._weights, X, per, unknown)
         total, *sums = np.zeros(
             (4 if spread else 2, rows, forward.result_width(self._roster.schema))
         )
+        units = self._unit if spread else np.ones(0)
         for piece in pieces:
             at, shares = (piece.rows, piece.columns), self._shares[piece.members]
             before, share = total[at], shares.sum()
             mean = np.einsum("m,mrc->rc", shares / share, piece.values)
             if spread:  # merged around each piece's own mean, so that a large offset costs nothing
-                gap = mean - sums[0][at] / np.where(before > 0, before, 1)
-                sums[1][at] += np.einsum("m,mrc->rc", shares, (piece.values - mean) ** 2)
+                unit = units[piece.columns]
+                gap = (mean - sums[0][at] / np.where(before > 0, before, 1)) / unit
+                sums[1][at] += np.einsum("m,mrc->rc", shares, ((piece.values - mean) / unit) ** 2)
                 sums[1][at] += gap**2 * before * share / (before + share)
                 if piece.noise is not None:
-                    sums[2][at] += np.einsum("m,mrc->rc", shares, piece.noise)
+                    sums[2][at] += np.einsum("m,mrc->rc", shares, (piece.noise / unit) ** 2)
             sums[0][at] += share * mean
             total[at] = before + share
         return np.array(sums) / np.where(total > 0, total, np.nan)

@@ -5,20 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._data.frames import check_aligned
+from vmapnets._data.inputs import frame_of
 from vmapnets._members.further import require_functions
 from vmapnets._members.record import Record
 from vmapnets._members.start import Owners, start
-from vmapnets._results.standings import Standings, healthy
+from vmapnets._results.standings import healthy, leading
 from vmapnets._run import driver
 from vmapnets._settings.table import groups
 
 
 def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Record:
     roster, terms, schema = record.roster, record.terms, record.roster.schema
-    is_best = Standings.of(record, None).among(1)
-    best = healthy(record, is_best, has_weights=False)
+    best = healthy(record, leading(record, None, 1), has_weights=False)
     require_functions(record.take(best))
-    schema.key_codes(per, len(X), "The study has no best configuration for them.")
+    check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
+    frame = frame_of(X)
+    schema.key_codes(per, len(frame), "The study has no best configuration for them.")
     mlps, leaders = [], []
     for group in groups(roster.problem[best]):
         members = best[group]
@@ -28,14 +31,10 @@ def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Recor
             mlps.append(replace(mlp, epochs=epochs, patience=None))
             leaders.append(members[0])
     owners = roster.members[leaders]
-    # Each raises an error that names the columns that differ.
-    schema.inputs.matrix(X)
-    if schema.targets.width > 1:
-        schema.targets.matrix(y)
     fresh, data = start(
         mlps,
-        _in_order(X, schema.inputs.names),
-        _in_order(y, schema.targets.names),
+        frame,
+        y,
         task=schema.targets.task,
         validation=None,
         cv=None,
@@ -44,7 +43,7 @@ def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Recor
         per_target=schema.per_target,
         sample_weight=sample_weight,
         owners=Owners(
-            None if schema.keys is None else schema.keys[owners["key"]], owners["target"]
+            schema, None if schema.keys is None else schema.keys[owners["key"]], owners["target"]
         ),
         standardize=terms.standardize,
         split_seed=terms.split_seed,
@@ -54,12 +53,7 @@ def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Recor
         threads=terms.threads,
         memory=terms.memory,
         progress=terms.progress,
+        engine=terms.engine,
     )
-    driver.run(fresh, driver.prepare(fresh, data, "auto"))
+    driver.run(fresh, driver.prepare(fresh, data))
     return fresh
-
-
-def _in_order(given: Any, names: list[Any] | None) -> Any:
-    """A frame's columns as the study had them, since inputs and targets may go by position."""
-    has_all = names is not None and set(names) <= set(getattr(given, "columns", ()))
-    return given[names] if has_all else given

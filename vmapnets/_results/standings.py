@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vmapnets._members.ranking import badness, group_means, places
+from vmapnets._members.ranking import Merit, group_means, merit, places
 from vmapnets._members.record import Record
 from vmapnets._members.state import (
     DIVERGED,
     EARLY_STOPPED,
     FINISHED,
+    INTERRUPTED,
     NO_DATA,
     PARTS,
     SCORES,
@@ -36,6 +37,8 @@ def measures(record: Record) -> dict[str, np.ndarray]:
         names = {"rmse": "rmse", "r2": "r2"}
         names |= {"nll": "nll"} if "gaussian" in record.roster.settings.values["loss"] else {}
     names |= {metric: "metric"} if metric else {}
+    if record.terms.cv and any(map(callable, record.roster.settings.values["loss"])):
+        columns["test_loss"] = scores[:, PARTS.index("test"), SCORES.index("own_loss")].copy()
     shown = {"train": not np.isnan(scores[:, 0, 0]).all(), "val": True, "test": record.terms.cv}
     for part in (part for part in PARTS if shown[part]):
         for name, score in names.items():
@@ -55,25 +58,66 @@ class Standings:
     first: np.ndarray  # (entries,) a member of each
     place: np.ndarray  # (entries,) from 0, within the problem
     failures: np.ndarray  # (entries,) members that did not reach their end
+    is_unranked: np.ndarray  # (members,) it has rivals, and none of them has a score
 
     @classmethod
     def of(cls, record: Record, by: str | None, warn: bool = True) -> "Standings":
-        problem, status = record.roster.problem, record.state.status
+        problem, status = combinations(record.roster.problem)[1], record.state.status
         first, entry = combinations(problem, record.roster.members["config"])
-        values = _by_default(record, warn) if by is None else _by_column(record, by)
+        found = merit(record, problem)
+        if by is None and warn:
+            _warn_of(record, found)
+        values, ties = found.first, found.second
+        if by is not None:
+            values, ties = (
+                _by_column(record, by),
+                ties if by.startswith(PARTS) else np.zeros(len(ties)),
+            )
         failures = np.bincount(entry, ~np.isin(status, (FINISHED, EARLY_STOPPED))).astype(np.int64)
         diverged = np.bincount(entry, status == DIVERGED) > 0
-        means = group_means(entry, values)
-        return cls(
-            entry,
-            first,
-            places(problem[first], np.isnan(means), diverged, failures, means),
-            failures,
-        )
+        means, arena = group_means(entry, values), problem[first]
+        place = places(arena, np.isnan(means), diverged, failures, means, group_means(entry, ties))
+        has_trained = np.bincount(entry, _could_win(record)) > 0
+        rivals, scored = (np.bincount(arena, mask) for mask in (has_trained, np.isfinite(means)))
+        return cls(entry, first, place, failures, ((rivals > 1) & (scored == 0))[problem])
 
-    def among(self, top: int | None) -> np.ndarray:
+    def among(self, top: int) -> np.ndarray:
         """A mask of the members of each problem's best `top` configurations."""
-        return self.place[self.entry] < (np.inf if top is None else top)
+        return self.place[self.entry] < top
+
+
+def leading(record: Record, by: str | None, top: int) -> np.ndarray:
+    """`Standings.among`, for a choice that must not be made blindly."""
+    standings = Standings.of(record, by)
+    report_unranked(record, standings.is_unranked, by)
+    return standings.among(top)
+
+
+def report_unranked(
+    record: Record, members: np.ndarray, by: str | None, strict: bool = True
+) -> None:
+    """If `strict`, an error where that is every problem. The others' ranking is worth a warning."""
+    if not members.any():
+        return
+    errors = record.state.scores[members, :, SCORES.index("error")]
+    if by is not None:
+        cause = f"no member has a finite {by}"
+    elif np.isinf(errors).any():
+        cause = "every score is infinite. Look for an absurd value among the held-out rows"
+    elif (record.state.status[members] == INTERRUPTED).any():
+        cause = "the members were interrupted before they were scored. Use ensemble(), or train on"
+    else:
+        cause = "no held-out row has both a target and a weight above zero"
+    where = record.roster.named_problems(members)
+    message = f"There is nothing to rank the configurations by{where}: {cause}."
+    if strict and members[_could_win(record)].all():
+        raise ValueError(message)
+    checks.warn(f"{message} They are left in their order.")
+
+
+def _could_win(record: Record) -> np.ndarray:
+    status = record.state.status
+    return ((record.state.progress["updates"] > 0) | (status == FINISHED)) & (status != DIVERGED)
 
 
 def healthy(record: Record, chosen: np.ndarray, has_weights: bool = True) -> np.ndarray:
@@ -90,23 +134,19 @@ def healthy(record: Record, chosen: np.ndarray, has_weights: bool = True) -> np.
     raise ValueError("No member of this study has been trained.")
 
 
-def _by_default(record: Record, warn: bool) -> np.ndarray:
-    problem = combinations(record.roster.problem)[1]
-    values, settled = np.full(len(problem), np.nan), np.zeros(len(problem), bool)
-    for part in reversed(PARTS):
-        scores = badness(record, part)
-        takes = ~settled & (np.bincount(problem, ~np.isnan(scores)) > 0)[problem]
-        values[takes], settled = scores[takes], settled | takes
-        if part == "train" and takes.any() and warn:
-            keys, advice = record.roster.schema.keys, "Pass validation or cv to train."
-            if keys is not None and (settled & ~takes).any():
-                few = keys[np.unique(record.roster.members["key"][takes])]
-                advice = f"This concerns only the keys with too few rows: {checks.some(few)}."
-            checks.warn(
-                "Without validation or test rows, configurations are ranked on their training "
-                f"rows, which favours those that overfit. {advice}"
-            )
-    return values
+def _warn_of(record: Record, found: Merit) -> None:
+    if found.warning:
+        checks.warn(found.warning)
+    on_training_rows = found.part == PARTS.index("train")
+    if on_training_rows.any():
+        keys, advice = record.roster.schema.keys, "Pass validation or cv to train."
+        if keys is not None and (~on_training_rows & ~np.isnan(found.first)).any():
+            few = keys[np.unique(record.roster.members["key"][on_training_rows])]
+            advice = f"This concerns only the keys with too few rows: {checks.some(few)}."
+        checks.warn(
+            "Without validation or test rows, configurations are ranked on their training "
+            f"rows, which favours those that overfit. {advice}"
+        )
 
 
 def _by_column(record: Record, by: str) -> np.ndarray:

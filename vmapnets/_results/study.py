@@ -16,10 +16,12 @@ from vmapnets._members.state import RUNNING
 from vmapnets._members.vectors import Vectors
 from vmapnets._results import forward, held_out, tables, views
 from vmapnets._results.ensemble import Ensemble
+from vmapnets._results.greedy import greedy_shares
 from vmapnets._results.net import Net
 from vmapnets._results.plots import Plots
+from vmapnets._results.predictor import require_made_here
 from vmapnets._results.refit import refit
-from vmapnets._results.standings import Standings, healthy
+from vmapnets._results.standings import Standings, healthy, leading, report_unranked
 from vmapnets._run import driver
 from vmapnets._settings import checks
 from vmapnets._settings.table import combinations
@@ -32,6 +34,7 @@ class Study:
     """Trained members, in the order MLP × key × target × fold, with their scores."""
 
     def __init__(self, record: Record) -> None:
+        require_made_here(self, record, Record)
         self._record = record
 
     def __len__(self) -> int:
@@ -67,11 +70,14 @@ class Study:
     def summary(self, by: str | None = None) -> "pd.DataFrame":
         """A row for each configuration and problem, best first, with means and spreads.
 
-        `by` is a numeric column of `table()`. By default it is `metric`, or else RMSE (each target
-        over its spread) or log loss: on test rows, else validation rows, else training rows.
+        `by` is a numeric column of `table()`. By default it is `metric`, else your own loss if all
+        members share one, else RMSE (each target over its spread) or log loss: on test rows, else
+        validation rows, else training rows.
         Configurations with unfinished or diverged members come last.
         """
-        return tables.summary_table(self._record, Standings.of(self._record, by))
+        standings = Standings.of(self._record, by)
+        report_unranked(self._record, standings.is_unranked, by, strict=False)
+        return tables.summary_table(self._record, standings)
 
     @cached_property
     def history(self) -> dict[str, np.ndarray]:
@@ -126,7 +132,7 @@ class Study:
 
         Its score in `summary()` is optimistic, since the same rows chose it.
         """
-        return self._ensemble(healthy(self._weighted, Standings.of(self._record, by).among(1)))
+        return self._ensemble(healthy(self._weighted, leading(self._record, by, 1)))
 
     def ensemble(self, top: int | None = None, greedy: bool = False) -> Ensemble:
         """All healthy members, or those of each problem's best `top` configurations.
@@ -135,10 +141,10 @@ class Study:
         """
         chosen = np.ones(len(self), bool)
         if top is not None:
-            chosen = Standings.of(self._record, None).among(checks.integer("top", top, 1))
+            chosen = leading(self._record, None, checks.integer("top", top, 1))
         members = healthy(self._weighted, chosen)
         if checks.flag("greedy", greedy):
-            return self._ensemble(*held_out.greedy(self._record, members))
+            return self._ensemble(*greedy_shares(self._record, members))
         return self._ensemble(members)
 
     def refit(self, X: Any, y: Any, *, per: Any = None, sample_weight: Any = None) -> Ensemble:
@@ -159,7 +165,8 @@ class Study:
     ) -> "Study":
         """A new Study, `epochs` further on from the last weights and optimizer state.
 
-        The scaling is kept and a cosine schedule restarts. Diverged and pruned members stay ended.
+        The scaling is kept, except for columns that were constant and now vary, and a cosine
+        schedule restarts. Diverged and pruned members stay ended.
         The same data keeps its splits and its count towards patience. New data has no validation
         rows unless they are given, and resets patience. `device` and `progress` default to those
         of the call that made this study.
@@ -168,16 +175,16 @@ class Study:
         record, data = further(self._record, X, y, epochs, per, sample_weight, validation)
         terms = record.terms
         shows = terms.progress if progress is None else checks.flag("progress", progress)
-        record = replace(
-            record,
-            terms=replace(terms, device=terms.device if device is None else device, progress=shows),
-        )
+        if device is not None:
+            keeps_engine = device in (terms.device, "auto", "cpu")  # it may not run on any other
+            terms = replace(terms, device=device, engine=terms.engine if keeps_engine else "auto")
+        record = replace(record, terms=replace(terms, progress=shows))
         if not (record.state.status == RUNNING).any():
             checks.warn(
                 "No member trains on: each has run out of patience, diverged or been pruned. "
                 "Passing validation starts patience again."
             )
-        driver.run(record, driver.prepare(record, data, "auto"))
+        driver.run(record, driver.prepare(record, data))
         return Study(record)
 
     def save(self, path: Path) -> None:

@@ -39,7 +39,7 @@ def of_study(record: Record) -> View:
     top = summary.head(_SHOWN_ROWS)
     fields = _with_hidden(varied_fields(roster) or _changed_fields(roster))
     columns = {name: cells(top[name]) for name in (*problems, "config", *fields)}
-    columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary)}
+    columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary, roster)}
     if top["failures"].any():
         columns["failures"] = cells(top["failures"])
     return View(heading, columns, len(summary) - len(top))
@@ -129,12 +129,12 @@ def _with_hidden(fields: list[str]) -> list[str]:
     return list(dict.fromkeys(["hidden", *fields]))
 
 
-def _ranked_scores(summary: Any) -> list[str]:
+def _ranked_scores(summary: Any, roster: Roster) -> list[str]:
     """The scores on the rows that rank: test rows, else validation rows, else training rows."""
     for part in ("test_", "val_", "train_"):
         names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
         # A member's own loss is in standardised units, and does not compare between losses.
-        names = [name for name in names if name != f"{part}loss"]
+        names = [name for name in names if name != f"{part}loss" or roster.own_loss()]
         if summary[names].notna().any(axis=None):
             return names
     return []

@@ -1,42 +1,46 @@
 """Writes a run to a file every few seconds, and lets the same call go on from it."""
 
-import contextlib
-import dis
-import hashlib
 import os
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
-from typing import Any
 
 import numpy as np
 
 from vmapnets import _atomic
-from vmapnets._data.matrices import checksum
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._files import records
+from vmapnets._members.consistency import check_run
+from vmapnets._members.recipes import Recipes
 from vmapnets._members.record import Record
 from vmapnets._run.board import Board
+from vmapnets._run.fingerprint import fingerprint
 from vmapnets._settings import checks
-from vmapnets._settings.mlp import function_name
 from vmapnets._settings.options import Halving
 
 INTERVAL_SECONDS = 3.0
 _TIME_SHARE = 0.02  # of the run, at most, goes to writing
 _NOTICE_SECONDS = 0.4  # for the workers to reach the end of a round and hand in
-_DEPTH = 4  # of the functions and values inside a user's function that are looked at
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str], record: Record, prune: Halving | None) -> None:
-        self.path, self.record, self.rung = Path(path), record, 0
-        self.call = _fingerprint(record, prune)
-        self._due, self._asked, self._failed = time.monotonic() + INTERVAL_SECONDS, False, False
-        if self.path.exists():
-            self._resume()
-        else:
-            self._write(record)  # a path that cannot be written is an error before training
+    """`record` and `data` are what to train: as the file has them, if there is one."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], record: Record, data: Dataset, prune: Halving | None
+    ) -> None:
+        self.path, self.record, self.data, self.rung = Path(path), record, data, 0
+        self.call = fingerprint(record, prune)
+        self._due, self._asked = time.monotonic() + INTERVAL_SECONDS, False
+        self._stamp, self._has_warned = _stamp(self.path), False
+        if self._stamp:
+            self._resume(prune)
+
+    def begin(self) -> None:
+        """A path that cannot be written is an error before training."""
+        if not self._stamp:
+            self._write(self.record)
         _atomic.remove_drafts(self.path)
 
     def tick(self, board: Board) -> None:
@@ -54,80 +58,65 @@ class Checkpoint:
         try:
             self._write(replace(self.record, state=state))
         except OSError as error:
-            if not self._failed:
+            if not self._has_warned:
                 checks.warn(
                     f"The checkpoint was not written ({error}). Training goes on, "
-                    "and the earlier one stands."
+                    "and the file stands as it is."
                 )
-            self._failed = True
+            self._has_warned = True
 
     def _write(self, record: Record) -> None:
-        records.save_study(self.path, record, {"call": self.call, "rung": self.rung})
+        if _stamp(self.path) not in (None, self._stamp):
+            raise FileExistsError(f"another run has written to {str(self.path)!r}")
+        try:
+            records.save_study(self.path, record, {"call": self.call, "rung": self.rung})
+        finally:  # Ctrl-C may come after the file is in place
+            self._stamp = _stamp(self.path)
 
-    def _resume(self) -> None:
+    def _resume(self, prune: Halving | None) -> None:
+        """Members go on with the scaling and the rows that they began with."""
         saved, mark = records.load_checkpoint(self.path)
-        if saved is None or mark.get("call") != self.call:
-            cause = "by save()" if saved is None else "with other data, MLPs or arguments"
-            raise ValueError(
-                f"{str(self.path)!r} is not a checkpoint of this call: it was made {cause}. "
-                "It is untouched. Delete it, or choose another path."
-            )
-        records.check_state(self.record.roster, saved.state)
-        self.record.state.put(np.arange(len(saved.state)), saved.state)
-        self.rung = int(mark["rung"])
+        if saved is None:
+            raise self._foreign("by save()")
+        fresh, members = self.record, saved.roster.members
+        schema = replace(fresh.roster.schema, inputs=saved.roster.schema.inputs)
+        roster = replace(fresh.roster, schema=schema, scaling=saved.roster.scaling)
+        record = replace(
+            fresh, roster=roster, state=saved.state, splits=saved.splits, held_out=saved.held_out
+        )
+        data = replace(self.data, inputs=schema.inputs, splits=saved.splits, scaling=roster.scaling)
+        is_alike = schema.inputs.width == self.data.inputs.width and np.array_equal(
+            members, roster.members
+        )
+        if is_alike and mark["call"] != self.call:
+            is_alike = mark["version"] == 1 and mark["call"] == fingerprint(record, prune)
+            is_alike = is_alike and _was_split_otherwise(saved, fresh, data)
+        if not is_alike:
+            raise self._foreign("with other data, MLPs or arguments")
+        data.check_rows()
+        check_run(roster, saved.state, Recipes.of(record, data))
+        self.record, self.data, self.rung = record, data, mark["rung"]
+
+    def _foreign(self, cause: str) -> ValueError:
+        return ValueError(
+            f"{str(self.path)!r} is not a checkpoint of this call: it was made {cause}. "
+            "It is untouched. Delete it, or choose another path."
+        )
 
 
-def _fingerprint(record: Record, prune: Halving | None) -> str:
-    """Of everything that decides the result. Where it runs does not."""
-    roster, terms, splits, separate = record.roster, record.terms, record.splits, record.separate
-    schema = roster.schema
-    described = (
-        {
-            name: [_describe(v) if callable(v) else v for v in values]
-            for name, values in roster.settings.values.items()
-        },
-        checksum(*roster.settings.codes.values(), splits.rows, splits.count),
-        record.checksums,
-        separate.checksums(None) if separate else None,
-        (schema.inputs.input_names, schema.targets.task, schema.per_target),
-        [
-            None if labels is None else labels.tolist()
-            for labels in (schema.keys, *schema.targets.levels)
-        ],
-        (terms.paired, terms.standardize, terms.metric, terms.keep),
-        prune and (prune.min_epochs, float(prune.factor)),
-    )
-    return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
+def _was_split_otherwise(saved: Record, fresh: Record, data: Dataset) -> bool:
+    """The first release kept rows of no weight in its lists, and parted the copies of a row."""
+    if saved.terms.split_seed != fresh.terms.split_seed:
+        return False
+    splits = data.splits
+    shared = (np.isin(splits.of(s, VALIDATION), splits.of(s, TRAIN)) for s in range(len(splits)))
+    return data.table.counted is not None or (not data.separate and any(map(np.any, shared)))
 
 
-def _describe(value: Any, depth: int = _DEPTH) -> Any:
-    """A user's function by its code and the numbers it holds, the same in every process."""
-    if isinstance(value, int | float | np.number):
-        return float(value)
-    if hasattr(type(value), "__array__") and np.asarray(value).dtype.kind in "biuf":
-        return checksum(np.asarray(value).reshape(-1))
-    if isinstance(value, CodeType):
-        constants = [c for c in value.co_consts if isinstance(c, int | float | tuple | CodeType)]
-        return value.co_code, value.co_names, [_describe(c, depth) for c in constants]
-    if isinstance(value, tuple):
-        return [_describe(item, depth) for item in value]
-    if not callable(value):
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """It changes whenever the file is written."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    parts = _parts(value) if depth else []
-    return function_name(value), [_describe(part, depth - 1) for part in parts]
-
-
-def _parts(function: Any) -> list[Any]:
-    if isinstance(function, partial):
-        return [function.func, *function.args, *function.keywords.values()]
-    if hasattr(function, "__wrapped__"):  # as by jax.jit
-        return [function.__wrapped__]
-    if not isinstance(function, FunctionType):
-        return [] if isinstance(function, type) else [*getattr(function, "__dict__", {}).values()]
-    code, keywords = function.__code__, function.__kwdefaults__ or {}
-    parts = [code, function.__defaults__, *keywords.values()]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # a variable that is not yet assigned
-            parts.append(cell.cell_contents)
-    names = (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
-    return parts + [function.__globals__.get(name) for name in names]
+    return status.st_ino, status.st_mtime_ns

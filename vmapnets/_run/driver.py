@@ -1,12 +1,15 @@
 """Takes the members of a Record from where they are to their end."""
 
 import contextlib
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
+from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.record import Record
 from vmapnets._members.state import DIVERGED, INTERRUPTED, NO_DATA, RUNNING
@@ -23,7 +26,7 @@ from vmapnets._settings import checks
 from vmapnets._settings.options import Halving
 
 
-def prepare(record: Record, data: Dataset, engine: str, executor: Any = None) -> Board:
+def prepare(record: Record, data: Dataset, executor: Any = None) -> Board:
     """Plan the run. Whatever cannot be trained is refused here."""
     terms, schema, recipes = record.terms, record.roster.schema, Recipes.of(record, data)
     hardware = Hardware.of(terms.device, terms.threads, terms.memory)
@@ -41,7 +44,8 @@ def prepare(record: Record, data: Dataset, engine: str, executor: Any = None) ->
         else None
     )
     rules = Rules(metric, record.held_out.part, record.held_out.most, terms.keep)
-    return Board(Planner(recipes, data, hardware, engine), record.state, data, rules)
+    planner = Planner(recipes, data, hardware, terms.engine, rules.scoring_bytes(recipes, data))
+    return Board(planner, record.state, data, rules)
 
 
 def check_validation_rows(record: Record, recipes: Recipes, prune: Halving | None) -> None:
@@ -72,16 +76,14 @@ def run(
     board: Board,
     prune: Halving | None = None,
     executor: Any = None,
-    checkpoint: Any = None,
+    saver: Checkpoint | None = None,
 ) -> None:
     """Train, changing `record.state` in place."""
-    everyone, status, terms = np.arange(len(record.state)), record.state.status, record.terms
+    status = record.state.status
     diverged_before = int((status == DIVERGED).sum())
-    saver = None
-    if checkpoint is not None:
-        saver = Checkpoint(checkpoint, record, prune)
-        board.note(everyone, record.state.progress)
-    bar = Progress(board) if terms.progress else None
+    if saver:
+        saver.begin()
+    bar = Progress(board) if record.terms.progress else None
 
     def tick() -> None:
         if bar:
@@ -89,44 +91,94 @@ def run(
         if saver:
             saver.tick(board)
 
+    def close() -> None:
+        board.stop[0] = 1
+        with board.lock:
+            board.closed = True
+
+    def settle() -> None:
+        if bar:
+            bar.close()
+        if not is_done:
+            status[status == RUNNING] = INTERRUPTED
+            record.state.shed(record.terms.keep)
+
+    interrupted_before, warning, is_done = int((status == INTERRUPTED).sum()), "", False
     try:
-        crew: Crew | remote.Cluster = Crew(board)
-        if executor is not None:
-            crew = remote.Cluster(
-                board, executor, Hardware.of(terms.device, terms.threads, terms.memory)
-            )
-        recipes, validates = board.recipes, board.recipes["val_rows"] > 0
-        pauses = halving.rungs(prune, int(recipes["last_epoch"].max()))
-        for rung in range(saver.rung if saver else 0, len(pauses) + 1):
-            recipes["pause_epoch"][:] = recipes["last_epoch"]
-            if rung < len(pauses):
-                recipes["pause_epoch"][validates] = np.minimum(
-                    recipes["last_epoch"][validates], pauses[rung]
-                )
-            if jobs := board.jobs(crew.slots):
-                crew.drain(jobs, tick)
-            if prune and rung < len(pauses):
-                halving.prune(record, prune, rung, validates)
-                board.note(everyone, record.state.progress)
-                if saver:
-                    saver.rung = rung + 1
+        warning = _climb(record, board, prune, _drainer(record, board, executor, tick), saver)
+        is_done = not (status == RUNNING).any()
     except KeyboardInterrupt:
         pass
     finally:
-        with board.lock:
-            board.closed = True
+        _despite_ctrl_c(close)
         if saver:
-            # A second Ctrl-C gives up this write, and not the Study.
-            with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt):  # gives up this write, and not the Study
                 saver.save(board)
-        if bar:
-            bar.close()
-    if unfinished := int((status == RUNNING).sum()):
-        status[status == RUNNING] = INTERRUPTED
-        record.state.shed(terms.keep)
-        checks.warn(f"Interrupted: {unfinished:,} of {len(status):,} members are unfinished.")
-    if diverged := int((status == DIVERGED).sum()) - diverged_before:
-        checks.warn(
-            f"{diverged:,} of {len(status):,} members diverged: their loss or weights stopped "
-            "being finite. A lower lr or a clip_norm may help."
-        )
+        _despite_ctrl_c(settle)
+    with contextlib.suppress(KeyboardInterrupt):
+        if warning:
+            checks.warn(warning)
+        if unfinished := int((status == INTERRUPTED).sum()) - interrupted_before:
+            checks.warn(f"Interrupted: {unfinished:,} of {len(status):,} members are unfinished.")
+        if diverged := int((status == DIVERGED).sum()) - diverged_before:
+            checks.warn(
+                f"{diverged:,} of {len(status):,} members diverged: their loss or weights stopped "
+                "being finite. A lower lr or a clip_norm may help."
+            )
+
+
+def _climb(
+    record: Record,
+    board: Board,
+    prune: Halving | None,
+    drain: Callable[[], None],
+    saver: Checkpoint | None,
+) -> str:
+    """From rung to rung, and then to the end. Returns the first warning that pruning gave."""
+    recipes, warning = board.recipes, ""
+    last, validates = recipes["last_epoch"], recipes["val_rows"] > 0
+    pauses = enumerate(halving.rungs(prune, int(last.max())))
+    for rung, pause in itertools.islice(pauses, saver.rung if saver else 0, None):
+        assert prune
+        if not (record.state.status == RUNNING).any():
+            break
+        recipes["pause_epoch"][:] = np.where(validates, np.minimum(last, pause), last)
+        drain()
+        found = halving.prune(record, prune, rung, validates)
+        warning = warning or found
+        board.note(np.arange(len(last)), record.state.progress)
+        if saver:
+            saver.rung = rung + 1
+    recipes["pause_epoch"][:] = last
+    drain()
+    return warning
+
+
+def _drainer(
+    record: Record, board: Board, executor: Any, tick: Callable[[], None]
+) -> Callable[[], None]:
+    """A function that trains all that is due, without an engine that turns out to be unusable."""
+    terms = record.terms
+    crew: Crew | remote.Cluster = Crew(board)
+    if executor is not None:
+        hardware = Hardware.of(terms.device, terms.threads, terms.memory)
+        crew = remote.Cluster(board, executor, hardware, record.checksums[0])
+
+    def drain() -> None:
+        nonlocal crew
+        while jobs := board.jobs(crew.slots):
+            try:
+                return crew.drain(jobs, tick)
+            except Unusable as failure:
+                board.planner = board.planner.without(failure, board.data)
+                board.stop[0] = 0
+                crew = Crew(board) if executor is None else crew
+
+    return drain
+
+
+def _despite_ctrl_c(step: Callable[[], None]) -> None:
+    """For a short step that can be done over, and without which the Study would be lost."""
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            return step()

@@ -1,34 +1,41 @@
 """Successive halving: where members pause, and who is stopped there."""
 
-import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from vmapnets._members.ranking import badness, group_means, places
+from vmapnets._members.ranking import group_means, merit, places
 from vmapnets._members.record import Record
 from vmapnets._members.state import DIVERGED, PRUNED, RUNNING
 from vmapnets._settings.options import Halving
 from vmapnets._settings.table import combinations
 
 
-def rungs(rule: Halving | None, last_epoch: int) -> list[int]:
+def rungs(rule: Halving | None, last_epoch: int) -> Iterator[int]:
     """The epochs at which members wait to be judged."""
-    if rule is None:
-        return []
-    epochs, epoch = [], rule.min_epochs
-    while epoch < last_epoch:
-        epochs.append(epoch)
-        epoch = max(epoch + 1, round(epoch * rule.factor))
-    return epochs
+    epoch = rule.min_epochs if rule else last_epoch
+    while rule and epoch < last_epoch:
+        yield epoch
+        epoch = max(epoch + 1, round(min(epoch * rule.factor, last_epoch)))
 
 
-def prune(record: Record, rule: Halving, rung: int, validates: np.ndarray) -> None:
-    """Configurations that have ended by themselves still compete, with their final score."""
+def prune(record: Record, rule: Halving, rung: int, validates: np.ndarray) -> str:
+    """Configurations that have ended by themselves still compete, with their final score.
+
+    Returns a warning, if the metric had to be passed over.
+    """
     members, status = record.roster.members, record.state.status
     contest = combinations(record.roster.problem, members["fold"])[1]
     first, entry = combinations(contest, members["config"])
     is_out = np.bincount(entry, (status == PRUNED) | (status == DIVERGED)) > 0
-    place = places(contest[first], is_out, group_means(entry, badness(record, "val")))
-    survivors = np.ceil(np.bincount(contest[first]) / math.pow(rule.factor, rung + 1))
-    status[(place[entry] >= survivors[contest]) & (status == RUNNING) & validates] = PRUNED
+    found = merit(record, contest, ("val",))
+    means = [group_means(entry, values) for values in (found.first, found.second)]
+    place = places(contest[first], is_out, *means)
+    with np.errstate(over="ignore"):
+        cut = np.float64(rule.factor) ** (rung + 1)
+    survivors = np.maximum(np.ceil(np.bincount(contest[first]) / cut), 1)
+    has_scores = np.bincount(contest, np.isfinite(found.first)) > 0  # or there is no telling
+    is_behind = (place[entry] >= survivors[contest]) & has_scores[contest]
+    status[is_behind & (status == RUNNING) & validates] = PRUNED
     record.state.shed(record.terms.keep)
+    return found.warning

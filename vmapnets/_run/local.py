@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from vmapnets._engines.trainer import OutOfMemory, Signals
+from vmapnets._members.state import RUNNING
 from vmapnets._plan.hardware import Worker
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.queue import Queue
@@ -21,9 +22,9 @@ GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
 
 class Crew:
     def __init__(self, board: Board) -> None:
-        self.board, self.workers = board, board.planner.workers()
+        self.board, self.turn = board, threading.Condition()
+        self.workers = board.planner.workers()
         self.slots = len(self.workers)
-        self.turn = threading.Condition()
         self.errors: list[BaseException] = []
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
@@ -89,7 +90,8 @@ class Crew:
                 board.note(members, trainer.progress)
                 if snapshot != (snapshot := board.snapshot):
                     board.hand_in(members, training.settle(final=False))
-            done = 1 - recipes.steps_left(trainer.progress)[trainer.active].sum() / steps
+            is_running = trainer.progress["status"] == RUNNING
+            done = 1 - recipes.steps_left(trainer.progress)[is_running].sum() / steps
             now = time.monotonic()
             seconds, clock = now - clock, now
             with self.turn:

@@ -19,6 +19,7 @@ _TAKEN_ANYWAY = {
     "neg_log_loss": ("log_loss", -1),
 }
 _FOR_VALUES = ("neg_mean", "neg_median", "neg_root", "neg_max", "r2", "explained", "d2_absolute")
+_TRIAL_CLASSES = 8  # a scorer that takes so many takes any number
 
 # Warning filters belong to the process, so two threads must not change them at once.
 _FILTERS = threading.Lock()
@@ -59,12 +60,24 @@ class Metric:
             return cls(name, targets.task, False)
         return cls(name, targets.task, True)
 
-    def among(self, taken: dict[str, np.ndarray]) -> np.ndarray | None:
-        """Its values, if they are among the scores that are taken anyway."""
-        if self.name not in _TAKEN_ANYWAY:
-            return None
+    @property
+    def needs_predictions(self) -> bool:
+        return self.name not in _TAKEN_ANYWAY
+
+    def among(self, taken: dict[str, np.ndarray]) -> np.ndarray:
+        """Its values, where they are among the scores that are taken anyway."""
         name, sign = _TAKEN_ANYWAY[self.name]
         return sign * taken[name]
+
+    def fault(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> str:
+        """What the scorer has against one member's (rows, columns), which `scores` gave NaN for."""
+        columns = truth.shape[1] if self.task == "regression" else 1
+        for column in zip(
+            *(np.split(a, columns, 1) for a in (values, truth, weights)), strict=True
+        ):
+            if fault := self._judged(*column)[1]:
+                return fault
+        return ""
 
     def scores(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """From arrays of (members or 1, rows, columns). NaN where the score is not defined."""
@@ -90,21 +103,28 @@ class Metric:
         return each.sum(axis=1, where=present) / present.sum(axis=1)
 
     def _score(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float:
-        """One member's, on the rows that have all these targets."""
+        return self._judged(values, truth, weights)[0]
+
+    def _judged(
+        self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, str]:
+        """One member's score on the rows that have all these targets, or NaN and the reason."""
         weight = weights.min(axis=1).astype(float)
         values, truth, weight = values[weight > 0], truth[weight > 0], weight[weight > 0]
-        if not len(weight) or not np.isfinite(values).all():
-            return np.nan
+        if not len(weight):
+            return np.nan, "No row has all the targets."
+        if not np.isfinite(values).all():
+            return np.nan, "The predictions are not finite."
         weighs = self.takes_weights and np.ptp(weight) > 0
         try:
             return _by_scorer(self.name, self.task, values, truth, weight if weighs else None)
-        except ValueError:  # such as a fold that lacks a class
-            return np.nan
+        except ValueError as error:  # such as a fold that lacks a class
+            return np.nan, str(error)
 
 
 def _trial_rows(targets: Targets, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Predictions and truth that any scorer for this kind of target accepts."""
-    classes = len(targets.levels[0]) if targets.levels else 2
+    classes = min(len(targets.levels[0]), _TRIAL_CLASSES) if targets.levels else 2
     truth = np.tile(np.arange(2.0 * classes)[:, None] % classes, width)
     if targets.task == "classification":
         return np.eye(classes)[truth[:, 0].astype(int)] / 2 + 0.5 / classes, truth
@@ -115,7 +135,8 @@ def _trial_rows(targets: Targets, width: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _by_scorer(
     name: str, task: str, values: np.ndarray, truth: np.ndarray, weight: np.ndarray | None
-) -> float:
+) -> tuple[float, str]:
+    """The score and, if that is NaN, what the scorer warned of."""
     import sklearn
     from sklearn.metrics import get_scorer
 
@@ -134,8 +155,9 @@ def _by_scorer(
         assume_finite=True, skip_parameter_validation=True, enable_metadata_routing=False
     )
     # A scorer warns of each member that, say, never predicts some class; its score shows as much.
-    with _FILTERS, warnings.catch_warnings(action="ignore"), unchecked:
-        return float(get_scorer(name)(model, values, truth, **options))
+    with _FILTERS, warnings.catch_warnings(record=True, action="always") as heard, unchecked:
+        score = float(get_scorer(name)(model, values, truth, **options))
+    return score, str(heard[0].message) if heard and np.isnan(score) else ""
 
 
 def _area_under_roc(values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ and checkpoints work as they do at home.
 """
 
 import concurrent.futures
+import contextlib
 import os
 import pickle
 import queue
@@ -22,7 +23,7 @@ from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Group
 from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.trainer import OutOfMemory, Signals
+from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import State
 from vmapnets._plan.hardware import Hardware
@@ -53,13 +54,13 @@ def _is_dask(executor: Any) -> bool:
     return hasattr(executor, "scatter") and hasattr(executor, "nthreads")
 
 
-def _pack(data: Dataset) -> bytes:
+def _pack(data: Dataset, checksum: str) -> bytes:
     """The data on its way to a worker. A large memmap travels as the name of its file."""
     x, mapped, view = data.table.x, matrices.backing(data.table.x), None
     is_shared = mapped is not None and mapped.mode != "c" and os.path.exists(mapped.filename or "")
     if mapped is not None and is_shared and matrices.is_large(x):
         offset = mapped.offset + x.ctypes.data - mapped.ctypes.data
-        view = str(mapped.filename), x.shape, x.dtype, offset, x.strides
+        view = str(mapped.filename), x.shape, x.dtype, offset, x.strides, checksum
         data = replace(data, table=replace(data.table, x=np.array(x[:0])))
     return pickle.dumps((data, view), pickle.HIGHEST_PROTOCOL)
 
@@ -69,10 +70,17 @@ def _unpack(parcel: bytes) -> Dataset:
     data, view = pickle.loads(parcel)
     if view is None:
         return data
-    path, shape, dtype, offset, strides = view
+    path, shape, dtype, offset, strides, checksum = view
     if not os.path.exists(path):
         raise FileNotFoundError(f"X is a large memmap, so every worker needs the file {path!r}.")
-    x = np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+    x = None
+    with contextlib.suppress(TypeError, ValueError):  # the file is too short
+        x = np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+    if x is None or matrices.checksum(x) != checksum:
+        raise ValueError(
+            f"X is a large memmap of {path!r}, and a worker finds other contents there. If the "
+            "file was replaced after X was opened, open it again."
+        )
     return replace(data, table=replace(data.table, x=x))
 
 
@@ -107,7 +115,7 @@ def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> State | Non
     if on_gpu := _claim_gpu(leg, data):
         try:
             return _train(leg, *on_gpu, data)
-        except OutOfMemory:
+        except (OutOfMemory, Unusable):
             if not leg.on_cpu:
                 raise
         finally:
@@ -146,18 +154,19 @@ def _train(leg: Leg, group: Group, device: Device, data: Dataset) -> State:
 
 
 class Cluster:
-    def __init__(self, board: Board, executor: Any, hardware: Hardware) -> None:
+    def __init__(self, board: Board, executor: Any, hardware: Hardware, checksum: str) -> None:
+        """`checksum` is that of X."""
         self.board, self.executor, self.hardware = board, executor, hardware
         self.parcel: Any = board.data
         self.token = ""  # names the data in the workers of a pool, which keep it between legs
         if _is_dask(executor):
-            self.parcel = _share(executor, board.data)
+            self.parcel = _share(executor, _pack(board.data, checksum))
             executor.wait_for_workers(1)
             self.slots = sum(executor.nthreads().values())
         else:
             self.slots = getattr(executor, "_max_workers", None) or hardware.threads
             if not isinstance(executor, concurrent.futures.ThreadPoolExecutor):
-                self.token, self.parcel = uuid.uuid4().hex, _pack(board.data)
+                self.token, self.parcel = uuid.uuid4().hex, _pack(board.data, checksum)
         # A pool cannot address its workers, so the first legs carry the data, and one more does
         # whenever a worker turns out to lack it.
         self._parcels_due, self._parcels_sent = self.slots, 0
@@ -225,10 +234,10 @@ class Cluster:
         return self.executor.submit(run_leg, leg, self.token, parcel, **options)
 
 
-def _share(client: Any, data: Dataset) -> Any:
+def _share(client: Any, parcel: bytes) -> Any:
     """The data as a task's result, which Dask can make again. Scattered data would be lost for
     good with the last worker that holds it."""
     import dask
 
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
-        return client.submit(_unpack, _pack(data), pure=False)
+        return client.submit(_unpack, parcel, pure=False)

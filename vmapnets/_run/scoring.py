@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
+from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
 from vmapnets._data.totals import scaled_targets, totals
 from vmapnets._engines.trainer import Rows, Trainer
@@ -13,11 +15,12 @@ from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import PARTS, SCORES
-from vmapnets._members.vectors import Vectors
+from vmapnets._members.vectors import Vectors, filled
 from vmapnets._run.metrics import Metric
 from vmapnets._settings.table import combinations, distinct, groups
 
 _BLOCK_VALUES = 2**20  # outputs that go to a metric at once
+_BYTES_PER_VALUE = 64  # of those: as outputs, as predictions, and in the scorer's own copies
 _SCORED_PARTS = (SAMPLE, VALIDATION, TEST)  # in the order of PARTS
 
 Scores = dict[str, np.ndarray]
@@ -31,6 +34,22 @@ class Rules:
     held_part: int
     held_rows: int
     keep: str
+
+    def scoring_bytes(self, recipes: Recipes, data: Dataset) -> float:
+        """A scorer takes all the predictions of a member at once."""
+        if not (self.metric and self.metric.needs_predictions):
+            return 0.0
+        rows = data.splits.count[:, SAMPLE:].max(axis=1)[recipes["split"]]
+        outputs = recipes.by_architecture(lambda architecture: architecture.widths[-1])
+        return float(_BYTES_PER_VALUE * (rows * outputs).max())
+
+
+class Scored(NamedTuple):
+    """These columns of State, for some members."""
+
+    scores: np.ndarray
+    fault: np.ndarray
+    held_out: Vectors
 
 
 class Scorer:
@@ -62,30 +81,40 @@ class Scorer:
         for part in self.parts:
             totals(self.data, part)
 
-    def score(self, trainer: Trainer, members: np.ndarray) -> tuple[np.ndarray, Vectors]:
-        """The columns `scores` and `held_out` of State, for these members."""
+    def score(self, trainer: Trainer, members: np.ndarray) -> Scored:
         scores = np.full((len(members), len(PARTS), len(SCORES)), np.nan)
-        held_out = Vectors.empty(len(members))
+        faults, held_out = filled(len(members), ""), Vectors.empty(len(members))
         for part in self.parts:
             places = np.flatnonzero(self._is_scored_on[members, part])
             if not len(places):
                 continue
-            some, rows = members[places], self._summed_rows(part)
+            some, rows, metric = members[places], self._summed_rows(part), self.rules.metric
             sums, outputs = trainer.judge(some, rows)
             with np.errstate(all="ignore"):
                 found = self._default_scores(some, part, sums)
-                if metric := self.rules.metric:
-                    taken = metric.among(found)
-                    found["metric"] = (
-                        self._by(metric, trainer, some, part) if taken is None else taken
-                    )
+                if metric and metric.needs_predictions:
+                    found["metric"], reasons = self._by(metric, trainer, some, part)
+                    faults[places] = np.where(reasons != "", reasons, faults[places])
+                elif metric:
+                    found["metric"] = metric.among(found)
             for name, values in found.items():
                 scores[places, _SCORED_PARTS.index(part), SCORES.index(name)] = values
             if self._held and self._held.part == part and self._held != rows:
                 outputs = trainer.judge(some, self._held).outputs
             if outputs is not None:
                 held_out.put(places, outputs)
-        return scores, held_out
+        return Scored(scores, faults, held_out)
+
+    def overflowing(self, trainer: Trainer, members: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Those whose weights are finite, and yet too large for a score on their training rows.
+
+        An infinite score on other rows may be the fault of one absurd value there.
+        """
+        members = members[np.isinf(scores[:, :, SCORES.index("error")]).any(axis=1)]
+        if not len(members):
+            return members
+        sums = trainer.judge(members, Rows(SAMPLE)).sums
+        return members[~np.isfinite(sums[:, 0]).all(axis=1)]
 
     def _summed_rows(self, part: int) -> Rows:
         """Where all of the part's outputs are kept, one pass gives them and the sums."""
@@ -100,36 +129,52 @@ class Scorer:
     def _default_scores(self, members: np.ndarray, part: int, sums: np.ndarray) -> Scores:
         at, scaling, of_rows = self._targets(members), self.data.scaling, totals(self.data, part)
         weight = of_rows.weight[at]
+        row_weight = (weight if weight.shape[1] == 1 else of_rows.row_weight[at])[:, 0]
+        has_overflowed = np.isnan(sums[:, 0])
+        sums[:, 0][has_overflowed] = np.inf  # NaN is for a score that there are no rows for
         if not scaling.y_mean.size:
             log_loss = sums[:, 0].sum(axis=1) / weight.sum(axis=1)
-            row_weight = weight if weight.shape[1] == 1 else of_rows.row_weight[at]
-            accuracy = np.minimum(sums[:, 1, 0] / row_weight[:, 0], 1)  # the sums round apart
+            accuracy = np.minimum(sums[:, 1, 0] / row_weight, 1)  # the sums round apart
+            accuracy[has_overflowed.any(axis=1)] = np.nan
             return {"error": log_loss, "log_loss": log_loss, "accuracy": accuracy}
         # As in scikit-learn, each target is scored by itself and the scores are averaged.
-        squares, scale, second = sums[:, 0], scaling.y_scale[at], of_rows.second[at]
-        rmse, variation = (
-            np.sqrt(squares / weight) * scale,
-            second - of_rows.first[at] ** 2 / weight,
-        )
-        r2 = np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (squares == 0))
+        second, scale = of_rows.second[at], scaling.y_scale[at]
+        squares = np.where(scale > 0, sums[:, 0], second)  # a constant is predicted as the mean
+        rmse = np.sqrt(squares / weight) * target_unit(scale)
+        variation = second - of_rows.first[at] ** 2 / weight
+        r2 = np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (rmse == 0))
         each = {"error": rmse / scaling.y_spread[at], "rmse": rmse, "r2": r2}
         is_gaussian = self.recipes.by_architecture(lambda a: a.loss == "gaussian")[members, None]
         if is_gaussian.any():
-            each["nll"] = np.where(is_gaussian, sums[:, 1] / weight + np.log(scale), np.nan)
+            nll = sums[:, 1] / weight + np.log(scale)
+            each["nll"] = np.where(is_gaussian & (scale > 0), nll, np.nan)
         present = weight > 0
         count = present.sum(axis=1)
-        return {name: np.where(present, v, 0).sum(axis=1) / count for name, v in each.items()}
+        found = {name: np.where(present, v, 0).sum(axis=1) / count for name, v in each.items()}
+        is_own = self.recipes.by_architecture(lambda a: callable(a.loss))[members]
+        if is_own.any():
+            own = np.where(np.isnan(sums[:, 1, 0]), np.inf, sums[:, 1, 0]) / row_weight
+            found["own_loss"] = np.where(is_own, own, np.nan)
+        return found
 
-    def _by(self, metric: Metric, trainer: Trainer, members: np.ndarray, part: int) -> np.ndarray:
+    def _by(
+        self, metric: Metric, trainer: Trainer, members: np.ndarray, part: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The scores, and a reason for each that is NaN."""
+        faults = filled(len(members), "")
+        block_values = min(_BLOCK_VALUES, trainer.task.device.memory / (2 * _BYTES_PER_VALUE))
         recipes, scores = self.recipes, np.empty(len(members))
         heads = distinct([(a.widths[-1], a.loss) for a in recipes.architectures])[1]
         which, counts = recipes["architecture"][members], self.counts[members, part]
         for group in groups(heads[which]):
             architecture = recipes.architectures[which[group[0]]]
-            for places in _runs(group, counts, architecture.widths[-1]):
+            for places in _runs(group, counts, block_values / architecture.widths[-1]):
                 block = self._metric_block(trainer, members[places], architecture, part)
                 scores[places] = metric.scores(*block)
-        return scores
+                if len(lacking := np.flatnonzero(np.isnan(scores[places]))):
+                    first = (a[min(lacking[0], len(a) - 1)] for a in block)
+                    faults[places[lacking]] = metric.fault(*first)
+        return scores, faults
 
     def _metric_block(
         self, trainer: Trainer, members: np.ndarray, architecture: Architecture, part: int
@@ -150,7 +195,8 @@ class Scorer:
         if scaling.y_mean.size:
             mean, scale = scaling.y_mean[at], scaling.y_scale[at]
         # Rounding must not make a zero negative: scorers for counts refuse that.
-        truth = np.where(targets == -mean / scale, 0, targets * scale + mean)
+        unit = target_unit(scale)
+        truth = np.where(targets == -mean / unit, 0, targets * unit + mean)
         which = which if len(leaders) > 1 else which[:1]
         values = meaning.predictions(
             outputs.transpose(0, 2, 1), architecture.loss, mean[which], scale[which]
@@ -158,12 +204,12 @@ class Scorer:
         return values, truth[which], (weights * is_real)[which]
 
 
-def _runs(places: np.ndarray, counts: np.ndarray, outputs: int) -> Iterator[np.ndarray]:
+def _runs(places: np.ndarray, counts: np.ndarray, most_rows: float) -> Iterator[np.ndarray]:
     """Members with about as many rows as each other, a block's worth at a time."""
     places = places[np.argsort(-counts[places], kind="stable")]
     while len(places):
         longest = counts[places[0]]
-        room = max(1, _BLOCK_VALUES // (outputs * longest))
+        room = max(1, int(most_rows // longest))
         alike = int((counts[places[:room]] >= longest // 2 - 64).sum())
         yield places[:alike]
         places = places[alike:]

@@ -10,12 +10,16 @@ from vmapnets._engines.contract import Group
 from vmapnets._engines.device import Device
 from vmapnets._engines.trainer import Signals, Task
 from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import DIVERGED, FINISHED, RUNNING, State
+from vmapnets._members.state import DIVERGED, FINISHED, RUNNING, State, copied
+from vmapnets._members.vectors import filled
 from vmapnets._run.scoring import Rules, Scorer
 
 # Progress, Ctrl-C and checkpoints wait for the end of a round.
 ROUND_SECONDS = 0.2
 _QUICK_SCORING = 1e10  # weights times rows: what may still be scored after Ctrl-C
+# A job has room for the losses of so many epochs of all its members together, and always for so
+# many of each: more where none can stop early.
+_HISTORY_VALUES, _FEWEST_EPOCHS, _SURE_EPOCHS = 2**22, 32, 4096
 
 
 class Training:
@@ -35,12 +39,14 @@ class Training:
         state.status[has_ended] = FINISHED
         state.engine.fill(group.engine)
         state.device.fill(device.name)
+        recipes = _within_history(recipes, state.progress["epoch"], device.memory)
         self.scorer, self.keep = Scorer(recipes, data, rules), rules.keep
         self.trainer = group.open(
             Task(recipes, state, data, device, signals, ROUND_SECONDS, self.scorer.rows, rules.keep)
         )
         self._is_scored = np.zeros(len(state), bool)
         self._scores = np.full_like(state.scores, np.nan)
+        self._fault, self._has_overflowed = filled(len(state), ""), np.zeros(len(state), bool)
         self._held_out = state.held_out.take(np.arange(len(state)))
 
     def run(self, go_on: Callable[[], bool]) -> State:
@@ -62,10 +68,35 @@ class Training:
             if (rows * trainer.recipes.sizes())[~self._is_scored].sum() < _QUICK_SCORING:
                 due |= trainer.active & (progress["updates"] > 0)
         if len(members := np.flatnonzero(due & (progress["status"] != DIVERGED))):
-            self._scores[members], held_out = self.scorer.score(trainer, members)
-            self._held_out.put(members, held_out)
+            self._score(members)
         self._is_scored |= due
-        state = replace(trainer.state(final), scores=self._scores, held_out=self._held_out)
+        state = trainer.state(final)
+        state = replace(state, scores=self._scores, fault=self._fault, held_out=self._held_out)
         state = state if final else state.copy()
+        state.status[self._has_overflowed] = DIVERGED
         state.shed(self.keep)
         return state
+
+    def _score(self, members: np.ndarray) -> None:
+        trainer = self.trainer
+        self._scores[members], self._fault[members], held_out = self.scorer.score(trainer, members)
+        self._held_out.put(members, held_out)
+        ended = members[trainer.progress["status"][members] != RUNNING]
+        overflowing = self.scorer.overflowing(trainer, ended, self._scores[ended])
+        self._has_overflowed[overflowing], self._scores[overflowing] = True, np.nan
+
+
+def _within_history(recipes: Recipes, done: np.ndarray, memory: float) -> Recipes:
+    """Planned epochs may never be run, so members pause where the room for their losses ends.
+
+    They then go back to the queue. The room doubles each time, so that this happens seldom.
+    """
+    left = recipes["pause_epoch"].astype(np.int64) - done
+    sure = 0 if recipes["patience"].any() else min(left.min(), _SURE_EPOCHS)
+    share = int(min(_HISTORY_VALUES, memory / 32)) // len(recipes)
+    most = max(_FEWEST_EPOCHS, sure, share, done.min())
+    if left.max() <= most:
+        return recipes
+    table = copied(recipes.table)
+    table["pause_epoch"] = done + np.minimum(left, most)
+    return replace(recipes, table=table)

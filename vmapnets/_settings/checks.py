@@ -1,5 +1,6 @@
 """Checks of single values. Each error gives the rule, the value received and a way out."""
 
+import contextlib
 import difflib
 import inspect
 import math
@@ -8,11 +9,16 @@ import re
 import warnings
 from collections.abc import Iterable
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+CGROUP_LIMITS = (
+    "/sys/fs/cgroup/memory.max",
+    "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+)  # v2, v1
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -106,11 +112,13 @@ def require_memory(what: str, needed: float, way_out: str) -> None:
 
 
 def machine_memory() -> int:
+    """Within a container's limit, and this process's own (`ulimit -v`)."""
     import psutil
 
-    total = psutil.virtual_memory().total
-    try:
-        with open("/sys/fs/cgroup/memory.max") as limit:
-            return min(total, int(limit.read()))
-    except (OSError, ValueError):  # not in a container, or in one without a limit
-        return total
+    limits = [psutil.virtual_memory().total]
+    for path in CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
+            limits.append(int(Path(path).read_text()))
+    if hasattr(psutil, "RLIMIT_AS") and (own := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(own)
+    return min(limits)

@@ -1,6 +1,8 @@
 """The fused engine as the planner sees it."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -8,8 +10,9 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.fused.layout import lay_out
 from vmapnets._engines.host import LANES
-from vmapnets._engines.trainer import Task, Trainer
+from vmapnets._engines.trainer import Task, Trainer, Unusable
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
 from vmapnets._settings.mlp import function_name
@@ -67,7 +70,8 @@ class Packing:
             rows = np.ceil(rows / LANES) * LANES
             overhead = 4e-7 + 1e-8 * rows
         step = overhead + rows * (size * 8e-11 + units * 3e-10) + size * 6e-10
-        return Cost(0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT))
+        workspace = recipes.by_architecture(lambda a: _workspace_bytes(a, self.lanewise))
+        return Cost(0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT), workspace)
 
     def describe(self, device: Device) -> Description:
         lanes = ", and small enough for a member in each vector lane" * self.lanewise
@@ -77,9 +81,20 @@ class Packing:
         """The first job loads the kernel, which is all that any needs."""
 
     def open(self, task: Task) -> Trainer:
-        from vmapnets._engines.fused.trainer import FusedTrainer
+        try:  # the kernel is built with parts of Numba that are not public
+            from vmapnets._engines.fused import cache
+            from vmapnets._engines.fused.trainer import FusedTrainer
 
-        return FusedTrainer(task, self.lanewise)
+            kernel = cache.kernel(task.signals)
+        except Exception as error:
+            cause = f"its kernel does not build ({type(error).__name__}: {error})."
+            raise Unusable(self.engine, cause) from error
+        return FusedTrainer(task, kernel, self.lanewise)
+
+
+@lru_cache(maxsize=2**16)
+def _workspace_bytes(architecture: Architecture, lanewise: bool) -> float:
+    return 4.0 * lay_out(architecture, lanewise).floats
 
 
 def _refusal(architecture: Architecture, device: Device) -> str | None:
@@ -99,5 +114,8 @@ def _suits_lanes(recipes: Recipes, device: Device) -> np.ndarray:
     gains_much = (is_narrow | has_few_rows) & (np.bincount(which)[which] >= LANES // 2)
     is_steady = (LANES * size <= _CACHED_WEIGHTS) & (recipes["patience"] == 0)
     gains_some = is_steady & (np.bincount(which, is_steady)[which] >= _MANY_PACKS * LANES)
-    pack_fits = LANES * _BYTES_PER_WEIGHT * size <= device.memory
-    return (gains_much | gains_some) & pack_fits
+    suits = gains_much | gains_some
+    if device.memory < math.inf:
+        workspace = recipes.by_architecture(lambda a: _workspace_bytes(a, True))
+        suits &= LANES * _BYTES_PER_WEIGHT * size + workspace <= device.memory
+    return suits

@@ -39,13 +39,13 @@ def _running(pack: Any) -> Any:
 def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: int) -> Any:
     """Take each lane's positions `first` to `end` through the network, a chunk at a time.
 
-    Returns the sums of the loss and of the weights, and False if it was stopped on the way.
+    Returns the sums that `loss` gives, and False if it was stopped on the way.
     """
-    loss_sum, weight_sum, add = splat(0.0), splat(0.0), 0
+    loss_sum, weight_sum, counted, add = splat(0.0), splat(0.0), splat(0.0), 0
     drops = training and any_lane(get(pack.drop_below) > 0)
     while any_lane(first < end):
         if is_set(stop):
-            return loss_sum, weight_sum, False
+            return loss_sum, weight_sum, counted, False
         vectors, after = pack.gathered, end
         if not (training and vectors):
             vectors = vectors_for(pack, end - first)
@@ -60,22 +60,23 @@ def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: in
                 key = dropout_row_key(get(pack.key), get(pack.epoch), position)
                 store(words(pack.row_keys), v * LANES, key)
         forward(pack, vectors, training, drops)
-        losses, weights = loss(pack, vectors)
+        losses, weights, count = loss(pack, vectors)
         if training:
             backward(pack, vectors, drops, add)
-        loss_sum, weight_sum, first, add = loss_sum + losses, weight_sum + weights, after, 1
-    return loss_sum, weight_sum, True
+        loss_sum, weight_sum, counted = loss_sum + losses, weight_sum + weights, counted + count
+        first, add = after, 1
+    return loss_sum, weight_sum, counted, True
 
 
 @inline
 def _take_step(pack: Any, table: Any, stepping: Any, stop: int) -> bool:
     first = get(pack.batch) * get(pack.batch_size)
     end = where(stepping, minimum(first + get(pack.batch_size), get(pack.rows)), first)
-    loss_sum, weight_sum, done = _sweep(pack, table, first, end, True, stop)
+    loss_sum, weight_sum, counted, done = _sweep(pack, table, first, end, True, stop)
     if done:
         moving, poison = stepping & (weight_sum > 0.0), splat(0.0)
         if any_lane(moving):
-            poison = update(pack, moving, weight_sum)
+            poison = update(pack, moving, counted * get(pack.mean_weight))
         loss_sum += get(pack.loss_sum)
         diverged = moving & invert(absolute(loss_sum + poison) < math.inf)
         put(pack.status, where(diverged, DIVERGED, get(pack.status)))
@@ -90,7 +91,7 @@ def _close_epoch(pack: Any, table: Any, closing: Any, stop: int) -> bool:
     """Validate, keep the best weights, write the history and decide who stops."""
     val_loss, end = splat(math.nan), where(closing, get(pack.val_rows), 0)
     if any_lane(end > 0):
-        loss_sum, weight_sum, done = _sweep(pack, table, splat(0), end, False, stop)
+        loss_sum, weight_sum, _, done = _sweep(pack, table, splat(0), end, False, stop)
         if not done:
             return False
         val_loss = loss_sum / weight_sum

@@ -66,10 +66,10 @@ def cross_entropy(outputs: Any, classes: int, pitch: int, label: Any, weight: An
 
 
 @inline
-def _sums(kind: int, pack: Any, vectors: int) -> tuple[Any, Any]:
+def _sums(kind: int, pack: Any, vectors: int) -> tuple[Any, Any, Any]:
     head, pitch, count = layer_at(pack.layers, pack.depth - 1), pack.pitch, pack.target_count
     above, targets, row_weights = head.above, floats(pack.targets), floats(pack.row_weights)
-    loss_sum, weight_sum = splat(0.0), splat(0.0)
+    loss_sum, weight_sum, counted = splat(0.0), splat(0.0), splat(0.0)
     for t in range(count):
         for v in range(vectors):
             at = v * LANES
@@ -88,12 +88,13 @@ def _sums(kind: int, pack: Any, vectors: int) -> tuple[Any, Any]:
                 store(outputs, t * pitch, where(counts, slope * weight, 0.0))
             loss_sum += where(counts, value * weight, 0.0)
             weight_sum += weight
-    return over_member(pack, loss_sum), over_member(pack, weight_sum)
+            counted += where(counts, 1.0, 0.0)
+    return over_member(pack, loss_sum), over_member(pack, weight_sum), over_member(pack, counted)
 
 
 @step
-def loss(pack: Any, vectors: int) -> tuple[Any, Any]:
-    """The weighted sum of the losses of these columns, and the sum of the weights."""
+def loss(pack: Any, vectors: int) -> tuple[Any, Any, Any]:
+    """These columns' weighted sum of losses, sum of weights, and count of targets with weight."""
     if pack.loss == MSE:  # so cheap that branches would cost more: it gets a loop of its own
         return _sums(MSE + 0, pack, vectors)
     return _sums(pack.loss, pack, vectors)

@@ -1,17 +1,20 @@
 """The fused engine's trainer: lays out a job's memory, and tells the kernel where it all lies."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from vmapnets._data.dataset import Table
+from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.splits import TRAIN, VALIDATION
-from vmapnets._engines.fused import cache, layout
+from vmapnets._engines.fused import layout
 from vmapnets._engines.host import round_up
-from vmapnets._engines.inputs import member_inputs
+from vmapnets._engines.inputs import MemberInputs, member_inputs
 from vmapnets._engines.trainer import Judged, Rows, Task, Trainer, VectorName
+from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import copied, has_best
 from vmapnets._members.vectors import Vectors, offsets
+from vmapnets._settings.table import groups
 
 _WORK_A_SECOND = 7.5e9  # weights times rows
 _LINE_BYTES = 64
@@ -20,10 +23,10 @@ _LINE_BYTES = 64
 class FusedTrainer(Trainer):
     """Every array that the kernel has the address of is an attribute, and so stays alive."""
 
-    def __init__(self, task: Task, lanewise: bool) -> None:
+    def __init__(self, task: Task, kernel: Callable[..., None], lanewise: bool) -> None:
         super().__init__(task)
         recipes, state = self.recipes, self.start
-        self.run, self.lanewise = cache.kernel(self.signals), lanewise
+        self.run, self.lanewise = kernel, lanewise
         self.sizes = recipes.sizes()
         self.starts = offsets(self.sizes)
         self.weights = _joined(state.weights, self.sizes, np.empty)
@@ -31,7 +34,7 @@ class FusedTrainer(Trainer):
         # The kernel reads the moments of members that have begun, and a file may lack them.
         blank = np.zeros if state.weights.lengths.any() else np.empty
         self.moments = _joined(state.moments, 2 * self.sizes, blank)
-        self.inputs = member_inputs(recipes, self.data, round_up(max(map(len, recipes.selections))))
+        self.inputs = _inputs_by_width(recipes, self.data)
         self.order = np.arange(len(recipes), dtype=np.int32)
         if lanewise:  # neighbours share a pack, which is as slow as its longest member
             keys = recipes["rows"], recipes["batch_size"], recipes["architecture"]
@@ -90,15 +93,16 @@ class FusedTrainer(Trainer):
         self.networks["layers"] += _address(self.layers)
 
     def _places(self) -> np.ndarray:
-        splits, split, inputs = self.data.splits, self.recipes["split"], self.inputs
+        splits, split = self.data.splits, self.recipes["split"]
         places = np.zeros(len(split), layout.PLACES)
         places["network"] = _rows(self.networks, self.recipes["architecture"])
         places["begun"] = self.start.weights.lengths > 0
-        places["direct"] = inputs.direct[inputs.row]
         places["train_list"] = _rows(splits.rows, splits.start[split, TRAIN])
         places["judged_list"] = _rows(splits.rows, splits.start[split, VALIDATION])
-        for name in ("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"):
-            places[name] = _rows(getattr(inputs, name), inputs.row)
+        for members, inputs in self.inputs:
+            places["direct"][members] = inputs.direct[inputs.row]
+            for name in ("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"):
+                places[name][members] = _rows(getattr(inputs, name), inputs.row)
         places["saved_weights"] = _rows(self.weights, self.starts)
         places["saved_best"] = _rows(self.best, self.starts)
         places["saved_moments"] = _rows(self.moments, 2 * self.starts)
@@ -107,6 +111,16 @@ class FusedTrainer(Trainer):
         for name, losses in zip(("train_losses", "val_losses"), self.losses, strict=True):
             places[name] = _rows(losses, np.arange(len(split))) - before
         return places
+
+
+def _inputs_by_width(recipes: Recipes, data: Dataset) -> list[tuple[Any, MemberInputs]]:
+    """Members are padded to the widest among them, so those are kept within a factor of two."""
+    widths = np.array([round_up(len(selection)) for selection in recipes.selections])
+    if widths.max() < 2 * widths.min():
+        return [(slice(None), member_inputs(recipes, data, widths.max()))]
+    own = widths[recipes["selection"]]
+    alike = groups(np.frexp(own)[1])
+    return [(some, member_inputs(recipes.take(some), data, own[some].max())) for some in alike]
 
 
 def _table(table: Table) -> tuple[int, ...]:

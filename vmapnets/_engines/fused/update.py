@@ -100,7 +100,7 @@ def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: 
 
 
 @step
-def update(pack: Any, moving: Any, weight_sum: Any) -> Any:
+def update(pack: Any, moving: Any, divisor: Any) -> Any:
     """Update the lanes that are `moving`. Returns NaN where a weight is no longer finite."""
     rate, updates = _rate(pack), get(pack.updates) + 1
     put(pack.updates, where(moving, updates, get(pack.updates)))
@@ -113,7 +113,7 @@ def update(pack: Any, moving: Any, weight_sum: Any) -> Any:
         root = sqrt(one_minus_exp(count * get(pack.log_beta2)))
         rate *= root / one_minus_exp(count * get(pack.log_beta1))
         share1, epsilon = 1.0 - beta1, _EPSILON * root
-    scale = _clipped(pack, 1.0 / weight_sum)
+    scale = _clipped(pack, 1.0 / divisor)
     terms = scale, rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty
     decays, masked = any_lane(shrink + penalty > 0.0), any_lane(invert(moving))
     if sgd or decays or masked:

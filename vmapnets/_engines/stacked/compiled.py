@@ -28,10 +28,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 # Values of a layer in one call of the judging program: a GPU's memory, and a CPU's cache.
 _GPU_JUDGED_VALUES, _CPU_JUDGED_VALUES = 2**26, 2**17
+_BYTES_PER_JUDGED_VALUE = 64  # of a device's memory, so that judging takes a small share of it
 
 
 @contextmanager
-def _tracing_for(handle: Any) -> Iterator[None]:
+def tracing_for(handle: Any) -> Iterator[None]:
     """Our own settings, for this thread only, whatever the user has chosen for theirs."""
     with (
         jax.default_device(handle),
@@ -48,7 +49,7 @@ class Programs:
         self.form, self.tile, self.device = form, tile, device
         self.handle = devices.handle(device)
         self.data = rows.upload(data, device)
-        self.judged_rows = self._judged_rows(int(data.splits.count[:, SAMPLE:].max()))
+        self.judged_rows = self._judged_rows(data)
         self._futures: dict[tuple[Name, int], Future[Any]] = {}
 
     def compile_ahead(self) -> None:
@@ -111,19 +112,21 @@ class Programs:
     def _compile(self, name: Name, part: int, future: Future[Any]) -> None:
         """An error waits in the future for whoever needs the program."""
         try:
-            with _tracing_for(self.handle):
+            with tracing_for(self.handle):
                 lowered = self.trace(name, part, self.handle).lower()
                 future.set_result(_with_options(lowered, OPTIONS.get(self.handle.platform)))
         except BaseException as error:
             future.set_exception(error)
 
-    def _judged_rows(self, longest: int) -> int:
+    def _judged_rows(self, data: Dataset) -> int:
         """In one call. There are few sizes, since each is a compile."""
-        row = self.tile * max(self.form.architecture.widths)
+        row = self.tile * max(*self.form.architecture.widths, data.table.row_bytes // 4)
         if not self.device.is_gpu:
             return min(bucket(max(16, _CPU_JUDGED_VALUES // row), 1), 256)
+        longest = data.splits.count[:, SAMPLE:].max()
         enough = next((size for size in (64, 256) if longest <= size), 1024)
-        return min(bucket(max(16, _GPU_JUDGED_VALUES // row), 1), enough)
+        values = int(min(_GPU_JUDGED_VALUES, self.device.memory / _BYTES_PER_JUDGED_VALUE))
+        return min(bucket(max(16, values // row), 1), enough)
 
 
 def _execute(compiled: Any, *arguments: Any) -> Any:

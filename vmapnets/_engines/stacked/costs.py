@@ -11,6 +11,7 @@ from vmapnets._engines.device import Device
 
 CPU_COMPILE_SECONDS, GPU_COMPILE_SECONDS = 5.0, 10.0
 GPU_START_SECONDS = 2.0  # importing JAX and opening the card
+LEAST_CHUNK = 32  # rows that are validated at a time
 
 
 def compile_seconds(device: Device) -> float:
@@ -30,10 +31,11 @@ def latency(device: Device, widths: Any) -> float:
     return (1.5e-5 if device.is_gpu else 1e-5) * np.shape(widths)[-1]
 
 
-def member_bytes(widths: Any, batch: int) -> float:
-    """Weights, best weights, moments and gradient, on the device and on the host; values."""
+def member_bytes(widths: Any, batch: int, row_bytes: int) -> float:
+    """Weights, best weights, moments and gradient, on the device and on the host; values; and
+    two batches of rows as they are stored, with the columns that the member does not read."""
     size, units = _weights_and_units(widths)
-    return float(4 * (12 * size + 4 * batch * units))
+    return float(4 * (12 * size + 4 * batch * units) + 2 * max(batch, LEAST_CHUNK) * row_bytes)
 
 
 def cached_bytes(widths: Any, batch: int) -> float:

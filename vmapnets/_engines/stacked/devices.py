@@ -1,5 +1,6 @@
 """JAX's devices, started without claiming more than is used, and all traffic with them."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -7,12 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jaxlib import xla_client
 
 from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.stacked import forks
 from vmapnets._engines.trainer import OutOfMemory
 
 _cpus: dict[int, Any] = {}
+_causes: list[str] = []  # why back ends did not start
 _lock = threading.Lock()
 
 
@@ -28,17 +30,44 @@ def _unless_set(name: str, value: str) -> Iterator[None]:
             del os.environ[name]
 
 
+class _Listener(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info:
+            _causes.append(str(record.exc_info[1]))
+
+
 def gpus() -> list[Any]:
     """Start JAX's back ends, so that they take GPU memory as needed rather than 75% at once."""
+    log, listener = logging.getLogger("jax"), _Listener()
     with _lock, _unless_set("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
+        log.addHandler(listener)  # JAX only logs why a plug-in did not start, and only once
         try:
             return jax.local_devices(backend="gpu")
-        except RuntimeError:
+        except (RuntimeError, AssertionError):  # the second, if JAX_PLATFORMS leaves it nothing
             return []
+        finally:
+            log.removeHandler(listener)
+
+
+def why_no_gpu() -> str:
+    """Once `gpus` has found none."""
+    causes = list(_causes)
+    try:
+        jax.local_devices(backend="cuda")
+    except (RuntimeError, AssertionError) as error:
+        causes.append(str(error))
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        causes.insert(0, f"JAX_PLATFORMS is {platforms!r}")
+    said = "; ".join(cause.strip().rstrip(".") for cause in causes if cause)
+    return (
+        f"JAX has a GPU back end, and finds no GPU with it ({said}). Check the driver with "
+        "nvidia-smi: one before 580, or a card before Turing, needs this package's extra `cuda12`"
+    )
 
 
 def handle(device: Device) -> Any:
     """The JAX device. Another engine may have found the card, and knows only its index."""
+    forks.require_threads()
     if device == CPU:
         return _cpu(device.threads)
     return device.handle or next(gpu for gpu in gpus() if gpu.id == device.index)
@@ -63,7 +92,8 @@ def send(arrays: Any, handle: Any) -> Any:
 def fetch(arrays: Any) -> Any:
     """Wait for a tree of arrays, once, and return them as NumPy's."""
     with reporting_memory():
-        return jax.device_get(arrays)
+        # Copying a result whose computation ran out of memory would abort the process.
+        return jax.device_get(jax.block_until_ready(arrays))
 
 
 def _cpu(threads: int) -> Any:
@@ -71,6 +101,17 @@ def _cpu(threads: int) -> Any:
     with _lock:
         if threads not in _cpus:
             with _unless_set("PJRT_NPROC", str(threads)):
-                client: Any = xla_client.make_cpu_client(num_devices=1)
-            _cpus[threads] = client.devices()[0]
+                _cpus[threads] = _new_cpu()
+            forks.note_own_client()
         return _cpus[threads]
+
+
+def _new_cpu() -> Any:
+    try:
+        from jaxlib.xla_client import make_cpu_client  # which is not public
+
+        client: Any = make_cpu_client(num_devices=1)
+    except (ImportError, TypeError):
+        with _unless_set("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
+            return jax.local_devices(backend="cpu")[0]
+    return client.devices()[0]

@@ -12,20 +12,25 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.host import LANES
-from vmapnets._engines.stacked import cache, costs
+from vmapnets._engines.stacked import cache, costs, forks
 from vmapnets._engines.stacked.form import Form, bucket
 from vmapnets._engines.stacked.stacks import stacks
 from vmapnets._engines.trainer import Task, Trainer
-from vmapnets._members.recipes import Recipes
+from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
 
 # A tile stays about in a core's own caches, which are larger where the vectors are wider.
 _TILE_BYTES, _LARGEST_TILE = 4.5e6 if LANES == 16 else 1.6e6, 256
 # XLA gives a product another core for each so many multiplications, and uses this share of it.
 _WORK_FOR_A_CORE, _SHARE_OF_A_CORE = 2e7, 0.8
 
-_NO_GPU = (
-    "JAX finds no GPU. For an NVIDIA card, install its back end with `pip install 'jax[cuda13]'` "
-    "(this package's extra `cuda`) and check the driver with nvidia-smi"
+_NO_BACK_END = (
+    "JAX finds no GPU, since it has no back end for one. For an NVIDIA card, `pip install "
+    "'jax[cuda13]'` (this package's extra `cuda`) or, for a driver before 580 or a card before "
+    "Turing, 'jax[cuda12]' (the extra `cuda12`)"
+)
+_TOO_SMALL = (
+    f"reads the data as float32, in which a column of X or y that varies by under "
+    f"{LEAST_FLOAT32_SPREAD:g} is lost unless you multiply it first"
 )
 
 
@@ -36,16 +41,17 @@ class StackedEngine:
         if request.kind == "cpu":
             return Found([CPU] if request.seconds > costs.CPU_COMPILE_SECONDS else [])
         if not _has_gpu_back_end():  # which a plan need not mention
-            return Found([], _NO_GPU if request.seconds == math.inf else "")
+            return Found([], _NO_BACK_END if request.seconds == math.inf else "")
         start = costs.GPU_START_SECONDS + costs.GPU_COMPILE_SECONDS
         if request.seconds < start and not cache.has_gpu_programs():
             return Found([], "the CPU is done before a GPU could start and compile")
-        from vmapnets._engines.stacked.devices import gpus
+        from vmapnets._engines.stacked import devices
 
-        return Found(list(map(Device.of_jax, gpus())), _NO_GPU)
+        found = list(map(Device.of_jax, devices.gpus()))
+        return Found(found, "" if found else devices.why_no_gpu())
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
-        return [None] * len(recipes.architectures)
+        return [_TOO_SMALL if recipes.has_tiny_values else None] * len(recipes.architectures)
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
@@ -56,7 +62,7 @@ class StackedEngine:
             check_functions(architecture)
         steps = recipes.planned_steps()
         return [
-            (Stacking.of(form, steps[members], device, len(recipes)), members)
+            (Stacking.of(form, steps[members], data, device, len(recipes)), members)
             for form, members in stacks(recipes, data, device)
         ]
 
@@ -76,10 +82,12 @@ class Stacking:
     engine: ClassVar[str] = StackedEngine.name
 
     @classmethod
-    def of(cls, form: Form, steps: np.ndarray, device: Device, everyone: int) -> "Stacking":
+    def of(
+        cls, form: Form, steps: np.ndarray, data: Dataset, device: Device, everyone: int
+    ) -> "Stacking":
         """`everyone` counts the members of the other stacks too, which want the same cores."""
         widths, batch, tile = form.architecture.widths, form.batch, 1
-        member_bytes = costs.member_bytes(widths, batch)
+        member_bytes = costs.member_bytes(widths, batch, data.table.row_bytes)
         if not device.is_gpu:
             in_cache = _TILE_BYTES / costs.cached_bytes(widths, batch)
             for_each_thread = max(4, bucket(-(-len(steps) // device.threads), 1))
@@ -110,6 +118,7 @@ class Stacking:
         Programs(self.form, self._tile(members, device), data, device).compile_ahead()
 
     def open(self, task: Task) -> Trainer:
+        forks.require_threads()
         from vmapnets._engines.stacked.trainer import StackedTrainer
 
         tile = self._tile(len(task.recipes), task.device)

@@ -16,6 +16,7 @@ class Form(NamedTuple):
     dropout: bool
     clipped: bool
     bootstrap: bool
+    weighted: bool
     validates: bool
     patient: bool
     x_direct: bool  # every member reads every column of X, as it is

@@ -89,8 +89,9 @@ def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
 
     def mean_loss(params: Params) -> tuple[Array, tuple[Array, Array]]:
         outputs = forward(form, params, batch.x, recipe, row_keys)
-        loss, weight = loss_sums(form, outputs, batch.y, batch.weight)
-        return (loss / jnp.where(weight > 0, weight, 1)).sum(), (loss, weight)
+        loss, weight, count = loss_sums(form, outputs, batch.y, batch.weight)
+        divisor = count * recipe["mean_weight"] if form.weighted else count
+        return (loss / jnp.where(count > 0, divisor, 1)).sum(), (loss, weight)
 
     grads, (loss, weight) = jax.grad(mean_loss, has_aux=True)(member.params)
     stepping = is_active(progress, recipe) & (progress["batch"] < recipe["batches"])

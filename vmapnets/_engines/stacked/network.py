@@ -63,25 +63,33 @@ LOSSES: dict[str, Callable[[Array, Array], Any]] = {
 }
 
 
-def loss_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> tuple[Array, Array]:
-    """The weighted sum of the losses of these rows, and the sum of the weights."""
+def loss_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> tuple[Array, ...]:
+    """These rows' weighted sum of losses, sum of weights, and count of targets with weight."""
     loss, known = form.architecture.loss, ~jnp.isnan(targets)
     weights = jnp.where(known, weight[:, None], 0)
     if callable(loss):
-        # The user's function sees a missing target as one that is predicted perfectly. Rows that
-        # do not count are cut off from the gradient, whatever the function makes of them.
-        frozen = jax.lax.stop_gradient(outputs)
-        outputs = jnp.where(weights > 0, outputs, frozen)
-        losses = jax.vmap(loss)(outputs, jnp.where(known, targets, frozen))[:, None]
-        weights = weights.max(axis=1, keepdims=True)
+        # Rows that do not count are cut off from the gradient, whatever the function makes of them.
+        outputs = jnp.where(weights > 0, outputs, jax.lax.stop_gradient(outputs))
+        losses, weights = own_losses(loss, outputs, targets)[:, None], weights.max(1, keepdims=True)
     else:
         losses = LOSSES[loss](outputs, jnp.where(known, targets, 0))
-    return total(jnp.where(weights > 0, weights * losses, 0), weight[0]), total(weights, weight[0])
+    loss_sum = total(jnp.where(weights > 0, weights * losses, 0), weight[0])
+    weight_sum = total(weights, weight[0])
+    if not form.weighted:
+        return loss_sum, weight_sum, weight_sum
+    return loss_sum, weight_sum, total(jnp.sign(weights), weight[0])
+
+
+def own_losses(loss: Callable[..., Array], outputs: Array, targets: Array) -> Array:
+    """(rows,). The user's function sees a missing target as one that is predicted perfectly."""
+    perfect = jax.lax.stop_gradient(outputs)
+    return jax.vmap(loss)(outputs, jnp.where(jnp.isnan(targets), perfect, targets))
 
 
 def score_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> Array:
     """(2, targets) over these rows, as `Judged` defines them."""
     loss, known = form.architecture.loss, ~jnp.isnan(targets)
+    own = own_losses(loss, outputs, targets) if callable(loss) else None
     weights, targets = jnp.where(known, weight[:, None], 0), jnp.where(known, targets, 0)
 
     def summed(terms: Array, weights: Array = weights) -> Array:
@@ -97,5 +105,8 @@ def score_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> Arr
         second = second.at[0].set(summed(~is_wrong.any(1), weights.max(1)))
     else:
         first = summed((outputs[:, : targets.shape[1]] - targets) ** 2)
-        second = summed(LOSSES[loss](outputs, targets)) if loss == "gaussian" else second
+        if own is not None:
+            second = second.at[0].set(summed(own, weights.max(1)))
+        elif loss == "gaussian":
+            second = summed(LOSSES[loss](outputs, targets))
     return jnp.stack([first, second])

@@ -14,6 +14,7 @@ from jax import Array
 from vmapnets._data.splits import VALIDATION, spaced_position
 from vmapnets._engines.stacked import member as one
 from vmapnets._engines.stacked.constants import named, recipe_fields
+from vmapnets._engines.stacked.costs import LEAST_CHUNK
 from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import loss_sums, score_sums
 from vmapnets._engines.stacked.optimizers import (
@@ -48,7 +49,7 @@ class Lengths(NamedTuple):
 
 
 def val_chunk(form: Form) -> int:
-    return max(form.batch, 32)
+    return max(form.batch, LEAST_CHUNK)
 
 
 def train(
@@ -103,7 +104,7 @@ def train(
             places = (chunk * val_chunk(form) + jnp.arange(val_chunk(form))).astype(jnp.uint32)
             rows = recipe["val_start"], places, places < recipe["val_rows"]
             outputs, batch = one.judged_outputs(form, data.of(VALIDATION), params, recipe, *rows)
-            return sums + jnp.stack(loss_sums(form, outputs, batch.y, batch.weight))
+            return sums + jnp.stack(loss_sums(form, outputs, batch.y, batch.weight)[:2])
 
         total, weight = jax.lax.fori_loop(0, lengths.val_chunks, add, jnp.zeros(2))
         return total / weight

@@ -84,6 +84,7 @@ def _form(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) 
         dropout=bool(recipes["drop_below"].any()),
         clipped=bool(np.isfinite(recipes["clip"]).any()),
         bootstrap=bool(recipes["bootstrap"].any()),
+        weighted=data.table.weight is not None,
         validates=bool(recipes["val_rows"].any()),
         patient=bool(recipes["patience"].any()),
         x_direct=all(_is_every_column(selection, data) for selection in recipes.selections),

@@ -1,0 +1,54 @@
+"""Which rows a study has trained on, so that later data cannot pass them off as held out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vmapnets import _hashing
+from vmapnets._data import matrices
+from vmapnets._data.dataset import Table
+from vmapnets._data.splits import TRAIN, Splits, spaced
+
+MOST_MARKS = 2**18  # of more rows, an even sample is marked
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A mark is a 64-bit hash of a row's values, targets and key."""
+
+    marks: np.ndarray  # uint64
+    is_complete: bool  # False where the first release, which kept no marks, did some training
+    # Rows that were trained on are in the present training lists at other places, so a member's
+    # resample no longer says which rows it has not seen.
+    is_redrawn: bool
+
+    def has_any(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> bool:
+        return bool(len(rows)) and bool(np.isin(_marks(table, keys, rows), self.marks).any())
+
+    def and_training(self, table: Table, keys: np.ndarray | None, splits: Splits) -> "Seen":
+        """With these training rows as well. A row that occurs twice is no sign of the same data."""
+        is_trained = np.zeros(len(table.x), bool)
+        is_trained[splits.all_of(TRAIN)] = True
+        sample = spaced(len(table.x), MOST_MARKS)
+        marks, first, count = np.unique(_marks(table, keys, sample), True, return_counts=True)
+        marks = np.concatenate([self.marks, marks[(count == 1) & is_trained[sample[first]]]])
+        return Seen(marks[spaced(len(marks), MOST_MARKS)], self.is_complete, self.is_redrawn)
+
+
+NOTHING = Seen(np.zeros(0, np.uint64), is_complete=True, is_redrawn=False)
+UNKNOWN = Seen(np.zeros(0, np.uint64), is_complete=False, is_redrawn=False)
+
+
+def _marks(table: Table, keys: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+    """Of the values as float32, so that the type they come in does not matter."""
+    width = table.x.shape[1] + table.y.shape[1] + 1
+    halves = _hashing.mix(np.arange(1, 2 * width + 1, dtype=np.uint32))
+    factors, marks = halves.view(np.uint64) | np.uint64(1), np.empty(len(rows), np.uint64)
+    for part in matrices.chunks(len(rows), width):
+        some = rows[part]
+        key = np.zeros(len(some)) if keys is None else keys[some]
+        with np.errstate(over="ignore"):  # columns that no member reads are not checked
+            block = np.concatenate([table.x[some], table.y[some], key[:, None]], 1, dtype="f4")
+        block[np.isnan(block)] = np.nan
+        marks[part] = _hashing.mix(block.view(np.uint32)).astype(np.uint64) @ factors
+    return marks

@@ -1,0 +1,26 @@
+"""Each upgrade changes the contents of one format version into those of the next."""
+
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.inputs import IS_MISSING
+from vmapnets._data.scaling import spread_from_scale
+from vmapnets._members.state import with_own_loss
+
+
+def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    mean, scale, fill = (arrays[f"scaling.x_{name}"] for name in ("mean", "scale", "fill"))
+    arrays["scaling.x_spread"] = spread_from_scale(mean, scale)
+    is_blank = (arrays["inputs.level"] == IS_MISSING) & (fill == 1).all(axis=0)
+    columns = arrays["inputs.source"][is_blank].tolist()
+    header["blank"] = [j for j in columns if header["categories"][j] is None]
+    if header["kind"] == "study":
+        losses = arrays["progress.train_loss"], arrays["progress.val_loss"]
+        arrays["scores"] = with_own_loss(arrays["scores"], *losses)
+        header["fault"], arrays["fault"] = [""], np.zeros(len(arrays["scores"]), np.int32)
+        header["seen"], arrays["seen"] = {"complete": False, "redrawn": False}, np.zeros(0, "u8")
+
+
+UPGRADES = (_from_version_1,)
+VERSION = len(UPGRADES) + 1

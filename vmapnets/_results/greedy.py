@@ -1,0 +1,172 @@
+"""Caruana's selection of an ensemble, with replacement, by the predictions on held-out rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from vmapnets._data.scaling import target_unit
+from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, spaced
+from vmapnets._members import outputs as meaning
+from vmapnets._members.record import Record
+from vmapnets._members.vectors import offsets
+from vmapnets._results.held_out import check_resamples, out_of_bag
+from vmapnets._results.standings import Standings, report_unranked
+from vmapnets._settings import checks
+from vmapnets._settings.mlp import Function, SavedFunction
+from vmapnets._settings.table import combinations, groups
+
+_PICKS = 50
+
+
+class _Candidates(NamedTuple):
+    """Of one problem, on its held-out rows."""
+
+    values: np.ndarray  # (candidates, rows, columns): in the user's units, or probabilities
+    truth: np.ndarray  # (rows, targets), NaN where it is missing
+    weight: np.ndarray  # (rows,)
+    mean: np.ndarray  # of each target, in the problem's first split
+    scale: np.ndarray
+    spread: np.ndarray
+
+
+class _Objective(NamedTuple):
+    vectors: np.ndarray  # for each candidate, a form of its predictions that mixes linearly
+    errors: Callable[[np.ndarray], np.ndarray]  # of each of several mixes
+
+
+def greedy_shares(record: Record, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `members` that are picked, in each problem, and their shares."""
+    roster, held, loss = record.roster, record.held_out, record.roster.own_loss()
+    usable = _usable(record, members)
+    if isinstance(loss, SavedFunction):
+        return _best_alone(record, members, loss)
+    # Out-of-bag rows differ by seed, so there a whole configuration is one candidate.
+    candidate = roster.members["config" if held.part == SAMPLE else "mlp"]
+    sizes = np.minimum(record.splits.count[:, held.part], held.most)
+    starts, shares, is_unranked = offsets(sizes), np.zeros(len(roster)), np.zeros(len(roster), bool)
+    for group in groups(roster.problem[members]):
+        own = members[group]
+        if not usable[own].any():  # a key too small for held-out rows
+            shares[own] = 1
+            continue
+        own = own[usable[own]]
+        which = combinations(candidate[own])[1]
+        found = _candidates(record, own, which, starts, sizes)
+        picks = _select(_objective(found, roster.schema.targets.task, loss))
+        if picks is None:
+            is_unranked[members[group]], picks = which.max() > 0, np.ones(which.max() + 1)
+        shares[own] = (picks / np.bincount(which))[which]
+    report_unranked(record.take(members), is_unranked[members], None)
+    return np.flatnonzero(shares), shares[shares > 0]
+
+
+def _usable(record: Record, members: np.ndarray) -> np.ndarray:
+    usable = record.state.held_out.lengths > 0
+    if record.held_out.part == SAMPLE:
+        usable &= record.roster.settings.column("bootstrap")[record.roster.members["settings"]]
+    if not usable[members].any():
+        raise ValueError(
+            "A greedy ensemble is chosen on held-out rows, and this study has none with a weight "
+            "above zero. Train with cv, validation or bootstrap=True."
+        )
+    if record.held_out.part == SAMPLE:
+        check_resamples(record)
+    return usable
+
+
+def _best_alone(
+    record: Record, members: np.ndarray, loss: SavedFunction
+) -> tuple[np.ndarray, np.ndarray]:
+    checks.warn(
+        f"The loss {loss.name!r} was saved by name only, so it cannot score a mix of networks. "
+        "This ensemble holds the best configuration alone."
+    )
+    chosen = members[Standings.of(record.take(members), None).among(1)]
+    return chosen, np.ones(len(chosen))
+
+
+def _candidates(
+    record: Record, members: np.ndarray, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+) -> _Candidates:
+    """`starts` and `sizes` say where each split's rows are among those held out."""
+    roster, held, scaling = record.roster, record.held_out, record.roster.scaling
+    splits, split = np.unique(roster.members["split"][members], return_inverse=True)
+    starts, sizes = starts[splits], sizes[splits]
+    rows = np.concatenate(list(map(np.arange, starts, starts + sizes)))
+    target = int(roster.members["target"][members[0]])
+    columns = slice(target, target + 1) if roster.schema.per_target else slice(None)
+    truth, classes = held.y[rows, columns], roster.schema.targets.task == "classification"
+    width = len(roster.schema.targets.levels[0]) if classes else truth.shape[1]
+    sums, counts = (
+        np.zeros((which.max() + 1, len(rows), width)),
+        np.zeros((which.max() + 1, len(rows), 1)),
+    )
+    with np.errstate(all="ignore"):  # an absurd row may have made the outputs infinite
+        for member, candidate, first in zip(members, which, offsets(sizes)[split], strict=True):
+            places, values = _kept_predictions(record, member, columns)
+            sums[candidate, first + places] += values
+            counts[candidate, first + places] += 1
+        # Where a candidate has no prediction, it counts as the mean of those that have one.
+        covered = counts.sum(axis=0)
+        consensus = sums.sum(axis=0) / np.maximum(covered, 1)
+        values = np.where(counts > 0, sums / np.maximum(counts, 1), consensus)
+    counted = (held.weight[rows] > 0) & (covered[:, 0] > 0) & ~np.isnan(truth).all(axis=1)
+    units = (a[splits[0], columns] for a in (scaling.y_mean, scaling.y_scale, scaling.y_spread))
+    weight = held.weight[rows[counted]].astype(float)
+    return _Candidates(values[:, counted], truth[counted], weight, *units)
+
+
+def _kept_predictions(record: Record, member: int, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+    """Which of its split's kept rows the member did not train on, and what it predicts there."""
+    roster, held, row = record.roster, record.held_out, record.roster.members[member]
+    architecture = roster.blueprints.architectures[roster.blueprints.architecture[row["settings"]]]
+    outputs = record.state.held_out[member].reshape(architecture.widths[-1], -1).T
+    places = np.arange(len(outputs))
+    if held.part == SAMPLE:
+        unseen = out_of_bag(record, member)
+        for most in (SAMPLE_ROWS, held.most):
+            unseen = unseen[spaced(len(unseen), most)]
+        places = places[unseen]
+    mean, scale = (
+        a[row["split"], columns] for a in (roster.scaling.y_mean, roster.scaling.y_scale)
+    )
+    return places, meaning.predictions(outputs[places], architecture.loss, mean, scale)
+
+
+@np.errstate(all="ignore")
+def _objective(found: _Candidates, task: str, loss: Function | None) -> _Objective:
+    values, truth, is_known = found.values, found.truth, ~np.isnan(found.truth)
+    if loss and len(truth):
+        from vmapnets._engines.stacked.custom import loss_of_rows
+
+        unit = target_unit(found.scale)
+        losses = loss_of_rows(loss, (truth - found.mean) / unit)
+        return _Objective((values - found.mean) / unit, lambda mixes: losses(mixes) @ found.weight)
+    weight = (found.weight[:, None] * is_known)[is_known]
+    if task == "regression":
+        residuals = ((values - truth) / found.spread)[:, is_known]
+        return _Objective(residuals, lambda mixes: mixes**2 @ weight)
+    if task == "classification":  # the probabilities of the true labels
+        values = np.take_along_axis(values, truth[None].astype(np.int64), axis=2)
+    else:
+        values = np.where(truth > 0, values, 1 - values)
+    return _Objective(values[:, is_known], lambda mixes: -np.log(mixes + 1e-15) @ weight)
+
+
+@np.errstate(all="ignore")
+def _select(objective: _Objective) -> np.ndarray | None:
+    """How often each candidate is picked, up to the pick after which the error was least.
+
+    None if there are no rows, or no error is finite.
+    """
+    vectors, least, best = objective.vectors, np.inf, None
+    picks, total = np.zeros(len(vectors)), np.zeros(vectors.shape[1:])
+    for count in range(1, _PICKS + 1 if vectors.size else 0):
+        errors = objective.errors((total + vectors) / count)
+        pick = np.where(np.isnan(errors), np.inf, errors).argmin()
+        picks[pick] += 1
+        total += vectors[pick]
+        if errors[pick] < least:
+            least, best = errors[pick], picks.copy()
+    return best

@@ -1,0 +1,73 @@
+"""A digest of a call, by which its checkpoint is known."""
+
+import contextlib
+import dis
+import hashlib
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.matrices import checksum
+from vmapnets._members.record import Record
+from vmapnets._settings.mlp import function_name
+from vmapnets._settings.options import Halving
+
+_DEPTH = 4  # of the functions and values inside a user's function that are looked at
+
+
+def fingerprint(record: Record, prune: Halving | None) -> str:
+    """Of everything that decides the result. Where it runs does not."""
+    roster, terms, splits, separate = record.roster, record.terms, record.splits, record.separate
+    schema = roster.schema
+    described = (
+        {
+            name: [_describe(v) if callable(v) else v for v in values]
+            for name, values in roster.settings.values.items()
+        },
+        checksum(*roster.settings.codes.values(), splits.rows, splits.count),
+        record.checksums,
+        separate.checksums(None) if separate else None,
+        (schema.inputs.input_names, schema.targets.task, schema.per_target),
+        [
+            None if labels is None else labels.tolist()
+            for labels in (schema.keys, *schema.targets.levels)
+        ],
+        (terms.paired, terms.standardize, terms.metric, terms.keep),
+        prune and (prune.min_epochs, float(prune.factor)),
+    )
+    return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
+
+
+def _describe(value: Any, depth: int = _DEPTH) -> Any:
+    """A user's function by its code and the numbers it holds, the same in every process."""
+    if isinstance(value, int | float | np.number):
+        return float(value)
+    if hasattr(type(value), "__array__") and np.asarray(value).dtype.kind in "biuf":
+        return checksum(np.asarray(value).reshape(-1))
+    if isinstance(value, CodeType):
+        constants = [c for c in value.co_consts if isinstance(c, int | float | tuple | CodeType)]
+        return value.co_code, value.co_names, [_describe(c, depth) for c in constants]
+    if isinstance(value, tuple):
+        return [_describe(item, depth) for item in value]
+    if not callable(value):
+        return None
+    parts = _parts(value) if depth else []
+    return function_name(value), [_describe(part, depth - 1) for part in parts]
+
+
+def _parts(function: Any) -> list[Any]:
+    if isinstance(function, partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if hasattr(function, "__wrapped__"):  # as by jax.jit
+        return [function.__wrapped__]
+    if not isinstance(function, FunctionType):
+        return [] if isinstance(function, type) else [*getattr(function, "__dict__", {}).values()]
+    code, keywords = function.__code__, function.__kwdefaults__ or {}
+    parts = [code, function.__defaults__, *keywords.values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that is not yet assigned
+            parts.append(cell.cell_contents)
+    names = (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
+    return parts + [function.__globals__.get(name) for name in names]
