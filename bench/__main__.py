@@ -4,7 +4,7 @@ import argparse
 import os
 from functools import partial
 
-from bench import features, scale
+from bench import features, growth, scale
 from bench.timing import describe_machine, print_head, print_row, train
 from bench.workloads import LONG, WORKLOADS
 
@@ -15,6 +15,7 @@ ON_THE_CPU = {
     for check in (
         *(scale.cold, scale.members, scale.threads, scale.memmap, scale.folds),
         *(features.realistic, features.keys, features.prediction, features.moves, features.files),
+        *(growth.growth, growth.refusals, growth.frames),
     )
 }
 

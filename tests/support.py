@@ -1,5 +1,6 @@
 """Small data sets, and helpers that many tests share."""
 
+import json
 import math
 import os
 import subprocess
@@ -65,3 +66,13 @@ def run_python(code, *arguments, **environment):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def contents(path):
+    with np.load(path, allow_pickle=False) as file:
+        arrays = dict(file)
+    return json.loads(arrays.pop("header").tobytes()), arrays
+
+
+def rewrite(path, header, arrays):
+    np.savez(path, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)

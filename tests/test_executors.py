@@ -174,6 +174,15 @@ def test_a_worker_without_the_file_says_so_and_lives_on(processes, mapped):
     assert processes.submit(abs, -1).result() == 1
 
 
+@pytest.mark.parametrize("kind", ["processes", "dask"])
+@pytest.mark.parametrize("rows", [4007, 10])
+def test_a_memmap_whose_file_was_replaced_is_an_error(kind, rows, mapped, request, tmp_path):
+    np.save(tmp_path / "next.npy", np.ones((rows, 23)))
+    os.replace(tmp_path / "next.npy", mapped.filename)
+    with pytest.raises(ValueError, match="a worker finds other contents"):
+        train(MLPS[0], mapped, WIDE_Y, executor=request.getfixturevalue(kind))
+
+
 def test_a_users_loss_runs_in_the_stacked_engine(threads):
     mlps = vn.grid(hidden=(), loss=[lambda o, t: abs(o - t).sum(), "mae"], epochs=5)
     study = train(mlps, X, Y, executor=threads)

@@ -5,10 +5,8 @@ import decimal
 import enum
 import errno
 import io
-import json
 import os
 import pickle
-import shutil
 import tracemalloc
 import uuid
 import zipfile
@@ -19,13 +17,12 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.data import version_1
 from tests.support import (
-    ROOT,
     assert_same_members,
     classification,
-    flat,
+    contents,
     regression,
+    rewrite,
     run_python,
     train,
 )
@@ -52,16 +49,6 @@ def study():
 def reloaded(thing, path):
     thing.save(path)
     return vn.load(path)
-
-
-def contents(path):
-    with np.load(path, allow_pickle=False) as file:
-        arrays = dict(file)
-    return json.loads(arrays.pop("header").tobytes()), arrays
-
-
-def rewrite(path, header, arrays):
-    np.savez(path, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
 CALLS = {
@@ -157,6 +144,7 @@ def spelled(values):
     return [repr(value) for value in values]
 
 
+@pytest.mark.filterwarnings("ignore:.* has both '1' and 1")
 @pytest.mark.parametrize("name", PAIRS)
 def test_labels_keys_names_and_categories_keep_their_types(name, path):
     pair, row = PAIRS[name], np.arange(60)
@@ -329,8 +317,8 @@ def test_foreign_files_are_named_as_such(path):
 def test_a_newer_file_asks_for_an_upgrade(study, path):
     study.save(path)
     header, arrays = contents(path)
-    rewrite(path, header | {"version": 2}, arrays)
-    with pytest.raises(ValueError, match="version 2.*upgrade"):
+    rewrite(path, header | {"version": 3}, arrays)
+    with pytest.raises(ValueError, match="version 3.*upgrade"):
         vn.load(path)
 
 
@@ -409,42 +397,3 @@ study.table(), study.summary()
 print(sorted({"jax", "jaxlib", "numba", "optax"} & set(sys.modules)))
 """
     assert run_python(code, tmp_path).stdout.strip() == "[]"
-
-
-KEPT = ROOT / "tests" / "data"
-EXPECTED = json.loads((KEPT / "version_1.json").read_text())
-
-
-def test_the_study_of_version_1_opens_predicts_and_trains_on():
-    study, (frame, y, per, weight) = vn.load(KEPT / "version_1_study.npz"), version_1.rows()
-    assert study.classes.tolist() == ["low", "μέσο", "高"]
-    found = study.predict_proba(frame[:6], per[:6])
-    np.testing.assert_allclose(found, np.array(EXPECTED["study"], float), atol=1e-5)
-    expected = pd.DataFrame(EXPECTED["table"])
-    table = pd.DataFrame(version_1.plain(study.table()))[expected.columns]
-    pd.testing.assert_frame_equal(table, expected)
-    assert len(study.ensemble(greedy=True))
-
-    # After cv, this is refused unless the data is recognised as the same.
-    more = study.train_more(frame, y, epochs=2, per=per, sample_weight=weight, progress=False)
-    assert more.table()["epochs_run"].tolist() == EXPECTED["epochs_run_further"]
-    found = more.predict_proba(frame[:6], per[:6])
-    np.testing.assert_allclose(found, np.array(EXPECTED["study_further"], float), atol=1e-3)
-
-
-def test_the_ensemble_and_net_of_version_1_open_and_predict():
-    frame, _, per, _ = version_1.rows()
-    ensemble, net = (vn.load(KEPT / f"version_1_{name}.npz") for name in ("ensemble", "net"))
-    found = ensemble.predict_proba(frame[:6], per[:6])
-    np.testing.assert_allclose(found, EXPECTED["ensemble"], atol=1e-5)
-    spread = net.predict_dist(frame[:6])
-    np.testing.assert_allclose([spread.mean, spread.std], EXPECTED["net"], rtol=1e-5)
-    assert net.mlp == version_1.GAUSSIAN and np.isfinite(flat(net)).all()
-
-
-@pytest.mark.parametrize("kind", ["study", "ensemble", "net"])
-def test_what_is_written_today_is_still_version_1(kind, path):
-    shutil.copy(KEPT / f"version_1_{kind}.npz", path)
-    before = contents(path)
-    vn.load(path).save(path)
-    np.testing.assert_equal(contents(path), before)

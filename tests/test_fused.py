@@ -69,7 +69,7 @@ class Guarded(trainer.FusedTrainer):
         self.workspace[:] = CANARY
         for name in ("weights", "best", "moments", "losses"):
             setattr(self, name, fenced(getattr(self, name)))
-        self.inputs = type(self.inputs)(*map(fenced, self.inputs))
+        self.inputs = [(some, type(how)(*map(fenced, how))) for some, how in self.inputs]
         self.data = replace(
             self.data, splits=replace(self.data.splits, rows=fenced(self.data.splits.rows))
         )

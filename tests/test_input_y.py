@@ -138,8 +138,9 @@ def test_engines_read_offset_tiny_missing_and_weighted_targets_as_numpy_does(eng
         )
     assert len(caught) == 1
 
-    mean, spread = np.nanmean(plain[:40], axis=0), np.nanstd(plain[:40], axis=0)
-    x, y = (X - X[:40].mean(axis=0)) / X[:40].std(axis=0), np.nan_to_num((plain - mean) / spread)
+    own = np.flatnonzero(weight[:40])
+    mean, spread = np.nanmean(plain[own], axis=0), np.nanstd(plain[own], axis=0)
+    x, y = (X - X[own].mean(axis=0)) / X[own].std(axis=0), np.nan_to_num((plain - mean) / spread)
     share = weight[:, None] * ~np.isnan(plain)
     ((W, b),) = train(vn.MLP(epochs=0, **fields), X, Y)[0].params
     for _ in range(5):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.data import release_1, version_1
+from tests.data import release_1, release_1_more, version_1
 from tests.support import ROOT
 
 KEPT = ROOT / "tests" / "data"
@@ -39,6 +39,16 @@ def test_the_checkpoint_goes_on_to_the_unbroken_result(engine, tmp_path):
     path = shutil.copy(KEPT / "release_1_checkpoint.npz", tmp_path)
     assert {"interrupted", "pruned"} <= set(vn.load(path).table()["status"])
     assert_is_the_search(release_1.search(checkpoint=path, engine=engine), 1e-3)
+
+
+def test_a_checkpoint_with_rows_of_no_weight_goes_on_as_it_was_split_and_scaled(tmp_path):
+    path = shutil.copy(KEPT / "release_1_weighted_checkpoint.npz", tmp_path)
+    expected = vn.load(path).predict(release_1_more.X)
+    with pytest.raises(ValueError, match="not a checkpoint of this call"):
+        release_1_more.weighted(checkpoint=path, split_seed=1)
+    for _ in range(2):  # the second time, it has been written anew
+        found = release_1_more.weighted(checkpoint=path).predict(release_1_more.X)
+        np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("again", [False, True], ids=["as it was", "saved anew"])

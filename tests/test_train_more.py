@@ -108,9 +108,10 @@ def test_new_data_resets_patience_and_validates_only_when_asked(tmp_path):
     assert table["epochs_run"].tolist() == table["best_epoch"].tolist() == (epochs + 5).tolist()
     assert table.filter(like="val_").isna().all(axis=None)
 
-    judged = reloaded(plain, tmp_path).train_more(
-        NEW_X, NEW_Y, epochs=1, validation=(X, Y), progress=False
-    )
+    with pytest.warns(UserWarning, match="validation rows were trained on before"):
+        judged = reloaded(plain, tmp_path).train_more(
+            NEW_X, NEW_Y, epochs=1, validation=(X, Y), progress=False
+        )
     rmse = np.sqrt(((judged.predict(X) - Y) ** 2).mean(axis=1))
     np.testing.assert_allclose(judged.table()["val_rmse"], rmse, rtol=1e-4)
     for losses, count in zip(reloaded(judged, tmp_path).history["val_loss"], epochs, strict=True):

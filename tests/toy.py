@@ -219,4 +219,4 @@ class Member:
             terms = losses, np.outer(is_right * weight.max(axis=1), np.arange(y.shape[1]) == 0)
         else:
             terms = (outputs[:, : y.shape[1]] - y) ** 2 * weight, losses * (loss == "gaussian")
-        return np.sum(terms, axis=1), outputs.T.ravel()
+        return np.sum(terms, axis=1).astype("f4").astype(float), outputs.T.ravel()

@@ -127,10 +127,7 @@ class Dataset:
     def check_targets(self) -> None:
         if not self.usable(TRAIN).any():
             raise ValueError("No training row has both a target and a weight above zero.")
-        counted = self.table.counted
-        if missing := int(
-            np.isnan(self.table.y).sum(where=True if counted is None else counted[:, None])
-        ):
+        if missing := int(np.isnan(self.table.y).sum()):
             checks.warn(f"{missing:,} missing targets are left out of the loss and the scores.")
 
 

@@ -90,9 +90,9 @@ class Frame:
             return np.full(self.width, kind, "U1")
         dtypes = list(self._source.dtypes)
         if self._library == "polars":
-            dtypes = list(map(type, dtypes))  # which are far quicker to hash
-        kinds = {dtype: _plain_kind(dtype) for dtype in set(dtypes)}
-        return np.array([kinds[dtype] for dtype in dtypes], "U1")
+            dtypes = list(map(type, dtypes))  # since each instance is an object of its own
+        kinds = {key: _plain_kind(dtype) for key, dtype in {id(d): d for d in dtypes}.items()}
+        return np.array([kinds[id(dtype)] for dtype in dtypes], "U1")
 
     def copy_numbers(self, positions: np.ndarray, matrix: np.ndarray, places: np.ndarray) -> None:
         """Into these columns of `matrix`, together: one by one, a wide frame takes seconds."""
@@ -147,7 +147,10 @@ def take_rows(source: Any, rows: np.ndarray) -> Any:
 
 def without_masks(what: str, source: Any) -> Any:
     """For scikit-learn's checks, which drop masks, refuse records and misread mixed lists."""
-    if not isinstance(source, list | tuple | np.ndarray) and _library(source) != "pyarrow":
+    is_special = isinstance(source, np.ndarray) and (
+        np.ma.isMaskedArray(source) or source.dtype.names
+    )
+    if not (is_special or isinstance(source, list | tuple) or _library(source) == "pyarrow"):
         return source
     source = _readable(what, source)
     if isinstance(source, np.ndarray) and source.dtype.names:

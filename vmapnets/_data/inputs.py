@@ -15,7 +15,7 @@ from vmapnets._data import labels, matrices
 from vmapnets._data.columns import Column
 from vmapnets._data.disguises import disguise, odd_one
 from vmapnets._data.frames import Frame
-from vmapnets._settings.checks import suggest
+from vmapnets._settings.checks import suggest, warn
 
 # What an input makes of its column. A level's number, from 0, stands for its one-hot input.
 VALUE, IS_MISSING = -1, -2
@@ -79,7 +79,9 @@ class Inputs:
         """The columns of X."""
         return len(self.levels)
 
-    def matrix(self, X: Any, inputs: np.ndarray | None = None) -> np.ndarray:
+    def matrix(
+        self, X: Any, inputs: np.ndarray | None = None, learning: bool = False
+    ) -> np.ndarray:
         """New rows as a matrix like the training one. Only what `inputs` read must be there."""
         frame = frame_of(X)
         used = np.unique(self.source if inputs is None else self.source[inputs])
@@ -89,6 +91,11 @@ class Inputs:
             column = frame.column(at)
             if j in self.blank and not column.holds_numbers:
                 matrix[:, j] = np.nan
+                if learning and not column.missing.all():
+                    warn(
+                        f"{frame.label(at)} had no values when the networks were made, so they "
+                        "have no inputs for its levels, and ignore it. refit would learn them."
+                    )
             else:
                 matrix[:, j] = _encode_column(column, self.levels[j], frame.label(at))
         _checked(matrix, used, frame, found)

@@ -33,7 +33,7 @@ def further(
             "Train with keep='all'."
         )
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight, validation=validation)
-    table = Table.checked(schema.inputs.matrix(X), schema.targets.matrix(y))
+    table = Table.checked(schema.inputs.matrix(X, learning=True), schema.targets.matrix(y))
     keys = schema.key_codes(per, len(table.x), "Train a new study for new keys.")
     table = table.weighted(sample_weight, keys)
     checksums = table.checksums(keys)

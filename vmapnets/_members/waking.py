@@ -8,9 +8,13 @@ from vmapnets._members.state import State
 from vmapnets._members.vectors import Vectors
 from vmapnets._settings.table import groups
 
+# What is left of a weight from such an input. It moves predictions by no more than rounding does,
+# and unlike zero it lets a gradient through a ReLU that had no other input.
+_TRACE = 2.0**-22
+
 
 def disconnect(roster: Roster, state: State, rescaled: Rescaled) -> None:
-    """Zero the weights from those inputs and to those outputs, which never counted, in `state`."""
+    """Cut the weights from those inputs and to those outputs, which never counted, in `state`."""
     table, blueprints = roster.members, roster.blueprints
     is_touched = np.hstack([rescaled.inputs, rescaled.targets]).max(axis=1)[table["split"]]
     members = np.flatnonzero(is_touched)
@@ -19,21 +23,21 @@ def disconnect(roster: Roster, state: State, rescaled: Rescaled) -> None:
     for group in groups(split, target, which, selection):
         first = group[0]
         architecture = blueprints.architectures[which[first]]
-        is_cut = np.zeros(architecture.size, bool)
-        layers = list(architecture.layers(is_cut))
-        layers[0][0][rescaled.inputs[split[first], blueprints.selections[selection[first]]]] = True
+        factors = np.ones(architecture.size, np.float32)
+        layers = list(architecture.layers(factors))
+        layers[0][0][rescaled.inputs[split[first], blueprints.selections[selection[first]]]] = (
+            _TRACE
+        )
         woken = rescaled.targets[split[first], target[first] :][: architecture.targets]
         if woken.any():
             outputs = np.resize(woken, architecture.widths[-1])  # with a Gaussian's variances
-            layers[-1][0][:, outputs] = layers[-1][1][outputs] = True
+            layers[-1][0][:, outputs] = layers[-1][1][outputs] = 0
         for vectors in (state.weights, state.best):
-            _zero(vectors, members[group], is_cut)
+            _multiply(vectors, members[group], factors)
         if not callable(architecture.optimizer):
-            _zero(state.moments, members[group], np.tile(is_cut, 2))
+            _multiply(state.moments, members[group], np.tile(factors == 1, 2))
 
 
-def _zero(vectors: Vectors, members: np.ndarray, is_cut: np.ndarray) -> None:
+def _multiply(vectors: Vectors, members: np.ndarray, factors: np.ndarray) -> None:
     if len(members := members[vectors.lengths[members] > 0]):
-        matrix = vectors.take(members).matrix()
-        matrix[:, is_cut] = 0
-        vectors.put(members, Vectors.of_rows(matrix))
+        vectors.put(members, Vectors.of_rows(vectors.take(members).matrix() * factors))

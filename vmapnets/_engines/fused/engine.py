@@ -18,6 +18,7 @@ from vmapnets._members.recipes import Recipes
 from vmapnets._settings.mlp import function_name
 
 _BYTES_PER_WEIGHT = 4 * 6  # the last and the best weights, two moments, and the state before
+_UNCOUNTED_BYTES = 2**17  # of a workspace: so little is part of a thread, like its stack
 # Lanes pay for networks whose layers, or whose batches, would leave a vector mostly empty.
 _LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
 # Other networks gain about a fifth while a pack's weights stay in the first-level cache. That is
@@ -94,7 +95,7 @@ class Packing:
 
 @lru_cache(maxsize=2**16)
 def _workspace_bytes(architecture: Architecture, lanewise: bool) -> float:
-    return 4.0 * lay_out(architecture, lanewise).floats
+    return max(0.0, 4.0 * lay_out(architecture, lanewise).floats - _UNCOUNTED_BYTES)
 
 
 def _refusal(architecture: Architecture, device: Device) -> str | None:

@@ -1,0 +1,135 @@
+"""Memory follows the work done, `memory=` holds, and a refusal comes before the allocation."""
+
+import tracemalloc
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from sklearn.model_selection import LeaveOneOut
+
+import vmapnets as vn
+from bench.traffic import stand_in_gpu
+from tests.support import assert_same_members, regression, train
+from vmapnets._data import columns
+from vmapnets._engines.fused import trainer as fused
+from vmapnets._run import task
+from vmapnets._settings import checks
+
+RNG = np.random.default_rng(0)
+X, Y = regression(100, 3)
+ONE = vn.MLP(hidden=4, epochs=1)
+
+
+@contextmanager
+def allocating_under(megabytes):
+    train(ONE, X, Y, cv=2, metric="neg_max_error")  # imports are not the call's doing
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < megabytes * 1e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_epochs_that_are_never_run_take_no_memory():
+    mlps = vn.grid(hidden=4, lr=0.03, epochs=10**9, patience=3, seed=range(200))
+    with allocating_under(80):
+        study = train(mlps, X, RNG.normal(size=100), threads=1)
+        assert set(study.table()["status"]) == {"early_stopped"}
+        assert tracemalloc.get_traced_memory()[0] < 5e6
+
+
+def test_room_for_the_history_changes_no_result(engine, monkeypatch):
+    mlps = vn.grid(hidden=4, lr=0.03, epochs=[7, 40], patience=[3, None], schedule="cosine")
+    whole = train(mlps, X, Y, engine=engine)
+    monkeypatch.setattr(task, "_HISTORY_VALUES", 0)
+    monkeypatch.setattr(task, "_FEWEST_EPOCHS", 2)
+    study = train(mlps, X, Y, engine=engine)
+    assert_same_members(study, whole, 1e-6)
+    pd.testing.assert_frame_equal(study.table(), whole.table(), rtol=1e-5)
+    assert study.history["val_loss"].shape == (4, 40)
+
+
+def test_one_wide_member_does_not_widen_the_others():
+    x, y = regression(30, 1500)
+    mlps = [*(replace(ONE, inputs=(i,)) for i in range(1500)), ONE]
+    with allocating_under(20):
+        study = train(mlps, x, y, threads=1)
+    assert_same_members(study[[7, -1]], train([mlps[7], ONE], x, y), 1e-6)
+
+
+def test_the_cap_holds_while_many_classes_are_scored():
+    x, y = RNG.normal(size=(30_000, 4)), RNG.integers(1000, size=30_000)
+    with allocating_under(10):
+        train(ONE, x, y, task="classification", memory="10MB", metric="accuracy")
+        with pytest.raises(
+            MemoryError, match="metric takes all of a member's predictions.*10.0 MB"
+        ):
+            train(ONE, x, y, task="classification", memory="10MB", metric="f1_macro")
+
+
+def test_the_cap_holds_while_a_metric_scores_many_members():
+    x, y = regression(5000, 3)
+    with allocating_under(6):
+        train([ONE] * 200, x, y, memory="4MB", metric="neg_mean_absolute_error", keep="scores")
+
+
+@pytest.mark.parametrize("members", [1, 64])
+def test_the_plan_counts_the_kernels_workspace(members, monkeypatch):
+    x, y = regression(30, 64 if members > 1 else 3000)
+    used, lay_out = [], fused.FusedTrainer._lay_out
+
+    def noting(self):
+        lay_out(self)
+        used.append(self.workspace.nbytes + 4 * self.weights.nbytes)
+
+    monkeypatch.setattr(fused.FusedTrainer, "_lay_out", noting)
+    train([ONE] * members, x, y, threads=1)
+    planned = vn.plan([ONE] * members, x, y, threads=1, device="cpu").table()["memory"].max()
+    assert max(used) - 2**17 <= planned < 2 * max(used)
+
+
+def test_the_plan_counts_the_stored_columns_that_a_stack_gathers():
+    x, y = regression(200, 5000)
+    plan = vn.plan([replace(ONE, inputs=(0,))] * 10, x, y, device=stand_in_gpu())
+    assert plan.table()["memory"].sum() > 10 * 64 * x[0].nbytes
+
+
+MANY = np.arange(100_000)
+TOO_MUCH = {
+    "an int cv": (ValueError, "Rows times folds", lambda: {"cv": 50_000}),
+    "folds past memory": (MemoryError, "row numbers of the folds", lambda: {"cv": 2000}),
+    "a splitter": (ValueError, "Rows times folds", lambda: {"cv": LeaveOneOut()}),
+    "keys and levels": (
+        MemoryError,
+        "scaling of 5,001 inputs and targets in 50,000 keys",
+        lambda: {"X": pd.DataFrame({"a": pd.Categorical(MANY % 5000)}), "per": MANY // 2},
+    ),
+    "members": (MemoryError, "study of", lambda: {"mlps": [ONE] * 1000, "per": MANY // 2, "cv": 2}),
+    "a copy of X": (
+        MemoryError,
+        "matrix of the data",
+        lambda: {"X": np.broadcast_to(np.int8(1), (100_000, 10_000))},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TOO_MUCH)
+def test_a_refusal_comes_before_the_allocation(case, monkeypatch):
+    error, message, arguments = TOO_MUCH[case]
+    given = {"mlps": ONE, "X": MANY[:, None] * 1.0, "y": MANY * 1.0} | arguments()
+    monkeypatch.setattr(checks, "machine_memory", lambda: 10**9)
+    with allocating_under(30), pytest.raises(error, match=message):
+        train(**given)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_plain_numbers_of_a_frame_are_not_read_column_by_column(library, monkeypatch):
+    x, y = regression(30, 50, targets=20)
+    frame, targets = (library.DataFrame({f"c{j}": c for j, c in enumerate(a.T)}) for a in (x, y))
+    monkeypatch.delattr(columns, f"from_{library.__name__}")
+    found = train(ONE, frame, targets).predict(frame[list(frame.columns)[::-1]])
+    np.testing.assert_array_equal(found, train(ONE, x, y).predict(x))

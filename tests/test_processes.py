@@ -1,0 +1,117 @@
+"""Edited files, forked workers and rival runs end in a result or an error, never a crash or hang."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+
+import vmapnets as vn
+from tests.support import assert_same_members, contents, regression, rewrite, run_python, train
+from vmapnets._members.state import State
+from vmapnets._run import checkpoint, driver, task
+
+X, Y = regression(60, 3)
+MLPS = vn.grid(hidden=3, epochs=3, batch_size=8, seed=range(2))
+
+
+def test_files_with_edited_numbers_are_refused_or_safe(tmp_path):
+    code = "import sys, tests.fuzzing as f; f.fuzz(*sys.argv[1:])"
+    outcomes = json.loads(run_python(code, tmp_path, 0, 200).stdout.splitlines()[-1])
+    assert min(outcomes["refused"], outcomes["used"]) > 40
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("progress.batch", 2**32 - 1, "the counter batch"),
+        ("progress.batch", 7, "the counter batch"),
+        ("progress.updates", 2**32 - 1, "the counter updates"),
+        ("progress.kept_epoch", 10**9, "the counter kept_epoch"),
+        ("progress.status", 2**32, "progress.status"),
+        ("epochs", 2**31, "the epochs"),
+        ("scaling.x_scale", 0, "the scaling x_scale"),
+        ("scaling.y_mean", np.nan, "the scaling y_mean"),
+        ("splits.rows", 2**32 + 1, "splits.rows"),
+    ],
+)
+def test_a_number_out_of_range_is_refused_by_name(name, value, cause, tmp_path):
+    train(MLPS, X, Y).save(path := tmp_path / "study.npz")
+    header, arrays = contents(path)
+    rewrite(path, header, arrays | {name: np.full(arrays[name].shape, value)})
+    with pytest.raises(ValueError, match=f"corrupt \\({cause} is not"):
+        vn.load(path).train_more(X, Y, epochs=1, progress=False)
+
+
+def test_epochs_in_all_cannot_pass_what_engines_count():
+    with pytest.raises(ValueError, match="epochs must be .* at most 2147483644"):
+        train(MLPS, X, Y).train_more(X, Y, epochs=2**31 - 1)
+
+
+FORKING = """
+import multiprocessing, signal, sys, warnings
+from concurrent.futures import ProcessPoolExecutor
+from tests.support import *
+signal.alarm(200)
+def own(outputs, targets):
+    return ((outputs - targets) ** 2).mean()
+X, y = regression(60, 3)
+if sys.argv[1] == "by the user":
+    import jax.numpy as jnp
+    jnp.ones(3).block_until_ready()
+else:
+    train(vn.MLP(hidden=(), epochs=0, loss=own), X, y)
+with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    try:
+        train(vn.MLP(hidden=(), epochs=1, loss=own), X, y, executor=pool)
+    except ValueError as error:
+        print(error)
+    print(*train(vn.MLP(hidden=(), epochs=1), X, y, executor=pool).table()["status"])
+"""
+
+
+@pytest.mark.parametrize("started", ["by the user", "by training"])
+def test_a_worker_forked_after_jax_has_run_names_the_way_out(started):
+    error, status = run_python(FORKING, started).stdout.splitlines()
+    assert "forked after JAX had run" in error and "'spawn'" in error and status == "finished"
+
+
+@pytest.mark.parametrize("is_same_call", [True, False])
+def test_of_two_runs_on_one_checkpoint_the_later_writer_stands_back(
+    is_same_call, tmp_path, monkeypatch
+):
+    path, run, rival = tmp_path / "run.npz", task.Training.run, MLPS if is_same_call else MLPS[:1]
+
+    def with_a_rival(self, go_on):
+        monkeypatch.undo()
+        if not is_same_call:
+            path.unlink()
+        train(rival, X, Y, checkpoint=path)
+        return run(self, go_on)
+
+    monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 1e9)
+    monkeypatch.setattr(task.Training, "run", with_a_rival)
+    with pytest.warns(UserWarning, match="another run has written") as caught:
+        study = train(MLPS, X, Y, checkpoint=path, threads=1)
+    assert len(caught) == 1
+    assert_same_members(study, train(MLPS, X, Y))
+    assert_same_members(vn.load(path), train(rival, X, Y))
+
+
+def test_ctrl_c_again_and_again_loses_no_study(monkeypatch):
+    earlier, shed, left = signal.signal(signal.SIGINT, signal.default_int_handler), State.shed, [3]
+
+    def interrupted_shed(self, keep):
+        if left[0]:
+            left[0] -= 1
+            signal.raise_signal(signal.SIGINT)
+        shed(self, keep)
+
+    monkeypatch.setattr(driver, "_climb", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(State, "shed", interrupted_shed)
+    try:
+        with pytest.warns(UserWarning, match="Interrupted: 2 of 2"):
+            study = train(MLPS, X, Y)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert left == [0] and set(study.table()["status"]) == {"interrupted"}

@@ -1,0 +1,107 @@
+"""The kept files of each format version open, predict and train on."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import vmapnets as vn
+from tests import oracle
+from tests.data import version_1, version_2
+from tests.support import ROOT, contents, flat
+
+KEPT = ROOT / "tests" / "data"
+EXPECTED = json.loads((KEPT / "version_1.json").read_text())
+
+
+def by_the_oracle(net, member, epochs):
+    """A member of the kept study, trained on by hand from the numbers in its file."""
+    (frame, y, _, weight), (_, file) = version_1.rows(), contents(KEPT / "version_1_study.npz")
+    columns = {"größe": frame["größe"], 7: frame[7], "7 is missing": frame[7].isna()}
+    columns |= {f"colour={c}": frame["colour"] == c for c in set(frame["colour"])}
+    x, scaling = np.array([columns[name] for name in net.input_names], float).T, net.scaling
+    x = (np.where(np.isnan(x), scaling.x_fill, x) - scaling.x_mean) / scaling.x_scale
+    lists = np.split(file["splits.rows"], np.cumsum(file["splits.count"]))
+    own, _, held = lists[4 * file["members.split"][member] :][:3]
+    shapes = [part.shape for layer in net.params for part in layer]
+
+    def parts(name):
+        vector = np.split(file[name].astype(float), np.cumsum(file[f"{name}.lengths"]))[member]
+        copies = shapes * (len(vector) // len(flat(net)))
+        pieces = np.split(vector, np.cumsum([np.prod(shape) for shape in copies], dtype=int))
+        return [piece.reshape(shape) for piece, shape in zip(pieces, copies, strict=False)]
+
+    epoch, updates, kept, loss = (
+        file[f"progress.{name}"][member].item()
+        for name in ("epoch", "updates", "kept_epoch", "best_loss")
+    )
+    first, second = parts("moments")[: len(shapes)], parts("moments")[len(shapes) :]
+    start = oracle.Start(parts("weights"), first, second, epoch, updates, parts("best"), kept, loss)
+    rows, labels = np.r_[own, held], np.unique(y, return_inverse=True)[1][:, None] * 1.0
+    given = x[rows], labels[rows], "cross_entropy", weight[rows], np.isin(rows, held)
+    return oracle.train_on(replace(net.mlp, epochs=epochs), start, *given)
+
+
+def test_the_study_of_version_1_opens_predicts_and_trains_on():
+    study, (frame, y, per, weight) = vn.load(KEPT / "version_1_study.npz"), version_1.rows()
+    assert study.classes.tolist() == ["low", "μέσο", "高"]
+    found = study.predict_proba(frame[:6], per[:6])
+    np.testing.assert_allclose(found, np.array(EXPECTED["study"], float), atol=1e-5)
+    expected = pd.DataFrame(EXPECTED["table"])
+    table = pd.DataFrame(version_1.plain(study.table()))[expected.columns]
+    pd.testing.assert_frame_equal(table, expected)
+    assert len(study.ensemble(greedy=True))
+
+    # After cv, this is refused unless the data is recognised as the same.
+    more = study.train_more(frame, y, epochs=2, per=per, sample_weight=weight, progress=False)
+    assert more.table()["epochs_run"].tolist() == EXPECTED["epochs_run_further"]
+    found = more.predict_proba(frame[:6], per[:6])
+    assert np.isnan(found).tolist() == np.isnan(np.array(EXPECTED["study_further"], float)).tolist()
+    trained = np.flatnonzero(more.table()["epochs_run"] > study.table()["epochs_run"])
+    assert len(trained) > 4
+    for member in trained:
+        expected = by_the_oracle(study[member], member, epochs=2)
+        np.testing.assert_allclose(flat(more[member]), expected.flat(), atol=1e-4)
+
+
+def test_the_ensemble_and_net_of_version_1_open_and_predict():
+    frame, _, per, _ = version_1.rows()
+    ensemble, net = (vn.load(KEPT / f"version_1_{name}.npz") for name in ("ensemble", "net"))
+    found = ensemble.predict_proba(frame[:6], per[:6])
+    np.testing.assert_allclose(found, EXPECTED["ensemble"], atol=1e-5)
+    spread = net.predict_dist(frame[:6])
+    np.testing.assert_allclose([spread.mean, spread.std], EXPECTED["net"], rtol=1e-5)
+    assert net.mlp == version_1.GAUSSIAN and np.isfinite(flat(net)).all()
+
+
+@pytest.mark.parametrize("kind", ["study", "ensemble", "net"])
+def test_an_upgraded_file_holds_all_that_it_held(kind, tmp_path):
+    header, arrays = contents(KEPT / f"version_1_{kind}.npz")
+    vn.load(KEPT / f"version_1_{kind}.npz").save(tmp_path / "new.npz")
+    new_header, new_arrays = contents(tmp_path / "new.npz")
+    if kind == "study":
+        new_arrays["scores"] = new_arrays["scores"][..., :-1]
+    np.testing.assert_equal({name: new_header[name] for name in header}, header | {"version": 2})
+    np.testing.assert_equal({name: new_arrays[name] for name in arrays}, arrays)
+
+
+def test_the_files_of_version_2_open_and_predict():
+    frame, y = version_2.rows()
+    study, net = (vn.load(KEPT / f"version_2_{kind}.npz") for kind in ("study", "net"))
+    expected = json.loads((KEPT / "version_2.json").read_text())
+    np.testing.assert_allclose(study.predict(frame[:4]), expected, rtol=1e-5)
+    np.testing.assert_allclose(net.predict(frame[:4].assign(note="late")), expected[0], rtol=1e-5)
+    with pytest.warns(UserWarning, match="The scorer says: Mean Squared Logarithmic"):
+        study.best()
+    with pytest.warns(UserWarning, match="trained on before"):
+        study.train_more(frame[::-1], y[::-1], epochs=1, validation=0.5, progress=False)
+
+
+@pytest.mark.parametrize("kind", ["study", "net"])
+def test_what_is_written_today_is_still_version_2(kind, tmp_path):
+    vn.load(KEPT / f"version_2_{kind}.npz").save(tmp_path / "new.npz")
+    np.testing.assert_equal(
+        contents(tmp_path / "new.npz"), contents(KEPT / f"version_2_{kind}.npz")
+    )
