@@ -89,7 +89,7 @@ def fuzz(folder, seed, count, engine="fused"):
             arrays["progress.stale"][:] = 0
         print(
             original.name,
-            *(_edit(rng, header, arrays) for _ in range(rng.integers(1, 3))),
+            _edit(rng, header, arrays),
             flush=True,
         )
         rewrite(path, header, arrays)

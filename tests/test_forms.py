@@ -209,7 +209,7 @@ def test_a_known_value_in_another_type_is_an_error_everywhere(known, later):
     with pytest.raises(ValueError, match="per has the key .*, which was"):
         keyed.predict(X, after, unknown="nan")
     with pytest.raises(KeyError, match="of another type"):
-        keyed.best()[later]
+        keyed.ensemble()[later]
     with pytest.raises(ValueError, match="y has the class .*, which was"):
         train(MLPS, X, before).train_more(X, after, epochs=1)
     with pytest.warns(UserWarning, match="has both"):

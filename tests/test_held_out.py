@@ -87,8 +87,9 @@ def test_validation_rows_that_were_not_trained_on_get_none():
         assert np.isfinite(more.table()["val_rmse"]).all()
 
 
-def test_rows_that_are_alike_by_nature_are_not_taken_for_old_ones():
-    x = RNG.integers(2, size=(400, 3))
+@pytest.mark.parametrize("values", [2, 6, 12])
+def test_rows_that_are_alike_by_nature_are_not_taken_for_old_ones(values):
+    x = np.random.default_rng(0).integers(values, size=(400, 3))
     y = x.sum(axis=1) * 1.0
     more = train(SMALL, x[:200], y[:200]).train_more(x[200:], y[200:], epochs=1, validation=0.2)
     assert more.table()["epochs_run"][0] == 3

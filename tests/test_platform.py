@@ -100,6 +100,7 @@ def test_without_the_private_interfaces_loading_and_training_still_work():
     code = """
 import sys, warnings
 import numpy._core._multiarray_umath as umath, jax, jaxlib.xla_client, numba.core.codegen
+jax.devices("cpu")  # JAX itself would have moved to another name
 del umath.__cpu_features__, jaxlib.xla_client.make_cpu_client, numba.core.codegen.JITCodeLibrary
 from tests.support import *
 X, y = regression(60, 3)

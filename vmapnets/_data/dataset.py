@@ -116,13 +116,7 @@ class Dataset:
         return np.array([counts[rows].any(axis=0) for rows in lists])
 
     def check_rows(self) -> None:
-        """Engines do not check row numbers, and these may have come from a file."""
-        rows, limits = self.splits.rows, np.array([len(self.table.x)], np.int32)
-        if self.separate:
-            sizes = np.array([len(self.table_of(part).x) for part in range(4)], np.int32)
-            limits = np.repeat(np.tile(sizes, len(self.splits)), self.splits.count.reshape(-1))
-        if ((rows < 0) | (rows >= limits)).any():
-            raise ValueError("The study's splits name rows that the data does not have.")
+        self.splits.check(len(self.table.x), len(self.table_of(VALIDATION).x))
 
     def check_targets(self) -> None:
         if not self.usable(TRAIN).any():

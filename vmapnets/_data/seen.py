@@ -1,6 +1,6 @@
 """Which rows a study has trained on, so that later data cannot pass them off as held out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,22 +21,33 @@ class Seen:
     # Rows that were trained on are in the present training lists at other places, so a member's
     # resample no longer says which rows it has not seen.
     is_redrawn: bool
+    chance: float = 0.0  # that a row which is new has one of the marks all the same
 
-    def has_any(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> bool:
-        return bool(len(rows)) and bool(np.isin(_marks(table, keys, rows), self.marks).any())
+    def has_some(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> bool:
+        """Whether more of these rows have a mark than new ones would."""
+        if not len(rows):
+            return False
+        expected = self.chance * len(rows)
+        found = np.isin(_marks(table, keys, rows), self.marks).sum()
+        return bool(found > 1.5 * expected + 4 * np.sqrt(expected))
 
     def and_training(self, table: Table, keys: np.ndarray | None, splits: Splits) -> "Seen":
-        """With these training rows as well. A row that occurs twice is no sign of the same data."""
+        """With these training rows as well.
+
+        Coarse data has equal rows by nature, so only those that occur once are marked. By Good and
+        Turing's estimate, a new row equals one of those as often as a row here has one twin.
+        """
         is_trained = np.zeros(len(table.x), bool)
         is_trained[splits.all_of(TRAIN)] = True
         sample = spaced(len(table.x), MOST_MARKS)
         marks, first, count = np.unique(_marks(table, keys, sample), True, return_counts=True)
         marks = np.concatenate([self.marks, marks[(count == 1) & is_trained[sample[first]]]])
-        return Seen(marks[spaced(len(marks), MOST_MARKS)], self.is_complete, self.is_redrawn)
+        chance = min(1.0, self.chance + 2 * int((count == 2).sum()) / len(sample))
+        return replace(self, marks=marks[spaced(len(marks), MOST_MARKS)], chance=chance)
 
 
 NOTHING = Seen(np.zeros(0, np.uint64), is_complete=True, is_redrawn=False)
-UNKNOWN = Seen(np.zeros(0, np.uint64), is_complete=False, is_redrawn=False)
+UNKNOWN = replace(NOTHING, is_complete=False)
 
 
 def _marks(table: Table, keys: np.ndarray | None, rows: np.ndarray) -> np.ndarray:

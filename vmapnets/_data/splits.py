@@ -34,6 +34,13 @@ class Splits:
         start = self.start[split, part]
         return self.rows[start : start + self.count[split, part]]
 
+    def check(self, rows: int, validation_rows: int) -> None:
+        """Engines do not check row numbers, and these may have come from a file."""
+        sizes = np.array([rows, rows, validation_rows, rows], np.int32)
+        limits = np.repeat(np.tile(sizes, len(self)), self.count.reshape(-1))
+        if ((self.rows < 0) | (self.rows >= limits)).any():
+            raise ValueError("The study's splits name rows that the data does not have.")
+
     def all_of(self, part: int) -> np.ndarray:
         """This part of every split, end to end."""
         if len(self) == 1:

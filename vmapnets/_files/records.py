@@ -18,6 +18,7 @@ from vmapnets._members.vectors import Vectors, offsets
 from vmapnets._settings import checks
 from vmapnets._settings.table import distinct
 
+_SEEN = {"is_complete": bool, "is_redrawn": bool, "chance": float}
 _TERMS = ("cv", "folds", "paired", "standardize", "split_seed", "metric", "keep")
 
 
@@ -58,7 +59,7 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
         "held_out": [held_out.part, held_out.most],
         "validation": record.separate is not None,
         "checksums": record.checksums,
-        "seen": {"complete": record.seen.is_complete, "redrawn": record.seen.is_redrawn},
+        "seen": {name: getattr(record.seen, name) for name in _SEEN},
         "checkpoint": checkpoint,
     }
     for name in TEXTS:
@@ -79,7 +80,8 @@ def restore_study(header: dict[str, Any], arrays: Arrays) -> Record:
     require((epochs[:, 1] >= state.progress["epoch"]).all(), "the epochs")
     of_x, of_rest = header["checksums"]
     marks = exactly(np.uint64, "seen", arrays).reshape(-1)
-    seen = Seen(marks, bool(header["seen"]["complete"]), bool(header["seen"]["redrawn"]))
+    seen = Seen(marks, **{name: kind(header["seen"][name]) for name, kind in _SEEN.items()})
+    require(0 <= seen.chance <= 1, "the record of rows")
     terms = _terms(header["terms"])
     return Record(roster, state, terms, splits, separate, held_out, (of_x, of_rest), epochs, seen)
 
@@ -120,7 +122,7 @@ def _separate(roster: Roster, arrays: Arrays) -> Table:
     x, y = (np.ascontiguousarray(arrays[f"validation.{name}"]) for name in "xy")
     shapes = (len(x), roster.schema.inputs.width), (len(x), roster.schema.targets.width)
     fits = (x.shape, y.shape) == shapes and all(m.dtype in ("f4", "f8") for m in (x, y))
-    require(fits and len(x), "the validation rows")
+    require(fits and len(x) and _are_targets(roster, y), "the validation rows")
     return Table(x, y, None)
 
 
@@ -133,9 +135,15 @@ def _held_out(
     counts = np.minimum(splits.count[:, part], most)
     shape = counts.sum(), roster.schema.targets.width
     require(y.shape == shape and weight.shape == shape[:1], "the held-out rows")
+    require(_are_targets(roster, y) and ((weight >= 0) & (weight <= 1)).all(), "the held-out rows")
     outputs = roster.by_architecture(lambda architecture: architecture.widths[-1])
     check_lengths("held_out", state.held_out.lengths, outputs * counts[roster.members["split"]])
     return HeldOut(part, most, y, weight)
+
+
+def _are_targets(roster: Roster, y: np.ndarray) -> bool:
+    known, levels = y[~np.isnan(y)], roster.schema.targets.levels
+    return bool((np.isin(known, np.arange(len(levels[0]))) if levels else np.isfinite(known)).all())
 
 
 def _terms(saved: dict[str, Any]) -> Terms:

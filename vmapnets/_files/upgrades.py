@@ -19,7 +19,8 @@ def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> No
         losses = arrays["progress.train_loss"], arrays["progress.val_loss"]
         arrays["scores"] = with_own_loss(arrays["scores"], *losses)
         header["fault"], arrays["fault"] = [""], np.zeros(len(arrays["scores"]), np.int32)
-        header["seen"], arrays["seen"] = {"complete": False, "redrawn": False}, np.zeros(0, "u8")
+        header["seen"] = {"is_complete": False, "is_redrawn": False, "chance": 0.0}
+        arrays["seen"] = np.zeros(0, np.uint64)
 
 
 UPGRADES = (_from_version_1,)

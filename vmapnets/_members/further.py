@@ -110,7 +110,7 @@ def _seen_with(record: Record, data: Dataset, keys: np.ndarray | None, same_x: b
     trained, held = before.all_of(TRAIN), splits.all_of(VALIDATION)
     is_known = seen.is_complete or (same_x and not record.epochs[:, 0].any())
     is_inside = same_x and not data.separate
-    if (is_inside and np.isin(held, trained).any()) or seen.has_any(
+    if (is_inside and np.isin(held, trained).any()) or seen.has_some(
         data.table_of(VALIDATION), keys, held
     ):
         checks.warn(
@@ -127,7 +127,7 @@ def _seen_with(record: Record, data: Dataset, keys: np.ndarray | None, same_x: b
         rows = splits.all_of(TRAIN)
         has_same_counts = np.array_equal(splits.count[:, TRAIN], before.count[:, TRAIN])
         is_same = same_x and has_same_counts and np.array_equal(rows, trained)
-        is_redrawn = not is_same and (same_x or seen.has_any(data.table, keys, rows))
+        is_redrawn = not is_same and (same_x or seen.has_some(data.table, keys, rows))
     return replace(seen.and_training(data.table, keys, splits), is_redrawn=is_redrawn)
 
 

@@ -22,6 +22,7 @@ def predict_held_out(record: Record, X: Any) -> np.ndarray:
             "predict_held_out takes the X that was trained on, with the same rows in the same "
             "order. For other rows, use predict."
         )
+    record.splits.check(len(matrix), len(record.separate.x) if record.separate else len(matrix))
     configs, config = np.unique(record.roster.members["config"], return_inverse=True)
     shape = len(configs), len(matrix), forward.result_width(schema)
     checks.require_memory(
