@@ -109,7 +109,8 @@ def frames(repeats: int) -> Rows:
 
 
 def _study_and_use(call: Call) -> None:
-    study, per = train(**call, memory=CAP), call.get("per")
+    """On one thread, since the cap leaves room for fewer where members are large."""
+    study, per = train(**call, memory=CAP, threads=1), call.get("per")
     study.summary()
     study.ensemble(greedy=True).predict(call["X"][:1000], None if per is None else per[:1000])
 

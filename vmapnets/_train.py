@@ -48,7 +48,7 @@ def train(
 
     Args:
         mlps: An MLP, or an iterable of MLPs or dicts. With `per`, also `{key: MLP}`.
-        X: An array, a memmap, or a pandas or Polars frame.
+        X: An array, a memmap, a pandas or Polars frame, or an Arrow table.
         y: One or several columns of values or labels.
         task: "regression", "classification" or "multilabel". "auto" goes by the loss, else by y.
         validation: A fraction, row indices or a mask, `(X_val, y_val)`, `vn.last(0.2)` or None.

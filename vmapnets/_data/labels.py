@@ -51,12 +51,13 @@ def positions(levels: np.ndarray, values: Any) -> np.ndarray:
 
 def retyped(levels: np.ndarray, unknown: Iterable[Any]) -> tuple[str, str] | None:
     """A value that is a known level in another type, such as 7 for "7", and that level."""
-    kinds, values = set(map(_type_of, levels)), list(dict.fromkeys(unknown))
-    if len(kinds.union(map(_type_of, values))) < 2:
+    values = list(dict.fromkeys(unknown))
+    kinds = set(map(_kind_of, set(map(type, levels))))
+    if len(kinds.union(map(_kind_of, set(map(type, values))))) < 2:
         return None
-    spelt = {(_spelling(level), _type_of(level)): level for level in levels}
+    spelt = {(_spelling(level), _kind_of(type(level))): level for level in levels}
     for value in values:
-        for kind in kinds - {_type_of(value)}:
+        for kind in kinds - {_kind_of(type(value))}:
             if (level := spelt.get((_spelling(value), kind))) is not None:
                 return some([value]), some([level])
     return None
@@ -67,6 +68,8 @@ def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None
 
     Twins are sought among `values`, or else between them and the `known` levels.
     """
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return
     values = list(values)
     if known is None and (pair := retyped(objects(values), values)):
         warn(
@@ -105,13 +108,13 @@ def _look(text: str) -> str:
     return text.lstrip("0") if text.isdigit() else text.casefold() if len(text) > 2 else text
 
 
-def _type_of(value: Any) -> str:
+def _kind_of(kind: type) -> str:
     """Within one of these, equal values compare equal."""
-    if isinstance(value, str | bytes):
+    if issubclass(kind, str | bytes):
         return "text"
-    if isinstance(value, np.float32 | np.float16):
+    if issubclass(kind, np.float32 | np.float16):
         return "short number"
-    return "number" if isinstance(value, Real | np.bool_) else type(value).__name__
+    return "number" if issubclass(kind, Real | np.bool_) else kind.__name__
 
 
 def _spelling(value: Any) -> Hashable:

@@ -18,6 +18,7 @@ _LEAST_SPREAD = 1e-300  # whose inverse is still finite
 # For each short type: by how many of its steps a constant may vary, and the largest variation that
 # is still taken for rounding. Quarters and whole numbers fit float16 and float32 by design.
 _ROUNDINGS = ((np.float32, 4, np.inf), (np.float16, 1, 2.0**-6))
+_COARSEST = float(np.finfo(np.float16).eps)
 
 
 class Moments(NamedTuple):
@@ -31,18 +32,25 @@ class Moments(NamedTuple):
 def moments(splits: Splits, width: int, read: Reader) -> Moments:
     lists = [splits.of(split, TRAIN) for split in range(len(splits))]
     mean, std, reach = found = _summed(lists, width, read)
+    if ((reach > 0) & (reach <= np.fmax(_COARSEST * np.abs(mean), _TINY))).any():
+        _look_closer(found, lists, read)
+    std[std <= 2 * np.finfo(np.float64).eps * np.abs(mean)] = 0
+    return found
+
+
+def _look_closer(found: Moments, lists: list[np.ndarray], read: Reader) -> None:
+    """Correct `std` in the columns that vary very little."""
+    mean, std, reach = found
     is_tiny = (reach > 0) & (reach < _TINY)
     for split in np.flatnonzero(is_tiny.any(axis=1)):
         magnified = _magnified_std(lists[split], is_tiny[split], read)
         std[split, is_tiny[split]] = np.maximum(magnified / _MAGNIFIER, _LEAST_SPREAD)
-    std[std <= 2 * np.finfo(np.float64).eps * np.abs(mean)] = 0
     for dtype, steps, most in _ROUNDINGS:
         step = float(np.finfo(dtype).eps) * np.abs(mean)
         is_whole = (reach >= 1) & (step <= 2)
         suspect = (std > 0) & (reach <= np.minimum(steps * step, most)) & ~is_whole
         for split in np.flatnonzero(suspect.any(axis=1)):
             std[split, _held_by(dtype, lists[split], suspect[split], read)] = 0
-    return found
 
 
 def _summed(lists: list[np.ndarray], width: int, read: Reader) -> Moments:

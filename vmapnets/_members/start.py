@@ -74,7 +74,9 @@ def start(
     splitter = replace(splitter, groups=group_codes, given=Given(X, y, groups))
     separate = separate_validation(validation, schema)
     room = Room.of(schema, settings, terms["keep"], paired, crossed=owners is None)
-    room.require(min(int(cv), len(x)) if isinstance(cv, Integral) else 1, validation is not None)
+    if cv is not None or keys is not None:  # whose splits may take long to make
+        folds = min(int(cv), len(x)) if isinstance(cv, Integral) else 1
+        room.require(folds, validation is not None)
     splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
     room.require(folds, bool(splits.count[:, VALIDATION].any()))
     values = y_matrix if targets.task == "regression" else None
