@@ -18,7 +18,7 @@ from vmapnets._members.vectors import Vectors, offsets
 from vmapnets._settings import checks
 from vmapnets._settings.table import distinct
 
-_SEEN = {"is_complete": bool, "is_redrawn": bool, "chance": float}
+_SEEN: dict[str, Any] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
 _TERMS = ("cv", "folds", "paired", "standardize", "split_seed", "metric", "keep")
 
 
