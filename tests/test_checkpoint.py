@@ -44,6 +44,7 @@ def test_twenty_kills_change_no_bit(name, path):
     assert not list(path.parent.glob(".*"))
 
 
+@pytest.mark.slow
 def test_kills_change_only_rounding_on_the_stacked_engine(path):
     epochs = []
     for rounds, in_write in ((5, 0), (12, None)):

@@ -212,8 +212,14 @@ def test_a_known_value_in_another_type_is_an_error_everywhere(known, later):
         keyed.ensemble()[later]
     with pytest.raises(ValueError, match="y has the class .*, which was"):
         train(MLPS, X, before).train_more(X, after, epochs=1)
+    with pytest.raises(ValueError, match="y has the class .*, which was"):
+        train(MLPS, X, before).refit(X, after)
     with pytest.warns(UserWarning, match="has both"):
         train(MLPS, X.assign(code=np.r_[before[:20], after[:20]]), Y)
+
+
+def test_listed_labels_come_back_from_the_classifier_as_numpy_text():
+    assert EnsembleClassifier(MLPS, cv=2).fit(X, LABELS.tolist()).predict(X).dtype == LABELS.dtype
 
 
 def test_bytes_are_the_text_that_they_spell():

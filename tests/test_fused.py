@@ -143,6 +143,7 @@ def check_this_width():
 
 
 @pytest.mark.parametrize("width", [4, 8, 16, "generic"])
+@pytest.mark.slow
 def test_other_vector_widths_and_processors(width):
     setting = {"NUMBA_CPU_NAME" if width == "generic" else "VMAPNETS_VECTOR_WIDTH": str(width)}
     code = "from tests.test_fused import *; check_this_width(); print(LANES)"
@@ -157,6 +158,7 @@ print(study[0].params[0][0].sum())
 """
 
 
+@pytest.mark.slow
 def test_a_corrupt_cache_costs_one_compile_which_says_so(tmp_path, monkeypatch):
     cache.kernel(Signals())
     content = bytearray(cache.cache_file().read_bytes())
@@ -170,6 +172,7 @@ def test_a_corrupt_cache_costs_one_compile_which_says_so(tmp_path, monkeypatch):
     assert first.stdout == second.stdout
 
 
+@pytest.mark.slow
 def test_an_unwritable_cache_is_no_error(tmp_path):
     (tmp_path / "file").touch()
     assert (

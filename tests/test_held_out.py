@@ -1,5 +1,7 @@
 """Nothing is called held out that a member may have trained on, and a Study owns what it keeps."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -93,6 +95,32 @@ def test_rows_that_are_alike_by_nature_are_not_taken_for_old_ones(values):
     y = x.sum(axis=1) * 1.0
     more = train(SMALL, x[:200], y[:200]).train_more(x[200:], y[200:], epochs=1, validation=0.2)
     assert more.table()["epochs_run"][0] == 3
+
+
+def test_a_stray_twin_or_a_few_coarse_rows_raise_no_alarm(bagged):
+    x, y = np.r_[X[:1], X[100:]], np.r_[Y[:1], Y[100:]]
+    assert np.isfinite(bagged.train_more(x, y, epochs=1).predict_held_out(x)).any()
+    for seed in range(10):
+        bits = np.random.default_rng(seed).integers(2, size=(1060, 11))
+        y = bits.sum(axis=1) * 1.0
+        train(SMALL, bits[:60], y[:60]).train_more(bits[60:], y[60:], epochs=1, validation=0.2)
+
+
+def test_coarse_rows_in_another_order_are_recognised():
+    rng = np.random.default_rng(0)
+    bits, order = rng.integers(2, size=(1400, 11)), rng.permutation(1400)
+    study = train(replace(SMALL, bootstrap=True), bits[:, 1:], bits[:, 0], validation=None)
+    x, y = bits[order, 1:], bits[order, 0]
+    with pytest.raises(ValueError, match="no out-of-bag rows"):
+        study.train_more(x, y, epochs=1).predict_held_out(x)
+    with pytest.warns(UserWarning, match="trained on before"):
+        study.train_more(x, y, epochs=1, validation=0.2)
+
+
+def test_edited_rows_are_recognised_by_their_targets():
+    study = train(BAGGED[:2], X, Y)
+    with pytest.raises(ValueError, match="no out-of-bag rows"):
+        study.train_more(X * 1.01, Y, epochs=1).predict_held_out(X * 1.01)
 
 
 def test_a_study_from_before_rows_were_recorded_warns():

@@ -47,6 +47,7 @@ def test_imports_run_one_way():
                     assert LAYERS.index(other) <= LAYERS.index(own), f"{path} imports {other}"
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

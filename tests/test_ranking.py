@@ -13,7 +13,11 @@ X, Y = regression(300, 3)
 RATES = [1e-6, 2e-2]  # the untrained network comes first
 MLPS = vn.grid(hidden=16, lr=RATES, epochs=40, patience=None)
 SKEWED = np.maximum(100 + 40 * X[:, 0], 0) + 1  # which a good linear fit takes under zero
-LINEAR = vn.grid(hidden=(), lr=RATES, epochs=40, patience=None, seed=1)
+WITH_ONES = np.c_[X, np.ones(300)]  # of which the first network reads only the ones
+LINEAR = [
+    vn.MLP(hidden=(), lr=rate, epochs=40, patience=None, inputs=inputs)
+    for rate, inputs in zip(RATES, [(3,), None], strict=True)
+]
 LOG_ERROR = "neg_root_mean_squared_log_error"
 
 
@@ -32,12 +36,12 @@ def pinball(predicted, y):
 
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_metric_that_fails_on_the_good_network_gives_way_to_rmse(engine, saved, tmp_path):
-    study = train(LINEAR, X, SKEWED, metric=LOG_ERROR, engine=engine)
+    study = train(LINEAR, WITH_ONES, SKEWED, metric=LOG_ERROR, engine=engine)
     assert study.table()[f"val_{LOG_ERROR}"].isna().tolist() == [False, True]
     if saved:
         study.save(tmp_path / "study.npz")
         study = vn.load(tmp_path / "study.npz")
-    calls = study.best, lambda: study.ensemble(top=1), lambda: study.refit(X, SKEWED)
+    calls = study.best, lambda: study.ensemble(top=1), lambda: study.refit(WITH_ONES, SKEWED)
     for call in calls:
         with pytest.warns(UserWarning, match="1 of 2 members.*RMSE.*Logarithmic Error") as caught:
             assert rates(call()) == {RATES[1]}
@@ -48,14 +52,14 @@ def test_a_metric_that_fails_on_the_good_network_gives_way_to_rmse(engine, saved
 
 def test_only_the_key_that_the_metric_fails_on_gives_way():
     per, y = np.repeat(["skewed", "tame"], 300), np.r_[SKEWED, Y]
-    study = train(LINEAR, np.r_[X, X], y, per=per, metric=LOG_ERROR)
+    study = train(LINEAR, np.r_[WITH_ONES, WITH_ONES], y, per=per, metric=LOG_ERROR)
     with pytest.warns(UserWarning, match="for the keys 'skewed' are ranked by RMSE"):
         assert rates(study.best()) == {RATES[1]}
 
 
 def test_pruning_gives_way_too_and_warns_once():
     with pytest.warns(UserWarning, match="ranked by RMSE") as caught:
-        study = train(LINEAR, X, SKEWED, metric=LOG_ERROR, prune=vn.Halving(10, 2))
+        study = train(LINEAR, WITH_ONES, SKEWED, metric=LOG_ERROR, prune=vn.Halving(10, 2))
     assert len(caught) == 1 and study.table()["status"].tolist() == ["pruned", "finished"]
 
 
@@ -93,8 +97,7 @@ def with_absurd_target():
 def test_with_every_score_infinite_choosing_is_an_error(engine):
     study = train(MLPS, X, with_absurd_target(), validation=vn.last(0.2), engine=engine)
     assert set(study.table()["status"]) == {"finished"}  # the row is at fault, not the networks
-    choices = study.best, lambda: study.ensemble(top=1), lambda: study.ensemble(greedy=True)
-    for choose in (*choices[:2], lambda: study.refit(X, Y)):
+    for choose in (study.best, lambda: study.ensemble(top=1), lambda: study.refit(X, Y)):
         with pytest.raises(ValueError, match="nothing to rank.*infinite"):
             choose()
     with pytest.warns(UserWarning, match="nothing to rank"):
@@ -199,3 +202,15 @@ def test_results_are_not_made_by_hand(kind):
     parts = [train(MLPS[0], X, Y)] * 2
     with pytest.raises(TypeError, match="cannot be made from a list"):
         kind(parts) if kind is vn.Study else kind(parts, None, None)
+
+
+def test_the_metrics_column_gives_way_as_the_metric_does():
+    study = train(LINEAR, WITH_ONES, SKEWED, metric=LOG_ERROR)
+    with pytest.warns(UserWarning, match="ranked by RMSE"):
+        assert rates(study.best(by=f"val_{LOG_ERROR}")) == {RATES[1]}
+
+
+def test_old_validation_scores_of_pruned_members_do_not_win_after_training_on():
+    more = train(MLPS, X[:200], Y[:200], prune=vn.Halving(5, 2)).train_more(X, Y, epochs=1)
+    with pytest.warns(UserWarning, match="ranked on their training rows"):
+        assert rates(more.best()) == {RATES[1]}

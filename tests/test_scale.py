@@ -26,7 +26,15 @@ def one_step_apart(value, dtype):
     return [dtype(value), np.nextafter(dtype(value), dtype(np.inf))]
 
 
-@pytest.mark.parametrize("container", [np.asarray, pd.DataFrame, pl.DataFrame, np.ndarray.tolist])
+def as_records(x):
+    return np.rec.fromarrays(x.T)
+
+
+def as_polars(x):
+    return pl.DataFrame({"a": x[:, 0].astype(float), "b": x[:, 1].astype(float), "c": x[:, 2]})
+
+
+@pytest.mark.parametrize("container", [np.asarray, pd.DataFrame, as_records, as_polars])
 @pytest.mark.parametrize(
     ("value", "dtype"),
     [(0.3, np.float32), (-7e8, np.float32), (0.3, np.float64), (0.3, np.float16)],
@@ -45,7 +53,9 @@ def test_a_column_that_varies_only_by_rounding_is_constant(container, value, dty
         ([0.3, 0.3 + 1e-9], np.float64),
         ([1e7, 1e7 + 1], np.float32),
         ([2019, 2020], np.float16),
-        ([300, 300.25], np.float64),
+        ([16, 16 + 2**-6], np.float64),
+        ([1e9, 1e9 + 64], np.float64),
+        ([20240102, 20240104], np.int64),
         ([1.0] * 299 + [1.00001], np.float32),
     ],
 )
@@ -187,3 +197,11 @@ def test_a_target_that_comes_alive_is_learned_with_no_jump(loss):
     study = train(mlp, X[:60], np.full(60, 1e-6))
     assert (study.train_more(X, Y * 1e-6, epochs=0).predict(X) == 1e-6).all()
     assert r2_score(Y, study.train_more(X, Y * 1e-6, epochs=40).predict(X)[0] * 1e6) > 0.95
+
+
+def test_a_target_that_was_empty_gets_a_scale_too():
+    with pytest.warns(UserWarning, match="missing targets"):
+        study = train(LEARNER, X, np.c_[Y, np.full(300, np.nan)])
+    later = np.c_[Y, 5000 + 1000 * X[:, 0]]
+    predicted = study.train_more(X, later, epochs=40).predict(X)[0]
+    assert r2_score(later, predicted, multioutput="raw_values").min() > 0.95

@@ -281,6 +281,7 @@ def test_keep_changes_what_is_held_and_no_result(engine):
             needs_weights()
 
 
+@pytest.mark.slow
 def test_a_map_of_512_by_512_networks_needs_under_2_gb():
     pytest.importorskip("resource")
     code = """

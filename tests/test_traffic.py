@@ -104,6 +104,7 @@ print(events.count("compile_requests_use_cache"), events.count("cache_hits"))
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_with_jaxs_cache_compiles_nothing(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

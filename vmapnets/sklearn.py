@@ -65,7 +65,7 @@ class _Search(BaseEstimator):
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         check_aligned(X=X, y=y, sample_weight=sample_weight)
-        return without_masks("y", y)
+        return y if isinstance(y, list | tuple) else without_masks("y", y)
 
     def _folds(self, X: Any, y: Any) -> Any:
         """A splitter of the user's gets X and y as they were passed."""

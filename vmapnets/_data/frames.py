@@ -5,8 +5,9 @@ array imports none of pandas, Polars and Arrow.
 """
 
 import os
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ import numpy as np
 from vmapnets._data import columns, matrices
 from vmapnets._data.columns import Column
 from vmapnets._settings.checks import some
+
+_PLAIN_KINDS = {"f": "f", "i": "i", "u": "i", "b": "i"}
 
 
 class Frame:
@@ -85,14 +88,26 @@ class Frame:
 
     def plain_kinds(self) -> np.ndarray:
         """For each column "f" or "i" if `copy_numbers` can read it, and else ""."""
-        if self._library not in ("pandas", "polars") or len(self.shape) == 1:
-            kind = _plain_kind(self.array.dtype) if self.array is not None else ""
-            return np.full(self.width, kind, "U1")
-        dtypes = list(self._source.dtypes)
-        if self._library == "polars":
-            dtypes = list(map(type, dtypes))  # since each instance is an object of its own
-        kinds = {key: _plain_kind(dtype) for key, dtype in {id(d): d for d in dtypes}.items()}
-        return np.array([kinds[id(dtype)] for dtype in dtypes], "U1")
+        is_frame = self._library in ("pandas", "polars") and len(self.shape) == 2
+        if self.array is None and not is_frame:
+            return np.full(self.width, "")
+        return self._by_dtype(lambda dtype: _PLAIN_KINDS.get(dtype.kind, ""))
+
+    def precisions(self) -> np.ndarray:
+        """For each column, the relative step of its type of float; else that of float64."""
+        return self._by_dtype(lambda d: float(np.finfo(d if d.kind == "f" else np.float64).eps))
+
+    def _by_dtype(self, value_of: Callable[[np.dtype], Any]) -> np.ndarray:
+        """A value for each column of a table. `value_of` is called once for each type."""
+        source = self._source
+        if not self._library:
+            return np.full(self.width, value_of(source.dtype))
+        if self._library == "records":
+            dtypes = [source.dtype[name] for name in source.dtype.names]
+        else:  # each of Polars' is an object of its own, and its class says enough
+            dtypes = list(map(type, source.dtypes) if self._library == "polars" else source.dtypes)
+        values = {key: value_of(_in_numpy(d)) for key, d in {id(d): d for d in dtypes}.items()}
+        return np.array([values[id(dtype)] for dtype in dtypes])
 
     def copy_numbers(self, positions: np.ndarray, matrix: np.ndarray, places: np.ndarray) -> None:
         """Into these columns of `matrix`, together: one by one, a wide frame takes seconds."""
@@ -218,9 +233,15 @@ def _is_indexed(source: Any) -> bool:
     return _library(source) == "pandas" and hasattr(source, "iloc")
 
 
-def _plain_kind(dtype: Any) -> str:
-    if isinstance(dtype, type):  # of Polars
-        is_whole = dtype.is_integer() and "128" not in dtype.__name__  # type: ignore[attr-defined]
-        return "f" if dtype.is_float() else "i" if is_whole else ""  # type: ignore[attr-defined]
-    is_plain = isinstance(dtype, np.dtype) or hasattr(dtype, "numpy_dtype")
-    return {"f": "f", "i": "i", "u": "i", "b": "i"}.get(dtype.kind, "") if is_plain else ""
+def _in_numpy(dtype: Any) -> np.dtype:
+    """A type of pandas or Polars as NumPy's type of number, or else as that of objects."""
+    if isinstance(dtype, type):
+        name = dtype.__name__.lower()
+        return np.dtype(name if re.fullmatch(r"(float|u?int)(8|16|32|64)", name) else object)
+    if isinstance(dtype, np.dtype):
+        return dtype
+    return (
+        getattr(dtype, "numpy_dtype", np.dtype(object))
+        if dtype.kind in "fiub"
+        else np.dtype(object)
+    )

@@ -101,6 +101,10 @@ class Inputs:
         _checked(matrix, used, frame, found)
         return matrix
 
+    def precisions(self, frame: Frame) -> np.ndarray:
+        """For each input, the relative step of the type that its column has in this frame."""
+        return frame.precisions()[self._find(frame, self.source)]
+
     def of_rows(self, matrix: np.ndarray, counted: np.ndarray) -> "Inputs":
         """Without the one-hot and is-missing inputs that are off in all the `counted` rows."""
         is_on = self.level == VALUE

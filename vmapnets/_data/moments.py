@@ -14,11 +14,7 @@ Reader = Callable[[np.ndarray], np.ndarray]
 # Squares of less than about 1e-154 underflow, so smaller differences are summed again, magnified.
 _TINY, _MAGNIFIER = 2.0**-450, 2.0**600
 _LEAST_SPREAD = 1e-300  # whose inverse is still finite
-
-# For each short type: by how many of its steps a constant may vary, and the largest variation that
-# is still taken for rounding. Quarters and whole numbers fit float16 and float32 by design.
-_ROUNDINGS = ((np.float32, 4, np.inf), (np.float16, 1, 2.0**-6))
-_COARSEST = float(np.finfo(np.float16).eps)
+_FLOAT64_STEP, _FLOAT32_STEP = (float(np.finfo(dtype).eps) for dtype in (np.float64, np.float32))
 
 
 class Moments(NamedTuple):
@@ -29,28 +25,21 @@ class Moments(NamedTuple):
     reach: np.ndarray  # how far they lie from the first of them, at most
 
 
-def moments(splits: Splits, width: int, read: Reader) -> Moments:
+def moments(splits: Splits, read: Reader, precisions: np.ndarray) -> Moments:
+    """`precisions` has, for each column, the relative step of the type that it was given in."""
     lists = [splits.of(split, TRAIN) for split in range(len(splits))]
-    mean, std, reach = found = _summed(lists, width, read)
-    if ((reach > 0) & (reach <= np.fmax(_COARSEST * np.abs(mean), _TINY))).any():
-        _look_closer(found, lists, read)
-    std[std <= 2 * np.finfo(np.float64).eps * np.abs(mean)] = 0
-    return found
-
-
-def _look_closer(found: Moments, lists: list[np.ndarray], read: Reader) -> None:
-    """Correct `std` in the columns that vary very little."""
-    mean, std, reach = found
+    mean, std, reach = found = _summed(lists, len(precisions), read)
     is_tiny = (reach > 0) & (reach < _TINY)
     for split in np.flatnonzero(is_tiny.any(axis=1)):
         magnified = _magnified_std(lists[split], is_tiny[split], read)
         std[split, is_tiny[split]] = np.maximum(magnified / _MAGNIFIER, _LEAST_SPREAD)
-    for dtype, steps, most in _ROUNDINGS:
-        step = float(np.finfo(dtype).eps) * np.abs(mean)
-        is_whole = (reach >= 1) & (step <= 2)
-        suspect = (std > 0) & (reach <= np.minimum(steps * step, most)) & ~is_whole
-        for split in np.flatnonzero(suspect.any(axis=1)):
-            std[split, _held_by(dtype, lists[split], suspect[split], read)] = 0
+    std[std <= 2 * _FLOAT64_STEP * np.abs(mean)] = 0
+    if precisions.max() > _FLOAT64_STEP:
+        # A few roundings add up in float32. In float16, more than one step may well be meant.
+        step, steps = precisions * np.abs(mean), np.where(precisions > _FLOAT32_STEP, 1, 4)
+        is_exact = (reach >= 1) & (step <= 2)  # whole numbers, all of which the type holds
+        std[(reach <= steps * step) & ~is_exact & (precisions > _FLOAT64_STEP)] = 0
+    return found
 
 
 def _summed(lists: list[np.ndarray], width: int, read: Reader) -> Moments:
@@ -80,13 +69,3 @@ def _summed(lists: list[np.ndarray], width: int, read: Reader) -> Moments:
 def _magnified_std(rows: np.ndarray, wanted: np.ndarray, read: Reader) -> np.ndarray:
     factors = wanted * _MAGNIFIER
     return _summed([rows], len(wanted), lambda some: read(some) * factors).std[0, wanted]
-
-
-def _held_by(dtype: type, rows: np.ndarray, wanted: np.ndarray, read: Reader) -> np.ndarray:
-    """The columns that have only values of this type, whatever they have been copied to since."""
-    columns = np.flatnonzero(wanted)
-    for part in matrices.chunks(len(rows), len(wanted)):
-        block = read(rows[part])[:, columns]
-        with np.errstate(over="ignore"):
-            columns = columns[((block.astype(dtype) == block) | np.isnan(block)).all(axis=0)]
-    return columns

@@ -23,7 +23,8 @@ class Scaling:
         x_scale: Infinite for an input that was constant in training, which so becomes zero.
         x_fill: What stands in for a missing value: the training mean.
         y_mean: For each target.
-        y_scale: Zero for a target that was constant in training, which so is predicted as it was.
+        y_scale: Zero for a target that was constant in training, which so is predicted as it was,
+            and for one that had no value.
         y_spread: The standard deviation of each target, even where nothing is standardised; 1 for
             a constant one.
         x_spread: The standard deviation by which a value counts as far from the training rows;
@@ -101,27 +102,38 @@ def warn_of_far_values(inputs: Inputs, far: np.ndarray) -> None:
 
 
 def fit_scaling(
-    inputs: Inputs, x: np.ndarray, y: np.ndarray | None, splits: Splits, standardize: bool
+    inputs: Inputs,
+    x: np.ndarray,
+    y: np.ndarray | None,
+    splits: Splits,
+    standardize: bool,
+    precisions: np.ndarray,
 ) -> Scaling:
     """`y` is the matrix of regression targets, or None for labels, which are not scaled."""
     x_mean, x_scale, x_fill, x_spread = _of_inputs(
-        inputs, _input_moments(inputs, x, splits), standardize
+        inputs, _input_moments(inputs, x, splits, precisions), standardize
     )
     y_mean = y_scale = y_spread = np.zeros((len(splits), 0))
     if y is not None:
         mean, std, _ = _target_moments(y, splits)
         y_spread = np.where(std > 0, std, 1.0)
-        y_mean, y_scale = np.nan_to_num(mean), np.where(np.isnan(mean), 1.0, std)
+        y_mean, y_scale = np.nan_to_num(mean), std
         if not standardize:
             y_mean, y_scale = np.zeros_like(std), np.ones_like(std)
     return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread)
 
 
 def rescale(
-    old: Scaling, inputs: Inputs, x: np.ndarray, y: np.ndarray, splits: Splits, standardize: bool
+    old: Scaling,
+    inputs: Inputs,
+    x: np.ndarray,
+    y: np.ndarray,
+    splits: Splits,
+    standardize: bool,
+    precisions: np.ndarray,
 ) -> Rescaled:
     """Only what was constant, and differs in these rows, gets a new scale."""
-    found = _input_moments(inputs, x, splits)
+    found = _input_moments(inputs, x, splits, precisions)
     distance = np.abs(found.mean - old.x_fill)
     is_far = (distance > FAR * old.x_spread) | (found.reach > 2 * FAR * old.x_spread)
     warn_of_far_values(inputs, np.flatnonzero(is_far.any(axis=0)))
@@ -148,13 +160,15 @@ def _differs(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     return np.abs(new - old) > 4 * np.finfo(np.float32).eps * np.abs(old)
 
 
-def _input_moments(inputs: Inputs, x: np.ndarray, splits: Splits) -> Moments:
+def _input_moments(
+    inputs: Inputs, x: np.ndarray, splits: Splits, precisions: np.ndarray
+) -> Moments:
     everything = inputs.select(None)
-    return moments(splits, len(everything), lambda rows: inputs.expand(x[rows], everything))
+    return moments(splits, lambda rows: inputs.expand(x[rows], everything), precisions)
 
 
 def _target_moments(y: np.ndarray, splits: Splits) -> Moments:
-    return moments(splits, y.shape[1], lambda rows: y[rows].astype(np.float64))
+    return moments(splits, lambda rows: y[rows].astype(np.float64), np.zeros(y.shape[1]))
 
 
 def _of_inputs(inputs: Inputs, found: Moments, standardize: bool) -> tuple[np.ndarray, ...]:

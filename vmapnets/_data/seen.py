@@ -1,5 +1,6 @@
 """Which rows a study has trained on, so that later data cannot pass them off as held out."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from vmapnets._data.dataset import Table
 from vmapnets._data.splits import TRAIN, Splits, spaced
 
 MOST_MARKS = 2**18  # of more rows, an even sample is marked
+_STRAY_TWINS = 2  # that even fine-grained data has
 
 
 @dataclass(frozen=True)
@@ -23,31 +25,45 @@ class Seen:
     is_redrawn: bool
     chance: float = 0.0  # that a row which is new has one of the marks all the same
 
-    def has_some(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> bool:
-        """Whether more of these rows have a mark than new ones would."""
+    def overlap(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> tuple[int, float]:
+        """How many of these rows have a mark, and the most that new rows would have by chance."""
         if not len(rows):
-            return False
-        expected = self.chance * len(rows)
-        found = np.isin(_marks(table, keys, rows), self.marks).sum()
-        return bool(found > 1.5 * expected + 4 * np.sqrt(expected))
+            return 0, 0.0
+        _, _, in_table, sampled = _census(table, keys)
+        # Few earlier rows may have shown no twins, and so say little of how coarse the data is.
+        chance = max(self.chance, in_table * min(1, len(self.marks) / sampled))
+        expected = chance * len(rows)
+        found = int(np.isin(_marks(table, keys, rows), self.marks).sum())
+        return found, 1.1 * expected + 4 * math.sqrt(expected) + _STRAY_TWINS
+
+    def has_some(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> bool:
+        found, by_chance = self.overlap(table, keys, rows)
+        return found > by_chance
 
     def and_training(self, table: Table, keys: np.ndarray | None, splits: Splits) -> "Seen":
-        """With these training rows as well.
-
-        Coarse data has equal rows by nature, so only those that occur once are marked. By Good and
-        Turing's estimate, a new row equals one of those as often as a row here has one twin.
-        """
+        """With these training rows as well."""
         is_trained = np.zeros(len(table.x), bool)
         is_trained[splits.all_of(TRAIN)] = True
-        sample = spaced(len(table.x), MOST_MARKS)
-        marks, first, count = np.unique(_marks(table, keys, sample), True, return_counts=True)
-        marks = np.concatenate([self.marks, marks[(count == 1) & is_trained[sample[first]]]])
-        chance = min(1.0, self.chance + 2 * int((count == 2).sum()) / len(sample))
+        rows, marks, chance, _ = _census(table, keys)
+        marks = np.concatenate([self.marks, marks[is_trained[rows]]])
+        chance = min(1.0, self.chance + chance)
         return replace(self, marks=marks[spaced(len(marks), MOST_MARKS)], chance=chance)
 
 
 NOTHING = Seen(np.zeros(0, np.uint64), is_complete=True, is_redrawn=False)
 UNKNOWN = replace(NOTHING, is_complete=False)
+
+
+def _census(table: Table, keys: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, float, int]:
+    """The rows that occur once, their marks, the chance that a new row has one, and of how many.
+
+    Coarse data has equal rows by nature, which tell nothing. By Good and Turing's estimate, a new
+    row equals one of the single rows as often as a row here has exactly one twin.
+    """
+    sample = spaced(len(table.x), MOST_MARKS)
+    marks, first, count = np.unique(_marks(table, keys, sample), True, return_counts=True)
+    chance = 2 * int((count == 2).sum()) / len(sample)
+    return sample[first[count == 1]], marks[count == 1], chance, len(sample)
 
 
 def _marks(table: Table, keys: np.ndarray | None, rows: np.ndarray) -> np.ndarray:

@@ -7,12 +7,13 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset, Table, separate_validation
 from vmapnets._data.frames import check_aligned
+from vmapnets._data.inputs import frame_of
 from vmapnets._data.scaling import rescale
-from vmapnets._data.seen import NOTHING, Seen
-from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._data.splits import TRAIN
 from vmapnets._members.consistency import check_run
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._members.record import Record
+from vmapnets._members.reuse import seen_after
 from vmapnets._members.start import choose_held_out, make_splitter
 from vmapnets._members.state import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING
 from vmapnets._members.waking import disconnect
@@ -33,7 +34,8 @@ def further(
             "Train with keep='all'."
         )
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight, validation=validation)
-    table = Table.checked(schema.inputs.matrix(X, learning=True), schema.targets.matrix(y))
+    frame = frame_of(X)
+    table = Table.checked(schema.inputs.matrix(frame, learning=True), schema.targets.matrix(y))
     keys = schema.key_codes(per, len(table.x), "Train a new study for new keys.")
     table = table.weighted(sample_weight, keys)
     checksums = table.checksums(keys)
@@ -44,7 +46,9 @@ def further(
         data.check_rows()
         data.check_targets()
     else:
-        result, data = _on_other_rows(result, table, keys, checksums, validation)
+        result, data = _on_other_rows(
+            result, table, schema.inputs.precisions(frame), keys, checksums, validation
+        )
 
     state, progress = result.state, result.state.progress
     goes_on = np.isin(state.status, (FINISHED, EARLY_STOPPED, INTERRUPTED))
@@ -68,6 +72,7 @@ def further(
 def _on_other_rows(
     record: Record,
     table: Table,
+    precisions: np.ndarray,
     keys: np.ndarray | None,
     checksums: tuple[str, str],
     validation: Any,
@@ -84,7 +89,9 @@ def _on_other_rows(
     splits, _ = splitter.split(validation, None, len(separate.x) if separate else 0)
     if len(splits) != len(record.splits):
         raise ValueError("The study's splits do not fit its keys: its file was changed.")
-    rescaled = rescale(roster.scaling, schema.inputs, table.x, table.y, splits, terms.standardize)
+    rescaled = rescale(
+        roster.scaling, schema.inputs, table.x, table.y, splits, terms.standardize, precisions
+    )
     disconnect(roster, record.state, rescaled)
     schema = replace(schema, inputs=schema.inputs.after(table.x))
     roster = replace(roster, schema=schema, scaling=rescaled.scaling)
@@ -98,37 +105,8 @@ def _on_other_rows(
         separate=separate,
         held_out=choose_held_out(roster, data, terms),
         checksums=checksums,
-        seen=_seen_with(record, data, keys, checksums[0] == record.checksums[0]),
+        seen=seen_after(record, data, keys, checksums, validation),
     ), data
-
-
-def _seen_with(record: Record, data: Dataset, keys: np.ndarray | None, same_x: bool) -> Seen:
-    """Warns of validation rows that were trained on."""
-    seen, before, splits = record.seen, record.splits, data.splits
-    if not record.state.progress["updates"].any():
-        return NOTHING.and_training(data.table, keys, splits)
-    trained, held = before.all_of(TRAIN), splits.all_of(VALIDATION)
-    is_known = seen.is_complete or (same_x and not record.epochs[:, 0].any())
-    is_inside = same_x and not data.separate
-    if (is_inside and np.isin(held, trained).any()) or seen.has_some(
-        data.table_of(VALIDATION), keys, held
-    ):
-        checks.warn(
-            "Some of the validation rows were trained on before, so their scores are optimistic. "
-            "Pass a mask of rows that are new, or that were validation rows then."
-        )
-    elif len(held) and not is_known and not data.separate:
-        checks.warn(
-            "This study was saved without a record of its rows. If it trained on some of the "
-            "validation rows, their scores are optimistic."
-        )
-    is_redrawn = seen.is_redrawn
-    if any(record.roster.settings.values["bootstrap"]) and not is_redrawn:
-        rows = splits.all_of(TRAIN)
-        has_same_counts = np.array_equal(splits.count[:, TRAIN], before.count[:, TRAIN])
-        is_same = same_x and has_same_counts and np.array_equal(rows, trained)
-        is_redrawn = not is_same and (same_x or seen.has_some(data.table, keys, rows))
-    return replace(seen.and_training(data.table, keys, splits), is_redrawn=is_redrawn)
 
 
 def require_functions(record: Record) -> None:

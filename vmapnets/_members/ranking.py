@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vmapnets._members.record import Record
-from vmapnets._members.state import PARTS, SCORES
+from vmapnets._members.state import PARTS, PRUNED, SCORES
 from vmapnets._settings.table import combinations
 
 
@@ -27,7 +27,11 @@ def merit(record: Record, arena: np.ndarray, parts: tuple[str, ...] = PARTS) -> 
     scores, members = record.state.scores, np.arange(len(arena))
     contest = combinations(arena, record.roster.members["fold"])[1]
     errors = scores[:, :, SCORES.index("error")]
-    part = _last_part(parts, _anywhere(arena, ~np.isnan(errors)))
+    # Pruned members keep their scores when the others train on, perhaps without validation rows.
+    has_score = ~np.isnan(errors)
+    is_current = has_score & (record.state.status != PRUNED)[:, None]
+    has_score = np.where(_anywhere(arena, is_current.any(axis=1))[:, None], is_current, has_score)
+    part = _last_part(parts, _anywhere(arena, has_score))
     default = errors[members, part]
     is_scored = ~np.isnan(default)
     if record.roster.own_loss():

@@ -11,7 +11,7 @@ from vmapnets._data import labels, seen
 from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separate_validation
 from vmapnets._data.folds import Given
 from vmapnets._data.frames import check_aligned
-from vmapnets._data.inputs import Inputs
+from vmapnets._data.inputs import Inputs, frame_of
 from vmapnets._data.scaling import fit_scaling
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
 from vmapnets._data.targets import Targets
@@ -55,7 +55,8 @@ def start(
         X=X, y=y, per=per, groups=groups, sample_weight=sample_weight, validation=validation
     )
     like = owners.schema if owners else None
-    inputs, x = Inputs.fit(X, settings.values["inputs"], like.inputs if like else None)
+    frame = frame_of(X)
+    inputs, x = Inputs.fit(frame, settings.values["inputs"], like.inputs if like else None)
     targets, y_matrix = Targets.fit(
         y, task, settings.values["loss"], like.targets if like else None
     )
@@ -80,7 +81,7 @@ def start(
     splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
     room.require(folds, bool(splits.count[:, VALIDATION].any()))
     values = y_matrix if targets.task == "regression" else None
-    scaling = fit_scaling(inputs, x, values, splits, terms["standardize"])
+    scaling = fit_scaling(inputs, x, values, splits, terms["standardize"], inputs.precisions(frame))
     data = Dataset(table, separate, inputs, splits, scaling)
     data.check_targets()
     if owners is None:

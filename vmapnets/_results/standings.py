@@ -64,15 +64,7 @@ class Standings:
     def of(cls, record: Record, by: str | None, warn: bool = True) -> "Standings":
         problem, status = combinations(record.roster.problem)[1], record.state.status
         first, entry = combinations(problem, record.roster.members["config"])
-        found = merit(record, problem)
-        if by is None and warn:
-            _warn_of(record, found)
-        values, ties = found.first, found.second
-        if by is not None:
-            values, ties = (
-                _by_column(record, by),
-                ties if by.startswith(PARTS) else np.zeros(len(ties)),
-            )
+        values, ties = _scores(record, problem, by, warn)
         failures = np.bincount(entry, ~np.isin(status, (FINISHED, EARLY_STOPPED))).astype(np.int64)
         diverged = np.bincount(entry, status == DIVERGED) > 0
         means, arena = group_means(entry, values), problem[first]
@@ -112,7 +104,7 @@ def report_unranked(
     message = f"There is nothing to rank the configurations by{where}: {cause}."
     if strict and members[_could_win(record)].all():
         raise ValueError(message)
-    checks.warn(f"{message} They are left in their order.")
+    checks.warn(f"{message} Their order means nothing.")
 
 
 def _could_win(record: Record) -> np.ndarray:
@@ -134,9 +126,27 @@ def healthy(record: Record, chosen: np.ndarray, has_weights: bool = True) -> np.
     raise ValueError("No member of this study has been trained.")
 
 
-def _warn_of(record: Record, found: Merit) -> None:
-    if found.warning:
+def _scores(
+    record: Record, problem: np.ndarray, by: str | None, warn: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """What each member is ranked by, and what settles ties. Lower is better."""
+    parts: tuple[str, ...] = PARTS
+    if by is not None:
+        values, (part, _, name) = _by_column(record, by), by.partition("_")
+        if part not in PARTS:
+            return values, np.zeros(len(values))
+        if name != record.terms.metric:
+            return values, merit(record, problem).second
+        parts = (part,)
+    found = merit(record, problem, parts)
+    if warn and found.warning:
         checks.warn(found.warning)
+    if warn and by is None:
+        _warn_of_training_rows(record, found)
+    return found.first, found.second
+
+
+def _warn_of_training_rows(record: Record, found: Merit) -> None:
     on_training_rows = found.part == PARTS.index("train")
     if on_training_rows.any():
         keys, advice = record.roster.schema.keys, "Pass validation or cv to train."
