@@ -10,6 +10,7 @@ import vmapnets as vn
 from tests.support import ROOT, has_gpu, regression, run_python
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.trainer import OutOfMemory
+from vmapnets._plan import hardware
 from vmapnets._plan.hardware import available_threads
 from vmapnets._settings import checks
 
@@ -18,6 +19,7 @@ X, Y = regression(60, 3)
 
 def test_threads_are_the_cores_that_joblib_finds_within_omp_num_threads(monkeypatch):
     monkeypatch.setattr(joblib, "cpu_count", lambda: 7)
+    monkeypatch.setattr(hardware, "_cores", hardware._cores.__wrapped__)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert available_threads() == 7
     monkeypatch.setenv("OMP_NUM_THREADS", "3")

@@ -117,7 +117,7 @@ def fit_scaling(
     if y is not None:
         mean, std, _ = _target_moments(y, splits)
         y_spread = np.where(std > 0, std, 1.0)
-        y_mean, y_scale = np.nan_to_num(mean), std
+        y_mean, y_scale = _or_zero(mean), std
         if not standardize:
             y_mean, y_scale = np.zeros_like(std), np.ones_like(std)
     return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread)
@@ -155,6 +155,10 @@ def rescale(
     return Rescaled(scaling, wakes, y_wakes)
 
 
+def _or_zero(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), 0.0, values)
+
+
 def _differs(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     """By more than float32's rounding. No value at all is no difference."""
     return np.abs(new - old) > 4 * np.finfo(np.float32).eps * np.abs(old)
@@ -173,7 +177,7 @@ def _target_moments(y: np.ndarray, splits: Splits) -> Moments:
 
 def _of_inputs(inputs: Inputs, found: Moments, standardize: bool) -> tuple[np.ndarray, ...]:
     """The mean, scale, fill and spread."""
-    is_value, fill = inputs.level == VALUE, np.nan_to_num(found.mean)
+    is_value, fill = inputs.level == VALUE, _or_zero(found.mean)
     # One-hot and is-missing inputs stay 0 or 1: scaling would blow up the rare ones.
     is_scaled = is_value & standardize
     is_unread = np.isnan(found.mean) | ((found.std == 0) & (is_scaled | ~is_value))

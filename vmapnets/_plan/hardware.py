@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from vmapnets._engines.device import CPU, Device
@@ -55,8 +56,14 @@ class Hardware:
 
 def available_threads() -> int:
     """The cores that this process may use. Joblib's and Dask's workers set OMP_NUM_THREADS."""
-    import joblib
-
-    cores = joblib.cpu_count()  # within the affinity, and a container's quota
+    cores = _cores(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(cores, int(asked))) if asked.isdigit() else cores
+
+
+@cache
+def _cores(affinity: int | None) -> int:
+    """Within a container's quota. Reading that takes a while, so it is kept for each affinity."""
+    import joblib
+
+    return joblib.cpu_count()

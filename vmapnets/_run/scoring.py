@@ -151,8 +151,8 @@ class Scorer:
         present = weight > 0
         count = present.sum(axis=1)
         found = {name: np.where(present, v, 0).sum(axis=1) / count for name, v in each.items()}
-        is_own = self.recipes.by_architecture(lambda a: callable(a.loss))[members]
-        if is_own.any():
+        if any(callable(architecture.loss) for architecture in self.recipes.architectures):
+            is_own = self.recipes.by_architecture(lambda a: callable(a.loss))[members]
             own = np.where(np.isnan(sums[:, 1, 0]), np.inf, sums[:, 1, 0]) / row_weight
             found["own_loss"] = np.where(is_own, own, np.nan)
         return found

@@ -81,6 +81,8 @@ class Training:
         trainer = self.trainer
         self._scores[members], self._fault[members], held_out = self.scorer.score(trainer, members)
         self._held_out.put(members, held_out)
+        if not np.isinf(self._scores).any():
+            return
         ended = members[trainer.progress["status"][members] != RUNNING]
         overflowing = self.scorer.overflowing(trainer, ended, self._scores[ended])
         self._has_overflowed[overflowing], self._scores[overflowing] = True, np.nan
