@@ -27,6 +27,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["plain", "cv, per and prune", "weights only"])
+@pytest.mark.slow
 def test_twenty_kills_change_no_bit(name, path):
     code = "import sys, tests.killing as k; k.kill_many_times(*sys.argv[1:], 20)"
     errors = run_python(code, name, path.parent).stderr

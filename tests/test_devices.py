@@ -29,6 +29,7 @@ def hosts():
     return jax.devices("cpu")
 
 
+@pytest.mark.slow
 def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
     monkeypatch.setattr(jobs, "JOB_SECONDS", 0)
     steps, run = Counter(), task.Training.run
@@ -61,6 +62,7 @@ def failing_above(monkeypatch, largest, after=0):
     return sizes
 
 
+@pytest.mark.slow
 def test_out_of_memory_halves_the_stack_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(task, "ROUND_SECONDS", 0)
     sizes = failing_above(monkeypatch, 8, after=2)
@@ -152,6 +154,7 @@ def test_threads_is_obeyed(monkeypatch, threads):
     assert len(seen) == threads
 
 
+@pytest.mark.slow
 def test_the_stacked_engine_opens_no_other_back_end_and_obeys_threads():
     code = """
 import contextlib, os, pathlib

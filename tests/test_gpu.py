@@ -28,6 +28,8 @@ from vmapnets._engines.contract import Found
 from vmapnets._engines.stacked.engine import StackedEngine
 from vmapnets._engines.table import ENGINES
 
+pytestmark = pytest.mark.slow
+
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
 
 

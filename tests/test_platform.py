@@ -64,6 +64,7 @@ print(*train(vn.MLP((), epochs=0), X, y, device="auto", engine="stacked").table(
 
 
 @pytest.mark.parametrize("platforms", ["", "cuda"])
+@pytest.mark.slow
 def test_a_back_end_that_does_not_start_is_reported_with_its_cause(platforms, tmp_path):
     if has_gpu():
         pytest.skip("there is a GPU")
@@ -98,6 +99,7 @@ def test_a_result_is_awaited_before_it_is_copied():
         devices.fetch([Failed()])
 
 
+@pytest.mark.slow
 def test_without_the_private_interfaces_loading_and_training_still_work():
     code = """
 import sys, warnings

@@ -15,6 +15,7 @@ X, Y = regression(60, 3)
 MLPS = vn.grid(hidden=3, epochs=3, batch_size=8, seed=range(2))
 
 
+@pytest.mark.slow
 def test_files_with_edited_numbers_are_refused_or_safe(tmp_path):
     code = "import sys, tests.fuzzing as f; f.fuzz(*sys.argv[1:])"
     outcomes = json.loads(run_python(code, tmp_path, 0, 200).stdout.splitlines()[-1])
@@ -71,6 +72,7 @@ with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
 
 
 @pytest.mark.parametrize("started", ["by the user", "by training"])
+@pytest.mark.slow
 def test_a_worker_forked_after_jax_has_run_names_the_way_out(started):
     error, status = run_python(FORKING, started).stdout.splitlines()
     assert "forked after JAX had run" in error and "'spawn'" in error and status == "finished"

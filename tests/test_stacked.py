@@ -96,6 +96,7 @@ def noisy(rate):
 
 
 @pytest.mark.parametrize("optimizer", [optax.lion, optax.sgd, noisy])
+@pytest.mark.slow
 def test_a_users_optimizer_agrees_with_plain_optax(optimizer):
     X, y = regression(32, 3, 1)
     mlp = vn.MLP(

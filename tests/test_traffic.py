@@ -16,6 +16,8 @@ from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.tile import Tile
 from vmapnets._run import task
 
+pytestmark = pytest.mark.slow
+
 X, Y = regression(200)
 MLPS = vn.grid(hidden=(40, 40), activation="tanh", epochs=10, seed=range(16))
 WEIGHT_BYTES = 4 * 16 * (5 * 40 + 41 * 40 + 41)
@@ -104,7 +106,6 @@ print(events.count("compile_requests_use_cache"), events.count("cache_hits"))
 """
 
 
-@pytest.mark.slow
 def test_a_second_process_with_jaxs_cache_compiles_nothing(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
