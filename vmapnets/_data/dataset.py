@@ -35,11 +35,7 @@ class Schema:
         codes = labels.lookup(self.keys, column)
         if (codes >= 0).all():
             return codes
-        if pair := labels.retyped(self.keys, column.values[codes == labels.UNKNOWN]):
-            raise ValueError(
-                f"per has the key {pair[0]}, which was {pair[1]} in training. Convert per to the "
-                "type that it had then."
-            )
+        labels.require_same_type("per", "key", self.keys, column.values[codes == labels.UNKNOWN])
         if way_out:
             new = checks.some(dict.fromkeys(column.values[codes < 0]))
             raise ValueError(f"per has unknown keys: {new}. {way_out}")

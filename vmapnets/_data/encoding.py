@@ -49,11 +49,7 @@ def encode_column(column: Column, levels: np.ndarray | None, label: str) -> np.n
             )
         codes = labels.lookup(levels, column)
         if (new := column.values[codes == labels.UNKNOWN]).size:
-            if pair := labels.retyped(levels, new):
-                raise ValueError(
-                    f"{label} has the level {pair[0]}, which was {pair[1]} in training. Convert "
-                    "the column to the type that it had then."
-                )
+            labels.require_same_type(label, "level", levels, new)
             labels.warn_of_twins(label, dict.fromkeys(new), levels)
         return np.where(codes == labels.MISSING, np.nan, np.where(codes < 0, len(levels), codes))
     if not column.holds_numbers:

@@ -63,6 +63,14 @@ def retyped(levels: np.ndarray, unknown: Iterable[Any]) -> tuple[str, str] | Non
     return None
 
 
+def require_same_type(label: str, noun: str, levels: np.ndarray, unknown: Iterable[Any]) -> None:
+    if pair := retyped(levels, unknown):
+        raise ValueError(
+            f"{label} has the {noun} {pair[0]}, which was {pair[1]} in training. Convert it "
+            "to the type that it had then."
+        )
+
+
 def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None = None) -> None:
     """Texts that differ only in spaces, case and the like are rarely meant to differ.
 

@@ -50,7 +50,9 @@ class Targets:
         labelled = [] if task == "regression" else order.tolist()
         levels = [_levels(frame.column(j), task, frame.label(j)) for j in labelled]
         for j, new, old in zip(labelled, levels, like.levels if like else (), strict=False):
-            _require_same_type(old, new[labels.positions(old, new) < 0], frame.label(j))
+            labels.require_same_type(
+                frame.label(j), "class", old, new[labels.positions(old, new) < 0]
+            )
         names = like.names or frame.names if like and like.width > 1 else frame.names
         targets = cls(task, names, frame.width, len(frame.shape) == 1, levels)
         return targets, targets.matrix(frame)
@@ -103,20 +105,12 @@ class Targets:
         codes = labels.lookup(self.levels[position], column)
         if (codes == labels.UNKNOWN).any():
             new = dict.fromkeys(column.values[codes == labels.UNKNOWN])
-            _require_same_type(self.levels[position], new, label)
+            labels.require_same_type(label, "class", self.levels[position], new)
             raise ValueError(
                 f"{label} has classes that the training targets lack: {checks.some(new)}. "
                 "Train a new study on data with every class."
             )
         return np.where(codes < 0, np.float32("nan"), codes.astype(np.float32))
-
-
-def _require_same_type(classes: np.ndarray, unknown: Iterable[Any], label: str) -> None:
-    if pair := labels.retyped(classes, unknown):
-        raise ValueError(
-            f"{label} has the class {pair[0]}, which was {pair[1]} in training. Convert it to the "
-            "type that it had then."
-        )
 
 
 def _frame(y: Any) -> Frame:
