@@ -82,7 +82,7 @@ def program_report(names: list[str]) -> None:
         programs = _programs(workload)
         start, ours, judge = (
             _build(partial(programs.trace, name, VALIDATION, card), OPTIONS["gpu"])
-            for name in ("first_stack", "train", "judge")
+            for name in ("first_state", "train", "judge")
         )
         theirs = _build(partial(recipe.traced, workload, card), {})
         seconds = ", ".join(f"{built.seconds:.1f}" for built in (start, ours, judge))

@@ -72,8 +72,8 @@ def run_until_killed(name, path, rounds, in_write=None):
     written = threading.Condition()
     left = iter(range(rounds, -1, -1))
 
-    def save_and_tell(self, board):
-        save(self, board)
+    def save_and_tell(self, run_state):
+        save(self, run_state)
         with written:
             written.notify_all()
 

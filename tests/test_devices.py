@@ -37,7 +37,9 @@ def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
     def counting(self, go_on):
         state = run(self, go_on)
         taken = state.progress["updates"] - self.trainer.start.progress["updates"]
-        steps.update(dict(zip(self.trainer.recipes["key"].tolist(), taken.tolist(), strict=True)))
+        steps.update(
+            dict(zip(self.trainer.recipes["rng_key"].tolist(), taken.tolist(), strict=True))
+        )
         return state
 
     monkeypatch.setattr(task.Training, "run", counting)

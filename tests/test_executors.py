@@ -16,7 +16,7 @@ import vmapnets as vn
 from tests.support import assert_same_members, has_gpu, regression, train
 from vmapnets._data import matrices
 from vmapnets._run import remote, task
-from vmapnets._run.board import Board
+from vmapnets._run.run_state import RunState
 
 X, Y = regression(90, 3)
 MLPS = vn.grid(hidden=[(3,), (20, 5)], lr=[0.003, 0.03], epochs=20, dropout=0.1, seed=range(4))
@@ -75,14 +75,14 @@ def legs_of_one_round(monkeypatch):
 
 
 def after_results(monkeypatch, count, action):
-    hand_in, results = Board.hand_in, itertools.count(1)
+    hand_in, results = RunState.hand_in, itertools.count(1)
 
     def counted(*arguments):
         hand_in(*arguments)
         if next(results) == count:
             action()
 
-    monkeypatch.setattr(Board, "hand_in", counted)
+    monkeypatch.setattr(RunState, "hand_in", counted)
 
 
 def assert_same_study(found, expected):

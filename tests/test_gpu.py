@@ -163,10 +163,10 @@ REALLY_OUT_OF_MEMORY = """
 import numpy as np, vmapnets as vn
 from tests.support import *
 from vmapnets._engines.stacked import costs
-from vmapnets._run.local import Crew
+from vmapnets._run.local import LocalRunner
 costs.member_bytes = lambda widths, batch: 1e3  # so that the planner overfills the card
-calls, halve = [], Crew._halve_memory
-Crew._halve_memory = lambda *args: calls.append(1) or halve(*args)
+calls, halve = [], LocalRunner._halve_memory
+LocalRunner._halve_memory = lambda *args: calls.append(1) or halve(*args)
 X, y = regression(4096, 4)
 mlps = vn.grid(hidden=(256,), optimizer="sgd", batch_size=None, epochs=1, seed=range(256))
 study = train(mlps, X, y, device="gpu", validation=None)

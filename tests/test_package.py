@@ -14,8 +14,8 @@ from tests.support import ROOT, run_python
 from vmapnets._settings import spaces
 
 # Each may import only those before it.
-LAYERS = ["_hashing", "_atomic", "_settings", "_data", "_members", "_engines", "_plan", "_files"]
-LAYERS += ["_run", "_results", "_train"]
+LAYERS = ["_arrays", "_hashing", "_atomic", "_rules", "_settings", "_data", "_members", "_engines"]
+LAYERS += ["_plan", "_files", "_run", "_results", "_train"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

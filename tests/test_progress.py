@@ -26,7 +26,7 @@ def frames(text):
 
 
 @pytest.fixture
-def board():
+def run_state():
     return SimpleNamespace(seconds_left=np.ones(4), notices=[])
 
 
@@ -61,31 +61,31 @@ def test_a_real_compilation_is_announced(capsys):
     assert last.startswith("Training 100%")
 
 
-def test_a_notice_is_shown_at_once_and_fits_a_terminal(board, monkeypatch):
+def test_a_notice_is_shown_at_once_and_fits_a_terminal(run_state, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    bar = progress.Progress(board)
-    board.notices.append(NOTICE)
+    bar = progress.ProgressBar(run_state)
+    run_state.notices.append(NOTICE)
     bar.show()
     line = frames(terminal.getvalue())[-1]
     assert line.startswith("C" + NOTICE[1:]) and len(line) < 80
-    board.notices.clear()
+    run_state.notices.clear()
     bar.show()
     assert re.fullmatch(r"Training +0%.* 0/4 networks", frames(terminal.getvalue())[-1])
     bar.close()
 
 
-def test_the_time_left_does_not_count_compiling(board, monkeypatch, capsys):
+def test_the_time_left_does_not_count_compiling(run_state, monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
-    bar = progress.Progress(board)
-    board.notices.append(NOTICE)
+    bar = progress.ProgressBar(run_state)
+    run_state.notices.append(NOTICE)
     bar.show()
     now[0] += 30
-    board.notices.clear()
+    run_state.notices.clear()
     bar.show()
     now[0] += 2
-    board.seconds_left[0] = 0
+    run_state.seconds_left[0] = 0
     bar.show()
     last = frames(capsys.readouterr().err)[-1]
     assert re.fullmatch(r"Training  25%.*, 00:06 left, 1/4 networks", last)
@@ -93,20 +93,20 @@ def test_the_time_left_does_not_count_compiling(board, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("stream", "redraws"), [(Terminal, True), (io.StringIO, False)])
-def test_a_terminal_is_redrawn_and_a_log_is_spared(board, monkeypatch, stream, redraws):
+def test_a_terminal_is_redrawn_and_a_log_is_spared(run_state, monkeypatch, stream, redraws):
     monkeypatch.setattr(sys, "stderr", written := stream())
-    bar = progress.Progress(board)
-    board.seconds_left[:2] = 0
+    bar = progress.ProgressBar(run_state)
+    run_state.seconds_left[:2] = 0
     time.sleep(0.15)
     bar.show()
     assert ("50%" in written.getvalue()) == redraws
     bar.close()
 
 
-def test_a_run_cut_short_ends_where_it_stopped(board, capsys):
-    bar = progress.Progress(board)
-    board.seconds_left[:3] = 0
-    board.notices.append(NOTICE)
+def test_a_run_cut_short_ends_where_it_stopped(run_state, capsys):
+    bar = progress.ProgressBar(run_state)
+    run_state.seconds_left[:3] = 0
+    run_state.notices.append(NOTICE)
     bar.show()
     bar.close()
     assert re.fullmatch(r"Training  75%.* 3/4 networks", frames(capsys.readouterr().err)[-1])
@@ -115,10 +115,10 @@ def test_a_run_cut_short_ends_where_it_stopped(board, capsys):
 def test_a_notebook_gets_one_line_of_plain_output():
     code = """
 import types, numpy
-from vmapnets._run.progress import Progress
-board = types.SimpleNamespace(seconds_left=numpy.ones(4), notices=[])
-bar = Progress(board)
-board.seconds_left[:] = 0
+from vmapnets._run.progress import ProgressBar
+run_state = types.SimpleNamespace(seconds_left=numpy.ones(4), notices=[])
+bar = ProgressBar(run_state)
+run_state.seconds_left[:] = 0
 bar.show()
 bar.close()
 """

@@ -82,7 +82,7 @@ def test_programs_compile_side_by_side_and_the_next_stacks_while_one_trains(monk
         return compile_one(*arguments)
 
     def noting(self, lengths):
-        known_before_training.append(len({key.form for key in cache._programs}))
+        known_before_training.append(len({key.spec for key in cache._programs}))
         return train_tile(self, lengths)
 
     cache.clear()
@@ -131,12 +131,12 @@ def test_the_programs_lower_for_cuda(monkeypatch, hidden, batch_size):
     with pytest.raises(Opened) as opened:
         train(mlps, x, y, device=stand_in_gpu())
     (programs,) = opened.value.args
-    assert programs.form.lanewise == (batch_size is None)
-    for name in ("first_stack", "train", "judge"):
+    assert programs.spec.lanewise == (batch_size is None)
+    for name in ("first_state", "train", "judge"):
         traced = programs.trace(name, VALIDATION, jax.devices("cpu")[0])
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         products = [line for line in text.splitlines() if "dot_general" in line]
-        assert products or name == "first_stack"
+        assert products or name == "first_state"
         assert all("HIGHEST" in line for line in products)
         assert "callback" not in text
         assert "f64" not in text

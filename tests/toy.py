@@ -15,8 +15,8 @@ from vmapnets._engines.contract import Cost, Description, Found
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.inputs import member_inputs
 from vmapnets._engines.trainer import Judged, Trainer
-from vmapnets._members.state import DIVERGED, EARLY_STOPPED, FINISHED
 from vmapnets._members.vectors import Vectors
+from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED
 
 STEP_SECONDS = 1e-4
 
@@ -81,7 +81,7 @@ class Member:
         self.trainer, self.number, start = trainer, number, trainer.start
         self.recipe, self.progress = trainer.recipes.table[number], trainer.progress[number]
         self.architecture = trainer.recipes.architectures[self.recipe["architecture"]]
-        self.key = trainer.recipes["key"][number : number + 1]
+        self.key = trainer.recipes["rng_key"][number : number + 1]
         self.weights, self.best = start.weights[number], start.best[number]
         self.moments, self.ordered_epoch = start.moments[number], None
         if not len(self.weights):

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.table import ENGINES
@@ -12,11 +12,11 @@ from vmapnets._members.start import start
 from vmapnets._results.plan import Plan
 from vmapnets._results.study import Study
 from vmapnets._run import driver
-from vmapnets._run.board import Board
 from vmapnets._run.checkpoint import Checkpoint
+from vmapnets._run.run_state import RunState
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import MLP
-from vmapnets._settings.options import Halving
+from vmapnets._settings.options import Devices, Halving, Keep, RunOptions
 
 
 def train(
@@ -93,24 +93,38 @@ def plan(mlps: Any, X: Any, y: Any, **arguments: Any) -> Plan:
 plan.__signature__ = inspect.signature(train).replace(return_annotation=Plan)  # type: ignore[attr-defined]
 
 
-def _start(prune: Any, executor: Any, checkpoint: Any, **given: Any) -> tuple[Record, Dataset]:
-    checks.choice("engine", given["engine"], ["auto", *ENGINES])
-    checks.choice("keep", given["keep"], ["all", "weights", "scores"])
-    for name in ("per_target", "standardize", "progress"):
-        given[name] = checks.flag(name, given[name])
-    given["split_seed"] = checks.integer("split_seed", given["split_seed"], 0, 2**32 - 1)
-    if given["threads"] is not None:
-        given["threads"] = checks.integer("threads", given["threads"], 1, 4096)
-    if given["memory"] is not None:
-        given["memory"] = checks.byte_count("memory", given["memory"])
+def _start(
+    *,
+    device: Devices,
+    engine: str,
+    threads: int | None,
+    memory: float | str | None,
+    progress: bool,
+    prune: Halving | None,
+    executor: object,
+    checkpoint: object,
+    **of_study: Any,
+) -> tuple[Record, Dataset]:
+    """Checks the arguments of `train`. Those not named here decide the result: see `start`."""
+    run = RunOptions(
+        device,
+        None if threads is None else checks.integer("threads", threads, 1, 4096),
+        None if memory is None else checks.byte_count("memory", memory),
+        checks.flag("progress", progress),
+        checks.choice("engine", engine, ["auto", *ENGINES]),
+    )
+    checks.choice("keep", of_study["keep"], get_args(Keep))
+    for name in ("per_target", "standardize"):
+        of_study[name] = checks.flag(name, of_study[name])
+    of_study["split_seed"] = checks.integer("split_seed", of_study["split_seed"], 0, 2**32 - 1)
     if not isinstance(prune, Halving | None):
         raise TypeError(f"prune must be vn.Halving(...) or None; got {prune!r}.")
     if not isinstance(checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be a path or None; got {checkpoint!r}.")
-    return start(**given)
+    return start(**of_study, run=run)
 
 
-def _planned(record: Record, data: Dataset, prune: Halving | None, executor: Any) -> Board:
-    board = driver.prepare(record, data, executor)
-    driver.check_validation_rows(record, board.recipes, prune)
-    return board
+def _planned(record: Record, data: Dataset, prune: Halving | None, executor: Any) -> RunState:
+    run_state = driver.prepare(record, data, executor)
+    driver.check_validation_rows(record, run_state.recipes, prune)
+    return run_state

@@ -11,8 +11,9 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
 from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import RUNNING, State, copied, has_best
+from vmapnets._members.state import State, copied, has_best
 from vmapnets._members.vectors import Vectors
+from vmapnets._rules.stopping import RUNNING, is_active
 
 ALL_ROWS = 2**31 - 1
 _SPARE_VALUES = 2**16  # that a result may keep alive, rather than be copied
@@ -93,8 +94,8 @@ class Trainer(ABC):
     @property
     def active(self) -> np.ndarray:
         """Which members have steps left before their end or their pause."""
-        is_running = self.progress["status"] == RUNNING
-        return is_running & (self.progress["epoch"] < self.recipes["pause_epoch"])
+        progress = self.progress
+        return is_active(progress["status"], progress["epoch"], self.recipes["pause_epoch"])
 
     @abstractmethod
     def advance(self) -> None:

@@ -1,6 +1,6 @@
 """Saving and loading a study, or the networks of an Ensemble or Net."""
 
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from vmapnets._files.archive import Path
 from vmapnets._files.rosters import Arrays, exactly
 from vmapnets._members.consistency import check_lengths, check_state, require, within
 from vmapnets._members.recipes import MOST_EPOCHS
-from vmapnets._members.record import HeldOut, Record, Roster, Terms
-from vmapnets._members.state import PROGRESS, TEXTS, VECTORS, State
+from vmapnets._members.record import HeldOut, Record, Roster
+from vmapnets._members.state import TEXTS, VECTORS, State
 from vmapnets._members.vectors import Vectors, offsets
+from vmapnets._rules.stopping import PROGRESS
 from vmapnets._settings import checks
+from vmapnets._settings.options import Keep, RunOptions, StudyOptions
 from vmapnets._settings.table import distinct
 
 _SEEN: dict[str, Any] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
-_TERMS = ("cv", "folds", "paired", "standardize", "split_seed", "metric", "keep")
 
 
 def save_networks(
@@ -55,7 +56,7 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
         arrays |= {"validation.x": record.separate.x, "validation.y": record.separate.y}
     header = {
         "kind": "study",
-        "terms": {name: getattr(record.terms, name) for name in _TERMS},
+        "terms": record.options._asdict(),
         "held_out": [held_out.part, held_out.most],
         "validation": record.separate is not None,
         "checksums": record.checksums,
@@ -82,8 +83,8 @@ def restore_study(header: dict[str, Any], arrays: Arrays) -> Record:
     marks = exactly(np.uint64, "seen", arrays).reshape(-1)
     seen = Seen(marks, **{name: kind(header["seen"][name]) for name, kind in _SEEN.items()})
     require(0 <= seen.chance <= 1, "the record of rows")
-    terms = _terms(header["terms"])
-    return Record(roster, state, terms, splits, separate, held_out, (of_x, of_rest), epochs, seen)
+    parts = splits, separate, held_out, (of_x, of_rest), epochs, seen
+    return Record(roster, state, _options(header["terms"]), *parts, RunOptions())
 
 
 def load_checkpoint(path: Path) -> tuple[Record | None, dict[str, Any]]:
@@ -146,11 +147,11 @@ def _are_targets(roster: Roster, y: np.ndarray) -> bool:
     return bool((np.isin(known, np.arange(len(levels[0]))) if levels else np.isfinite(known)).all())
 
 
-def _terms(saved: dict[str, Any]) -> Terms:
-    terms = Terms(**{name: saved[name] for name in _TERMS})
-    require(terms.keep in ("all", "weights", "scores"), "what was kept")
-    require(isinstance(terms.metric, str | None), "the metric")
-    checks.integer("split_seed", terms.split_seed, 0, 2**32 - 1)
+def _options(saved: dict[str, Any]) -> StudyOptions:
+    options = StudyOptions(**{name: saved[name] for name in StudyOptions._fields})
+    require(options.keep in get_args(Keep), "what was kept")
+    require(isinstance(options.metric, str | None), "the metric")
+    checks.integer("split_seed", options.split_seed, 0, 2**32 - 1)
     for name in ("cv", "paired", "standardize"):
-        checks.flag(name, getattr(terms, name))
-    return terms
+        checks.flag(name, getattr(options, name))
+    return options

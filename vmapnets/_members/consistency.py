@@ -4,7 +4,8 @@ import numpy as np
 
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes
 from vmapnets._members.record import Roster
-from vmapnets._members.state import PARTS, RUNNING, SCORES, STATUSES, TEXTS, State, has_best
+from vmapnets._members.state import PARTS, SCORES, TEXTS, State, has_best
+from vmapnets._rules.stopping import RUNNING, STATUSES
 
 
 class Damage(ValueError):

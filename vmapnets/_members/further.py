@@ -15,8 +15,8 @@ from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._members.record import Record
 from vmapnets._members.reuse import seen_after
 from vmapnets._members.start import choose_held_out, make_splitter
-from vmapnets._members.state import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING
 from vmapnets._members.waking import disconnect
+from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import SavedFunction
 
@@ -24,13 +24,13 @@ from vmapnets._settings.mlp import SavedFunction
 def further(
     record: Record, X: Any, y: Any, epochs: int, per: Any, sample_weight: Any, validation: Any
 ) -> tuple[Record, Dataset]:
-    roster, terms, schema = record.roster, record.terms, record.roster.schema
+    roster, options, schema = record.roster, record.options, record.roster.schema
     if not len(roster):
         raise ValueError("Training on needs at least one member; this study has none.")
     require_functions(record)
-    if terms.keep != "all":
+    if options.keep != "all":
         raise ValueError(
-            f"Training on needs the optimizer state, which keep={terms.keep!r} dropped. "
+            f"Training on needs the optimizer state, which keep={options.keep!r} dropped. "
             "Train with keep='all'."
         )
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight, validation=validation)
@@ -78,19 +78,19 @@ def _on_other_rows(
     validation: Any,
 ) -> tuple[Record, Dataset]:
     """With new splits. It changes `record.state`."""
-    roster, terms, schema = record.roster, record.terms, record.roster.schema
-    if terms.cv:
+    roster, options, schema = record.roster, record.options, record.roster.schema
+    if options.cv:
         raise ValueError(
             "After cv, train_more takes only the same X, y, per and sample_weight, and no "
             "validation: other rows belong to no fold. Use refit for new data."
         )
     separate = separate_validation(validation, schema)
-    splitter = make_splitter(schema, table, keys, terms.split_seed)
+    splitter = make_splitter(schema, table, keys, options.split_seed)
     splits, _ = splitter.split(validation, None, len(separate.x) if separate else 0)
     if len(splits) != len(record.splits):
         raise ValueError("The study's splits do not fit its keys: its file was changed.")
     rescaled = rescale(
-        roster.scaling, schema.inputs, table.x, table.y, splits, terms.standardize, precisions
+        roster.scaling, schema.inputs, table.x, table.y, splits, options.standardize, precisions
     )
     disconnect(roster, record.state, rescaled)
     schema = replace(schema, inputs=schema.inputs.after(table.x))
@@ -103,7 +103,7 @@ def _on_other_rows(
         roster=roster,
         splits=splits,
         separate=separate,
-        held_out=choose_held_out(roster, data, terms),
+        held_out=choose_held_out(roster, data, options),
         checksums=checksums,
         seen=seen_after(record, data, keys, checksums, validation),
     ), data

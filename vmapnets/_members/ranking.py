@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vmapnets._members.record import Record
-from vmapnets._members.state import PARTS, PRUNED, SCORES
+from vmapnets._members.state import PARTS, SCORES
+from vmapnets._rules.stopping import PRUNED
 from vmapnets._settings.table import combinations
 
 
@@ -40,7 +41,7 @@ def merit(record: Record, arena: np.ndarray, parts: tuple[str, ...] = PARTS) -> 
         own_part = _last_part(parts, _anywhere(arena, ~np.isnan(losses)) & ~is_lacking)
         default = np.where(is_scored, losses[members, own_part], np.nan)
     default = _telling(contest, default)
-    if not record.terms.metric:
+    if not record.options.metric:
         return Merit(default, default, part, "")
     by_metric = _telling(contest, -scores[members, part, SCORES.index("metric")])
     is_defined = ~np.isnan(by_metric)
@@ -89,7 +90,7 @@ def _passed_over(record: Record, lacks: np.ndarray) -> str:
     roster, reason = record.roster, next(filter(None, record.state.fault[lacks]), "")
     default = "RMSE" if roster.schema.targets.task == "regression" else "log loss"
     return (
-        f"metric={record.terms.metric!r} cannot score {lacks.sum():,} of {len(lacks):,} members, "
+        f"metric={record.options.metric!r} cannot score {lacks.sum():,} of {len(lacks):,} members, "
         f"so configurations{roster.named_problems(lacks)} are ranked by "
         f"{'their loss' if roster.own_loss() else default} instead."
         + f" The scorer says: {reason}"

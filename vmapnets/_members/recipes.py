@@ -24,7 +24,7 @@ RECIPE = np.dtype(
         ("selection", "i4"),
         ("split", "i4"),
         ("target", "i4"),
-        ("key", "u4"),  # of all the member's randomness
+        ("rng_key", "u4"),  # of all the member's randomness
         ("lr", "f4"),
         ("cosine", "u4"),
         ("beta1", "f4"),  # Adam's, or SGD's momentum
@@ -67,7 +67,7 @@ class Recipes:
         by_mlp = {
             "architecture": blueprints.architecture,
             "selection": blueprints.selection,
-            "key": _hashing.seed_keys(column("seed")),
+            "rng_key": _hashing.seed_keys(column("seed")),
             "lr": column("lr"),
             "cosine": column("schedule", lambda name: name == "cosine"),
             "beta1": np.where(sgd, column("momentum"), beta1),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from vmapnets._members.architecture import Architecture, Blueprints
 from vmapnets._members.state import State
 from vmapnets._settings.checks import some
 from vmapnets._settings.mlp import Function
+from vmapnets._settings.options import RunOptions, StudyOptions
 from vmapnets._settings.table import Settings
 
 MEMBER = np.dtype(
@@ -122,25 +124,6 @@ def member_grid(schema: Schema, mlps: int, folds: int) -> tuple[int, int, int, i
 
 
 @dataclass(frozen=True)
-class Terms:
-    """The arguments of the call that outlive it."""
-
-    cv: bool
-    folds: int
-    paired: bool
-    standardize: bool
-    split_seed: int
-    metric: str | None
-    keep: str
-    # How it ran, which `train_more` and `refit` take over. Files do not hold these.
-    device: object = "auto"
-    threads: int | None = None
-    memory: int | None = None
-    progress: bool = True
-    engine: str = "auto"
-
-
-@dataclass(frozen=True)
 class HeldOut:
     """The rows of `State.held_out`: some test rows, else validation rows, else training rows."""
 
@@ -154,14 +137,27 @@ class HeldOut:
 class Record:
     roster: Roster
     state: State
-    terms: Terms
+    options: StudyOptions
     splits: Splits
     separate: Table | None  # (X_val, y_val), for `train_more`
     held_out: HeldOut
     checksums: tuple[str, str]  # of X, and of the rest of the data
     epochs: np.ndarray  # (members, 2): where each member's schedule starts and ends
-    seen: Seen = UNKNOWN  # which is what the first release's pickles get
+    seen: Seen
+    run: RunOptions
+
+    def __setstate__(self, parts: dict[str, Any]) -> None:
+        if "terms" in parts:  # from a pickle of the first release
+            terms = vars(parts.pop("terms"))
+            for name, kind in (("options", StudyOptions), ("run", RunOptions)):
+                parts[name] = kind(**{n: terms[n] for n in kind._fields if n in terms})
+            parts["seen"] = UNKNOWN
+        vars(self).update(parts)
 
     def take(self, members: np.ndarray) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)
         return replace(self, roster=roster, state=state, epochs=self.epochs[members])
+
+
+class Terms:
+    """Pickles of the first release name this class. `Record.__setstate__` reads it."""

@@ -16,11 +16,13 @@ from vmapnets._data.scaling import fit_scaling
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
 from vmapnets._data.targets import Targets
 from vmapnets._members.recipes import has_targets
-from vmapnets._members.record import MEMBER, HeldOut, Record, Roster, Terms
+from vmapnets._members.record import MEMBER, HeldOut, Record, Roster
 from vmapnets._members.room import Room
-from vmapnets._members.state import NO_DATA, State
+from vmapnets._members.state import State
+from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import MLP
+from vmapnets._settings.options import Keep, RunOptions, StudyOptions
 from vmapnets._settings.table import Settings
 
 _HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, MOST_SPACED)  # in a study, and in a member
@@ -46,8 +48,12 @@ def start(
     per: Any,
     per_target: bool,
     sample_weight: Any,
+    standardize: bool,
+    split_seed: int,
+    metric: str | None,
+    keep: Keep,
+    run: RunOptions,
     owners: Owners | None = None,
-    **terms: Any,
 ) -> tuple[Record, Dataset]:
     paired = isinstance(mlps, Mapping) and per is not None
     settings = _settings(mlps, paired)
@@ -70,18 +76,18 @@ def start(
     if (counted := table.counted) is not None:
         inputs = inputs.of_rows(x, counted)
     schema = Schema(inputs, targets, keys, per_target)
-    splitter = make_splitter(schema, table, key_codes, terms["split_seed"])
+    splitter = make_splitter(schema, table, key_codes, split_seed)
     group_codes = None if groups is None else labelled_rows("groups", groups, len(x))[1]
     splitter = replace(splitter, groups=group_codes, given=Given(X, y, groups))
     separate = separate_validation(validation, schema)
-    room = Room.of(schema, settings, terms["keep"], paired, crossed=owners is None)
+    room = Room.of(schema, settings, keep, paired, crossed=owners is None)
     if cv is not None or keys is not None:  # whose splits may take long to make
         folds = min(int(cv), len(x)) if isinstance(cv, Integral) else 1
         room.require(folds, validation is not None)
     splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
     room.require(folds, bool(splits.count[:, VALIDATION].any()))
     values = y_matrix if targets.task == "regression" else None
-    scaling = fit_scaling(inputs, x, values, splits, terms["standardize"], inputs.precisions(frame))
+    scaling = fit_scaling(inputs, x, values, splits, standardize, inputs.precisions(frame))
     data = Dataset(table, separate, inputs, splits, scaling)
     data.check_targets()
     if owners is None:
@@ -91,12 +97,13 @@ def start(
     state = State.fresh(len(roster))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
     epochs = settings.column("epochs")[roster.members["settings"], None] * np.array([0, 1])
-    agreed = Terms(cv=cv is not None, folds=folds, paired=paired, **terms)
-    held_out = choose_held_out(roster, data, agreed)
+    options = StudyOptions(cv is not None, folds, paired, standardize, split_seed, metric, keep)
+    held_out = choose_held_out(roster, data, options)
     checksums = table.checksums(key_codes)
-    can_change_data = not agreed.cv and agreed.keep == "all"
+    can_change_data = not options.cv and options.keep == "all"
     rows = seen.NOTHING.and_training(table, key_codes, splits) if can_change_data else seen.NOTHING
-    return Record(roster, state, agreed, splits, separate, held_out, checksums, epochs, rows), data
+    parts = splits, separate, held_out, checksums, epochs, rows
+    return Record(roster, state, options, *parts, run), data
 
 
 def make_splitter(schema: Schema, table: Table, keys: np.ndarray | None, seed: int) -> Splitter:
@@ -105,14 +112,16 @@ def make_splitter(schema: Schema, table: Table, keys: np.ndarray | None, seed: i
     return Splitter(table.x, table.y, stratify, keys, key_count, None, table.counted, seed, Given())
 
 
-def choose_held_out(roster: Roster, data: Dataset, terms: Terms) -> HeldOut:
+def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> HeldOut:
     """Which rows' outputs to keep, so that a greedy ensemble needs no data."""
     count = data.splits.count
-    part = TEST if terms.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
+    part = TEST if options.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
     outputs = max(architecture.widths[-1] for architecture in roster.blueprints.architectures)
     fewest, most = _HELD_OUT_RANGE
     most = max(1, min(max(_HELD_OUT_VALUES // len(roster), fewest), most) // outputs)
-    if terms.keep == "scores" or (part == SAMPLE and not any(roster.settings.values["bootstrap"])):
+    if options.keep == "scores" or (
+        part == SAMPLE and not any(roster.settings.values["bootstrap"])
+    ):
         most = 0
     lists = [data.splits.of(split, part) for split in range(len(count) if most else 1)]
     rows, table = np.concatenate([r[spaced(len(r), most)] for r in lists]), data.table_of(part)

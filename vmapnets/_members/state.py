@@ -6,26 +6,7 @@ from typing import Any
 import numpy as np
 
 from vmapnets._members.vectors import Vectors, as_vectors, filled
-
-# Files hold these numbers: add to the end only.
-STATUSES = ("running", "finished", "early_stopped", "pruned", "diverged", "interrupted", "no_data")
-RUNNING, FINISHED, EARLY_STOPPED, PRUNED, DIVERGED, INTERRUPTED, NO_DATA = range(len(STATUSES))
-
-PROGRESS = np.dtype(
-    [
-        ("status", "u4"),
-        ("epoch", "u4"),  # epochs completed
-        ("batch", "u4"),  # batches completed in this epoch
-        ("updates", "u4"),  # steps that changed the weights, which a batch of no weight does not
-        ("loss_sum", "f4"),  # of this epoch so far
-        ("weight_sum", "f4"),
-        ("best_loss", "f4"),  # infinite until there are best weights
-        ("stale", "u4"),  # epochs since the best
-        ("kept_epoch", "u4"),
-        ("train_loss", "f4"),  # of the kept epoch
-        ("val_loss", "f4"),
-    ]
-)
+from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 
 # The axes of `State.scores`. "error" is the default ranking: scaled RMSE, or log loss.
 PARTS = ("train", "val", "test")

@@ -8,6 +8,7 @@ from typing import Any
 
 from vmapnets._engines.device import CPU, Device
 from vmapnets._settings import checks
+from vmapnets._settings.options import RunOptions
 
 
 @dataclass(eq=False)
@@ -36,8 +37,9 @@ class Hardware:
     named: tuple[Device, ...]
 
     @classmethod
-    def of(cls, device: Any, threads: int | None, memory: int | None) -> "Hardware":
-        items = list(device) if isinstance(device, list | tuple) else [device]
+    def of(cls, run: RunOptions) -> "Hardware":
+        device = run.device
+        items: list[Any] = list(device) if isinstance(device, list | tuple) else [device]
         if not items:
             raise ValueError("device must name at least one device; got an empty list.")
         items = [Device.of_jax(item) if hasattr(item, "platform") else item for item in items]
@@ -51,7 +53,7 @@ class Hardware:
         }
         gpus = "required" if "gpu" in words else "if useful" if "auto" in words else "no"
         cpu = bool(words & {"auto", "cpu"})
-        return cls(threads or available_threads(), memory or math.inf, cpu, gpus, named)
+        return cls(run.threads or available_threads(), run.memory or math.inf, cpu, gpus, named)
 
 
 def available_threads() -> int:

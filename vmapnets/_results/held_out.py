@@ -66,7 +66,7 @@ def check_resamples(record: Record) -> None:
             "trained on before. Train anew on all the rows, or give train_more the same X and "
             "validation."
         )
-    if not record.seen.is_complete and not record.terms.cv and record.epochs[:, 0].any():
+    if not record.seen.is_complete and not record.options.cv and record.epochs[:, 0].any():
         checks.warn(
             "This study was saved without a record of its rows, and has been through train_more. "
             "If the data changed there, its out-of-bag rows may have been trained on."

@@ -3,10 +3,10 @@
 from typing import Any
 
 from vmapnets._files import archive, records
-from vmapnets._members.state import INTERRUPTED, RUNNING
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.net import Net
 from vmapnets._results.study import Study
+from vmapnets._rules.stopping import INTERRUPTED, RUNNING
 
 
 def load(path: archive.Path) -> Any:

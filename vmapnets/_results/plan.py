@@ -9,7 +9,7 @@ from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._plan.queue import Queue
 from vmapnets._results import tables, views
-from vmapnets._run.board import Board
+from vmapnets._run.run_state import RunState
 from vmapnets._settings.checks import size_text
 
 if TYPE_CHECKING:
@@ -28,9 +28,9 @@ class _Row(NamedTuple):
 class Plan:
     """Where each job would go. It is a forecast: workers share the queue as they run."""
 
-    def __init__(self, board: Board) -> None:
-        planner, workers = board.planner, board.planner.workers()
-        takings = Queue(board.jobs(len(workers)), workers).forecast()
+    def __init__(self, run_state: RunState) -> None:
+        planner, workers = run_state.planner, run_state.planner.workers()
+        takings = Queue(run_state.jobs(len(workers)), workers).forecast()
         takings.sort(key=lambda taking: workers.index(taking[0]))
         self._rows = [_row(jobs, worker.device, planner) for worker, jobs in takings]
 

@@ -16,7 +16,7 @@ from vmapnets._settings.table import groups
 
 
 def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Record:
-    roster, terms, schema = record.roster, record.terms, record.roster.schema
+    roster, options, schema = record.roster, record.options, record.roster.schema
     best = healthy(record, leading(record, None, 1), has_weights=False)
     require_functions(record.take(best))
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
@@ -45,15 +45,11 @@ def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Recor
         owners=Owners(
             schema, None if schema.keys is None else schema.keys[owners["key"]], owners["target"]
         ),
-        standardize=terms.standardize,
-        split_seed=terms.split_seed,
+        standardize=options.standardize,
+        split_seed=options.split_seed,
         metric=None,
         keep="weights",
-        device=terms.device,
-        threads=terms.threads,
-        memory=terms.memory,
-        progress=terms.progress,
-        engine=terms.engine,
+        run=record.run,
     )
     driver.run(fresh, driver.prepare(fresh, data))
     return fresh

@@ -6,15 +6,8 @@ import numpy as np
 
 from vmapnets._members.ranking import Merit, group_means, merit, places
 from vmapnets._members.record import Record
-from vmapnets._members.state import (
-    DIVERGED,
-    EARLY_STOPPED,
-    FINISHED,
-    INTERRUPTED,
-    NO_DATA,
-    PARTS,
-    SCORES,
-)
+from vmapnets._members.state import PARTS, SCORES
+from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED, INTERRUPTED, NO_DATA
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import FIELDS
 from vmapnets._settings.table import combinations
@@ -22,7 +15,7 @@ from vmapnets._settings.table import combinations
 
 def measures(record: Record) -> dict[str, np.ndarray]:
     """The numeric columns of `table()` that say how each member did."""
-    progress, scores, metric = record.state.progress, record.state.scores, record.terms.metric
+    progress, scores, metric = record.state.progress, record.state.scores, record.options.metric
     failed = np.isin(record.state.status, (DIVERGED, NO_DATA))
     columns = {
         "epochs_run": progress["epoch"].astype(np.int64),
@@ -37,9 +30,9 @@ def measures(record: Record) -> dict[str, np.ndarray]:
         names = {"rmse": "rmse", "r2": "r2"}
         names |= {"nll": "nll"} if "gaussian" in record.roster.settings.values["loss"] else {}
     names |= {metric: "metric"} if metric else {}
-    if record.terms.cv and any(map(callable, record.roster.settings.values["loss"])):
+    if record.options.cv and any(map(callable, record.roster.settings.values["loss"])):
         columns["test_loss"] = scores[:, PARTS.index("test"), SCORES.index("own_loss")].copy()
-    shown = {"train": not np.isnan(scores[:, 0, 0]).all(), "val": True, "test": record.terms.cv}
+    shown = {"train": not np.isnan(scores[:, 0, 0]).all(), "val": True, "test": record.options.cv}
     for part in (part for part in PARTS if shown[part]):
         for name, score in names.items():
             columns[f"{part}_{name}"] = scores[:, PARTS.index(part), SCORES.index(score)].copy()
@@ -47,7 +40,7 @@ def measures(record: Record) -> dict[str, np.ndarray]:
 
 
 def higher_is_better(record: Record, column: str) -> bool:
-    return column.partition("_")[2] in ("r2", "accuracy", record.terms.metric)
+    return column.partition("_")[2] in ("r2", "accuracy", record.options.metric)
 
 
 @dataclass(frozen=True)
@@ -135,7 +128,7 @@ def _scores(
         values, (part, _, name) = _by_column(record, by), by.partition("_")
         if part not in PARTS:
             return values, np.zeros(len(values))
-        if name != record.terms.metric:
+        if name != record.options.metric:
             return values, merit(record, problem).second
         parts = (part,)
     found = merit(record, problem, parts)

@@ -12,7 +12,6 @@ from vmapnets._files import records
 from vmapnets._files.archive import Path
 from vmapnets._members.further import further
 from vmapnets._members.record import Record
-from vmapnets._members.state import RUNNING
 from vmapnets._members.vectors import Vectors
 from vmapnets._results import forward, held_out, tables, views
 from vmapnets._results.ensemble import Ensemble
@@ -22,6 +21,7 @@ from vmapnets._results.plots import Plots
 from vmapnets._results.predictor import require_made_here
 from vmapnets._results.refit import refit
 from vmapnets._results.standings import Standings, healthy, leading, report_unranked
+from vmapnets._rules.stopping import RUNNING
 from vmapnets._run import driver
 from vmapnets._settings import checks
 from vmapnets._settings.table import combinations
@@ -173,12 +173,13 @@ class Study:
         """
         epochs = checks.integer("epochs", epochs, 0)
         record, data = further(self._record, X, y, epochs, per, sample_weight, validation)
-        terms = record.terms
-        shows = terms.progress if progress is None else checks.flag("progress", progress)
+        run = record.run
+        if progress is not None:
+            run = run._replace(progress=checks.flag("progress", progress))
         if device is not None:
-            keeps_engine = device in (terms.device, "auto", "cpu")  # it may not run on any other
-            terms = replace(terms, device=device, engine=terms.engine if keeps_engine else "auto")
-        record = replace(record, terms=replace(terms, progress=shows))
+            keeps_engine = device in (run.device, "auto", "cpu")  # it may not run on any other
+            run = run._replace(device=device, engine=run.engine if keeps_engine else "auto")
+        record = replace(record, run=run)
         if not (record.state.status == RUNNING).any():
             checks.warn(
                 "No member trains on: each has run out of patience, diverged or been pruned. "
@@ -192,9 +193,9 @@ class Study:
         records.save_study(path, self._record)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        terms = self._record.terms
-        portable = terms if isinstance(terms.device, str) else replace(terms, device="auto")
-        return Study, (replace(self._record, terms=portable),)
+        run = self._record.run
+        portable = run if isinstance(run.device, str) else run._replace(device="auto")
+        return Study, (replace(self._record, run=portable),)
 
     def __repr__(self) -> str:
         return views.as_text(*views.of_study(self._record))
@@ -204,7 +205,7 @@ class Study:
 
     @property
     def _weighted(self) -> Record:
-        if self._record.terms.keep == "scores":
+        if self._record.options.keep == "scores":
             raise ValueError(
                 "This study was trained with keep='scores', so it has no weights. "
                 "Use refit, or train with keep='weights'."

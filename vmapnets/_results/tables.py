@@ -7,8 +7,8 @@ import numpy as np
 from vmapnets._data.labels import objects
 from vmapnets._members.ranking import group_means
 from vmapnets._members.record import Record, Roster
-from vmapnets._members.state import STATUSES
 from vmapnets._results.standings import Standings, measures
+from vmapnets._rules.stopping import STATUSES
 from vmapnets._settings.mlp import FIELDS, function_name
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def member_table(record: Record) -> "pd.DataFrame":
     roster, state, results = record.roster, record.state, measures(record)
     columns = {name: roster.members[name].astype(np.int64) for name in ("mlp", "config")}
     columns |= field_columns(roster) | problem_columns(roster)
-    if record.terms.cv:
+    if record.options.cv:
         columns["fold"] = roster.members["fold"].astype(np.int64)
     columns["status"] = np.array(STATUSES, object)[state.status]
     columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}

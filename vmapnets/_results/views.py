@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._members.record import Record, Roster
-from vmapnets._members.state import STATUSES
 from vmapnets._results import tables
 from vmapnets._results.standings import Standings
+from vmapnets._rules.stopping import STATUSES
 from vmapnets._settings.mlp import DEFAULTS
 from vmapnets._settings.table import combinations
 

@@ -14,8 +14,8 @@ from vmapnets._files import records
 from vmapnets._members.consistency import check_run
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.record import Record
-from vmapnets._run.board import Board
 from vmapnets._run.fingerprint import fingerprint
+from vmapnets._run.run_state import RunState
 from vmapnets._settings import checks
 from vmapnets._settings.options import Halving
 
@@ -43,18 +43,18 @@ class Checkpoint:
             self._write(self.record)
         _atomic.remove_drafts(self.path)
 
-    def tick(self, board: Board) -> None:
+    def tick(self, run_state: RunState) -> None:
         now = time.monotonic()
         if not self._asked and now >= self._due - _NOTICE_SECONDS:
-            board.snapshot, self._asked = board.snapshot + 1, True
+            run_state.snapshot, self._asked = run_state.snapshot + 1, True
         elif now >= self._due:
-            self.save(board)
+            self.save(run_state)
             pause = max(INTERVAL_SECONDS, (time.monotonic() - now) / _TIME_SHARE)
             self._due, self._asked = time.monotonic() + pause, False
 
-    def save(self, board: Board) -> None:
-        with board.lock:
-            state = board.state.copy()
+    def save(self, run_state: RunState) -> None:
+        with run_state.lock:
+            state = run_state.state.copy()
         try:
             self._write(replace(self.record, state=state))
         except OSError as error:
@@ -106,7 +106,7 @@ class Checkpoint:
 
 def _was_split_otherwise(saved: Record, fresh: Record, data: Dataset) -> bool:
     """The first release kept rows of no weight in its lists, and parted the copies of a row."""
-    if saved.terms.split_seed != fresh.terms.split_seed:
+    if saved.options.split_seed != fresh.options.split_seed:
         return False
     splits = data.splits
     shared = (np.isin(splits.of(s, VALIDATION), splits.of(s, TRAIN)) for s in range(len(splits)))

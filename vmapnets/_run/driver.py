@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,24 +12,34 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.record import Record
-from vmapnets._members.state import DIVERGED, INTERRUPTED, NO_DATA, RUNNING
 from vmapnets._plan.hardware import Hardware
+from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
+from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, RUNNING
 from vmapnets._run import halving, remote
-from vmapnets._run.board import Board
 from vmapnets._run.checkpoint import Checkpoint
-from vmapnets._run.local import Crew
+from vmapnets._run.local import LocalRunner
 from vmapnets._run.metrics import Metric
-from vmapnets._run.progress import Progress
-from vmapnets._run.scoring import Rules
+from vmapnets._run.progress import ProgressBar
+from vmapnets._run.run_state import RunState
+from vmapnets._run.scoring import ScoringOptions
 from vmapnets._settings import checks
 from vmapnets._settings.options import Halving
 
 
-def prepare(record: Record, data: Dataset, executor: Any = None) -> Board:
+class Runner(Protocol):
+    """Trains jobs, in this process or in others, and hands their members in to the RunState."""
+
+    slots: int  # jobs that can be under way at once
+
+    def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
+        """Return when all are done, and call `tick` several times a second until then."""
+
+
+def prepare(record: Record, data: Dataset, executor: Any = None) -> RunState:
     """Plan the run. Whatever cannot be trained is refused here."""
-    terms, schema, recipes = record.terms, record.roster.schema, Recipes.of(record, data)
-    hardware = Hardware.of(terms.device, terms.threads, terms.memory)
+    options, schema, recipes = record.options, record.roster.schema, Recipes.of(record, data)
+    hardware = Hardware.of(record.run)
     if executor is not None:
         remote.check_executor(executor)
         if hardware.named:
@@ -39,13 +49,15 @@ def prepare(record: Record, data: Dataset, executor: Any = None) -> Board:
         if hardware.gpus != "no":  # the workers find their own
             hardware = replace(hardware, gpus="elsewhere")
     metric = (
-        Metric.checked(terms.metric, schema.targets, schema.per_target)
-        if terms.metric is not None
+        Metric.checked(options.metric, schema.targets, schema.per_target)
+        if options.metric is not None
         else None
     )
-    rules = Rules(metric, record.held_out.part, record.held_out.most, terms.keep)
-    planner = Planner(recipes, data, hardware, terms.engine, rules.scoring_bytes(recipes, data))
-    return Board(planner, record.state, data, rules)
+    scoring = ScoringOptions(metric, record.held_out.part, record.held_out.most, options.keep)
+    planner = Planner(
+        recipes, data, hardware, record.run.engine, scoring.scoring_bytes(recipes, data)
+    )
+    return RunState(planner, record.state, data, scoring)
 
 
 def check_validation_rows(record: Record, recipes: Recipes, prune: Halving | None) -> None:
@@ -73,7 +85,7 @@ def check_validation_rows(record: Record, recipes: Recipes, prune: Halving | Non
 
 def run(
     record: Record,
-    board: Board,
+    run_state: RunState,
     prune: Halving | None = None,
     executor: Any = None,
     saver: Checkpoint | None = None,
@@ -83,29 +95,31 @@ def run(
     diverged_before = int((status == DIVERGED).sum())
     if saver:
         saver.begin()
-    bar = Progress(board) if record.terms.progress else None
+    bar = ProgressBar(run_state) if record.run.progress else None
 
     def tick() -> None:
         if bar:
             bar.show()
         if saver:
-            saver.tick(board)
+            saver.tick(run_state)
 
     def close() -> None:
-        board.stop[0] = 1
-        with board.lock:
-            board.closed = True
+        run_state.stop[0] = 1
+        with run_state.lock:
+            run_state.closed = True
 
     def settle() -> None:
         if bar:
             bar.close()
         if not is_done:
             status[status == RUNNING] = INTERRUPTED
-            record.state.shed(record.terms.keep)
+            record.state.shed(record.options.keep)
 
     interrupted_before, warning, is_done = int((status == INTERRUPTED).sum()), "", False
     try:
-        warning = _climb(record, board, prune, _drainer(record, board, executor, tick), saver)
+        warning = _climb(
+            record, run_state, prune, _drainer(record, run_state, executor, tick), saver
+        )
         is_done = not (status == RUNNING).any()
     except KeyboardInterrupt:
         pass
@@ -113,7 +127,7 @@ def run(
         _despite_ctrl_c(close)
         if saver:
             with contextlib.suppress(KeyboardInterrupt):  # gives up this write, and not the Study
-                saver.save(board)
+                saver.save(run_state)
         _despite_ctrl_c(settle)
     with contextlib.suppress(KeyboardInterrupt):
         if warning:
@@ -129,13 +143,13 @@ def run(
 
 def _climb(
     record: Record,
-    board: Board,
+    run_state: RunState,
     prune: Halving | None,
     drain: Callable[[], None],
     saver: Checkpoint | None,
 ) -> str:
     """From rung to rung, and then to the end. Returns the first warning that pruning gave."""
-    recipes, warning = board.recipes, ""
+    recipes, warning = run_state.recipes, ""
     last, validates = recipes["last_epoch"], recipes["val_rows"] > 0
     pauses = enumerate(halving.rungs(prune, int(last.max())))
     for rung, pause in itertools.islice(pauses, saver.rung if saver else 0, None):
@@ -146,7 +160,7 @@ def _climb(
         drain()
         found = halving.prune(record, prune, rung, validates)
         warning = warning or found
-        board.note(np.arange(len(last)), record.state.progress)
+        run_state.note(np.arange(len(last)), record.state.progress)
         if saver:
             saver.rung = rung + 1
     recipes["pause_epoch"][:] = last
@@ -155,24 +169,23 @@ def _climb(
 
 
 def _drainer(
-    record: Record, board: Board, executor: Any, tick: Callable[[], None]
+    record: Record, run_state: RunState, executor: Any, tick: Callable[[], None]
 ) -> Callable[[], None]:
     """A function that trains all that is due, without an engine that turns out to be unusable."""
-    terms = record.terms
-    crew: Crew | remote.Cluster = Crew(board)
+    runner: Runner = LocalRunner(run_state)
     if executor is not None:
-        hardware = Hardware.of(terms.device, terms.threads, terms.memory)
-        crew = remote.Cluster(board, executor, hardware, record.checksums[0])
+        hardware = Hardware.of(record.run)
+        runner = remote.RemoteRunner(run_state, executor, hardware, record.checksums[0])
 
     def drain() -> None:
-        nonlocal crew
-        while jobs := board.jobs(crew.slots):
+        nonlocal runner
+        while jobs := run_state.jobs(runner.slots):
             try:
-                return crew.drain(jobs, tick)
+                return runner.drain(jobs, tick)
             except Unusable as failure:
-                board.planner = board.planner.without(failure, board.data)
-                board.stop[0] = 0
-                crew = Crew(board) if executor is None else crew
+                run_state.planner = run_state.planner.without(failure, run_state.data)
+                run_state.stop[0] = 0
+                runner = LocalRunner(run_state) if executor is None else runner
 
     return drain
 

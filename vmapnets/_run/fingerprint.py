@@ -19,7 +19,12 @@ _DEPTH = 4  # of the functions and values inside a user's function that are look
 
 def fingerprint(record: Record, prune: Halving | None) -> str:
     """Of everything that decides the result. Where it runs does not."""
-    roster, terms, splits, separate = record.roster, record.terms, record.splits, record.separate
+    roster, options, splits, separate = (
+        record.roster,
+        record.options,
+        record.splits,
+        record.separate,
+    )
     schema = roster.schema
     described = (
         {
@@ -34,7 +39,7 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
             None if labels is None else labels.tolist()
             for labels in (schema.keys, *schema.targets.levels)
         ],
-        (terms.paired, terms.standardize, terms.metric, terms.keep),
+        (options.paired, options.standardize, options.metric, options.keep),
         prune and (prune.min_epochs, float(prune.factor)),
     )
     return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()

@@ -6,7 +6,7 @@ import numpy as np
 
 from vmapnets._members.ranking import group_means, merit, places
 from vmapnets._members.record import Record
-from vmapnets._members.state import DIVERGED, PRUNED, RUNNING
+from vmapnets._rules.stopping import DIVERGED, PRUNED, RUNNING
 from vmapnets._settings.options import Halving
 from vmapnets._settings.table import combinations
 
@@ -37,5 +37,5 @@ def prune(record: Record, rule: Halving, rung: int, validates: np.ndarray) -> st
     has_scores = np.bincount(contest, np.isfinite(found.first)) > 0  # or there is no telling
     is_behind = (place[entry] >= survivors[contest]) & has_scores[contest]
     status[is_behind & (status == RUNNING) & validates] = PRUNED
-    record.state.shed(record.terms.keep)
+    record.state.shed(record.options.keep)
     return found.warning

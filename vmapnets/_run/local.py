@@ -9,26 +9,26 @@ from dataclasses import replace
 import numpy as np
 
 from vmapnets._engines.trainer import OutOfMemory, Signals
-from vmapnets._members.state import RUNNING
 from vmapnets._plan.hardware import Worker
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.queue import Queue
-from vmapnets._run.board import Board
+from vmapnets._rules.stopping import RUNNING
+from vmapnets._run.run_state import RunState
 from vmapnets._run.task import Training
 
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
 
 
-class Crew:
-    def __init__(self, board: Board) -> None:
-        self.board, self.turn = board, threading.Condition()
-        self.workers = board.planner.workers()
+class LocalRunner:
+    def __init__(self, run_state: RunState) -> None:
+        self.run_state, self.turn = run_state, threading.Condition()
+        self.workers = run_state.planner.workers()
         self.slots = len(self.workers)
         self.errors: list[BaseException] = []
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
-        self.queue = Queue(jobs, self.workers[: len(self.board.planner.devices) + len(jobs)])
+        self.queue = Queue(jobs, self.workers[: len(self.run_state.planner.devices) + len(jobs)])
         self._require_takers()
         threads = [
             threading.Thread(target=self._work, args=(worker,), name="vmapnets")
@@ -42,7 +42,7 @@ class Crew:
                     thread.join(TICK_SECONDS)
                     tick()
         except BaseException:
-            self.board.stop[0], deadline = 1, time.monotonic() + GRACE_SECONDS
+            self.run_state.stop[0], deadline = 1, time.monotonic() + GRACE_SECONDS
             while self.queue.held and time.monotonic() < deadline:
                 time.sleep(0.005)
             raise
@@ -60,26 +60,26 @@ class Crew:
                     self._release(worker, jobs)
         except BaseException as error:
             self.errors.append(error)
-            self.board.stop[0] = 1
+            self.run_state.stop[0] = 1
 
     def _next(self, worker: Worker) -> list[Job]:
         with self.turn:
-            while not self.board.stop[0] and not self.queue.is_done:
+            while not self.run_state.stop[0] and not self.queue.is_done:
                 if jobs := self.queue.take(worker, time.monotonic()):
                     return jobs
                 self.turn.wait(TICK_SECONDS)
         return []
 
     def _train(self, worker: Worker, jobs: list[Job]) -> None:
-        board, members = self.board, np.concatenate([job.members for job in jobs])
-        recipes, state = board.check_out(members)
-        steps, snapshot = max(1, recipes.steps_left(state.progress).sum()), board.snapshot
+        run_state, members = self.run_state, np.concatenate([job.members for job in jobs])
+        recipes, state = run_state.check_out(members)
+        steps, snapshot = max(1, recipes.steps_left(state.progress).sum()), run_state.snapshot
         clock = time.monotonic()
 
         @contextmanager
         def compiling(text: str) -> Iterator[None]:
             nonlocal clock
-            with board.notice(text):
+            with run_state.notice(text):
                 yield
             clock = time.monotonic()  # compiling says nothing of the worker's pace
 
@@ -87,9 +87,9 @@ class Crew:
             nonlocal clock, snapshot
             trainer = training.trainer
             if trainer.active.any():
-                board.note(members, trainer.progress)
-                if snapshot != (snapshot := board.snapshot):
-                    board.hand_in(members, training.settle(final=False))
+                run_state.note(members, trainer.progress)
+                if snapshot != (snapshot := run_state.snapshot):
+                    run_state.hand_in(members, training.settle(final=False))
             is_running = trainer.progress["status"] == RUNNING
             done = 1 - recipes.steps_left(trainer.progress)[is_running].sum() / steps
             now = time.monotonic()
@@ -97,26 +97,28 @@ class Crew:
             with self.turn:
                 return not self.queue.report(worker, done, seconds, now)
 
-        group, signals = jobs[0].offers[worker.device].group, Signals(board.stop, compiling)
+        group, signals = jobs[0].offers[worker.device].group, Signals(run_state.stop, compiling)
         device = replace(worker.device, memory=worker.room)
-        training = Training(group, recipes, state, board.data, device, board.rules, signals)
+        training = Training(
+            group, recipes, state, run_state.data, device, run_state.scoring, signals
+        )
         if worker.device.is_gpu:
             self._warm_up_next(worker)
-        board.hand_in(members, training.run(go_on))
+        run_state.hand_in(members, training.run(go_on))
 
     def _warm_up_next(self, worker: Worker) -> None:
         with self.turn:
             jobs = self.queue.upcoming(worker)
         if jobs:
             group = jobs[0].offers[worker.device].group
-            group.warm_up(sum(len(job.members) for job in jobs), self.board.data, worker.device)
+            group.warm_up(sum(len(job.members) for job in jobs), self.run_state.data, worker.device)
 
     def _release(self, worker: Worker, jobs: list[Job]) -> None:
         """What is left of the jobs goes back, to go on from its last hand-in."""
         rest = []
         for job in jobs:
-            if (is_due := self.board.is_due(job.members)).any():
-                recipes, state = self.board.check_out(job.members[is_due])
+            if (is_due := self.run_state.is_due(job.members)).any():
+                recipes, state = self.run_state.check_out(job.members[is_due])
                 rest.append(job.part(is_due, np.maximum(recipes.steps_left(state.progress), 1)))
         with self.turn:
             self.queue.release(worker, rest)

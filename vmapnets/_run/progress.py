@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Any
 
-from vmapnets._run.board import Board
+from vmapnets._run.run_state import RunState
 
 _BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}{desc}"
 # A notice takes the bar's place, since the two would not fit on a line of 80 columns.
@@ -13,20 +13,20 @@ _NOTEBOOK_COLUMNS = 88
 _LOG_SECONDS = 10.0  # a log keeps every line that a screen would overwrite
 
 
-class Progress:
+class ProgressBar:
     """Always plain text: unlike a widget, that needs no extension and survives being saved."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, run_state: RunState) -> None:
         from tqdm import tqdm
 
-        self._board, self._whole = board, float(board.seconds_left.sum()) or 1.0
+        self._run_state, self._whole = run_state, float(run_state.seconds_left.sum()) or 1.0
         self._bar = tqdm(total=1.0, bar_format=_BAR, miniters=0, **_destination())
         self._notice, self._clock, self._seconds_training = "", time.monotonic(), 0.0
 
     def show(self) -> None:
-        bar, left = self._bar, self._board.seconds_left
+        bar, left = self._bar, self._run_state.seconds_left
         done = min(1.0, max(bar.n, 1 - float(left.sum()) / self._whole))
-        notice, now = next(iter(self._board.notices), ""), time.monotonic()
+        notice, now = next(iter(self._run_state.notices), ""), time.monotonic()
         if done > bar.n or not self._notice:  # waiting for a compiler says nothing of the pace
             self._seconds_training += now - self._clock
         bar.n, bar.bar_format = done, _NOTICE if notice else _BAR
@@ -38,7 +38,7 @@ class Progress:
         self._notice, self._clock = notice, now
 
     def close(self) -> None:
-        bar, left = self._bar, self._board.seconds_left
+        bar, left = self._bar, self._run_state.seconds_left
         bar.n = max(bar.n, 1 - float(left.sum()) / self._whole)
         bar.bar_format, bar.desc = _BAR, self._count()
         bar.close()
@@ -50,7 +50,7 @@ class Progress:
         return f", {self._bar.format_interval(seconds)} left{self._count()}"
 
     def _count(self) -> str:
-        left = self._board.seconds_left
+        left = self._run_state.seconds_left
         return f", {int((left == 0).sum()):,}/{len(left):,} networks"
 
 

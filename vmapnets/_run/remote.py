@@ -29,9 +29,9 @@ from vmapnets._members.state import State
 from vmapnets._plan.hardware import Hardware
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
-from vmapnets._run.board import Board
 from vmapnets._run.local import TICK_SECONDS, too_large
-from vmapnets._run.scoring import Rules
+from vmapnets._run.run_state import RunState
+from vmapnets._run.scoring import ScoringOptions
 from vmapnets._run.task import Training
 
 LEG_SECONDS = 3.0
@@ -100,7 +100,7 @@ def _data_for(token: str, parcel: bytes | None) -> Dataset | None:
 class Leg:
     recipes: Recipes
     state: State
-    rules: Rules
+    scoring: ScoringOptions
     on_cpu: tuple[Group, Device] | None  # as planned at home, so that it rounds as it would there
     hardware: Hardware
     engine: str
@@ -148,25 +148,27 @@ def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device] | None:
 
 def _train(leg: Leg, group: Group, device: Device, data: Dataset) -> State:
     state = leg.state.copy()  # a retry must find the leg as it was sent
-    training = Training(group, leg.recipes, state, data, device, leg.rules, Signals())
+    training = Training(group, leg.recipes, state, data, device, leg.scoring, Signals())
     deadline = time.monotonic() + leg.seconds
     return training.run(lambda: time.monotonic() < deadline)
 
 
-class Cluster:
-    def __init__(self, board: Board, executor: Any, hardware: Hardware, checksum: str) -> None:
+class RemoteRunner:
+    def __init__(
+        self, run_state: RunState, executor: Any, hardware: Hardware, checksum: str
+    ) -> None:
         """`checksum` is that of X."""
-        self.board, self.executor, self.hardware = board, executor, hardware
-        self.parcel: Any = board.data
+        self.run_state, self.executor, self.hardware = run_state, executor, hardware
+        self.parcel: Any = run_state.data
         self.token = ""  # names the data in the workers of a pool, which keep it between legs
         if _is_dask(executor):
-            self.parcel = _share(executor, _pack(board.data, checksum))
+            self.parcel = _share(executor, _pack(run_state.data, checksum))
             executor.wait_for_workers(1)
             self.slots = sum(executor.nthreads().values())
         else:
             self.slots = getattr(executor, "_max_workers", None) or hardware.threads
             if not isinstance(executor, concurrent.futures.ThreadPoolExecutor):
-                self.token, self.parcel = uuid.uuid4().hex, _pack(board.data, checksum)
+                self.token, self.parcel = uuid.uuid4().hex, _pack(run_state.data, checksum)
         # A pool cannot address its workers, so the first legs carry the data, and one more does
         # whenever a worker turns out to lack it.
         self._parcels_due, self._parcels_sent = self.slots, 0
@@ -205,25 +207,25 @@ class Cluster:
             self._parcels_due = max(self._parcels_due, sent_before + 1)
         else:
             self._hand_in(job, state)
-        is_due = self.board.is_due(job.members)
+        is_due = self.run_state.is_due(job.members)
         return [job.part(is_due)] if is_due.any() else []
 
     def _hand_in(self, job: Job, state: State) -> None:
         try:
-            self.board.hand_in(job.members, state)
+            self.run_state.hand_in(job.members, state)
         except KeyboardInterrupt:  # which would leave one leg's progress with another's weights
-            self.board.hand_in(job.members, state)
+            self.run_state.hand_in(job.members, state)
             raise
 
     def _submit(self, job: Job) -> Any:
-        board, parcel = self.board, self.parcel
+        run_state, parcel = self.run_state, self.parcel
         thread = replace(CPU, memory=self.hardware.memory, threads=self.hardware.threads)
         leg = Leg(
-            *board.check_out(job.members),
-            board.rules,
+            *run_state.check_out(job.members),
+            run_state.scoring,
             (job.offers[CPU].group, thread) if CPU in job.offers else None,
             self.hardware,
-            board.planner.forced,
+            run_state.planner.forced,
             LEG_SECONDS,
         )
         if self._parcels_sent < self._parcels_due:

@@ -27,7 +27,7 @@ Scores = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Rules:
+class ScoringOptions:
     """How members are judged as they end, and what is kept of them."""
 
     metric: Metric | None
@@ -55,20 +55,20 @@ class Scored(NamedTuple):
 class Scorer:
     """Scores the members of one job. Training rows are scored only for want of others."""
 
-    def __init__(self, recipes: Recipes, data: Dataset, rules: Rules) -> None:
-        self.recipes, self.data, self.rules = recipes, data, rules
+    def __init__(self, recipes: Recipes, data: Dataset, options: ScoringOptions) -> None:
+        self.recipes, self.data, self.options = recipes, data, options
         self.counts = data.splits.count.take(recipes["split"], 0)
         self._is_scored_on = self.counts > 0
-        if not (rules.held_part == SAMPLE and rules.held_rows):
+        if not (options.held_part == SAMPLE and options.held_rows):
             self._is_scored_on[:, SAMPLE] &= (recipes["val_rows"] == 0) & (
                 self.counts[:, TEST] == 0
             )
         self.parts = [part for part in _SCORED_PARTS if self._is_scored_on[:, part].any()]
         self._held: Rows | None = None
-        if rules.held_rows and rules.held_part in self.parts:
-            is_all = self.counts[:, rules.held_part].max() <= rules.held_rows
-            self._held = Rows(rules.held_part, wants_outputs=True)
-            self._held = self._held if is_all else self._held._replace(most=rules.held_rows)
+        if options.held_rows and options.held_part in self.parts:
+            is_all = self.counts[:, options.held_part].max() <= options.held_rows
+            self._held = Rows(options.held_part, wants_outputs=True)
+            self._held = self._held if is_all else self._held._replace(most=options.held_rows)
 
     @property
     def rows(self) -> list[Rows]:
@@ -88,7 +88,7 @@ class Scorer:
             places = np.flatnonzero(self._is_scored_on[members, part])
             if not len(places):
                 continue
-            some, rows, metric = members[places], self._summed_rows(part), self.rules.metric
+            some, rows, metric = members[places], self._summed_rows(part), self.options.metric
             sums, outputs = trainer.judge(some, rows)
             with np.errstate(all="ignore"):
                 found = self._default_scores(some, part, sums)

@@ -10,9 +10,10 @@ from vmapnets._engines.contract import Group
 from vmapnets._engines.device import Device
 from vmapnets._engines.trainer import Signals, Task
 from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import DIVERGED, FINISHED, RUNNING, State, copied
+from vmapnets._members.state import State, copied
 from vmapnets._members.vectors import filled
-from vmapnets._run.scoring import Rules, Scorer
+from vmapnets._rules.stopping import DIVERGED, FINISHED, RUNNING
+from vmapnets._run.scoring import Scorer, ScoringOptions
 
 # Progress, Ctrl-C and checkpoints wait for the end of a round.
 ROUND_SECONDS = 0.2
@@ -32,7 +33,7 @@ class Training:
         state: State,
         data: Dataset,
         device: Device,
-        rules: Rules,
+        scoring: ScoringOptions,
         signals: Signals,
     ) -> None:
         has_ended = (state.status == RUNNING) & (state.progress["epoch"] >= recipes["last_epoch"])
@@ -40,9 +41,11 @@ class Training:
         state.engine.fill(group.engine)
         state.device.fill(device.name)
         recipes = _within_history(recipes, state.progress["epoch"], device.memory)
-        self.scorer, self.keep = Scorer(recipes, data, rules), rules.keep
+        self.scorer, self.keep = Scorer(recipes, data, scoring), scoring.keep
         self.trainer = group.open(
-            Task(recipes, state, data, device, signals, ROUND_SECONDS, self.scorer.rows, rules.keep)
+            Task(
+                recipes, state, data, device, signals, ROUND_SECONDS, self.scorer.rows, scoring.keep
+            )
         )
         self._is_scored = np.zeros(len(state), bool)
         self._scores = np.full_like(state.scores, np.nan)

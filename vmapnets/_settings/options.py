@@ -1,8 +1,43 @@
-"""The small objects that arguments of `train` take."""
+"""The small objects that arguments of `train` take, and those arguments once checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
 from vmapnets._settings import checks
+
+Keep = Literal["all", "weights", "scores"]
+
+
+class JaxDevice(Protocol):
+    @property
+    def platform(self) -> str: ...
+
+
+OneDevice = Literal["auto", "cpu", "gpu"] | JaxDevice
+Devices = OneDevice | Sequence[OneDevice]
+
+
+class StudyOptions(NamedTuple):
+    """The arguments of a call that decide its result. They are saved with it."""
+
+    cv: bool
+    folds: int
+    paired: bool
+    standardize: bool
+    split_seed: int
+    metric: str | None
+    keep: Keep
+
+
+class RunOptions(NamedTuple):
+    """Where and how a call ran, which `train_more` and `refit` take over. Files leave them out."""
+
+    device: Devices = "auto"
+    threads: int | None = None
+    memory: int | None = None
+    progress: bool = True
+    engine: str = "auto"
 
 
 @dataclass(frozen=True)

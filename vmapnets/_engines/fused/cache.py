@@ -30,6 +30,7 @@ _SOURCES = (
     "_engines/fused/*.py",
     "_engines/host.py",
     "_hashing.py",
+    "_rules/*.py",
     "_members/recipes.py",
     "_members/state.py",
     "_settings/mlp.py",

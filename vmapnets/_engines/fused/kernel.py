@@ -24,7 +24,7 @@ from vmapnets._engines.fused.transfer import WEIGHTS, close_pack, copy, open_pac
 from vmapnets._engines.fused.update import update
 from vmapnets._engines.host import LANES
 from vmapnets._hashing import dropout_row_key
-from vmapnets._members.state import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
+from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
 
 # A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
 _STEPS_BEFORE_REPACKING = 256
@@ -57,7 +57,7 @@ def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: in
         if drops:
             for v in range(vectors):
                 position = first + get(pack.lane_row) + v * pack.vector_rows
-                key = dropout_row_key(get(pack.key), get(pack.epoch), position)
+                key = dropout_row_key(get(pack.rng_key), get(pack.epoch), position)
                 store(words(pack.row_keys), v * LANES, key)
         forward(pack, vectors, training, drops)
         losses, weights, count = loss(pack, vectors)

@@ -16,8 +16,8 @@ from vmapnets._engines.host import LANES, round_up
 from vmapnets._hashing import SHUFFLE_ROUNDS
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import RECIPE
-from vmapnets._members.state import PROGRESS
 from vmapnets._members.vectors import offsets
+from vmapnets._rules.stopping import PROGRESS
 from vmapnets._settings.mlp import ACTIVATIONS, LOSS_TASKS
 
 DEPTH_BLOCK = 192  # longer sums are taken in parts

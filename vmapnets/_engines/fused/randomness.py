@@ -23,7 +23,7 @@ def prepare_shuffle(pack: Any) -> None:
     """Work out the keys of this epoch's row order."""
     if not any_lane(get(pack.batches) > 1):
         return
-    epoch_key, keys = fold(fold(get(pack.key), ORDER), get(pack.epoch)), words(pack.round_keys)
+    epoch_key, keys = fold(fold(get(pack.rng_key), ORDER), get(pack.epoch)), words(pack.round_keys)
     for index in range(SHUFFLE_ROUNDS):
         pivot, multiplier, offset = round_keys(epoch_key, index, get(pack.rows))
         store(keys, (3 * index + 0) * LANES, pivot)
@@ -62,5 +62,5 @@ def choose_slots(pack: Any, first: Any, end: Any, vectors: int, training: bool) 
         position = start + v * pack.vector_rows
         slot = where(shuffled, load(slots, v * LANES), position) if shuffles else position
         if resamples:
-            slot = where(bootstrap, resampled(get(pack.key), slot, get(pack.rows)), slot)
+            slot = where(bootstrap, resampled(get(pack.rng_key), slot, get(pack.rows)), slot)
         store(slots, v * LANES, where(position < end, slot, IDLE))

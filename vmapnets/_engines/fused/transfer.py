@@ -21,7 +21,7 @@ from vmapnets._engines.fused.simd import maximum, splat, to_floats, where
 from vmapnets._engines.host import LANES
 from vmapnets._hashing import centred, dropout_unit_key, weight_draw
 from vmapnets._members.recipes import RECIPE
-from vmapnets._members.state import PROGRESS
+from vmapnets._rules.stopping import PROGRESS
 
 WEIGHTS, FIRST, SECOND = range(3)
 
@@ -123,7 +123,7 @@ def _prepare_training(pack: Any) -> None:
 @step
 def _draw_weights(pack: Any, index: int) -> None:
     """Glorot-uniform. The biases stay zero."""
-    layer, key = layer_at(pack.layers, index), get(pack.key)
+    layer, key = layer_at(pack.layers, index), get(pack.rng_key)
     limit = math.sqrt(6 / (layer.inputs + layer.outputs))
     rows, width = _as_rows(layer, layer.inputs)
     for row in range(rows):

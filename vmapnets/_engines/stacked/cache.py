@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from vmapnets._engines.device import Device
-from vmapnets._engines.stacked.form import Form
+from vmapnets._engines.stacked.spec import ProgramSpec
 
 _MOST_PROGRAMS = 256
 
 
 class Key(NamedTuple):
-    form: Form
+    spec: ProgramSpec
     tile: int
     device: Device
     rest: Hashable  # which program, and whatever else is compiled in
@@ -36,9 +36,9 @@ def entry(key: Key) -> tuple[Future[Any], bool]:
         return program, is_new
 
 
-def tiles(form: Form, device: Device) -> set[int]:
+def tiles(spec: ProgramSpec, device: Device) -> set[int]:
     with _lock:
-        return {key.tile for key in _programs if key.device == device and key.form == form}
+        return {key.tile for key in _programs if key.device == device and key.spec == spec}
 
 
 def has_gpu_programs() -> bool:

@@ -15,11 +15,11 @@ from vmapnets._data.splits import SAMPLE, VALIDATION
 from vmapnets._engines.device import Device
 from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, constants, devices, program, rows
-from vmapnets._engines.stacked.form import Form, bucket
+from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.trainer import Signals
-from vmapnets._members.state import PROGRESS
+from vmapnets._rules.stopping import PROGRESS
 
-Name = Literal["first_stack", "first_moments", "train", "judge"]
+Name = Literal["first_state", "first_moments", "train", "judge"]
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 32 * max(8, LANES)},  # XLA stops at 256 bits by itself
@@ -45,8 +45,8 @@ def tracing_for(handle: Any) -> Iterator[None]:
 
 
 class Programs:
-    def __init__(self, form: Form, tile: int, data: Dataset, device: Device) -> None:
-        self.form, self.tile, self.device = form, tile, device
+    def __init__(self, spec: ProgramSpec, tile: int, data: Dataset, device: Device) -> None:
+        self.spec, self.tile, self.device = spec, tile, device
         self.handle = devices.handle(device)
         self.data = rows.upload(data, device)
         self.judged_rows = self._judged_rows(data)
@@ -54,7 +54,7 @@ class Programs:
 
     def compile_ahead(self) -> None:
         """Start on those that a job on a GPU needs, side by side, the slowest first."""
-        names: list[Name] = ["train", "judge", "first_stack"]
+        names: list[Name] = ["train", "judge", "first_state"]
         for name in names:
             future, is_new = self._entry(name, VALIDATION)
             if is_new:
@@ -65,7 +65,7 @@ class Programs:
         """`part` has the rows that "judge" will be given."""
         future, is_new = self._entry(name, part)
         if not future.done():
-            shape = "-".join(map(str, self.form.architecture.widths))
+            shape = "-".join(map(str, self.spec.architecture.widths))
             with signals.compiling(f"compiling for the shape {shape}"):
                 if is_new:
                     self._compile(name, part, future)
@@ -73,20 +73,20 @@ class Programs:
         return partial(_execute, future.result())
 
     def trace(self, name: Name, part: int, handle: Any) -> Any:
-        form = self.form
+        spec = self.spec
         progress, fixed = (
             jax.ShapeDtypeStruct((self.tile, record.itemsize // 4), np.uint32)
-            for record in (PROGRESS, constants.row_type(form))
+            for record in (PROGRESS, constants.row_type(spec))
         )
-        stack = jax.eval_shape(partial(program.first_stack, form), progress, fixed)
+        state = jax.eval_shape(partial(program.first_state, spec), progress, fixed)
         rest = fixed, self._data_for(name, part), jax.ShapeDtypeStruct((3,), np.uint32)
         arguments = {
-            "first_stack": (progress, fixed),
-            "first_moments": (stack.weights, fixed),
-            "train": (stack, *rest),
-            "judge": (stack._replace(moments=None), *rest),
+            "first_state": (progress, fixed),
+            "first_moments": (state.weights, fixed),
+            "train": (state, *rest),
+            "judge": (state._replace(moments=None), *rest),
         }[name]
-        static = (form, self.judged_rows) if name == "judge" else (form,)
+        static = (spec, self.judged_rows) if name == "judge" else (spec,)
         function = partial(getattr(program, name), *static)
         sharding = jax.sharding.SingleDeviceSharding(handle)
         shapes = jax.tree.map(
@@ -102,7 +102,7 @@ class Programs:
         data = self._data_for(name, part)
         rest = name, self.handle, data and data.shapes(), name == "judge" and self.judged_rows
         self._futures[name, part], is_new = cache.entry(
-            cache.Key(self.form, self.tile, self.device, rest)
+            cache.Key(self.spec, self.tile, self.device, rest)
         )
         return self._futures[name, part], is_new
 
@@ -120,7 +120,7 @@ class Programs:
 
     def _judged_rows(self, data: Dataset) -> int:
         """In one call. There are few sizes, since each is a compile."""
-        row = self.tile * max(*self.form.architecture.widths, data.table.row_bytes // 4)
+        row = self.tile * max(*self.spec.architecture.widths, data.table.row_bytes // 4)
         if not self.device.is_gpu:
             return min(bucket(max(16, _CPU_JUDGED_VALUES // row), 1), 256)
         longest = data.splits.count[:, SAMPLE:].max()

@@ -14,9 +14,9 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.inputs import member_inputs
-from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.member import Fields
 from vmapnets._engines.stacked.rows import Reader, reader
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.recipes import RECIPE, Recipes
 from vmapnets._members.state import words
 from vmapnets._settings.table import combinations
@@ -25,8 +25,8 @@ _PARTS = 4  # of a split
 
 
 @lru_cache
-def row_type(form: Form) -> np.dtype:
-    architecture, fields = form.architecture, len(Reader._fields)
+def row_type(spec: ProgramSpec) -> np.dtype:
+    architecture, fields = spec.architecture, len(Reader._fields)
     return np.dtype(
         [
             *RECIPE.descr,
@@ -39,24 +39,24 @@ def row_type(form: Form) -> np.dtype:
     )
 
 
-def constants(recipes: Recipes, data: Dataset, form: Form) -> np.ndarray:
+def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> np.ndarray:
     """(members, words)."""
-    table = np.empty(len(recipes), row_type(form))
+    table = np.empty(len(recipes), row_type(spec))
     words(table)[:, : RECIPE.itemsize // 4] = words(recipes.table)
     table["starts"] = data.splits.start.take(recipes["split"], 0)
     table["counts"] = data.splits.count.take(recipes["split"], 0)
     table["widths"] = recipes.by_architecture(lambda architecture: architecture.widths)
-    x = member_inputs(recipes, data, form.architecture.widths[0])
+    x = member_inputs(recipes, data, spec.architecture.widths[0])
     table["x_reader"] = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level).take(x.row, 0)
     first, which = combinations(x.row, recipes["target"])
-    columns = recipes["target"][first, None] + np.arange(form.architecture.targets)
+    columns = recipes["target"][first, None] + np.arange(spec.architecture.targets)
     at = x.row[first, None], columns
     table["y_reader"] = reader(columns, x.y_mean[at], x.y_factor[at], np.nan, VALUE).take(which, 0)
     return words(table)
 
 
-def recipe_fields(form: Form, fixed: Any) -> Fields:
-    fields = named(fixed, row_type(form))
+def recipe_fields(spec: ProgramSpec, fixed: Any) -> Fields:
+    fields = named(fixed, row_type(spec))
     starts = fields["starts"]
     return fields | {"train_start": starts[:, TRAIN], "val_start": starts[:, VALIDATION]}
 

@@ -11,9 +11,9 @@ import numpy as np
 from vmapnets._engines.device import CPU
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import tracing_for
-from vmapnets._engines.stacked.form import bucket
 from vmapnets._engines.stacked.network import own_losses
 from vmapnets._engines.stacked.optimizers import unflatten
+from vmapnets._engines.stacked.spec import bucket
 from vmapnets._members.architecture import Architecture
 from vmapnets._settings.mlp import Function, function_name
 

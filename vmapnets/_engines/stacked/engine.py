@@ -13,7 +13,7 @@ from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, costs, forks
-from vmapnets._engines.stacked.form import Form, bucket
+from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.stacked.stacks import stacks
 from vmapnets._engines.trainer import Task, Trainer
 from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
@@ -62,16 +62,16 @@ class StackedEngine:
             check_functions(architecture)
         steps = recipes.planned_steps()
         return [
-            (Stacking.of(form, steps[members], data, device, len(recipes)), members)
-            for form, members in stacks(recipes, data, device)
+            (Stacking.of(spec, steps[members], data, device, len(recipes)), members)
+            for spec, members in stacks(recipes, data, device)
         ]
 
 
 @dataclass(frozen=True)
 class Stacking:
-    """Members of one form. They are mapped a *tile* at a time, whose size is compiled in."""
+    """Members of one spec. They are mapped a *tile* at a time, whose size is compiled in."""
 
-    form: Form
+    spec: ProgramSpec
     grain: int  # the tile on a CPU. A GPU picks one for each job
     members: int  # in the whole stack
     steps: float  # of the longest
@@ -83,24 +83,24 @@ class Stacking:
 
     @classmethod
     def of(
-        cls, form: Form, steps: np.ndarray, data: Dataset, device: Device, everyone: int
+        cls, spec: ProgramSpec, steps: np.ndarray, data: Dataset, device: Device, everyone: int
     ) -> "Stacking":
         """`everyone` counts the members of the other stacks too, which want the same cores."""
-        widths, batch, tile = form.architecture.widths, form.batch, 1
+        widths, batch, tile = spec.architecture.widths, spec.batch, 1
         member_bytes = costs.member_bytes(widths, batch, data.table.row_bytes)
         if not device.is_gpu:
             in_cache = _TILE_BYTES / costs.cached_bytes(widths, batch)
             for_each_thread = max(4, bucket(-(-len(steps) // device.threads), 1))
             in_memory = device.memory / member_bytes
             tile = _power_of_two(min(in_cache, in_memory, for_each_thread, _LARGEST_TILE))
-        cores = min(device.threads / everyone, form.architecture.size * batch / _WORK_FOR_A_CORE)
+        cores = min(device.threads / everyone, spec.architecture.size * batch / _WORK_FOR_A_CORE)
         seconds = costs.latency(device, widths), float(costs.member_step(device, widths, batch))
-        return cls(form, tile, len(steps), float(steps.max()), *seconds, member_bytes, cores)
+        return cls(spec, tile, len(steps), float(steps.max()), *seconds, member_bytes, cores)
 
     def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
         sizes = np.full(len(steps), self.member_bytes)
         if device.is_gpu:
-            is_compiled = self._tile(len(steps), device) in cache.tiles(self.form, device)
+            is_compiled = self._tile(len(steps), device) in cache.tiles(self.spec, device)
             compiling = 0.0 if is_compiled else costs.GPU_COMPILE_SECONDS
             return Cost(compiling, steps.max() * self.latency, steps * self.member_step, sizes)
         step = self._step_seconds(self.grain) / self.grain / max(_SHARE_OF_A_CORE * self.cores, 1)
@@ -110,12 +110,12 @@ class Stacking:
         reason = "few large networks: XLA shares each product among the cores"
         if device != CPU:
             reason = "the device's end of the queue, where the large stacks are"
-        return Description(reason, self.form.architecture.widths)
+        return Description(reason, self.spec.architecture.widths)
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         from vmapnets._engines.stacked.compiled import Programs
 
-        Programs(self.form, self._tile(members, device), data, device).compile_ahead()
+        Programs(self.spec, self._tile(members, device), data, device).compile_ahead()
 
     def open(self, task: Task) -> Trainer:
         forks.require_threads()
@@ -123,7 +123,7 @@ class Stacking:
 
         tile = self._tile(len(task.recipes), task.device)
         round_steps = max(1, int(task.round_seconds / self._step_seconds(tile)))
-        return StackedTrainer(task, self.form, tile, round_steps)
+        return StackedTrainer(task, self.spec, tile, round_steps)
 
     def _tile(self, members: int, device: Device) -> int:
         """On a GPU, a round size for so many, or one that is compiled already and loses less."""
@@ -132,7 +132,7 @@ class Stacking:
             return _power_of_two(min(self.grain, fitting))
         fitting = max(1, fitting + 1e-6)  # the queue sums bytes, which rounds another way
         own = int(min(bucket(members), fitting))
-        ready = sorted(tile for tile in cache.tiles(self.form, device) if tile <= fitting)
+        ready = sorted(tile for tile in cache.tiles(self.spec, device) if tile <= fitting)
         if members == self.members and len(ready) <= 2:
             # A whole stack is likely to come again, so it deserves a size that suits it.
             ready = [tile for tile in ready if members <= tile <= 2 * own]

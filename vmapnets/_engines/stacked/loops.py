@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.program import MOST_EPOCHS, Lengths, val_chunk
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.recipes import Recipes
 
 
 def plan_round(
-    form: Form, recipes: Recipes, progress: np.ndarray, steps: int, most_epochs: int
+    spec: ProgramSpec, recipes: Recipes, progress: np.ndarray, steps: int, most_epochs: int
 ) -> list[Lengths]:
     """The calls that take these running members about `steps` further."""
     batches = int(recipes["batches"].max())
-    chunks = max(1, -(-int(recipes["val_rows"].max()) // val_chunk(form))) * form.validates
+    chunks = max(1, -(-int(recipes["val_rows"].max()) // val_chunk(spec))) * spec.validates
     if batches > steps:  # an epoch takes several rounds, of which only the last validates
         left = int((recipes["batches"] - progress["batch"]).max())
         return [Lengths(1, steps, 0) if left > steps else Lengths(1, left, chunks)]

@@ -10,10 +10,10 @@ from jax import Array
 from vmapnets import _hashing
 from vmapnets._engines.stacked import optimizers
 from vmapnets._engines.stacked.algebra import numbered, total
-from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import Params, forward, loss_sums
 from vmapnets._engines.stacked.rows import DeviceData, DeviceTable, read
-from vmapnets._members.state import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
+from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
 
 Fields = dict[str, Array]
 
@@ -42,55 +42,55 @@ def fetch(rows: Array, table: DeviceTable, places: Array, real: Array, spare: Ar
     return Batch(x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0))
 
 
-def scaled(form: Form, recipe: Fields, stored: Batch) -> Batch:
-    x = read(stored.x, recipe["x_reader"], form.x_direct)
-    y = read(stored.y, recipe["y_reader"], form.y_direct)
+def scaled(spec: ProgramSpec, recipe: Fields, stored: Batch) -> Batch:
+    x = read(stored.x, recipe["x_reader"], spec.x_direct)
+    y = read(stored.y, recipe["y_reader"], spec.y_direct)
     return Batch(x, y, stored.weight)
 
 
 def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]:
-    epoch_key = _hashing.fold(_hashing.fold(recipe["key"], _hashing.ORDER), progress["epoch"])
+    epoch_key = _hashing.fold(_hashing.fold(recipe["rng_key"], _hashing.ORDER), progress["epoch"])
     rounds = jnp.arange(_hashing.SHUFFLE_ROUNDS, dtype=jnp.uint32)
     return _hashing.round_keys(epoch_key, rounds, recipe["rows"])
 
 
-def batch_slots(form: Form, recipe: Fields, batch: Array, keys: Any) -> Array:
+def batch_slots(spec: ProgramSpec, recipe: Fields, batch: Array, keys: Any) -> Array:
     """The place in the member's training rows of each row of its batch number `batch`."""
-    slot = position = _positions(form, recipe, batch)
-    if form.shuffled:
+    slot = position = _positions(spec, recipe, batch)
+    if spec.shuffled:
         for index in range(_hashing.SHUFFLE_ROUNDS):
             pivot, multiplier, offset = (key[index] for key in keys)
             slot = _hashing.swap(slot, (pivot, multiplier, offset), recipe["rows"], jnp)
         slot = jnp.where(recipe["batches"] > 1, slot, position)
-    if form.bootstrap:
-        again = _hashing.resampled(recipe["key"], slot, recipe["rows"])
+    if spec.bootstrap:
+        again = _hashing.resampled(recipe["rng_key"], slot, recipe["rows"])
         slot = jnp.where(recipe["bootstrap"] > 0, again, slot)
     return slot
 
 
 def training_rows(
-    form: Form, data: DeviceData, recipe: Fields, batch: Array, slots: Array
+    spec: ProgramSpec, data: DeviceData, recipe: Fields, batch: Array, slots: Array
 ) -> Batch:
     end = jnp.minimum((batch + 1) * recipe["batch_size"], recipe["rows"])
-    real = _positions(form, recipe, batch) < end
+    real = _positions(spec, recipe, batch) < end
     return fetch(data.rows, data.table, recipe["train_start"] + slots, real, recipe["train_start"])
 
 
-def _positions(form: Form, recipe: Fields, batch: Array) -> Array:
-    return batch * recipe["batch_size"] + numbered(form.batch, batch)
+def _positions(spec: ProgramSpec, recipe: Fields, batch: Array) -> Array:
+    return batch * recipe["batch_size"] + numbered(spec.batch, batch)
 
 
-def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
+def step(spec: ProgramSpec, member: Member, recipe: Fields, batch: Batch) -> Member:
     """Train on `batch`, unless the member has ended or waits for the end of its epoch."""
     progress, row_keys = member.progress, None
-    if form.dropout:
-        positions = _positions(form, recipe, progress["batch"])
-        row_keys = _hashing.dropout_row_key(recipe["key"], progress["epoch"], positions)
+    if spec.dropout:
+        positions = _positions(spec, recipe, progress["batch"])
+        row_keys = _hashing.dropout_row_key(recipe["rng_key"], progress["epoch"], positions)
 
     def mean_loss(params: Params) -> tuple[Array, tuple[Array, Array]]:
-        outputs = forward(form, params, batch.x, recipe, row_keys)
-        loss, weight, count = loss_sums(form, outputs, batch.y, batch.weight)
-        divisor = count * recipe["mean_weight"] if form.weighted else count
+        outputs = forward(spec, params, batch.x, recipe, row_keys)
+        loss, weight, count = loss_sums(spec, outputs, batch.y, batch.weight)
+        divisor = count * recipe["mean_weight"] if spec.weighted else count
         return (loss / jnp.where(count > 0, divisor, 1)).sum(), (loss, weight)
 
     grads, (loss, weight) = jax.grad(mean_loss, has_aux=True)(member.params)
@@ -99,12 +99,12 @@ def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
     before = member.params, member.moments
 
     def update(grads: Params) -> Any:
-        moved = optimizers.update(form, *before, grads, recipe, progress)
+        moved = optimizers.update(spec, *before, grads, recipe, progress)
         return optax.tree.where(moving, moved, before)
 
     # With members last XLA would work out the gradient anew for each use. On a CPU only a branch
     # keeps it from that; on a GPU a branch would be more launches.
-    if form.lanewise:
+    if spec.lanewise:
         params, moments = jax.lax.platform_dependent(
             grads,
             cpu=lambda grads: jax.lax.cond(moving.any(), update, lambda _: before, grads),
@@ -122,7 +122,7 @@ def step(form: Form, member: Member, recipe: Fields, batch: Batch) -> Member:
 
 
 def judged_outputs(
-    form: Form,
+    spec: ProgramSpec,
     data: DeviceData,
     params: Params,
     recipe: Fields,
@@ -131,12 +131,12 @@ def judged_outputs(
     real: Array,
 ) -> tuple[Array, Batch]:
     """The outputs at these slots of the row list that begins at `start`."""
-    batch = scaled(form, recipe, fetch(data.rows, data.table, start + slots, real, start))
-    return forward(form, params, batch.x, recipe, None), batch
+    batch = scaled(spec, recipe, fetch(data.rows, data.table, start + slots, real, start))
+    return forward(spec, params, batch.x, recipe, None), batch
 
 
 def close_epoch(
-    form: Form, member: Member, recipe: Fields, val_loss: Array, allowed: Array
+    spec: ProgramSpec, member: Member, recipe: Fields, val_loss: Array, allowed: Array
 ) -> tuple[Member, tuple[Array, Array]]:
     """Keep the best weights and decide who stops. Also returns the epoch's two losses."""
     p = member.progress
@@ -160,5 +160,5 @@ def close_epoch(
         "train_loss": jnp.where(kept, train_loss, p["train_loss"]),
         "val_loss": jnp.where(kept, val_loss, p["val_loss"]),
     }
-    best = optax.tree.where(better, member.params, member.best) if form.patient else None
+    best = optax.tree.where(better, member.params, member.best) if spec.patient else None
     return Member(member.params, best, member.moments, progress), (train_loss, val_loss)

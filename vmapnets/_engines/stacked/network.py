@@ -10,7 +10,7 @@ from jax import Array
 
 from vmapnets import _hashing
 from vmapnets._engines.stacked.algebra import dense, numbered, total
-from vmapnets._engines.stacked.form import Form
+from vmapnets._engines.stacked.spec import ProgramSpec
 
 Params = list[tuple[Array, Array]]
 
@@ -24,15 +24,17 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def forward(form: Form, params: Params, x: Array, recipe: Any, row_keys: Array | None) -> Array:
+def forward(
+    spec: ProgramSpec, params: Params, x: Array, recipe: Any, row_keys: Array | None
+) -> Array:
     """(rows, inputs) to (rows, outputs). Dropout is applied if there are `row_keys`."""
     for layer, (W, b) in enumerate(params):
         x = dense(x, W, b)
         if layer == len(params) - 1:
             break
-        x = ACTIVATIONS[form.architecture.activation](x)
-        units = numbered(len(b), recipe["key"])
-        if form.padded:
+        x = ACTIVATIONS[spec.architecture.activation](x)
+        units = numbered(len(b), recipe["rng_key"])
+        if spec.padded:
             x = jnp.where(units < recipe["widths"][layer + 1], x, 0)  # sigmoid(0) is not 0
         if row_keys is not None:
             unit_keys = _hashing.dropout_unit_key(jnp.uint32(layer), units)
@@ -63,9 +65,11 @@ LOSSES: dict[str, Callable[[Array, Array], Any]] = {
 }
 
 
-def loss_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> tuple[Array, ...]:
+def loss_sums(
+    spec: ProgramSpec, outputs: Array, targets: Array, weight: Array
+) -> tuple[Array, ...]:
     """These rows' weighted sum of losses, sum of weights, and count of targets with weight."""
-    loss, known = form.architecture.loss, ~jnp.isnan(targets)
+    loss, known = spec.architecture.loss, ~jnp.isnan(targets)
     weights = jnp.where(known, weight[:, None], 0)
     if callable(loss):
         # Rows that do not count are cut off from the gradient, whatever the function makes of them.
@@ -75,7 +79,7 @@ def loss_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> tupl
         losses = LOSSES[loss](outputs, jnp.where(known, targets, 0))
     loss_sum = total(jnp.where(weights > 0, weights * losses, 0), weight[0])
     weight_sum = total(weights, weight[0])
-    if not form.weighted:
+    if not spec.weighted:
         return loss_sum, weight_sum, weight_sum
     return loss_sum, weight_sum, total(jnp.sign(weights), weight[0])
 
@@ -86,9 +90,9 @@ def own_losses(loss: Callable[..., Array], outputs: Array, targets: Array) -> Ar
     return jax.vmap(loss)(outputs, jnp.where(jnp.isnan(targets), perfect, targets))
 
 
-def score_sums(form: Form, outputs: Array, targets: Array, weight: Array) -> Array:
+def score_sums(spec: ProgramSpec, outputs: Array, targets: Array, weight: Array) -> Array:
     """(2, targets) over these rows, as `Judged` defines them."""
-    loss, known = form.architecture.loss, ~jnp.isnan(targets)
+    loss, known = spec.architecture.loss, ~jnp.isnan(targets)
     own = own_losses(loss, outputs, targets) if callable(loss) else None
     weights, targets = jnp.where(known, weight[:, None], 0), jnp.where(known, targets, 0)
 

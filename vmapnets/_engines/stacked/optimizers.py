@@ -8,16 +8,16 @@ import optax
 from jax import Array
 
 from vmapnets._engines.stacked.algebra import total
-from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import Params
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.architecture import Architecture
 
 
 def update(
-    form: Form, params: Params, moments: Any, grads: Params, recipe: Any, progress: Any
+    spec: ProgramSpec, params: Params, moments: Any, grads: Params, recipe: Any, progress: Any
 ) -> tuple[Params, Any]:
-    optimizer, rate = form.architecture.optimizer, _rate(recipe, progress)
-    if form.clipped:
+    optimizer, rate = spec.architecture.optimizer, _rate(recipe, progress)
+    if spec.clipped:
         norm = jnp.sqrt(sum(total(leaf * leaf, rate) for leaf in jax.tree.leaves(grads)))
         grads = optax.tree.scale(jnp.where(norm > recipe["clip"], recipe["clip"] / norm, 1), grads)
     grads = _plus_weights(grads, recipe["penalty"], params)

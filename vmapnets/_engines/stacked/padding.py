@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from vmapnets import _hashing
-from vmapnets._engines.stacked.form import Form
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.vectors import Vectors
 from vmapnets._settings.table import groups
 
 
-def first_weights(form: Form, key: Any, widths: Any, xp: Any) -> Any:
+def first_weights(spec: ProgramSpec, key: Any, widths: Any, xp: Any) -> Any:
     """Glorot-uniform rows for members of these own widths, in NumPy or in JAX."""
     blocks = []
-    for layer, (height, width) in enumerate(pairwise(form.architecture.widths)):
+    for layer, (height, width) in enumerate(pairwise(spec.architecture.widths)):
         inputs, outputs = (widths[:, index, None, None] for index in (layer, layer + 1))
         row, column = xp.indices((height + 1, width), np.uint32)  # the last row is the bias
         unit = _hashing.initial_weight(key[:, None, None], layer, row * outputs + column)
@@ -26,33 +26,35 @@ def first_weights(form: Form, key: Any, widths: Any, xp: Any) -> Any:
     return xp.concatenate(blocks, axis=1)
 
 
-def put_padded(rows: np.ndarray, form: Form, recipes: Recipes, vectors: Vectors) -> np.ndarray:
+def put_padded(
+    rows: np.ndarray, spec: ProgramSpec, recipes: Recipes, vectors: Vectors
+) -> np.ndarray:
     """Write the vectors that there are into `rows`, whose padding is zero, and return it."""
     present = np.flatnonzero(vectors.lengths)
-    if form.padded:
-        for members, places in _places(form, recipes, present, rows.shape[1]):
+    if spec.padded:
+        for members, places in _places(spec, recipes, present, rows.shape[1]):
             rows[members[:, None], places] = vectors.take(members).matrix()
     elif len(present):
         rows[present] = vectors.take(present).matrix()
     return rows
 
 
-def unpadded(form: Form, recipes: Recipes, rows: np.ndarray) -> Vectors:
+def unpadded(spec: ProgramSpec, recipes: Recipes, rows: np.ndarray) -> Vectors:
     """Without padding, these are views of `rows`."""
-    if not form.padded:
+    if not spec.padded:
         return Vectors.of_rows(rows)
     vectors = Vectors.empty(len(rows))
-    for members, places in _places(form, recipes, np.arange(len(rows)), rows.shape[1]):
+    for members, places in _places(spec, recipes, np.arange(len(rows)), rows.shape[1]):
         vectors.put(members, Vectors.of_rows(rows[members[:, None], places]))
     return vectors
 
 
 def _places(
-    form: Form, recipes: Recipes, members: np.ndarray, width: int
+    spec: ProgramSpec, recipes: Recipes, members: np.ndarray, width: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each architecture: its members, and where each of its values lies in a padded row."""
-    size = form.architecture.size
-    layers = list(form.architecture.layers(np.arange(size)))
+    size = spec.architecture.size
+    layers = list(spec.architecture.layers(np.arange(size)))
     copies = np.arange(0, width, size)[:, None]  # a row of moments holds two
     for group in groups(recipes["architecture"][members]):
         own = recipes.architectures[recipes["architecture"][members[group[0]]]]

@@ -15,7 +15,6 @@ from vmapnets._data.splits import VALIDATION, spaced_position
 from vmapnets._engines.stacked import member as one
 from vmapnets._engines.stacked.constants import named, recipe_fields
 from vmapnets._engines.stacked.costs import LEAST_CHUNK
-from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.network import loss_sums, score_sums
 from vmapnets._engines.stacked.optimizers import (
     flatten,
@@ -25,17 +24,18 @@ from vmapnets._engines.stacked.optimizers import (
 )
 from vmapnets._engines.stacked.padding import first_weights
 from vmapnets._engines.stacked.rows import DeviceData
-from vmapnets._members.state import PROGRESS
+from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._rules.stopping import PROGRESS
 
 MOST_EPOCHS = 256  # in one call
 _HISTORY_LENGTHS = (16, 64, MOST_EPOCHS)  # the host fetches the shortest that holds its epochs
 
 
-class Stack(NamedTuple):
+class TileState(NamedTuple):
     """What training changes. It is a few flat arrays, because each transfer has its price."""
 
     weights: Any
-    best: Any  # None unless the form is patient
+    best: Any  # None unless the spec is patient
     moments: Any
     progress: Any  # the words of PROGRESS
 
@@ -48,40 +48,40 @@ class Lengths(NamedTuple):
     val_chunks: Any  # 0 where members validate but this call does not reach the epoch's end
 
 
-def val_chunk(form: Form) -> int:
-    return max(form.batch, LEAST_CHUNK)
+def val_chunk(spec: ProgramSpec) -> int:
+    return max(spec.batch, LEAST_CHUNK)
 
 
 def train(
-    form: Form, stack: Stack, fixed: Array, data: DeviceData, loops: Array
-) -> tuple[Stack, list[Array]]:
-    """Returns the stack and its losses by epoch, (epochs, train and any validation, members)."""
+    spec: ProgramSpec, state: TileState, fixed: Array, data: DeviceData, loops: Array
+) -> tuple[TileState, list[Array]]:
+    """Returns the state and its losses by epoch, (epochs, train and any validation, members)."""
     recipe, count, lengths = (
-        recipe_fields(form, fixed),
-        len(stack.weights),
+        recipe_fields(spec, fixed),
+        len(state.weights),
         Lengths(*loops.astype(jnp.int32)),
     )
-    axis = -1 if form.lanewise else 0  # of members, inside the loops
-    mapped: Any = (lambda function: function) if form.lanewise else jax.vmap
+    axis = -1 if spec.lanewise else 0  # of members, inside the loops
+    mapped: Any = (lambda function: function) if spec.lanewise else jax.vmap
     inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
-    as_params = jax.vmap(partial(unflatten, form.architecture), out_axes=axis)
+    as_params = jax.vmap(partial(unflatten, spec.architecture), out_axes=axis)
     members = one.Member(
-        as_params(stack.weights),
-        as_params(stack.best) if form.patient else None,
-        jax.vmap(partial(unflatten_moments, form.architecture), out_axes=axis)(stack.moments),
-        named(stack.progress, PROGRESS),
+        as_params(state.weights),
+        as_params(state.best) if spec.patient else None,
+        jax.vmap(partial(unflatten_moments, spec.architecture), out_axes=axis)(state.moments),
+        named(state.progress, PROGRESS),
     )
-    slots_of = partial(jax.vmap(partial(one.batch_slots, form)), recipe)
-    rows_of = partial(jax.vmap(partial(one.training_rows, form, data)), recipe)
-    scale = partial(jax.vmap(partial(one.scaled, form), out_axes=axis), recipe)
-    step = partial(mapped(partial(one.step, form)), recipe=inner_recipe)
+    slots_of = partial(jax.vmap(partial(one.batch_slots, spec)), recipe)
+    rows_of = partial(jax.vmap(partial(one.training_rows, spec, data)), recipe)
+    scale = partial(jax.vmap(partial(one.scaled, spec), out_axes=axis), recipe)
+    step = partial(mapped(partial(one.step, spec)), recipe=inner_recipe)
     zero = jnp.zeros(count, jnp.uint32)
-    only_batch = None if form.shuffled else scale(rows_of(zero, slots_of(zero, None)))
+    only_batch = None if spec.shuffled else scale(rows_of(zero, slots_of(zero, None)))
 
     def take_steps(members: one.Member) -> one.Member:
         if only_batch is not None:
             members = step(members, batch=only_batch)
-            return members if form.lanewise else members._replace(params=_settled(members.params))
+            return members if spec.lanewise else members._replace(params=_settled(members.params))
         keys = jax.vmap(one.shuffle_keys)(recipe, members.progress)
         start = members.progress["batch"]
 
@@ -101,10 +101,10 @@ def train(
 
     def validate(params: Any, recipe: one.Fields) -> Array:
         def add(chunk: Array, sums: Array) -> Array:
-            places = (chunk * val_chunk(form) + jnp.arange(val_chunk(form))).astype(jnp.uint32)
+            places = (chunk * val_chunk(spec) + jnp.arange(val_chunk(spec))).astype(jnp.uint32)
             rows = recipe["val_start"], places, places < recipe["val_rows"]
-            outputs, batch = one.judged_outputs(form, data.of(VALIDATION), params, recipe, *rows)
-            return sums + jnp.stack(loss_sums(form, outputs, batch.y, batch.weight)[:2])
+            outputs, batch = one.judged_outputs(spec, data.of(VALIDATION), params, recipe, *rows)
+            return sums + jnp.stack(loss_sums(spec, outputs, batch.y, batch.weight)[:2])
 
         total, weight = jax.lax.fori_loop(0, lengths.val_chunks, add, jnp.zeros(2))
         return total / weight
@@ -112,27 +112,27 @@ def train(
     def epoch(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         index, members, history = carry
         members, val_loss, allowed = take_steps(members), jnp.full(count, jnp.nan), True
-        if form.validates:
+        if spec.validates:
             val_loss = jax.vmap(validate, (axis, 0))(members.params, recipe)
             allowed = lengths.val_chunks > 0
-        close = partial(one.close_epoch, form, allowed=jnp.asarray(allowed))
+        close = partial(one.close_epoch, spec, allowed=jnp.asarray(allowed))
         members, losses = mapped(close)(members, inner_recipe, val_loss)
         return index + 1, members, history.at[index].set(jnp.stack(losses[: history.shape[1]]))
 
     def goes_on(carry: tuple[Any, ...]) -> Array:
         index, members, _ = carry
-        has_work = one.is_active(members.progress, recipe).any() if form.patient else True
+        has_work = one.is_active(members.progress, recipe).any() if spec.patient else True
         return (index < lengths.epochs) & has_work
 
-    history = jnp.zeros((MOST_EPOCHS, 1 + form.validates, count))
+    history = jnp.zeros((MOST_EPOCHS, 1 + spec.validates, count))
     _, members, history = jax.lax.while_loop(goes_on, epoch, (0, members, history))
     flat = jax.vmap(flatten, axis, axis_size=count)  # an optimizer may have no state
     progress = jnp.stack(
         [members.progress[n].view(jnp.uint32) for n in PROGRESS.names or ()], axis=1
     )
-    best = flat(members.best) if form.patient else None
-    stack = Stack(flat(members.params), best, flat(members.moments), progress)
-    return stack, [history[:length] for length in _HISTORY_LENGTHS]
+    best = flat(members.best) if spec.patient else None
+    state = TileState(flat(members.params), best, flat(members.moments), progress)
+    return state, [history[:length] for length in _HISTORY_LENGTHS]
 
 
 def _settled(params: Any) -> Any:
@@ -141,7 +141,7 @@ def _settled(params: Any) -> Any:
 
 
 def judge(
-    form: Form, rows: int, stack: Stack, fixed: Array, data: DeviceData, which: Array
+    spec: ProgramSpec, rows: int, state: TileState, fixed: Array, data: DeviceData, which: Array
 ) -> tuple[Array, Array]:
     """The sums of `Judged`, and (members, outputs, rows), for a chunk of the rows of a part.
 
@@ -153,24 +153,24 @@ def judge(
         count, index = recipe["counts"][part], first + jnp.arange(rows, dtype=jnp.uint32)
         taken = jnp.minimum(count, most)
         slots = spaced_position(index, count, jnp.maximum(taken, 1))
-        params, start = unflatten(form.architecture, weights), recipe["starts"][part]
-        outputs, batch = one.judged_outputs(form, data, params, recipe, start, slots, index < taken)
-        return score_sums(form, outputs, batch.y, batch.weight), outputs.T
+        params, start = unflatten(spec.architecture, weights), recipe["starts"][part]
+        outputs, batch = one.judged_outputs(spec, data, params, recipe, start, slots, index < taken)
+        return score_sums(spec, outputs, batch.y, batch.weight), outputs.T
 
-    has_best = jnp.isfinite(named(stack.progress, PROGRESS)["best_loss"])[:, None]
-    kept = jnp.where(has_best, stack.best, stack.weights) if form.patient else stack.weights
-    return jax.vmap(one_member)(kept, recipe_fields(form, fixed))
+    has_best = jnp.isfinite(named(state.progress, PROGRESS)["best_loss"])[:, None]
+    kept = jnp.where(has_best, state.best, state.weights) if spec.patient else state.weights
+    return jax.vmap(one_member)(kept, recipe_fields(spec, fixed))
 
 
-def first_moments(form: Form, weights: Array, fixed: Array) -> Array:
+def first_moments(spec: ProgramSpec, weights: Array, fixed: Array) -> Array:
     def moments(weights: Array, rate: Array) -> Array:
-        return flatten(initial_moments(form.architecture, weights, rate))
+        return flatten(initial_moments(spec.architecture, weights, rate))
 
-    return jax.vmap(moments)(weights, recipe_fields(form, fixed)["lr"])
+    return jax.vmap(moments)(weights, recipe_fields(spec, fixed)["lr"])
 
 
-def first_stack(form: Form, progress: Array, fixed: Array) -> Stack:
-    recipe = recipe_fields(form, fixed)
-    weights = first_weights(form, recipe["key"], recipe["widths"], jnp)
-    best = jnp.zeros_like(weights) if form.patient else None
-    return Stack(weights, best, first_moments(form, weights, fixed), progress)
+def first_state(spec: ProgramSpec, progress: Array, fixed: Array) -> TileState:
+    recipe = recipe_fields(spec, fixed)
+    weights = first_weights(spec, recipe["rng_key"], recipe["widths"], jnp)
+    best = jnp.zeros_like(weights) if spec.patient else None
+    return TileState(weights, best, first_moments(spec, weights, fixed), progress)

@@ -17,7 +17,7 @@ from vmapnets._data.inputs import IS_MISSING, VALUE
 from vmapnets._data.splits import VALIDATION
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import devices
-from vmapnets._engines.stacked.form import bucket
+from vmapnets._engines.stacked.spec import bucket
 
 # Small arrays are padded to one size, so that a few more rows need no new program. A GPU is sent
 # the padding too, so there it is for so many rows, within the two limits.

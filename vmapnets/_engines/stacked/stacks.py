@@ -8,14 +8,16 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import costs
-from vmapnets._engines.stacked.form import Form, bucket
+from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._members.recipes import Recipes
 from vmapnets._settings.table import combinations, distinct, groups
 
 _LANEWISE_SIZE, _LANEWISE_BATCH, _LANEWISE_MEMBERS = 64, 16, 32
 
 
-def stacks(recipes: Recipes, data: Dataset, device: Device) -> Iterator[tuple[Form, np.ndarray]]:
+def stacks(
+    recipes: Recipes, data: Dataset, device: Device
+) -> Iterator[tuple[ProgramSpec, np.ndarray]]:
     """Group the members by what cannot be padded, then split each group while that pays."""
     families = distinct(
         [
@@ -37,7 +39,7 @@ def stacks(recipes: Recipes, data: Dataset, device: Device) -> Iterator[tuple[Fo
             places = np.flatnonzero(np.bincount(part, minlength=len(first))[kinds])
             places = places[np.argsort(-steps[places], kind="stable")]
             own = family if len(places) == len(family) else family.take(places)
-            yield _form(own, extents[part], data, device), group[places]
+            yield _spec(own, extents[part], data, device), group[places]
 
 
 def _partition(extents: np.ndarray, loads: np.ndarray, device: Device) -> list[np.ndarray]:
@@ -67,7 +69,7 @@ def _partition(extents: np.ndarray, loads: np.ndarray, device: Device) -> list[n
     return done
 
 
-def _form(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) -> Form:
+def _spec(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) -> ProgramSpec:
     *widths, batch, _ = extents.max(axis=0).astype(int).tolist()
     architecture = recipes.architectures[0]._replace(widths=tuple(widths))
     batch = bucket(batch + batch % 2)
@@ -75,7 +77,7 @@ def _form(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) 
     shuffled = bool((recipes["batches"] > 1).any())
     # On a GPU, turning each batch to have its members last takes more launches than it saves.
     fills_lanes = len(recipes) >= _LANEWISE_MEMBERS and not (device.is_gpu and shuffled)
-    return Form(
+    return ProgramSpec(
         architecture,
         batch,
         lanewise=is_narrow and fills_lanes and not architecture.is_custom,

@@ -5,23 +5,24 @@ import numpy as np
 from vmapnets._engines.stacked import padding
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.constants import constants
-from vmapnets._engines.stacked.form import Form, bucket
-from vmapnets._engines.stacked.program import Stack
+from vmapnets._engines.stacked.program import TileState
+from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.stacked.tile import Tile
 from vmapnets._engines.trainer import Task
-from vmapnets._members.state import NO_DATA, words
+from vmapnets._members.state import words
+from vmapnets._rules.stopping import NO_DATA
 
 _ROUNDS_PER_COMPILE = 50
 
 
 class Tiling:
-    def __init__(self, task: Task, form: Form, size: int) -> None:
-        self.task, self.form = task, form
+    def __init__(self, task: Task, spec: ProgramSpec, size: int) -> None:
+        self.task, self.spec = task, spec
         # Members that are still running move to a smaller tile once they are few.
-        self.programs = self.running_programs = Programs(form, size, task.data, task.device)
+        self.programs = self.running_programs = Programs(spec, size, task.data, task.device)
         if task.device.is_gpu:
             self.programs.compile_ahead()
-        self.fixed = constants(task.recipes, task.data, form)
+        self.fixed = constants(task.recipes, task.data, spec)
         self.tiles = self._new_tiles(np.arange(len(task.recipes)), self.programs)
         for tile in self.tiles:
             self._load_start(tile)
@@ -33,7 +34,7 @@ class Tiling:
             self._move(progress, active)
         elif 4 * count <= size and rounds_left > _ROUNDS_PER_COMPILE:
             task = self.task
-            self.running_programs = Programs(self.form, bucket(count, 1), task.data, task.device)
+            self.running_programs = Programs(self.spec, bucket(count, 1), task.data, task.device)
             self._move(progress, active)
 
     def _move(self, progress: np.ndarray, active: np.ndarray) -> None:
@@ -46,7 +47,7 @@ class Tiling:
         members = np.concatenate([tile.members for tile in old])
         row = np.zeros(len(active), np.int64)
         row[members] = np.arange(len(members))
-        names = ["weights", "moments"] + ["best"] * self.form.patient
+        names = ["weights", "moments"] + ["best"] * self.spec.patient
         columns = {name: np.concatenate([tile.column(name) for tile in old]) for name in names}
         del old  # its memory on the device is free for the new tiles
         members.sort()
@@ -56,7 +57,7 @@ class Tiling:
         ):
             rows = row[_filled(tile.members, tile.programs.tile)]
             moved = {"best": None} | {name: column[rows] for name, column in columns.items()}
-            tile.load(Stack(**moved, progress=_progress_words(tile, progress)))
+            tile.load(TileState(**moved, progress=_progress_words(tile, progress)))
             self.tiles.append(tile)
 
     def _new_tiles(self, members: np.ndarray, programs: Programs) -> list[Tile]:
@@ -71,27 +72,27 @@ class Tiling:
 
     def _load_start(self, tile: Tile) -> None:
         """On a CPU, NumPy has the first weights sooner than a program for them compiles."""
-        task, form, filled = self.task, self.form, _filled(tile.members, tile.programs.tile)
+        task, spec, filled = self.task, self.spec, _filled(tile.members, tile.programs.tile)
         begun = task.state.weights.lengths[filled] > 0
         progress = _progress_words(tile, task.state.progress)
         if task.device.is_gpu and not begun.any():
             tile.begin(progress)
             return
         recipes, start = task.recipes.take(filled), task.state.take(filled)
-        weights = np.zeros((len(filled), form.architecture.size), np.float32)
+        weights = np.zeros((len(filled), spec.architecture.size), np.float32)
         if not begun.all():
             widths = recipes.by_architecture(lambda a: a.widths).astype(np.uint32)
-            weights = padding.first_weights(form, recipes["key"], widths, np)
-        padding.put_padded(weights, form, recipes, start.weights)
+            weights = padding.first_weights(spec, recipes["rng_key"], widths, np)
+        padding.put_padded(weights, spec, recipes, start.weights)
         best = None
-        if form.patient:
-            best = padding.put_padded(np.zeros_like(weights), form, recipes, start.best)
-        if callable(form.architecture.optimizer):
+        if spec.patient:
+            best = padding.put_padded(np.zeros_like(weights), spec, recipes, start.best)
+        if callable(spec.architecture.optimizer):
             moments = tile.first_moments(weights)
         else:
-            moments = np.zeros((len(filled), 2 * form.architecture.size), np.float32)
-        padding.put_padded(moments, form, recipes, start.moments)
-        tile.load(Stack(weights, best, moments, progress))
+            moments = np.zeros((len(filled), 2 * spec.architecture.size), np.float32)
+        padding.put_padded(moments, spec, recipes, start.moments)
+        tile.load(TileState(weights, best, moments, progress))
 
 
 def _filled(members: np.ndarray, size: int) -> np.ndarray:

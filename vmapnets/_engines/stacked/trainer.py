@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._engines.stacked import devices, padding
-from vmapnets._engines.stacked.form import Form
 from vmapnets._engines.stacked.loops import plan_round
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._engines.stacked.tile import Tile
 from vmapnets._engines.stacked.tiling import Tiling
 from vmapnets._engines.trainer import Judged, Rows, Task, Trainer, VectorName
@@ -26,10 +26,10 @@ class _Queued(NamedTuple):
 class StackedTrainer(Trainer):
     """A round is about `round_steps` steps of a tile."""
 
-    def __init__(self, task: Task, form: Form, tile: int, round_steps: int) -> None:
+    def __init__(self, task: Task, spec: ProgramSpec, tile: int, round_steps: int) -> None:
         super().__init__(task)
-        self.form, self.round_steps, self.on_gpu = form, round_steps, task.device.is_gpu
-        self.tiling = Tiling(task, form, tile)
+        self.spec, self.round_steps, self.on_gpu = spec, round_steps, task.device.is_gpu
+        self.tiling = Tiling(task, spec, tile)
         self.queued: list[_Queued] = []
 
     @property
@@ -55,7 +55,7 @@ class StackedTrainer(Trainer):
     def wait(self) -> None:
         """The one wait of a round, and so of a short call."""
         wanted = (
-            [(queued.tile.stack.progress, queued.histories) for queued in self.queued],
+            [(queued.tile.state.progress, queued.histories) for queued in self.queued],
             [list(tile.fetched.values()) for tile in self.tiles],
         )
         rounds, results = devices.fetch(wanted)
@@ -67,7 +67,7 @@ class StackedTrainer(Trainer):
         self.queued = []
 
     def judge(self, members: np.ndarray, rows: Rows) -> Judged:
-        architecture, counts = self.form.architecture, self._row_counts(rows)
+        architecture, counts = self.spec.architecture, self._row_counts(rows)
         longest, place = int(counts[members].max()), np.full(len(counts), -1)
         place[members] = np.arange(len(members))
         sums = np.zeros((len(members), 2, architecture.targets))
@@ -88,14 +88,14 @@ class StackedTrainer(Trainer):
 
     def vectors(self, name: VectorName, final: bool) -> Vectors:
         """Training never writes to what the host has fetched, so `final` changes nothing."""
-        if name == "best" and not self.form.patient:
+        if name == "best" and not self.spec.patient:
             return self.start.best.take(np.arange(len(self.recipes)))
         if len(self.tiles) == 1:  # which has the members in order
-            return padding.unpadded(self.form, self.recipes, self.tiles[0].column(name))
+            return padding.unpadded(self.spec, self.recipes, self.tiles[0].column(name))
         vectors = Vectors.empty(len(self.recipes))
         for tile in self.tiles:
             recipes = self.recipes.take(tile.members)
-            vectors.put(tile.members, padding.unpadded(self.form, recipes, tile.column(name)))
+            vectors.put(tile.members, padding.unpadded(self.spec, recipes, tile.column(name)))
         return vectors
 
     def _row_counts(self, rows: Rows) -> np.ndarray:
@@ -106,9 +106,9 @@ class StackedTrainer(Trainer):
         running = tile.members[epochs_left[tile.members] > 0]
         recipes, progress = self.recipes.take(running), self.progress.take(running)
         most_epochs = int(epochs_left[running].max())
-        if self.form.patient and not self.on_gpu:  # look up in time to drop the members that stop
+        if self.spec.patient and not self.on_gpu:  # look up in time to drop the members that stop
             most_epochs = min(most_epochs, max(1, int(recipes["patience"].max())))
-        calls = plan_round(self.form, recipes, progress, self.round_steps, most_epochs)
+        calls = plan_round(self.spec, recipes, progress, self.round_steps, most_epochs)
         epochs = [call.epochs for call in calls]
         self.queued.append(_Queued(tile, epochs, list(map(tile.train, calls))))
         ends_epoch = progress["batch"] + calls[0].steps >= recipes["batches"]
@@ -124,7 +124,7 @@ class StackedTrainer(Trainer):
             for rows in self.task.judged_on:
                 count = int(self._row_counts(rows)[tile.members].max())
                 tile.fetched[rows] = list(tile.judge(rows, count))
-            tile.fetched.update({name: getattr(tile.stack, name) for name in names})
+            tile.fetched.update({name: getattr(tile.state, name) for name in names})
 
     def _note_round(self, members: np.ndarray, progress: np.ndarray, losses: np.ndarray) -> None:
         before = self.progress["epoch"][members].astype(np.int64)

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib import colormaps, colors
 
 from vmapnets._members.record import Record
-from vmapnets._members.state import DIVERGED
 from vmapnets._results import tables, views
 from vmapnets._results.drawing import scales
 from vmapnets._results.standings import higher_is_better, measures
+from vmapnets._rules.stopping import DIVERGED
 from vmapnets._settings import checks
 
 _MOST_TICKS, _MOST_NAMED_TICKS, _SPARSE_TICKS = 12, 25, 6
@@ -52,7 +52,7 @@ def draw(record: Record, x: str, y: str, ax: Any, value: str | None) -> Any:
 
 def _default_value(record: Record, scores: dict[str, np.ndarray]) -> str:
     default = "loss" if record.roster.own_loss() else "rmse" if "val_rmse" in scores else "log_loss"
-    name = record.terms.metric or default
+    name = record.options.metric or default
     columns = (f"{part}_{name}" for part in ("test", "val", "train"))
     return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
 

@@ -8,17 +8,20 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import RUNNING, State
+from vmapnets._members.state import State
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
-from vmapnets._run.scoring import Rules
+from vmapnets._rules.stopping import RUNNING
+from vmapnets._run.scoring import ScoringOptions
 
 
-class Board:
+class RunState:
     """The state of every member as last handed in, and how much each has left to do."""
 
-    def __init__(self, planner: Planner, state: State, data: Dataset, rules: Rules) -> None:
-        self.planner, self.state, self.data, self.rules = planner, state, data, rules
+    def __init__(
+        self, planner: Planner, state: State, data: Dataset, scoring: ScoringOptions
+    ) -> None:
+        self.planner, self.state, self.data, self.scoring = planner, state, data, scoring
         self.recipes: Recipes = planner.recipes
         self.lock = threading.RLock()
         self.stop = np.zeros(1, np.int32)

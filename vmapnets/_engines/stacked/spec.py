@@ -5,7 +5,7 @@ from typing import NamedTuple
 from vmapnets._members.architecture import Architecture
 
 
-class Form(NamedTuple):
+class ProgramSpec(NamedTuple):
     """What the members of a stack have in common. A feature that none of them uses is left out."""
 
     architecture: Architecture  # padded to the widest
