@@ -18,6 +18,9 @@ ACTIVATIONS = {
     "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
     "gelu": lambda z: 0.5 * z * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))),
     "silu": lambda z: z / (1 + np.exp(-z)),
+    "elu": lambda z: np.where(z.real > 0, z, np.exp(z * (z.real <= 0)) - 1),
+    "sine": np.sin,
+    "identity": lambda z: z,
 }
 
 
@@ -43,6 +46,13 @@ def loss_and_slope(name, out, y):
 
         slopes = slope(lambda m: nll(m, raw), mean), slope(lambda r: nll(mean, r), raw)
         return nll(mean, raw), np.hstack(slopes)
+    if name == "poisson":
+        return special.kl_div(y, np.exp(out)), np.exp(out) - y
+    if levels := getattr(name, "levels", None):
+        pairs = zip(levels, np.split(out, len(levels), axis=1), strict=True)
+        gaps = [(level, y - predicted) for level, predicted in pairs]
+        losses = np.mean([np.maximum(q * gap, (q - 1) * gap) for q, gap in gaps], axis=0)
+        return losses, np.hstack([(gap < 0) - q for q, gap in gaps]) / len(levels)
     error = out - y
     if name == "mae":
         return np.abs(error), np.sign(error)
@@ -74,11 +84,12 @@ class Start:
     best_loss: float = np.inf
 
 
-def initial_params(key, widths):
-    params = []
+def initial_params(key, widths, init_scale):
+    params, scales = [], np.broadcast_to(init_scale, len(widths) - 1)
     for layer, shape in enumerate(pairwise(widths)):
         unit = _hashing.initial_weight(key, layer, np.arange(np.prod(shape), dtype=np.uint32))
-        params += [unit.reshape(shape) * np.sqrt(6 / sum(shape)), np.zeros(shape[1])]
+        limit = np.sqrt(6 / sum(shape)) * scales[layer]
+        params += [unit.reshape(shape) * limit, np.zeros(shape[1])]
     return params
 
 
@@ -92,23 +103,30 @@ def batches(mlp, key, epoch, rows):
         yield np.arange(start, min(rows, start + size)), order[start : start + size]
 
 
+def rate_share(mlp, step, steps):
+    rising = mlp.warmup * steps
+    if step < rising:
+        return step / rising
+    angle = np.pi * (step - rising) / (steps - rising)
+    return 0.5 + 0.5 * np.cos(angle) if mlp.schedule == "cosine" else 1
+
+
 def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
     """`y` is 2-D: values, or the numbers of classes. `validation` is a mask."""
     held = np.zeros(len(X), bool) if validation is None else validation
     weight = np.ones(len(X)) if weight is None else weight
     loss = loss if mlp.loss == "auto" else mlp.loss
-    outputs = (
-        int(np.nanmax(y)) + 1
-        if loss == "cross_entropy"
-        else y.shape[1] * (1 + (loss == "gaussian"))
-    )
+    copies = 2 if loss == "gaussian" else len(getattr(loss, "levels", [None]))
+    outputs = int(np.nanmax(y)) + 1 if loss == "cross_entropy" else y.shape[1] * copies
     X, y, held, weight = (a[weight > 0] for a in (X, y, held, weight))
     X = X if mlp.inputs is None else X[:, list(mlp.inputs)]
     X = (X - X[~held].mean(axis=0)) / X[~held].std(axis=0)
-    if "entropy" not in loss:
+    if loss == "poisson":
+        y = y / np.nanmean(y[~held], axis=0)
+    elif "entropy" not in str(loss):
         y = (y - np.nanmean(y[~held], axis=0)) / np.nanstd(y[~held], axis=0)
     key = _hashing.seed_keys(np.array([mlp.seed]))
-    params = initial_params(key, (X.shape[1], *mlp.hidden, outputs))
+    params = initial_params(key, (X.shape[1], *mlp.hidden, outputs), mlp.init_scale)
     zeros = [np.zeros_like(p) for p in params]
     return train_on(mlp, Start(params, zeros, zeros), X, y, loss, weight, held)
 
@@ -152,9 +170,7 @@ def train_on(mlp, start, X, y, loss, weight, held):
         total = 0.0
         count = 0.0
         for positions, slots in batches(mlp, key, epoch, len(own)):
-            rate = mlp.lr * (
-                0.5 + 0.5 * np.cos(np.pi * step / steps) if mlp.schedule == "cosine" else 1
-            )
+            rate = mlp.lr * rate_share(mlp, step, steps)
             step, rows = step + 1, own[slots]
             if not weight[rows].any():
                 continue

@@ -10,9 +10,11 @@ import vmapnets as vn
 from tests import oracle
 from tests.support import assert_same_members, flat, regression, train
 from vmapnets import _hashing
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.losses import LOSSES
 from vmapnets._run import task
-from vmapnets._settings.mlp import ACTIVATIONS, LOSS_TASKS
 
+EVERY_LOSS = [*LOSSES, vn.Quantiles([0.2, 0.5, 0.9])]
 ROWS = 47
 HELD = np.arange(ROWS) % 4 == 0
 
@@ -24,6 +26,8 @@ def problem(loss):
         y = y.argmax(axis=1)[:, None].astype(float)
     elif loss == "binary_cross_entropy":
         y = (y > 5).astype(float)
+    elif loss == "poisson":
+        y = np.maximum(y.round() - 4, 0)
     y[[3, 8], 0] = np.nan
     return X, y, np.random.default_rng(0).uniform(0.2, 3, ROWS) * (np.arange(ROWS) % 7 > 0)
 
@@ -40,7 +44,9 @@ def variations(**shared):
         {"bootstrap": True, "batch_size": None, "dropout": 0.1},
         {"bootstrap": True, "inputs": (4, 0, 2), "patience": None},
         {"batch_size": 1, "epochs": 1, "momentum": 0.5},
-        {"epochs": 0},
+        {"epochs": 0, "init_scale": 3},
+        {"warmup": 0.33, "init_scale": (1.5, 0.5, 0)},
+        {"warmup": 0.25, "schedule": "cosine", "init_scale": 0.7},
     ]
     return [replace(base, seed=seed, **change) for seed, change in enumerate(changes)]
 
@@ -57,8 +63,8 @@ def check(engine, mlps, loss):
     ("loss", "activation", "optimizers"),
     list(
         islice(
-            zip(cycle(LOSS_TASKS), cycle(ACTIVATIONS), cycle([("adamw", "adam"), ("sgd",)])),
-            max(len(LOSS_TASKS), len(ACTIVATIONS)),
+            zip(cycle(EVERY_LOSS), cycle(ACTIVATIONS), cycle([("adamw", "adam"), ("sgd",)])),
+            max(len(EVERY_LOSS), len(ACTIVATIONS)),
         )
     ),
 )
@@ -69,7 +75,7 @@ def test_training_agrees_with_numpy_by_hand(engine, loss, activation, optimizers
     check(engine, mlps, loss)
 
 
-@pytest.mark.parametrize("loss", LOSS_TASKS)
+@pytest.mark.parametrize("loss", EVERY_LOSS)
 def test_every_combination_agrees_in_the_fused_engine(loss):
     pairs = product(ACTIVATIONS, ["adamw", "adam", "sgd"])
     check(

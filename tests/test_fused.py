@@ -27,9 +27,9 @@ def _apply(source, target, count):
         x = load(floats(source), at)
         store(floats(target), at, functions.tanh(x))
         store(floats(target), at + count, functions.exp(x))
-        store(floats(target), at + 2 * count, functions.softplus(x)[0])
+        store(floats(target), at + 2 * count, functions.log1p(x * x))
         store(floats(target), at + 3 * count, functions.log(x * x))
-        store(floats(target), at + 4 * count, functions.one_minus_exp(0.0 - x * x))
+        store(floats(target), at + 4 * count, functions.expm1(x))
 
 
 def test_vector_functions_are_accurate():
@@ -39,9 +39,9 @@ def test_vector_functions_are_accurate():
     expected = [
         np.tanh(exact),
         np.exp(exact),
-        np.logaddexp(0, exact),
+        np.log1p(square),
         np.log(square),
-        -np.expm1(-square),
+        np.expm1(exact),
     ]
     np.testing.assert_allclose(found, expected, rtol=6e-7)
 
@@ -67,7 +67,7 @@ class Guarded(trainer.FusedTrainer):
     def _lay_out(self):
         super()._lay_out()
         self.workspace[:] = CANARY
-        for name in ("weights", "best", "moments", "losses"):
+        for name in ("weights", "best", "moments", "losses", "limits"):
             setattr(self, name, fenced(getattr(self, name)))
         self.inputs = [(some, type(how)(*map(fenced, how))) for some, how in self.inputs]
         self.data = replace(
@@ -95,7 +95,7 @@ def check_bounds():
             x = fenced(x.astype(["f4", "f8"][i % 2]), at_end=i % 4 < 3)
             mlps = vn.grid(
                 hidden=hidden,
-                loss=["mse", "gaussian"][i % 2],
+                loss=["mse", "gaussian", vn.Quantiles([0.1, 0.4, 0.8]), "gaussian"][i % 4],
                 activation=["relu", "gelu", "tanh"][i % 3],
                 dropout=0.2 * (i % 4 == 1),
                 batch_size=[3, 67, None][i // 8],
@@ -135,10 +135,17 @@ def check_this_width():
     oracle.assert_matches(
         train(wide_mix(), X, Y, validation=HELD), wide_mix(), X, Y, validation=HELD
     )
-    for loss, activation in [("cross_entropy", "gelu"), ("gaussian", "silu"), ("mse", "relu")]:
+    for loss, activation in [
+        ("cross_entropy", "gelu"),
+        ("gaussian", "silu"),
+        ("mse", "relu"),
+        ("poisson", "sine"),
+    ]:
         mlps = variations(loss=loss, activation=activation)
         check(
-            "fused", mlps + [replace(m, hidden=(3,), seed=s) for s, m in enumerate(mlps * 2)], loss
+            "fused",
+            mlps + [replace(m, hidden=(3,), init_scale=1, seed=s) for s, m in enumerate(mlps * 2)],
+            loss,
         )
 
 

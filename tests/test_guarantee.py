@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import vmapnets as vn
 from tests import oracle
 from tests.support import assert_same_members, flat, regression, train
-from vmapnets._settings.mlp import ACTIVATIONS
+from vmapnets._rules.activations import ACTIVATIONS
 
 X, Y = regression(45, 6, 2)
 HELD = np.arange(45) >= 37
@@ -19,8 +19,8 @@ NO_SHRINKING = {"phases": [Phase.generate]}  # every new shape is a compile on t
 
 def mlps(hidden, **fixed):
     fields = {
-        "activation": st.sampled_from(ACTIVATIONS),
-        "loss": st.sampled_from(["mse", "mae", "huber", "gaussian"]),
+        "activation": st.sampled_from(list(ACTIVATIONS)),
+        "loss": st.sampled_from(["mse", "mae", "huber", "gaussian", "poisson"]),
         "optimizer": st.sampled_from(["adamw", "adam", "sgd"]),
         "dropout": st.sampled_from([0.0, 0.2, 0.5]),
         "lr": st.sampled_from([1e-3, 3e-3]),
@@ -30,6 +30,8 @@ def mlps(hidden, **fixed):
         "clip_norm": st.sampled_from([None, 0.3]),
         "batch_size": st.sampled_from([5, 9, 17, 36, None]),
         "epochs": st.integers(0, 3),
+        "init_scale": st.sampled_from([1.0, 0.5]),
+        "warmup": st.sampled_from([0.0, 0.3]),
         "bootstrap": st.booleans(),
         "seed": st.integers(0, 2**40),
     }

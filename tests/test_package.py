@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_names():
-    expected = "Ensemble Halving MLP Net Study grid last load plan sample train".split()  # noqa: SIM905
+    expected = "Ensemble Halving MLP Net Quantiles Study grid last load plan sample train".split()  # noqa: SIM905
     assert sorted(vn.__all__) == expected
     assert {name for name in vars(vn) if not name.startswith("_")} - {"sklearn"} == set(expected)
 

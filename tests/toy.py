@@ -1,22 +1,27 @@
 """The least that an engine needs: one member at a time, in NumPy, through the contract alone.
 
-Its activations and losses are the oracle's, which an engine inside the package cannot import.
+It runs the package's rules, with NumPy as their `xp`.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
-from tests import oracle
 from vmapnets import _hashing
 from vmapnets._data.inputs import IS_MISSING, VALUE
 from vmapnets._data.splits import TRAIN, VALIDATION, spaced
 from vmapnets._engines.contract import Cost, Description, Found
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.inputs import member_inputs
-from vmapnets._engines.trainer import Judged, Trainer
+from vmapnets._engines.trainer import ERROR, LOSS, RIGHT, SUMS, Judged, Trainer
 from vmapnets._members.vectors import Vectors
-from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED
+from vmapnets._rules import stopping
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.loss import Form
+from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
+from vmapnets._rules.schedules import SCHEDULES, stage
+from vmapnets._rules.stopping import DIVERGED
 
 STEP_SECONDS = 1e-4
 
@@ -57,6 +62,7 @@ class ToyTrainer(Trainer):
     def __init__(self, task):
         super().__init__(task)
         self.inputs = member_inputs(self.recipes, self.data)
+        self.limits = self.recipes.init_limits()
         self.members = [Member(self, number) for number in range(len(self.recipes))]
 
     def advance(self):
@@ -76,6 +82,19 @@ class ToyTrainer(Trainer):
         return Vectors.of(getattr(member, name) for member in self.members)
 
 
+def losses_and_slopes(loss, outputs, y):
+    """(rows, targets) and (rows, outputs)."""
+    if loss.form == Form.SOFTMAX:
+        logs, is_label = special.log_softmax(outputs, axis=1), y == np.arange(outputs.shape[1])
+        return -(logs * is_label).sum(axis=1, keepdims=True), np.exp(logs) - is_label
+    copies = np.split(outputs, loss.copies, axis=1)
+    if loss.form == Form.PAIRED:
+        losses, *slopes = loss.rule(*copies, y, np)
+        return losses, np.hstack(slopes)
+    losses, slopes = loss.rule(np.array(copies), y, np.reshape(loss.levels or 0, (-1, 1, 1)), np)
+    return losses.mean(axis=0), np.hstack(slopes) / loss.copies
+
+
 class Member:
     def __init__(self, trainer, number):
         self.trainer, self.number, start = trainer, number, trainer.start
@@ -88,7 +107,7 @@ class Member:
             self.weights = np.zeros(self.architecture.size, "f4")
             for layer, (W, _) in enumerate(self.architecture.layers(self.weights)):
                 unit = _hashing.initial_weight(self.key, layer, np.arange(W.size, dtype="u4"))
-                W[:] = unit.reshape(W.shape) * np.float32(np.sqrt(6 / sum(W.shape)))
+                W[:] = unit.reshape(W.shape) * trainer.limits[number, layer]
         if not len(self.moments):
             self.moments = np.zeros(2 * len(self.weights), "f4")
 
@@ -109,7 +128,7 @@ class Member:
     def forward(self, weights, x, row_keys=None):
         """The values before each layer, the slopes of the hidden ones, and the outputs."""
         *hidden, (W, b) = self.architecture.layers(weights)
-        activation, values, slopes = oracle.ACTIVATIONS[self.architecture.activation], [x], []
+        activation, values, slopes = ACTIVATIONS[self.architecture.activation], [x], []
         for layer, (hidden_W, hidden_b) in enumerate(hidden):
             z, kept = values[-1] @ hidden_W + hidden_b, 1
             if row_keys is not None:
@@ -117,8 +136,9 @@ class Member:
                 unit_keys = _hashing.dropout_unit_key(np.uint32([layer]), units)
                 draw = _hashing.dropout_draw(row_keys[:, None], unit_keys)
                 kept = (draw >= self.recipe["drop_below"]) * self.recipe["keep_scale"]
-            values.append(activation(z) * kept)
-            slopes.append(oracle.slope(activation, z) * kept)
+            value, slope = activation(z, np)
+            values.append(value * kept)
+            slopes.append(slope * kept)
         return values, slopes, values[-1] @ W + b
 
     def step(self):
@@ -152,7 +172,7 @@ class Member:
 
     def loss_and_gradient(self, x, y, share, row_keys):
         values, slopes, outputs = self.forward(self.weights, x, row_keys)
-        losses, delta = oracle.loss_and_slope(self.architecture.loss, outputs, y)
+        losses, delta = losses_and_slopes(self.architecture.loss, outputs, y)
         delta, parts = delta * np.tile(share, delta.shape[1] // share.shape[1]), []
         for layer, (W, _) in reversed(list(enumerate(self.architecture.layers(self.weights)))):
             parts = [(values[layer].T @ delta).ravel(), delta.sum(axis=0), *parts]
@@ -162,12 +182,12 @@ class Member:
     def update(self, gradient):
         recipe, progress = self.recipe, self.progress
         progress["updates"] += 1
-        done = progress["epoch"] - recipe["first_epoch"] + progress["batch"] / recipe["batches"]
-        angle = np.pi / 2 * done / (recipe["last_epoch"] - recipe["first_epoch"])
-        rate = recipe["lr"] * np.cos(angle * recipe["cosine"]) ** 2
+        span = recipe["first_epoch"], recipe["last_epoch"], recipe["batches"]
+        rise, left = stage(progress["epoch"], progress["batch"], *span, recipe["warmup"], np)
+        rate = recipe["lr"] * rise * list(SCHEDULES.values())[recipe["schedule"]](left, np)
         decayed = self.weights.astype(float)
-        for _, bias in self.architecture.layers(decayed):
-            bias[:] = 0
+        for block in self.architecture.blocks:
+            block.view(decayed)[:] *= block.decays
         gradient = gradient * min(1, recipe["clip"] / np.linalg.norm(gradient))
         gradient += recipe["penalty"] * decayed
         first, second = np.split(self.moments, 2)
@@ -186,37 +206,31 @@ class Member:
         if recipe["val_rows"]:
             x, y, weight = self.read(VALIDATION)
             outputs = self.forward(self.weights, x)[2]
-            losses = oracle.loss_and_slope(self.architecture.loss, outputs, y)[0]
+            losses = losses_and_slopes(self.architecture.loss, outputs, y)[0]
             val_loss = np.float32((losses * weight).sum() / weight.sum())
-        losses = progress["loss_sum"] / progress["weight_sum"], val_loss
-        since_start = progress["epoch"] - self.trainer.start.progress["epoch"][self.number]
-        self.trainer.losses[:, self.number, since_start] = losses
-        progress["epoch"] += 1
-        progress["batch"] = progress["loss_sum"] = progress["weight_sum"] = 0
-        is_better = recipe["patience"] and val_loss < progress["best_loss"]
-        if is_better or np.isinf(progress["best_loss"]):
-            progress["kept_epoch"] = progress["epoch"]
-            progress["train_loss"], progress["val_loss"] = losses
-        if is_better:
-            self.best, progress["best_loss"], progress["stale"] = self.weights, val_loss, 0
-        elif recipe["patience"]:
-            progress["stale"] += 1
-        if progress["epoch"] >= recipe["last_epoch"]:
-            progress["status"] = FINISHED
-        elif 0 < recipe["patience"] <= progress["stale"]:
-            progress["status"] = EARLY_STOPPED
+        limits = recipe["patience"], recipe["last_epoch"]
+        before = stopping.Progress(*progress)
+        after, train_loss, is_best = stopping.close_epoch(before, True, val_loss, *limits, np)
+        since_start = before.epoch - self.trainer.start.progress["epoch"][self.number]
+        self.trainer.losses[:, self.number, since_start] = train_loss, val_loss
+        self.trainer.progress[self.number] = after
+        self.best = self.weights if is_best else self.best
 
     def judge(self, rows):
         count = self.trainer.data.splits.count[self.recipe["split"], rows.part]
         x, y, weight = self.read(rows.part, spaced(count, rows.most))
         kept = self.best if np.isfinite(self.progress["best_loss"]) else self.weights
         outputs, loss = self.forward(kept, x)[2], self.architecture.loss
-        losses = oracle.loss_and_slope(loss, outputs, y)[0] * weight
-        if loss == "cross_entropy":
-            terms = losses, (outputs.argmax(axis=1)[:, None] == y) * weight
-        elif loss == "binary_cross_entropy":
-            is_right = (((outputs > 0) == y) | (weight == 0)).all(axis=1)
-            terms = losses, np.outer(is_right * weight.max(axis=1), np.arange(y.shape[1]) == 0)
+        sums, ordered = np.zeros((len(SUMS), y.shape[1])), outputs
+        if loss.levels:
+            ordered = np.hstack(np.sort(np.split(outputs, loss.copies, axis=1), axis=0))
+        sums[LOSS] = (losses_and_slopes(loss, ordered, y)[0] * weight).sum(axis=0)
+        if loss.task == "regression":
+            predicted = loss.link.value(np.split(ordered, loss.copies, axis=1)[loss.middle], np)
+            errors = (predicted - y) ** 2
         else:
-            terms = (outputs[:, : y.shape[1]] - y) ** 2 * weight, losses * (loss == "gaussian")
-        return np.sum(terms, axis=1).astype("f4").astype(float), outputs.T.ravel()
+            errors = losses_and_slopes(LOSSES[DEFAULT_LOSSES[loss.task]], outputs, y)[0]
+            chosen = outputs > 0 if loss.task == "multilabel" else outputs.argmax(axis=1)[:, None]
+            sums[RIGHT, 0] = ((chosen == y) | (weight == 0)).all(axis=1) @ weight.max(axis=1)
+        sums[ERROR] = (errors * weight).sum(axis=0)
+        return sums.astype("f4").astype(float), outputs.T.ravel()

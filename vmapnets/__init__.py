@@ -4,6 +4,7 @@ from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.loading import load
 from vmapnets._results.net import Net
 from vmapnets._results.study import Study
+from vmapnets._settings.losses import Quantiles
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import Halving, last
 from vmapnets._settings.spaces import grid, sample
@@ -16,6 +17,7 @@ __all__ = [
     "Ensemble",
     "Halving",
     "Net",
+    "Quantiles",
     "Study",
     "grid",
     "last",

@@ -7,7 +7,8 @@ without axes is for an array of any shape.
 # Python has no way to say that all of `Axes` are integers, as NumPy asks.
 # mypy: disable-error-code="type-var"
 
-from typing import Any, TypeAlias, TypeVarTuple
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias, TypeVarTuple
 
 import numpy as np
 
@@ -37,3 +38,13 @@ LEVELS: TypeAlias = int  # classes, keys, categories or quantiles
 PARAMETERS: TypeAlias = int  # the weights and biases of a network, end to end
 EPOCHS: TypeAlias = int
 N: TypeAlias = int  # anything else
+
+
+class HasArray(Protocol):
+    """An array of NumPy or JAX, or a frame or a column of pandas, Polars or Arrow."""
+
+    def __array__(self) -> Values: ...
+
+
+# X, y, keys or weights, as the user has them.
+Data: TypeAlias = HasArray | Sequence[object]

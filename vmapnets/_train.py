@@ -2,45 +2,56 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, get_args
 
+from vmapnets._arrays import Data
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.table import ENGINES
+from vmapnets._engines.table import ENGINES, EngineName
 from vmapnets._members.record import Record
-from vmapnets._members.start import start
+from vmapnets._members.start import MLPs, start
 from vmapnets._results.plan import Plan
 from vmapnets._results.study import Study
+from vmapnets._rules.loss import TaskName
 from vmapnets._run import driver
 from vmapnets._run.checkpoint import Checkpoint
 from vmapnets._run.run_state import RunState
 from vmapnets._settings import checks
-from vmapnets._settings.mlp import MLP
-from vmapnets._settings.options import Devices, Halving, Keep, RunOptions
+from vmapnets._settings.options import (
+    CrossValidation,
+    Devices,
+    Executor,
+    Halving,
+    Keep,
+    RunOptions,
+    Validation,
+)
+
+_Arguments = ParamSpec("_Arguments")
 
 
 def train(
-    mlps: MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP],
-    X: Any,
-    y: Any,
+    mlps: MLPs,
+    X: Data,
+    y: Data,
     *,
-    task: str = "auto",
-    validation: Any = "auto",
-    cv: Any = None,
-    groups: Any = None,
-    per: Any = None,
+    task: Literal["auto"] | TaskName = "auto",
+    validation: Validation = "auto",
+    cv: CrossValidation = None,
+    groups: Data | None = None,
+    per: Data | None = None,
     per_target: bool = False,
-    sample_weight: Any = None,
+    sample_weight: Data | None = None,
     standardize: bool = True,
     split_seed: int = 0,
     metric: str | None = None,
     prune: Halving | None = None,
-    keep: str = "all",
-    device: Any = "auto",
-    engine: str = "auto",
+    keep: Keep = "all",
+    device: Devices = "auto",
+    engine: EngineName = "auto",
     threads: int | None = None,
-    memory: int | str | None = None,
-    executor: Any = None,
+    memory: float | str | None = None,
+    executor: Executor = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Study:
@@ -82,15 +93,25 @@ def train(
     return Study(record)
 
 
-def plan(mlps: Any, X: Any, y: Any, **arguments: Any) -> Plan:
+def _with_arguments_of(
+    model: Callable[_Arguments, Study],
+) -> Callable[[Callable[..., Plan]], Callable[_Arguments, Plan]]:
+    """So that `help`, an editor and a type checker show them."""
+
+    def decorate(function: Any) -> Callable[_Arguments, Plan]:
+        function.__signature__ = inspect.signature(model).replace(return_annotation=Plan)
+        return function
+
+    return decorate
+
+
+@_with_arguments_of(train)
+def plan(mlps: MLPs, X: Data, y: Data, **arguments: object) -> Plan:
     """Which jobs `train` would make of the same arguments, and where each would go."""
     call = inspect.signature(train).bind(mlps, X, y, **arguments)
     call.apply_defaults()
     given = call.arguments
     return Plan(_planned(*_start(**given), given["prune"], given["executor"]))
-
-
-plan.__signature__ = inspect.signature(train).replace(return_annotation=Plan)  # type: ignore[attr-defined]
 
 
 def _start(
@@ -124,7 +145,7 @@ def _start(
     return start(**of_study, run=run)
 
 
-def _planned(record: Record, data: Dataset, prune: Halving | None, executor: Any) -> RunState:
+def _planned(record: Record, data: Dataset, prune: Halving | None, executor: Executor) -> RunState:
     run_state = driver.prepare(record, data, executor)
     driver.check_validation_rows(record, run_state.recipes, prune)
     return run_state

@@ -11,11 +11,16 @@ from sklearn.utils import Tags, assert_all_finite, check_array, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from vmapnets._arrays import Data, Floats, Values
 from vmapnets._data.folds import is_users_splitter
 from vmapnets._data.frames import Frame, check_aligned, without_masks
 from vmapnets._data.inputs import Inputs
+from vmapnets._results.ensemble import Ensemble
+from vmapnets._results.study import Study
+from vmapnets._rules.loss import TaskName
 from vmapnets._settings.default_space import default_space
 from vmapnets._settings.mlp import MLP
+from vmapnets._settings.options import CrossValidation, Devices
 from vmapnets._settings.table import as_mlp
 from vmapnets._train import train
 
@@ -23,14 +28,17 @@ __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 
 
 class _Search(BaseEstimator):
+    study_: Study
+    ensemble_: Ensemble
+
     def __init__(
         self,
         mlps: MLP | Iterable[MLP | Mapping[str, Any]] | None = None,
         *,
-        cv: Any = 5,
+        cv: CrossValidation = 5,
         random_state: int | np.random.RandomState | None = None,
         threads: int | None = None,
-        device: Any = "auto",
+        device: Devices = "auto",
     ) -> None:
         self.mlps = mlps
         self.cv = cv
@@ -47,7 +55,7 @@ class _Search(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "ensemble_")
 
-    def _checked_inputs(self, X: Any, reset: bool) -> Any:
+    def _checked_inputs(self, X: Data, reset: bool) -> Any:
         """Frames stay frames: their column names and dtypes decide how they are encoded."""
         if reset:
             # A fit that fails must not leave the old networks beside the new column names.
@@ -60,18 +68,21 @@ class _Search(BaseEstimator):
             X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
-    def _checked_targets(self, X: Any, y: Any, sample_weight: Any) -> Any:
+    def _checked_targets(self, X: Data, y: Data, sample_weight: Data | None) -> Any:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         check_aligned(X=X, y=y, sample_weight=sample_weight)
         return y if isinstance(y, list | tuple) else without_masks("y", y)
 
-    def _folds(self, X: Any, y: Any) -> Any:
+    def _folds(self, X: Data, y: Data) -> Any:
         """A splitter of the user's gets X and y as they were passed."""
-        return list(self.cv.split(X, y, None)) if is_users_splitter(self.cv) else self.cv
+        cv: Any = self.cv
+        return list(cv.split(X, y, None)) if is_users_splitter(cv) else cv
 
-    def _search(self, X: Any, y: np.ndarray, sample_weight: Any, cv: Any, task: str) -> None:
+    def _search(
+        self, X: Data, y: np.ndarray, sample_weight: Data | None, cv: Any, task: TaskName
+    ) -> None:
         rows = len(Frame("X", X))
         if rows < 2:
             raise ValueError(f"Cross-validation needs two rows or more; got n_samples={rows}.")
@@ -92,7 +103,7 @@ class _Search(BaseEstimator):
             task=task,
             # Where nothing stops early, validation rows would only be lost to training.
             validation=None if all(mlp.patience is None for mlp in mlps) else "auto",
-            cv=min(cv, rows) if isinstance(cv, Integral) else cv,
+            cv=min(int(cv), rows) if isinstance(cv, Integral) else cv,
             sample_weight=sample_weight,
             split_seed=seed,
             keep="weights",
@@ -132,7 +143,7 @@ class EnsembleRegressor(RegressorMixin, _Search):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """y is (rows,) or (rows, targets). `sample_weight` weighs the loss and the selection."""
         inputs, targets = (
             self._checked_inputs(X, reset=True),
@@ -142,7 +153,7 @@ class EnsembleRegressor(RegressorMixin, _Search):
         self._search(inputs, targets, sample_weight, self._folds(X, y), "regression")
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Data) -> Values:
         """(rows,), or (rows, targets) if y was 2-D."""
         X = self._checked_inputs(X, reset=False)
         return self.ensemble_.predict(X)
@@ -170,7 +181,7 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         feature_names_in_: Their names, if X was a frame with text for names.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """y is (rows,). `sample_weight` weighs the loss and the selection."""
         inputs = self._checked_inputs(X, reset=True)
         labels = column_or_1d(self._checked_targets(X, y, sample_weight), warn=True)
@@ -182,12 +193,12 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         self.classes_ = np.unique(labels)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Data) -> Values:
         """(rows,): the likeliest of `classes_`."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Data) -> Floats:
         """(rows, classes)."""
         X = self._checked_inputs(X, reset=False)
         probabilities = self.ensemble_.predict_proba(X)

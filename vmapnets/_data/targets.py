@@ -1,8 +1,7 @@
 """y as one numeric matrix, and the task that it poses."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -10,21 +9,16 @@ from vmapnets._data import labels, matrices
 from vmapnets._data.columns import Column
 from vmapnets._data.disguises import disguise, odd_one
 from vmapnets._data.frames import Frame
+from vmapnets._rules.loss import TaskName
 from vmapnets._settings import checks
-from vmapnets._settings.mlp import LOSS_TASKS
-
-DEFAULT_LOSS = {
-    "regression": "mse",
-    "classification": "cross_entropy",
-    "multilabel": "binary_cross_entropy",
-}
+from vmapnets._settings.losses import LossSetting, task_of_losses
 
 
 @dataclass(frozen=True)
 class Targets:
     """The matrix holds values, or the number of each label; NaN is a missing target."""
 
-    task: str
+    task: TaskName
     names: list[Any] | None  # of the columns of y, if it was a frame
     width: int
     flat: bool  # y was 1-D
@@ -32,15 +26,18 @@ class Targets:
 
     @classmethod
     def fit(
-        cls, y: Any, task: str, losses: Iterable[Any], like: "Targets | None" = None
+        cls,
+        y: Any,
+        asked: TaskName | Literal["auto"],
+        losses: list[LossSetting],
+        like: "Targets | None" = None,
     ) -> tuple["Targets", np.ndarray]:
         """Given earlier targets to be `like`, the columns take their places."""
         frame = _frame(y)
         if not len(frame):
             raise ValueError(f"y must have at least one row; got shape {frame.shape}.")
-        task = _task_of_losses(checks.choice("task", task, ["auto", *DEFAULT_LOSS]), losses)
-        if task == "auto":
-            task = _task_of_columns(frame)
+        checks.choice("task", asked, ["auto", *get_args(TaskName)])
+        task = task_of_losses(losses, None if asked == "auto" else asked) or _task_of_columns(frame)
         if task == "classification" and frame.width > 1:
             raise ValueError(
                 f"Classification takes one column of labels; y has shape {frame.shape}. Pass the "
@@ -100,7 +97,10 @@ class Targets:
         if self.task == "regression":
             if not column.holds_numbers and not column.missing.all():
                 example = odd_one(column.present().tolist())
-                raise ValueError(f"{label} must be numeric for regression; got {example!r}.")
+                raise ValueError(
+                    f"{label} must be numeric for regression; got {example!r}. "
+                    "If these are labels, pass task='classification'."
+                )
             return column.floats()
         codes = labels.lookup(self.levels[position], column)
         if (codes == labels.UNKNOWN).any():
@@ -119,21 +119,7 @@ def _frame(y: Any) -> Frame:
     return y if isinstance(y, Frame) else Frame("y", y)
 
 
-def _task_of_losses(task: str, losses: Iterable[Any]) -> str:
-    named = {LOSS_TASKS.get(loss, "regression"): loss for loss in losses if loss != "auto"}
-    if len(named) > 1:
-        raise ValueError(
-            f"The losses of one call must be for one task; got {checks.some(named.values())}. "
-            "Make a call for each task."
-        )
-    for implied, loss in named.items():
-        if task not in ("auto", implied):
-            raise ValueError(f"loss={loss!r} is for task={implied!r}; got task={task!r}.")
-        return implied
-    return task
-
-
-def _task_of_columns(frame: Frame) -> str:
+def _task_of_columns(frame: Frame) -> TaskName:
     if (frame.plain_kinds() == "f").any():
         return "regression"
     columns = [frame.column(j) for j in range(frame.width)]
@@ -162,7 +148,7 @@ def _task_of_columns(frame: Frame) -> str:
     return "classification" if frame.width == 1 else "multilabel"
 
 
-def _levels(column: Column, task: str, label: str) -> np.ndarray:
+def _levels(column: Column, task: TaskName, label: str) -> np.ndarray:
     levels = labels.factorize(column)[0]
     if task == "multilabel" and column.is_numeric and set(levels.tolist()) <= {0, 1}:
         return np.array([0, 1], levels.dtype)

@@ -8,11 +8,11 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._data.scaling import target_unit
 from vmapnets._members.recipes import Recipes
-from vmapnets._settings.table import combinations
+from vmapnets._settings.table import combinations, distinct
 
 
 class MemberInputs(NamedTuple):
-    """A row for each distinct split and selection. Padded inputs have a factor of zero."""
+    """A row for each distinct split, selection and link. Padded inputs have a factor of zero."""
 
     row: np.ndarray  # (members,)
     source: np.ndarray  # (rows, inputs) int32
@@ -26,7 +26,9 @@ class MemberInputs(NamedTuple):
 
 
 def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInputs:
-    first, row = combinations(recipes["split"], recipes["selection"])
+    links, link_of = distinct([architecture.loss.link for architecture in recipes.architectures])
+    link = link_of[recipes["architecture"]]
+    first, row = combinations(recipes["split"], recipes["selection"], link)
     width = max(width, *map(len, recipes.selections))
     chosen = np.full((len(recipes.selections), width), -1)
     for padded, selection in zip(chosen, recipes.selections, strict=True):
@@ -40,7 +42,10 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     fill = ((scaling.x_fill[at] - mean) * factor).astype(np.float32)
     direct = np.cumprod(real & (level == VALUE) & (source == np.arange(width)), axis=1).sum(axis=1)
     if scaling.y_mean.size:
-        y_mean, y_factor = scaling.y_mean[split], 1 / target_unit(scaling.y_scale[split])
+        of_split = scaling.y_mean[split], target_unit(scaling.y_scale[split])
+        by_link = np.array([each.units(*of_split) for each in links])
+        y_mean, y_unit = by_link[link[first], :, np.arange(len(first))].swapaxes(0, 1)
+        y_factor = 1 / y_unit
     else:
         y_mean = np.zeros((len(split), data.table.y.shape[1]))
         y_factor = y_mean + 1

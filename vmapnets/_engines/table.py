@@ -1,9 +1,12 @@
 """The engines. Of two that can train a member, the earlier has it unless the later is cheaper."""
 
+from typing import Literal
+
 from vmapnets._engines.contract import Engine
 from vmapnets._engines.fused.engine import FusedEngine
 from vmapnets._engines.stacked.engine import StackedEngine
 
+EngineName = Literal["auto", "fused", "stacked"]  # for editors
 ENGINES: dict[str, Engine] = {
     "fused": FusedEngine(),
     "stacked": StackedEngine(),

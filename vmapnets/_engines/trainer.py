@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, TARGETS, Floats, N
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
 from vmapnets._members.recipes import Recipes
@@ -17,6 +18,8 @@ from vmapnets._rules.stopping import RUNNING, is_active
 
 ALL_ROWS = 2**31 - 1
 _SPARE_VALUES = 2**16  # that a result may keep alive, rather than be copied
+
+ERROR, RIGHT, LOSS = SUMS = range(3)  # see `Judged`
 
 VectorName = Literal["weights", "best", "moments"]
 
@@ -50,14 +53,17 @@ class Rows(NamedTuple):
 class Judged(NamedTuple):
     """What members make of some rows, at their kept weights.
 
-    `sums` is (members, 2, targets): sums over the rows, each times the row's weight, leaving out
-    missing targets. For values they are the squared error and, under the loss "gaussian", that
-    loss, both in scaled units; a user's loss, which is of a whole row, comes second in the first
-    target's place. For labels they are the log loss and, in the first target's place, whether all
-    of the row's labels are right.
+    `sums` are over the rows, each times the row's weight, leaving out missing targets. A sum that
+    is of whole rows stands in the first target's place.
+
+    - ERROR: the squared error of the prediction in scaled units, or the log loss.
+    - RIGHT: for labels, whether all of the row's are right.
+    - LOSS: the member's own loss, if that `is_judged`. A user's is of whole rows.
+
+    Quantiles are sorted first, as they are for a prediction.
     """
 
-    sums: np.ndarray
+    sums: Floats[MEMBERS, N, TARGETS]  # the middle axis is SUMS
     outputs: Vectors | None  # if wanted: the raw ones, (outputs, rows) for each member
 
 

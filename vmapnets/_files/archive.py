@@ -5,33 +5,38 @@ import math
 import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import Values
 from vmapnets._atomic import replacing
+from vmapnets._files import values
 from vmapnets._files.upgrades import UPGRADES, VERSION
 from vmapnets._members.consistency import Damage, require
 
 FORMAT = "vmapnets"
+_VERSIONS = range(1, VERSION + 1)
 _PIECE_BYTES = 2**22
 
 Path = str | os.PathLike[str]
+Header = dict[str, Any]
+Arrays = dict[str, Values]
+Contents = tuple[Header, Arrays]  # of a file, or of a pickle
 
 
-def write(path: Path, header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT, "version": VERSION} | header)
+def stamped(header: Header, arrays: Arrays) -> Contents:
+    return {"format": FORMAT, "version": VERSION} | header, arrays
+
+
+def write(path: Path, contents: Contents) -> None:
+    text, arrays = json.dumps(contents[0], default=values.spell), dict[str, Any](contents[1])
     with replacing(path) as file:
         np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-    """The contents, as the present version has them; the header keeps the file's own version.
-
-    Whatever goes wrong while making sense of them becomes one kind of error.
-    """
+def reading(path: Path) -> AbstractContextManager[Contents]:
     name = repr(os.fspath(path))
     with open(path, "rb") as file:
         if file.read(4) != b"PK\x03\x04":
@@ -45,11 +50,21 @@ def reading(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]
                     raise Damage(f"it claims {claimed:,} bytes, more than it has")
                 header = json.loads(_array(archive, entries.pop("header")).tobytes())
             is_ours = isinstance(header, dict) and header.get("format") == FORMAT
-            is_known = is_ours and header.get("version") in range(1, VERSION + 1)
+            is_known = is_ours and header.get("version") in _VERSIONS
             arrays = {key: _array(archive, entry) for key, entry in entries.items() if is_known}
     if not is_ours:
         raise ValueError(f"{name} is not a vmapnets file: it has no vmapnets header.")
-    if not is_known:
+    return upgraded((header, arrays), name)
+
+
+@contextmanager
+def upgraded(contents: Contents, name: str = "The pickle") -> Iterator[Contents]:
+    """As the present version has them; the header keeps the number of its own.
+
+    Whatever goes wrong while making sense of them becomes one kind of error.
+    """
+    header, arrays = contents
+    if header.get("version") not in _VERSIONS:
         raise ValueError(
             f"{name} has format version {header.get('version')!r}, and this release reads up to "
             f"{VERSION}. It was saved by a newer release: upgrade vmapnets."

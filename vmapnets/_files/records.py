@@ -1,15 +1,17 @@
-"""Saving and loading a study, or the networks of an Ensemble or Net."""
+"""A study, or the networks of an Ensemble or Net, as the contents of a file or a pickle."""
 
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats
 from vmapnets._data.dataset import Table
 from vmapnets._data.seen import Seen
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, Splits
 from vmapnets._files import archive, rosters
-from vmapnets._files.archive import Path
-from vmapnets._files.rosters import Arrays, exactly
+from vmapnets._files.archive import Arrays, Contents, Header, Path
+from vmapnets._files.rosters import exactly
 from vmapnets._members.consistency import check_lengths, check_state, require, within
 from vmapnets._members.recipes import MOST_EPOCHS
 from vmapnets._members.record import HeldOut, Record, Roster
@@ -23,15 +25,15 @@ from vmapnets._settings.table import distinct
 _SEEN: dict[str, Any] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
 
 
-def save_networks(
-    path: Path, kind: str, roster: Roster, weights: Vectors, shares: np.ndarray
-) -> None:
-    arrays = {"shares": shares}
+def dump_networks(kind: str, roster: Roster, weights: Vectors, shares: Floats[MEMBERS]) -> Contents:
+    """A user's functions go by name, so that even a pickle needs neither them nor JAX."""
+    arrays: Arrays = {"shares": shares}
     rosters.dump_vectors("weights", weights, arrays)
-    archive.write(path, {"kind": kind} | rosters.dump_roster(roster, arrays), arrays)
+    header = rosters.dump_roster(roster.without_functions(), arrays)
+    return archive.stamped({"kind": kind} | header, arrays)
 
 
-def restore_networks(header: dict[str, Any], arrays: Arrays) -> tuple[Roster, Vectors, np.ndarray]:
+def restore_networks(header: Header, arrays: Arrays) -> tuple[Roster, Vectors, np.ndarray]:
     roster = rosters.restore_roster(header, arrays)
     weights = rosters.restore_vectors("weights", len(roster), arrays)
     check_lengths("weights", weights.lengths, roster.sizes())
@@ -42,8 +44,14 @@ def restore_networks(header: dict[str, Any], arrays: Arrays) -> tuple[Roster, Ve
 
 
 def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = None) -> None:
-    state, held_out = record.state, record.held_out
-    arrays = {
+    named = replace(record, roster=record.roster.without_functions())
+    archive.write(path, dump_study(named, checkpoint))
+
+
+def dump_study(record: Record, checkpoint: dict[str, Any] | None = None) -> Contents:
+    (state, best_is_last), held_out = record.state.without_twins(), record.held_out
+    arrays: Arrays = {
+        "best.is_last": best_is_last,
         "scores": state.scores,
         "epochs": record.epochs,
         "splits.rows": record.splits.rows,
@@ -68,10 +76,10 @@ def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = N
     rosters.dump_columns("progress", state.progress, arrays)
     for name in VECTORS:
         rosters.dump_vectors(name, getattr(state, name), arrays)
-    archive.write(path, header | rosters.dump_roster(record.roster, arrays), arrays)
+    return archive.stamped(header | rosters.dump_roster(record.roster, arrays), arrays)
 
 
-def restore_study(header: dict[str, Any], arrays: Arrays) -> Record:
+def restore_study(header: Header, arrays: Arrays) -> Record:
     roster = rosters.restore_roster(header, arrays)
     state, splits = _state(roster, header, arrays), _splits(roster, arrays)
     separate = _separate(roster, arrays) if header["validation"] else None
@@ -97,7 +105,7 @@ def load_checkpoint(path: Path) -> tuple[Record | None, dict[str, Any]]:
         return restore_study(header, arrays), mark
 
 
-def _state(roster: Roster, header: dict[str, Any], arrays: Arrays) -> State:
+def _state(roster: Roster, header: Header, arrays: Arrays) -> State:
     texts = []
     for name in TEXTS:
         require(within(codes := exactly(np.int32, name, arrays), len(header[name])), name)
@@ -105,6 +113,9 @@ def _state(roster: Roster, header: dict[str, Any], arrays: Arrays) -> State:
     progress = rosters.restore_columns("progress", PROGRESS, arrays)
     vectors = (rosters.restore_vectors(name, len(roster), arrays) for name in VECTORS)
     state = State(progress, arrays["scores"].astype(np.float64), *texts, *vectors)
+    best_is_last = exactly(np.bool_, "best.is_last", arrays)
+    require(best_is_last.shape == (len(roster),), "best.is_last")
+    state = state.with_twins(best_is_last)
     check_state(roster, state)
     return state
 
@@ -128,7 +139,7 @@ def _separate(roster: Roster, arrays: Arrays) -> Table:
 
 
 def _held_out(
-    roster: Roster, state: State, splits: Splits, header: dict[str, Any], arrays: Arrays
+    roster: Roster, state: State, splits: Splits, header: Header, arrays: Arrays
 ) -> HeldOut:
     part, most = map(int, header["held_out"])
     require(SAMPLE <= part <= TEST and 0 <= most <= MOST_SPACED, "the held-out rows")
@@ -137,7 +148,7 @@ def _held_out(
     shape = counts.sum(), roster.schema.targets.width
     require(y.shape == shape and weight.shape == shape[:1], "the held-out rows")
     require(_are_targets(roster, y) and ((weight >= 0) & (weight <= 1)).all(), "the held-out rows")
-    outputs = roster.by_architecture(lambda architecture: architecture.widths[-1])
+    outputs = roster.by_architecture(lambda architecture: architecture.outputs)
     check_lengths("held_out", state.held_out.lengths, outputs * counts[roster.members["split"]])
     return HeldOut(part, most, y, weight)
 

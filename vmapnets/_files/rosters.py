@@ -1,25 +1,26 @@
 """The part of a file that a Study, an Ensemble and a Net have in common."""
 
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from vmapnets._data.dataset import Schema
 from vmapnets._data.inputs import IS_MISSING, Inputs
 from vmapnets._data.scaling import NAMES, Scaling
-from vmapnets._data.targets import DEFAULT_LOSS, Targets
+from vmapnets._data.targets import Targets
 from vmapnets._files import values
+from vmapnets._files.archive import Arrays, Header
 from vmapnets._members.consistency import require, within
 from vmapnets._members.record import MEMBER, Roster
 from vmapnets._members.vectors import Vectors
-from vmapnets._settings.mlp import CHECKS, FIELDS, LOSS_TASKS
+from vmapnets._rules.loss import TaskName
+from vmapnets._settings.losses import task_of_losses
+from vmapnets._settings.mlp import CHECKS, FIELDS, check_layers
 from vmapnets._settings.table import Settings
-
-Arrays = dict[str, np.ndarray]
 
 
 def dump_roster(roster: Roster, arrays: Arrays) -> dict[str, Any]:
-    schema, settings = roster.schema, roster.settings.without_functions()
+    schema, settings = roster.schema, roster.settings
     inputs, targets = schema.inputs, schema.targets
     arrays |= {"inputs.source": inputs.source, "inputs.level": inputs.level}
     arrays |= {f"settings.{name}": codes for name, codes in settings.codes.items()}
@@ -44,7 +45,7 @@ def dump_roster(roster: Roster, arrays: Arrays) -> dict[str, Any]:
     }
 
 
-def restore_roster(header: dict[str, Any], arrays: Arrays) -> Roster:
+def restore_roster(header: Header, arrays: Arrays) -> Roster:
     schema, settings = _schema(header, arrays), _settings(header, arrays)
     scaling, targets = _scaling(schema, arrays), schema.targets
     members = restore_columns("members", MEMBER, arrays)
@@ -58,12 +59,9 @@ def restore_roster(header: dict[str, Any], arrays: Arrays) -> Roster:
         "split": len(scaling.x_mean),
     }
     require(all(within(members[name], limit) for name, limit in limits.items()), "the members")
-    tasks = {
-        LOSS_TASKS.get(loss, "regression") for loss in settings.values["loss"] if loss != "auto"
-    }
-    require(tasks <= {targets.task}, "the loss")
+    task_of_losses(settings.values["loss"], targets.task)
     roster = Roster(schema, settings, scaling, members)
-    require(all(map(len, roster.blueprints.selections)), "the setting inputs")
+    require(all(map(len, roster.selections)), "the setting inputs")
     return roster
 
 
@@ -84,7 +82,7 @@ def _scaling(schema: Schema, arrays: Arrays) -> Scaling:
     return Scaling(**found)
 
 
-def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
+def _schema(header: Header, arrays: Arrays) -> Schema:
     names = values.restore_list(header["columns"])
     target_names = values.restore_list(header["targets"])
     categories, classes = (
@@ -100,7 +98,7 @@ def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
     require(names is None or len(names) == len(categories), "the column names")
     task, width = header["task"], int(header["target_count"])
     require(
-        task in DEFAULT_LOSS and width > 0 and len(classes) == width * (task != "regression"),
+        task in get_args(TaskName) and width > 0 and len(classes) == width * (task != "regression"),
         "the task",
     )
     require(task != "classification" or width == 1, "the task")
@@ -116,7 +114,7 @@ def _schema(header: dict[str, Any], arrays: Arrays) -> Schema:
     )
 
 
-def _settings(header: dict[str, Any], arrays: Arrays) -> Settings:
+def _settings(header: Header, arrays: Arrays) -> Settings:
     found = {
         n: [CHECKS[n](n, v) for v in values.restore_list(header["settings"][n])] for n in FIELDS
     }
@@ -124,7 +122,10 @@ def _settings(header: dict[str, Any], arrays: Arrays) -> Settings:
     for name in FIELDS:
         fits = codes[name].shape == (len(codes["seed"]),) and within(codes[name], len(found[name]))
         require(fits, f"the setting {name}")
-    return Settings(found, codes)
+    settings = Settings(found, codes)
+    for row in settings.combinations(["hidden", "init_scale"])[0]:
+        check_layers(settings.value("hidden", row), settings.value("init_scale", row))
+    return settings
 
 
 def exactly(dtype: Any, name: str, arrays: Arrays) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from vmapnets._data.inputs import IS_MISSING
 from vmapnets._data.scaling import spread_from_scale
 from vmapnets._members.state import with_own_loss
+from vmapnets._settings.mlp import LATER_FIELDS
 
 
 def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
@@ -15,7 +16,11 @@ def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> No
     is_blank = (arrays["inputs.level"] == IS_MISSING) & (fill == 1).all(axis=0)
     columns = arrays["inputs.source"][is_blank].tolist()
     header["blank"] = [j for j in columns if header["categories"][j] is None]
+    for name in ("init_scale", "warmup"):
+        header["settings"][name] = [LATER_FIELDS[name]]
+        arrays[f"settings.{name}"] = np.zeros_like(arrays["settings.seed"])
     if header["kind"] == "study":
+        arrays["best.is_last"] = np.zeros(len(arrays["scores"]), bool)
         losses = arrays["progress.train_loss"], arrays["progress.val_loss"]
         arrays["scores"] = with_own_loss(arrays["scores"], *losses)
         header["fault"], arrays["fault"] = [""], np.zeros(len(arrays["scores"]), np.int32)

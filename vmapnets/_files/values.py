@@ -1,15 +1,21 @@
-"""Labels, keys, column names and settings as JSON, with their types."""
+"""Labels, keys, column names and settings as JSON, with their types.
+
+In a header, any value that plain JSON would not bring back waits in a holder. A file spells it out
+as it is written. A pickle keeps it as it is, so it may be of any type.
+"""
 
 import datetime
 import decimal
 import uuid
 import zoneinfo
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from vmapnets._data.labels import objects
-from vmapnets._settings.mlp import SavedFunction
+from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.losses import Quantiles
 
 # Types that are rebuilt from their text.
 _FROM_TEXT: dict[str, tuple[type, Any, Any]] = {
@@ -19,6 +25,10 @@ _FROM_TEXT: dict[str, tuple[type, Any, Any]] = {
     "decimal": (decimal.Decimal, str, decimal.Decimal),
     "uuid": (uuid.UUID, str, uuid.UUID),
 }
+
+
+def spell(holder: SimpleNamespace) -> Any:
+    return dump(holder.value)
 
 
 def dump(value: Any) -> Any:
@@ -43,10 +53,14 @@ def dump(value: Any) -> Any:
             return [name, to_text(value)]
     if isinstance(value, SavedFunction):
         return ["function", value.name]
+    if isinstance(value, Quantiles):
+        return ["quantiles", *value.levels]
     raise _unsupported(value)
 
 
 def restore(item: Any) -> Any:
+    if isinstance(item, SimpleNamespace):
+        return item.value
     if not isinstance(item, list):
         return item
     kind, *parts = item
@@ -62,11 +76,20 @@ def restore(item: Any) -> Any:
         return datetime.timedelta(*parts)
     if kind == "function":
         return SavedFunction(str(parts[0]))
+    if kind == "quantiles":
+        return Quantiles(parts)
     return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)
 
 
 def dump_list(values: list[Any] | None) -> Any:
-    return None if values is None else [dump(value) for value in values]
+    return None if values is None else [_in_header(value) for value in values]
+
+
+def _in_header(value: Any) -> Any:
+    """The package's own classes are spelt out for a pickle too, so that it names none of them."""
+    if value is None or type(value) in (str, int, float, bool, SavedFunction, Quantiles):
+        return dump(value)
+    return SimpleNamespace(value=value)
 
 
 def restore_list(items: Any) -> Any:

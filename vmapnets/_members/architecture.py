@@ -1,71 +1,114 @@
-"""The shape of a network, and the layout of its weights."""
+"""The shape of a network, and the layout of its parameters."""
 
-from collections.abc import Iterator
+import math
+from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
-import numpy as np
-
+from vmapnets._arrays import MLPS, Ints
 from vmapnets._data.dataset import Schema
-from vmapnets._data.targets import DEFAULT_LOSS
-from vmapnets._settings.mlp import Function
+from vmapnets._rules.activations import ActivationName
+from vmapnets._rules.loss import Loss
+from vmapnets._settings.functions import Function
+from vmapnets._settings.losses import loss_of
 from vmapnets._settings.table import Settings, distinct
+
+Array = TypeVar("Array", bound=Any)  # of NumPy or JAX
+
+
+class Block(NamedTuple):
+    """One array of a network, in row order, within the vector of all its parameters."""
+
+    name: Literal["W", "b"]
+    layer: int
+    shape: tuple[int, ...]
+    start: int
+    decays: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape)
+
+    def view(self, parameters: Array) -> Array:
+        """Of (..., parameters), as (..., *shape)."""
+        return parameters[..., self.start : self.end].reshape(*parameters.shape[:-1], *self.shape)
+
+
+@lru_cache(maxsize=2**16)
+def _blocks(widths: tuple[int, ...]) -> tuple[Block, ...]:
+    """Files hold parameters in this order, and the fused kernel reads b as the last row of W."""
+    blocks: list[Block] = []
+    for layer, (inputs, outputs) in enumerate(pairwise(widths)):
+        W = Block("W", layer, (inputs, outputs), blocks[-1].end if blocks else 0, decays=True)
+        blocks += [W, Block("b", layer, (outputs,), W.end, decays=False)]
+    return tuple(blocks)
 
 
 class Architecture(NamedTuple):
     """What about a network is not a number that an engine can take as data."""
 
     widths: tuple[int, ...]  # inputs, hidden layers, outputs
-    activation: str
-    loss: str | Function
-    optimizer: str | Function  # "adam", "sgd" or the user's
+    activation: ActivationName
+    loss: Loss
+    optimizer: Literal["adam", "sgd"] | Function
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return _blocks(self.widths)
+
+    @property
+    def matrices(self) -> list[Block]:
+        """Each layer's W."""
+        return [block for block in self.blocks if block.name == "W"]
 
     @property
     def size(self) -> int:
-        return sum((inputs + 1) * outputs for inputs, outputs in pairwise(self.widths))
+        return self.blocks[-1].end
+
+    @property
+    def inputs(self) -> int:
+        return self.widths[0]
+
+    @property
+    def outputs(self) -> int:
+        return self.widths[-1]
 
     @property
     def targets(self) -> int:
         """How many columns of y the network learns."""
-        outputs = self.widths[-1]
-        return {"cross_entropy": 1, "gaussian": outputs // 2}.get(str(self.loss), outputs)
+        return self.loss.targets(self.outputs)
 
     @property
     def is_custom(self) -> bool:
-        return callable(self.loss) or callable(self.optimizer)
+        return self.loss.function is not None or callable(self.optimizer)
 
-    def layers(self, weights: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Views (W, b) into weights of shape (..., size)."""
-        start = 0
-        for inputs, outputs in pairwise(self.widths):
-            block = weights[..., start : (start := start + (inputs + 1) * outputs)]
-            block = block.reshape(*weights.shape[:-1], inputs + 1, outputs)
-            yield block[..., :-1, :], block[..., -1, :]
+    def layers(self, parameters: Array) -> list[tuple[Array, Array]]:
+        """Views (W, b) into (..., parameters)."""
+        views = [block.view(parameters) for block in self.blocks]
+        return list(zip(views[::2], views[1::2], strict=True))
 
 
-class Blueprints(NamedTuple):
-    """The distinct architectures and selections of inputs, and which each MLP has."""
+def architectures_of(settings: Settings, schema: Schema) -> tuple[list[Architecture], Ints[MLPS]]:
+    """The distinct architectures, and which each MLP has."""
+    inputs = [len(schema.inputs.select(columns)) for columns in settings.values["inputs"]]
+    targets = 1 if schema.per_target else schema.targets.width
+    classes = len(schema.targets.levels[0]) if schema.targets.levels else 0
+    names = ["hidden", "activation", "loss", "optimizer", "inputs"]
+    first, code = settings.combinations(names)
+    found = []
+    for row in first:
+        hidden, activation, setting, optimizer, _ = (settings.value(n, row) for n in names)
+        loss = loss_of(setting, schema.targets.task)
+        widths = inputs[settings.codes["inputs"][row]], *hidden, loss.outputs(targets, classes)
+        found.append(
+            Architecture(widths, activation, loss, "adam" if optimizer == "adamw" else optimizer)
+        )
+    architectures, which = distinct(found)
+    return architectures, which[code]
 
-    architectures: list[Architecture]
-    architecture: np.ndarray
-    selections: list[np.ndarray]
-    selection: np.ndarray
 
-    @classmethod
-    def of(cls, settings: Settings, schema: Schema) -> "Blueprints":
-        selections = [schema.inputs.select(columns) for columns in settings.values["inputs"]]
-        names = ["hidden", "activation", "loss", "optimizer", "inputs"]
-        first, code = settings.combinations(names)
-        found = []
-        for row in first:
-            hidden, activation, loss, optimizer, _ = (settings.value(n, row) for n in names)
-            loss = DEFAULT_LOSS[schema.targets.task] if loss == "auto" else loss
-            outputs = 1 if schema.per_target else schema.targets.width
-            if loss == "cross_entropy":
-                outputs = len(schema.targets.levels[0])
-            inputs = len(selections[settings.codes["inputs"][row]])
-            widths = (inputs, *hidden, 2 * outputs if loss == "gaussian" else outputs)
-            family = "adam" if optimizer == "adamw" else optimizer
-            found.append(Architecture(widths, activation, loss, family))
-        architectures, which = distinct(found)
-        return cls(architectures, which[code], selections, settings.codes["inputs"])
+class Blueprints:
+    """Pickles of the first release name this class. `Roster.__setstate__` drops it."""
+
+    def __new__(cls, *parts: object) -> Self:
+        return super().__new__(cls)

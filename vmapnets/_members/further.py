@@ -1,10 +1,10 @@
 """From a trained Record and data to a Record that is ready to train on."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import Data
 from vmapnets._data.dataset import Dataset, Table, separate_validation
 from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import frame_of
@@ -14,15 +14,22 @@ from vmapnets._members.consistency import check_run
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._members.record import Record
 from vmapnets._members.reuse import seen_after
-from vmapnets._members.start import choose_held_out, make_splitter
+from vmapnets._members.start import check_targets, choose_held_out, make_splitter
 from vmapnets._members.waking import disconnect
 from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING
 from vmapnets._settings import checks
-from vmapnets._settings.mlp import SavedFunction
+from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.options import Validation
 
 
 def further(
-    record: Record, X: Any, y: Any, epochs: int, per: Any, sample_weight: Any, validation: Any
+    record: Record,
+    X: Data,
+    y: Data,
+    epochs: int,
+    per: Data | None,
+    sample_weight: Data | None,
+    validation: Validation,
 ) -> tuple[Record, Dataset]:
     roster, options, schema = record.roster, record.options, record.roster.schema
     if not len(roster):
@@ -44,7 +51,7 @@ def further(
     if keeps_splits:
         data = Dataset(table, record.separate, schema.inputs, record.splits, roster.scaling)
         data.check_rows()
-        data.check_targets()
+        check_targets(roster, data)
     else:
         result, data = _on_other_rows(
             result, table, schema.inputs.precisions(frame), keys, checksums, validation
@@ -75,7 +82,7 @@ def _on_other_rows(
     precisions: np.ndarray,
     keys: np.ndarray | None,
     checksums: tuple[str, str],
-    validation: Any,
+    validation: Validation,
 ) -> tuple[Record, Dataset]:
     """With new splits. It changes `record.state`."""
     roster, options, schema = record.roster, record.options, record.roster.schema
@@ -96,7 +103,7 @@ def _on_other_rows(
     schema = replace(schema, inputs=schema.inputs.after(table.x))
     roster = replace(roster, schema=schema, scaling=rescaled.scaling)
     data = Dataset(table, separate, schema.inputs, splits, roster.scaling)
-    data.check_targets()
+    check_targets(roster, data)
     record.state.drop(np.ones(len(roster), bool), "held_out")
     return replace(
         record,

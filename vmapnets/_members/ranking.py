@@ -22,7 +22,7 @@ class Merit(NamedTuple):
 def merit(record: Record, arena: np.ndarray, parts: tuple[str, ...] = PARTS) -> Merit:
     """Within an `arena`, numbered from 0, all members go by one score on one of `parts`.
 
-    It is the metric if that can score them all, else the loss if they share one of the user's,
+    It is the metric if that can score them all, else a loss that they share and that ranks,
     else RMSE or log loss. The last of `parts` that has scores is taken.
     """
     scores, members = record.state.scores, np.arange(len(arena))
@@ -35,7 +35,7 @@ def merit(record: Record, arena: np.ndarray, parts: tuple[str, ...] = PARTS) -> 
     part = _last_part(parts, _anywhere(arena, has_score))
     default = errors[members, part]
     is_scored = ~np.isnan(default)
-    if record.roster.own_loss():
+    if record.roster.ranking_loss():
         losses = scores[:, :, SCORES.index("own_loss")]
         is_lacking = _anywhere(arena, np.isnan(losses) & is_scored[:, None])
         own_part = _last_part(parts, _anywhere(arena, ~np.isnan(losses)) & ~is_lacking)
@@ -92,7 +92,7 @@ def _passed_over(record: Record, lacks: np.ndarray) -> str:
     return (
         f"metric={record.options.metric!r} cannot score {lacks.sum():,} of {len(lacks):,} members, "
         f"so configurations{roster.named_problems(lacks)} are ranked by "
-        f"{'their loss' if roster.own_loss() else default} instead."
+        f"{'their loss' if roster.ranking_loss() else default} instead."
         + f" The scorer says: {reason}"
         * bool(reason)
     )

@@ -1,18 +1,23 @@
 """How each member trains, as numbers that engines take as data."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from vmapnets import _hashing
+from vmapnets._arrays import LAYERS, MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._data.totals import totals
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Record, Roster
+from vmapnets._rules.schedules import SCHEDULES
+
+T = TypeVar("T")
 
 AUTO_PATIENCE = 16
 MOST_EPOCHS = 2**31 - 1  # in all; engines count in 32 bits
@@ -22,11 +27,13 @@ RECIPE = np.dtype(
     [
         ("architecture", "i4"),
         ("selection", "i4"),
+        ("init_scale", "i4"),
         ("split", "i4"),
         ("target", "i4"),
         ("rng_key", "u4"),  # of all the member's randomness
         ("lr", "f4"),
-        ("cosine", "u4"),
+        ("schedule", "u4"),  # its place in SCHEDULES
+        ("warmup", "f4"),
         ("beta1", "f4"),  # Adam's, or SGD's momentum
         ("beta2", "f4"),
         ("penalty", "f4"),  # weight decay that is added to the gradient
@@ -55,21 +62,22 @@ class Recipes:
     table: np.ndarray  # RECIPE
     architectures: list[Architecture]
     selections: list[np.ndarray]
+    init_scales: Sequence[float | tuple[float, ...]] = (1.0,)
     has_tiny_values: bool = False  # some column's spread is too small for float32
 
     @classmethod
     def of(cls, record: Record, data: Dataset) -> "Recipes":
         roster = record.roster
-        members, blueprints, column = roster.members, roster.blueprints, roster.settings.column
+        members, column = roster.members, roster.settings.column
         sgd, (beta1, beta2) = column("optimizer", lambda name: name == "sgd"), column("betas").T
         decay, dropout = column("weight_decay"), column("dropout")
         decoupled = column("optimizer", lambda name: name == "adamw")
         by_mlp = {
-            "architecture": blueprints.architecture,
-            "selection": blueprints.selection,
+            "init_scale": roster.settings.codes["init_scale"],
             "rng_key": _hashing.seed_keys(column("seed")),
             "lr": column("lr"),
-            "cosine": column("schedule", lambda name: name == "cosine"),
+            "schedule": column("schedule", list(SCHEDULES).index),
+            "warmup": column("warmup"),
             "beta1": np.where(sgd, column("momentum"), beta1),
             "beta2": beta2,
             "penalty": decay * ~decoupled,
@@ -87,6 +95,7 @@ class Recipes:
                 table[name] = values.take(settings)
         counts = data.splits.count.take(members["split"], 0)
         validates = has_targets(roster, data, VALIDATION)
+        table["architecture"], table["selection"] = roster.architecture, roster.selection
         table["split"], table["target"] = members["split"], members["target"]
         table["rows"] = np.maximum(counts[:, TRAIN], 1)
         table["batch_size"] = np.minimum(table["batch_size"], table["rows"])
@@ -98,7 +107,8 @@ class Recipes:
         table["pause_epoch"] = table["last_epoch"]
         spreads = data.scaling.x_scale, target_unit(data.scaling.y_scale)
         is_tiny = any(spread.min(initial=1) < LEAST_FLOAT32_SPREAD for spread in spreads)
-        return cls(table, blueprints.architectures, blueprints.selections, is_tiny)
+        scales = roster.settings.values["init_scale"]
+        return cls(table, roster.architectures, roster.selections, scales, is_tiny)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -110,7 +120,8 @@ class Recipes:
         table = self.table.take(members)  # indexing would copy records field by field
         architectures = _keep_used(self.architectures, table["architecture"])
         selections = _keep_used(self.selections, table["selection"])
-        return Recipes(table, architectures, selections, self.has_tiny_values)
+        scales = _keep_used(self.init_scales, table["init_scale"])
+        return Recipes(table, architectures, selections, scales, self.has_tiny_values)
 
     def by_architecture(self, value_of: Callable[[Architecture], Any]) -> np.ndarray:
         """A value for each member; `value_of` is called once for each architecture."""
@@ -119,6 +130,21 @@ class Recipes:
     def sizes(self) -> np.ndarray:
         """The number of weights in each member."""
         return self.by_architecture(lambda architecture: architecture.size)
+
+    def init_limits(self) -> Floats[MEMBERS, LAYERS]:
+        """What a layer's first weights are uniform within: Glorot's limit times `init_scale`."""
+        depth = max(len(architecture.matrices) for architecture in self.architectures)
+        glorot, scales = (
+            np.zeros((len(self.architectures), depth)),
+            np.zeros((len(self.init_scales), depth)),
+        )
+        for row, architecture in zip(glorot, self.architectures, strict=True):
+            for W in architecture.matrices:
+                row[W.layer] = math.sqrt(6 / sum(W.shape))
+        for row, scale in zip(scales, self.init_scales, strict=True):
+            row[: len(scale) if isinstance(scale, tuple) else depth] = scale
+        limits = glorot.take(self["architecture"], 0) * scales.take(self["init_scale"], 0)
+        return limits.astype(np.float32)
 
     def planned_steps(self) -> np.ndarray:
         """Of each member's whole schedule."""
@@ -149,10 +175,10 @@ def _mean_weights(roster: Roster, data: Dataset) -> np.ndarray:
     return np.where(count > 0, weight / np.maximum(count, 1), 1)
 
 
-def _keep_used(items: list[Any], codes: np.ndarray) -> list[Any]:
+def _keep_used(items: Sequence[T], codes: Ints[MEMBERS]) -> list[T]:
     """Those of `items` that `codes` name. The codes are renumbered in place."""
     if len(items) == 1:
-        return items
+        return list(items)
     used, codes[:] = np.unique(codes, return_inverse=True)
     return [items[i] for i in used]
 

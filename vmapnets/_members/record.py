@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import INPUTS, MEMBERS, MLPS, Ints
 from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.scaling import Scaling, take_scaling
 from vmapnets._data.seen import UNKNOWN, Seen
 from vmapnets._data.splits import Splits
-from vmapnets._members.architecture import Architecture, Blueprints
+from vmapnets._members.architecture import Architecture, architectures_of
 from vmapnets._members.state import State
+from vmapnets._rules.loss import Loss
 from vmapnets._settings.checks import some
-from vmapnets._settings.mlp import Function
 from vmapnets._settings.options import RunOptions, StudyOptions
 from vmapnets._settings.table import Settings
 
@@ -57,9 +58,31 @@ class Roster:
     def __len__(self) -> int:
         return len(self.members)
 
+    def __setstate__(self, parts: dict[str, Any]) -> None:
+        parts.pop("blueprints", None)  # which a pickle of the first release may hold
+        vars(self).update(parts)
+
+    @property
+    def architectures(self) -> list[Architecture]:
+        """Those of `settings`, each once."""
+        return self._architectures[0]
+
     @cached_property
-    def blueprints(self) -> Blueprints:
-        return Blueprints.of(self.settings, self.schema)
+    def architecture(self) -> Ints[MEMBERS]:
+        return self._architectures[1][self.members["settings"]]
+
+    @cached_property
+    def selections(self) -> list[Ints[INPUTS]]:
+        """The inputs that each value of the field `inputs` reads."""
+        return list(map(self.schema.inputs.select, self.settings.values["inputs"]))
+
+    @cached_property
+    def selection(self) -> Ints[MEMBERS]:
+        return self.settings.codes["inputs"][self.members["settings"]]
+
+    @cached_property
+    def _architectures(self) -> tuple[list[Architecture], Ints[MLPS]]:
+        return architectures_of(self.settings, self.schema)
 
     @property
     def problem(self) -> np.ndarray:
@@ -79,31 +102,44 @@ class Roster:
             )
         return " and".join(parts)
 
-    def by_architecture(self, value_of: Callable[[Architecture], int]) -> np.ndarray:
-        values = np.array(list(map(value_of, self.blueprints.architectures)), np.int64)
-        return values[self.blueprints.architecture[self.members["settings"]]]
+    def architecture_of(self, member: int) -> Architecture:
+        return self.architectures[self.architecture[member]]
+
+    def by_architecture(self, value_of: Callable[[Architecture], int]) -> Ints[MEMBERS]:
+        return np.array(list(map(value_of, self.architectures)), np.int64)[self.architecture]
 
     def sizes(self) -> np.ndarray:
         """The number of weights in each member."""
         return self.by_architecture(lambda architecture: architecture.size)
 
-    def own_loss(self) -> Function | None:
-        """The user's function, if it is the loss of every member."""
-        codes = self.settings.codes["loss"][self.members["settings"]]
-        loss = self.settings.values["loss"][codes[0]] if len(codes) else None
-        return loss if callable(loss) and (codes == codes[0]).all() else None
+    @cached_property
+    def losses(self) -> list[Loss]:
+        """Those that the members have, each once."""
+        return list(dict.fromkeys(self.architectures[i].loss for i in np.unique(self.architecture)))
 
-    def inputs_used(self) -> np.ndarray:
+    def ranking_loss(self) -> Loss | None:
+        """The loss of every member, if they are to be ranked by it."""
+        return self.losses[0] if len(self.losses) == 1 and self.losses[0].ranks else None
+
+    def ranking_score(self) -> str:
+        """The default ranking's column of the table, after "val_" or "test_"."""
+        if loss := self.ranking_loss():
+            return loss.score.name if loss.score else "loss"
+        return "rmse" if self.schema.targets.task == "regression" else "log_loss"
+
+    def inputs_used(self) -> Ints[INPUTS]:
         """The inputs that any member reads; in its own order if they all read the same."""
-        selections, selection = self.blueprints.selections, self.blueprints.selection
-        chosen = [selections[i] for i in np.unique(selection[self.members["settings"]])]
-        return chosen[0] if len(chosen) == 1 else np.unique(np.concatenate(chosen or selections))
+        chosen = [self.selections[i] for i in np.unique(self.selection)] or self.selections
+        return chosen[0] if len(chosen) == 1 else np.unique(np.concatenate(chosen))
 
     def without_keys(self) -> "Roster":
         """The members of one key, as if its rows had been all the data."""
         members = self.members.copy()
         members["key"] = 0
         return replace(self, schema=replace(self.schema, keys=None), members=members)
+
+    def without_functions(self) -> "Roster":
+        return replace(self, settings=self.settings.without_functions())
 
     def take(self, members: np.ndarray) -> "Roster":
         return replace(self, members=self.members[members])

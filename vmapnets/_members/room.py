@@ -7,7 +7,7 @@ import numpy as np
 
 from vmapnets._data import scaling
 from vmapnets._data.dataset import Schema
-from vmapnets._members.architecture import Blueprints
+from vmapnets._members.architecture import architectures_of
 from vmapnets._members.recipes import patience_epochs
 from vmapnets._members.record import member_grid
 from vmapnets._settings import checks
@@ -30,8 +30,8 @@ class Room:
     def of(
         cls, schema: Schema, settings: Settings, keep: str, paired: bool, crossed: bool
     ) -> "Room":
-        blueprints = Blueprints.of(settings, schema)
-        sizes = np.array([float(a.size) for a in blueprints.architectures])[blueprints.architecture]
+        architectures, which = architectures_of(settings, schema)
+        sizes = np.array([float(architecture.size) for architecture in architectures])[which]
         grid = member_grid(schema, 1 if paired else len(settings), 1)
         members = math.prod(grid) if crossed else len(settings)
         kept = 4 * _COPIES[keep] * sizes.mean() + _BYTES_PER_MEMBER

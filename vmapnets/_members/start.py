@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import Data
 from vmapnets._data import labels, seen
 from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separate_validation
 from vmapnets._data.folds import Given
-from vmapnets._data.frames import check_aligned
+from vmapnets._data.frames import Frame, check_aligned
 from vmapnets._data.inputs import Inputs, frame_of
 from vmapnets._data.scaling import fit_scaling
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
@@ -19,13 +20,23 @@ from vmapnets._members.recipes import has_targets
 from vmapnets._members.record import MEMBER, HeldOut, Record, Roster
 from vmapnets._members.room import Room
 from vmapnets._members.state import State
+from vmapnets._rules.loss import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings import checks
+from vmapnets._settings.losses import loss_of
 from vmapnets._settings.mlp import MLP
-from vmapnets._settings.options import Keep, RunOptions, StudyOptions
+from vmapnets._settings.options import (
+    CrossValidation,
+    Keep,
+    RunOptions,
+    StudyOptions,
+    Validation,
+)
 from vmapnets._settings.table import Settings
 
 _HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, MOST_SPACED)  # in a study, and in a member
+
+MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
 
 
 class Owners(NamedTuple):
@@ -37,17 +48,17 @@ class Owners(NamedTuple):
 
 
 def start(
-    mlps: Any,
-    X: Any,
-    y: Any,
+    mlps: MLPs,
+    X: Data | Frame,
+    y: Data,
     *,
-    task: str,
-    validation: Any,
-    cv: Any,
-    groups: Any,
-    per: Any,
+    task: TaskName | Literal["auto"],
+    validation: Validation,
+    cv: CrossValidation,
+    groups: Data | None,
+    per: Data | None,
     per_target: bool,
-    sample_weight: Any,
+    sample_weight: Data | None,
     standardize: bool,
     split_seed: int,
     metric: str | None,
@@ -55,8 +66,8 @@ def start(
     run: RunOptions,
     owners: Owners | None = None,
 ) -> tuple[Record, Dataset]:
-    paired = isinstance(mlps, Mapping) and per is not None
-    settings = _settings(mlps, paired)
+    by_key = mlps if isinstance(mlps, Mapping) and per is not None else None
+    paired, settings = by_key is not None, _settings(mlps, by_key)
     check_aligned(
         X=X, y=y, per=per, groups=groups, sample_weight=sample_weight, validation=validation
     )
@@ -70,8 +81,8 @@ def start(
     if per_target and targets.task == "classification" and len(targets.levels[0]) > 2:
         raise ValueError(f"per_target takes at most two classes; y has {len(targets.levels[0])}.")
     keys, key_codes = (None, None) if per is None else labelled_rows("per", per, len(x))
-    if paired:
-        settings = settings.take(_pairing(mlps, keys))
+    if by_key is not None:
+        settings = settings.take(_pairing(by_key, keys))
     table = table.weighted(sample_weight, key_codes)
     if (counted := table.counted) is not None:
         inputs = inputs.of_rows(x, counted)
@@ -89,11 +100,11 @@ def start(
     values = y_matrix if targets.task == "regression" else None
     scaling = fit_scaling(inputs, x, values, splits, standardize, inputs.precisions(frame))
     data = Dataset(table, separate, inputs, splits, scaling)
-    data.check_targets()
     if owners is None:
         roster = Roster.crossed(schema, settings, scaling, folds, paired)
     else:
         roster = Roster(schema, settings, scaling, _owned(settings, owners, keys))
+    check_targets(roster, data)
     state = State.fresh(len(roster))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
     epochs = settings.column("epochs")[roster.members["settings"], None] * np.array([0, 1])
@@ -106,6 +117,28 @@ def start(
     return Record(roster, state, options, *parts, run), data
 
 
+def check_targets(roster: Roster, data: Dataset) -> None:
+    least = max(loss.least for loss in roster.losses) if len(roster) else -np.inf
+    for what, table in (("y", data.table), ("y_val", data.separate)):
+        if table and least > -np.inf and (is_low := table.y < least).any():
+            row, column = np.argwhere(is_low)[0]
+            task, targets = roster.schema.targets.task, roster.schema.targets
+            name = next(
+                s for s in roster.settings.values["loss"] if loss_of(s, task).least == least
+            )
+            what = (
+                what
+                if targets.flat
+                else f"Column {checks.some([targets.labels[column]])} of {what}"
+            )
+            raise ValueError(
+                f"{what} has {table.y[row, column]:g} in row {row}, and loss={name!r} takes no "
+                f"{'negative values' if least == 0 else f'values below {least:g}'}. If it stands "
+                "for a gap, replace it with NaN; else use another loss."
+            )
+    data.check_targets()
+
+
 def make_splitter(schema: Schema, table: Table, keys: np.ndarray | None, seed: int) -> Splitter:
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
     key_count = 1 if schema.keys is None else len(schema.keys)
@@ -116,7 +149,7 @@ def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> Hel
     """Which rows' outputs to keep, so that a greedy ensemble needs no data."""
     count = data.splits.count
     part = TEST if options.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
-    outputs = max(architecture.widths[-1] for architecture in roster.blueprints.architectures)
+    outputs = max(architecture.outputs for architecture in roster.architectures)
     fewest, most = _HELD_OUT_RANGE
     most = max(1, min(max(_HELD_OUT_VALUES // len(roster), fewest), most) // outputs)
     if options.keep == "scores" or (
@@ -129,9 +162,9 @@ def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> Hel
     return HeldOut(part, most, table.y[rows].astype(np.float64), weight)
 
 
-def _settings(mlps: Any, paired: bool) -> Settings:
-    if paired:
-        return Settings.of(mlps.values())
+def _settings(mlps: MLPs, by_key: Mapping[Any, MLP] | None) -> Settings:
+    if by_key is not None:
+        return Settings.of(by_key.values())
     if isinstance(mlps, Mapping):
         raise TypeError(
             "mlps may be a mapping only as {key: MLP}, together with per. "

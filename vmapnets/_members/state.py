@@ -1,16 +1,18 @@
 """How far members have come, in a form that belongs to no engine and no device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Mask
 from vmapnets._members.vectors import Vectors, as_vectors, filled
 from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 
 # The axes of `State.scores`. "error" is the default ranking: scaled RMSE, or log loss.
+# "loss_score" is the `score` of the member's Loss, and "own_loss" the loss itself if it `ranks`.
 PARTS = ("train", "val", "test")
-SCORES = ("error", "rmse", "r2", "nll", "log_loss", "accuracy", "metric", "own_loss")
+SCORES = ("error", "rmse", "r2", "loss_score", "log_loss", "accuracy", "metric", "own_loss")
 VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
 TEXTS = ("engine", "device", "fault")
 _ARRAYS = ("progress", "scores", *TEXTS)
@@ -18,10 +20,7 @@ _ARRAYS = ("progress", "scores", *TEXTS)
 
 @dataclass(frozen=True)
 class State:
-    """Columns over members.
-
-    Weights lie layer by layer: W, (inputs, outputs) in row order, then b.
-    """
+    """Columns over members. `Architecture.blocks` says how their weights lie."""
 
     progress: np.ndarray  # PROGRESS
     scores: np.ndarray  # (members, PARTS, SCORES)
@@ -46,12 +45,11 @@ class State:
         return cls(progress, scores, engine, device, fault, *vectors)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Best weights that are the last weights as well are pickled once."""
-        shared = self.best.lies_at(self.weights)
-        return vars(self) | {"best": self.best.where(~shared, Vectors.empty(1)), "shared": shared}
+        state, best_is_last = self.without_twins()
+        return vars(state) | {"best_is_last": best_is_last}
 
     def __setstate__(self, columns: dict[str, Any]) -> None:
-        shared = columns.pop("shared", np.False_)
+        best_is_last = columns.pop("best_is_last", np.False_)
         if "fault" not in columns:  # from the first release
             progress = columns["progress"]
             columns["fault"] = filled(len(progress), "")
@@ -59,7 +57,15 @@ class State:
                 columns["scores"], progress["train_loss"], progress["val_loss"]
             )
         columns |= {name: as_vectors(columns[name]) for name in VECTORS}
-        vars(self).update(columns, best=columns["weights"].where(shared, columns["best"]))
+        vars(self).update(vars(State(**columns).with_twins(best_is_last)))
+
+    def without_twins(self) -> tuple["State", Mask[MEMBERS]]:
+        """Best weights that are the last weights as well need be stored only once."""
+        best_is_last = self.best.lies_at(self.weights) & (self.best.lengths > 0)
+        return replace(self, best=self.best.where(~best_is_last, Vectors.empty(1))), best_is_last
+
+    def with_twins(self, best_is_last: Mask[MEMBERS]) -> "State":
+        return replace(self, best=self.weights.where(best_is_last, self.best))
 
     def __len__(self) -> int:
         return len(self.progress)

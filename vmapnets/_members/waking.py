@@ -15,23 +15,22 @@ _TRACE = 2.0**-22
 
 def disconnect(roster: Roster, state: State, rescaled: Rescaled) -> None:
     """Cut the weights from those inputs and to those outputs, which never counted, in `state`."""
-    table, blueprints = roster.members, roster.blueprints
+    table = roster.members
     is_touched = np.hstack([rescaled.inputs, rescaled.targets]).max(axis=1)[table["split"]]
     members = np.flatnonzero(is_touched)
-    split, target, settings = (table[name][members] for name in ("split", "target", "settings"))
-    which, selection = blueprints.architecture[settings], blueprints.selection[settings]
+    split, target = table["split"][members], table["target"][members]
+    which, selection = roster.architecture[members], roster.selection[members]
     for group in groups(split, target, which, selection):
         first = group[0]
-        architecture = blueprints.architectures[which[first]]
+        architecture = roster.architectures[which[first]]
         factors = np.ones(architecture.size, np.float32)
-        layers = list(architecture.layers(factors))
-        layers[0][0][rescaled.inputs[split[first], blueprints.selections[selection[first]]]] = (
-            _TRACE
-        )
+        layers = architecture.layers(factors)
+        (first_W, _), (last_W, last_b) = layers[0], layers[-1]
+        first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _TRACE
         woken = rescaled.targets[split[first], target[first] :][: architecture.targets]
         if woken.any():
-            outputs = np.resize(woken, architecture.widths[-1])  # with a Gaussian's variances
-            layers[-1][0][:, outputs] = layers[-1][1][outputs] = 0
+            outputs = np.tile(woken, architecture.loss.copies)
+            last_W[:, outputs] = last_b[outputs] = 0
         for vectors in (state.weights, state.best):
             _multiply(vectors, members[group], factors)
         if not callable(architecture.optimizer):

@@ -1,16 +1,18 @@
 """Several trained networks that predict as one."""
 
+from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import Data, Floats, Values
 from vmapnets._data import labels
 from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors
 from vmapnets._results import views
 from vmapnets._results.net import Net
 from vmapnets._results.predictor import Distribution, Predictor
+from vmapnets._settings.options import Unknown
 from vmapnets._settings.table import combinations
 
 
@@ -40,24 +42,32 @@ class Ensemble(Predictor):
         """One for each of `nets`. They sum to one within each key and target."""
         return self._shares.copy()
 
-    def predict(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+    def predict(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Values:
         """Values or labels: (rows,), or (rows, targets) if y was 2-D."""
         return self._predict(X, per, unknown)
 
-    def predict_proba(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+    def predict_proba(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Floats:
         """(rows, classes)."""
         return self._predict_proba(X, per, unknown)
 
-    def predict_dist(self, X: Any, per: Any = None, unknown: str = "error") -> Distribution:
+    def predict_dist(
+        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+    ) -> Distribution:
         """`mean`, `std`, `model_std` and `noise_std`, each shaped like `predict`."""
         return self._predict_dist(X, per, unknown)
+
+    def predict_quantiles(
+        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+    ) -> Floats:
+        """Shaped like `predict`, with a last axis of levels. Each is the mean of the networks'."""
+        return self._predict_quantiles(X, per, unknown)
 
     def __len__(self) -> int:
         return len(self._roster)
 
     __iter__ = None  # indexing is by key, so Python's fallback would mislead; iterate over `nets`
 
-    def __getitem__(self, key: Any) -> "Ensemble":
+    def __getitem__(self, key: Hashable) -> "Ensemble":
         """The ensemble of one key, which predicts without `per`."""
         keys = self._roster.schema.keys
         if keys is None:

@@ -1,10 +1,21 @@
 """The forward pass of many trained networks, in NumPy."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from vmapnets._arrays import (
+    COLUMNS,
+    INPUTS,
+    LEVELS,
+    MEMBERS,
+    OUTPUTS,
+    ROWS,
+    Data,
+    Floats,
+    Ints,
+)
 from vmapnets._data import labels
 from vmapnets._data.dataset import Schema
 from vmapnets._data.frames import check_aligned
@@ -13,21 +24,14 @@ from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.as_numpy import value_in_place
+from vmapnets._rules.loss import Loss
 from vmapnets._settings import checks
+from vmapnets._settings.options import Unknown
 from vmapnets._settings.table import groups
 
 _BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in cache
-_ZERO = np.zeros((), np.float32)
-
-# Each may overwrite its argument.
-ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "relu": lambda z: np.maximum(z, _ZERO, out=z),
-    "leaky_relu": lambda z: np.maximum(z, 0.01 * z, out=z),
-    "tanh": lambda z: np.tanh(z, out=z),
-    "sigmoid": lambda z: 0.5 + 0.5 * np.tanh(0.5 * z),
-    "gelu": lambda z: z * (0.5 + 0.5 * np.tanh(z * (0.7978845608 + 0.0356774081 * z * z))),
-    "silu": lambda z: z * (0.5 + 0.5 * np.tanh(0.5 * z)),
-}
 
 
 class Piece(NamedTuple):
@@ -37,8 +41,20 @@ class Piece(NamedTuple):
     rows: np.ndarray
     columns: slice  # of the result's last axis
     values: np.ndarray  # (members, rows, columns): in the user's units, or probabilities
-    noise: np.ndarray | None  # the standard deviation that Gaussian members predict
-    far: np.ndarray  # the inputs in which some of the rows are far from the training rows
+    far: Ints[INPUTS]  # those in which some of the rows are far from the training rows
+    outputs: Floats[MEMBERS, ROWS, OUTPUTS]
+    loss: Loss
+    scaling: Scaling
+
+    @np.errstate(all="ignore")
+    def noise(self) -> Floats[MEMBERS, ROWS, COLUMNS] | None:
+        """The standard deviation around `values`, if the loss has one."""
+        units = self.scaling.y_mean, self.scaling.y_scale
+        return meaning.noise(self.outputs, self.values, self.loss, *units)
+
+    @np.errstate(all="ignore")
+    def quantiles(self) -> Floats[MEMBERS, ROWS, COLUMNS, LEVELS]:
+        return meaning.quantiles(self.outputs, self.loss, self.scaling.y_mean, self.scaling.y_scale)
 
 
 def result_width(schema: Schema) -> int:
@@ -47,11 +63,11 @@ def result_width(schema: Schema) -> int:
 
 
 def routed(
-    roster: Roster, weights: Vectors, X: Any, per: Any, unknown: str
+    roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: Unknown
 ) -> tuple[int, Iterator[Piece]]:
     """The number of rows, and the predictions of each member for the rows of its key."""
     schema = roster.schema
-    checks.choice("unknown", unknown, ["error", "nan"])
+    checks.choice("unknown", unknown, get_args(Unknown))
     check_aligned(X=X, per=per)
     matrix = schema.inputs.matrix(X, roster.inputs_used())
     way_out = "Pass unknown='nan' to predict NaN for them." if unknown == "error" else None
@@ -84,15 +100,14 @@ def pieces(
     rows_of: Callable[[int], np.ndarray],
 ) -> Iterator[Piece]:
     """Members without weights give nothing. `rows_of` must agree for members of one split."""
-    schema, blueprints = roster.schema, roster.blueprints
+    schema = roster.schema
     members = members[weights.lengths[members] > 0]
     table = roster.members[members]
-    which = blueprints.architecture[table["settings"]]
-    selection = blueprints.selection[table["settings"]]
+    which, selection = roster.architecture[members], roster.selection[members]
     for group in groups(table["split"], selection, which, table["target"]):
         first = group[0]
-        architecture = blueprints.architectures[which[first]]
-        inputs = blueprints.selections[selection[first]]
+        architecture = roster.architectures[which[first]]
+        inputs = roster.selections[selection[first]]
         target, rows = int(table["target"][first]), rows_of(members[first])
         own_column = schema.per_target and schema.targets.task != "classification"
         columns = slice(target, target + 1) if own_column else slice(None)
@@ -105,15 +120,11 @@ def pieces(
             far = inputs[is_far]
             step = max(1, _BLOCK_VALUES // (widest * len(some_rows)))
             for at in range(0, len(group), step):
+                some, loss = members[group[at : at + step]], architecture.loss
                 with np.errstate(all="ignore"):
-                    outputs, noise = _forward(architecture, stacked[at : at + step], x), None
-                    values = meaning.predictions(
-                        outputs, architecture.loss, scaling.y_mean, scaling.y_scale
-                    )
-                    if architecture.loss == "gaussian":
-                        raw = outputs[..., architecture.targets :]
-                        noise = np.sqrt(meaning.variance(raw), dtype=float) * scaling.y_scale
-                yield Piece(members[group[at : at + step]], some_rows, columns, values, noise, far)
+                    outputs = _forward(architecture, stacked[at : at + step], x)
+                    values = meaning.predictions(outputs, loss, scaling.y_mean, scaling.y_scale)
+                yield Piece(some, some_rows, columns, values, far, outputs, loss, scaling)
 
 
 @np.errstate(all="ignore")
@@ -134,9 +145,9 @@ def _read(values: np.ndarray, scaling: Scaling) -> tuple[np.ndarray, Any]:
 
 def _forward(architecture: Architecture, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
     """(members, rows, outputs). Rows run along the last axis meanwhile, which is the long one."""
-    x = x.T
+    x, activate = x.T, value_in_place(ACTIVATIONS[architecture.activation])
     for layer, (W, b) in enumerate(architecture.layers(weights)):
-        x = W.transpose(0, 2, 1) @ (ACTIVATIONS[architecture.activation](x) if layer else x)
+        x = W.transpose(0, 2, 1) @ (activate(x) if layer else x)
         x += b[:, :, None]
     return x.transpose(0, 2, 1)
 
@@ -161,3 +172,18 @@ def require_classes(schema: Schema) -> None:
             "predict_proba is for classes, and these networks regress. Use predict, or train "
             "with task='classification' if y holds labels."
         )
+
+
+def require_levels(roster: Roster) -> tuple[float, ...]:
+    """Quantiles share a call with no other loss."""
+    if not (levels := roster.architectures[0].loss.levels):
+        raise ValueError(
+            "predict_quantiles is for networks trained with loss=vn.Quantiles([0.1, 0.5, 0.9]) or "
+            "other levels, and these were not."
+        )
+    return levels
+
+
+def as_quantiles(schema: Schema, values: Floats) -> Floats:
+    """From (..., targets, levels) to what `predict_quantiles` returns."""
+    return values[..., 0, :] if schema.targets.flat else values

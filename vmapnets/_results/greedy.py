@@ -5,24 +5,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, spaced
 from vmapnets._members import outputs as meaning
 from vmapnets._members.record import Record
 from vmapnets._members.vectors import offsets
 from vmapnets._results.held_out import check_resamples, out_of_bag
 from vmapnets._results.standings import Standings, report_unranked
+from vmapnets._rules.loss import Loss, TaskName
 from vmapnets._settings import checks
-from vmapnets._settings.mlp import Function, SavedFunction
+from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.table import combinations, groups
 
 _PICKS = 50
+_LEAST_SHARE = 1e-15  # is added to a probability, so that its logarithm is finite
 
 
 class _Candidates(NamedTuple):
     """Of one problem, on its held-out rows."""
 
-    values: np.ndarray  # (candidates, rows, columns): in the user's units, or probabilities
+    values: np.ndarray  # (candidates, rows, columns): in the user's units, or probabilities.
+    # With quantiles, the columns are each target's levels in turn.
     truth: np.ndarray  # (rows, targets), NaN where it is missing
     weight: np.ndarray  # (rows,)
     mean: np.ndarray  # of each target, in the problem's first split
@@ -37,10 +39,10 @@ class _Objective(NamedTuple):
 
 def greedy_shares(record: Record, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Those of `members` that are picked, in each problem, and their shares."""
-    roster, held, loss = record.roster, record.held_out, record.roster.own_loss()
+    roster, held, loss = record.roster, record.held_out, record.roster.ranking_loss()
     usable = _usable(record, members)
-    if isinstance(loss, SavedFunction):
-        return _best_alone(record, members, loss)
+    if loss and isinstance(loss.function, SavedFunction):
+        return _best_alone(record, members, loss.function)
     # Out-of-bag rows differ by seed, so there a whole configuration is one candidate.
     candidate = roster.members["config" if held.part == SAMPLE else "mlp"]
     sizes = np.minimum(record.splits.count[:, held.part], held.most)
@@ -98,6 +100,7 @@ def _candidates(
     columns = slice(target, target + 1) if roster.schema.per_target else slice(None)
     truth, classes = held.y[rows, columns], roster.schema.targets.task == "classification"
     width = len(roster.schema.targets.levels[0]) if classes else truth.shape[1]
+    width *= len(roster.architectures[0].loss.levels) or 1
     sums, counts = (
         np.zeros((which.max() + 1, len(rows), width)),
         np.zeros((which.max() + 1, len(rows), 1)),
@@ -120,8 +123,8 @@ def _candidates(
 def _kept_predictions(record: Record, member: int, columns: slice) -> tuple[np.ndarray, np.ndarray]:
     """Which of its split's kept rows the member did not train on, and what it predicts there."""
     roster, held, row = record.roster, record.held_out, record.roster.members[member]
-    architecture = roster.blueprints.architectures[roster.blueprints.architecture[row["settings"]]]
-    outputs = record.state.held_out[member].reshape(architecture.widths[-1], -1).T
+    architecture = roster.architecture_of(member)
+    outputs = record.state.held_out[member].reshape(architecture.outputs, -1).T
     places = np.arange(len(outputs))
     if held.part == SAMPLE:
         unseen = out_of_bag(record, member)
@@ -131,18 +134,17 @@ def _kept_predictions(record: Record, member: int, columns: slice) -> tuple[np.n
     mean, scale = (
         a[row["split"], columns] for a in (roster.scaling.y_mean, roster.scaling.y_scale)
     )
+    if levels := len(architecture.loss.levels):
+        found = meaning.quantiles(outputs[places], architecture.loss, mean, scale)
+        return places, found.reshape(len(places), architecture.targets * levels)
     return places, meaning.predictions(outputs[places], architecture.loss, mean, scale)
 
 
 @np.errstate(all="ignore")
-def _objective(found: _Candidates, task: str, loss: Function | None) -> _Objective:
+def _objective(found: _Candidates, task: TaskName, loss: Loss | None) -> _Objective:
     values, truth, is_known = found.values, found.truth, ~np.isnan(found.truth)
     if loss and len(truth):
-        from vmapnets._engines.stacked.custom import loss_of_rows
-
-        unit = target_unit(found.scale)
-        losses = loss_of_rows(loss, (truth - found.mean) / unit)
-        return _Objective((values - found.mean) / unit, lambda mixes: losses(mixes) @ found.weight)
+        return _by_function(found, loss) if loss.function else _by_rule(found, loss)
     weight = (found.weight[:, None] * is_known)[is_known]
     if task == "regression":
         residuals = ((values - truth) / found.spread)[:, is_known]
@@ -151,7 +153,35 @@ def _objective(found: _Candidates, task: str, loss: Function | None) -> _Objecti
         values = np.take_along_axis(values, truth[None].astype(np.int64), axis=2)
     else:
         values = np.where(truth > 0, values, 1 - values)
-    return _Objective(values[:, is_known], lambda mixes: -np.log(mixes + 1e-15) @ weight)
+    return _Objective(values[:, is_known], lambda mixes: -np.log(mixes + _LEAST_SHARE) @ weight)
+
+
+def _by_function(found: _Candidates, loss: Loss) -> _Objective:
+    from vmapnets._engines.stacked.custom import loss_of_rows
+
+    if loss.task == "classification":  # the logits of a mix are the logarithms of its shares
+        of_logits = loss_of_rows(loss, found.truth)
+        return _Objective(
+            found.values, lambda mixes: of_logits(np.log(mixes + _LEAST_SHARE)) @ found.weight
+        )
+    origin, unit = meaning.units(loss, found.mean, found.scale)
+    losses = loss_of_rows(loss, (found.truth - origin) / unit)
+    return _Objective((found.values - origin) / unit, lambda mixes: losses(mixes) @ found.weight)
+
+
+def _by_rule(found: _Candidates, loss: Loss) -> _Objective:
+    values = found.values.reshape(len(found.values), *found.truth.shape, -1)
+    is_scaled = loss.task == "regression"
+    origin, unit = meaning.units(loss, found.mean, found.scale) if is_scaled else ([0.0], [1.0])
+    # What all predict alike tells none apart, and its loss may be infinite: a count where there
+    # were only zeros to train on.
+    counts = ~np.isnan(found.truth) & (values != values[0]).any(axis=(0, 3))
+    if not counts.any():
+        return _Objective(np.ones((len(values), 1)), lambda mixes: mixes[:, 0])
+    truth = ((found.truth - origin) / unit)[counts]
+    weight = np.broadcast_to(found.weight[:, None], counts.shape)[counts]
+    scaled = ((values - np.c_[origin]) / np.c_[unit])[:, counts]
+    return _Objective(scaled, lambda mixes: meaning.losses_of(mixes, truth, loss) @ weight)
 
 
 @np.errstate(all="ignore")

@@ -1,11 +1,11 @@
 """Predictions on rows that a member did not train on."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from vmapnets import _hashing
+from vmapnets._arrays import Data
 from vmapnets._data.matrices import checksum
 from vmapnets._data.splits import TEST, TRAIN
 from vmapnets._members.record import Record
@@ -14,7 +14,7 @@ from vmapnets._settings import checks
 from vmapnets._settings.table import groups
 
 
-def predict_held_out(record: Record, X: Any) -> np.ndarray:
+def predict_held_out(record: Record, X: Data) -> np.ndarray:
     schema = record.roster.schema
     matrix = schema.inputs.matrix(X)
     if checksum(matrix) != record.checksums[0]:

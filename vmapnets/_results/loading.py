@@ -1,7 +1,5 @@
 """Opening a saved file."""
 
-from typing import Any
-
 from vmapnets._files import archive, records
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.net import Net
@@ -9,7 +7,7 @@ from vmapnets._results.study import Study
 from vmapnets._rules.stopping import INTERRUPTED, RUNNING
 
 
-def load(path: archive.Path) -> Any:
+def load(path: archive.Path) -> Study | Ensemble | Net:
     """The Study, Ensemble or Net that was saved at `path`. A checkpoint opens as a Study.
 
     Loading runs no code from the file. One that is cut short, corrupt, foreign or from a newer
@@ -17,9 +15,8 @@ def load(path: archive.Path) -> Any:
     """
     with archive.reading(path) as (header, arrays):
         if header["kind"] != "study":
-            return {"net": Net, "ensemble": Ensemble}[header["kind"]](
-                *records.restore_networks(header, arrays)
-            )
+            kinds: dict[str, type[Net | Ensemble]] = {"net": Net, "ensemble": Ensemble}
+            return kinds[header["kind"]](*records.restore_networks(header, arrays))
         record = records.restore_study(header, arrays)
     record.state.status[record.state.status == RUNNING] = INTERRUPTED
     return Study(record)

@@ -1,8 +1,11 @@
 """`study.plot`. Matplotlib is imported on first use."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 from vmapnets._members.record import Record
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Plots:
@@ -11,7 +14,9 @@ class Plots:
     def __init__(self, record: Record) -> None:
         self._record = record
 
-    def curves(self, ax: Any = None, *, loss: str | None = None) -> Any:
+    def curves(
+        self, ax: "Axes | None" = None, *, loss: Literal["train_loss", "val_loss"] | None = None
+    ) -> "Axes":
         """The members' loss by epoch in grey, and the best configurations' in colour.
 
         `loss` is "val_loss", the default where there are validation rows, or "train_loss". A
@@ -23,11 +28,13 @@ class Plots:
 
         return curves.draw(self._record, ax, loss)
 
-    def heatmap(self, x: str, y: str, ax: Any = None, *, value: str | None = None) -> Any:
+    def heatmap(
+        self, x: str, y: str, ax: "Axes | None" = None, *, value: str | None = None
+    ) -> "Axes":
         """A cell for each pair of values of the columns `x` and `y` of `table()`.
 
         It shows the mean of the column `value` over the members there that have one: by default
-        `metric`, RMSE or log loss, on test, else validation, else training rows. Brighter is
+        the score that ranks them, on test, else validation, else training rows. Brighter is
         better, and cells without a value are grey.
         """
         _require_matplotlib()

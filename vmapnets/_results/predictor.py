@@ -1,15 +1,18 @@
 """What a Net and an Ensemble share: the weighted mean of some members' predictions."""
 
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from vmapnets._files import records
+from vmapnets._arrays import LEVELS, Data, Floats, Values
+from vmapnets._files import archive, records
 from vmapnets._files.archive import Path
 from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors, as_vectors
 from vmapnets._results import forward
+from vmapnets._settings.options import Unknown
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,13 @@ class Distribution:
         mean: The prediction.
         std: Its whole uncertainty.
         model_std: How much the members disagree.
-        noise_std: The noise that they predict; zero without the loss "gaussian".
+        noise_std: The noise that they predict; zero without the loss "gaussian" or "poisson".
     """
 
-    mean: np.ndarray
-    std: np.ndarray
-    model_std: np.ndarray
-    noise_std: np.ndarray
+    mean: Floats
+    std: Floats
+    model_std: Floats
+    noise_std: Floats
 
 
 def require_made_here(made: object, given: object, expected: type) -> None:
@@ -44,37 +47,48 @@ class Predictor:
         require_made_here(self, roster, Roster)
         self._roster, self._weights, self._shares = roster, as_vectors(weights), shares
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A user's functions go by name, so that unpickling needs neither them nor JAX."""
-        roster = replace(self._roster, settings=self._roster.settings.without_functions())
-        return type(self), (roster, self._weights, self._shares)
+    def __getstate__(self) -> archive.Contents:
+        return records.dump_networks(self._kind, self._roster, self._weights, self._shares)
+
+    def __setstate__(self, contents: archive.Contents) -> None:
+        with archive.upgraded(contents) as (header, arrays):
+            self._roster, self._weights, self._shares = records.restore_networks(header, arrays)
 
     @property
-    def classes(self) -> np.ndarray | None:
+    def classes(self) -> Values[LEVELS] | None:
         """What the last axis of `predict_proba` stands for; None for regression."""
         return self._roster.schema.targets.classes
 
     @property
-    def input_names(self) -> list[Any]:
+    def input_names(self) -> list[Hashable]:
         """A name for each input, one-hot and is-missing ones included."""
         names = self._roster.schema.inputs.input_names
         return [names[i] for i in self._roster.inputs_used()]
 
     def save(self, path: Path) -> None:
         """Write one .npz file, which `vn.load` reads."""
-        records.save_networks(path, self._kind, self._roster, self._weights, self._shares)
+        archive.write(path, self.__getstate__())
 
-    def _predict(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+    def _predict(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Values:
         return forward.as_predictions(self._roster.schema, self._moments(X, per, unknown, False)[0])
 
-    def _predict_proba(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+    def _predict_proba(
+        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+    ) -> Floats:
         forward.require_classes(self._roster.schema)
         return self._moments(X, per, unknown, False)[0]
 
-    def _predict_dist(self, X: Any, per: Any = None, unknown: str = "error") -> Distribution:
+    def _predict_dist(
+        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+    ) -> Distribution:
         schema = self._roster.schema
         if schema.targets.task != "regression":
             raise ValueError("predict_dist is for regression. For classes, use predict_proba.")
+        if any(loss.levels for loss in self._roster.losses):
+            raise ValueError(
+                "predict_dist needs a mean and a spread, and these networks predict quantiles. "
+                "Use predict_quantiles."
+            )
         mean, model, noise = self._moments(X, per, unknown, True)
         parts = (
             mean,
@@ -82,13 +96,28 @@ class Predictor:
         )
         return Distribution(*(forward.as_predictions(schema, part) for part in parts))
 
+    def _predict_quantiles(
+        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+    ) -> Floats:
+        schema, levels = self._roster.schema, forward.require_levels(self._roster)
+        rows, pieces = forward.routed(self._roster, self._weights, X, per, unknown)
+        shape = rows, forward.result_width(schema)
+        sums, total = np.zeros((*shape, len(levels))), np.zeros((*shape, 1))
+        for piece in pieces:
+            at, shares = (piece.rows, piece.columns), self._shares[piece.members]
+            sums[at] += np.einsum("m,mrcl->rcl", shares, piece.quantiles())
+            total[at] += shares.sum()
+        sums /= np.where(total > 0, total, np.nan)
+        sums.sort()  # a mean of sorted levels is sorted but for rounding
+        return forward.as_quantiles(schema, sums)
+
     @property
     def _unit(self) -> np.ndarray:
         """For each target, what spreads are counted in, so that their squares stay in range."""
         spread = self._roster.scaling.y_spread
         return np.ldexp(1.0, np.frexp(spread)[1].mean(axis=0).astype(np.int32))
 
-    def _moments(self, X: Any, per: Any, unknown: str, spread: bool) -> np.ndarray:
+    def _moments(self, X: Data, per: Data | None, unknown: Unknown, spread: bool) -> Floats:
         """The members' mean and, if `spread`, their variance and mean noise variance in `_unit`."""
         rows, pieces = forward.routed(self._roster, self._weights, X, per, unknown)
         total, *sums = np.zeros(
@@ -104,8 +133,8 @@ class Predictor:
                 gap = (mean - sums[0][at] / np.where(before > 0, before, 1)) / unit
                 sums[1][at] += np.einsum("m,mrc->rc", shares, ((piece.values - mean) / unit) ** 2)
                 sums[1][at] += gap**2 * before * share / (before + share)
-                if piece.noise is not None:
-                    sums[2][at] += np.einsum("m,mrc->rc", shares, (piece.noise / unit) ** 2)
+                if (noise := piece.noise()) is not None:
+                    sums[2][at] += np.einsum("m,mrc->rc", shares, (noise / unit) ** 2)
             sums[0][at] += share * mean
             total[at] = before + share
         return np.array(sums) / np.where(total > 0, total, np.nan)

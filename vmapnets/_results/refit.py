@@ -1,10 +1,10 @@
 """Trains each problem's best configuration again, on all rows."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import Data
 from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import frame_of
 from vmapnets._members.further import require_functions
@@ -15,7 +15,7 @@ from vmapnets._run import driver
 from vmapnets._settings.table import groups
 
 
-def refit(record: Record, X: Any, y: Any, per: Any, sample_weight: Any) -> Record:
+def refit(record: Record, X: Data, y: Data, per: Data | None, sample_weight: Data | None) -> Record:
     roster, options, schema = record.roster, record.options, record.roster.schema
     best = healthy(record, leading(record, None, 1), has_weights=False)
     require_functions(record.take(best))

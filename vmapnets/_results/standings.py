@@ -25,17 +25,21 @@ def measures(record: Record) -> dict[str, np.ndarray]:
             for n in ("train_loss", "val_loss")
         },
     }
-    names = {"log_loss": "log_loss", "accuracy": "accuracy"}
-    if record.roster.schema.targets.task == "regression":
+    roster, names = record.roster, {"log_loss": "log_loss", "accuracy": "accuracy"}
+    if roster.schema.targets.task == "regression":
         names = {"rmse": "rmse", "r2": "r2"}
-        names |= {"nll": "nll"} if "gaussian" in record.roster.settings.values["loss"] else {}
+    losses = [architecture.loss for architecture in roster.architectures]
+    score_names = np.array([loss.score.name if loss.score else "" for loss in losses])
+    names |= {name: "loss_score" for name in score_names.tolist() if name}
     names |= {metric: "metric"} if metric else {}
-    if record.options.cv and any(map(callable, record.roster.settings.values["loss"])):
+    if record.options.cv and any(loss.ranks for loss in losses):
         columns["test_loss"] = scores[:, PARTS.index("test"), SCORES.index("own_loss")].copy()
     shown = {"train": not np.isnan(scores[:, 0, 0]).all(), "val": True, "test": record.options.cv}
     for part in (part for part in PARTS if shown[part]):
         for name, score in names.items():
-            columns[f"{part}_{name}"] = scores[:, PARTS.index(part), SCORES.index(score)].copy()
+            has_it = score_names[roster.architecture] == name if score == "loss_score" else True
+            found = scores[:, PARTS.index(part), SCORES.index(score)]
+            columns[f"{part}_{name}"] = np.where(has_it, found, np.nan)
     return columns
 
 

@@ -1,14 +1,23 @@
 """What `train` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from vmapnets._files import records
+from vmapnets._arrays import (
+    EPOCHS,
+    LEVELS,
+    MEMBERS,
+    Data,
+    Floats,
+    HasArray,
+    Values,
+)
+from vmapnets._files import archive, records
 from vmapnets._files.archive import Path
 from vmapnets._members.further import further
 from vmapnets._members.record import Record
@@ -21,9 +30,16 @@ from vmapnets._results.plots import Plots
 from vmapnets._results.predictor import require_made_here
 from vmapnets._results.refit import refit
 from vmapnets._results.standings import Standings, healthy, leading, report_unranked
+from vmapnets._rules.loss import TaskName
 from vmapnets._rules.stopping import RUNNING
 from vmapnets._run import driver
 from vmapnets._settings import checks
+from vmapnets._settings.options import (
+    Devices,
+    RunOptions,
+    Unknown,
+    Validation,
+)
 from vmapnets._settings.table import combinations
 
 if TYPE_CHECKING:
@@ -40,7 +56,11 @@ class Study:
     def __len__(self) -> int:
         return len(self._record.roster)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> Net: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | HasArray) -> "Study": ...
+    def __getitem__(self, index: Any) -> "Net | Study":
         """One member as a Net; or, for a mask, slice or list of positions, a smaller Study."""
         if isinstance(index, Integral) and not isinstance(index, bool):
             if not -len(self) <= int(index) < len(self):
@@ -70,9 +90,9 @@ class Study:
     def summary(self, by: str | None = None) -> "pd.DataFrame":
         """A row for each configuration and problem, best first, with means and spreads.
 
-        `by` is a numeric column of `table()`. By default it is `metric`, else your own loss if all
-        members share one, else RMSE (each target over its spread) or log loss: on test rows, else
-        validation rows, else training rows.
+        `by` is a numeric column of `table()`. By default it is `metric`; else the loss, if all
+        members share Poisson's, quantiles or one of your own; else RMSE (each target over its
+        spread) or log loss. It is taken on test rows, else validation rows, else training rows.
         Configurations with unfinished or diverged members come last.
         """
         standings = Standings.of(self._record, by)
@@ -80,7 +100,7 @@ class Study:
         return tables.summary_table(self._record, standings)
 
     @cached_property
-    def history(self) -> dict[str, np.ndarray]:
+    def history(self) -> dict[Literal["train_loss", "val_loss"], Floats[MEMBERS, EPOCHS]]:
         """For "train_loss" and "val_loss", (members, epochs), NaN after a member ends."""
         state, epochs = self._record.state, int(self._record.epochs.max(initial=0))
         checks.require_memory(
@@ -92,12 +112,12 @@ class Study:
         }
 
     @property
-    def task(self) -> str:
+    def task(self) -> TaskName:
         """Which of "regression", "classification" and "multilabel" was trained."""
         return self._record.roster.schema.targets.task
 
     @property
-    def classes(self) -> np.ndarray | None:
+    def classes(self) -> Values[LEVELS] | None:
         """What the last axis of `predict_proba` stands for; None for regression."""
         return self._record.roster.schema.targets.classes
 
@@ -106,7 +126,7 @@ class Study:
         """`plot.curves()` and `plot.heatmap(x, y)`."""
         return Plots(self._record)
 
-    def predict(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+    def predict(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Values:
         """(networks, rows), or (networks, rows, targets) if y was 2-D.
 
         There is a slot for each MLP and fold. With `per`, each row goes to the network of its own
@@ -115,12 +135,20 @@ class Study:
         """
         return forward.as_predictions(self._record.roster.schema, self._values(X, per, unknown))
 
-    def predict_proba(self, X: Any, per: Any = None, unknown: str = "error") -> np.ndarray:
+    def predict_proba(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Floats:
         """(networks, rows, classes)."""
         forward.require_classes(self._record.roster.schema)
         return self._values(X, per, unknown)
 
-    def predict_held_out(self, X: Any) -> np.ndarray:
+    def predict_quantiles(
+        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+    ) -> Floats:
+        """Shaped like `predict`, with a last axis of the levels of `vn.Quantiles`."""
+        roster = self._record.roster
+        levels = len(forward.require_levels(roster))
+        return forward.as_quantiles(roster.schema, self._values(X, per, unknown, levels))
+
+    def predict_held_out(self, X: Data) -> Floats:
         """For the training X, (configurations, rows, ...): values, or probabilities for classes.
 
         Each is the mean over the members that had the row as a test or out-of-bag row, else NaN.
@@ -147,20 +175,22 @@ class Study:
             return self._ensemble(*greedy_shares(self._record, members))
         return self._ensemble(members)
 
-    def refit(self, X: Any, y: Any, *, per: Any = None, sample_weight: Any = None) -> Ensemble:
+    def refit(
+        self, X: Data, y: Data, *, per: Data | None = None, sample_weight: Data | None = None
+    ) -> Ensemble:
         """The best configuration on all rows: a member for each seed, for its median best epoch."""
         return Study(refit(self._record, X, y, per, sample_weight)).ensemble()
 
     def train_more(
         self,
-        X: Any,
-        y: Any,
+        X: Data,
+        y: Data,
         *,
         epochs: int,
-        per: Any = None,
-        sample_weight: Any = None,
-        validation: Any = None,
-        device: Any = None,
+        per: Data | None = None,
+        sample_weight: Data | None = None,
+        validation: Validation = None,
+        device: Devices | None = None,
         progress: bool | None = None,
     ) -> "Study":
         """A new Study, `epochs` further on from the last weights and optimizer state.
@@ -192,10 +222,17 @@ class Study:
         """Write one .npz file, which `vn.load` reads. An earlier one stands until it is whole."""
         records.save_study(path, self._record)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[archive.Contents, dict[str, Any]]:
+        """What a file holds, and what it leaves out: the user's functions and how the call ran."""
         run = self._record.run
         portable = run if isinstance(run.device, str) else run._replace(device="auto")
-        return Study, (replace(self._record, run=portable),)
+        return records.dump_study(self._record), portable._asdict()
+
+    def __setstate__(self, state: tuple[archive.Contents, dict[str, Any]]) -> None:
+        with archive.upgraded(state[0]) as (header, arrays):
+            self._record = replace(
+                records.restore_study(header, arrays), run=RunOptions(**state[1])
+            )
 
     def __repr__(self) -> str:
         return views.as_text(*views.of_study(self._record))
@@ -220,11 +257,11 @@ class Study:
         shares = np.ones(len(members)) if shares is None else shares
         return Ensemble._of(self._record.roster, self._kept, members, shares)
 
-    def _values(self, X: Any, per: Any, unknown: str) -> np.ndarray:
+    def _values(self, X: Data, per: Data | None, unknown: Unknown, levels: int = 0) -> Floats:
         roster = self._record.roster
         first, slot = combinations(roster.members["mlp"], roster.members["fold"])
         rows, pieces = forward.routed(roster, self._kept, X, per, unknown)
-        shape = len(first), rows, forward.result_width(roster.schema)
+        shape = len(first), rows, forward.result_width(roster.schema), *[levels] * bool(levels)
         checks.require_memory(
             "The predictions",
             8.0 * np.prod(shape, dtype=float),
@@ -232,5 +269,6 @@ class Study:
         )
         values = np.full(shape, np.nan)
         for piece in pieces:
-            values[slot[piece.members, None], piece.rows, piece.columns] = piece.values
+            found = piece.quantiles() if levels else piece.values
+            values[slot[piece.members, None], piece.rows, piece.columns] = found
         return values

@@ -9,7 +9,8 @@ from vmapnets._members.ranking import group_means
 from vmapnets._members.record import Record, Roster
 from vmapnets._results.standings import Standings, measures
 from vmapnets._rules.stopping import STATUSES
-from vmapnets._settings.mlp import FIELDS, function_name
+from vmapnets._settings.functions import function_name
+from vmapnets._settings.mlp import FIELDS
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -134,7 +134,9 @@ def _ranked_scores(summary: Any, roster: Roster) -> list[str]:
     for part in ("test_", "val_", "train_"):
         names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
         # A member's own loss is in standardised units, and does not compare between losses.
-        names = [name for name in names if name != f"{part}loss" or roster.own_loss()]
+        names = [
+            name for name in names if name != f"{part}loss" or roster.ranking_score() == "loss"
+        ]
         if summary[names].notna().any(axis=None):
             return names
     return []

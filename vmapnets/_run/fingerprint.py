@@ -11,7 +11,8 @@ import numpy as np
 
 from vmapnets._data.matrices import checksum
 from vmapnets._members.record import Record
-from vmapnets._settings.mlp import function_name
+from vmapnets._settings.functions import function_name
+from vmapnets._settings.mlp import FIELDS, LATER_FIELDS
 from vmapnets._settings.options import Halving
 
 _DEPTH = 4  # of the functions and values inside a user's function that are looked at
@@ -25,13 +26,12 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
         record.splits,
         record.separate,
     )
-    schema = roster.schema
+    schema, values = roster.schema, roster.settings.values
+    # A later field counts only where it is used, so that an older checkpoint keeps its digest.
+    fields = [n for n in FIELDS if n not in LATER_FIELDS or values[n] != [LATER_FIELDS[n]]]
     described = (
-        {
-            name: [_describe(v) if callable(v) else v for v in values]
-            for name, values in roster.settings.values.items()
-        },
-        checksum(*roster.settings.codes.values(), splits.rows, splits.count),
+        {name: [_describe(v) if callable(v) else v for v in values[name]] for name in fields},
+        checksum(*map(roster.settings.codes.get, fields), splits.rows, splits.count),
         record.checksums,
         separate.checksums(None) if separate else None,
         (schema.inputs.input_names, schema.targets.task, schema.per_target),

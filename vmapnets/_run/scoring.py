@@ -1,4 +1,4 @@
-"""From the sums that an engine takes to scores in the user's units, for many members at once."""
+"""Asks an engine for what scores need, and applies the metric, for many members at once."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,20 +10,19 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
 from vmapnets._data.totals import scaled_targets, totals
-from vmapnets._engines.trainer import Rows, Trainer
+from vmapnets._engines.trainer import ERROR, Rows, Trainer
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import PARTS, SCORES
 from vmapnets._members.vectors import Vectors, filled
 from vmapnets._run.metrics import Metric
+from vmapnets._run.sums import default_scores, target_places
 from vmapnets._settings.table import combinations, distinct, groups
 
 _BLOCK_VALUES = 2**20  # outputs that go to a metric at once
 _BYTES_PER_VALUE = 64  # of those: as outputs, as predictions, and in the scorer's own copies
 _SCORED_PARTS = (SAMPLE, VALIDATION, TEST)  # in the order of PARTS
-
-Scores = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class ScoringOptions:
         if not (self.metric and self.metric.needs_predictions):
             return 0.0
         rows = data.splits.count[:, SAMPLE:].max(axis=1)[recipes["split"]]
-        outputs = recipes.by_architecture(lambda architecture: architecture.widths[-1])
+        outputs = recipes.by_architecture(lambda architecture: architecture.outputs)
         return float(_BYTES_PER_VALUE * (rows * outputs).max())
 
 
@@ -91,7 +90,7 @@ class Scorer:
             some, rows, metric = members[places], self._summed_rows(part), self.options.metric
             sums, outputs = trainer.judge(some, rows)
             with np.errstate(all="ignore"):
-                found = self._default_scores(some, part, sums)
+                found = default_scores(self.recipes.take(some), self.data, part, sums)
                 if metric and metric.needs_predictions:
                     found["metric"], reasons = self._by(metric, trainer, some, part)
                     faults[places] = np.where(reasons != "", reasons, faults[places])
@@ -114,48 +113,11 @@ class Scorer:
         if not len(members):
             return members
         sums = trainer.judge(members, Rows(SAMPLE)).sums
-        return members[~np.isfinite(sums[:, 0]).all(axis=1)]
+        return members[~np.isfinite(sums[:, ERROR]).all(axis=1)]
 
     def _summed_rows(self, part: int) -> Rows:
         """Where all of the part's outputs are kept, one pass gives them and the sums."""
         return Rows(part, wants_outputs=self._held == Rows(part, wants_outputs=True))
-
-    def _targets(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Indexes (splits, columns of y) to give (members, targets)."""
-        count = self.recipes.architectures[0].targets
-        split, first = self.recipes["split"][members, None], self.recipes["target"][members, None]
-        return split, first + np.arange(count)
-
-    def _default_scores(self, members: np.ndarray, part: int, sums: np.ndarray) -> Scores:
-        at, scaling, of_rows = self._targets(members), self.data.scaling, totals(self.data, part)
-        weight = of_rows.weight[at]
-        row_weight = (weight if weight.shape[1] == 1 else of_rows.row_weight[at])[:, 0]
-        has_overflowed = np.isnan(sums[:, 0])
-        sums[:, 0][has_overflowed] = np.inf  # NaN is for a score that there are no rows for
-        if not scaling.y_mean.size:
-            log_loss = sums[:, 0].sum(axis=1) / weight.sum(axis=1)
-            accuracy = np.minimum(sums[:, 1, 0] / row_weight, 1)  # the sums round apart
-            accuracy[has_overflowed.any(axis=1)] = np.nan
-            return {"error": log_loss, "log_loss": log_loss, "accuracy": accuracy}
-        # As in scikit-learn, each target is scored by itself and the scores are averaged.
-        second, scale = of_rows.second[at], scaling.y_scale[at]
-        squares = np.where(scale > 0, sums[:, 0], second)  # a constant is predicted as the mean
-        rmse = np.sqrt(squares / weight) * target_unit(scale)
-        variation = second - of_rows.first[at] ** 2 / weight
-        r2 = np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (rmse == 0))
-        each = {"error": rmse / scaling.y_spread[at], "rmse": rmse, "r2": r2}
-        is_gaussian = self.recipes.by_architecture(lambda a: a.loss == "gaussian")[members, None]
-        if is_gaussian.any():
-            nll = sums[:, 1] / weight + np.log(scale)
-            each["nll"] = np.where(is_gaussian & (scale > 0), nll, np.nan)
-        present = weight > 0
-        count = present.sum(axis=1)
-        found = {name: np.where(present, v, 0).sum(axis=1) / count for name, v in each.items()}
-        if any(callable(architecture.loss) for architecture in self.recipes.architectures):
-            is_own = self.recipes.by_architecture(lambda a: callable(a.loss))[members]
-            own = np.where(np.isnan(sums[:, 1, 0]), np.inf, sums[:, 1, 0]) / row_weight
-            found["own_loss"] = np.where(is_own, own, np.nan)
-        return found
 
     def _by(
         self, metric: Metric, trainer: Trainer, members: np.ndarray, part: int
@@ -164,11 +126,11 @@ class Scorer:
         faults = filled(len(members), "")
         block_values = min(_BLOCK_VALUES, trainer.task.device.memory / (2 * _BYTES_PER_VALUE))
         recipes, scores = self.recipes, np.empty(len(members))
-        heads = distinct([(a.widths[-1], a.loss) for a in recipes.architectures])[1]
+        heads = distinct([(a.outputs, a.loss) for a in recipes.architectures])[1]
         which, counts = recipes["architecture"][members], self.counts[members, part]
         for group in groups(heads[which]):
             architecture = recipes.architectures[which[group[0]]]
-            for places in _runs(group, counts, block_values / architecture.widths[-1]):
+            for places in _runs(group, counts, block_values / architecture.outputs):
                 block = self._metric_block(trainer, members[places], architecture, part)
                 scores[places] = metric.scores(*block)
                 if len(lacking := np.flatnonzero(np.isnan(scores[places]))):
@@ -180,10 +142,13 @@ class Scorer:
         self, trainer: Trainer, members: np.ndarray, architecture: Architecture, part: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Predictions, truth and weights as (members or 1, rows, columns), in the user's units."""
-        counts, (split, column) = self.counts[members, part], self._targets(members)
+        counts, (split, column) = (
+            self.counts[members, part],
+            target_places(self.recipes.take(members)),
+        )
         place = np.arange(counts.max())
         is_real = place < counts[:, None]
-        outputs = np.zeros((len(members), architecture.widths[-1], len(place)), np.float32)
+        outputs = np.zeros((len(members), architecture.outputs, len(place)), np.float32)
         found = trainer.judge(members, Rows(part, wants_outputs=True)).outputs
         assert found is not None
         outputs[np.broadcast_to(is_real[:, None], outputs.shape)] = found.flat()

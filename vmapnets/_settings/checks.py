@@ -7,7 +7,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,14 @@ def number(name: str, value: Any, *, below: float = math.inf, positive: bool = F
         upper = "finite" if below == math.inf else f"below {below:g}"
         raise ValueError(f"{name} must be {lower} and {upper}; got {value}.")
     return result
+
+
+def items(name: str, value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset | Mapping):
+        raise TypeError(f"{name} must be in a definite order; got {value!r}. Pass a tuple.")
+    if hasattr(value, "ndim"):
+        return list(np.atleast_1d(value))
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def flag(name: str, value: object) -> bool:

@@ -1,11 +1,12 @@
 """What the scikit-learn estimators search over when they are given no MLPs."""
 
+from vmapnets._rules.activations import ActivationName
 from vmapnets._settings.mlp import MLP
 
 # A greedy ensemble gains more from unlike candidates than from many. These run from heavily
 # regularised, for noisy data, to nearly interpolating, for clean data. They were chosen on the
 # tuning half of bench/quality.py.
-_CANDIDATES = (
+_CANDIDATES: tuple[tuple[tuple[int, ...], ActivationName, float, float, float, int], ...] = (
     # hidden, activation, lr, weight decay, dropout, epochs at 1000 rows
     ((), "relu", 0.02, 0.1, 0.0, 40),
     ((64, 64), "relu", 0.003, 0.1, 0.0, 10),

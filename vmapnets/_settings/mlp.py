@@ -1,27 +1,33 @@
 """The settings of one network."""
 
+import numpy as np
+from collections.abc import Iterator
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-import numpy as np
-
+from vmapnets._rules.activations import ACTIVATIONS, ActivationName
+from vmapnets._rules.schedules import SCHEDULES, ScheduleName
 from vmapnets._settings import checks
+from vmapnets._settings.functions import Function
+from vmapnets._settings.functions import SavedFunction as SavedFunction  # for older pickles
+from vmapnets._settings.losses import LossSetting, checked_loss
 
-ACTIVATIONS = ("relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu")
-LOSS_TASKS = {
-    "mse": "regression",
-    "mae": "regression",
-    "huber": "regression",
-    "gaussian": "regression",
-    "cross_entropy": "classification",
-    "binary_cross_entropy": "multilabel",
-}
-OPTIMIZERS = ("adamw", "adam", "sgd")
+OptimizerName = Literal["adamw", "adam", "sgd"]
+_LARGEST_SCALE = 1e38  # so that the first weights are finite in float32
 
-Function = Callable[..., Any]
+if TYPE_CHECKING:
+
+    class Widths:
+        """Tells a type checker that a field takes an int or several, and holds a tuple."""
+
+        def __get__(self, mlp: object, owner: type) -> tuple[int, ...]: ...
+        def __set__(self, mlp: object, given: int | Iterable[int]) -> None: ...
+
+else:
+    Widths = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -30,11 +36,13 @@ class MLP:
 
     Attributes:
         hidden: Widths of the hidden layers; an int is one layer and `()` a linear model.
-        activation: "relu", "leaky_relu", "tanh", "sigmoid", "gelu" or "silu".
+        activation: "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "elu", "sine" or
+            "identity".
         dropout: The share of units dropped after each hidden layer, in training only.
-        loss: "auto", "mse", "mae", "huber", "gaussian", "cross_entropy",
-            "binary_cross_entropy", or for regression a JAX function
-            `(outputs, targets) -> scalar` of one standardised row.
+        loss: "auto", "mse", "mae", "huber", "gaussian", "poisson", "cross_entropy",
+            "binary_cross_entropy", `vn.Quantiles(levels)`, or a JAX function of one row:
+            `(outputs, targets) -> scalar`, standardised, or for classes
+            `(logits, label) -> scalar`.
         optimizer: "adamw", "adam", "sgd", or a function of the learning rate that returns an
             Optax transformation.
         lr: The learning rate.
@@ -51,36 +59,45 @@ class MLP:
         inputs: The columns of X that this network sees, by name or position.
         bootstrap: Train on one fixed resample of the training rows.
         seed: Decides initial weights, row order, dropout and the resample.
+        init_scale: Multiplies the initial weights: a number, or a tuple with one for each layer,
+            the output layer included.
+        warmup: The share of the member's steps over which the rate rises linearly from zero. The
+            schedule runs over the rest.
     """
 
-    hidden: tuple[int, ...] = (64, 64)
-    activation: str = "relu"
+    hidden: Widths = (64, 64)  # type: ignore[assignment]
+    activation: ActivationName = "relu"
     dropout: float = 0.0
-    loss: str | Function = "auto"
-    optimizer: str | Function = "adamw"
+    loss: LossSetting = "auto"
+    optimizer: OptimizerName | Function = "adamw"
     lr: float = 3e-3
-    schedule: str = "constant"
+    schedule: ScheduleName = "constant"
     betas: tuple[float, float] = (0.9, 0.999)
     momentum: float = 0.0
     weight_decay: float = 0.0
     clip_norm: float | None = None
     batch_size: int | None = 64
     epochs: int = 200
-    patience: int | str | None = "auto"
-    inputs: tuple[str | int, ...] | None = None
+    patience: int | Literal["auto"] | None = "auto"
+    inputs: Sequence[str | int] | None = None
     bootstrap: bool = False
     seed: int = 0
+    init_scale: float | tuple[float, ...] = 1.0
+    warmup: float = 0.0
 
-    def __new__(cls, *values: Any, **named: Any) -> Self:
-        for name in named:
-            check_name(name)
-        return object.__new__(cls)
+    if not TYPE_CHECKING:  # which would take these for the arguments
+
+        def __new__(cls, *values: object, **named: object) -> Self:
+            for name in named:
+                check_name(name)
+            return object.__new__(cls)
 
     def __post_init__(self) -> None:
         for name, check in CHECKS.items():
             value = getattr(self, name)
             if value is not DEFAULTS[name]:
                 object.__setattr__(self, name, check(name, value))
+        check_layers(self.hidden, self.init_scale)
 
     def __repr__(self) -> str:
         changed = [n for n in FIELDS if n == "hidden" or getattr(self, n) != DEFAULTS[n]]
@@ -89,31 +106,20 @@ class MLP:
 
 DEFAULTS = {field.name: field.default for field in fields(MLP)}
 FIELDS = tuple(DEFAULTS)
+# The fields that the first release lacked, with the values that it behaved as. These stay as they
+# are if a default changes.
+LATER_FIELDS = {"init_scale": 1.0, "warmup": 0.0}
 
 # Help and completion would otherwise show the catch-all arguments of __new__.
 MLP.__new__.__signature__ = inspect.signature(MLP.__init__)  # type: ignore[attr-defined]
 
 
-@dataclass(frozen=True)
-class SavedFunction:
-    """Stands for a user's function in a file, which holds its name and never its code."""
-
-    name: str
-
-    @classmethod
-    def of(cls, function: Function) -> "SavedFunction":
-        return function if isinstance(function, cls) else cls(function_name(function))
-
-    def __call__(self, *args: object) -> NoReturn:
-        raise ValueError(f"The function {self.name!r} was saved by name only and cannot be run.")
+def _unpickle(mlp: MLP, values: list[Any]) -> None:
+    for name, value in (LATER_FIELDS | dict(zip(FIELDS, values, strict=False))).items():
+        object.__setattr__(mlp, name, value)
 
 
-def function_name(function: Function) -> str:
-    if isinstance(function, SavedFunction):
-        return function.name
-    if isinstance(function, partial):
-        return function_name(function.func)
-    return getattr(function, "__name__", type(function).__name__)
+MLP.__setstate__ = _unpickle  # type: ignore[attr-defined]  # early Python 3.11 drops one in the class
 
 
 def from_checked(values: Iterable[Any]) -> MLP:
@@ -131,29 +137,42 @@ def check_name(name: object) -> None:
         raise TypeError(f"MLP has no field {name!r}.{hint} Its fields are {', '.join(FIELDS)}.")
 
 
-def _items(name: str, value: Any) -> list[Any]:
-    if isinstance(value, set | frozenset | Mapping):
-        raise TypeError(f"{name} must be in a definite order; got {value!r}. Pass a tuple.")
-    if hasattr(value, "ndim"):
-        return list(np.atleast_1d(value))
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+def check_layers(hidden: tuple[int, ...], init_scale: float | tuple[float, ...]) -> None:
+    if isinstance(init_scale, tuple) and len(init_scale) != len(hidden) + 1:
+        raise ValueError(
+            f"init_scale must be a number, or have one for each layer and the output: "
+            f"{len(hidden) + 1} for hidden={hidden}; got {init_scale}."
+        )
 
 
 def _hidden(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(checks.integer(f"each width in {name}", width, 1) for width in _items(name, value))
+    return tuple(
+        checks.integer(f"each width in {name}", width, 1) for width in checks.items(name, value)
+    )
 
 
 def _betas(name: str, value: Any) -> tuple[float, ...]:
-    betas = _items(name, value)
+    betas = checks.items(name, value)
     if len(betas) != 2:
         raise ValueError(f"{name} must be two numbers, such as (0.9, 0.999); got {value!r}.")
     return tuple(checks.number(f"each of {name}", beta, below=1) for beta in betas)
 
 
+def _init_scale(name: str, value: Any) -> float | tuple[float, ...]:
+    scales = tuple(
+        checks.number(name, scale, below=_LARGEST_SCALE) for scale in checks.items(name, value)
+    )
+    return scales if np.ndim(value) or isinstance(value, Iterator) else scales[0]
+
+
+def _warmup(name: str, value: Any) -> float:
+    return checks.number(f"{name}, a share of the steps,", value, below=1)
+
+
 def _inputs(name: str, value: Any) -> tuple[str | int, ...]:
     columns = tuple(
         str(c) if isinstance(c, str) else checks.integer(f"each position in {name}", c, -(2**31))
-        for c in _items(name, value)
+        for c in checks.items(name, value)
     )
     if not columns or len(set(columns)) < len(columns):
         raise ValueError(f"{name} must name one column or more, each once; got {value!r}.")
@@ -166,7 +185,7 @@ def _patience(name: str, value: Any) -> int | str:
     return checks.integer(name, value, 1)
 
 
-def _name_or_function(name: str, value: Any, valid: Iterable[str]) -> str | Function:
+def _optimizer(name: str, value: Any) -> str | Function:
     if callable(value):
         return value
     if hasattr(value, "init") and hasattr(value, "update"):
@@ -174,7 +193,7 @@ def _name_or_function(name: str, value: Any, valid: Iterable[str]) -> str | Func
             f"{name} must be a name or a function; got a finished Optax transformation. "
             "Pass optax.lion rather than optax.lion(1e-3), and set lr."
         )
-    return checks.choice(name, value, valid)
+    return checks.choice(name, value, get_args(OptimizerName))
 
 
 def _or_none(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
@@ -185,10 +204,10 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "hidden": _hidden,
     "activation": partial(checks.choice, valid=ACTIVATIONS),
     "dropout": partial(checks.number, below=1),
-    "loss": partial(_name_or_function, valid=("auto", *LOSS_TASKS)),
-    "optimizer": partial(_name_or_function, valid=OPTIMIZERS),
+    "loss": checked_loss,
+    "optimizer": _optimizer,
     "lr": checks.number,
-    "schedule": partial(checks.choice, valid=("constant", "cosine")),
+    "schedule": partial(checks.choice, valid=SCHEDULES),
     "betas": _betas,
     "momentum": partial(checks.number, below=1),
     "weight_decay": checks.number,
@@ -199,4 +218,6 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "inputs": _or_none(_inputs),
     "bootstrap": checks.flag,
     "seed": partial(checks.integer, low=0, high=2**63 - 1),
+    "init_scale": _init_scale,
+    "warmup": _warmup,
 }

@@ -1,9 +1,11 @@
 """The small objects that arguments of `train` take, and those arguments once checked."""
 
-from collections.abc import Sequence
+import concurrent.futures
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+from vmapnets._arrays import Data
 from vmapnets._settings import checks
 
 Keep = Literal["all", "weights", "scores"]
@@ -66,3 +68,19 @@ class Last:
 def last(fraction: float) -> Last:
     """For `validation=`: the last `fraction` of each key's and fold's rows, in their order."""
     return Last(checks.number("The fraction in vn.last", fraction, below=1, positive=True))
+
+
+class Splitter(Protocol):
+    """Such as scikit-learn's `KFold`."""
+
+    def split(self, X: Any, y: Any, groups: Any, /) -> Iterable[tuple[Data, Data]]: ...
+
+
+class DaskClient(Protocol):
+    def scatter(self, *args: Any, **named: Any) -> Any: ...
+
+
+Validation = Literal["auto"] | float | Last | Data | tuple[Data, Data] | None
+CrossValidation = int | Splitter | Iterable[tuple[Data, Data]] | None
+Executor = concurrent.futures.Executor | DaskClient | None
+Unknown = Literal["error", "nan"]

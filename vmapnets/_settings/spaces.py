@@ -2,19 +2,71 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
+from vmapnets._rules.activations import ActivationName
+from vmapnets._rules.schedules import ScheduleName
 from vmapnets._settings import checks
-from vmapnets._settings.mlp import CHECKS, DEFAULTS, MLP, check_name, from_checked
+from vmapnets._settings.functions import Function
+from vmapnets._settings.losses import LossSetting
+from vmapnets._settings.mlp import (
+    CHECKS,
+    DEFAULTS,
+    MLP,
+    OptimizerName,
+    check_layers,
+    check_name,
+    from_checked,
+)
 
 _TUPLE_FIELDS = ("hidden", "betas", "inputs")
 _BYTES_PER_MLP = 200
 
+T = TypeVar("T")
 
-def grid(**fields: Any) -> list[MLP]:
+
+class _Distribution(Protocol):
+    def rvs(self, *args: Any, **named: Any) -> Any: ...
+
+
+class _RandomVariable(Protocol):
+    def icdf(self, *args: Any, **named: Any) -> Any: ...
+
+
+# The last three are for `sample` alone.
+Axis: TypeAlias = (
+    T | Iterable[T] | _Distribution | _RandomVariable | Callable[[np.random.Generator], object]
+)
+
+
+class Fields(TypedDict, total=False):
+    """Those of MLP, for an editor to complete."""
+
+    hidden: Axis[int | Sequence[int]]
+    activation: Axis[ActivationName]
+    dropout: Axis[float]
+    loss: Axis[LossSetting]
+    optimizer: Axis[OptimizerName | Function]
+    lr: Axis[float]
+    schedule: Axis[ScheduleName]
+    betas: Axis[tuple[float, float]]
+    momentum: Axis[float]
+    weight_decay: Axis[float]
+    clip_norm: Axis[float | None]
+    batch_size: Axis[int | None]
+    epochs: Axis[int]
+    patience: Axis[int | Literal["auto"] | None]
+    inputs: Axis[Sequence[str | int] | None]
+    bootstrap: Axis[bool]
+    seed: Axis[int]
+    init_scale: Axis[float | tuple[float, ...]]
+    warmup: Axis[float]
+
+
+def grid(**fields: Unpack[Fields]) -> list[MLP]:
     """Every combination of the given fields; the last axis varies fastest.
 
     A list, range or array is an axis. Anything else, a tuple too, is one value.
@@ -28,7 +80,9 @@ def grid(**fields: Any) -> list[MLP]:
     return [_make(axes, values) for values in itertools.product(*checked)]
 
 
-def sample(n: int, rng: int | np.random.Generator | None = 0, **fields: Any) -> list[MLP]:
+def sample(
+    n: int, rng: int | np.random.Generator | None = 0, **fields: Unpack[Fields]
+) -> list[MLP]:
     """`n` MLPs with each field drawn at random.
 
     A field is drawn from a list, a SciPy distribution or a function of a NumPy generator.
@@ -48,7 +102,9 @@ def sample(n: int, rng: int | np.random.Generator | None = 0, **fields: Any) -> 
 
 
 def _make(names: Iterable[str], values: Iterable[Any]) -> MLP:
-    return from_checked((DEFAULTS | dict(zip(names, values, strict=True))).values())
+    mlp = from_checked((DEFAULTS | dict(zip(names, values, strict=True))).values())
+    check_layers(mlp.hidden, mlp.init_scale)
+    return mlp
 
 
 def _require_room(count: int) -> None:
@@ -66,7 +122,7 @@ def _length(axis: Any) -> int:
 def _axis(name: str, value: Any) -> Any:
     check_name(name)
     if isinstance(value, set | frozenset) or (
-        isinstance(value, tuple) and name not in _TUPLE_FIELDS
+        isinstance(value, tuple) and name not in (*_TUPLE_FIELDS, "init_scale")
     ):
         raise TypeError(
             f"{name} must be one value, or a list, range or array of them; got {value!r}. "

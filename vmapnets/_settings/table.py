@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._settings.mlp import FIELDS, MLP, SavedFunction, from_checked
+from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.mlp import FIELDS, LATER_FIELDS, MLP, from_checked
 
 # For each field, a function from MLPs to its values. Python reads a slot that the code names in a
 # third of the time that `attrgetter` takes.
@@ -77,6 +78,13 @@ class Settings:
             else:
                 values[name], codes[name] = distinct(column)
         return cls(values, codes)
+
+    def __setstate__(self, parts: dict[str, Any]) -> None:
+        """For a pickle of the first release."""
+        for name, value in LATER_FIELDS.items():
+            parts["values"].setdefault(name, [value])
+            parts["codes"].setdefault(name, np.zeros_like(parts["codes"]["seed"]))
+        vars(self).update(parts)
 
     def __len__(self) -> int:
         return len(self.codes["seed"])

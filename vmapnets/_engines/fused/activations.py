@@ -1,41 +1,17 @@
-"""Activations and dropout. Each activation returns its value and its slope."""
+"""Activations and dropout."""
 
 from typing import Any
 
 from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.functions import tanh
 from vmapnets._engines.fused.memory import floats, get, layer_at, load, store, words
-from vmapnets._engines.fused.simd import maximum, splat, where
+from vmapnets._engines.fused.rules import activation
+from vmapnets._engines.fused.simd import splat, where
 from vmapnets._engines.host import LANES
 from vmapnets._hashing import dropout_draw
-from vmapnets._settings.mlp import ACTIVATIONS
+from vmapnets._rules.activations import ACTIVATIONS
 
-RELU, LEAKY_RELU, TANH, SIGMOID, GELU, SILU = range(len(ACTIVATIONS))
-
-_GELU_LINEAR = 0.7978845608028654  # sqrt(2 / π)
-_GELU_CUBIC = _GELU_LINEAR * 0.044715
-
-
-@inline
-def _activation(kind: int, z: Any) -> tuple[Any, Any]:
-    if kind == RELU:
-        return maximum(z, 0.0), where(z > 0.0, 1.0, 0.0)
-    if kind == LEAKY_RELU:
-        slope = where(z < 0.0, 0.01, 1.0)
-        return z * slope, slope
-    if kind == TANH:
-        value = tanh(z)
-        return value, 1.0 - value * value
-    if kind == GELU:
-        square = z * z
-        gate = 0.5 + 0.5 * tanh(z * (_GELU_LINEAR + _GELU_CUBIC * square))
-        value = z * gate
-        return value, gate + (value - value * gate) * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * square)
-    gate = 0.5 + 0.5 * tanh(0.5 * z)
-    if kind == SIGMOID:
-        return gate, gate - gate * gate
-    value = z * gate  # SILU
-    return value, gate + value - value * gate
+# ReLU is part of the product unless units are dropped. The other two get loops of their own.
+RELU, TANH, GELU = (list(ACTIVATIONS).index(name) for name in ("relu", "tanh", "gelu"))
 
 
 @inline
@@ -47,7 +23,7 @@ def _apply(kind: int, pack: Any, layer: Any, vectors: int, training: bool, drops
         unit_key = splat(unit_keys[unit])
         for v in range(vectors):
             at = unit * pitch + v * LANES
-            value, slope = _activation(kind, load(values, at))
+            value, slope = activation(kind, load(values, at))
             if drops:
                 draw = dropout_draw(load(row_keys, v * LANES), unit_key)
                 kept = where(draw >= threshold, scale, 0.0)

@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import os
 import pickle
+import re
 import sys
 import threading
 from pathlib import Path
@@ -25,20 +26,25 @@ from vmapnets._engines.fused.layout import JOB, TABLE
 from vmapnets._engines.host import LANES
 from vmapnets._engines.trainer import Signals
 
-_PACKAGE = Path(__file__).parents[2]
-_SOURCES = (
-    "_engines/fused/*.py",
-    "_engines/host.py",
-    "_hashing.py",
-    "_rules/*.py",
-    "_members/recipes.py",
-    "_members/state.py",
-    "_settings/mlp.py",
-    "_data/inputs.py",
-    "_data/splits.py",
-)
+_ROOT = Path(__file__).parents[3]
+_IMPORT = re.compile(rb"^from (vmapnets[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+def sources() -> dict[Path, bytes]:
+    """This file, and all of the package that it imports, directly or not."""
+    found, waiting = dict[Path, bytes](), [Path(__file__)]
+    while waiting:
+        if (path := waiting.pop()) not in found and path.is_file():
+            found[path] = path.read_bytes()
+            for module, names in _IMPORT.findall(found[path]):
+                place = _ROOT.joinpath(*module.decode().split("."))
+                inside = re.findall(r"\w+", names.decode()) if place.is_dir() else []
+                waiting += [f.with_suffix(".py") for f in (place, *map(place.joinpath, inside))]
+    return found
+
+
 # Read on import, so that it is the code which this process would compile.
-_SOURCE = b"".join(f.read_bytes() for pattern in _SOURCES for f in sorted(_PACKAGE.glob(pattern)))
+_SOURCE = b"".join(sources().values())
 _SIGNATURE = types.none(numba.from_dtype(JOB)[::1], numba.from_dtype(TABLE)[::1])
 _MESSAGE = "compiling the CPU kernel, once for this machine (about half a minute)"
 _lock = threading.Lock()

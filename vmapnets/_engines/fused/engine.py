@@ -15,7 +15,7 @@ from vmapnets._engines.host import LANES
 from vmapnets._engines.trainer import Task, Trainer, Unusable
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
-from vmapnets._settings.mlp import function_name
+from vmapnets._settings.functions import function_name
 
 _BYTES_PER_WEIGHT = 4 * 6  # the last and the best weights, two moments, and the state before
 _UNCOUNTED_BYTES = 2**17  # of a workspace: so little is part of a thread, like its stack
@@ -99,7 +99,10 @@ def _workspace_bytes(architecture: Architecture, lanewise: bool) -> float:
 
 
 def _refusal(architecture: Architecture, device: Device) -> str | None:
-    for name, value in (("loss", architecture.loss), ("optimizer", architecture.optimizer)):
+    for name, value in (
+        ("loss", architecture.loss.function),
+        ("optimizer", architecture.optimizer),
+    ):
         if callable(value):
             own = f"{name} {function_name(value)!r}"
             return f"has only the built-in settings, and cannot run the {own}"
@@ -109,7 +112,7 @@ def _refusal(architecture: Architecture, device: Device) -> str | None:
 def _suits_lanes(recipes: Recipes, device: Device) -> np.ndarray:
     size, which = recipes.sizes(), recipes["architecture"]
     is_narrow = recipes.by_architecture(
-        lambda a: max(a.widths[1:]) <= LANES and a.widths[0] <= _LANEWISE_INPUTS
+        lambda a: max(a.widths[1:]) <= LANES and a.inputs <= _LANEWISE_INPUTS
     )
     has_few_rows = (recipes["batch_size"] <= LANES // 2) & (size <= _LANEWISE_SIZE)
     gains_much = (is_narrow | has_few_rows) & (np.bincount(which)[which] >= LANES // 2)

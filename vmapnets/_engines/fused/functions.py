@@ -3,15 +3,16 @@
 LLVM's own work on one value at a time.
 """
 
+import math
 from typing import Any
 
 from vmapnets._engines.fused.compiling import inline
 from vmapnets._engines.fused.simd import (
-    absolute,
     bits,
     from_bits,
     maximum,
     minimum,
+    splat,
     to_floats,
     where,
 )
@@ -20,12 +21,17 @@ _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first times k is exact
 _ROUNDER = 12582912.0  # 1.5 * 2**23: adding it leaves the nearest integer in the low bits
 _SQRT_HALF_BITS = 0x3F3504F3
+_LARGEST_EXPONENT = 88.0  # its power of two is the last that float32 has
+# π in three parts, of which the first two times k are exact up to some thousands of turns.
+_PI_HIGH = 3.140625
+_PI_MIDDLE = 2029 / 2**21
+_PI_LOW = math.pi - _PI_HIGH - _PI_MIDDLE
 
 
 @inline
 def exp_parts(x: Any) -> tuple[Any, Any]:
     """A power of two `s` and a small `p` with exp(x) = s * (1 + p)."""
-    x = minimum(maximum(x, -87.0), 88.0)
+    x = minimum(maximum(x, -87.0), _LARGEST_EXPONENT)
     shifted = x * _LOG2_E + _ROUNDER
     k = shifted - _ROUNDER
     r = x - k * _LN2_HIGH - k * _LN2_LOW
@@ -37,13 +43,13 @@ def exp_parts(x: Any) -> tuple[Any, Any]:
 def exp(x: Any) -> Any:
     """Zero below -40, where it would only breed denormals."""
     scale, part = exp_parts(x)
-    return where(x < -40.0, 0.0, scale * part + scale)
+    return where(x < -40.0, 0.0, where(x > _LARGEST_EXPONENT, math.inf, scale * part + scale))
 
 
 @inline
-def one_minus_exp(x: Any) -> Any:
+def expm1(x: Any) -> Any:
     scale, part = exp_parts(x)
-    return (1.0 - scale) - scale * part
+    return where(x > _LARGEST_EXPONENT, math.inf, scale * part + (scale - 1.0))
 
 
 @inline
@@ -56,20 +62,24 @@ def twice_atanh(s: Any) -> Any:
 
 
 @inline
-def log(x: Any) -> Any:
-    """For positive x. Infinity and NaN give NaN."""
+def _log_parts(x: Any) -> tuple[Any, Any]:
+    """A whole `e` and a small `f` with x = 2**e * (1 + f)."""
     offset = bits(x) + (0x3F800000 - _SQRT_HALF_BITS)
-    mantissa = from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS)
-    exponent = to_floats((offset >> 23) - 127)
-    return exponent * (1 / _LOG2_E) + twice_atanh((mantissa - 1.0) / (mantissa + 1.0)) + x * 0.0
+    return to_floats((offset >> 23) - 127), from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1.0
 
 
 @inline
-def softplus(x: Any) -> tuple[Any, Any]:
-    """log(1 + exp(x)), and its slope, the sigmoid."""
-    small = exp(0.0 - absolute(x))
-    value = maximum(x, 0.0) + twice_atanh(small / (small + 2.0))
-    return value, where(x < 0.0, small, 1.0) / (small + 1.0)
+def log(x: Any) -> Any:
+    """For positive x. Infinity and NaN give NaN."""
+    exponent, part = _log_parts(x)
+    return exponent * (1 / _LOG2_E) + twice_atanh(part / (part + 2.0)) + x * 0.0
+
+
+@inline
+def log1p(x: Any) -> Any:
+    exponent, part = _log_parts(1.0 + x)
+    part = where(exponent == 0.0, x, part)  # with the digits that adding 1 rounded away
+    return exponent * (1 / _LOG2_E) + twice_atanh(part / (part + 2.0)) + x * 0.0
 
 
 @inline
@@ -83,8 +93,27 @@ def tanh(x: Any) -> Any:
 
 
 @inline
-def sine(x: Any) -> Any:
-    """For x from 0 to π/2."""
-    u = x * x
+def _sine_from(x: Any, half_turns: Any, parity: Any) -> Any:
+    """sin(x - half_turns * π), negated where the last bit of `parity` is set."""
+    r = x - half_turns * _PI_HIGH - half_turns * _PI_MIDDLE - half_turns * _PI_LOW
+    r = minimum(maximum(r, -1.6), 1.6)  # past 1e7, x no longer tells one turn from the next
+    u = r * r
     tail = 1 / 5040 - u * (1 / 362880 - u * (1 / 39916800))
-    return x * (1 - u * (1 / 6 - u * (1 / 120 - u * tail)))
+    return from_bits(bits(r * (1 - u * (1 / 6 - u * (1 / 120 - u * tail)))) ^ (bits(parity) << 31))
+
+
+@inline
+def sin(x: Any) -> Any:
+    shifted = x * (1 / math.pi) + _ROUNDER
+    return _sine_from(x, shifted - _ROUNDER, shifted)
+
+
+@inline
+def cos(x: Any) -> Any:
+    shifted = (x * (1 / math.pi) + 0.5) + _ROUNDER
+    return _sine_from(x, (shifted - _ROUNDER) - 0.5, shifted)
+
+
+@inline
+def ones_like(x: Any) -> Any:
+    return splat(1.0)

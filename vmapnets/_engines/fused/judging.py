@@ -3,24 +3,23 @@
 from typing import Any
 
 from vmapnets._data.splits import spaced_position
+from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared, step
 from vmapnets._engines.fused.gather import gather, vectors_for
-from vmapnets._engines.fused.losses import (
-    BINARY_CROSS_ENTROPY,
-    CROSS_ENTROPY,
-    GAUSSIAN,
-    cross_entropy,
-    gaussian,
-    over_member,
-    pointwise,
-)
+from vmapnets._engines.fused.layout import TASKS
+from vmapnets._engines.fused.losses import SOFTMAX, of_target, over_member
 from vmapnets._engines.fused.memory import doubles, floats, get, layer_at, load, store, words
 from vmapnets._engines.fused.passes import forward
 from vmapnets._engines.fused.randomness import IDLE
+from vmapnets._engines.fused.rules import link
 from vmapnets._engines.fused.simd import any_lane, at_lane, largest, maximum, minimum, splat, where
 from vmapnets._engines.host import LANES
+from vmapnets._engines.trainer import ERROR, LOSS, RIGHT
+from vmapnets._rules.losses import logistic
 
 shared(spaced_position)
+
+_MULTILABEL = TASKS.index("multilabel")
 
 
 @step
@@ -39,6 +38,8 @@ def judge(pack: Any, table: Any, most: int) -> None:
         gather(pack, table, vectors, False)
         forward(pack, vectors, False, False)
         _write_outputs(pack, taken, done, vectors * pack.vector_rows)
+        if pack.sorts:
+            _sort_levels(pack, vectors)
         _add_sums(pack, vectors)
         done += vectors * pack.vector_rows
 
@@ -56,41 +57,61 @@ def _write_outputs(pack: Any, taken: Any, done: int, rows: int) -> None:
 
 
 @step
+def _sort_levels(pack: Any, vectors: int) -> None:
+    """By insertion, with no branch, since each lane is another row."""
+    above, spacing = layer_at(pack.layers, pack.depth - 1).above, pack.target_count * pack.pitch
+    for t in range(pack.target_count):
+        for v in range(vectors):
+            outputs = floats(above + 4 * (t * pack.pitch + v * LANES))
+            for last in range(1, pack.copies):
+                high = load(outputs, last * spacing)
+                for copy in range(last):
+                    other = load(outputs, copy * spacing)
+                    store(outputs, copy * spacing, where(high < other, high, other))
+                    high = where(high < other, other, high)
+                store(outputs, last * spacing, high)
+
+
+@step
 def _add_sums(pack: Any, vectors: int) -> None:
     """A chunk is summed in float32, and the chunks in float64."""
-    for t in range(pack.target_count):
-        first, second = splat(0.0), splat(0.0)
+    count = pack.target_count
+    for t in range(count):
+        error, right, loss = splat(0.0), splat(0.0), splat(0.0)
         for v in range(vectors):
-            one, other = _terms(pack, t, v * LANES)
-            first, second = first + one, second + other
-        first, second = over_member(pack, first), over_member(pack, second)
+            terms = _terms(pack, t, v * LANES)
+            error, right, loss = error + terms[0], right + terms[1], loss + terms[2]
+        error, right = over_member(pack, error), over_member(pack, right)
+        loss = over_member(pack, loss)
         for lane in range(pack.members):
             sums = doubles(pack.sums[lane])
-            sums[t] += at_lane(first, lane)
-            sums[pack.target_count + t] += at_lane(second, lane)
+            sums[ERROR * count + t] += at_lane(error, lane)
+            sums[RIGHT * count + t] += at_lane(right, lane)
+            sums[LOSS * count + t] += at_lane(loss, lane)
 
 
 @inline
-def _terms(pack: Any, t: int, at: int) -> tuple[Any, Any]:
-    """What one vector of columns adds to the two sums of target `t`."""
+def _terms(pack: Any, t: int, at: int) -> tuple[Any, Any, Any]:
+    """What one vector of columns adds to the three sums of target `t`."""
     head, pitch = layer_at(pack.layers, pack.depth - 1), pack.pitch
-    outputs, targets = floats(head.above + 4 * at), floats(pack.targets + 4 * at)
-    output, target = load(outputs, t * pitch), load(targets, t * pitch)
-    row_weight = load(floats(pack.row_weights), at)
-    weight, second = where(target == target, row_weight, 0.0), splat(0.0)
-    if pack.loss == CROSS_ENTROPY:
-        second = where(_likeliest(outputs, head.outputs, pitch) == target, weight, 0.0)
-        first = cross_entropy(outputs, head.outputs, pitch, target, weight)
-    elif pack.loss == BINARY_CROSS_ENTROPY:
-        first = pointwise(pack.loss, output, target)[0]
-        if t == 0:
-            second = row_weight * _all_right(outputs, targets, head.outputs, pitch)
+    outputs, targets = floats(head.above + 4 * (t * pitch + at)), floats(pack.targets + 4 * at)
+    target, row_weight = load(targets, t * pitch), load(floats(pack.row_weights), at)
+    weight, right, loss = where(target == target, row_weight, 0.0), splat(0.0), splat(0.0)
+    output = load(outputs, pack.middle * pack.target_count * pitch)
+    if pack.form == SOFTMAX:
+        right = where(_likeliest(outputs, head.outputs, pitch) == target, weight, 0.0)
+    elif pack.task == _MULTILABEL and t == 0:
+        right = row_weight * _all_right(outputs, targets, head.outputs, pitch)
+    if pack.form == SOFTMAX or pack.is_judged:  # this overwrites the outputs
+        loss = of_target(pack, pack.form, pack.rule, pack.copies, outputs, target, weight)
+    if pack.form == SOFTMAX:
+        error = loss
+    elif pack.task == _MULTILABEL:
+        error = logistic(output, target, target, xp)[0]
     else:
-        first = (output - target) * (output - target)
-        if pack.loss == GAUSSIAN:
-            raw = load(outputs, (pack.target_count + t) * pitch)
-            second = where(weight > 0.0, gaussian(output, raw, target)[0] * weight, 0.0)
-    return where(weight > 0.0, first * weight, 0.0), second
+        error = link(pack.link, output) - target
+        error *= error
+    return where(weight > 0.0, error * weight, 0.0), right, where(weight > 0.0, loss * weight, 0.0)
 
 
 @inline

@@ -3,11 +3,22 @@
 import math
 from typing import Any
 
+from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import entry, inline, step
 from vmapnets._engines.fused.gather import gather, vectors_for
 from vmapnets._engines.fused.judging import judge
 from vmapnets._engines.fused.losses import loss
-from vmapnets._engines.fused.memory import floats, get, is_set, pack_at, put, store, words
+from vmapnets._engines.fused.memory import (
+    floats,
+    get,
+    get_progress,
+    is_set,
+    pack_at,
+    put,
+    put_progress,
+    store,
+    words,
+)
 from vmapnets._engines.fused.passes import backward, forward
 from vmapnets._engines.fused.randomness import choose_slots, prepare_shuffle
 from vmapnets._engines.fused.simd import (
@@ -24,7 +35,11 @@ from vmapnets._engines.fused.transfer import WEIGHTS, close_pack, copy, open_pac
 from vmapnets._engines.fused.update import update
 from vmapnets._engines.host import LANES
 from vmapnets._hashing import dropout_row_key
-from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
+from vmapnets._rules.stopping import (
+    DIVERGED,
+    close_epoch,
+    is_active,
+)
 
 # A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
 _STEPS_BEFORE_REPACKING = 256
@@ -32,7 +47,7 @@ _STEPS_BEFORE_REPACKING = 256
 
 @inline
 def _running(pack: Any) -> Any:
-    return (get(pack.status) == RUNNING) & (get(pack.epoch) < get(pack.pause_epoch))
+    return is_active(get(pack.status), get(pack.epoch), get(pack.pause_epoch))
 
 
 @step
@@ -95,18 +110,9 @@ def _close_epoch(pack: Any, table: Any, closing: Any, stop: int) -> bool:
         if not done:
             return False
         val_loss = loss_sum / weight_sum
-    train_loss, epoch = get(pack.loss_sum) / get(pack.weight_sum), get(pack.epoch) + 1
-    patient, best_loss = closing & (get(pack.patience) > 0), get(pack.best_loss)
-    better = patient & (val_loss < best_loss)
-    kept = closing & (better | (best_loss == math.inf))
-    stale = where(better, 0, get(pack.stale) + where(patient, 1, 0))
-    status = where(patient & (stale >= get(pack.patience)), EARLY_STOPPED, get(pack.status))
-    put(pack.status, where(closing & (epoch >= get(pack.last_epoch)), FINISHED, status))
-    put(pack.stale, stale)
-    put(pack.best_loss, where(better, val_loss, best_loss))
-    put(pack.kept_epoch, where(kept, epoch, get(pack.kept_epoch)))
-    put(pack.train_loss, where(kept, train_loss, get(pack.train_loss)))
-    put(pack.val_loss, where(kept, val_loss, get(pack.val_loss)))
+    after, train_loss, better = close_epoch(
+        get_progress(pack), closing, val_loss, get(pack.patience), get(pack.last_epoch), xp
+    )
     for lane in range(pack.members):
         if at_lane(closing, lane):
             floats(pack.train_losses[lane])[pack.epoch[lane]] = at_lane(train_loss, lane)
@@ -114,10 +120,7 @@ def _close_epoch(pack: Any, table: Any, closing: Any, stop: int) -> bool:
                 floats(pack.val_losses[lane])[pack.epoch[lane]] = at_lane(val_loss, lane)
                 if at_lane(better, lane):
                     copy(pack, lane, WEIGHTS, pack.saved_best[lane], False)
-    put(pack.epoch, where(closing, epoch, get(pack.epoch)))
-    put(pack.batch, where(closing, 0, get(pack.batch)))
-    put(pack.loss_sum, where(closing, 0.0, get(pack.loss_sum)))
-    put(pack.weight_sum, where(closing, 0.0, get(pack.weight_sum)))
+    put_progress(pack, after)
     prepare_shuffle(pack)
     return True
 

@@ -7,19 +7,22 @@ and progress have a value for each lane, all equal when there is one member.
 """
 
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from vmapnets._arrays import LAYERS, Ints, N, Records
 from vmapnets._engines.host import LANES, round_up
 from vmapnets._hashing import SHUFFLE_ROUNDS
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import RECIPE
 from vmapnets._members.vectors import offsets
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.loss import Loss, TaskName
+from vmapnets._rules.losses import LINKS, RULES
 from vmapnets._rules.stopping import PROGRESS
-from vmapnets._settings.mlp import ACTIVATIONS, LOSS_TASKS
 
+TASKS = get_args(TaskName)
 DEPTH_BLOCK = 192  # longer sums are taken in parts
 GAP = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _LINE = 16  # floats in a cache line, and in the widest vector
@@ -43,6 +46,7 @@ LAYER = np.dtype(
         ("stride", "i8"),  # between rows of weights; the last of the inputs + 1 rows is the bias
         ("size", "i8"),  # floats in each of weights, gradient, first and second
         ("narrow", "i8"),  # rows of weights are not padded to whole vectors
+        ("saved", "i8"),  # where its W, and then its b, lie in a vector of a State
         # below, above: values before and after the layer, with a last row of ones for the bias.
         # slope: of the activation. delta: the gradient at `above`. keys: of each unit's dropout.
         *((name, "i8") for name in LAYER_BUFFERS),
@@ -53,10 +57,13 @@ PACK_BUFFERS = ("row_major", "targets", "row_weights", "slots", "row_keys", "rou
 NETWORK = np.dtype(
     [
         ("layers", "i8"),  # address of `depth` LAYER records
+        ("levels", "i8"),  # and of `copies` floats
         ("depth", "i8"),
+        ("parameters", "i8"),
         ("target_count", "i8"),
         ("activation", "i8"),
-        ("loss", "i8"),
+        *((name, "i8") for name in ("task", "form", "rule", "link")),  # of its Loss, by number
+        *((name, "i8") for name in ("copies", "middle", "sorts", "is_judged")),
         ("sgd", "i8"),
         ("chunk", "i8"),  # vectors of columns that are worked on at once
         ("pitch", "i8"),  # between the units of a matrix of values
@@ -74,6 +81,7 @@ PLACES = np.dtype(
             "begun",  # 0 until it has weights
             "direct",  # leading inputs that are the leading columns of X, as they are
             *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
+            "limits",  # of each layer's first weights
             *("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"),
             *("saved_weights", "saved_best", "saved_moments", "train_losses", "val_losses"),
             *("judged_rows", "sums", "results"),  # for scoring: see `Judged`. No results if 0
@@ -94,6 +102,7 @@ PACK = np.dtype(
         *_per_lane(PLACES),
         ("log_beta1", "f4", LANES),
         ("log_beta2", "f4", LANES),
+        ("limit", "f4", LANES),  # of the layer whose weights are being drawn
         ("lane_row", "u4", LANES),  # of each lane within a vector of columns
         ("member", "u4", LANES),  # its number in the job
         *NETWORK.descr,
@@ -125,7 +134,7 @@ TABLE = np.dtype(
 class Layout(NamedTuple):
     """Offsets, in bytes from the start of the workspace."""
 
-    layers: np.ndarray  # the fields of LAYER, as a matrix
+    layers: Ints[LAYERS, N]  # the fields of LAYER
     network: tuple[int, ...]  # the fields of NETWORK
     spans: list[tuple[int, int]]  # (start, floats) of every buffer
 
@@ -163,8 +172,9 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
         else 256
     )
     pitch = _odd_lines(columns)
-    layers, below = [], claim((widths[0] + 1) * pitch)
-    for (inputs, outputs), after in zip(pairwise(widths), (*widths[2:], 0), strict=True):
+    layers, below = [], claim((architecture.inputs + 1) * pitch)
+    for W, after in zip(architecture.matrices, (*widths[2:], 0), strict=True):
+        inputs, outputs = W.shape
         narrow = lanewise or 2 * outputs < LANES
         stride = outputs * LANES if lanewise else outputs if narrow else round_up(outputs)
         stride = _odd_lines(stride) if outputs >= 128 and not lanewise else stride
@@ -174,27 +184,30 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
         # The gradient takes the place of the values, unless it is summed in parts that need them.
         delta = above if after <= DEPTH_BLOCK else claim(outputs * pitch)
         values = below, above, slope, delta, claim(round_up(outputs))
-        layers.append((inputs, outputs, stride, size, narrow, *parameters, *values))
+        layers.append((inputs, outputs, stride, size, narrow, W.start, *parameters, *values))
         below = above
     row_major = columns * row_major_stride(max(widths))
     sizes = row_major, targets * pitch, columns, columns, columns, 3 * SHUFFLE_ROUNDS * LANES
-    activation = ACTIVATIONS.index(architecture.activation)
-    kinds = (
-        activation,
-        list(LOSS_TASKS).index(str(architecture.loss)),
-        architecture.optimizer == "sgd",
-    )
+    activation = list(ACTIVATIONS).index(architecture.activation)
+    kinds = activation, *_loss_fields(architecture.loss), architecture.optimizer == "sgd"
     row_cost = architecture.size + _ROW_OVERHEAD
     if lanewise:
         row_cost = architecture.size * LANES // 2 + 2 * _ROW_OVERHEAD
-    network = 0, len(layers), targets, *kinds, columns // LANES, pitch, row_cost, *map(claim, sizes)
+    counts = len(layers), architecture.size, targets
+    network = 0, 0, *counts, *kinds, columns // LANES, pitch, row_cost, *map(claim, sizes)
     return Layout(np.array(layers, np.int64), network, spans)
 
 
-def placed(layouts: list[Layout], workspace: int) -> tuple[np.ndarray, np.ndarray]:
+def _loss_fields(loss: Loss) -> tuple[int, ...]:
+    rule = RULES[loss.form].index(loss.rule) if loss.rule else 0
+    numbers = TASKS.index(loss.task), loss.form, rule, LINKS.index(loss.link.value)
+    return *numbers, loss.copies, loss.middle, bool(loss.levels), loss.is_judged
+
+
+def placed(layouts: list[Layout], workspace: int) -> tuple[Ints[LAYERS, N], Records[N]]:
     """All their LAYER records and a NETWORK for each, in a workspace at this address.
 
-    A network's `layers` still counts from the first LAYER.
+    A network's `layers` still counts from the first LAYER, and it has no `levels` yet.
     """
     layers = np.concatenate([plan.layers for plan in layouts])
     layers[:, -len(LAYER_BUFFERS) :] += workspace

@@ -1,49 +1,22 @@
 """Losses. Each puts its gradient in the place of the network's outputs."""
 
-import math
 from typing import Any
 
 from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.functions import exp, log, softplus
+from vmapnets._engines.fused.functions import exp, log
 from vmapnets._engines.fused.memory import floats, layer_at, load, store
-from vmapnets._engines.fused.simd import absolute, maximum, minimum, splat, total, where
+from vmapnets._engines.fused.rules import paired, pointwise
+from vmapnets._engines.fused.simd import maximum, splat, total, where
 from vmapnets._engines.host import LANES
-from vmapnets._settings.mlp import LOSS_TASKS
+from vmapnets._rules.loss import Form
 
-MSE, MAE, HUBER, GAUSSIAN, CROSS_ENTROPY, BINARY_CROSS_ENTROPY = range(len(LOSS_TASKS))
-
-_LOG_TWO_PI = math.log(2 * math.pi)
+POINTWISE, PAIRED, SOFTMAX = map(int, (Form.POINTWISE, Form.PAIRED, Form.SOFTMAX))
 
 
 @inline
 def over_member(pack: Any, x: Any) -> Any:
     """In each lane, the sum over the lanes that belong to the same member."""
     return x if pack.lanewise else splat(total(x))
-
-
-@inline
-def pointwise(kind: int, output: Any, target: Any) -> tuple[Any, Any]:
-    """The loss of one output, and its slope."""
-    error = output - target
-    if kind == MSE:
-        return error * error, 2.0 * error
-    if kind == MAE:
-        return absolute(error), where(error > 0.0, 1.0, where(error < 0.0, -1.0, 0.0))
-    if kind == HUBER:
-        slope = minimum(maximum(error, -1.0), 1.0)
-        return slope * (error - 0.5 * slope), slope
-    soft, probability = softplus(output)  # BINARY_CROSS_ENTROPY
-    return soft - output * target, probability - target
-
-
-@inline
-def gaussian(mean: Any, raw: Any, target: Any) -> tuple[Any, Any, Any]:
-    variance, variance_slope = softplus(raw)
-    variance += 1e-6
-    error = mean - target
-    slope = error / variance
-    loss = 0.5 * (log(variance) + error * slope + _LOG_TWO_PI)
-    return loss, slope, 0.5 * (1.0 / variance - slope * slope) * variance_slope
 
 
 @inline
@@ -66,35 +39,49 @@ def cross_entropy(outputs: Any, classes: int, pitch: int, label: Any, weight: An
 
 
 @inline
-def _sums(kind: int, pack: Any, vectors: int) -> tuple[Any, Any, Any]:
-    head, pitch, count = layer_at(pack.layers, pack.depth - 1), pack.pitch, pack.target_count
-    above, targets, row_weights = head.above, floats(pack.targets), floats(pack.row_weights)
+def of_target(
+    pack: Any, form: int, rule: int, copies: int, outputs: Any, target: Any, weight: Any
+) -> Any:
+    """The loss of one target, whose first output is at `outputs`."""
+    spacing, counts = pack.target_count * pack.pitch, weight > 0.0
+    if form == SOFTMAX:
+        classes = layer_at(pack.layers, pack.depth - 1).outputs
+        return cross_entropy(outputs, classes, pack.pitch, target, weight)
+    if form == PAIRED:
+        value, first, second = paired(rule, load(outputs, 0), load(outputs, spacing), target)
+        store(outputs, 0, where(counts, first * weight, 0.0))
+        store(outputs, spacing, where(counts, second * weight, 0.0))
+        return value
+    value, levels, share = splat(0.0), floats(pack.levels), splat(1 / copies)
+    for copy in range(copies):
+        one, slope = pointwise(rule, load(outputs, copy * spacing), target, splat(levels[copy]))
+        store(outputs, copy * spacing, where(counts, slope * (weight * share), 0.0))
+        value = value + one if copy else one
+    return value * share
+
+
+@inline
+def _sums(pack: Any, form: int, rule: int, copies: int, vectors: int) -> tuple[Any, Any, Any]:
+    above, pitch = layer_at(pack.layers, pack.depth - 1).above, pack.pitch
+    targets, row_weights = floats(pack.targets), floats(pack.row_weights)
     loss_sum, weight_sum, counted = splat(0.0), splat(0.0), splat(0.0)
-    for t in range(count):
+    for t in range(pack.target_count):
         for v in range(vectors):
-            at = v * LANES
-            outputs, target = floats(above + 4 * at), load(targets, t * pitch + at)
-            weight = where(target == target, load(row_weights, at), 0.0)  # a missing one is NaN
-            counts = weight > 0.0
-            if kind == CROSS_ENTROPY:
-                value = cross_entropy(outputs, head.outputs, pitch, target, weight)
-            else:
-                if kind == GAUSSIAN:
-                    raw = load(outputs, (count + t) * pitch)
-                    value, slope, raw_slope = gaussian(load(outputs, t * pitch), raw, target)
-                    store(outputs, (count + t) * pitch, where(counts, raw_slope * weight, 0.0))
-                else:
-                    value, slope = pointwise(kind, load(outputs, t * pitch), target)
-                store(outputs, t * pitch, where(counts, slope * weight, 0.0))
-            loss_sum += where(counts, value * weight, 0.0)
+            at = t * pitch + v * LANES
+            target = load(targets, at)
+            weight = where(target == target, load(row_weights, v * LANES), 0.0)  # NaN is missing
+            value = of_target(pack, form, rule, copies, floats(above + 4 * at), target, weight)
+            loss_sum += where(weight > 0.0, value * weight, 0.0)
             weight_sum += weight
-            counted += where(counts, 1.0, 0.0)
+            counted += where(weight > 0.0, 1.0, 0.0)
     return over_member(pack, loss_sum), over_member(pack, weight_sum), over_member(pack, counted)
 
 
 @step
 def loss(pack: Any, vectors: int) -> tuple[Any, Any, Any]:
     """These columns' weighted sum of losses, sum of weights, and count of targets with weight."""
-    if pack.loss == MSE:  # so cheap that branches would cost more: it gets a loop of its own
-        return _sums(MSE + 0, pack, vectors)
-    return _sums(pack.loss, pack, vectors)
+    if pack.form == POINTWISE and pack.rule == 0 and pack.copies == 1:
+        # The first rule is so cheap that branches would cost more: it gets a loop of its own.
+        # A sum is no literal to Numba, which would compile `_sums` a second time for those.
+        return _sums(pack, POINTWISE + 0, 0 + 0 * vectors, 1 + 0 * vectors, vectors)
+    return _sums(pack, pack.form, pack.rule, pack.copies, vectors)

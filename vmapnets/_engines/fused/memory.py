@@ -1,5 +1,6 @@
 """Unchecked loads and stores. Addresses are integers; offsets and strides count values."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -10,6 +11,7 @@ from vmapnets._engines.fused.compiling import intrinsic
 from vmapnets._engines.fused.layout import LAYER, PACK
 from vmapnets._engines.fused.simd import FLOATS, I32, I64, WORDS, call, shuffle, spread
 from vmapnets._engines.host import LANES
+from vmapnets._rules.stopping import PROGRESS, Progress
 
 
 def _emit_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -94,6 +96,37 @@ def put(context: Any, field: Any, value: Any) -> Any:
         )
 
     return types.none(field, value), emit
+
+
+_PROGRESS = types.NamedTuple(
+    [FLOATS if PROGRESS[name].kind == "f" else WORDS for name in Progress._fields], Progress
+)
+
+
+def _progress_fields(builder: Any, pack: Any) -> Iterator[Any]:
+    """A pointer to each of them."""
+    fields: Any = PACK.fields
+    for name, kind in zip(Progress._fields, _PROGRESS, strict=True):
+        yield cgutils.get_record_member(builder, pack, fields[name][1], kind.ir.element)
+
+
+@intrinsic
+def get_progress(context: Any, pack: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = [read(builder, field, I64(0)) for field in _progress_fields(builder, args[0])]
+        return context.make_tuple(builder, _PROGRESS, vectors)
+
+    return _PROGRESS(pack), emit
+
+
+@intrinsic
+def put_progress(context: Any, pack: Any, progress: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vectors = cgutils.unpack_tuple(builder, args[1])
+        for field, vector in zip(_progress_fields(builder, args[0]), vectors, strict=True):
+            _write_whole(builder, field, I64(0), vector)
+
+    return types.none(pack, _PROGRESS), emit
 
 
 @intrinsic

@@ -130,6 +130,16 @@ _define(minimum, _extreme("<"))
 _define(maximum, _extreme(">"))
 
 
+@type_callable(operator.neg)
+def _type_of_negation(context: Any) -> Any:
+    return lambda x: FLOATS if x == FLOATS else None
+
+
+@lower_builtin(operator.neg, Vector)
+def _negation(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.fneg(args[0])
+
+
 def _unary(result: Any, emit: Callable[[Any, Any], Any]) -> Any:
     def typing(context: Any, x: Any) -> Any:
         return result(x), lambda context, builder, signature, args: emit(builder, args[0])

@@ -1,5 +1,6 @@
 """The fused engine's trainer: lays out a job's memory, and tells the kernel where it all lies."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.fused import layout
 from vmapnets._engines.host import round_up
 from vmapnets._engines.inputs import MemberInputs, member_inputs
-from vmapnets._engines.trainer import Judged, Rows, Task, Trainer, VectorName
+from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import copied, has_best
 from vmapnets._members.vectors import Vectors, offsets
@@ -35,6 +36,7 @@ class FusedTrainer(Trainer):
         blank = np.zeros if state.weights.lengths.any() else np.empty
         self.moments = _joined(state.moments, 2 * self.sizes, blank)
         self.inputs = _inputs_by_width(recipes, self.data)
+        self.limits = recipes.init_limits()
         self.order = np.arange(len(recipes), dtype=np.int32)
         if lanewise:  # neighbours share a pack, which is as slow as its longest member
             keys = recipes["rows"], recipes["batch_size"], recipes["architecture"]
@@ -48,13 +50,13 @@ class FusedTrainer(Trainer):
 
     def judge(self, members: np.ndarray, rows: Rows) -> Judged:
         splits, split = self.data.splits, self.recipes["split"]
-        sums = np.zeros((len(members), 2, self.recipes.architectures[0].targets))
+        sums = np.zeros((len(members), len(SUMS), self.recipes.architectures[0].targets))
         places, outputs = copied(self.places), None
         places["judged_list"] = _rows(splits.rows, splits.start[split, rows.part])
         places["judged_rows"] = counts = splits.count[split, rows.part]
         places["sums"][members] = _rows(sums, np.arange(len(members)))
         if rows.wants_outputs:
-            widths = self.recipes.by_architecture(lambda architecture: architecture.widths[-1])
+            widths = self.recipes.by_architecture(lambda architecture: architecture.outputs)
             lengths = (widths * np.minimum(counts, rows.most))[members]
             results = np.empty(lengths.sum(), np.float32)
             outputs = Vectors.packed(results, lengths)
@@ -91,12 +93,16 @@ class FusedTrainer(Trainer):
         self.workspace = _aligned(max(plan.floats for plan in self.layouts))
         self.layers, self.networks = layout.placed(self.layouts, _address(self.workspace))
         self.networks["layers"] += _address(self.layers)
+        levels = [a.loss.levels or (0.0,) for a in self.recipes.architectures]
+        self.levels = np.fromiter(itertools.chain(*levels), np.float32)
+        self.networks["levels"] = _rows(self.levels, offsets(np.array(list(map(len, levels)))))
 
     def _places(self) -> np.ndarray:
         splits, split = self.data.splits, self.recipes["split"]
         places = np.zeros(len(split), layout.PLACES)
         places["network"] = _rows(self.networks, self.recipes["architecture"])
         places["begun"] = self.start.weights.lengths > 0
+        places["limits"] = _rows(self.limits, np.arange(len(split)))
         places["train_list"] = _rows(splits.rows, splits.start[split, TRAIN])
         places["judged_list"] = _rows(splits.rows, splits.start[split, VALIDATION])
         for members, inputs in self.inputs:

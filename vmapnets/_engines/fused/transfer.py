@@ -122,9 +122,11 @@ def _prepare_training(pack: Any) -> None:
 
 @step
 def _draw_weights(pack: Any, index: int) -> None:
-    """Glorot-uniform. The biases stay zero."""
+    """The biases stay zero."""
     layer, key = layer_at(pack.layers, index), get(pack.rng_key)
-    limit = math.sqrt(6 / (layer.inputs + layer.outputs))
+    for lane in range(LANES):
+        pack.limit[lane] = floats(pack.limits[lane])[index]
+    limit = get(pack.limit)
     rows, width = _as_rows(layer, layer.inputs)
     for row in range(rows):
         target = floats(layer.weights + 4 * row * layer.stride)
@@ -143,13 +145,13 @@ def _as_rows(layer: Any, rows: int) -> tuple[int, int]:
 @step
 def _exchange(pack: Any, lane: int, inward: bool) -> None:
     copy(pack, lane, WEIGHTS, pack.saved_weights[lane], inward)
-    second = copy(pack, lane, FIRST, pack.saved_moments[lane], inward)
-    copy(pack, lane, SECOND, second, inward)
+    copy(pack, lane, FIRST, pack.saved_moments[lane], inward)
+    copy(pack, lane, SECOND, pack.saved_moments[lane] + 4 * pack.parameters, inward)
 
 
 @step
-def copy(pack: Any, lane: int, kind: int, vector: int, inward: bool) -> int:
-    """Copy one of a member's WEIGHTS, FIRST or SECOND. Returns the address past `vector`."""
+def copy(pack: Any, lane: int, kind: int, vector: int, inward: bool) -> None:
+    """Copy one of a member's WEIGHTS, FIRST or SECOND, from or to the address `vector`."""
     spacing = LANES if pack.lanewise else 1
     source_step, target_step = (1, spacing) if inward else (spacing, 1)
     for index in range(pack.depth):
@@ -158,14 +160,13 @@ def copy(pack: Any, lane: int, kind: int, vector: int, inward: bool) -> int:
         rows, width = _as_rows(layer, layer.inputs + 1)
         whole = 0 if pack.lanewise else width // LANES * LANES
         for row in range(rows):
-            inside, outside = floats(start + 4 * (row * layer.stride + lane)), floats(vector)
+            inside = floats(start + 4 * (row * layer.stride + lane))
+            outside = floats(vector + 4 * (layer.saved + row * width))
             source, target = (outside, inside) if inward else (inside, outside)
             for at in range(0, whole, LANES):
                 store(target, at, load(source, at))
             for at in range(whole, width):
                 target[at * target_step] = source[at * source_step]
-            vector += 4 * width
-    return vector
 
 
 @step

@@ -5,10 +5,12 @@ from typing import Any
 
 from numba.core.registry import cpu_target
 
+from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.functions import one_minus_exp, sine
+from vmapnets._engines.fused.functions import expm1
 from vmapnets._engines.fused.losses import over_member
 from vmapnets._engines.fused.memory import floats, get, layer_at, load, put, store
+from vmapnets._engines.fused.rules import schedule
 from vmapnets._engines.fused.simd import (
     absolute,
     any_lane,
@@ -23,6 +25,7 @@ from vmapnets._engines.fused.simd import (
     where,
 )
 from vmapnets._engines.host import LANES
+from vmapnets._rules.schedules import stage
 
 _EPSILON = 1e-8
 _FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero
@@ -34,13 +37,14 @@ _ROOTS_ARE_SLOW = _TRIPLE.startswith("x86_64") and not _PROCESSOR.startswith("zn
 
 @inline
 def _rate(pack: Any) -> Any:
-    rate, cosine = get(pack.lr), get(pack.cosine) > 0
-    if any_lane(cosine):
-        last, batches = get(pack.last_epoch), to_floats(get(pack.batches))
-        left = to_floats(last - get(pack.epoch)) * batches - to_floats(get(pack.batch))
-        root = sine(math.pi / 2 * left / (to_floats(last - get(pack.first_epoch)) * batches))
-        rate = where(cosine, rate * root * root, rate)
-    return rate
+    which, warmup = get(pack.schedule), get(pack.warmup)
+    if not any_lane((which > 0) | (warmup > 0.0)):
+        return get(pack.lr)
+    epochs = get(pack.first_epoch), get(pack.last_epoch)
+    rise, left = stage(
+        get(pack.epoch), get(pack.batch), epochs[0], epochs[1], get(pack.batches), warmup, xp
+    )
+    return get(pack.lr) * rise * schedule(which, left)
 
 
 @inline
@@ -110,8 +114,8 @@ def update(pack: Any, moving: Any, divisor: Any) -> Any:
     if not sgd:
         # Adam's bias corrections go into the rate and epsilon, which saves two divisions a weight.
         count = to_floats(updates)
-        root = sqrt(one_minus_exp(count * get(pack.log_beta2)))
-        rate *= root / one_minus_exp(count * get(pack.log_beta1))
+        root = sqrt(-expm1(count * get(pack.log_beta2)))
+        rate *= root / -expm1(count * get(pack.log_beta1))
         share1, epsilon = 1.0 - beta1, _EPSILON * root
     scale = _clipped(pack, 1.0 / divisor)
     terms = scale, rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty

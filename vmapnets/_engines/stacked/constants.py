@@ -1,7 +1,8 @@
 """All that the programs know of a member and never change, as one row of 32-bit words.
 
 Each array sent to a device has its price, so there is one: the fields of RECIPE, the start and the
-count of each part of the member's split, its own widths, and its Reader of X and of y.
+count of each part of the member's split, its own widths, the limits of its first weights, and its
+Reader of X and of y.
 """
 
 import math
@@ -14,7 +15,7 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.inputs import member_inputs
-from vmapnets._engines.stacked.member import Fields
+from vmapnets._engines.stacked.network import Fields
 from vmapnets._engines.stacked.rows import Reader, reader
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.recipes import RECIPE, Recipes
@@ -33,7 +34,8 @@ def row_type(spec: ProgramSpec) -> np.dtype:
             ("starts", "u4", (_PARTS,)),
             ("counts", "u4", (_PARTS,)),
             ("widths", "u4", (len(architecture.widths),)),
-            ("x_reader", "f4", (fields, architecture.widths[0])),
+            ("limits", "f4", (len(architecture.matrices),)),
+            ("x_reader", "f4", (fields, architecture.inputs)),
             ("y_reader", "f4", (fields, architecture.targets)),
         ]
     )
@@ -46,7 +48,8 @@ def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> np.ndarray:
     table["starts"] = data.splits.start.take(recipes["split"], 0)
     table["counts"] = data.splits.count.take(recipes["split"], 0)
     table["widths"] = recipes.by_architecture(lambda architecture: architecture.widths)
-    x = member_inputs(recipes, data, spec.architecture.widths[0])
+    table["limits"] = recipes.init_limits()
+    x = member_inputs(recipes, data, spec.architecture.inputs)
     table["x_reader"] = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level).take(x.row, 0)
     first, which = combinations(x.row, recipes["target"])
     columns = recipes["target"][first, None] + np.arange(spec.architecture.targets)

@@ -11,37 +11,23 @@ import numpy as np
 from vmapnets._engines.device import CPU
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import tracing_for
-from vmapnets._engines.stacked.network import own_losses
-from vmapnets._engines.stacked.optimizers import unflatten
+from vmapnets._engines.stacked.losses import own_losses
 from vmapnets._engines.stacked.spec import bucket
 from vmapnets._members.architecture import Architecture
-from vmapnets._settings.mlp import Function, function_name
+from vmapnets._rules.loss import Loss
+from vmapnets._settings.functions import Function, function_name
 
 
 def check_functions(architecture: Architecture) -> None:
     """Try them on shapes alone, so that a mistake shows before training."""
-    loss, optimizer = architecture.loss, architecture.optimizer
-    row, weights, rate = (
-        jax.ShapeDtypeStruct(shape, jnp.float32)
-        for shape in ((architecture.widths[-1],), (architecture.size,), ())
-    )
-    if callable(loss):
-        rule = "a JAX function (outputs, targets) -> scalar, of one row"
-        try:
-            shape = jax.eval_shape(loss, row, row).shape
-        except Exception as error:
-            raise TypeError(
-                f"loss must be {rule}; {function_name(loss)!r} raised: {error}"
-            ) from error
-        if shape != ():
-            raise TypeError(
-                f"loss must be {rule}; {function_name(loss)!r} gave shape {shape}. "
-                "Sum or average it."
-            )
+    optimizer = architecture.optimizer
+    weights, rate = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((architecture.size,), ()))
+    if architecture.loss.function:
+        _check_loss(architecture.loss.function, architecture)
     if callable(optimizer):
 
         def one_update(weights: Any, rate: Any) -> Any:
-            params, transformation = unflatten(architecture, weights), optimizer(rate)
+            params, transformation = architecture.layers(weights), optimizer(rate)
             return transformation.update(params, transformation.init(params), params)
 
         try:
@@ -54,8 +40,23 @@ def check_functions(architecture: Architecture) -> None:
             ) from error
 
 
-def loss_of_rows(loss: Function, targets: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from scaled outputs, (networks, rows, targets), to losses, (networks, rows)."""
+def _check_loss(function: Function, architecture: Architecture) -> None:
+    outputs = truth = jax.ShapeDtypeStruct((architecture.outputs,), jnp.float32)
+    takes, advice = "(outputs, targets)", " For classes, pass task='classification'."
+    if architecture.loss.task == "classification":
+        takes, advice = "(logits, label)", " The label is the number of a class."
+        truth = jax.ShapeDtypeStruct((), jnp.int32)
+    rule = f"loss must be a JAX function {takes} -> scalar, of one row; {function_name(function)!r}"
+    try:
+        shape = jax.eval_shape(function, outputs, truth).shape
+    except Exception as error:
+        raise TypeError(f"{rule} raised: {str(error).rstrip('.')}.{advice}") from error
+    if shape != ():
+        raise TypeError(f"{rule} gave shape {shape}. Sum or average it.")
+
+
+def loss_of_rows(loss: Loss, targets: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from outputs, (networks, rows, outputs), to losses, (networks, rows)."""
     handle, rows = devices.handle(CPU), len(targets)
     filled = np.minimum(np.arange(bucket(rows, 1)), rows - 1)  # keys of like sizes share a compile
 
@@ -68,5 +69,5 @@ def loss_of_rows(loss: Function, targets: np.ndarray) -> Callable[[np.ndarray], 
 
 
 @partial(jax.jit, static_argnums=0)
-def _losses(loss: Function, outputs: Any, targets: Any) -> Any:
+def _losses(loss: Loss, outputs: jax.Array, targets: jax.Array) -> jax.Array:
     return jax.vmap(partial(own_losses, loss), (0, None))(outputs, targets)

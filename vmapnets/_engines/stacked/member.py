@@ -10,12 +10,12 @@ from jax import Array
 from vmapnets import _hashing
 from vmapnets._engines.stacked import optimizers
 from vmapnets._engines.stacked.algebra import numbered, total
-from vmapnets._engines.stacked.network import Params, forward, loss_sums
+from vmapnets._engines.stacked.losses import loss_sums
+from vmapnets._engines.stacked.network import Fields, Params, forward
 from vmapnets._engines.stacked.rows import DeviceData, DeviceTable, read
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED, RUNNING
-
-Fields = dict[str, Array]
+from vmapnets._rules import stopping
+from vmapnets._rules.stopping import DIVERGED
 
 
 class Member(NamedTuple):
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 
 def is_active(progress: Fields, recipe: Fields) -> Array:
-    return (progress["status"] == RUNNING) & (progress["epoch"] < recipe["pause_epoch"])
+    return stopping.is_active(progress["status"], progress["epoch"], recipe["pause_epoch"])
 
 
 def fetch(rows: Array, table: DeviceTable, places: Array, real: Array, spare: Array) -> Batch:
@@ -143,22 +143,9 @@ def close_epoch(
     poison = sum(total(leaf * 0, val_loss) for leaf in jax.tree.leaves(member.params))
     diverged = is_active(p, recipe) & ~jnp.isfinite(p["loss_sum"] + poison)
     closing = allowed & is_active(p, recipe) & ~diverged & (p["batch"] >= recipe["batches"])
-    train_loss, epoch = p["loss_sum"] / p["weight_sum"], p["epoch"] + 1
-    patient = closing & (recipe["patience"] > 0)
-    better = patient & (val_loss < p["best_loss"])
-    kept = closing & (better | jnp.isinf(p["best_loss"]))
-    stale = jnp.where(better, 0, p["stale"] + patient)
-    status = jnp.where(patient & (stale >= recipe["patience"]), EARLY_STOPPED, p["status"])
-    status = jnp.where(closing & (epoch >= recipe["last_epoch"]), FINISHED, status)
-    progress = p | {
-        "status": jnp.where(diverged, DIVERGED, status),
-        "epoch": jnp.where(closing, epoch, p["epoch"]),
-        **{name: jnp.where(closing, 0, p[name]) for name in ("batch", "loss_sum", "weight_sum")},
-        "best_loss": jnp.where(better, val_loss, p["best_loss"]),
-        "stale": stale,
-        "kept_epoch": jnp.where(kept, epoch, p["kept_epoch"]),
-        "train_loss": jnp.where(kept, train_loss, p["train_loss"]),
-        "val_loss": jnp.where(kept, val_loss, p["val_loss"]),
-    }
+    after, train_loss, better = stopping.close_epoch(
+        stopping.Progress(**p), closing, val_loss, recipe["patience"], recipe["last_epoch"], jnp
+    )
+    progress = after._asdict() | {"status": jnp.where(diverged, DIVERGED, after.status)}
     best = optax.tree.where(better, member.params, member.best) if spec.patient else None
     return Member(member.params, best, member.moments, progress), (train_loss, val_loss)

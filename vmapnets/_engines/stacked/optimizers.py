@@ -8,19 +8,20 @@ import optax
 from jax import Array
 
 from vmapnets._engines.stacked.algebra import total
-from vmapnets._engines.stacked.network import Params
+from vmapnets._engines.stacked.network import Fields, Params
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.architecture import Architecture
+from vmapnets._rules.schedules import SCHEDULES, stage
 
 
 def update(
-    spec: ProgramSpec, params: Params, moments: Any, grads: Params, recipe: Any, progress: Any
+    spec: ProgramSpec, params: Params, moments: Any, grads: Params, recipe: Fields, progress: Fields
 ) -> tuple[Params, Any]:
     optimizer, rate = spec.architecture.optimizer, _rate(recipe, progress)
     if spec.clipped:
         norm = jnp.sqrt(sum(total(leaf * leaf, rate) for leaf in jax.tree.leaves(grads)))
         grads = optax.tree.scale(jnp.where(norm > recipe["clip"], recipe["clip"] / norm, 1), grads)
-    grads = _plus_weights(grads, recipe["penalty"], params)
+    grads = _plus_decay(spec, grads, recipe["penalty"], params)
     if callable(optimizer):
         updates, moments = optimizer(rate).update(grads, moments, params)
         return optax.apply_updates(params, updates), moments
@@ -31,26 +32,21 @@ def update(
         adam = optax.scale_by_adam(recipe["beta1"], recipe["beta2"])
         state = optax.ScaleByAdamState(progress["updates"].astype(jnp.int32), first, second)
         steps, (_, first, second) = adam.update(grads, state)
-    steps = _plus_weights(steps, recipe["decay"], params)
+    steps = _plus_decay(spec, steps, recipe["decay"], params)
     return optax.tree.add_scale(params, -rate, steps), (first, second)
 
 
-def _rate(recipe: Any, progress: Any) -> Array:
-    done, span = (
-        (epoch - recipe["first_epoch"]).astype(jnp.float32)
-        for epoch in (progress["epoch"], recipe["last_epoch"])
-    )
-    done += progress["batch"].astype(jnp.float32) / recipe["batches"].astype(jnp.float32)
-    cosine = jnp.cos(0.5 * jnp.pi * done / span) ** 2
-    return recipe["lr"] * jnp.where(recipe["cosine"] > 0, cosine, 1)
+def _rate(recipe: Fields, progress: Fields) -> Array:
+    span = recipe["first_epoch"], recipe["last_epoch"], recipe["batches"]
+    rise, left = stage(progress["epoch"], progress["batch"], *span, recipe["warmup"], jnp)
+    shares = [schedule(left, jnp) for schedule in SCHEDULES.values()]
+    return recipe["lr"] * rise * jax.lax.select_n(recipe["schedule"], *shares)
 
 
-def _plus_weights(values: Any, share: Array, params: Params) -> Params:
-    return [(v + share * W, bias) for (v, bias), (W, _) in zip(values, params, strict=True)]
-
-
-def unflatten(architecture: Architecture, weights: Array) -> Any:
-    return list(architecture.layers(weights))  # type: ignore[arg-type]
+def _plus_decay(spec: ProgramSpec, values: Any, share: Array, params: Params) -> Params:
+    leaves, tree = jax.tree.flatten(values)
+    each = zip(spec.architecture.blocks, leaves, jax.tree.leaves(params), strict=True)
+    return jax.tree.unflatten(tree, [v + share * p if block.decays else v for block, v, p in each])
 
 
 def flatten(tree: Any) -> Array:
@@ -64,7 +60,7 @@ def flatten(tree: Any) -> Array:
 
 
 def initial_moments(architecture: Architecture, weights: Array, rate: Array) -> Any:
-    params = unflatten(architecture, weights)
+    params = architecture.layers(weights)
     if callable(architecture.optimizer):
         return architecture.optimizer(rate).init(params)
     return optax.tree.zeros_like((params, params))

@@ -1,29 +1,31 @@
 """Between the vectors of a State and the zero-padded rows of a stack."""
 
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from vmapnets import _hashing
 from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._members.architecture import Array
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.vectors import Vectors
+from vmapnets._rules.language import Xp
 from vmapnets._settings.table import groups
 
 
-def first_weights(spec: ProgramSpec, key: Any, widths: Any, xp: Any) -> Any:
-    """Glorot-uniform rows for members of these own widths, in NumPy or in JAX."""
-    blocks = []
-    for layer, (height, width) in enumerate(pairwise(spec.architecture.widths)):
-        inputs, outputs = (widths[:, index, None, None] for index in (layer, layer + 1))
-        row, column = xp.indices((height + 1, width), np.uint32)  # the last row is the bias
-        unit = _hashing.initial_weight(key[:, None, None], layer, row * outputs + column)
-        block = unit * xp.sqrt(6 / (inputs + outputs)).astype(np.float32)
-        block = xp.where((row < inputs) & (column < outputs), block, np.float32(0))
-        blocks.append(block.reshape(len(key), -1))
-    return xp.concatenate(blocks, axis=1)
+def first_weights(spec: ProgramSpec, key: Array, widths: Array, limits: Array, xp: Xp) -> Array:
+    """(members, parameters), for members of these own widths and `init_limits`, in NumPy or JAX."""
+    parts = []
+    for block in spec.architecture.blocks:
+        part = xp.zeros((len(key), *block.shape), np.float32)
+        if block.name == "W":
+            inputs, outputs = (widths[:, block.layer + side, None, None] for side in (0, 1))
+            row, column = xp.indices(block.shape, np.uint32)
+            unit = _hashing.initial_weight(key[:, None, None], block.layer, row * outputs + column)
+            drawn = unit * limits[:, block.layer, None, None]
+            part = xp.where((row < inputs) & (column < outputs), drawn, part)
+        parts.append(part.reshape(len(key), -1))
+    return xp.concatenate(parts, axis=1)
 
 
 def put_padded(
@@ -54,11 +56,11 @@ def _places(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each architecture: its members, and where each of its values lies in a padded row."""
     size = spec.architecture.size
-    layers = list(spec.architecture.layers(np.arange(size)))
+    every = np.arange(size)
+    padded = [block.view(every) for block in spec.architecture.blocks]
     copies = np.arange(0, width, size)[:, None]  # a row of moments holds two
     for group in groups(recipes["architecture"][members]):
         own = recipes.architectures[recipes["architecture"][members[group[0]]]]
-        parts = []
-        for (W, b), (inputs, outputs) in zip(layers, pairwise(own.widths), strict=True):
-            parts += [W[:inputs, :outputs].reshape(-1), b[:outputs]]
+        pairs = zip(padded, own.blocks, strict=True)
+        parts = [places[tuple(map(slice, block.shape))].reshape(-1) for places, block in pairs]
         yield members[group], (np.concatenate(parts) + copies).reshape(-1)

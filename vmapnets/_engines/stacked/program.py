@@ -15,11 +15,10 @@ from vmapnets._data.splits import VALIDATION, spaced_position
 from vmapnets._engines.stacked import member as one
 from vmapnets._engines.stacked.constants import named, recipe_fields
 from vmapnets._engines.stacked.costs import LEAST_CHUNK
-from vmapnets._engines.stacked.network import loss_sums, score_sums
+from vmapnets._engines.stacked.losses import loss_sums, score_sums
 from vmapnets._engines.stacked.optimizers import (
     flatten,
     initial_moments,
-    unflatten,
     unflatten_moments,
 )
 from vmapnets._engines.stacked.padding import first_weights
@@ -64,7 +63,7 @@ def train(
     axis = -1 if spec.lanewise else 0  # of members, inside the loops
     mapped: Any = (lambda function: function) if spec.lanewise else jax.vmap
     inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
-    as_params = jax.vmap(partial(unflatten, spec.architecture), out_axes=axis)
+    as_params = jax.vmap(spec.architecture.layers, out_axes=axis)
     members = one.Member(
         as_params(state.weights),
         as_params(state.best) if spec.patient else None,
@@ -153,9 +152,9 @@ def judge(
         count, index = recipe["counts"][part], first + jnp.arange(rows, dtype=jnp.uint32)
         taken = jnp.minimum(count, most)
         slots = spaced_position(index, count, jnp.maximum(taken, 1))
-        params, start = unflatten(spec.architecture, weights), recipe["starts"][part]
+        params, start = spec.architecture.layers(weights), recipe["starts"][part]
         outputs, batch = one.judged_outputs(spec, data, params, recipe, start, slots, index < taken)
-        return score_sums(spec, outputs, batch.y, batch.weight), outputs.T
+        return score_sums(spec.architecture.loss, outputs, batch.y, batch.weight), outputs.T
 
     has_best = jnp.isfinite(named(state.progress, PROGRESS)["best_loss"])[:, None]
     kept = jnp.where(has_best, state.best, state.weights) if spec.patient else state.weights
@@ -171,6 +170,6 @@ def first_moments(spec: ProgramSpec, weights: Array, fixed: Array) -> Array:
 
 def first_state(spec: ProgramSpec, progress: Array, fixed: Array) -> TileState:
     recipe = recipe_fields(spec, fixed)
-    weights = first_weights(spec, recipe["rng_key"], recipe["widths"], jnp)
+    weights = first_weights(spec, recipe["rng_key"], recipe["widths"], recipe["limits"], jnp)
     best = jnp.zeros_like(weights) if spec.patient else None
     return TileState(weights, best, first_moments(spec, weights, fixed), progress)

@@ -22,7 +22,7 @@ def stacks(
     families = distinct(
         [
             # A user's optimizer may depend on shapes, so its networks are never padded.
-            a if callable(a.optimizer) else a._replace(widths=(len(a.widths), a.widths[-1]))
+            a if callable(a.optimizer) else a._replace(widths=(len(a.widths), a.outputs))
             for a in recipes.architectures
         ]
     )[1]

@@ -82,7 +82,9 @@ class Tiling:
         weights = np.zeros((len(filled), spec.architecture.size), np.float32)
         if not begun.all():
             widths = recipes.by_architecture(lambda a: a.widths).astype(np.uint32)
-            weights = padding.first_weights(spec, recipes["rng_key"], widths, np)
+            weights = padding.first_weights(
+                spec, recipes["rng_key"], widths, recipes.init_limits(), np
+            )
         padding.put_padded(weights, spec, recipes, start.weights)
         best = None
         if spec.patient:

@@ -9,7 +9,7 @@ from vmapnets._engines.stacked.loops import plan_round
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._engines.stacked.tile import Tile
 from vmapnets._engines.stacked.tiling import Tiling
-from vmapnets._engines.trainer import Judged, Rows, Task, Trainer, VectorName
+from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
 from vmapnets._members.state import words
 from vmapnets._members.vectors import Vectors
 from vmapnets._settings.table import groups
@@ -70,8 +70,8 @@ class StackedTrainer(Trainer):
         architecture, counts = self.spec.architecture, self._row_counts(rows)
         longest, place = int(counts[members].max()), np.full(len(counts), -1)
         place[members] = np.arange(len(members))
-        sums = np.zeros((len(members), 2, architecture.targets))
-        shape = len(members), architecture.widths[-1], longest * rows.wants_outputs
+        sums = np.zeros((len(members), len(SUMS), architecture.targets))
+        shape = len(members), architecture.outputs, longest * rows.wants_outputs
         outputs = np.empty(shape, np.float32)
         for tile in self.tiles:
             lanes = np.flatnonzero(place[tile.members] >= 0)

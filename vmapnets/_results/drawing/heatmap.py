@@ -51,8 +51,7 @@ def draw(record: Record, x: str, y: str, ax: Any, value: str | None) -> Any:
 
 
 def _default_value(record: Record, scores: dict[str, np.ndarray]) -> str:
-    default = "loss" if record.roster.own_loss() else "rmse" if "val_rmse" in scores else "log_loss"
-    name = record.options.metric or default
+    name = record.options.metric or record.roster.ranking_score()
     columns = (f"{part}_{name}" for part in ("test", "val", "train"))
     return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
 

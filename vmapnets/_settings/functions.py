@@ -1,0 +1,30 @@
+"""A user's own loss or optimizer, and what stands for it in a file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class SavedFunction:
+    """Stands for a user's function in a file, which holds its name and never its code."""
+
+    name: str
+
+    @classmethod
+    def of(cls, function: Function) -> "SavedFunction":
+        return function if isinstance(function, cls) else cls(function_name(function))
+
+    def __call__(self, *args: object) -> NoReturn:
+        raise ValueError(f"The function {self.name!r} was saved by name only and cannot be run.")
+
+
+def function_name(function: Function) -> str:
+    if isinstance(function, SavedFunction):
+        return function.name
+    if isinstance(function, partial):
+        return function_name(function.func)
+    return getattr(function, "__name__", type(function).__name__)
