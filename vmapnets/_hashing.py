@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import Ints, N, Words
+
 # The streams of a member's key.
 WEIGHTS, ORDER, DROPOUT, RESAMPLE = (np.uint32(stream) for stream in range(4))
 SHUFFLE_ROUNDS = 16
@@ -31,7 +33,7 @@ def fold(key: Any, coordinate: Any) -> Any:
     return mix(mix(key + _GOLDEN) ^ coordinate)
 
 
-def seed_keys(seeds: np.ndarray) -> np.ndarray:
+def seed_keys(seeds: Ints[N]) -> Words[N]:
     wide = np.asarray(seeds, np.uint64)
     return fold((wide >> np.uint64(32)).astype(np.uint32), wide.astype(np.uint32))
 
@@ -69,7 +71,7 @@ def swap(position: Any, keys: tuple[Any, Any, Any], count: Any, xp: Any) -> Any:
     return xp.where(coin >= _HALF, partner, position)
 
 
-def row_order(key: np.ndarray, epoch: int, count: int) -> np.ndarray:
+def row_order(key: Words, epoch: int, count: int) -> Words:
     """The order, for each of `key`, in which an epoch of several batches visits its rows."""
     epoch_key = fold(fold(key[..., None], ORDER), np.uint32(epoch))
     position = np.arange(count, dtype=np.uint32)

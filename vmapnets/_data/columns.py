@@ -5,17 +5,24 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any
+from types import UnionType
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from vmapnets._arrays import ROWS, Floats, Mask, Values
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
 
 
 @dataclass(frozen=True)
 class Column:
     """One column. `kind` is float, integer, bool, text, category, time or nested."""
 
-    values: np.ndarray  # (rows,); arbitrary where missing
-    missing: np.ndarray  # (rows,) bool
+    values: Values[ROWS]  # arbitrary where missing
+    missing: Mask[ROWS]
     kind: str
 
     @property
@@ -27,16 +34,16 @@ class Column:
         """Also as its categories."""
         return self.is_numeric or self.values.dtype.kind in "fiub"
 
-    def present(self) -> np.ndarray:
+    def present(self) -> Values[ROWS]:
         return self.values[~self.missing] if self.missing.any() else self.values
 
-    def floats(self) -> np.ndarray:
+    def floats(self) -> Floats[ROWS]:
         result = np.full(len(self.values), np.nan)
         result[~self.missing] = self.present()
         return result
 
 
-def from_pandas(series: Any) -> Column:
+def from_pandas(series: "pd.Series | pd.Index") -> Column:
     missing, dtype = np.asarray(series.isna()), series.dtype
     if dtype.name == "category":
         coded = getattr(series, "cat", series)
@@ -54,7 +61,7 @@ def from_pandas(series: Any) -> Column:
     return from_array(series.to_numpy(object), missing)
 
 
-def from_polars(series: Any) -> Column:
+def from_polars(series: "pl.Series") -> Column:
     missing, dtype = series.is_null().to_numpy(), series.dtype
     if (dtype.is_integer() and "128" not in str(dtype)) or str(dtype) == "Boolean":
         return from_array(series.fill_null(strategy="zero").to_numpy(), missing)
@@ -66,7 +73,7 @@ def from_polars(series: Any) -> Column:
     return from_array(values, missing)
 
 
-def from_array(values: np.ndarray, missing: np.ndarray | None = None) -> Column:
+def from_array(values: Values[ROWS], missing: Mask[ROWS] | None = None) -> Column:
     if isinstance(values, np.ma.MaskedArray):
         values, missing = values.data, np.ma.getmaskarray(values)
         if values.dtype == object:
@@ -86,19 +93,19 @@ def from_array(values: np.ndarray, missing: np.ndarray | None = None) -> Column:
     return Column(values, missing, kinds.get(code, "text"))
 
 
-def _from_objects(values: np.ndarray, missing: np.ndarray | None) -> Column:
+def _from_objects(values: Values[ROWS], missing: Mask[ROWS] | None) -> Column:
     if missing is None:
         missing = np.fromiter(map(_is_missing, values), bool, len(values))
     present = values[~missing]
     types = set(map(type, present))
-    numeric: list[tuple[Any, Any]] = [
+    numeric: list[tuple[type | UnionType, type]] = [
         (bool | np.bool_, bool),
         (Integral, np.int64),
         (Real | Decimal | np.bool_, np.float64),
     ]
     for accepted, dtype in numeric:
         if all(issubclass(kind, accepted) for kind in types):
-            numbers = np.zeros(len(values), dtype)
+            numbers: Values[ROWS] = np.zeros(len(values), dtype)
             try:
                 numbers[~missing] = present
             except OverflowError:
@@ -111,7 +118,7 @@ def _from_objects(values: np.ndarray, missing: np.ndarray | None) -> Column:
     return Column(values, missing, "time" if is_time else "text")
 
 
-def _is_missing(value: Any) -> bool:
+def _is_missing(value: object) -> bool:
     if isinstance(value, float | np.floating | np.datetime64):
         return bool(np.isnan(value))
     return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant")

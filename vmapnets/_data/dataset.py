@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import COLUMNS, LEVELS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, Values
 from vmapnets._data import labels, matrices, weights
 from vmapnets._data.frames import check_aligned, one_column
 from vmapnets._data.inputs import Inputs
@@ -20,10 +21,10 @@ class Schema:
 
     inputs: Inputs
     targets: Targets
-    keys: np.ndarray | None
+    keys: Values[LEVELS] | None
     per_target: bool
 
-    def key_codes(self, per: Any, rows: int, way_out: str | None) -> np.ndarray | None:
+    def key_codes(self, per: Any, rows: int, way_out: str | None) -> Ints[ROWS] | None:
         """Each row's key. An unknown one is an error that ends in `way_out`, or else negative."""
         if self.keys is None:
             if per is not None:
@@ -46,13 +47,13 @@ class Schema:
 class Table:
     """Rows as the engines read them. The matrices are float32 or float64, never scaled."""
 
-    x: np.ndarray  # (rows, columns)
-    y: np.ndarray  # (rows, targets)
-    weight: np.ndarray | None  # (rows,) float32
+    x: Floats[ROWS, COLUMNS]
+    y: Floats[ROWS, TARGETS]
+    weight: Floats[ROWS] | None  # float32
     weight_checksum: str = "-"
 
     @classmethod
-    def checked(cls, x: np.ndarray, y: np.ndarray) -> "Table":
+    def checked(cls, x: Floats[ROWS, COLUMNS], y: Floats[ROWS, TARGETS]) -> "Table":
         if len(x) != len(y) or not len(x):
             raise ValueError(
                 f"X and y must have the same number of rows, at least one; got {x.shape} "
@@ -60,7 +61,7 @@ class Table:
             )
         return cls(x, y, None)
 
-    def weighted(self, sample_weight: Any, keys: np.ndarray | None) -> "Table":
+    def weighted(self, sample_weight: Any, keys: Ints[ROWS] | None) -> "Table":
         if sample_weight is None:
             return self
         given = weights.checked_weights(sample_weight, len(self.x))
@@ -72,11 +73,11 @@ class Table:
         return self.x[:1].nbytes + self.y[:1].nbytes
 
     @property
-    def counted(self) -> np.ndarray | None:
+    def counted(self) -> Mask[ROWS] | None:
         """A mask of the rows that have weight; None if they all do."""
         return None if self.weight is None or self.weight.all() else self.weight > 0
 
-    def checksums(self, keys: np.ndarray | None) -> tuple[str, str]:
+    def checksums(self, keys: Ints[ROWS] | None) -> tuple[str, str]:
         """One of X, and one of the rest."""
         rest = matrices.checksum(self.y), self.weight_checksum, matrices.checksum(keys)
         return matrices.checksum(self.x), " ".join(rest)
@@ -100,8 +101,8 @@ class Dataset:
         tables = [self.table, self.separate] if self.separate else [self.table]
         return self.splits.rows.nbytes + sum(t.x.nbytes + t.y.nbytes for t in tables)
 
-    def usable(self, part: int) -> np.ndarray:
-        """(splits, targets): whether any row of this part has the target and some weight."""
+    def usable(self, part: int) -> Mask[SPLITS, TARGETS]:
+        """Whether any row of this part has the target and some weight."""
         table = self.table_of(part)
         counts = np.isfinite(table.y)
         if table.weight is not None:
@@ -140,7 +141,7 @@ def separate_validation(validation: Any, schema: Schema) -> Table | None:
     return Table.checked(x, y)
 
 
-def labelled_rows(what: str, given: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
+def labelled_rows(what: str, given: Any, rows: int) -> tuple[Values[LEVELS], Ints[ROWS]]:
     """The distinct keys or groups, and each row's."""
     levels, codes = labels.factorize(one_column(what, given, rows))
     if (codes < 0).any():

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 _DIGITS = r"[-+−]?[.,]?\d[\d\s.,'’_]*"
 _NUMBER = re.compile(rf"""=?["']?[-+−(]?[$€£¥]?\s?{_DIGITS}([eE][-+]?\d+)?\s?[%$€£)-]?"?""")
@@ -22,9 +22,9 @@ _PLACEHOLDER = re.compile(r"\W*|#.*|n[./]?a\.?|nan|null|none|missing|unknown", r
 _FEW_LEVELS = 12
 
 
-def disguise(texts: list[Any]) -> tuple[str, str] | None:
+def disguise(values: Sequence[object]) -> tuple[str, str] | None:
     """If most of these distinct texts are "dates" or "numbers": which, and the oddest one."""
-    texts = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in texts]
+    texts = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in values]
     sample = texts[:: max(1, len(texts) // 2000)]
     sample = [text for text in sample if not _PLACEHOLDER.fullmatch(text.strip())]
     patterns = {"dates": _DATE} | ({} if _are_levels(sample) else {"numbers": _NUMBER})
@@ -41,7 +41,7 @@ def disguise(texts: list[Any]) -> tuple[str, str] | None:
     return None
 
 
-def odd_one(values: list[Any]) -> Any:
+def odd_one(values: Sequence[object]) -> object:
     """The value to show of a column that should have held numbers."""
     is_text = (value for value in values if not _NUMBER.fullmatch(str(value).strip()))
     return (disguise(values) or ("", next(is_text, values[0])))[1]

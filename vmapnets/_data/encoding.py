@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from vmapnets._arrays import LEVELS, ROWS, Floats, Values
 from vmapnets._data import labels
 from vmapnets._data.columns import Column
 from vmapnets._data.disguises import disguise, odd_one
 
 
-def fit_column(column: Column, label: str) -> tuple[np.ndarray | None, np.ndarray]:
+def fit_column(column: Column, label: str) -> tuple[Values[LEVELS] | None, Floats[ROWS]]:
     if column.is_numeric or column.missing.all():
         return None, encode_column(column, None, label)
     levels, codes = labels.factorize(column)
@@ -33,7 +34,7 @@ def fit_column(column: Column, label: str) -> tuple[np.ndarray | None, np.ndarra
     return levels, np.where(codes == labels.MISSING, np.nan, codes)
 
 
-def encode_column(column: Column, levels: np.ndarray | None, label: str) -> np.ndarray:
+def encode_column(column: Column, levels: Values[LEVELS] | None, label: str) -> Floats[ROWS]:
     if column.missing.all():
         return np.full(len(column.values), np.nan)
     if levels is not None:

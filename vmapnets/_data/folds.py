@@ -8,14 +8,16 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from vmapnets._arrays import COLUMNS, ROWS, TARGETS, Floats, Ints, Mask, Values
 from vmapnets._data.frames import take_rows
 from vmapnets._settings import checks
 
 NO_ROWS = np.zeros(0, np.int32)
 _BYTES_PER_ROW = 12  # of a fold: in its own list, in its training list, and among all the lists
 
-Fold = tuple[np.ndarray, np.ndarray]
+Fold = tuple[Ints[ROWS], Ints[ROWS]]
 
 
 class Given(NamedTuple):
@@ -36,7 +38,7 @@ def require_lists(rows: float) -> None:
     checks.require_memory("The row numbers of the folds", _BYTES_PER_ROW * rows, "Use fewer folds.")
 
 
-def is_users_splitter(cv: Any) -> bool:
+def is_users_splitter(cv: object) -> bool:
     """scikit-learn's own only count rows and compare labels, and take no gaps among those."""
     is_splitter = hasattr(cv, "split") and not isinstance(cv, type | str)
     return is_splitter and not type(cv).__module__.startswith("sklearn.")
@@ -44,13 +46,13 @@ def is_users_splitter(cv: Any) -> bool:
 
 @dataclass(frozen=True)
 class Folder:
-    x: np.ndarray
-    y: np.ndarray
+    x: Floats[ROWS, COLUMNS]
+    y: Floats[ROWS, TARGETS]
     stratify: bool
-    keys: np.ndarray | None  # (rows,) from 0
+    keys: Ints[ROWS] | None  # from 0
     key_count: int
-    groups: np.ndarray | None  # (rows,) from 0
-    counted: np.ndarray | None  # (rows,) whether it has weight; None if all do
+    groups: Ints[ROWS] | None  # from 0
+    counted: Mask[ROWS] | None  # whether a row has weight; None if all do
     seed: int
     given: Given
 
@@ -76,15 +78,15 @@ class Folder:
             raise ValueError(f"cv={cv!r} cannot split {len(self.x)} rows: {cause}")
         raise ValueError(f"cv={cv!r} can split no key; fewer folds may help. For the last: {cause}")
 
-    def weighted(self, rows: np.ndarray) -> np.ndarray:
+    def weighted(self, rows: Ints[ROWS]) -> Ints[ROWS]:
         return rows if self.counted is None else rows[self.counted[rows]]
 
-    def strata(self, rows: np.ndarray) -> np.ndarray:
+    def strata(self, rows: Ints[ROWS]) -> Ints[ROWS]:
         if not self.stratify:
             return np.zeros(len(rows), np.int8)
         return np.nan_to_num(self.y[rows, 0] + 1).astype(np.int32)  # 0 is a missing label
 
-    def _rows_by_key(self) -> list[np.ndarray]:
+    def _rows_by_key(self) -> list[Ints[ROWS]]:
         if self.keys is None:
             return [np.arange(len(self.x), dtype=np.int32)]
         sizes = np.bincount(self.keys, minlength=self.key_count)
@@ -109,14 +111,14 @@ class Folder:
         require_lists(sum(np.size(part) for fold in folds for part in fold))
         return folds
 
-    def _ask(self, rows: np.ndarray, cv: Any, total: int) -> list[Any]:
+    def _ask(self, rows: Ints[ROWS], cv: Any, total: int) -> list[list[Values]]:
         """Pairs of places among `rows`. Other keys have `total` rows in their folds already."""
         if isinstance(cv, int):
             return [_compact(pair) for pair in self._dealt(rows, cv)]
         arguments, expected = self._arguments(rows, cv), 1
         with contextlib.suppress(Exception):  # the count only makes a refusal come sooner
             expected = int(cv.get_n_splits(*arguments))
-        pairs: list[Any] = []
+        pairs: list[list[Values]] = []
         for pair in cv.split(*arguments):
             size = sum(map(np.size, pair))
             require_lists(total + size * (1 if pairs else expected))
@@ -124,7 +126,7 @@ class Folder:
             total += size
         return pairs
 
-    def _arguments(self, rows: np.ndarray, cv: Any) -> tuple[Any, ...]:
+    def _arguments(self, rows: Ints[ROWS], cv: Any) -> tuple[Any, ...]:
         if is_users_splitter(cv):
             is_whole = self.keys is None
             return tuple(a if a is None or is_whole else take_rows(a, rows) for a in self.given)
@@ -132,7 +134,7 @@ class Folder:
         groups = None if self.groups is None else self.groups[rows]
         return rows[:, None], self.strata(rows) if self.stratify else y, groups
 
-    def _dealt(self, rows: np.ndarray, count: int) -> Iterable[Fold]:
+    def _dealt(self, rows: Ints[ROWS], count: int) -> Iterable[Fold]:
         """The rows of no weight decide nothing. They are tested, so that they are predicted."""
         if self.counted is None or self.counted[rows].all():
             return self._k_fold(rows, count)
@@ -148,7 +150,7 @@ class Folder:
         tested = (fold_of_unit[units] == fold for fold in range(count))
         return ((np.flatnonzero(~test), np.flatnonzero(test)) for test in tested)
 
-    def _k_fold(self, rows: np.ndarray, count: int) -> Iterator[Fold]:
+    def _k_fold(self, rows: Ints[ROWS], count: int) -> Iterator[Fold]:
         from sklearn import model_selection
 
         groups = None if self.groups is None else self.groups[rows]
@@ -164,7 +166,7 @@ class Folder:
         return splitter.split(rows, strata, groups)
 
 
-def row_numbers(what: str, given: Any, count: int) -> np.ndarray:
+def row_numbers(what: str, given: ArrayLike, count: int) -> Ints[ROWS]:
     rows = np.asarray(given)
     if np.ma.is_masked(given):
         raise ValueError(f"{what} has masked values. Fill them in.")
@@ -180,14 +182,14 @@ def row_numbers(what: str, given: Any, count: int) -> np.ndarray:
     return rows.astype(np.int64) % count
 
 
-def _compact(pair: Any) -> list[Any]:
+def _compact(pair: Iterable[ArrayLike]) -> list[Values]:
     """All of a key's folds are held at once, and splitters give eight bytes a row."""
     parts = list(map(np.asarray, pair))
     fit = (p.dtype == np.int64 and np.abs(p).max(initial=0) < 2**31 for p in parts)
     return [part.astype(np.int32) if fits else part for part, fits in zip(parts, fit, strict=True)]
 
 
-def _checked_fold(rows: np.ndarray, pair: Any) -> Fold:
+def _checked_fold(rows: Ints[ROWS], pair: Iterable[ArrayLike]) -> Fold:
     train, test = (rows[row_numbers("A fold of cv", part, len(rows))] for part in pair)
     if not len(train) or np.isin(test, train).any():
         raise ValueError("Each fold of cv needs training rows, and other rows to test on.")

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import COLUMNS, ROWS, Floats, Ints, Values
 from vmapnets._data import columns, matrices
 from vmapnets._data.columns import Column
 from vmapnets._settings.checks import some
@@ -26,7 +27,7 @@ class Frame:
         self.what, self._source = what, _readable(what, source)
         source, self._library = self._source, _library(self._source)
         self.names: list[Any] | None = None
-        self.array: np.ndarray | None = None
+        self.array: Values[ROWS, COLUMNS] | None = None
         self.shape: tuple[int, ...] = tuple(source.shape)
         if not self._library and source.dtype.names:
             self._library, self.names = "records", list(source.dtype.names)
@@ -59,7 +60,7 @@ class Frame:
         name = int(position) if self.names is None else self.names[position]
         return f"Column {name!r} of {self.what}"
 
-    def positions(self, names: list[Any], wanted: np.ndarray) -> np.ndarray:
+    def positions(self, names: list[Any], wanted: Ints[COLUMNS]) -> Ints[COLUMNS]:
         """Where the columns `wanted` of an earlier frame with these names are in this one."""
         if self.names is None or self.names == names:
             return wanted
@@ -86,18 +87,18 @@ class Frame:
             )
         return column
 
-    def plain_kinds(self) -> np.ndarray:
+    def plain_kinds(self) -> Values[COLUMNS]:
         """For each column "f" or "i" if `copy_numbers` can read it, and else ""."""
         is_frame = self._library in ("pandas", "polars") and len(self.shape) == 2
         if self.array is None and not is_frame:
             return np.full(self.width, "")
         return self._by_dtype(lambda dtype: _PLAIN_KINDS.get(dtype.kind, ""))
 
-    def precisions(self) -> np.ndarray:
+    def precisions(self) -> Floats[COLUMNS]:
         """For each column, the relative step of its type of float; else that of float64."""
         return self._by_dtype(lambda d: float(np.finfo(d if d.kind == "f" else np.float64).eps))
 
-    def _by_dtype(self, value_of: Callable[[np.dtype], Any]) -> np.ndarray:
+    def _by_dtype(self, value_of: Callable[[np.dtype], str | float]) -> Values[COLUMNS]:
         """A value for each column of a table. `value_of` is called once for each type."""
         source = self._source
         if not self._library:
@@ -109,7 +110,9 @@ class Frame:
         values = {key: value_of(_in_numpy(d)) for key, d in {id(d): d for d in dtypes}.items()}
         return np.array([values[id(dtype)] for dtype in dtypes])
 
-    def copy_numbers(self, positions: np.ndarray, matrix: np.ndarray, places: np.ndarray) -> None:
+    def copy_numbers(
+        self, positions: Ints[COLUMNS], matrix: Floats[ROWS, COLUMNS], places: Ints[COLUMNS]
+    ) -> None:
         """Into these columns of `matrix`, together: one by one, a wide frame takes seconds."""
         if not len(positions):
             return
@@ -151,7 +154,7 @@ def check_aligned(**named: Any) -> None:
             )
 
 
-def take_rows(source: Any, rows: np.ndarray) -> Any:
+def take_rows(source: Any, rows: Ints[ROWS]) -> Any:
     """Some rows of what the user passed, in the same form."""
     if _is_indexed(source):
         return source.iloc[rows]
@@ -180,7 +183,7 @@ def without_masks(what: str, source: Any) -> Any:
     return source
 
 
-def _as_array(what: str, source: Any) -> np.ndarray:
+def _as_array(what: str, source: Any) -> Values:
     """The result has a mask only where NaN cannot stand for the gaps."""
     if isinstance(source, list | tuple) and source and np.ma.isMaskedArray(source[0]):
         source = np.ma.array(source)
@@ -222,14 +225,14 @@ def _readable(what: str, source: Any) -> Any:
     return source if library in ("pandas", "polars") else _as_array(what, source)
 
 
-def _library(source: Any) -> str | None:
+def _library(source: object) -> str | None:
     for kind in type(source).__mro__:
         if (name := kind.__module__.partition(".")[0]) in ("pandas", "polars", "pyarrow"):
             return name
     return None
 
 
-def _is_indexed(source: Any) -> bool:
+def _is_indexed(source: object) -> bool:
     return _library(source) == "pandas" and hasattr(source, "iloc")
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import COLUMNS, INPUTS, LEVELS, ROWS, Floats, Ints, Mask, Values
 from vmapnets._data import matrices
 from vmapnets._data.columns import Column
 from vmapnets._data.encoding import encode_column, fit_column
@@ -27,15 +28,15 @@ Selection = tuple[str | int, ...] | None
 @dataclass(frozen=True)
 class Inputs:
     names: list[Any] | None  # of the columns of X, if it was a frame
-    levels: list[np.ndarray | None]  # for each column of X; None for numbers
-    source: np.ndarray  # (inputs,) the column that each input reads
-    level: np.ndarray  # (inputs,) VALUE, IS_MISSING or a level
+    levels: list[Values[LEVELS] | None]  # for each column of X; None for numbers
+    source: Ints[INPUTS]  # the column that each input reads
+    level: Ints[INPUTS]  # VALUE, IS_MISSING or a level
     blank: tuple[int, ...] = ()  # columns that had no value at all, and so may be of any kind
 
     @classmethod
     def fit(
         cls, X: Any, selections: Sequence[Selection], like: "Inputs | None" = None
-    ) -> tuple["Inputs", np.ndarray]:
+    ) -> tuple["Inputs", Floats[ROWS, COLUMNS]]:
         """Read X. Columns that no selection names are neither checked nor used.
 
         Given earlier inputs to be `like`, the columns take their places, and keep their kinds.
@@ -49,7 +50,7 @@ class Inputs:
         finder = _Finder(names if like is None else like.names, width)
         used = np.unique(np.concatenate([finder.positions(s) for s in selections]))
         found = like._find(frame, used) if like else used
-        levels: list[np.ndarray | None] = [None] * width
+        levels: list[Values[LEVELS] | None] = [None] * width
         matrix, rest = _numbers(
             frame, used, found, like._is_number if like else np.ones(width, bool)
         )
@@ -80,8 +81,8 @@ class Inputs:
         return len(self.levels)
 
     def matrix(
-        self, X: Any, inputs: np.ndarray | None = None, learning: bool = False
-    ) -> np.ndarray:
+        self, X: Any, inputs: Ints[INPUTS] | None = None, learning: bool = False
+    ) -> Floats[ROWS, COLUMNS]:
         """New rows as a matrix like the training one. Only what `inputs` read must be there."""
         frame = frame_of(X)
         used = np.unique(self.source if inputs is None else self.source[inputs])
@@ -101,11 +102,11 @@ class Inputs:
         _checked(matrix, used, frame, found)
         return matrix
 
-    def precisions(self, frame: Frame) -> np.ndarray:
+    def precisions(self, frame: Frame) -> Floats[INPUTS]:
         """For each input, the relative step of the type that its column has in this frame."""
         return frame.precisions()[self._find(frame, self.source)]
 
-    def of_rows(self, matrix: np.ndarray, counted: np.ndarray) -> "Inputs":
+    def of_rows(self, matrix: Floats[ROWS, COLUMNS], counted: Mask[ROWS]) -> "Inputs":
         """Without the one-hot and is-missing inputs that are off in all the `counted` rows."""
         is_on = self.level == VALUE
         for j in np.unique(self.source[~is_on]):
@@ -116,11 +117,11 @@ class Inputs:
             is_on[own] |= np.isin(self.level[own], found)
         return replace(self, source=self.source[is_on], level=self.level[is_on])
 
-    def after(self, matrix: np.ndarray) -> "Inputs":
+    def after(self, matrix: Floats[ROWS, COLUMNS]) -> "Inputs":
         """Once these rows too have been trained on."""
         return replace(self, blank=_without_values(matrix, np.array(self.blank, np.int64)))
 
-    def select(self, selection: Selection) -> np.ndarray:
+    def select(self, selection: Selection) -> Ints[INPUTS]:
         """The inputs of a network that sees these columns, in the order of its first weights."""
         if selection is None:
             return np.arange(len(self.source), dtype=np.int32)
@@ -130,7 +131,7 @@ class Inputs:
     def column_name(self, column: int) -> Any:
         return int(column) if self.names is None else self.names[column]
 
-    def expand(self, block: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    def expand(self, block: Floats[ROWS, COLUMNS], inputs: Ints[INPUTS]) -> Floats[ROWS, INPUTS]:
         """Rows of the matrix as unscaled float64 inputs. Missing values stay NaN."""
         values = block.take(self.source[inputs], axis=-1).astype(np.float64, copy=False)
         level = self.level[inputs]
@@ -152,7 +153,7 @@ class Inputs:
         return names
 
     @cached_property
-    def _is_number(self) -> np.ndarray:
+    def _is_number(self) -> Mask[COLUMNS]:
         return np.array([levels is None for levels in self.levels])
 
     @cached_property
@@ -160,16 +161,16 @@ class Inputs:
         return _Finder(self.names, self.width)
 
     @cached_property
-    def _by_column(self) -> tuple[np.ndarray, np.ndarray]:
+    def _by_column(self) -> tuple[Ints[INPUTS], Ints[COLUMNS]]:
         """The inputs in the order of their columns, and where each column's begin."""
         order = np.argsort(self.source, kind="stable")
         return order, np.searchsorted(self.source[order], np.arange(self.width + 1))
 
-    def _of_column(self, column: int) -> np.ndarray:
+    def _of_column(self, column: int | np.integer) -> Ints[INPUTS]:
         order, starts = self._by_column
         return order[starts[column] : starts[column + 1]]
 
-    def _find(self, frame: Frame, used: np.ndarray) -> np.ndarray:
+    def _find(self, frame: Frame, used: Ints[COLUMNS]) -> Ints[COLUMNS]:
         """Where these columns are in new data: by name if both have names, else by position."""
         if self.names is not None and frame.names is not None:
             return frame.positions(self.names, used)
@@ -202,7 +203,7 @@ class _Finder:
     def by_name(self) -> dict[Any, int]:
         return {name: j for j, name in enumerate(self.names)}
 
-    def positions(self, selection: Selection) -> np.ndarray:
+    def positions(self, selection: Selection) -> Ints[COLUMNS]:
         if selection is None:
             return np.arange(self.width)
         found = list(map(self._position, selection))
@@ -238,8 +239,8 @@ def frame_of(X: Any) -> Frame:
 
 
 def _numbers(
-    frame: Frame, used: np.ndarray, found: np.ndarray, is_number: np.ndarray
-) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    frame: Frame, used: Ints[COLUMNS], found: Ints[COLUMNS], is_number: Mask[COLUMNS]
+) -> tuple[Floats[ROWS, COLUMNS], list[tuple[int, int]]]:
     """A matrix that has the plain numbers, and each other column's place in it and in the frame."""
     if frame.array is not None and is_number[used].all():
         return matrices.as_matrix(frame.array), []
@@ -249,7 +250,7 @@ def _numbers(
     return matrix, list(zip(used[~is_plain].tolist(), found[~is_plain].tolist(), strict=True))
 
 
-def _without_values(matrix: np.ndarray, columns: np.ndarray) -> tuple[int, ...]:
+def _without_values(matrix: Floats[ROWS, COLUMNS], columns: Ints[COLUMNS]) -> tuple[int, ...]:
     for rows in matrices.chunks(len(matrix), len(columns)):
         if not len(columns):
             break
@@ -257,7 +258,9 @@ def _without_values(matrix: np.ndarray, columns: np.ndarray) -> tuple[int, ...]:
     return tuple(columns.tolist())
 
 
-def _checked(matrix: np.ndarray, used: np.ndarray, frame: Frame, found: np.ndarray) -> np.ndarray:
+def _checked(
+    matrix: Floats[ROWS, COLUMNS], used: Ints[COLUMNS], frame: Frame, found: Ints[COLUMNS]
+) -> Mask[COLUMNS]:
     """Refuse infinities, and return which columns have missing values."""
     has_missing, bad = matrices.scan(matrix, used)
     if bad is not None:

@@ -3,13 +3,14 @@
 import datetime
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from decimal import Decimal, InvalidOperation
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import LEVELS, ROWS, Ints, N, Values
 from vmapnets._data.columns import Column
 from vmapnets._settings.checks import some, warn
 from vmapnets._settings.table import distinct
@@ -18,7 +19,7 @@ MISSING, UNKNOWN = -1, -2
 _MIDNIGHT = re.compile(r"[T ]00:00(:00(\.0+)?)?$")
 
 
-def factorize(column: Column) -> tuple[np.ndarray, np.ndarray]:
+def factorize(column: Column) -> tuple[Values[LEVELS], Ints[ROWS]]:
     """The sorted distinct values, and each row's position among them or MISSING."""
     present = column.present()
     if present.dtype == object:
@@ -38,18 +39,18 @@ def factorize(column: Column) -> tuple[np.ndarray, np.ndarray]:
     return levels, codes
 
 
-def lookup(levels: np.ndarray, column: Column) -> np.ndarray:
+def lookup(levels: Values[LEVELS], column: Column) -> Ints[ROWS]:
     """Each row's position in `levels`, or MISSING, or UNKNOWN."""
     values, codes = factorize(column)
     return np.append(positions(levels, values), np.int32(MISSING))[codes]
 
 
-def positions(levels: np.ndarray, values: Any) -> np.ndarray:
+def positions(levels: Values[LEVELS], values: Any) -> Ints[N]:
     known = {_comparable(level): i for i, level in enumerate(levels)}
     return np.array([known.get(_comparable(value), UNKNOWN) for value in values], np.int32)
 
 
-def retyped(levels: np.ndarray, unknown: Iterable[Any]) -> tuple[str, str] | None:
+def retyped(levels: Values[LEVELS], unknown: Iterable[object]) -> tuple[str, str] | None:
     """A value that is a known level in another type, such as 7 for "7", and that level."""
     values = list(dict.fromkeys(unknown))
     kinds = set(map(_kind_of, set(map(type, levels))))
@@ -63,7 +64,9 @@ def retyped(levels: np.ndarray, unknown: Iterable[Any]) -> tuple[str, str] | Non
     return None
 
 
-def require_same_type(label: str, noun: str, levels: np.ndarray, unknown: Iterable[Any]) -> None:
+def require_same_type(
+    label: str, noun: str, levels: Values[LEVELS], unknown: Iterable[object]
+) -> None:
     if pair := retyped(levels, unknown):
         raise ValueError(
             f"{label} has the {noun} {pair[0]}, which was {pair[1]} in training. Convert it "
@@ -71,7 +74,9 @@ def require_same_type(label: str, noun: str, levels: np.ndarray, unknown: Iterab
         )
 
 
-def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None = None) -> None:
+def warn_of_twins(
+    label: str, values: Iterable[object], known: Iterable[object] | None = None
+) -> None:
     """Texts that differ only in spaces, case and the like are rarely meant to differ.
 
     Twins are sought among `values`, or else between them and the `known` levels.
@@ -97,7 +102,7 @@ def warn_of_twins(label: str, values: Iterable[Any], known: Iterable[Any] | None
             return
 
 
-def decode(levels: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def decode(levels: Values[LEVELS], codes: Ints) -> Values:
     """The labels for `codes` in their own dtype, or as objects with None where MISSING."""
     if (codes >= 0).all():
         return levels[codes]
@@ -105,7 +110,7 @@ def decode(levels: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return objects([*listed, None])[codes]
 
 
-def objects(items: Any) -> np.ndarray:
+def objects(items: Collection[object]) -> Values[N]:
     """A 1-D array of objects, even if they are sequences."""
     return np.fromiter(items, object, len(items))
 
@@ -125,7 +130,7 @@ def _kind_of(kind: type) -> str:
     return "number" if issubclass(kind, Real | np.bool_) else kind.__name__
 
 
-def _spelling(value: Any) -> Hashable:
+def _spelling(value: object) -> Hashable:
     """The same for a value and for what a reader of another file might make of it."""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     try:

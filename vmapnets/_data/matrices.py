@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vmapnets._arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
 from vmapnets._settings import checks
 
 _CHUNK_VALUES = 2**18
@@ -20,7 +21,7 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
     return (slice(start, min(rows, start + step)) for start in range(0, rows, step))
 
 
-def backing(array: np.ndarray) -> np.memmap | None:
+def backing(array: Values) -> np.memmap | None:
     """The memmap that `array` is a view of, if any."""
     owner: object = array
     while isinstance(owner, np.ndarray):
@@ -30,11 +31,11 @@ def backing(array: np.ndarray) -> np.memmap | None:
     return None
 
 
-def is_large(array: np.ndarray) -> bool:
+def is_large(array: Values) -> bool:
     return array.nbytes > _LARGE_BYTES
 
 
-def as_matrix(array: np.ndarray) -> np.ndarray:
+def as_matrix(array: Values[ROWS, COLUMNS]) -> Floats[ROWS, COLUMNS]:
     """`array` itself if it has contiguous float32 or float64 rows, else such a copy."""
     is_float = array.dtype in (np.float32, np.float64)
     rows_contiguous = array.strides[1] == array.itemsize or array.shape[1] == 1
@@ -44,7 +45,7 @@ def as_matrix(array: np.ndarray) -> np.ndarray:
     return contiguous(array, np.float32 if exact else np.float64)
 
 
-def contiguous(array: np.ndarray, dtype: type | np.dtype) -> np.ndarray:
+def contiguous(array: Values[ROWS, COLUMNS], dtype: type | np.dtype) -> Values[ROWS, COLUMNS]:
     """A C-ordered copy. That of a large memmap goes to a temporary file, not to memory."""
     if backing(array) is None or array.size * np.dtype(dtype).itemsize <= _LARGE_BYTES:
         _require_room(array.shape, dtype)
@@ -56,7 +57,7 @@ def contiguous(array: np.ndarray, dtype: type | np.dtype) -> np.ndarray:
     return np.asarray(copy)
 
 
-def blank(rows: int, width: int) -> np.ndarray:
+def blank(rows: int, width: int) -> Floats[ROWS, COLUMNS]:
     _require_room((rows, width), np.float64)
     return np.zeros((rows, width))
 
@@ -69,7 +70,9 @@ def _require_room(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
     )
 
 
-def scan(matrix: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, tuple[int, int] | None]:
+def scan(
+    matrix: Floats[ROWS, COLUMNS], used: Ints[COLUMNS]
+) -> tuple[Mask[COLUMNS], tuple[int, int] | None]:
     """Which columns have NaN, and the first (row, column) among `used` that overflows float32."""
     has_missing = np.zeros(matrix.shape[1], bool)
     for rows in chunks(*matrix.shape):
@@ -83,7 +86,7 @@ def scan(matrix: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, tuple[int, i
     return has_missing, None
 
 
-def checksum(*arrays: np.ndarray | None) -> str:
+def checksum(*arrays: Values | None) -> str:
     """Tells the same data from other data; it guards against mistakes, not forgery."""
     parts = []
     for array in arrays:

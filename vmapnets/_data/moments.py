@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import COLUMNS, ROWS, SPLITS, Floats, Ints, Mask
 from vmapnets._data import matrices
 from vmapnets._data.splits import TRAIN, Splits
 
 # Gives a new float64 block with these rows.
-Reader = Callable[[np.ndarray], np.ndarray]
+Reader = Callable[[Ints[ROWS]], Floats[ROWS, COLUMNS]]
 
 # Squares of less than about 1e-154 underflow, so smaller differences are summed again, magnified.
 _TINY, _MAGNIFIER = 2.0**-450, 2.0**600
@@ -18,14 +19,14 @@ _FLOAT64_STEP, _FLOAT32_STEP = (float(np.finfo(dtype).eps) for dtype in (np.floa
 
 
 class Moments(NamedTuple):
-    """(splits, columns), leaving out missing values."""
+    """Missing values are left out."""
 
-    mean: np.ndarray  # NaN if there is no value
-    std: np.ndarray  # zero if the values differ by no more than their rounding
-    reach: np.ndarray  # how far they lie from the first of them, at most
+    mean: Floats[SPLITS, COLUMNS]  # NaN if there is no value
+    std: Floats[SPLITS, COLUMNS]  # zero if the values differ by no more than their rounding
+    reach: Floats[SPLITS, COLUMNS]  # how far they lie from the first of them, at most
 
 
-def moments(splits: Splits, read: Reader, precisions: np.ndarray) -> Moments:
+def moments(splits: Splits, read: Reader, precisions: Floats[COLUMNS]) -> Moments:
     """`precisions` has, for each column, the relative step of the type that it was given in."""
     lists = [splits.of(split, TRAIN) for split in range(len(splits))]
     mean, std, reach = found = _summed(lists, len(precisions), read)
@@ -42,7 +43,7 @@ def moments(splits: Splits, read: Reader, precisions: np.ndarray) -> Moments:
     return found
 
 
-def _summed(lists: list[np.ndarray], width: int, read: Reader) -> Moments:
+def _summed(lists: list[Ints[ROWS]], width: int, read: Reader) -> Moments:
     count, origin, total, squares, reach = np.zeros((5, len(lists), width))
     for split, rows in enumerate(lists):
         for part in matrices.chunks(len(rows), width):
@@ -66,6 +67,6 @@ def _summed(lists: list[np.ndarray], width: int, read: Reader) -> Moments:
     return Moments(np.where(count > 0, origin + shift, np.nan), std, reach)
 
 
-def _magnified_std(rows: np.ndarray, wanted: np.ndarray, read: Reader) -> np.ndarray:
+def _magnified_std(rows: Ints[ROWS], wanted: Mask[COLUMNS], read: Reader) -> Floats[COLUMNS]:
     factors = wanted * _MAGNIFIER
     return _summed([rows], len(wanted), lambda some: read(some) * factors).std[0, wanted]

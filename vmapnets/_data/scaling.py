@@ -1,10 +1,11 @@
 """Means and scales, each from the training rows of one split."""
 
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
 from vmapnets._data.inputs import VALUE, Inputs
 from vmapnets._data.moments import Moments, moments
 from vmapnets._data.splits import Splits
@@ -33,15 +34,15 @@ class Scaling:
     In a study every array has a leading axis of splits.
     """
 
-    x_mean: np.ndarray
-    x_scale: np.ndarray
-    x_fill: np.ndarray
-    y_mean: np.ndarray
-    y_scale: np.ndarray
-    y_spread: np.ndarray
-    x_spread: np.ndarray
+    x_mean: Floats
+    x_scale: Floats
+    x_fill: Floats
+    y_mean: Floats
+    y_scale: Floats
+    y_spread: Floats
+    x_spread: Floats
 
-    def __setstate__(self, arrays: dict[str, Any]) -> None:
+    def __setstate__(self, arrays: dict[str, Floats]) -> None:
         if "x_spread" not in arrays:
             arrays["x_spread"] = spread_from_scale(arrays["x_mean"], arrays["x_scale"])
         vars(self).update(arrays)
@@ -51,24 +52,24 @@ class Rescaled(NamedTuple):
     """A scaling for further training. The masks are of what was constant and no longer is."""
 
     scaling: Scaling
-    inputs: np.ndarray  # (splits, inputs)
-    targets: np.ndarray  # (splits, targets)
+    inputs: Mask[SPLITS, INPUTS]
+    targets: Mask[SPLITS, TARGETS]
 
 
-def spread_from_scale(x_mean: np.ndarray, x_scale: np.ndarray) -> np.ndarray:
+def spread_from_scale(x_mean: Floats, x_scale: Floats) -> Floats:
     """For what the first release saved, which has the spread only of standardised inputs."""
     return np.where((x_mean == 0) & (x_scale == 1), np.inf, x_scale)
 
 
-def target_unit(y_scale: np.ndarray) -> np.ndarray:
+def target_unit(y_scale: Floats) -> Floats:
     """What engines divide a centred target by."""
     return np.where(y_scale > 0, y_scale, 1.0)
 
 
 def take_scaling(
     scaling: Scaling,
-    splits: int | np.ndarray,
-    inputs: np.ndarray | slice = slice(None),
+    splits: int | Ints[SPLITS],
+    inputs: Ints[INPUTS] | slice = slice(None),
     targets: slice = slice(None),
 ) -> Scaling:
     return Scaling(
@@ -82,7 +83,7 @@ def take_scaling(
 NAMES = tuple(field.name for field in fields(Scaling))
 
 
-def standardised(values: np.ndarray, scaling: Scaling) -> np.ndarray:
+def standardised(values: Floats[ROWS, INPUTS], scaling: Scaling) -> Floats[ROWS, INPUTS]:
     """Float64 inputs as a network reads them, in their place."""
     np.copyto(values, scaling.x_fill, where=np.isnan(values))
     values -= scaling.x_mean
@@ -90,7 +91,7 @@ def standardised(values: np.ndarray, scaling: Scaling) -> np.ndarray:
     return values
 
 
-def warn_of_far_values(inputs: Inputs, far: np.ndarray) -> None:
+def warn_of_far_values(inputs: Inputs, far: Ints[INPUTS]) -> None:
     """`far` has the numbers of inputs."""
     if len(far):
         names = map(inputs.column_name, np.unique(inputs.source[far]))
@@ -103,17 +104,18 @@ def warn_of_far_values(inputs: Inputs, far: np.ndarray) -> None:
 
 def fit_scaling(
     inputs: Inputs,
-    x: np.ndarray,
-    y: np.ndarray | None,
+    x: Floats[ROWS, COLUMNS],
+    y: Floats[ROWS, TARGETS] | None,
     splits: Splits,
     standardize: bool,
-    precisions: np.ndarray,
+    precisions: Floats[INPUTS],
 ) -> Scaling:
     """`y` is the matrix of regression targets, or None for labels, which are not scaled."""
     x_mean, x_scale, x_fill, x_spread = _of_inputs(
         inputs, _input_moments(inputs, x, splits, precisions), standardize
     )
-    y_mean = y_scale = y_spread = np.zeros((len(splits), 0))
+    unscaled: Floats[SPLITS, TARGETS] = np.zeros((len(splits), 0))
+    y_mean = y_scale = y_spread = unscaled
     if y is not None:
         mean, std, _ = _target_moments(y, splits)
         y_spread = np.where(std > 0, std, 1.0)
@@ -126,11 +128,11 @@ def fit_scaling(
 def rescale(
     old: Scaling,
     inputs: Inputs,
-    x: np.ndarray,
-    y: np.ndarray,
+    x: Floats[ROWS, COLUMNS],
+    y: Floats[ROWS, TARGETS],
     splits: Splits,
     standardize: bool,
-    precisions: np.ndarray,
+    precisions: Floats[INPUTS],
 ) -> Rescaled:
     """Only what was constant, and differs in these rows, gets a new scale."""
     found = _input_moments(inputs, x, splits, precisions)
@@ -155,27 +157,29 @@ def rescale(
     return Rescaled(scaling, wakes, y_wakes)
 
 
-def _or_zero(values: np.ndarray) -> np.ndarray:
+def _or_zero(values: Floats[SPLITS, COLUMNS]) -> Floats[SPLITS, COLUMNS]:
     return np.where(np.isnan(values), 0.0, values)
 
 
-def _differs(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+def _differs(new: Floats[SPLITS, COLUMNS], old: Floats[SPLITS, COLUMNS]) -> Mask[SPLITS, COLUMNS]:
     """By more than float32's rounding. No value at all is no difference."""
     return np.abs(new - old) > 4 * np.finfo(np.float32).eps * np.abs(old)
 
 
 def _input_moments(
-    inputs: Inputs, x: np.ndarray, splits: Splits, precisions: np.ndarray
+    inputs: Inputs, x: Floats[ROWS, COLUMNS], splits: Splits, precisions: Floats[INPUTS]
 ) -> Moments:
     everything = inputs.select(None)
     return moments(splits, lambda rows: inputs.expand(x[rows], everything), precisions)
 
 
-def _target_moments(y: np.ndarray, splits: Splits) -> Moments:
+def _target_moments(y: Floats[ROWS, TARGETS], splits: Splits) -> Moments:
     return moments(splits, lambda rows: y[rows].astype(np.float64), np.zeros(y.shape[1]))
 
 
-def _of_inputs(inputs: Inputs, found: Moments, standardize: bool) -> tuple[np.ndarray, ...]:
+def _of_inputs(
+    inputs: Inputs, found: Moments, standardize: bool
+) -> tuple[Floats[SPLITS, INPUTS], ...]:
     """The mean, scale, fill and spread."""
     is_value, fill = inputs.level == VALUE, _or_zero(found.mean)
     # One-hot and is-missing inputs stay 0 or 1: scaling would blow up the rare ones.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vmapnets import _hashing
+from vmapnets._arrays import ROWS, Ints
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Table
 from vmapnets._data.splits import TRAIN, Splits, spaced
@@ -18,14 +19,14 @@ _STRAY_TWINS = 2  # that even fine-grained data has
 class Seen:
     """A mark is a 64-bit hash of a row's values, targets and key."""
 
-    marks: np.ndarray  # uint64
+    marks: Ints[ROWS]  # uint64
     is_complete: bool  # False where the first release, which kept no marks, did some training
     # Rows that were trained on are in the present training lists at other places, so a member's
     # resample no longer says which rows it has not seen.
     is_redrawn: bool
     chance: float = 0.0  # that a row which is new has one of the marks all the same
 
-    def overlap(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> tuple[int, float]:
+    def overlap(self, table: Table, keys: Ints[ROWS] | None, rows: Ints[ROWS]) -> tuple[int, float]:
         """How many of these rows have a mark, and the most that new rows would have by chance."""
         if not len(rows):
             return 0, 0.0
@@ -36,11 +37,11 @@ class Seen:
         found = int(np.isin(_marks(table, keys, rows), self.marks).sum())
         return found, 1.1 * expected + 4 * math.sqrt(expected) + _STRAY_TWINS
 
-    def has_some(self, table: Table, keys: np.ndarray | None, rows: np.ndarray) -> bool:
+    def has_some(self, table: Table, keys: Ints[ROWS] | None, rows: Ints[ROWS]) -> bool:
         found, by_chance = self.overlap(table, keys, rows)
         return found > by_chance
 
-    def and_training(self, table: Table, keys: np.ndarray | None, splits: Splits) -> "Seen":
+    def and_training(self, table: Table, keys: Ints[ROWS] | None, splits: Splits) -> "Seen":
         """With these training rows as well."""
         is_trained = np.zeros(len(table.x), bool)
         is_trained[splits.all_of(TRAIN)] = True
@@ -54,7 +55,7 @@ NOTHING = Seen(np.zeros(0, np.uint64), is_complete=True, is_redrawn=False)
 UNKNOWN = replace(NOTHING, is_complete=False)
 
 
-def _census(table: Table, keys: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, float, int]:
+def _census(table: Table, keys: Ints[ROWS] | None) -> tuple[Ints[ROWS], Ints[ROWS], float, int]:
     """The rows that occur once, their marks, the chance that a new row has one, and of how many.
 
     Coarse data has equal rows by nature, which tell nothing. By Good and Turing's estimate, a new
@@ -66,7 +67,7 @@ def _census(table: Table, keys: np.ndarray | None) -> tuple[np.ndarray, np.ndarr
     return sample[first[count == 1]], marks[count == 1], chance, len(sample)
 
 
-def _marks(table: Table, keys: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
+def _marks(table: Table, keys: Ints[ROWS] | None, rows: Ints[ROWS]) -> Ints[ROWS]:
     """Of the values as float32, so that the type they come in does not matter."""
     width = table.x.shape[1] + table.y.shape[1] + 1
     halves = _hashing.mix(np.arange(1, 2 * width + 1, dtype=np.uint32))

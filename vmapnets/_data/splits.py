@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from vmapnets import _hashing
+from vmapnets._arrays import ROWS, SPLITS, Ints, Mask, N
 from vmapnets._data.folds import NO_ROWS, Fold, Folder, require_lists, row_numbers
 from vmapnets._settings import checks
 from vmapnets._settings.options import Last
@@ -18,19 +19,22 @@ MOST_SPACED = 2**16  # rows that an engine can take evenly spaced from a longer 
 
 _AUTO_FRACTION, _AUTO_MIN_ROWS = 0.2, 20
 
+# What is held out for validation. A float is a fraction, and a mask is over all rows.
+_Rule = Literal["auto"] | float | Last | Mask[ROWS] | None
+
 
 @dataclass(frozen=True)
 class Splits:
     """A split is one key and fold; they are numbered key * folds + fold."""
 
-    rows: np.ndarray  # every list, end to end
-    start: np.ndarray  # (splits, 4)
-    count: np.ndarray  # (splits, 4)
+    rows: Ints[ROWS]  # every list, end to end
+    start: Ints[SPLITS, N]  # of each of a split's four lists
+    count: Ints[SPLITS, N]
 
     def __len__(self) -> int:
         return len(self.start)
 
-    def of(self, split: int, part: int) -> np.ndarray:
+    def of(self, split: int, part: int) -> Ints[ROWS]:
         start = self.start[split, part]
         return self.rows[start : start + self.count[split, part]]
 
@@ -41,7 +45,7 @@ class Splits:
         if ((self.rows < 0) | (self.rows >= limits)).any():
             raise ValueError("The study's splits name rows that the data does not have.")
 
-    def all_of(self, part: int) -> np.ndarray:
+    def all_of(self, part: int) -> Ints[ROWS]:
         """This part of every split, end to end."""
         if len(self) == 1:
             return self.of(0, part)
@@ -69,7 +73,7 @@ class Splitter(Folder):
         rows = np.concatenate(lists, dtype=np.int32)
         return Splits(rows, start.reshape(-1, 4), count.reshape(-1, 4)), fold_count
 
-    def _train_and_validation(self, rows: np.ndarray, rule: Any, may_repeat: bool) -> Fold:
+    def _train_and_validation(self, rows: Ints[ROWS], rule: _Rule, may_repeat: bool) -> Fold:
         """Rows of no weight are in neither. Only a rule that goes by place counts them."""
         if not isinstance(rule, Last | np.ndarray):
             rows = self.weighted(rows)
@@ -83,8 +87,7 @@ class Splitter(Folder):
             raise ValueError("validation takes every row, and leaves none to train on.")
         return self.weighted(train), self.weighted(rows[held])
 
-    def _validation_rule(self, validation: Any, cv: Any) -> Any:
-        """None, "auto", a fraction, Last, or a mask over all rows."""
+    def _validation_rule(self, validation: Any, cv: object) -> _Rule:
         if isinstance(validation, Last) and isinstance(cv, Integral):
             raise ValueError(
                 "vn.last is for ordered rows, and an int cv shuffles them. "
@@ -93,7 +96,8 @@ class Splitter(Folder):
         if validation is None or isinstance(validation, Last):
             return validation
         if isinstance(validation, str):
-            return checks.choice("validation", validation, ["auto"])
+            checks.choice("validation", validation, ["auto"])
+            return "auto"
         if isinstance(validation, Real):
             name = "validation, a fraction of the rows (None for no validation),"
             return checks.number(name, validation, below=1, positive=True)
@@ -106,7 +110,7 @@ class Splitter(Folder):
         mask[row_numbers("validation", validation, len(self.x))] = True
         return mask
 
-    def _validation_mask(self, rows: np.ndarray, rule: Any) -> np.ndarray:
+    def _validation_mask(self, rows: Ints[ROWS], rule: _Rule) -> Mask[ROWS]:
         if isinstance(rule, np.ndarray):
             return rule[rows]
         if isinstance(rule, str):
@@ -121,7 +125,7 @@ class Splitter(Folder):
         chosen = self._choose(self.strata(rows[::-1][from_end[order]]), rule)
         return chosen[np.argsort(order)][group][::-1]
 
-    def _choose(self, strata: np.ndarray, rule: float | Last) -> np.ndarray:
+    def _choose(self, strata: Ints[N], rule: float | Last) -> Mask[N]:
         """A share of the units, in proportion from each stratum and never all of one."""
         units = len(strata)
         fraction = rule.fraction if isinstance(rule, Last) else rule
@@ -146,7 +150,7 @@ class Splitter(Folder):
         return chosen
 
 
-def spaced(count: int, most: int) -> np.ndarray:
+def spaced(count: int, most: int) -> Ints[N]:
     """At most `most` evenly spaced positions among `count`."""
     if count <= most:
         return np.arange(count)
@@ -161,5 +165,5 @@ def spaced_position(index: Any, count: Any, taken: Any) -> Any:
     return index * (count // taken) + index * (count % taken) // taken
 
 
-def _has_repeats(rows: np.ndarray) -> bool:
+def _has_repeats(rows: Ints[ROWS]) -> bool:
     return not (rows[1:] > rows[:-1]).all() and len(np.unique(rows)) < len(rows)

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import SPLITS, TARGETS, Floats, Ints
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.scaling import target_unit
 
 
 class Totals(NamedTuple):
-    """Float64 sums over the rows of a part, (splits, columns of y), without missing targets."""
+    """Float64 sums over the rows of a part, without missing targets."""
 
-    weight: np.ndarray
-    first: np.ndarray  # of the weight times the scaled target
-    second: np.ndarray  # and times its square
-    row_weight: np.ndarray  # of the rows that have any target; the same in every column
-    weighted: np.ndarray  # how many rows have weight
-    weighted_rows: np.ndarray  # how many have weight and any target
+    weight: Floats[SPLITS, TARGETS]
+    first: Floats[SPLITS, TARGETS]  # of the weight times the scaled target
+    second: Floats[SPLITS, TARGETS]  # and times its square
+    row_weight: Floats[SPLITS, TARGETS]  # of the rows with any target; the same in every column
+    weighted: Floats[SPLITS, TARGETS]  # how many rows have weight
+    weighted_rows: Floats[SPLITS, TARGETS]  # how many have weight and any target
 
 
 _known: weakref.WeakKeyDictionary[Dataset, dict[int, Totals]] = weakref.WeakKeyDictionary()
@@ -35,8 +36,8 @@ def totals(data: Dataset, part: int) -> Totals:
 
 
 def scaled_targets(
-    data: Dataset, part: int, split: np.ndarray, place: np.ndarray, column: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+    data: Dataset, part: int, split: Ints, place: Ints, column: Ints
+) -> tuple[Floats, Floats]:
     """The float64 target at these places of a part, and its weight. Both are 0 where it is missing.
 
     The three indices broadcast against each other.

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import ROWS, Floats, Ints
 from vmapnets._data.frames import one_column
 
 # Less than this share of a problem's largest weight is no weight. It leaves the products of a
@@ -11,7 +12,7 @@ from vmapnets._data.frames import one_column
 _NEGLIGIBLE = 2.0**-100
 
 
-def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
+def checked_weights(sample_weight: Any, rows: int) -> Floats[ROWS]:
     column = one_column("sample_weight", sample_weight, rows)
     if not column.is_numeric:
         raise TypeError(f"sample_weight must be numbers; got {column.values[0]!r}.")
@@ -25,12 +26,12 @@ def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
     return weight
 
 
-def below_one(weight: np.ndarray, largest: Any) -> np.ndarray:
+def below_one(weight: Floats[ROWS], largest: float | Floats[ROWS]) -> Floats[ROWS]:
     """A power of two brings weights into float32's range, and changes no ratio."""
     return np.ldexp(weight, -np.frexp(largest)[1]).astype(np.float32)
 
 
-def ratios(weight: np.ndarray, keys: np.ndarray | None) -> np.ndarray:
+def ratios(weight: Floats[ROWS], keys: Ints[ROWS] | None) -> Floats[ROWS]:
     """Each key's weights on a scale of their own."""
     largest = weight.max()
     if keys is not None:

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
+from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
 from vmapnets._engines.trainer import Task, Trainer
@@ -31,9 +30,9 @@ class Cost(NamedTuple):
 
     compile: float  # seconds, once for the group
     fixed: float  # seconds for each job, however few its members
-    seconds: np.ndarray  # that each member adds
-    bytes: np.ndarray  # of working memory for each member
-    scratch: np.ndarray | float = 0.0  # bytes that members use in turn: a job needs the largest
+    seconds: Floats[MEMBERS]  # that each member adds
+    bytes: Floats[MEMBERS]  # of working memory for each member
+    scratch: Floats[MEMBERS] | float = 0.0  # bytes that members use in turn: jobs need the largest
 
 
 class Description(NamedTuple):
@@ -51,7 +50,9 @@ class Group(Protocol):
     def grain(self) -> int:
         """Jobs are best cut at multiples of this many members."""
 
-    def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
+    def cost(
+        self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
+    ) -> Cost:
         """Of taking these of its members so many steps further."""
 
     def describe(self, device: Device) -> Description: ...
@@ -79,5 +80,5 @@ class Engine(Protocol):
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
-    ) -> list[tuple[Group, np.ndarray]]:
+    ) -> list[tuple[Group, Ints[MEMBERS]]]:
         """Every member in one group, each group's members in the order in which to cut jobs."""

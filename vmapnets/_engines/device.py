@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vmapnets._settings import checks
+
+if TYPE_CHECKING:
+    import jax
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,10 @@ class Device:
     index: int | None = None  # None for the CPU's threads
     memory: float = field(default=math.inf, compare=False)  # bytes that members may take
     threads: int = field(default=1, compare=False)  # that work on it side by side
-    handle: Any = field(default=None, compare=False)  # the JAX device, where there is one at hand
+    handle: "jax.Device | None" = field(default=None, compare=False)  # where there is one at hand
 
     @classmethod
-    def of_jax(cls, handle: Any) -> "Device":
+    def of_jax(cls, handle: "jax.Device") -> "Device":
         memory = (handle.memory_stats() or {}).get("bytes_limit") or checks.machine_memory()
         return cls(handle.platform, handle.id, memory, handle=handle)
 

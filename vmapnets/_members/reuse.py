@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import ROWS, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.seen import MOST_MARKS, NOTHING, Seen
 from vmapnets._data.splits import TRAIN, VALIDATION
@@ -16,9 +16,9 @@ from vmapnets._settings import checks
 def seen_after(
     record: Record,
     data: Dataset,
-    keys: np.ndarray | None,
+    keys: Ints[ROWS] | None,
     checksums: tuple[str, str],
-    validation: Any,
+    validation: object,
 ) -> Seen:
     """The record of rows once `data` too is trained on. It warns of old validation rows."""
     if not record.state.progress["updates"].any():
@@ -40,7 +40,7 @@ def _has_the_same_rows(record: Record, data: Dataset, checksums: tuple[str, str]
 
 
 def _check_validation(
-    record: Record, data: Dataset, keys: np.ndarray | None, in_place: bool, is_drawn: bool
+    record: Record, data: Dataset, keys: Ints[ROWS] | None, in_place: bool, is_drawn: bool
 ) -> None:
     seen, held = record.seen, data.splits.all_of(VALIDATION)
     found, by_chance = seen.overlap(data.table_of(VALIDATION), keys, held)
@@ -62,7 +62,7 @@ def _check_validation(
         )
 
 
-def _redraws(record: Record, data: Dataset, keys: np.ndarray | None, in_place: bool) -> bool:
+def _redraws(record: Record, data: Dataset, keys: Ints[ROWS] | None, in_place: bool) -> bool:
     before, rows = record.splits, data.splits.all_of(TRAIN)
     if not in_place:
         return record.seen.has_some(data.table, keys, rows)

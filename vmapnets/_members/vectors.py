@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+
+from vmapnets._arrays import MEMBERS, Floats, Ints, Mask, N, Values
 
 _NOTHING = np.zeros(0, np.float32)
 _FEW = 32  # so many vectors are copied sooner than their neighbours are found
@@ -19,10 +20,10 @@ class Vectors:
     long as any member lies in it. A length of zero means that the member has no vector.
     """
 
-    buffers: np.ndarray  # of references: many members name the same buffer
-    buffer_ids: np.ndarray  # their `id`, which NumPy can compare
-    starts: np.ndarray
-    lengths: np.ndarray
+    buffers: Values[MEMBERS]  # of references: many members name the same buffer
+    buffer_ids: Ints[MEMBERS]  # their `id`, which NumPy can compare
+    starts: Ints[MEMBERS]
+    lengths: Ints[MEMBERS]
 
     @classmethod
     def empty(cls, members: int) -> "Vectors":
@@ -30,7 +31,7 @@ class Vectors:
         return cls(filled(members, _NOTHING), ids, starts, lengths)
 
     @classmethod
-    def within(cls, buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Vectors":
+    def within(cls, buffer: Floats[N], starts: Ints[MEMBERS], lengths: Ints[MEMBERS]) -> "Vectors":
         count = len(lengths)
         if not lengths.any():
             return cls.empty(count)
@@ -38,16 +39,16 @@ class Vectors:
         return cls(filled(count, buffer), np.full(count, id(buffer), np.int64), *places)
 
     @classmethod
-    def packed(cls, buffer: np.ndarray, lengths: np.ndarray) -> "Vectors":
+    def packed(cls, buffer: Floats[N], lengths: Ints[MEMBERS]) -> "Vectors":
         """Vectors that lie end to end."""
         return cls.within(buffer, offsets(lengths), lengths)
 
     @classmethod
-    def of_rows(cls, matrix: np.ndarray) -> "Vectors":
+    def of_rows(cls, matrix: Floats[MEMBERS, N]) -> "Vectors":
         return cls.packed(matrix.reshape(-1), np.full(len(matrix), matrix.shape[1]))
 
     @classmethod
-    def of(cls, vectors: Iterable[np.ndarray]) -> "Vectors":
+    def of(cls, vectors: Iterable[Floats[N]]) -> "Vectors":
         """Copies of separate arrays."""
         arrays = list(vectors)
         buffer = np.concatenate([_NOTHING, *arrays], dtype=np.float32)
@@ -56,38 +57,38 @@ class Vectors:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, member: int) -> np.ndarray:
+    def __getitem__(self, member: int) -> Floats[N]:
         start = self.starts[member]
         return self.buffers[member][start : start + self.lengths[member]]
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[Floats[N]]:
         return map(self.__getitem__, range(len(self)))
 
-    def __reduce__(self) -> tuple[Callable[..., "Vectors"], tuple[np.ndarray, np.ndarray]]:
+    def __reduce__(self) -> tuple[Callable[..., "Vectors"], tuple[Floats[N], Ints[MEMBERS]]]:
         """Only the members' own stretches travel."""
         return Vectors.packed, (self.flat(), self.lengths)
 
-    def take(self, members: np.ndarray) -> "Vectors":
+    def take(self, members: Ints[MEMBERS] | Mask[MEMBERS]) -> "Vectors":
         return Vectors(*[column[members] for column in self._columns()])
 
-    def put(self, members: np.ndarray, other: "Vectors") -> None:
+    def put(self, members: Ints[MEMBERS] | Mask[MEMBERS], other: "Vectors") -> None:
         for own, given in zip(self._columns(), other._columns(), strict=True):
             own[members] = given
 
-    def drop(self, members: np.ndarray) -> None:
+    def drop(self, members: Mask[MEMBERS]) -> None:
         self.put(members, _NONE)
 
-    def where(self, mask: np.ndarray, other: "Vectors") -> "Vectors":
+    def where(self, mask: Mask[MEMBERS], other: "Vectors") -> "Vectors":
         """These vectors where `mask` is set, and those of `other` elsewhere."""
         pairs = zip(self._columns(), other._columns(), strict=True)
         return Vectors(*(np.where(mask, own, given) for own, given in pairs))
 
-    def lies_at(self, other: "Vectors") -> np.ndarray:
+    def lies_at(self, other: "Vectors") -> Mask[MEMBERS]:
         """Which members have the very same stretch of memory in both."""
         same_start = (self.buffer_ids == other.buffer_ids) & (self.starts == other.starts)
         return same_start & (self.lengths == other.lengths)
 
-    def flat(self) -> np.ndarray:
+    def flat(self) -> Floats[N]:
         """A new array of all the vectors, end to end. Neighbours in a buffer are copied as one."""
         if len(self) <= _FEW:
             return np.concatenate([_NOTHING, *self])
@@ -104,12 +105,12 @@ class Vectors:
         )
         return np.concatenate([_NOTHING, *(buffer[start:end] for buffer, start, end in runs)])
 
-    def matrix(self) -> np.ndarray:
+    def matrix(self) -> Floats[MEMBERS, N]:
         """A new array with a row for each member, from vectors of one length."""
         return self.flat().reshape(len(self), -1)
 
-    def padded(self, width: int, fill: float) -> np.ndarray:
-        """(members, width), with `fill` after each vector's end."""
+    def padded(self, width: int, fill: float) -> Floats[MEMBERS, N]:
+        """Rows of `width` values, with `fill` after each vector's end."""
         result = np.full((len(self), width), fill, np.float32)
         result[np.arange(width) < self.lengths[:, None]] = self.flat()
         return result
@@ -128,22 +129,22 @@ class Vectors:
         buffer[is_own], buffer[~is_own] = self.flat(), later.flat()
         return Vectors.packed(buffer, self.lengths + later.lengths)
 
-    def _columns(self) -> tuple[np.ndarray, ...]:
+    def _columns(self) -> tuple[Values[MEMBERS], ...]:
         return self.buffers, self.buffer_ids, self.starts, self.lengths
 
 
-def as_vectors(column: Vectors | np.ndarray) -> Vectors:
+def as_vectors(column: Vectors | Values[MEMBERS]) -> Vectors:
     """The pickles of the first release hold an array for each member instead."""
     return column if isinstance(column, Vectors) else Vectors.of(column)
 
 
-def filled(count: int, value: Any) -> np.ndarray:
+def filled(count: int, value: object) -> Values[N]:
     column = np.empty(count, object)
     column.fill(value)
     return column
 
 
-def offsets(sizes: np.ndarray) -> np.ndarray:
+def offsets(sizes: Ints[N]) -> Ints[N]:
     return np.cumsum(sizes) - sizes
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats, Ints, Mask
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Cost, Engine, Group, Request
 from vmapnets._engines.device import CPU, Device
@@ -33,7 +34,7 @@ class Assignment:
         for engine in engines:
             self._consider(engine)
 
-    def members_of(self, group: int) -> np.ndarray:
+    def members_of(self, group: int) -> Ints[MEMBERS]:
         return np.flatnonzero(self.group == group)
 
     def _consider(self, engine: Engine) -> None:
@@ -53,7 +54,9 @@ class Assignment:
             self.step_seconds[own] = cost.seconds / self._steps[own]
             self.groups.append(group)
 
-    def _grouped(self, engine: Engine, members: np.ndarray) -> list[tuple[Group, np.ndarray, Cost]]:
+    def _grouped(
+        self, engine: Engine, members: Ints[MEMBERS]
+    ) -> list[tuple[Group, Ints[MEMBERS], Cost]]:
         recipes, steps, device = self._recipes.take(members), self._steps[members], self._device
         return [
             (group, members[own], group.cost(recipes.take(own), steps[own], device))
@@ -61,11 +64,11 @@ class Assignment:
         ]
 
 
-def accepted(engine: Engine, recipes: Recipes, device: Device) -> np.ndarray:
+def accepted(engine: Engine, recipes: Recipes, device: Device) -> Mask[MEMBERS]:
     """A mask of the members that `engine` can train on `device`."""
     refusals = engine.refusals(recipes, device)
     return np.array([refusal is None for refusal in refusals])[recipes["architecture"]]
 
 
-def _alone(cost: Cost) -> np.ndarray:
+def _alone(cost: Cost) -> Floats[MEMBERS]:
     return cost.compile + cost.fixed + cost.seconds

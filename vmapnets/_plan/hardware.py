@@ -4,7 +4,6 @@ import math
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from vmapnets._engines.device import CPU, Device
 from vmapnets._settings import checks
@@ -39,7 +38,7 @@ class Hardware:
     @classmethod
     def of(cls, run: RunOptions) -> "Hardware":
         device = run.device
-        items: list[Any] = list(device) if isinstance(device, list | tuple) else [device]
+        items: list[object] = list(device) if isinstance(device, list | tuple) else [device]
         if not items:
             raise ValueError("device must name at least one device; got an empty list.")
         items = [Device.of_jax(item) if hasattr(item, "platform") else item for item in items]

@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats, Ints, Mask
 from vmapnets._engines.contract import Cost, Group
 from vmapnets._engines.device import Device
 
 JOB_SECONDS = 0.002  # of Python around each job, which threads can only take in turn
 _JOB_BYTES = 2**26  # for a thread. A job's members are handed in together, so this bounds a copy
+
+_Places = Ints[MEMBERS] | Mask[MEMBERS] | slice
+_Steps = Ints[MEMBERS] | Floats[MEMBERS]  # a share of a job leaves fractions of steps
 
 
 class Offer(NamedTuple):
@@ -23,7 +27,7 @@ class Offer(NamedTuple):
     largest: float  # the bytes of one member
 
     @classmethod
-    def of(cls, group: Group, cost: Cost, places: np.ndarray | slice, share: float = 1) -> "Offer":
+    def of(cls, group: Group, cost: Cost, places: _Places, share: float = 1) -> "Offer":
         """For the members at these places of `cost`, with a share of their steps left."""
         seconds, sizes = cost.seconds[places] * share, cost.bytes[places]
         scratch = _scratch(cost)[places]
@@ -34,8 +38,8 @@ class Offer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    members: np.ndarray
-    steps: np.ndarray  # that each has left
+    members: Ints[MEMBERS]
+    steps: _Steps  # that each has left
     offers: dict[Device, Offer]  # of the devices that it may go to
 
     def offer(self, device: Device) -> Offer | None:
@@ -43,7 +47,7 @@ class Job:
         offer = self.offers.get(device)
         return offer if offer and offer.largest <= device.memory else None
 
-    def part(self, places: np.ndarray | slice, steps: np.ndarray | None = None) -> "Job":
+    def part(self, places: _Places, steps: _Steps | None = None) -> "Job":
         """Some of the members, with so many steps left by now."""
         steps = self.steps[places] if steps is None else steps
         share = steps.sum() / self.steps[places].sum()
@@ -91,7 +95,7 @@ def cut(cost: Cost, grain: int, room: float, seconds: float, threads: int = 0) -
     return pieces
 
 
-def _scratch(cost: Cost) -> np.ndarray:
+def _scratch(cost: Cost) -> Floats[MEMBERS]:
     return cost.scratch + np.zeros(len(cost.bytes))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Engine, Request
 from vmapnets._engines.device import CPU, Device
@@ -81,7 +82,7 @@ class Planner:
             for _ in range(device.threads if device == CPU else 1)
         ]
 
-    def jobs(self, members: np.ndarray, steps: np.ndarray, slots: int) -> list[Job]:
+    def jobs(self, members: Ints[MEMBERS], steps: Ints[MEMBERS], slots: int) -> list[Job]:
         """Jobs for `members`, which have `steps` left, for `slots` workers, in the queue's order.
 
         Those that gain most from a device come first, and those to start the threads on last.
@@ -217,14 +218,14 @@ class Planner:
                 f"{size_text(room)}. Raise memory, or use a smaller network or batch_size."
             )
 
-    def _at_home(self, name: str) -> np.ndarray:
+    def _at_home(self, name: str) -> Floats[MEMBERS]:
         """A column of the assignments: each member's value on the first device that takes it."""
         values = np.zeros(len(self.recipes))
         for assignment in reversed(self.assignments.values()):
             values = np.where(assignment.group != NONE, getattr(assignment, name), values)
         return values
 
-    def _worthwhile(self, device: Device, left: np.ndarray) -> np.ndarray:
+    def _worthwhile(self, device: Device, left: Floats[MEMBERS]) -> Ints[MEMBERS]:
         """Each member's group on `device`, or NONE where one thread would be done sooner."""
         assignment, cpu = self.assignments[device], self.assignments.get(CPU)
         way = np.where(assignment.bytes <= device.memory, assignment.group, NONE)
@@ -244,7 +245,7 @@ class Planner:
         return way
 
     def _whole_job(
-        self, members: np.ndarray, ways: dict[Device, np.ndarray], left: np.ndarray
+        self, members: Ints[MEMBERS], ways: dict[Device, Ints[MEMBERS]], left: Floats[MEMBERS]
     ) -> Job:
         """Of members that are in the same group as each other on every device."""
         numbers = {d: way[members[0]] for d, way in ways.items() if way[members[0]] != NONE}

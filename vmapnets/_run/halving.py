@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Mask
 from vmapnets._members.ranking import group_means, merit, places
 from vmapnets._members.record import Record
 from vmapnets._rules.stopping import DIVERGED, PRUNED, RUNNING
@@ -19,7 +20,7 @@ def rungs(rule: Halving | None, last_epoch: int) -> Iterator[int]:
         epoch = max(epoch + 1, round(min(epoch * rule.factor, last_epoch)))
 
 
-def prune(record: Record, rule: Halving, rung: int, validates: np.ndarray) -> str:
+def prune(record: Record, rule: Halving, rung: int, validates: Mask[MEMBERS]) -> str:
     """Configurations that have ended by themselves still compete, with their final score.
 
     Returns a warning, if the metric had to be passed over.

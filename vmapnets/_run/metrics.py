@@ -4,10 +4,10 @@ import threading
 import warnings
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Ints
 from vmapnets._data.targets import Targets
 from vmapnets._settings.checks import some, suggest
 
@@ -34,7 +34,7 @@ class Metric:
     takes_weights: bool
 
     @classmethod
-    def checked(cls, name: Any, targets: Targets, per_target: bool) -> "Metric":
+    def checked(cls, name: object, targets: Targets, per_target: bool) -> "Metric":
         from sklearn.metrics import get_scorer_names
 
         if not isinstance(name, str) or name not in get_scorer_names():
@@ -64,13 +64,18 @@ class Metric:
     def needs_predictions(self) -> bool:
         return self.name not in _TAKEN_ANYWAY
 
-    def among(self, taken: dict[str, np.ndarray]) -> np.ndarray:
+    def among(self, taken: dict[str, Floats[MEMBERS]]) -> Floats[MEMBERS]:
         """Its values, where they are among the scores that are taken anyway."""
         name, sign = _TAKEN_ANYWAY[self.name]
         return sign * taken[name]
 
-    def fault(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> str:
-        """What the scorer has against one member's (rows, columns), which `scores` gave NaN for."""
+    def fault(
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weights: Floats[ROWS, TARGETS],
+    ) -> str:
+        """What the scorer has against one member's values, which `scores` gave NaN for."""
         columns = truth.shape[1] if self.task == "regression" else 1
         for column in zip(
             *(np.split(a, columns, 1) for a in (values, truth, weights)), strict=True
@@ -79,8 +84,13 @@ class Metric:
                 return fault
         return ""
 
-    def scores(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """From arrays of (members or 1, rows, columns). NaN where the score is not defined."""
+    def scores(
+        self,
+        values: Floats[MEMBERS, ROWS, OUTPUTS],
+        truth: Floats[MEMBERS, ROWS, TARGETS],
+        weights: Floats[MEMBERS, ROWS, TARGETS],
+    ) -> Floats[MEMBERS]:
+        """Members may share one `truth` and `weights`. NaN where the score is not defined."""
         shape = len(values), *truth.shape[1:]
         truth, weights = np.broadcast_to(truth, shape), np.broadcast_to(weights, shape)
         # The commonest scorers are worked out here, for all members at once: scikit-learn's checks
@@ -102,11 +112,19 @@ class Metric:
         present = (weights > 0).any(axis=1)
         return each.sum(axis=1, where=present) / present.sum(axis=1)
 
-    def _score(self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> float:
+    def _score(
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weights: Floats[ROWS, TARGETS],
+    ) -> float:
         return self._judged(values, truth, weights)[0]
 
     def _judged(
-        self, values: np.ndarray, truth: np.ndarray, weights: np.ndarray
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weights: Floats[ROWS, TARGETS],
     ) -> tuple[float, str]:
         """One member's score on the rows that have all these targets, or NaN and the reason."""
         weight = weights.min(axis=1).astype(float)
@@ -122,7 +140,9 @@ class Metric:
             return np.nan, str(error)
 
 
-def _trial_rows(targets: Targets, width: int) -> tuple[np.ndarray, np.ndarray]:
+def _trial_rows(
+    targets: Targets, width: int
+) -> tuple[Floats[ROWS, OUTPUTS], Floats[ROWS, TARGETS]]:
     """Predictions and truth that any scorer for this kind of target accepts."""
     classes = min(len(targets.levels[0]), _TRIAL_CLASSES) if targets.levels else 2
     truth = np.tile(np.arange(2.0 * classes)[:, None] % classes, width)
@@ -134,7 +154,11 @@ def _trial_rows(targets: Targets, width: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _by_scorer(
-    name: str, task: str, values: np.ndarray, truth: np.ndarray, weight: np.ndarray | None
+    name: str,
+    task: str,
+    values: Floats[ROWS, OUTPUTS],
+    truth: Floats[ROWS, TARGETS],
+    weight: Floats[ROWS] | None,
 ) -> tuple[float, str]:
     """The score and, if that is NaN, what the scorer warned of."""
     import sklearn
@@ -160,8 +184,12 @@ def _by_scorer(
     return score, str(heard[0].message) if heard and np.isnan(score) else ""
 
 
-def _area_under_roc(values: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(members, columns): the weighted share of pairs in the right order, ties counting half."""
+def _area_under_roc(
+    values: Floats[MEMBERS, ROWS, TARGETS],
+    truth: Floats[MEMBERS, ROWS, TARGETS],
+    weights: Floats[MEMBERS, ROWS, TARGETS],
+) -> Floats[MEMBERS, TARGETS]:
+    """The weighted share of pairs in the right order, ties counting half."""
     values = np.where(weights > 0, values, 0)
     order = values.argsort(axis=1)
     values, positive, negative = (
@@ -178,19 +206,19 @@ def _area_under_roc(values: np.ndarray, truth: np.ndarray, weights: np.ndarray) 
 
 
 @cache
-def _stand_ins() -> tuple[Any, Any]:
+def _stand_ins() -> tuple[type, type]:
     """Estimators that are handed their own predictions as X."""
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
     class Regressor(RegressorMixin, BaseEstimator):
-        def predict(self, X: np.ndarray) -> np.ndarray:
+        def predict(self, X: Floats[ROWS]) -> Floats[ROWS]:
             return X
 
     class Classifier(ClassifierMixin, BaseEstimator):
-        def predict(self, X: np.ndarray) -> np.ndarray:
+        def predict(self, X: Floats[ROWS, OUTPUTS]) -> Ints:
             return (X > 0.5).astype(int) if self.classes_.ndim == 2 else X.argmax(axis=1)
 
-        def predict_proba(self, X: np.ndarray) -> np.ndarray:
+        def predict_proba(self, X: Floats[ROWS, OUTPUTS]) -> Floats[ROWS, OUTPUTS]:
             return X
 
     return Regressor, Classifier

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from typing import Any
 
 from vmapnets._run.run_state import RunState
 
@@ -54,7 +53,7 @@ class ProgressBar:
         return f", {int((left == 0).sum()):,}/{len(left):,} networks"
 
 
-def _destination() -> dict[str, Any]:
+def _destination() -> dict[str, object]:
     if type(sys.stdout).__module__.startswith("ipykernel"):
         # Notebooks paint standard error red, as if something had gone wrong.
         return {"file": sys.stdout, "ncols": _NOTEBOOK_COLUMNS}

@@ -43,14 +43,14 @@ _gpus_in_use: set[Device] = set()
 _lock = threading.Lock()
 
 
-def check_executor(executor: Any) -> None:
+def check_executor(executor: object) -> None:
     if not _is_dask(executor) and not isinstance(executor, concurrent.futures.Executor):
         raise TypeError(
             f"executor must be a Dask Client or a concurrent.futures.Executor; got {executor!r}."
         )
 
 
-def _is_dask(executor: Any) -> bool:
+def _is_dask(executor: object) -> bool:
     return hasattr(executor, "scatter") and hasattr(executor, "nthreads")
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Ints, Mask, Records
 from vmapnets._data.dataset import Dataset
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import State
@@ -31,24 +32,24 @@ class RunState:
         self.seconds_left = np.zeros(len(state))
         self.note(np.arange(len(state)), state.progress)
 
-    def note(self, members: np.ndarray, progress: np.ndarray) -> None:
+    def note(self, members: Ints[MEMBERS], progress: Records[MEMBERS]) -> None:
         recipes = Recipes(self.recipes.table.take(members), [], [])
         steps = np.maximum(recipes.steps_left(progress, "last_epoch"), 1)
         self.seconds_left[members] = (
             (progress["status"] == RUNNING) * steps * self.planner.step_seconds[members]
         )
 
-    def hand_in(self, members: np.ndarray, state: State) -> None:
+    def hand_in(self, members: Ints[MEMBERS], state: State) -> None:
         with self.lock:
             if not self.closed:
                 self.state.put(members, state)
                 self.note(members, state.progress)
 
-    def check_out(self, members: np.ndarray) -> tuple[Recipes, State]:
+    def check_out(self, members: Ints[MEMBERS]) -> tuple[Recipes, State]:
         with self.lock:
             return self.recipes.take(members), self.state.take(members)
 
-    def is_due(self, members: np.ndarray) -> np.ndarray:
+    def is_due(self, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
         """Which of `members` must be trained, or at least scored, before the next pause."""
         epoch, recipes = self.state.progress["epoch"][members], self.recipes
         waits = (epoch >= recipes["pause_epoch"][members]) & (

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Group
 from vmapnets._engines.device import Device
@@ -80,7 +81,7 @@ class Training:
         state.shed(self.keep)
         return state
 
-    def _score(self, members: np.ndarray) -> None:
+    def _score(self, members: Ints[MEMBERS]) -> None:
         trainer = self.trainer
         self._scores[members], self._fault[members], held_out = self.scorer.score(trainer, members)
         self._held_out.put(members, held_out)
@@ -91,7 +92,7 @@ class Training:
         self._has_overflowed[overflowing], self._scores[overflowing] = True, np.nan
 
 
-def _within_history(recipes: Recipes, done: np.ndarray, memory: float) -> Recipes:
+def _within_history(recipes: Recipes, done: Ints[MEMBERS], memory: float) -> Recipes:
     """Planned epochs may never be run, so members pause where the room for their losses ends.
 
     They then go back to the queue. The room doubles each time, so that this happens seldom.

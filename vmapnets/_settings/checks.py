@@ -10,9 +10,11 @@ import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
+
+_Name = TypeVar("_Name", bound=str)
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 CGROUP_LIMITS = (
@@ -44,20 +46,20 @@ def some(values: Iterable[object], most: int = 5) -> str:
     return shown + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
-def choice(name: str, value: object, valid: Iterable[str]) -> str:
+def choice(name: str, value: object, valid: Iterable[_Name]) -> _Name:
     names = list(valid)
     if isinstance(value, str) and value in names:
-        return str(value)
+        return cast(_Name, str(value))
     options = ", ".join(map(repr, names))
     raise ValueError(f"{name} must be one of {options}; got {value!r}.{suggest(value, names)}")
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: object) -> object:
     """The number in an array without axes, which is what JAX has for a scalar."""
     return np.asarray(value)[()] if getattr(value, "shape", None) == () else value
 
 
-def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
     value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer; got {value!r}.")
@@ -66,7 +68,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
     return int(value)
 
 
-def number(name: str, value: Any, *, below: float = math.inf, positive: bool = False) -> float:
+def number(name: str, value: object, *, below: float = math.inf, positive: bool = False) -> float:
     """A finite number from zero, or from just above zero, up to but not including `below`."""
     value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, Real):

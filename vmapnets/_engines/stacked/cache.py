@@ -4,10 +4,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked.spec import ProgramSpec
+
+if TYPE_CHECKING:
+    from jax.stages import Compiled
 
 _MOST_PROGRAMS = 256
 
@@ -19,11 +22,11 @@ class Key(NamedTuple):
     rest: Hashable  # which program, and whatever else is compiled in
 
 
-_programs: OrderedDict[Key, Future[Any]] = OrderedDict()
+_programs: OrderedDict[Key, Future["Compiled"]] = OrderedDict()
 _lock = threading.Lock()
 
 
-def entry(key: Key) -> tuple[Future[Any], bool]:
+def entry(key: Key) -> tuple[Future["Compiled"], bool]:
     """The program to come, and whether it falls to the caller to compile it."""
     with _lock:
         program = _programs.pop(key, None)

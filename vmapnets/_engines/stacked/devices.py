@@ -13,7 +13,7 @@ from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.stacked import forks
 from vmapnets._engines.trainer import OutOfMemory
 
-_cpus: dict[int, Any] = {}
+_cpus: dict[int, jax.Device] = {}
 _causes: list[str] = []  # why back ends did not start
 _lock = threading.Lock()
 
@@ -36,7 +36,7 @@ class _Listener(logging.Handler):
             _causes.append(str(record.exc_info[1]))
 
 
-def gpus() -> list[Any]:
+def gpus() -> list[jax.Device]:
     """Start JAX's back ends, so that they take GPU memory as needed rather than 75% at once."""
     log, listener = logging.getLogger("jax"), _Listener()
     with _lock, _unless_set("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
@@ -65,7 +65,7 @@ def why_no_gpu() -> str:
     )
 
 
-def handle(device: Device) -> Any:
+def handle(device: Device) -> jax.Device:
     """The JAX device. Another engine may have found the card, and knows only its index."""
     forks.require_threads()
     if device == CPU:
@@ -84,7 +84,7 @@ def reporting_memory() -> Iterator[None]:
         raise OutOfMemory(str(error)) from None
 
 
-def send(arrays: Any, handle: Any) -> Any:
+def send(arrays: Any, handle: jax.Device) -> Any:
     with reporting_memory():
         return jax.device_put(arrays, handle)
 
@@ -96,7 +96,7 @@ def fetch(arrays: Any) -> Any:
         return jax.device_get(jax.block_until_ready(arrays))
 
 
-def _cpu(threads: int) -> Any:
+def _cpu(threads: int) -> jax.Device:
     """A CPU device of our own with this many threads. JAX's own would open every GPU as well."""
     with _lock:
         if threads not in _cpus:
@@ -106,7 +106,7 @@ def _cpu(threads: int) -> Any:
         return _cpus[threads]
 
 
-def _new_cpu() -> Any:
+def _new_cpu() -> jax.Device:
     try:
         from jaxlib.xla_client import make_cpu_client  # which is not public
 

@@ -1,14 +1,13 @@
 """How many epochs and steps the calls of one round take."""
 
-import numpy as np
-
+from vmapnets._arrays import MEMBERS, Records
 from vmapnets._engines.stacked.program import MOST_EPOCHS, Lengths, val_chunk
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.recipes import Recipes
 
 
 def plan_round(
-    spec: ProgramSpec, recipes: Recipes, progress: np.ndarray, steps: int, most_epochs: int
+    spec: ProgramSpec, recipes: Recipes, progress: Records[MEMBERS], steps: int, most_epochs: int
 ) -> list[Lengths]:
     """The calls that take these running members about `steps` further."""
     batches = int(recipes["batches"].max())

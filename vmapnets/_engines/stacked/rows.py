@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from vmapnets._arrays import COLUMNS, MEMBERS, Floats, Ints, N, Values
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.inputs import IS_MISSING, VALUE
@@ -58,7 +59,9 @@ class Reader(NamedTuple):
     level: Any
 
 
-_uploads: weakref.WeakKeyDictionary[Dataset, dict[Any, DeviceData]] = weakref.WeakKeyDictionary()
+_uploads: weakref.WeakKeyDictionary[Dataset, dict[jax.Device, DeviceData]] = (
+    weakref.WeakKeyDictionary()
+)
 _lock = threading.Lock()
 
 
@@ -79,7 +82,7 @@ def upload(data: Dataset, device: Device) -> DeviceData:
         return copies[handle]
 
 
-def _presentable(array: np.ndarray, device: Device) -> np.ndarray:
+def _presentable(array: Values, device: Device) -> Values:
     """Large arrays are left in place, where the CPU back end shares them if they are aligned."""
     if not matrices.is_large(array):
         row_bytes = array[:1].nbytes
@@ -97,9 +100,13 @@ def _presentable(array: np.ndarray, device: Device) -> np.ndarray:
 
 
 def reader(
-    source: np.ndarray, mean: np.ndarray, factor: np.ndarray, fill: Any, level: Any
-) -> np.ndarray:
-    """The fields of Reader for many members as one array, (members, fields, columns)."""
+    source: Ints[MEMBERS, COLUMNS],
+    mean: Floats[MEMBERS, COLUMNS],
+    factor: Floats[MEMBERS, COLUMNS],
+    fill: Floats[MEMBERS, COLUMNS] | float,
+    level: Ints[MEMBERS, COLUMNS] | int,
+) -> Floats[MEMBERS, N, COLUMNS]:
+    """The fields of Reader for many members, along the middle axis of one array."""
     high = mean.astype(np.float32)
     fields = Reader(source, high, mean - high, np.minimum(factor, 3e38), fill, level)
     result = np.empty((len(mean), len(fields), mean.shape[1]), np.float32)

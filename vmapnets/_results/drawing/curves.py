@@ -1,11 +1,11 @@
 """Loss by epoch: a grey crowd, and the leaders in colour."""
 
-from typing import Any
-
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
+from vmapnets._arrays import EPOCHS, MEMBERS, Floats, Ints, N
 from vmapnets._members.record import Record, Roster
 from vmapnets._members.vectors import Vectors
 from vmapnets._results import tables, views
@@ -16,7 +16,7 @@ from vmapnets._settings import checks
 _MOST_LEADERS, _MOST_LINES, _MOST_NAMED_FIELDS = 5, 2000, 4
 
 
-def draw(record: Record, ax: Any, loss: str | None) -> Any:
+def draw(record: Record, ax: Axes | None, loss: str | None) -> Axes:
     state = record.state
     histories = {"train_loss": state.train_losses, "val_loss": state.val_losses}
     if loss is None:
@@ -38,7 +38,7 @@ def draw(record: Record, ax: Any, loss: str | None) -> Any:
     return ax
 
 
-def _leaders(record: Record, curves: Vectors) -> np.ndarray:
+def _leaders(record: Record, curves: Vectors) -> Ints[MEMBERS]:
     """The longest run of each of the best configurations: a mean would jump as members stop."""
     standings, epochs = Standings.of(record, None, warn=False), curves.lengths
     ranked = np.argsort(standings.place, kind="stable")
@@ -46,17 +46,17 @@ def _leaders(record: Record, curves: Vectors) -> np.ndarray:
     return np.array([(epochs * (standings.entry == e)).argmax() for e in ranked[:_MOST_LEADERS]])
 
 
-def _points(curve: np.ndarray) -> np.ndarray:
+def _points(curve: Floats[EPOCHS]) -> Floats[EPOCHS, N]:
     return np.column_stack([np.arange(1, len(curve) + 1), curve])
 
 
-def _draw_crowd(ax: Any, curves: Vectors) -> None:
+def _draw_crowd(ax: Axes, curves: Vectors) -> None:
     alpha = float(np.clip(2.5 / np.sqrt(len(curves)), 0.05, 0.6))
     lines = [_points(curve) for curve in curves]
     ax.add_collection(LineCollection(lines, colors="0.45", linewidths=0.6, alpha=alpha))
 
 
-def _draw_leaders(ax: Any, record: Record, leaders: np.ndarray, curves: Vectors) -> None:
+def _draw_leaders(ax: Axes, record: Record, leaders: Ints[MEMBERS], curves: Vectors) -> None:
     lines, kept_epochs = [], record.state.progress["kept_epoch"][leaders].tolist()
     for place, (curve, kept) in enumerate(zip(curves, kept_epochs, strict=True)):
         lines += ax.plot(
@@ -76,7 +76,7 @@ def _draw_leaders(ax: Any, record: Record, leaders: np.ndarray, curves: Vectors)
         text.set_parse_math(False)
 
 
-def _describe(roster: Roster, leaders: np.ndarray) -> list[str]:
+def _describe(roster: Roster, leaders: Ints[MEMBERS]) -> list[str]:
     """Each leader by its problem and a few settings, preferring those in which leaders differ."""
     chosen = roster.take(leaders)
     fields = tables.field_columns(chosen)
@@ -87,7 +87,7 @@ def _describe(roster: Roster, leaders: np.ndarray) -> list[str]:
     return [", ".join(row) for row in zip(*parts, strict=True)]
 
 
-def _fit_limits(ax: Any, curves: Vectors) -> None:
+def _fit_limits(ax: Axes, curves: Vectors) -> None:
     ax.set_xlim(1, max(2, curves.lengths.max()) * 1.02)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     values, starts = curves.flat().astype(float), np.array([c[0] for c in curves])

@@ -1,15 +1,17 @@
 """Axes, limits and labels that both figures use."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from vmapnets._arrays import Floats, N
 
 _LONGEST_LABEL = 30
 
 
-def axes(ax: Any) -> Any:
+def axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     from matplotlib import pyplot  # not at the top: a figure of the user's own may do without it
@@ -17,7 +19,7 @@ def axes(ax: Any) -> Any:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def ceiling(values: np.ndarray, typical: float) -> float:
+def ceiling(values: Floats[N], typical: float) -> float:
     """The highest of `values` that is in scale with `typical`, measured from the lowest.
 
     Members on their way to diverging would otherwise flatten all the rest.
@@ -34,7 +36,7 @@ def logarithmic_ticks(low: float, high: float) -> tuple[ticker.Locator, ticker.F
     return ticker.LogLocator(subs=steps), ticker.StrMethodFormatter("{x:g}")
 
 
-def labels(values: Sequence[Any]) -> list[str]:
+def labels(values: Sequence[object]) -> list[str]:
     """Short texts, with as many digits as it takes to tell different numbers apart."""
     numbers = {value for value in values if isinstance(value, float)}
     digits = next(d for d in range(3, 18) if len({f"{n:.{d}g}" for n in numbers}) == len(numbers))
