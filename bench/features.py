@@ -49,6 +49,26 @@ def realistic(repeats: int) -> Rows:
     yield "the same with early stopping, against without", figure, "in proportion"
 
 
+def losses(repeats: int) -> Rows:
+    """The same networks on the same counts, under each loss."""
+    for name in ("micro", "tiny", "small", "medium"):
+        X, y = WORKLOADS[name].data()
+        counts = np.random.default_rng(0).poisson(np.exp(y)).astype(np.float32)
+        runs = {
+            str(loss): partial(
+                train, [replace(m, loss=loss) for m in WORKLOADS[name].mlps()], X, counts
+            )
+            for loss in ("mse", "poisson", vn.Quantiles([0.1, 0.5, 0.9]))
+        }
+        plain, poisson, quantiles = medians(runs, 3 * repeats)
+        figure = f"{poisson / plain:.2f} and {quantiles / plain:.2f} times"
+        yield (
+            f"`{name}` with Poisson, and with three quantiles, against plain",
+            figure,
+            "at most 1.3",
+        )
+
+
 def keys(repeats: int) -> Rows:
     rng = np.random.default_rng(0)
     sizes = np.geomspace(50, 5000, 3000).round().astype(int)

@@ -47,10 +47,10 @@ class Net(Predictor):
     @property
     def params(self) -> list[Layer]:
         """Copies of each layer's `(W, b)`, W being (inputs, outputs). They act on scaled inputs."""
-        weights, size = self._weights[0], self._architecture.size
+        weights: Floats = self._weights[0].copy()
         if not len(weights):
-            return self._architecture.layers(np.broadcast_to(np.float32("nan"), size))
-        return self._architecture.layers(weights.copy())
+            weights = np.broadcast_to(np.float32("nan"), self._architecture.size)
+        return self._architecture.layers(weights)
 
     @property
     def scaling(self) -> Scaling:

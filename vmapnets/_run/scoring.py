@@ -155,10 +155,9 @@ class Scorer:
         leaders, which = combinations(split[:, 0], column[:, 0])
         at, is_real = (split[leaders, None], column[leaders, None]), is_real[leaders, :, None]
         targets, weights = scaled_targets(self.data, part, at[0], place[:, None] * is_real, at[1])
-        scaling = self.data.scaling
-        mean, scale = np.zeros((len(leaders), 1, 1)), np.ones((len(leaders), 1, 1))
-        if scaling.y_mean.size:
-            mean, scale = scaling.y_mean[at], scaling.y_scale[at]
+        scaling, ones = self.data.scaling, np.ones((len(leaders), 1, 1))
+        mean = scaling.y_mean[at] if scaling.y_mean.size else 0 * ones
+        scale = scaling.y_scale[at] if scaling.y_scale.size else ones
         # Rounding must not make a zero negative: scorers for counts refuse that.
         unit = target_unit(scale)
         truth = np.where(targets == -mean / unit, 0, targets * unit + mean)

@@ -1,12 +1,12 @@
 """The settings of one network."""
 
-import numpy as np
-from collections.abc import Iterator
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+import numpy as np
 
 from vmapnets._rules.activations import ACTIVATIONS, ActivationName
 from vmapnets._rules.schedules import SCHEDULES, ScheduleName
