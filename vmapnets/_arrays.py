@@ -21,12 +21,16 @@ Mask: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[np.bool_]]
 Records: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[np.void]]
 # Of any element: the user's labels, texts, or whatever a column holds.
 Values: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[Any]]
+# What JAX maps over: an array or None, or tuples, lists and dicts of them, to any depth.
+Pytree: TypeAlias = Any
 
 # An axis counts what it is named for, whether all of them or some: `members: Ints[MEMBERS]` holds
 # the positions of some members, and `steps: Ints[MEMBERS]` a count for each.
 MEMBERS: TypeAlias = int
 MLPS: TypeAlias = int  # rows of Settings
 ENTRIES: TypeAlias = int  # of a ranking: a configuration on one problem
+CANDIDATES: TypeAlias = int  # for a greedy ensemble
+KINDS: TypeAlias = int  # of members in a stack: those alike in their shapes and batches
 SPLITS: TypeAlias = int
 ROWS: TypeAlias = int  # of the data
 COLUMNS: TypeAlias = int  # of X, or of a result

@@ -11,7 +11,7 @@ from sklearn.utils import Tags, assert_all_finite, check_array, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from vmapnets._arrays import Data, Floats, Values
+from vmapnets._arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
 from vmapnets._data.folds import is_users_splitter
 from vmapnets._data.frames import Frame, check_aligned, without_masks
 from vmapnets._data.inputs import Inputs
@@ -30,6 +30,8 @@ __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 class _Search(BaseEstimator):
     study_: Study
     ensemble_: Ensemble
+    n_features_in_: int
+    feature_names_in_: Values[COLUMNS]
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class _Search(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "ensemble_")
 
-    def _checked_inputs(self, X: Data, reset: bool) -> Any:
+    def _checked_inputs(self, X: Data, reset: bool) -> Data:
         """Frames stay frames: their column names and dtypes decide how they are encoded."""
         if reset:
             # A fit that fails must not leave the old networks beside the new column names.
@@ -68,20 +70,20 @@ class _Search(BaseEstimator):
             X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
-    def _checked_targets(self, X: Data, y: Data, sample_weight: Data | None) -> Any:
+    def _checked_targets(self, X: Data, y: Data, sample_weight: Data | None) -> Data:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         check_aligned(X=X, y=y, sample_weight=sample_weight)
         return y if isinstance(y, list | tuple) else without_masks("y", y)
 
-    def _folds(self, X: Data, y: Data) -> Any:
+    def _folds(self, X: Data, y: Data) -> CrossValidation:
         """A splitter of the user's gets X and y as they were passed."""
         cv: Any = self.cv
         return list(cv.split(X, y, None)) if is_users_splitter(cv) else cv
 
     def _search(
-        self, X: Data, y: np.ndarray, sample_weight: Data | None, cv: Any, task: TaskName
+        self, X: Data, y: Values, sample_weight: Data | None, cv: CrossValidation, task: TaskName
     ) -> None:
         rows = len(Frame("X", X))
         if rows < 2:
@@ -181,6 +183,8 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         feature_names_in_: Their names, if X was a frame with text for names.
     """
 
+    classes_: Values[LEVELS]
+
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """y is (rows,). `sample_weight` weighs the loss and the selection."""
         inputs = self._checked_inputs(X, reset=True)
@@ -193,12 +197,12 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         self.classes_ = np.unique(labels)
         return self
 
-    def predict(self, X: Data) -> Values:
+    def predict(self, X: Data) -> Values[ROWS]:
         """(rows,): the likeliest of `classes_`."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
-    def predict_proba(self, X: Data) -> Floats:
+    def predict_proba(self, X: Data) -> Floats[ROWS, LEVELS]:
         """(rows, classes)."""
         X = self._checked_inputs(X, reset=False)
         probabilities = self.ensemble_.predict_proba(X)
@@ -210,7 +214,7 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         return probabilities
 
 
-def _listed(mlps: Any) -> list[MLP]:
+def _listed(mlps: object) -> list[MLP]:
     if isinstance(mlps, MLP):
         return [mlps]
     # An iterator would be empty at the second fit.

@@ -5,7 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import COLUMNS, LEVELS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, Values
+from vmapnets._arrays import (
+    COLUMNS,
+    LEVELS,
+    ROWS,
+    SPLITS,
+    TARGETS,
+    Data,
+    Floats,
+    Ints,
+    Mask,
+    Values,
+)
 from vmapnets._data import labels, matrices, weights
 from vmapnets._data.frames import check_aligned, one_column
 from vmapnets._data.inputs import Inputs
@@ -24,7 +35,7 @@ class Schema:
     keys: Values[LEVELS] | None
     per_target: bool
 
-    def key_codes(self, per: Any, rows: int, way_out: str | None) -> Ints[ROWS] | None:
+    def key_codes(self, per: Data | None, rows: int, way_out: str | None) -> Ints[ROWS] | None:
         """Each row's key. An unknown one is an error that ends in `way_out`, or else negative."""
         if self.keys is None:
             if per is not None:
@@ -61,7 +72,7 @@ class Table:
             )
         return cls(x, y, None)
 
-    def weighted(self, sample_weight: Any, keys: Ints[ROWS] | None) -> "Table":
+    def weighted(self, sample_weight: Data | None, keys: Ints[ROWS] | None) -> "Table":
         if sample_weight is None:
             return self
         given = weights.checked_weights(sample_weight, len(self.x))
@@ -141,7 +152,7 @@ def separate_validation(validation: Any, schema: Schema) -> Table | None:
     return Table.checked(x, y)
 
 
-def labelled_rows(what: str, given: Any, rows: int) -> tuple[Values[LEVELS], Ints[ROWS]]:
+def labelled_rows(what: str, given: Data, rows: int) -> tuple[Values[LEVELS], Ints[ROWS]]:
     """The distinct keys or groups, and each row's."""
     levels, codes = labels.factorize(one_column(what, given, rows))
     if (codes < 0).any():

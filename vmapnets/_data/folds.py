@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._arrays import COLUMNS, ROWS, TARGETS, Floats, Ints, Mask, Values
-from vmapnets._data.frames import take_rows
+from vmapnets._arrays import COLUMNS, ROWS, TARGETS, Data, Floats, Ints, Mask, Values
+from vmapnets._data.frames import Frame, take_rows
 from vmapnets._settings import checks
+from vmapnets._settings.options import CrossValidation
 
 NO_ROWS = np.zeros(0, np.int32)
 _BYTES_PER_ROW = 12  # of a fold: in its own list, in its training list, and among all the lists
@@ -23,9 +24,9 @@ Fold = tuple[Ints[ROWS], Ints[ROWS]]
 class Given(NamedTuple):
     """The arguments as the user passed them."""
 
-    X: Any = None
-    y: Any = None
-    groups: Any = None
+    X: Data | Frame | None = None
+    y: Data | None = None
+    groups: Data | None = None
 
 
 class _TooLarge(ValueError):
@@ -56,7 +57,7 @@ class Folder:
     seed: int
     given: Given
 
-    def folds_by_key(self, cv: Any) -> list[list[Fold]]:
+    def folds_by_key(self, cv: CrossValidation) -> list[list[Fold]]:
         """A key that `cv` cannot split gets no folds."""
         if cv is None:
             return [[(rows, NO_ROWS)] for rows in self._rows_by_key()]

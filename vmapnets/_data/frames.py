@@ -7,7 +7,7 @@ array imports none of pandas, Polars and Arrow.
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,10 @@ _PLAIN_KINDS = {"f": "f", "i": "i", "u": "i", "b": "i"}
 class Frame:
     """`array` is the whole of it, if that is a plain matrix of numbers."""
 
-    def __init__(self, what: str, source: Any) -> None:
+    def __init__(self, what: str, source: object) -> None:
         self.what, self._source = what, _readable(what, source)
         source, self._library = self._source, _library(self._source)
-        self.names: list[Any] | None = None
+        self.names: list[Hashable] | None = None
         self.array: Values[ROWS, COLUMNS] | None = None
         self.shape: tuple[int, ...] = tuple(source.shape)
         if not self._library and source.dtype.names:
@@ -60,7 +60,7 @@ class Frame:
         name = int(position) if self.names is None else self.names[position]
         return f"Column {name!r} of {self.what}"
 
-    def positions(self, names: list[Any], wanted: Ints[COLUMNS]) -> Ints[COLUMNS]:
+    def positions(self, names: list[Hashable], wanted: Ints[COLUMNS]) -> Ints[COLUMNS]:
         """Where the columns `wanted` of an earlier frame with these names are in this one."""
         if self.names is None or self.names == names:
             return wanted
@@ -128,7 +128,7 @@ class Frame:
             matrix[rows, places] = block.to_numpy() if self._library == "polars" else block
 
 
-def one_column(what: str, source: Any, rows: int) -> Column:
+def one_column(what: str, source: object, rows: int) -> Column:
     if isinstance(source, str):
         raise TypeError(f"{what} must have one value per row; got {source!r}. Pass the column.")
     if np.isscalar(source):

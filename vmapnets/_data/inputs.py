@@ -4,14 +4,13 @@ The matrix has the columns of X, with text as the number of its level. One-hot a
 inputs are computed as rows are gathered, so they take no memory and a memmap is used as it is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import COLUMNS, INPUTS, LEVELS, ROWS, Floats, Ints, Mask, Values
+from vmapnets._arrays import COLUMNS, INPUTS, LEVELS, ROWS, Data, Floats, Ints, Mask, Values
 from vmapnets._data import matrices
 from vmapnets._data.columns import Column
 from vmapnets._data.encoding import encode_column, fit_column
@@ -27,7 +26,7 @@ Selection = tuple[str | int, ...] | None
 
 @dataclass(frozen=True)
 class Inputs:
-    names: list[Any] | None  # of the columns of X, if it was a frame
+    names: list[Hashable] | None  # of the columns of X, if it was a frame
     levels: list[Values[LEVELS] | None]  # for each column of X; None for numbers
     source: Ints[INPUTS]  # the column that each input reads
     level: Ints[INPUTS]  # VALUE, IS_MISSING or a level
@@ -35,7 +34,7 @@ class Inputs:
 
     @classmethod
     def fit(
-        cls, X: Any, selections: Sequence[Selection], like: "Inputs | None" = None
+        cls, X: Data | Frame, selections: Sequence[Selection], like: "Inputs | None" = None
     ) -> tuple["Inputs", Floats[ROWS, COLUMNS]]:
         """Read X. Columns that no selection names are neither checked nor used.
 
@@ -81,7 +80,7 @@ class Inputs:
         return len(self.levels)
 
     def matrix(
-        self, X: Any, inputs: Ints[INPUTS] | None = None, learning: bool = False
+        self, X: Data | Frame, inputs: Ints[INPUTS] | None = None, learning: bool = False
     ) -> Floats[ROWS, COLUMNS]:
         """New rows as a matrix like the training one. Only what `inputs` read must be there."""
         frame = frame_of(X)
@@ -128,7 +127,7 @@ class Inputs:
         inputs = np.concatenate([self._of_column(j) for j in self._finder.positions(selection)])
         return inputs[np.argsort(self.level[inputs] != VALUE, kind="stable")].astype(np.int32)
 
-    def column_name(self, column: int) -> Any:
+    def column_name(self, column: int) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 
     def expand(self, block: Floats[ROWS, COLUMNS], inputs: Ints[INPUTS]) -> Floats[ROWS, INPUTS]:
@@ -141,7 +140,7 @@ class Inputs:
         return values
 
     @cached_property
-    def input_names(self) -> list[Any]:
+    def input_names(self) -> list[Hashable]:
         names = []
         for j, level in zip(self.source, self.level, strict=True):
             name, levels = f"x{j}" if self.names is None else self.names[j], self.levels[j]
@@ -196,11 +195,11 @@ class Inputs:
 class _Finder:
     """From the names and positions in `MLP.inputs` to positions."""
 
-    def __init__(self, names: list[Any] | None, width: int) -> None:
+    def __init__(self, names: list[Hashable] | None, width: int) -> None:
         self.names, self.width = names or [], width
 
     @cached_property
-    def by_name(self) -> dict[Any, int]:
+    def by_name(self) -> dict[Hashable, int]:
         return {name: j for j, name in enumerate(self.names)}
 
     def positions(self, selection: Selection) -> Ints[COLUMNS]:
@@ -226,7 +225,7 @@ class _Finder:
         return self.by_name[column]
 
 
-def frame_of(X: Any) -> Frame:
+def frame_of(X: Data | Frame) -> Frame:
     if isinstance(X, Frame):
         return X
     frame = Frame("X", X)

@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Collection, Hashable, Iterable
 from decimal import Decimal, InvalidOperation
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ def lookup(levels: Values[LEVELS], column: Column) -> Ints[ROWS]:
     return np.append(positions(levels, values), np.int32(MISSING))[codes]
 
 
-def positions(levels: Values[LEVELS], values: Any) -> Ints[N]:
+def positions(levels: Values[LEVELS], values: Iterable[object]) -> Ints[N]:
     known = {_comparable(level): i for i, level in enumerate(levels)}
     return np.array([known.get(_comparable(value), UNKNOWN) for value in values], np.int32)
 
@@ -140,7 +139,7 @@ def _spelling(value: object) -> Hashable:
     return number if number.is_finite() else text
 
 
-def _comparable(value: Any) -> Hashable:
+def _comparable(value: Hashable) -> Hashable:
     """One spelling for text, be it bytes, and for a moment, from whichever library."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")

@@ -10,7 +10,7 @@ from vmapnets import _hashing
 from vmapnets._arrays import ROWS, SPLITS, Ints, Mask, N
 from vmapnets._data.folds import NO_ROWS, Fold, Folder, require_lists, row_numbers
 from vmapnets._settings import checks
-from vmapnets._settings.options import Last
+from vmapnets._settings.options import CrossValidation, Last, Validation
 
 # The lists of a split. SAMPLE is the training rows that training scores are taken on.
 TRAIN, SAMPLE, VALIDATION, TEST = range(4)
@@ -56,7 +56,9 @@ class Splits:
 class Splitter(Folder):
     """Each key is split as if its rows were all the data."""
 
-    def split(self, validation: Any, cv: Any, separate_rows: int) -> tuple[Splits, int]:
+    def split(
+        self, validation: Validation, cv: CrossValidation, separate_rows: int
+    ) -> tuple[Splits, int]:
         """The splits and the number of folds. `separate_rows` is the length of an X_val."""
         rule = None if separate_rows else self._validation_rule(validation, cv)
         folds = self.folds_by_key(cv)

@@ -1,10 +1,12 @@
 """y as one numeric matrix, and the task that it poses."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
+from vmapnets._arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Values
 from vmapnets._data import labels, matrices
 from vmapnets._data.columns import Column
 from vmapnets._data.disguises import disguise, odd_one
@@ -19,19 +21,19 @@ class Targets:
     """The matrix holds values, or the number of each label; NaN is a missing target."""
 
     task: TaskName
-    names: list[Any] | None  # of the columns of y, if it was a frame
+    names: list[Hashable] | None  # of the columns of y, if it was a frame
     width: int
     flat: bool  # y was 1-D
-    levels: list[np.ndarray]  # the labels of each column; empty for regression
+    levels: list[Values[LEVELS]]  # the labels of each column; empty for regression
 
     @classmethod
     def fit(
         cls,
-        y: Any,
+        y: Data,
         asked: TaskName | Literal["auto"],
         losses: list[LossSetting],
         like: "Targets | None" = None,
-    ) -> tuple["Targets", np.ndarray]:
+    ) -> tuple["Targets", Floats[ROWS, TARGETS]]:
         """Given earlier targets to be `like`, the columns take their places."""
         frame = _frame(y)
         if not len(frame):
@@ -55,18 +57,18 @@ class Targets:
         return targets, targets.matrix(frame)
 
     @property
-    def classes(self) -> np.ndarray | None:
+    def classes(self) -> Values[LEVELS] | None:
         """What the last axis of probabilities stands for."""
         if self.task == "multilabel":
             return self.labels
         return self.levels[0].copy() if self.levels else None
 
     @property
-    def labels(self) -> np.ndarray:
+    def labels(self) -> Values[TARGETS]:
         """The name, or else the position, of each column of y."""
         return np.arange(self.width) if self.names is None else labels.objects(self.names)
 
-    def matrix(self, y: Any) -> np.ndarray:
+    def matrix(self, y: Data | Frame) -> Floats[ROWS, TARGETS]:
         frame = _frame(y)
         order = self._find(frame)
         if self.task == "regression" and frame.array is not None:
@@ -87,13 +89,13 @@ class Targets:
             )
         return matrix
 
-    def _find(self, frame: Frame) -> np.ndarray:
+    def _find(self, frame: Frame) -> Ints[TARGETS]:
         if frame.width != self.width:
             raise ValueError(f"y must have {self.width} columns, as before; got {frame.shape}.")
         order = np.arange(self.width)
         return frame.positions(self.names, order) if self.names and self.width > 1 else order
 
-    def _encode(self, column: Column, position: int, label: str) -> np.ndarray:
+    def _encode(self, column: Column, position: int, label: str) -> Floats[ROWS]:
         if self.task == "regression":
             if not column.holds_numbers and not column.missing.all():
                 example = odd_one(column.present().tolist())
@@ -113,7 +115,7 @@ class Targets:
         return np.where(codes < 0, np.float32("nan"), codes.astype(np.float32))
 
 
-def _frame(y: Any) -> Frame:
+def _frame(y: Data | Frame) -> Frame:
     if y is None or isinstance(y, str):
         raise TypeError(f"y must have a target for each row; got {y!r}. Pass the column itself.")
     return y if isinstance(y, Frame) else Frame("y", y)
@@ -148,7 +150,7 @@ def _task_of_columns(frame: Frame) -> TaskName:
     return "classification" if frame.width == 1 else "multilabel"
 
 
-def _levels(column: Column, task: TaskName, label: str) -> np.ndarray:
+def _levels(column: Column, task: TaskName, label: str) -> Values[LEVELS]:
     levels = labels.factorize(column)[0]
     if task == "multilabel" and column.is_numeric and set(levels.tolist()) <= {0, 1}:
         return np.array([0, 1], levels.dtype)

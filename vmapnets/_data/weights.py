@@ -1,10 +1,8 @@
 """`sample_weight` as the float32 ratios that engines read."""
 
-from typing import Any
-
 import numpy as np
 
-from vmapnets._arrays import ROWS, Floats, Ints
+from vmapnets._arrays import ROWS, Data, Floats, Ints
 from vmapnets._data.frames import one_column
 
 # Less than this share of a problem's largest weight is no weight. It leaves the products of a
@@ -12,7 +10,7 @@ from vmapnets._data.frames import one_column
 _NEGLIGIBLE = 2.0**-100
 
 
-def checked_weights(sample_weight: Any, rows: int) -> Floats[ROWS]:
+def checked_weights(sample_weight: Data, rows: int) -> Floats[ROWS]:
     column = one_column("sample_weight", sample_weight, rows)
     if not column.is_numeric:
         raise TypeError(f"sample_weight must be numbers; got {column.values[0]!r}.")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._data.scaling import target_unit
@@ -14,15 +15,15 @@ from vmapnets._settings.table import combinations, distinct
 class MemberInputs(NamedTuple):
     """A row for each distinct split, selection and link. Padded inputs have a factor of zero."""
 
-    row: np.ndarray  # (members,)
-    source: np.ndarray  # (rows, inputs) int32
-    level: np.ndarray
-    x_mean: np.ndarray  # (rows, inputs) float64
-    x_factor: np.ndarray
-    x_fill: np.ndarray  # float32: the scaled value of a missing one
-    direct: np.ndarray  # (rows,) leading inputs that are the leading columns, as they are
-    y_mean: np.ndarray  # (rows, columns of y) float64
-    y_factor: np.ndarray
+    row: Ints[MEMBERS]
+    source: Ints[N, INPUTS]  # int32
+    level: Ints[N, INPUTS]
+    x_mean: Floats[N, INPUTS]  # float64
+    x_factor: Floats[N, INPUTS]
+    x_fill: Floats[N, INPUTS]  # float32: the scaled value of a missing one
+    direct: Ints[N]  # leading inputs that are the leading columns, as they are
+    y_mean: Floats[N, TARGETS]  # float64
+    y_factor: Floats[N, TARGETS]
 
 
 def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInputs:

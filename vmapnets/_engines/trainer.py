@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, TARGETS, Floats, N
+from vmapnets._arrays import EPOCHS, MEMBERS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
 from vmapnets._members.recipes import Recipes
@@ -37,7 +37,7 @@ class Signals:
     """How a running engine and its caller hear from each other."""
 
     # Set to 1 to end a round early. It is an array so that compiled code can watch it.
-    stop: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int32))
+    stop: Ints[N] = field(default_factory=lambda: np.zeros(1, np.int32))
     # Entered, with a few words for the user, for as long as something compiles.
     compiling: Callable[[str], AbstractContextManager[object]] = nullcontext
 
@@ -98,7 +98,7 @@ class Trainer(ABC):
         self.losses = np.empty((2, len(self.progress), max(1, epochs)), np.float32)
 
     @property
-    def active(self) -> np.ndarray:
+    def active(self) -> Mask[MEMBERS]:
         """Which members have steps left before their end or their pause."""
         progress = self.progress
         return is_active(progress["status"], progress["epoch"], self.recipes["pause_epoch"])
@@ -111,7 +111,7 @@ class Trainer(ABC):
         """Bring `progress` and `losses` up to date, if `advance` has not."""
 
     @abstractmethod
-    def judge(self, members: np.ndarray, rows: Rows) -> Judged: ...
+    def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged: ...
 
     @abstractmethod
     def vectors(self, name: VectorName, final: bool) -> Vectors:
@@ -141,7 +141,7 @@ class Trainer(ABC):
         state.drop(~has_best(self.progress), "best")
         return state
 
-    def wanted_vectors(self, has_best: np.ndarray, goes_on: np.ndarray) -> list[VectorName]:
+    def wanted_vectors(self, has_best: Mask[MEMBERS], goes_on: Mask[MEMBERS]) -> list[VectorName]:
         """The columns that must come back, given what `keep` asks for."""
         best: list[VectorName] = ["best"] if has_best.any() else []
         if self.task.keep == "all" or goes_on.any():
@@ -150,7 +150,7 @@ class Trainer(ABC):
             return best if has_best.all() else [*best, "weights"]
         return []
 
-    def _val_losses(self, epochs: np.ndarray) -> Vectors:
+    def _val_losses(self, epochs: Ints[MEMBERS]) -> Vectors:
         validates, earlier = self.recipes["val_rows"] > 0, self.start.val_losses
         gaps = (self.start.progress["epoch"] - earlier.lengths) * validates
         if gaps.any():  # epochs that were trained without validation rows
@@ -158,7 +158,7 @@ class Trainer(ABC):
         return earlier.followed_by(_leading(self.losses[1], epochs * validates))
 
 
-def _leading(matrix: np.ndarray, counts: np.ndarray) -> Vectors:
+def _leading(matrix: Floats[MEMBERS, EPOCHS], counts: Ints[MEMBERS]) -> Vectors:
     """The first `counts` values of each row."""
     vectors = Vectors.within(matrix.reshape(-1), np.arange(len(matrix)) * matrix.shape[1], counts)
     return vectors.copy() if matrix.size > 2 * counts.sum() + _SPARE_VALUES else vectors

@@ -21,7 +21,7 @@ _VERSIONS = range(1, VERSION + 1)
 _PIECE_BYTES = 2**22
 
 Path = str | os.PathLike[str]
-Header = dict[str, Any]
+Header = dict[str, values.Json]
 Arrays = dict[str, Values]
 Contents = tuple[Header, Arrays]  # of a file, or of a pickle
 
@@ -86,7 +86,7 @@ def _as_damage(name: str) -> Iterator[None]:
         raise ValueError(f"{name} is cut short or corrupt ({cause}).") from error
 
 
-def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Values:
     """The size is checked before anything is allocated, and the CRC as the last byte is read."""
     require(entry.compress_type == zipfile.ZIP_STORED, f"the compression of {entry.filename}")
     with archive.open(entry) as stream:

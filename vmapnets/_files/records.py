@@ -1,11 +1,11 @@
 """A study, or the networks of an Ensemble or Net, as the contents of a file or a pickle."""
 
 from dataclasses import replace
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats
+from vmapnets._arrays import MEMBERS, ROWS, TARGETS, Floats
 from vmapnets._data.dataset import Table
 from vmapnets._data.seen import Seen
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, Splits
@@ -22,7 +22,7 @@ from vmapnets._settings import checks
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
 from vmapnets._settings.table import distinct
 
-_SEEN: dict[str, Any] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
+_SEEN: dict[str, type] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
 
 
 def dump_networks(kind: str, roster: Roster, weights: Vectors, shares: Floats[MEMBERS]) -> Contents:
@@ -33,7 +33,7 @@ def dump_networks(kind: str, roster: Roster, weights: Vectors, shares: Floats[ME
     return archive.stamped({"kind": kind} | header, arrays)
 
 
-def restore_networks(header: Header, arrays: Arrays) -> tuple[Roster, Vectors, np.ndarray]:
+def restore_networks(header: Header, arrays: Arrays) -> tuple[Roster, Vectors, Floats[MEMBERS]]:
     roster = rosters.restore_roster(header, arrays)
     weights = rosters.restore_vectors("weights", len(roster), arrays)
     check_lengths("weights", weights.lengths, roster.sizes())
@@ -43,12 +43,12 @@ def restore_networks(header: Header, arrays: Arrays) -> tuple[Roster, Vectors, n
     return roster, weights, shares
 
 
-def save_study(path: Path, record: Record, checkpoint: dict[str, Any] | None = None) -> None:
+def save_study(path: Path, record: Record, checkpoint: Header | None = None) -> None:
     named = replace(record, roster=record.roster.without_functions())
     archive.write(path, dump_study(named, checkpoint))
 
 
-def dump_study(record: Record, checkpoint: dict[str, Any] | None = None) -> Contents:
+def dump_study(record: Record, checkpoint: Header | None = None) -> Contents:
     (state, best_is_last), held_out = record.state.without_twins(), record.held_out
     arrays: Arrays = {
         "best.is_last": best_is_last,
@@ -95,7 +95,7 @@ def restore_study(header: Header, arrays: Arrays) -> Record:
     return Record(roster, state, _options(header["terms"]), *parts, RunOptions())
 
 
-def load_checkpoint(path: Path) -> tuple[Record | None, dict[str, Any]]:
+def load_checkpoint(path: Path) -> tuple[Record | None, Header]:
     """The record, if it is a checkpoint's, and its `call`, `rung` and format `version`."""
     with archive.reading(path) as (header, arrays):
         if not (mark := header.get("checkpoint")):
@@ -153,12 +153,12 @@ def _held_out(
     return HeldOut(part, most, y, weight)
 
 
-def _are_targets(roster: Roster, y: np.ndarray) -> bool:
+def _are_targets(roster: Roster, y: Floats[ROWS, TARGETS]) -> bool:
     known, levels = y[~np.isnan(y)], roster.schema.targets.levels
     return bool((np.isin(known, np.arange(len(levels[0]))) if levels else np.isfinite(known)).all())
 
 
-def _options(saved: dict[str, Any]) -> StudyOptions:
+def _options(saved: Header) -> StudyOptions:
     options = StudyOptions(**{name: saved[name] for name in StudyOptions._fields})
     require(options.keep in get_args(Keep), "what was kept")
     require(isinstance(options.metric, str | None), "the metric")

@@ -3,7 +3,9 @@
 from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from vmapnets._arrays import MEMBERS, Records, Values
 from vmapnets._data.dataset import Schema
 from vmapnets._data.inputs import IS_MISSING, Inputs
 from vmapnets._data.scaling import NAMES, Scaling
@@ -19,7 +21,7 @@ from vmapnets._settings.mlp import CHECKS, FIELDS, check_layers
 from vmapnets._settings.table import Settings
 
 
-def dump_roster(roster: Roster, arrays: Arrays) -> dict[str, Any]:
+def dump_roster(roster: Roster, arrays: Arrays) -> Header:
     schema, settings = roster.schema, roster.settings
     inputs, targets = schema.inputs, schema.targets
     arrays |= {"inputs.source": inputs.source, "inputs.level": inputs.level}
@@ -128,7 +130,7 @@ def _settings(header: Header, arrays: Arrays) -> Settings:
     return settings
 
 
-def exactly(dtype: Any, name: str, arrays: Arrays) -> np.ndarray:
+def exactly(dtype: DTypeLike, name: str, arrays: Arrays) -> Values:
     """The array in this type. A whole number that it cannot hold would wrap around."""
     with np.errstate(all="ignore"):
         result = arrays[name].astype(dtype, copy=False)
@@ -136,11 +138,11 @@ def exactly(dtype: Any, name: str, arrays: Arrays) -> np.ndarray:
     return result
 
 
-def dump_columns(name: str, table: Any, arrays: Arrays) -> None:
-    arrays |= {f"{name}.{column}": table[column] for column in table.dtype.names}
+def dump_columns(name: str, table: Records[MEMBERS], arrays: Arrays) -> None:
+    arrays |= {f"{name}.{column}": table[column] for column in table.dtype.names}  # type: ignore[union-attr]  # records have names
 
 
-def restore_columns(name: str, dtype: Any, arrays: Arrays) -> np.ndarray:
+def restore_columns(name: str, dtype: Any, arrays: Arrays) -> Records[MEMBERS]:
     columns = {column: exactly(dtype[column], f"{name}.{column}", arrays) for column in dtype.names}
     shapes = {column.shape for column in columns.values()}
     require(len(shapes) == 1 and len(shape := shapes.pop()) == 1, name)

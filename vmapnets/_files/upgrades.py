@@ -1,16 +1,16 @@
 """Each upgrade changes the contents of one format version into those of the next."""
 
-from typing import Any
-
 import numpy as np
 
+from vmapnets._arrays import Values
 from vmapnets._data.inputs import IS_MISSING
 from vmapnets._data.scaling import spread_from_scale
+from vmapnets._files.values import Json
 from vmapnets._members.state import with_own_loss
 from vmapnets._settings.mlp import LATER_FIELDS
 
 
-def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+def _from_version_1(header: dict[str, Json], arrays: dict[str, Values]) -> None:
     mean, scale, fill = (arrays[f"scaling.x_{name}"] for name in ("mean", "scale", "fill"))
     arrays["scaling.x_spread"] = spread_from_scale(mean, scale)
     is_blank = (arrays["inputs.level"] == IS_MISSING) & (fill == 1).all(axis=0)

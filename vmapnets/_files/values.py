@@ -8,17 +8,21 @@ import datetime
 import decimal
 import uuid
 import zoneinfo
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import LEVELS, Values
 from vmapnets._data.labels import objects
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.losses import Quantiles
 
+Json = Any  # a part of a header
+
 # Types that are rebuilt from their text.
-_FROM_TEXT: dict[str, tuple[type, Any, Any]] = {
+_FROM_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
     "bytes": (bytes, bytes.hex, bytes.fromhex),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
@@ -27,11 +31,11 @@ _FROM_TEXT: dict[str, tuple[type, Any, Any]] = {
 }
 
 
-def spell(holder: SimpleNamespace) -> Any:
+def spell(holder: SimpleNamespace) -> Json:
     return dump(holder.value)
 
 
-def dump(value: Any) -> Any:
+def dump(value: Any) -> Json:
     """Plain JSON values stand for themselves; any other is a list that starts with its type."""
     kind = type(value)
     if value is None or kind in (str, int, float, bool):
@@ -58,7 +62,7 @@ def dump(value: Any) -> Any:
     raise _unsupported(value)
 
 
-def restore(item: Any) -> Any:
+def restore(item: Json) -> Any:
     if isinstance(item, SimpleNamespace):
         return item.value
     if not isinstance(item, list):
@@ -81,22 +85,22 @@ def restore(item: Any) -> Any:
     return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)
 
 
-def dump_list(values: list[Any] | None) -> Any:
+def dump_list(values: Iterable[object] | None) -> list[Json] | None:
     return None if values is None else [_in_header(value) for value in values]
 
 
-def _in_header(value: Any) -> Any:
+def _in_header(value: object) -> Json:
     """The package's own classes are spelt out for a pickle too, so that it names none of them."""
     if value is None or type(value) in (str, int, float, bool, SavedFunction, Quantiles):
         return dump(value)
     return SimpleNamespace(value=value)
 
 
-def restore_list(items: Any) -> Any:
+def restore_list(items: Json) -> Any:
     return None if items is None else [restore(item) for item in items]
 
 
-def dump_labels(labels: np.ndarray | None, name: str, arrays: dict[str, np.ndarray]) -> Any:
+def dump_labels(labels: Values[LEVELS] | None, name: str, arrays: dict[str, Values]) -> Json:
     """Labels of a NumPy type go into `arrays`, and the header has their name."""
     if labels is None or labels.dtype == object:
         return dump_list(None if labels is None else labels.tolist())
@@ -104,7 +108,7 @@ def dump_labels(labels: np.ndarray | None, name: str, arrays: dict[str, np.ndarr
     return name
 
 
-def restore_labels(item: Any, arrays: dict[str, np.ndarray]) -> Any:
+def restore_labels(item: Json, arrays: dict[str, Values]) -> Any:
     if isinstance(item, str):
         return arrays[item].reshape(-1)
     return None if item is None else objects(restore_list(item))
@@ -114,7 +118,7 @@ def _zone(moment: datetime.datetime) -> str | None:
     return getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)
 
 
-def _dump_pandas(value: Any) -> Any:
+def _dump_pandas(value: Any) -> Json:
     match type(value).__name__:
         case "Timestamp":
             return ["pandas.Timestamp", value.isoformat(), _zone(value), value.unit]
@@ -127,7 +131,7 @@ def _dump_pandas(value: Any) -> Any:
     raise _unsupported(value)
 
 
-def _restore_pandas(kind: str, parts: list[Any]) -> Any:
+def _restore_pandas(kind: str, parts: list[Json]) -> object:
     import pandas as pd
 
     match kind:
@@ -143,7 +147,7 @@ def _restore_pandas(kind: str, parts: list[Any]) -> Any:
     raise KeyError(kind)
 
 
-def _unsupported(value: Any) -> TypeError:
+def _unsupported(value: object) -> TypeError:
     return TypeError(
         "Only labels, keys and column names of ordinary types (text, numbers, booleans, dates, "
         f"times, tuples) can be saved; got {value!r}. Nothing was written."

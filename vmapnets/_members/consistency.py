@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Ints
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes
 from vmapnets._members.record import Roster
 from vmapnets._members.state import PARTS, SCORES, TEXTS, State, has_best
@@ -17,11 +18,11 @@ def require(condition: object, what: str) -> None:
         raise Damage(f"{what} is not consistent")
 
 
-def within(numbers: np.ndarray, limit: int) -> bool:
+def within(numbers: Ints, limit: int) -> bool:
     return not numbers.size or (int(numbers.min()) >= 0 and int(numbers.max()) < limit)
 
 
-def check_lengths(name: str, lengths: np.ndarray, expected: np.ndarray) -> None:
+def check_lengths(name: str, lengths: Ints[MEMBERS], expected: Ints[MEMBERS]) -> None:
     require(((lengths == 0) | (lengths == expected)).all(), f"the length of {name}")
 
 

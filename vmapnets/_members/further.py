@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vmapnets._arrays import Data
+from vmapnets._arrays import INPUTS, ROWS, Data, Floats, Ints
 from vmapnets._data.dataset import Dataset, Table, separate_validation
 from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import frame_of
@@ -79,8 +79,8 @@ def further(
 def _on_other_rows(
     record: Record,
     table: Table,
-    precisions: np.ndarray,
-    keys: np.ndarray | None,
+    precisions: Floats[INPUTS],
+    keys: Ints[ROWS] | None,
     checksums: tuple[str, str],
     validation: Validation,
 ) -> tuple[Record, Dataset]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, N, Values
 from vmapnets._members.record import Record
 from vmapnets._members.state import PARTS, SCORES
 from vmapnets._rules.stopping import PRUNED
@@ -13,13 +14,13 @@ from vmapnets._settings.table import combinations
 class Merit(NamedTuple):
     """For each member, lower being better. NaN is left out of its configuration's mean."""
 
-    first: np.ndarray
-    second: np.ndarray  # the default score, which settles ties
-    part: np.ndarray  # the number in PARTS of the rows that these are from
+    first: Floats[MEMBERS]
+    second: Floats[MEMBERS]  # the default score, which settles ties
+    part: Ints[MEMBERS]  # the number in PARTS of the rows that these are from
     warning: str  # if the metric had to be passed over somewhere
 
 
-def merit(record: Record, arena: np.ndarray, parts: tuple[str, ...] = PARTS) -> Merit:
+def merit(record: Record, arena: Ints[MEMBERS], parts: tuple[str, ...] = PARTS) -> Merit:
     """Within an `arena`, numbered from 0, all members go by one score on one of `parts`.
 
     It is the metric if that can score them all, else a loss that they share and that ranks,
@@ -52,14 +53,14 @@ def merit(record: Record, arena: np.ndarray, parts: tuple[str, ...] = PARTS) -> 
     return Merit(first, default, part, _passed_over(record, lacks) if lacks.any() else "")
 
 
-def group_means(group: np.ndarray, values: np.ndarray) -> np.ndarray:
+def group_means(group: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[N]:
     """The mean in each group, leaving out NaN."""
     known = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
         return np.bincount(group, np.where(known, values, 0)) / np.bincount(group, known)
 
 
-def places(contest: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+def places(contest: Ints[ENTRIES], *keys: Values[ENTRIES]) -> Ints[ENTRIES]:
     """Each entry's place, from 0, within its contest. Earlier keys count first; NaN is last."""
     order = np.lexsort((*keys[::-1], contest))
     result = np.empty(len(order), np.int64)
@@ -67,26 +68,26 @@ def places(contest: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     return result
 
 
-def _anywhere(group: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def _anywhere(group: Ints[MEMBERS], mask: Mask) -> Mask:
     """For each member, whether `mask` is set for any of its group. It may have further axes."""
     found = np.zeros((group.max(initial=0) + 1, *mask.shape[1:]), bool)
     np.logical_or.at(found, group, mask)
     return found[group]
 
 
-def _last_part(parts: tuple[str, ...], has_scores: np.ndarray) -> np.ndarray:
+def _last_part(parts: tuple[str, ...], has_scores: Mask[MEMBERS, N]) -> Ints[MEMBERS]:
     part = np.full(len(has_scores), PARTS.index(parts[-1]))
     for number in map(PARTS.index, parts):
         part[has_scores[:, number]] = number
     return part
 
 
-def _telling(contest: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _telling(contest: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[MEMBERS]:
     """A fold on which nobody has a finite score tells nothing."""
     return np.where(_anywhere(contest, np.isfinite(values)), values, np.nan)
 
 
-def _passed_over(record: Record, lacks: np.ndarray) -> str:
+def _passed_over(record: Record, lacks: Mask[MEMBERS]) -> str:
     roster, reason = record.roster, next(filter(None, record.state.fault[lacks]), "")
     default = "RMSE" if roster.schema.targets.task == "regression" else "log loss"
     return (

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vmapnets import _hashing
-from vmapnets._arrays import LAYERS, MEMBERS, Floats, Ints
+from vmapnets._arrays import INPUTS, LAYERS, MEMBERS, Floats, Ints, Mask, Records, Values
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import TRAIN, VALIDATION
@@ -59,9 +60,9 @@ RECIPE = np.dtype(
 
 @dataclass(frozen=True)
 class Recipes:
-    table: np.ndarray  # RECIPE
+    table: Records[MEMBERS]  # RECIPE
     architectures: list[Architecture]
-    selections: list[np.ndarray]
+    selections: list[Ints[INPUTS]]
     init_scales: Sequence[float | tuple[float, ...]] = (1.0,)
     has_tiny_values: bool = False  # some column's spread is too small for float32
 
@@ -113,21 +114,21 @@ class Recipes:
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, name: str) -> np.ndarray:
+    def __getitem__(self, name: str) -> Values[MEMBERS]:
         return self.table[name]
 
-    def take(self, members: np.ndarray) -> "Recipes":
+    def take(self, members: Ints[MEMBERS]) -> "Recipes":
         table = self.table.take(members)  # indexing would copy records field by field
         architectures = _keep_used(self.architectures, table["architecture"])
         selections = _keep_used(self.selections, table["selection"])
         scales = _keep_used(self.init_scales, table["init_scale"])
         return Recipes(table, architectures, selections, scales, self.has_tiny_values)
 
-    def by_architecture(self, value_of: Callable[[Architecture], Any]) -> np.ndarray:
+    def by_architecture(self, value_of: Callable[[Architecture], ArrayLike]) -> Values:
         """A value for each member; `value_of` is called once for each architecture."""
         return np.array(list(map(value_of, self.architectures))).take(self["architecture"], 0)
 
-    def sizes(self) -> np.ndarray:
+    def sizes(self) -> Ints[MEMBERS]:
         """The number of weights in each member."""
         return self.by_architecture(lambda architecture: architecture.size)
 
@@ -146,21 +147,21 @@ class Recipes:
         limits = glorot.take(self["architecture"], 0) * scales.take(self["init_scale"], 0)
         return limits.astype(np.float32)
 
-    def planned_steps(self) -> np.ndarray:
+    def planned_steps(self) -> Floats[MEMBERS]:
         """Of each member's whole schedule."""
         return (self["last_epoch"] - self["first_epoch"]) * self["batches"].astype(float)
 
-    def steps_left(self, progress: np.ndarray, until: str = "pause_epoch") -> np.ndarray:
+    def steps_left(self, progress: Records[MEMBERS], until: str = "pause_epoch") -> Ints[MEMBERS]:
         epochs = np.maximum(self[until].astype(np.int64) - progress["epoch"], 0)
         return np.maximum(epochs * self["batches"] - progress["batch"], 0)
 
 
-def patience_epochs(patience: Any) -> int:
+def patience_epochs(patience: int | Literal["auto"] | None) -> int:
     """0 for none."""
     return AUTO_PATIENCE if patience == "auto" else patience or 0
 
 
-def _mean_weights(roster: Roster, data: Dataset) -> np.ndarray:
+def _mean_weights(roster: Roster, data: Dataset) -> Floats[MEMBERS]:
     """Over each member's training targets that have weight. A user's loss counts whole rows."""
     if data.table.weight is None:
         return np.ones(1)
@@ -183,7 +184,7 @@ def _keep_used(items: Sequence[T], codes: Ints[MEMBERS]) -> list[T]:
     return [items[i] for i in used]
 
 
-def has_targets(roster: Roster, data: Dataset, part: int) -> np.ndarray:
+def has_targets(roster: Roster, data: Dataset, part: int) -> Mask[MEMBERS]:
     """Whether each member has something to learn from, or be judged on, in this part."""
     usable, members = data.usable(part), roster.members
     if roster.schema.per_target:

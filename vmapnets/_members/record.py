@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, MEMBERS, MLPS, Ints
+from vmapnets._arrays import INPUTS, MEMBERS, MLPS, ROWS, TARGETS, Floats, Ints, Mask, N, Records
 from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.scaling import Scaling, take_scaling
 from vmapnets._data.seen import UNKNOWN, Seen
@@ -39,7 +39,7 @@ class Roster:
     schema: Schema
     settings: Settings
     scaling: Scaling
-    members: np.ndarray  # MEMBER
+    members: Records[MEMBERS]  # MEMBER
 
     @classmethod
     def crossed(
@@ -85,13 +85,13 @@ class Roster:
         return architectures_of(self.settings, self.schema)
 
     @property
-    def problem(self) -> np.ndarray:
+    def problem(self) -> Ints[MEMBERS]:
         return (
             self.members["key"].astype(np.int64) * self.schema.targets.width
             + self.members["target"]
         )
 
-    def named_problems(self, members: np.ndarray) -> str:
+    def named_problems(self, members: Mask[MEMBERS]) -> str:
         """For a message: " for the keys 'a', 'b'", or nothing where there is one problem."""
         schema, table, parts = self.schema, self.members[members], []
         if schema.keys is not None:
@@ -102,13 +102,13 @@ class Roster:
             )
         return " and".join(parts)
 
-    def architecture_of(self, member: int) -> Architecture:
+    def architecture_of(self, member: int | np.integer) -> Architecture:
         return self.architectures[self.architecture[member]]
 
     def by_architecture(self, value_of: Callable[[Architecture], int]) -> Ints[MEMBERS]:
         return np.array(list(map(value_of, self.architectures)), np.int64)[self.architecture]
 
-    def sizes(self) -> np.ndarray:
+    def sizes(self) -> Ints[MEMBERS]:
         """The number of weights in each member."""
         return self.by_architecture(lambda architecture: architecture.size)
 
@@ -141,10 +141,10 @@ class Roster:
     def without_functions(self) -> "Roster":
         return replace(self, settings=self.settings.without_functions())
 
-    def take(self, members: np.ndarray) -> "Roster":
+    def take(self, members: Ints[MEMBERS]) -> "Roster":
         return replace(self, members=self.members[members])
 
-    def detach(self, members: np.ndarray) -> "Roster":
+    def detach(self, members: Ints[MEMBERS]) -> "Roster":
         """Like `take`, without the settings and scalings of those left behind."""
         taken = self.members[members]
         rows, taken["settings"] = np.unique(taken["settings"], return_inverse=True)
@@ -165,8 +165,8 @@ class HeldOut:
 
     part: int
     most: int  # rows in a split
-    y: np.ndarray  # (rows, targets), split after split
-    weight: np.ndarray  # (rows,)
+    y: Floats[ROWS, TARGETS]  # split after split
+    weight: Floats[ROWS]
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class Record:
     separate: Table | None  # (X_val, y_val), for `train_more`
     held_out: HeldOut
     checksums: tuple[str, str]  # of X, and of the rest of the data
-    epochs: np.ndarray  # (members, 2): where each member's schedule starts and ends
+    epochs: Ints[MEMBERS, N]  # where each member's schedule starts and ends
     seen: Seen
     run: RunOptions
 
@@ -190,7 +190,7 @@ class Record:
             parts["seen"] = UNKNOWN
         vars(self).update(parts)
 
-    def take(self, members: np.ndarray) -> "Record":
+    def take(self, members: Ints[MEMBERS]) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)
         return replace(self, roster=roster, state=state, epochs=self.epochs[members])
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import Data
+from vmapnets._arrays import LEVELS, MEMBERS, MLPS, ROWS, Data, Ints, Records, Values
 from vmapnets._data import labels, seen
 from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separate_validation
 from vmapnets._data.folds import Given
@@ -43,8 +43,8 @@ class Owners(NamedTuple):
     """The one problem that each MLP is for, in an earlier study, where they are not crossed."""
 
     schema: Schema
-    keys: np.ndarray | None
-    targets: np.ndarray
+    keys: Values[MLPS] | Any  # None without per
+    targets: Ints[MLPS]
 
 
 def start(
@@ -82,7 +82,7 @@ def start(
         raise ValueError(f"per_target takes at most two classes; y has {len(targets.levels[0])}.")
     keys, key_codes = (None, None) if per is None else labelled_rows("per", per, len(x))
     if by_key is not None:
-        settings = settings.take(_pairing(by_key, keys))
+        settings = settings.take(_pairing(by_key, keys))  # type: ignore[arg-type]  # per was given
     table = table.weighted(sample_weight, key_codes)
     if (counted := table.counted) is not None:
         inputs = inputs.of_rows(x, counted)
@@ -139,7 +139,7 @@ def check_targets(roster: Roster, data: Dataset) -> None:
     data.check_targets()
 
 
-def make_splitter(schema: Schema, table: Table, keys: np.ndarray | None, seed: int) -> Splitter:
+def make_splitter(schema: Schema, table: Table, keys: Ints[ROWS] | None, seed: int) -> Splitter:
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
     key_count = 1 if schema.keys is None else len(schema.keys)
     return Splitter(table.x, table.y, stratify, keys, key_count, None, table.counted, seed, Given())
@@ -175,7 +175,7 @@ def _settings(mlps: MLPs, by_key: Mapping[Any, MLP] | None) -> Settings:
     return Settings.of([mlps] if isinstance(mlps, MLP) else mlps)
 
 
-def _pairing(mlps: Mapping[Any, Any], keys: Any) -> np.ndarray:
+def _pairing(mlps: Mapping[Any, MLP], keys: Values[LEVELS]) -> Ints[LEVELS]:
     """For each key, the position of its MLP."""
     found = labels.positions(keys, mlps)
     if (found < 0).any():
@@ -188,7 +188,7 @@ def _pairing(mlps: Mapping[Any, Any], keys: Any) -> np.ndarray:
     return np.unique(found, return_index=True)[1]
 
 
-def _owned(settings: Settings, owners: Owners, keys: np.ndarray | None) -> np.ndarray:
+def _owned(settings: Settings, owners: Owners, keys: Values[LEVELS] | None) -> Records[MEMBERS]:
     members = np.zeros(len(settings), MEMBER)
     members["mlp"] = members["settings"] = np.arange(len(settings))
     members["config"], members["target"] = settings.configurations(), owners.targets

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Mask
+from vmapnets._arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values, Words
 from vmapnets._members.vectors import Vectors, as_vectors, filled
 from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 
@@ -22,11 +22,11 @@ _ARRAYS = ("progress", "scores", *TEXTS)
 class State:
     """Columns over members. `Architecture.blocks` says how their weights lie."""
 
-    progress: np.ndarray  # PROGRESS
-    scores: np.ndarray  # (members, PARTS, SCORES)
-    engine: np.ndarray  # names
-    device: np.ndarray
-    fault: np.ndarray  # why the metric could not score the member, or ""
+    progress: Records[MEMBERS]  # PROGRESS
+    scores: Floats[MEMBERS, N, N]  # by PARTS and SCORES
+    engine: Values[MEMBERS]  # names
+    device: Values[MEMBERS]
+    fault: Values[MEMBERS]  # why the metric could not score the member, or ""
     weights: Vectors  # the last; empty before training
     best: Vectors  # those of the best epoch, where patience asks for them
     moments: Vectors  # first, then second; or the leaves of a user's optimizer state
@@ -44,7 +44,7 @@ class State:
         vectors = (Vectors.empty(members) for _ in VECTORS)
         return cls(progress, scores, engine, device, fault, *vectors)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state, best_is_last = self.without_twins()
         return vars(state) | {"best_is_last": best_is_last}
 
@@ -71,28 +71,28 @@ class State:
         return len(self.progress)
 
     @property
-    def status(self) -> np.ndarray:
+    def status(self) -> Words[MEMBERS]:
         return self.progress["status"]
 
     def kept(self) -> Vectors:
         """The weights that each member predicts with."""
         return self.best.where(has_best(self.progress), self.weights)
 
-    def take(self, members: np.ndarray) -> "State":
+    def take(self, members: Ints[MEMBERS]) -> "State":
         arrays = (getattr(self, name).take(members, 0) for name in _ARRAYS)
         return State(*arrays, *(getattr(self, name).take(members) for name in VECTORS))
 
     def copy(self) -> "State":
         return self.take(np.arange(len(self)))
 
-    def put(self, members: np.ndarray, other: "State") -> None:
+    def put(self, members: Ints[MEMBERS], other: "State") -> None:
         words(self.progress)[members] = words(other.progress)  # records go field by field
         for name in _ARRAYS[1:]:
             getattr(self, name)[members] = getattr(other, name)
         for name in VECTORS:
             getattr(self, name).put(members, getattr(other, name))
 
-    def drop(self, mask: np.ndarray, *names: str) -> None:
+    def drop(self, mask: Mask[MEMBERS], *names: str) -> None:
         if mask.any():
             for name in names:
                 getattr(self, name).drop(mask)
@@ -112,21 +112,23 @@ class State:
             self.drop(ended, "weights", "best", "moments", "held_out")
 
 
-def with_own_loss(scores: np.ndarray, train_loss: np.ndarray, val_loss: np.ndarray) -> np.ndarray:
+def with_own_loss(
+    scores: Floats[MEMBERS, N, N], train_loss: Floats[MEMBERS], val_loss: Floats[MEMBERS]
+) -> Floats[MEMBERS, N, N]:
     """The scores of the first release, which did not take a user's loss on test rows."""
     own = np.stack([train_loss, val_loss, np.full(len(scores), np.nan)], axis=1)
     return np.concatenate([scores, own[:, :, None]], axis=2)
 
 
-def has_best(progress: np.ndarray) -> np.ndarray:
+def has_best(progress: Records[MEMBERS]) -> Mask[MEMBERS]:
     return np.isfinite(progress["best_loss"])
 
 
-def words(table: np.ndarray) -> np.ndarray:
+def words(table: Records[MEMBERS]) -> Words[MEMBERS, N]:
     """A view of a table whose fields all have four bytes, as a matrix of uint32."""
     return table.view(np.uint32).reshape(len(table), table.itemsize // 4)
 
 
-def copied(table: np.ndarray) -> np.ndarray:
+def copied(table: Records[MEMBERS]) -> Records[MEMBERS]:
     """`table.copy()` goes field by field, and takes ten times as long."""
     return table.view(np.uint8).copy().view(table.dtype)

@@ -57,7 +57,7 @@ class Vectors:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, member: int) -> Floats[N]:
+    def __getitem__(self, member: int | np.integer) -> Floats[N]:
         start = self.starts[member]
         return self.buffers[member][start : start + self.lengths[member]]
 

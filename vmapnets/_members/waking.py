@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, PARAMETERS, Floats, Ints, Mask, N
 from vmapnets._data.scaling import Rescaled
 from vmapnets._members.record import Roster
 from vmapnets._members.state import State
@@ -37,6 +38,8 @@ def disconnect(roster: Roster, state: State, rescaled: Rescaled) -> None:
             _multiply(state.moments, members[group], np.tile(factors == 1, 2))
 
 
-def _multiply(vectors: Vectors, members: np.ndarray, factors: np.ndarray) -> None:
+def _multiply(
+    vectors: Vectors, members: Ints[MEMBERS], factors: Floats[PARAMETERS] | Mask[N]
+) -> None:
     if len(members := members[vectors.lengths[members] > 0]):
         vectors.put(members, Vectors.of_rows(vectors.take(members).matrix() * factors))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from vmapnets._arrays import Data, Floats, Values
+from vmapnets._arrays import MEMBERS, Data, Floats, Ints, Values
 from vmapnets._data import labels
 from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors
@@ -27,7 +27,7 @@ class Ensemble(Predictor):
 
     @classmethod
     def _of(
-        cls, roster: Roster, weights: Vectors, members: np.ndarray, shares: np.ndarray
+        cls, roster: Roster, weights: Vectors, members: Ints[MEMBERS], shares: Floats[MEMBERS]
     ) -> "Ensemble":
         problem = combinations(roster.problem[members])[1]
         copies = weights.take(members).copy()
@@ -38,7 +38,7 @@ class Ensemble(Predictor):
         return [Net._of(self._roster, self._weights, member) for member in range(len(self))]
 
     @property
-    def weights(self) -> np.ndarray:
+    def weights(self) -> Floats[MEMBERS]:
         """One for each of `nets`. They sum to one within each key and target."""
         return self._shares.copy()
 

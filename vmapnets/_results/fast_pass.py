@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,7 +28,7 @@ class FastPass(NamedTuple):
     activate: Callable[[Floats], Floats]
     W: Floats
     b: Floats
-    finish: Callable[[Floats], Any] | None
+    finish: Callable[[Floats], Floats] | None
 
 
 def fast_pass(roster: Roster, params: list[Layer], scaling: Scaling) -> FastPass:
@@ -50,7 +50,7 @@ def fast_pass(roster: Roster, params: list[Layer], scaling: Scaling) -> FastPass
 
 def _head(
     roster: Roster, W: Floats, b: Floats, scaling: Scaling
-) -> tuple[Floats, Floats, Callable[[Floats], Any] | None]:
+) -> tuple[Floats, Floats, Callable[[Floats], Floats] | None]:
     architecture, mean, scale = roster.architecture_of(0), scaling.y_mean, scaling.y_scale
     loss, is_flat = architecture.loss, roster.schema.targets.flat
     if loss.task != "regression":

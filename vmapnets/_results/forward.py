@@ -1,7 +1,7 @@
 """The forward pass of many trained networks, in NumPy."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -11,10 +11,13 @@ from vmapnets._arrays import (
     LEVELS,
     MEMBERS,
     OUTPUTS,
+    PARAMETERS,
     ROWS,
     Data,
     Floats,
     Ints,
+    Mask,
+    Values,
 )
 from vmapnets._data import labels
 from vmapnets._data.dataset import Schema
@@ -37,10 +40,10 @@ _BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in cache
 class Piece(NamedTuple):
     """The predictions of some members, all for the same key and target, on some rows."""
 
-    members: np.ndarray
-    rows: np.ndarray
+    members: Ints[MEMBERS]
+    rows: Ints[ROWS]
     columns: slice  # of the result's last axis
-    values: np.ndarray  # (members, rows, columns): in the user's units, or probabilities
+    values: Floats[MEMBERS, ROWS, COLUMNS]  # in the user's units, or probabilities
     far: Ints[INPUTS]  # those in which some of the rows are far from the training rows
     outputs: Floats[MEMBERS, ROWS, OUTPUTS]
     loss: Loss
@@ -95,9 +98,9 @@ def watched(schema: Schema, found: Iterator[Piece]) -> Iterator[Piece]:
 def pieces(
     roster: Roster,
     weights: Vectors,
-    matrix: np.ndarray,
-    members: np.ndarray,
-    rows_of: Callable[[int], np.ndarray],
+    matrix: Floats[ROWS, COLUMNS],
+    members: Ints[MEMBERS],
+    rows_of: Callable[[int], Ints[ROWS]],
 ) -> Iterator[Piece]:
     """Members without weights give nothing. `rows_of` must agree for members of one split."""
     schema = roster.schema
@@ -128,7 +131,9 @@ def pieces(
 
 
 @np.errstate(all="ignore")
-def _read(values: np.ndarray, scaling: Scaling) -> tuple[np.ndarray, Any]:
+def _read(
+    values: Floats[ROWS, INPUTS], scaling: Scaling
+) -> tuple[Floats[ROWS, INPUTS], Mask[INPUTS] | slice]:
     """The inputs as a network reads them, and an index of those with far values.
 
     Those could overflow float32 on their way through it, so they stay float64.
@@ -143,8 +148,10 @@ def _read(values: np.ndarray, scaling: Scaling) -> tuple[np.ndarray, Any]:
     return x if is_far.any() else x.astype(np.float32), is_far
 
 
-def _forward(architecture: Architecture, weights: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """(members, rows, outputs). Rows run along the last axis meanwhile, which is the long one."""
+def _forward(
+    architecture: Architecture, weights: Floats[MEMBERS, PARAMETERS], x: Floats
+) -> Floats[MEMBERS, ROWS, OUTPUTS]:
+    """`x` is (rows, inputs). Rows run along the last axis meanwhile, which is the long one."""
     x, activate = x.T, value_in_place(ACTIVATIONS[architecture.activation])
     for layer, (W, b) in enumerate(architecture.layers(weights)):
         x = W.transpose(0, 2, 1) @ (activate(x) if layer else x)
@@ -152,7 +159,7 @@ def _forward(architecture: Architecture, weights: np.ndarray, x: np.ndarray) -> 
     return x.transpose(0, 2, 1)
 
 
-def as_predictions(schema: Schema, values: np.ndarray) -> np.ndarray:
+def as_predictions(schema: Schema, values: Values) -> Values:
     """From values or probabilities to what `predict` returns, shaped as y was."""
     targets = schema.targets
     if targets.task == "classification":

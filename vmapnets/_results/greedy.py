@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import CANDIDATES, COLUMNS, MEMBERS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
 from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, spaced
 from vmapnets._members import outputs as meaning
 from vmapnets._members.record import Record
@@ -23,21 +24,21 @@ _LEAST_SHARE = 1e-15  # is added to a probability, so that its logarithm is fini
 class _Candidates(NamedTuple):
     """Of one problem, on its held-out rows."""
 
-    values: np.ndarray  # (candidates, rows, columns): in the user's units, or probabilities.
+    values: Floats[CANDIDATES, ROWS, COLUMNS]  # in the user's units, or probabilities.
     # With quantiles, the columns are each target's levels in turn.
-    truth: np.ndarray  # (rows, targets), NaN where it is missing
-    weight: np.ndarray  # (rows,)
-    mean: np.ndarray  # of each target, in the problem's first split
-    scale: np.ndarray
-    spread: np.ndarray
+    truth: Floats[ROWS, TARGETS]  # NaN where it is missing
+    weight: Floats[ROWS]
+    mean: Floats[TARGETS]  # in the problem's first split
+    scale: Floats[TARGETS]
+    spread: Floats[TARGETS]
 
 
 class _Objective(NamedTuple):
-    vectors: np.ndarray  # for each candidate, a form of its predictions that mixes linearly
-    errors: Callable[[np.ndarray], np.ndarray]  # of each of several mixes
+    vectors: Floats  # for each candidate, a form of its predictions that mixes linearly
+    errors: Callable[[Floats], Floats[CANDIDATES]]  # of each of several mixes
 
 
-def greedy_shares(record: Record, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS], Floats[MEMBERS]]:
     """Those of `members` that are picked, in each problem, and their shares."""
     roster, held, loss = record.roster, record.held_out, record.roster.ranking_loss()
     usable = _usable(record, members)
@@ -63,7 +64,7 @@ def greedy_shares(record: Record, members: np.ndarray) -> tuple[np.ndarray, np.n
     return np.flatnonzero(shares), shares[shares > 0]
 
 
-def _usable(record: Record, members: np.ndarray) -> np.ndarray:
+def _usable(record: Record, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
     usable = record.state.held_out.lengths > 0
     if record.held_out.part == SAMPLE:
         usable &= record.roster.settings.column("bootstrap")[record.roster.members["settings"]]
@@ -78,8 +79,8 @@ def _usable(record: Record, members: np.ndarray) -> np.ndarray:
 
 
 def _best_alone(
-    record: Record, members: np.ndarray, loss: SavedFunction
-) -> tuple[np.ndarray, np.ndarray]:
+    record: Record, members: Ints[MEMBERS], loss: SavedFunction
+) -> tuple[Ints[MEMBERS], Floats[MEMBERS]]:
     checks.warn(
         f"The loss {loss.name!r} was saved by name only, so it cannot score a mix of networks. "
         "This ensemble holds the best configuration alone."
@@ -89,7 +90,11 @@ def _best_alone(
 
 
 def _candidates(
-    record: Record, members: np.ndarray, which: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+    record: Record,
+    members: Ints[MEMBERS],
+    which: Ints[MEMBERS],
+    starts: Ints[SPLITS],
+    sizes: Ints[SPLITS],
 ) -> _Candidates:
     """`starts` and `sizes` say where each split's rows are among those held out."""
     roster, held, scaling = record.roster, record.held_out, record.roster.scaling
@@ -120,7 +125,9 @@ def _candidates(
     return _Candidates(values[:, counted], truth[counted], weight, *units)
 
 
-def _kept_predictions(record: Record, member: int, columns: slice) -> tuple[np.ndarray, np.ndarray]:
+def _kept_predictions(
+    record: Record, member: int | np.integer, columns: slice
+) -> tuple[Ints[ROWS], Floats[ROWS, COLUMNS]]:
     """Which of its split's kept rows the member did not train on, and what it predicts there."""
     roster, held, row = record.roster, record.held_out, record.roster.members[member]
     architecture = roster.architecture_of(member)
@@ -185,7 +192,7 @@ def _by_rule(found: _Candidates, loss: Loss) -> _Objective:
 
 
 @np.errstate(all="ignore")
-def _select(objective: _Objective) -> np.ndarray | None:
+def _select(objective: _Objective) -> Floats[CANDIDATES] | None:
     """How often each candidate is picked, up to the pick after which the error was least.
 
     None if there are no rows, or no error is finite.

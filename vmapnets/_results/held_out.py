@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from vmapnets import _hashing
-from vmapnets._arrays import Data
+from vmapnets._arrays import COLUMNS, ROWS, Data, Floats, Ints, Mask
 from vmapnets._data.matrices import checksum
 from vmapnets._data.splits import TEST, TRAIN
 from vmapnets._members.record import Record
@@ -14,7 +14,7 @@ from vmapnets._settings import checks
 from vmapnets._settings.table import groups
 
 
-def predict_held_out(record: Record, X: Data) -> np.ndarray:
+def predict_held_out(record: Record, X: Data) -> Floats:
     schema = record.roster.schema
     matrix = schema.inputs.matrix(X)
     if checksum(matrix) != record.checksums[0]:
@@ -40,13 +40,13 @@ def predict_held_out(record: Record, X: Data) -> np.ndarray:
     return forward.as_predictions(schema, sums) if schema.targets.task == "regression" else sums
 
 
-def _held_out_pieces(record: Record, matrix: np.ndarray) -> Iterator[forward.Piece]:
+def _held_out_pieces(record: Record, matrix: Floats[ROWS, COLUMNS]) -> Iterator[forward.Piece]:
     roster, weights, members = record.roster, record.state.kept(), record.roster.members
 
-    def test_rows(member: int) -> np.ndarray:
+    def test_rows(member: int) -> Ints[ROWS]:
         return record.splits.of(members["split"][member], TEST)
 
-    def out_of_bag_rows(member: int) -> np.ndarray:
+    def out_of_bag_rows(member: int) -> Ints[ROWS]:
         rows = record.splits.of(members["split"][member], TRAIN)
         return np.setdiff1d(rows, rows[~out_of_bag(record, member)])  # a fold may repeat a row
 
@@ -73,7 +73,7 @@ def check_resamples(record: Record) -> None:
         )
 
 
-def out_of_bag(record: Record, member: int) -> np.ndarray:
+def out_of_bag(record: Record, member: int | np.integer) -> Mask[ROWS]:
     """A mask over the member's list of training rows."""
     row = record.roster.members[member]
     count = record.splits.count[row["split"], TRAIN]

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from vmapnets._arrays import LEVELS, Data, Floats, Values
+from vmapnets._arrays import LEVELS, MEMBERS, TARGETS, Data, Floats, Values
 from vmapnets._files import archive, records
 from vmapnets._files.archive import Path
 from vmapnets._members.record import Roster
@@ -43,7 +43,7 @@ def require_made_here(made: object, given: object, expected: type) -> None:
 class Predictor:
     _kind: ClassVar[str]
 
-    def __init__(self, roster: Roster, weights: Vectors, shares: np.ndarray) -> None:
+    def __init__(self, roster: Roster, weights: Vectors, shares: Floats[MEMBERS]) -> None:
         require_made_here(self, roster, Roster)
         self._roster, self._weights, self._shares = roster, as_vectors(weights), shares
 
@@ -112,7 +112,7 @@ class Predictor:
         return forward.as_quantiles(schema, sums)
 
     @property
-    def _unit(self) -> np.ndarray:
+    def _unit(self) -> Floats[TARGETS]:
         """For each target, what spreads are counted in, so that their squares stay in range."""
         spread = self._roster.scaling.y_spread
         return np.ldexp(1.0, np.frexp(spread)[1].mean(axis=0).astype(np.int32))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vmapnets._arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, Values
 from vmapnets._members.ranking import Merit, group_means, merit, places
 from vmapnets._members.record import Record
 from vmapnets._members.state import PARTS, SCORES
@@ -13,7 +14,7 @@ from vmapnets._settings.mlp import FIELDS
 from vmapnets._settings.table import combinations
 
 
-def measures(record: Record) -> dict[str, np.ndarray]:
+def measures(record: Record) -> dict[str, Values[MEMBERS]]:
     """The numeric columns of `table()` that say how each member did."""
     progress, scores, metric = record.state.progress, record.state.scores, record.options.metric
     failed = np.isin(record.state.status, (DIVERGED, NO_DATA))
@@ -51,11 +52,11 @@ def higher_is_better(record: Record, column: str) -> bool:
 class Standings:
     """An entry is one configuration on one problem."""
 
-    entry: np.ndarray  # (members,)
-    first: np.ndarray  # (entries,) a member of each
-    place: np.ndarray  # (entries,) from 0, within the problem
-    failures: np.ndarray  # (entries,) members that did not reach their end
-    is_unranked: np.ndarray  # (members,) it has rivals, and none of them has a score
+    entry: Ints[MEMBERS]
+    first: Ints[ENTRIES]  # a member of each
+    place: Ints[ENTRIES]  # from 0, within the problem
+    failures: Ints[ENTRIES]  # members that did not reach their end
+    is_unranked: Mask[MEMBERS]  # it has rivals, and none of them has a score
 
     @classmethod
     def of(cls, record: Record, by: str | None, warn: bool = True) -> "Standings":
@@ -70,12 +71,12 @@ class Standings:
         rivals, scored = (np.bincount(arena, mask) for mask in (has_trained, np.isfinite(means)))
         return cls(entry, first, place, failures, ((rivals > 1) & (scored == 0))[problem])
 
-    def among(self, top: int) -> np.ndarray:
-        """A mask of the members of each problem's best `top` configurations."""
+    def among(self, top: int) -> Mask[MEMBERS]:
+        """The members of each problem's best `top` configurations."""
         return self.place[self.entry] < top
 
 
-def leading(record: Record, by: str | None, top: int) -> np.ndarray:
+def leading(record: Record, by: str | None, top: int) -> Mask[MEMBERS]:
     """`Standings.among`, for a choice that must not be made blindly."""
     standings = Standings.of(record, by)
     report_unranked(record, standings.is_unranked, by)
@@ -83,7 +84,7 @@ def leading(record: Record, by: str | None, top: int) -> np.ndarray:
 
 
 def report_unranked(
-    record: Record, members: np.ndarray, by: str | None, strict: bool = True
+    record: Record, members: Mask[MEMBERS], by: str | None, strict: bool = True
 ) -> None:
     """If `strict`, an error where that is every problem. The others' ranking is worth a warning."""
     if not members.any():
@@ -104,12 +105,12 @@ def report_unranked(
     checks.warn(f"{message} Their order means nothing.")
 
 
-def _could_win(record: Record) -> np.ndarray:
+def _could_win(record: Record) -> Mask[MEMBERS]:
     status = record.state.status
     return ((record.state.progress["updates"] > 0) | (status == FINISHED)) & (status != DIVERGED)
 
 
-def healthy(record: Record, chosen: np.ndarray, has_weights: bool = True) -> np.ndarray:
+def healthy(record: Record, chosen: Mask[MEMBERS], has_weights: bool = True) -> Ints[MEMBERS]:
     """Those of `chosen` that reached their end; in a problem without any, those cut short."""
     status, problem = record.state.status, combinations(record.roster.problem)[1]
     usable = chosen & ~np.isin(status, (DIVERGED, NO_DATA))
@@ -124,8 +125,8 @@ def healthy(record: Record, chosen: np.ndarray, has_weights: bool = True) -> np.
 
 
 def _scores(
-    record: Record, problem: np.ndarray, by: str | None, warn: bool
-) -> tuple[np.ndarray, np.ndarray]:
+    record: Record, problem: Ints[MEMBERS], by: str | None, warn: bool
+) -> tuple[Floats[MEMBERS], Floats[MEMBERS]]:
     """What each member is ranked by, and what settles ties. Lower is better."""
     parts: tuple[str, ...] = PARTS
     if by is not None:
@@ -156,7 +157,7 @@ def _warn_of_training_rows(record: Record, found: Merit) -> None:
         )
 
 
-def _by_column(record: Record, by: str) -> np.ndarray:
+def _by_column(record: Record, by: str) -> Floats[MEMBERS]:
     columns, settings = measures(record), record.roster.settings
     numeric = [n for n in FIELDS if all(isinstance(v, int | float) for v in settings.values[n])]
     checks.choice("by", by, [*columns, *numeric, "mlp", "config"])

@@ -15,6 +15,7 @@ from vmapnets._arrays import (
     Data,
     Floats,
     HasArray,
+    Ints,
     Values,
 )
 from vmapnets._files import archive, records
@@ -222,7 +223,7 @@ class Study:
         """Write one .npz file, which `vn.load` reads. An earlier one stands until it is whole."""
         records.save_study(path, self._record)
 
-    def __getstate__(self) -> tuple[archive.Contents, dict[str, Any]]:
+    def __getstate__(self) -> tuple[archive.Contents, dict[str, object]]:
         """What a file holds, and what it leaves out: the user's functions and how the call ran."""
         run = self._record.run
         portable = run if isinstance(run.device, str) else run._replace(device="auto")
@@ -253,7 +254,7 @@ class Study:
     def _kept(self) -> Vectors:
         return self._weighted.state.kept()
 
-    def _ensemble(self, members: np.ndarray, shares: np.ndarray | None = None) -> Ensemble:
+    def _ensemble(self, members: Ints[MEMBERS], shares: Floats[MEMBERS] | None = None) -> Ensemble:
         shares = np.ones(len(members)) if shares is None else shares
         return Ensemble._of(self._record.roster, self._kept, members, shares)
 

@@ -1,9 +1,11 @@
 """A study as pandas tables."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vmapnets._arrays import ENTRIES, MEMBERS, Data, Mask, Values
 from vmapnets._data.labels import objects
 from vmapnets._members.ranking import group_means
 from vmapnets._members.record import Record, Roster
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def frame(columns: dict[str, Any]) -> "pd.DataFrame":
+def frame(columns: Mapping[str, Data]) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame(columns)
@@ -39,7 +41,7 @@ def member_table(record: Record) -> "pd.DataFrame":
 
 def summary_table(record: Record, standings: Standings) -> "pd.DataFrame":
     entry, leaders = standings.entry, record.roster.take(standings.first)
-    columns = {"config": leaders.members["config"].astype(np.int64)}
+    columns: dict[str, Values[ENTRIES]] = {"config": leaders.members["config"].astype(np.int64)}
     columns |= problem_columns(leaders) | field_columns(leaders)
     del columns["seed"]
     columns |= {"members": np.bincount(entry), "failures": standings.failures}
@@ -56,7 +58,7 @@ def summary_table(record: Record, standings: Standings) -> "pd.DataFrame":
     return table
 
 
-def member_mask(mask: Any, members: int) -> np.ndarray:
+def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
     """A mask in the order of the members, even if it was made from a sorted table."""
     values = np.asarray(mask)
     if len(values) != members or getattr(mask, "attrs", {}).get("rows") == "configurations":
@@ -70,7 +72,7 @@ def member_mask(mask: Any, members: int) -> np.ndarray:
     return values
 
 
-def field_columns(roster: Roster) -> dict[str, np.ndarray]:
+def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
     columns = {}
     for name in FIELDS:
         values = [function_name(v) if callable(v) else v for v in roster.settings.values[name]]
@@ -80,7 +82,7 @@ def field_columns(roster: Roster) -> dict[str, np.ndarray]:
     return columns
 
 
-def problem_columns(roster: Roster) -> dict[str, np.ndarray]:
+def problem_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
     schema, columns = roster.schema, {}
     if schema.keys is not None:
         columns["key"] = schema.keys[roster.members["key"]]

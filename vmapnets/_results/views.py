@@ -2,16 +2,20 @@
 
 import html
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats
 from vmapnets._members.record import Record, Roster
 from vmapnets._results import tables
 from vmapnets._results.standings import Standings
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._settings.mlp import DEFAULTS
 from vmapnets._settings.table import combinations
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SHOWN_ROWS, _LONGEST_CELL = 5, 120
 
@@ -45,7 +49,7 @@ def of_study(record: Record) -> View:
     return View(heading, columns, len(summary) - len(top))
 
 
-def of_ensemble(roster: Roster, shares: np.ndarray) -> View:
+def of_ensemble(roster: Roster, shares: Floats[MEMBERS]) -> View:
     first, entry = combinations(roster.problem, roster.members["config"])
     weights = np.bincount(entry, shares)
     top = np.lexsort((-weights, roster.problem[first]))[:_SHOWN_ROWS]
@@ -95,7 +99,7 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def cells(values: Iterable[Any]) -> list[str]:
+def cells(values: Iterable[object]) -> list[str]:
     """One short line of text for each value."""
     texts = (f"{v:.4g}" if isinstance(v, float) else " ".join(str(v).splitlines()) for v in values)
     return [t if len(t) <= _LONGEST_CELL else t[: _LONGEST_CELL - 1] + "…" for t in texts]
@@ -129,7 +133,7 @@ def _with_hidden(fields: list[str]) -> list[str]:
     return list(dict.fromkeys(["hidden", *fields]))
 
 
-def _ranked_scores(summary: Any, roster: Roster) -> list[str]:
+def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:
     """The scores on the rows that rank: test rows, else validation rows, else training rows."""
     for part in ("test_", "val_", "train_"):
         names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]

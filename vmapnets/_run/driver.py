@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from vmapnets._run.progress import ProgressBar
 from vmapnets._run.run_state import RunState
 from vmapnets._run.scoring import ScoringOptions
 from vmapnets._settings import checks
-from vmapnets._settings.options import Halving
+from vmapnets._settings.options import Executor, Halving
 
 
 class Runner(Protocol):
@@ -36,7 +36,7 @@ class Runner(Protocol):
         """Return when all are done, and call `tick` several times a second until then."""
 
 
-def prepare(record: Record, data: Dataset, executor: Any = None) -> RunState:
+def prepare(record: Record, data: Dataset, executor: Executor = None) -> RunState:
     """Plan the run. Whatever cannot be trained is refused here."""
     options, schema, recipes = record.options, record.roster.schema, Recipes.of(record, data)
     hardware = Hardware.of(record.run)
@@ -87,7 +87,7 @@ def run(
     record: Record,
     run_state: RunState,
     prune: Halving | None = None,
-    executor: Any = None,
+    executor: Executor = None,
     saver: Checkpoint | None = None,
 ) -> None:
     """Train, changing `record.state` in place."""
@@ -169,7 +169,7 @@ def _climb(
 
 
 def _drainer(
-    record: Record, run_state: RunState, executor: Any, tick: Callable[[], None]
+    record: Record, run_state: RunState, executor: Executor, tick: Callable[[], None]
 ) -> Callable[[], None]:
     """A function that trains all that is due, without an engine that turns out to be unusable."""
     runner: Runner = LocalRunner(run_state)

@@ -5,7 +5,6 @@ import dis
 import hashlib
 from functools import partial
 from types import CodeType, FunctionType
-from typing import Any
 
 import numpy as np
 
@@ -45,7 +44,7 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
     return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
 
 
-def _describe(value: Any, depth: int = _DEPTH) -> Any:
+def _describe(value: object, depth: int = _DEPTH) -> object:
     """A user's function by its code and the numbers it holds, the same in every process."""
     if isinstance(value, int | float | np.number):
         return float(value)
@@ -62,7 +61,7 @@ def _describe(value: Any, depth: int = _DEPTH) -> Any:
     return function_name(value), [_describe(part, depth - 1) for part in parts]
 
 
-def _parts(function: Any) -> list[Any]:
+def _parts(function: object) -> list[object]:
     if isinstance(function, partial):
         return [function.func, *function.args, *function.keywords.values()]
     if hasattr(function, "__wrapped__"):  # as by jax.jit

@@ -37,6 +37,8 @@ from vmapnets._run.task import Training
 LEG_SECONDS = 3.0
 _KEPT_DATASETS = 2
 
+_Future = Any  # of `concurrent.futures` or of Dask
+
 # In a worker of a plain executor: the data of its latest runs.
 _received: OrderedDict[str, Dataset] = OrderedDict()
 _gpus_in_use: set[Device] = set()
@@ -175,8 +177,8 @@ class RemoteRunner:
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
         waiting = deque(reversed(jobs))
-        out: dict[Any, tuple[Job, int]] = {}
-        back: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        out: dict[_Future, tuple[Job, int]] = {}
+        back: queue.SimpleQueue[_Future] = queue.SimpleQueue()
         try:
             while waiting or out:
                 while waiting and len(out) < 2 * self.slots:
@@ -195,7 +197,7 @@ class RemoteRunner:
             for future in out:
                 future.cancel()
 
-    def _take_in(self, job: Job, future: Any, sent_before: int) -> list[Job]:
+    def _take_in(self, job: Job, future: _Future, sent_before: int) -> list[Job]:
         """Returns what is left of the job."""
         try:
             state = future.result()
@@ -217,7 +219,7 @@ class RemoteRunner:
             self.run_state.hand_in(job.members, state)
             raise
 
-    def _submit(self, job: Job) -> Any:
+    def _submit(self, job: Job) -> _Future:
         run_state, parcel = self.run_state, self.parcel
         thread = replace(CPU, memory=self.hardware.memory, threads=self.hardware.threads)
         leg = Leg(
@@ -236,7 +238,7 @@ class RemoteRunner:
         return self.executor.submit(run_leg, leg, self.token, parcel, **options)
 
 
-def _share(client: Any, parcel: bytes) -> Any:
+def _share(client: Any, parcel: bytes) -> _Future:
     """The data as a task's result, which Dask can make again. Scattered data would be lost for
     good with the last worker that holds it."""
     import dask

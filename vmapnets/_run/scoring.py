@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N, Values
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
@@ -46,8 +47,8 @@ class ScoringOptions:
 class Scored(NamedTuple):
     """These columns of State, for some members."""
 
-    scores: np.ndarray
-    fault: np.ndarray
+    scores: Floats[MEMBERS, N, N]
+    fault: Values[MEMBERS]
     held_out: Vectors
 
 
@@ -80,7 +81,7 @@ class Scorer:
         for part in self.parts:
             totals(self.data, part)
 
-    def score(self, trainer: Trainer, members: np.ndarray) -> Scored:
+    def score(self, trainer: Trainer, members: Ints[MEMBERS]) -> Scored:
         scores = np.full((len(members), len(PARTS), len(SCORES)), np.nan)
         faults, held_out = filled(len(members), ""), Vectors.empty(len(members))
         for part in self.parts:
@@ -104,7 +105,9 @@ class Scorer:
                 held_out.put(places, outputs)
         return Scored(scores, faults, held_out)
 
-    def overflowing(self, trainer: Trainer, members: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    def overflowing(
+        self, trainer: Trainer, members: Ints[MEMBERS], scores: Floats[MEMBERS, N, N]
+    ) -> Ints[MEMBERS]:
         """Those whose weights are finite, and yet too large for a score on their training rows.
 
         An infinite score on other rows may be the fault of one absurd value there.
@@ -120,8 +123,8 @@ class Scorer:
         return Rows(part, wants_outputs=self._held == Rows(part, wants_outputs=True))
 
     def _by(
-        self, metric: Metric, trainer: Trainer, members: np.ndarray, part: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, metric: Metric, trainer: Trainer, members: Ints[MEMBERS], part: int
+    ) -> tuple[Floats[MEMBERS], Values[MEMBERS]]:
         """The scores, and a reason for each that is NaN."""
         faults = filled(len(members), "")
         block_values = min(_BLOCK_VALUES, trainer.task.device.memory / (2 * _BYTES_PER_VALUE))
@@ -139,9 +142,13 @@ class Scorer:
         return scores, faults
 
     def _metric_block(
-        self, trainer: Trainer, members: np.ndarray, architecture: Architecture, part: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Predictions, truth and weights as (members or 1, rows, columns), in the user's units."""
+        self, trainer: Trainer, members: Ints[MEMBERS], architecture: Architecture, part: int
+    ) -> tuple[
+        Floats[MEMBERS, ROWS, COLUMNS],
+        Floats[MEMBERS, ROWS, TARGETS],
+        Floats[MEMBERS, ROWS, TARGETS],
+    ]:
+        """Predictions, truth and weights in the user's units. All may share one of the last two."""
         counts, (split, column) = (
             self.counts[members, part],
             target_places(self.recipes.take(members)),
@@ -168,7 +175,9 @@ class Scorer:
         return values, truth[which], (weights * is_real)[which]
 
 
-def _runs(places: np.ndarray, counts: np.ndarray, most_rows: float) -> Iterator[np.ndarray]:
+def _runs(
+    places: Ints[MEMBERS], counts: Ints[MEMBERS], most_rows: float
+) -> Iterator[Ints[MEMBERS]]:
     """Members with about as many rows as each other, a block's worth at a time."""
     places = places[np.argsort(-counts[places], kind="stable")]
     while len(places):

@@ -82,7 +82,7 @@ def number(name: str, value: object, *, below: float = math.inf, positive: bool 
     return result
 
 
-def items(name: str, value: Any) -> list[Any]:
+def items(name: str, value: Any) -> list[object]:
     if isinstance(value, set | frozenset | Mapping):
         raise TypeError(f"{name} must be in a definite order; got {value!r}. Pass a tuple.")
     if hasattr(value, "ndim"):

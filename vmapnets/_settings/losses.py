@@ -1,14 +1,14 @@
 """What the field `loss` may hold, and the Loss that each value stands for."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 from vmapnets._rules.loss import Loss, TaskName, own_loss
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, QUANTILES, LossName
 from vmapnets._settings import checks
-from vmapnets._settings.functions import function_name
+from vmapnets._settings.functions import Function, function_name
 
 _MOST_LEVELS = 999  # engines sort a row's outputs pair by pair
 
@@ -40,10 +40,10 @@ class Quantiles:
         return f"Quantiles({list(self.levels)})"
 
 
-LossSetting = Literal["auto"] | LossName | Quantiles | Callable[..., Any]
+LossSetting = Literal["auto"] | LossName | Quantiles | Function
 
 
-def checked_loss(name: str, value: Any) -> LossSetting:
+def checked_loss(name: str, value: object) -> LossSetting:
     is_spelt_out = isinstance(value, str) and value.lower().startswith(("quantile", "pinball"))
     if value is Quantiles or is_spelt_out:
         raise ValueError(

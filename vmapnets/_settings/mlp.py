@@ -114,7 +114,7 @@ LATER_FIELDS = {"init_scale": 1.0, "warmup": 0.0}
 MLP.__new__.__signature__ = inspect.signature(MLP.__init__)  # type: ignore[attr-defined]
 
 
-def _unpickle(mlp: MLP, values: list[Any]) -> None:
+def _unpickle(mlp: MLP, values: list[object]) -> None:
     for name, value in (LATER_FIELDS | dict(zip(FIELDS, values, strict=False))).items():
         object.__setattr__(mlp, name, value)
 
@@ -122,7 +122,7 @@ def _unpickle(mlp: MLP, values: list[Any]) -> None:
 MLP.__setstate__ = _unpickle  # type: ignore[attr-defined]  # early Python 3.11 drops one in the class
 
 
-def from_checked(values: Iterable[Any]) -> MLP:
+def from_checked(values: Iterable[object]) -> MLP:
     """An MLP from values, in the order of FIELDS, that have each passed their check."""
     mlp = object.__new__(MLP)
     for name, value in zip(FIELDS, values, strict=True):
@@ -145,13 +145,13 @@ def check_layers(hidden: tuple[int, ...], init_scale: float | tuple[float, ...])
         )
 
 
-def _hidden(name: str, value: Any) -> tuple[int, ...]:
+def _hidden(name: str, value: object) -> tuple[int, ...]:
     return tuple(
         checks.integer(f"each width in {name}", width, 1) for width in checks.items(name, value)
     )
 
 
-def _betas(name: str, value: Any) -> tuple[float, ...]:
+def _betas(name: str, value: object) -> tuple[float, ...]:
     betas = checks.items(name, value)
     if len(betas) != 2:
         raise ValueError(f"{name} must be two numbers, such as (0.9, 0.999); got {value!r}.")
@@ -165,11 +165,11 @@ def _init_scale(name: str, value: Any) -> float | tuple[float, ...]:
     return scales if np.ndim(value) or isinstance(value, Iterator) else scales[0]
 
 
-def _warmup(name: str, value: Any) -> float:
+def _warmup(name: str, value: object) -> float:
     return checks.number(f"{name}, a share of the steps,", value, below=1)
 
 
-def _inputs(name: str, value: Any) -> tuple[str | int, ...]:
+def _inputs(name: str, value: object) -> tuple[str | int, ...]:
     columns = tuple(
         str(c) if isinstance(c, str) else checks.integer(f"each position in {name}", c, -(2**31))
         for c in checks.items(name, value)
@@ -179,13 +179,13 @@ def _inputs(name: str, value: Any) -> tuple[str | int, ...]:
     return columns
 
 
-def _patience(name: str, value: Any) -> int | str:
+def _patience(name: str, value: object) -> int | str:
     if isinstance(value, str):
         return checks.choice(name, value, ["auto"])
     return checks.integer(name, value, 1)
 
 
-def _optimizer(name: str, value: Any) -> str | Function:
+def _optimizer(name: str, value: object) -> str | Function:
     if callable(value):
         return value
     if hasattr(value, "init") and hasattr(value, "update"):
@@ -196,11 +196,11 @@ def _optimizer(name: str, value: Any) -> str | Function:
     return checks.choice(name, value, get_args(OptimizerName))
 
 
-def _or_none(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+def _or_none(check: Callable[[str, object], object]) -> Callable[[str, object], object]:
     return lambda name, value: None if value is None else check(name, value)
 
 
-CHECKS: dict[str, Callable[[str, Any], Any]] = {
+CHECKS: dict[str, Callable[[str, object], object]] = {
     "hidden": _hidden,
     "activation": partial(checks.choice, valid=ACTIVATIONS),
     "dropout": partial(checks.number, below=1),

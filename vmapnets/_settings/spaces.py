@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, Unpack
 
 import numpy as np
@@ -101,7 +101,7 @@ def sample(
     ]
 
 
-def _make(names: Iterable[str], values: Iterable[Any]) -> MLP:
+def _make(names: Iterable[str], values: Iterable[object]) -> MLP:
     mlp = from_checked((DEFAULTS | dict(zip(names, values, strict=True))).values())
     check_layers(mlp.hidden, mlp.init_scale)
     return mlp
@@ -112,7 +112,7 @@ def _require_room(count: int) -> None:
     checks.require_memory(f"A list of {count:,} MLPs", count * _BYTES_PER_MLP, way_out)
 
 
-def _length(axis: Any) -> int:
+def _length(axis: Sized) -> int:
     """Like `len`, which overflows on a range of all 2**63 seeds."""
     if isinstance(axis, range):
         return max(0, -((axis.start - axis.stop) // axis.step))
@@ -146,7 +146,7 @@ def _axis(name: str, value: Any) -> Any:
     return value
 
 
-def _drawer(name: str, value: Any) -> Callable[[np.random.Generator], Any]:
+def _drawer(name: str, value: Any) -> Callable[[np.random.Generator], object]:
     axis = _axis(name, value)
     if hasattr(value, "rvs"):
         return lambda generator: value.rvs(random_state=generator)

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from vmapnets._arrays import MLPS, Ints, N, Values
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.mlp import FIELDS, LATER_FIELDS, MLP, from_checked
+
+_Item = TypeVar("_Item", bound=Hashable)
 
 # For each field, a function from MLPs to its values. Python reads a slot that the code names in a
 # third of the time that `attrgetter` takes.
 _READERS = {name: eval(f"lambda mlps: [mlp.{name} for mlp in mlps]") for name in FIELDS}
 
 
-def distinct(items: Sequence[Hashable]) -> tuple[list[Any], np.ndarray]:
+def distinct(items: Sequence[_Item]) -> tuple[list[_Item], Ints[N]]:
     """The distinct items in order of first appearance, and each item's position among them."""
     values = list(dict.fromkeys(items))
     if len(values) == 1:
@@ -25,7 +28,7 @@ def distinct(items: Sequence[Hashable]) -> tuple[list[Any], np.ndarray]:
     return values, np.fromiter(map(position.__getitem__, items), np.int32, len(items))
 
 
-def combinations(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
     """Number the distinct rows of integer columns in order of first appearance.
 
     Returns the first row of each, and each row's number.
@@ -41,7 +44,7 @@ def combinations(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return first[order], np.argsort(order)[code]
 
 
-def groups(*columns: np.ndarray) -> list[np.ndarray]:
+def groups(*columns: Ints[N]) -> list[Ints[N]]:
     """The row numbers of each distinct row of integer columns, in order of first appearance."""
     first, code = combinations(*columns)
     if len(first) <= 1:
@@ -62,13 +65,14 @@ class Settings:
     """For each field of MLP its distinct values, and which of them each row has."""
 
     values: dict[str, list[Any]]
-    codes: dict[str, np.ndarray]
+    codes: dict[str, Ints[MLPS]]
 
     @classmethod
-    def of(cls, mlps: Iterable[Any]) -> "Settings":
+    def of(cls, mlps: Iterable[object]) -> "Settings":
         rows = [item if type(item) is MLP else as_mlp(item) for item in mlps]
         if not rows:
             raise ValueError("mlps must hold at least one MLP; got none.")
+        codes: dict[str, Ints[MLPS]]
         values, codes = {}, {}
         for name, read in _READERS.items():
             column = read(rows)
@@ -89,21 +93,21 @@ class Settings:
     def __len__(self) -> int:
         return len(self.codes["seed"])
 
-    def value(self, name: str, row: int) -> Any:
+    def value(self, name: str, row: int | np.integer) -> Any:
         return self.values[name][self.codes[name][row]]
 
     def mlp(self, row: int) -> MLP:
         return from_checked(self.value(name, row) for name in FIELDS)
 
-    def column(self, name: str, convert: Callable[[Any], Any] | None = None) -> np.ndarray:
+    def column(self, name: str, convert: Callable[[Any], object] | None = None) -> Values:
         """A field as numbers; `convert` is called once for each distinct value."""
         values = self.values[name]
         return np.array(list(map(convert, values)) if convert else values).take(self.codes[name], 0)
 
-    def configurations(self) -> np.ndarray:
+    def configurations(self) -> Ints[MLPS]:
         return self.combinations([name for name in FIELDS if name != "seed"])[1]
 
-    def combinations(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    def combinations(self, names: list[str]) -> tuple[Ints[N], Ints[MLPS]]:
         """Of the values of these fields, as the function of this name gives them."""
         varying = [name for name in names if len(self.values[name]) > 1]
         return combinations(*(self.codes[name] for name in varying or names[:1]))
@@ -116,7 +120,8 @@ class Settings:
         }
         return Settings(self.values | named, self.codes)
 
-    def take(self, rows: np.ndarray) -> "Settings":
+    def take(self, rows: Ints[MLPS]) -> "Settings":
+        codes: dict[str, Ints[MLPS]]
         values, codes = {}, {}
         for name in FIELDS:
             used, codes[name] = np.unique(self.codes[name][rows], return_inverse=True)

@@ -1,8 +1,7 @@
 """Activations and dropout."""
 
-from typing import Any
-
 from vmapnets._engines.fused.compiling import inline, step
+from vmapnets._engines.fused.layout import Layer, Pack
 from vmapnets._engines.fused.memory import floats, get, layer_at, load, store, words
 from vmapnets._engines.fused.rules import activation
 from vmapnets._engines.fused.simd import splat, where
@@ -15,7 +14,7 @@ RELU, TANH, GELU = (list(ACTIVATIONS).index(name) for name in ("relu", "tanh", "
 
 
 @inline
-def _apply(kind: int, pack: Any, layer: Any, vectors: int, training: bool, drops: bool) -> None:
+def _apply(kind: int, pack: Pack, layer: Layer, vectors: int, training: bool, drops: bool) -> None:
     values, slopes, pitch = floats(layer.above), floats(layer.slope), pack.pitch
     row_keys, unit_keys = words(pack.row_keys), words(layer.keys)
     threshold, scale = get(pack.drop_below), get(pack.keep_scale)
@@ -34,7 +33,7 @@ def _apply(kind: int, pack: Any, layer: Any, vectors: int, training: bool, drops
 
 
 @step
-def activate(pack: Any, index: int, vectors: int, training: bool, drops: bool) -> None:
+def activate(pack: Pack, index: int, vectors: int, training: bool, drops: bool) -> None:
     """Turn the sums of a hidden layer into its values, in place."""
     layer, kind = layer_at(pack.layers, index), pack.activation
     # The dearest get a loop of their own, with no branch inside.

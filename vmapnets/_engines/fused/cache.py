@@ -12,17 +12,19 @@ import pickle
 import re
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 import numba
 from numba import types
 from numba.core import caching, compiler, serialize
+from numba.core.typing import Signature
 
 from vmapnets._atomic import replacing
 from vmapnets._engines.fused.kernel import run
 from vmapnets._engines.fused.layout import JOB, TABLE
+from vmapnets._engines.fused.simd import Context
 from vmapnets._engines.host import LANES
 from vmapnets._engines.trainer import Signals
 
@@ -50,7 +52,7 @@ _MESSAGE = "compiling the CPU kernel, once for this machine (about half a minute
 _lock = threading.Lock()
 
 
-def kernel(signals: Signals) -> Any:
+def kernel(signals: Signals) -> Callable[..., None]:
     with _lock:
         if not run.overloads:
             with contextlib.ExitStack() as notices:
@@ -72,10 +74,12 @@ def cache_file() -> Path:
 
 
 class _Cache(caching.NullCache):
-    def __init__(self, on_miss: Any) -> None:
+    def __init__(self, on_miss: Callable[[], object]) -> None:
         self._on_miss = on_miss
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(
+        self, signature: Signature, context: Context
+    ) -> compiler.CompileResult | None:
         with contextlib.suppress(Exception):
             content = cache_file().read_bytes()
             if hashlib.sha256(content[32:]).digest() == content[:32]:
@@ -84,7 +88,7 @@ class _Cache(caching.NullCache):
         self._on_miss()
         return None
 
-    def save_overload(self, signature: Any, result: Any) -> None:
+    def save_overload(self, signature: Signature, result: compiler.CompileResult) -> None:
         with contextlib.suppress(Exception):
             content, path = serialize.dumps(result._reduce()), cache_file()
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

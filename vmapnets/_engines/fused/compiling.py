@@ -8,6 +8,7 @@ only the entry point is, and the others are just linked into it.
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba.core import codegen, compiler
 
 
@@ -20,16 +21,16 @@ class _WithoutEnvironments:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def set_env(self, name: str, environment: Any) -> None:
+    def set_env(self, name: str, environment: object) -> None:
         pass
 
 
 class _LinkOnlyLibrary(codegen.JITCodeLibrary):
     @property
-    def codegen(self) -> Any:
+    def codegen(self) -> _WithoutEnvironments:
         return _WithoutEnvironments(self._codegen)
 
-    def add_ir_module(self, module: Any) -> None:
+    def add_ir_module(self, module: ir.Module) -> None:
         for function in module.functions:
             if not function.is_declaration and "alwaysinline" not in function.attributes:
                 # The loops are short and in vectors already: unrolling them only costs time.

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats, Ints, Mask
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
@@ -37,7 +38,7 @@ class FusedEngine:
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
-    ) -> list[tuple[Group, np.ndarray]]:
+    ) -> list[tuple[Group, Ints[MEMBERS]]]:
         """The dearest members come first, and those that may share lanes stay together."""
         lanewise, found = _suits_lanes(recipes, device), []
         for packing in (Packing(lanewise=False), Packing(lanewise=True)):
@@ -61,7 +62,9 @@ class Packing:
     def grain(self) -> int:
         return LANES if self.lanewise else 1
 
-    def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
+    def cost(
+        self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
+    ) -> Cost:
         """The rates are those of one AVX2 core. The kernel's one compile serves every call."""
         size, units = recipes.sizes(), recipes.by_architecture(lambda a: sum(a.widths))
         rows = recipes["batch_size"].astype(float)
@@ -109,7 +112,7 @@ def _refusal(architecture: Architecture, device: Device) -> str | None:
     return None if device == CPU else "runs on the CPU only"
 
 
-def _suits_lanes(recipes: Recipes, device: Device) -> np.ndarray:
+def _suits_lanes(recipes: Recipes, device: Device) -> Mask[MEMBERS]:
     size, which = recipes.sizes(), recipes["architecture"]
     is_narrow = recipes.by_architecture(
         lambda a: max(a.widths[1:]) <= LANES and a.inputs <= _LANEWISE_INPUTS

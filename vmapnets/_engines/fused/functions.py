@@ -4,10 +4,10 @@ LLVM's own work on one value at a time.
 """
 
 import math
-from typing import Any
 
 from vmapnets._engines.fused.compiling import inline
 from vmapnets._engines.fused.simd import (
+    Lanes,
     bits,
     from_bits,
     maximum,
@@ -29,7 +29,7 @@ _PI_LOW = math.pi - _PI_HIGH - _PI_MIDDLE
 
 
 @inline
-def exp_parts(x: Any) -> tuple[Any, Any]:
+def exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
     """A power of two `s` and a small `p` with exp(x) = s * (1 + p)."""
     x = minimum(maximum(x, -87.0), _LARGEST_EXPONENT)
     shifted = x * _LOG2_E + _ROUNDER
@@ -40,20 +40,20 @@ def exp_parts(x: Any) -> tuple[Any, Any]:
 
 
 @inline
-def exp(x: Any) -> Any:
+def exp(x: Lanes) -> Lanes:
     """Zero below -40, where it would only breed denormals."""
     scale, part = exp_parts(x)
     return where(x < -40.0, 0.0, where(x > _LARGEST_EXPONENT, math.inf, scale * part + scale))
 
 
 @inline
-def expm1(x: Any) -> Any:
+def expm1(x: Lanes) -> Lanes:
     scale, part = exp_parts(x)
     return where(x > _LARGEST_EXPONENT, math.inf, scale * part + (scale - 1.0))
 
 
 @inline
-def twice_atanh(s: Any) -> Any:
+def twice_atanh(s: Lanes) -> Lanes:
     """log((1 + s) / (1 - s)), for |s| up to 1/3."""
     u = s * s
     return s * (
@@ -62,28 +62,28 @@ def twice_atanh(s: Any) -> Any:
 
 
 @inline
-def _log_parts(x: Any) -> tuple[Any, Any]:
+def _log_parts(x: Lanes) -> tuple[Lanes, Lanes]:
     """A whole `e` and a small `f` with x = 2**e * (1 + f)."""
     offset = bits(x) + (0x3F800000 - _SQRT_HALF_BITS)
     return to_floats((offset >> 23) - 127), from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1.0
 
 
 @inline
-def log(x: Any) -> Any:
+def log(x: Lanes) -> Lanes:
     """For positive x. Infinity and NaN give NaN."""
     exponent, part = _log_parts(x)
     return exponent * (1 / _LOG2_E) + twice_atanh(part / (part + 2.0)) + x * 0.0
 
 
 @inline
-def log1p(x: Any) -> Any:
+def log1p(x: Lanes) -> Lanes:
     exponent, part = _log_parts(1.0 + x)
     part = where(exponent == 0.0, x, part)  # with the digits that adding 1 rounded away
     return exponent * (1 / _LOG2_E) + twice_atanh(part / (part + 2.0)) + x * 0.0
 
 
 @inline
-def tanh(x: Any) -> Any:
+def tanh(x: Lanes) -> Lanes:
     """A rational function fitted to the relative error on [0, 9], beyond which tanh rounds to 1."""
     x = minimum(maximum(x, -9.0), 9.0)
     u = x * x
@@ -93,7 +93,7 @@ def tanh(x: Any) -> Any:
 
 
 @inline
-def _sine_from(x: Any, half_turns: Any, parity: Any) -> Any:
+def _sine_from(x: Lanes, half_turns: Lanes, parity: Lanes) -> Lanes:
     """sin(x - half_turns * π), negated where the last bit of `parity` is set."""
     r = x - half_turns * _PI_HIGH - half_turns * _PI_MIDDLE - half_turns * _PI_LOW
     r = minimum(maximum(r, -1.6), 1.6)  # past 1e7, x no longer tells one turn from the next
@@ -103,17 +103,17 @@ def _sine_from(x: Any, half_turns: Any, parity: Any) -> Any:
 
 
 @inline
-def sin(x: Any) -> Any:
+def sin(x: Lanes) -> Lanes:
     shifted = x * (1 / math.pi) + _ROUNDER
     return _sine_from(x, shifted - _ROUNDER, shifted)
 
 
 @inline
-def cos(x: Any) -> Any:
+def cos(x: Lanes) -> Lanes:
     shifted = (x * (1 / math.pi) + 0.5) + _ROUNDER
     return _sine_from(x, (shifted - _ROUNDER) - 0.5, shifted)
 
 
 @inline
-def ones_like(x: Any) -> Any:
+def ones_like(x: Lanes) -> Lanes:
     return splat(1.0)

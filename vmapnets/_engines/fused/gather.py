@@ -1,11 +1,10 @@
 """From rows of the data to a pack's scaled inputs, targets and row weights."""
 
-from typing import Any
-
 from vmapnets._data.inputs import IS_MISSING, VALUE
 from vmapnets._engines.fused.compiling import inline, shared, step
-from vmapnets._engines.fused.layout import row_major_stride
+from vmapnets._engines.fused.layout import Pack, TableRecord, row_major_stride
 from vmapnets._engines.fused.memory import (
+    Pointer,
     doubles,
     floats,
     ints,
@@ -20,21 +19,21 @@ from vmapnets._engines.fused.memory import (
     transpose_block,
 )
 from vmapnets._engines.fused.randomness import IDLE
-from vmapnets._engines.fused.simd import largest, splat, where
+from vmapnets._engines.fused.simd import Lanes, largest, splat, where
 from vmapnets._engines.host import LANES
 
 shared(row_major_stride)
 
 
 @inline
-def vectors_for(pack: Any, rows: Any) -> int:
+def vectors_for(pack: Pack, rows: Lanes) -> int:
     """How many vectors of columns the next chunk needs, with this many rows left in each lane."""
     longest = largest(rows)
     return min(pack.chunk, longest if pack.lanewise else (longest + LANES - 1) // LANES)
 
 
 @step
-def gather(pack: Any, table: Any, vectors: int, training: bool) -> None:
+def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None:
     """Read the rows that `slots` names. An idle column gets zeros and no weight."""
     layer, columns, slots = layer_at(pack.layers, 0), vectors * LANES, ints(pack.slots)
     lanes = LANES if pack.lanewise else 1
@@ -62,7 +61,9 @@ def gather(pack: Any, table: Any, vectors: int, training: bool) -> None:
 
 
 @inline
-def _read_inputs(pack: Any, table: Any, kind: Any, lane: int, lanes: int, columns: int) -> None:
+def _read_inputs(
+    pack: Pack, table: TableRecord, kind: Pointer, lane: int, lanes: int, columns: int
+) -> None:
     inputs, slots = layer_at(pack.layers, 0).inputs, ints(pack.slots)
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
     fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
@@ -96,7 +97,7 @@ def _read_inputs(pack: Any, table: Any, kind: Any, lane: int, lanes: int, column
 
 
 @inline
-def _read_targets(pack: Any, table: Any, lane: int, lanes: int, columns: int) -> None:
+def _read_targets(pack: Pack, table: TableRecord, lane: int, lanes: int, columns: int) -> None:
     slots, y, y_stride, is_double = ints(pack.slots), table.y, table.y_stride, table.y_double
     for t in range(pack.target_count):
         out, at = floats(pack.targets + 4 * t * pack.pitch), pack.target[lane] + t
@@ -109,7 +110,7 @@ def _read_targets(pack: Any, table: Any, lane: int, lanes: int, columns: int) ->
 
 
 @inline
-def _read_weights(pack: Any, table: Any, vectors: int) -> None:
+def _read_weights(pack: Pack, table: TableRecord, vectors: int) -> None:
     slots, weights = ints(pack.slots), floats(pack.row_weights)
     if table.weight:
         for column in range(vectors * LANES):

@@ -1,18 +1,34 @@
 """The sums that scores are made of, and the outputs, at the kept weights. See `Judged`."""
 
-from typing import Any
-
 from vmapnets._data.splits import spaced_position
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared, step
 from vmapnets._engines.fused.gather import gather, vectors_for
-from vmapnets._engines.fused.layout import TASKS
+from vmapnets._engines.fused.layout import TASKS, Pack, TableRecord
 from vmapnets._engines.fused.losses import SOFTMAX, of_target, over_member
-from vmapnets._engines.fused.memory import doubles, floats, get, layer_at, load, store, words
+from vmapnets._engines.fused.memory import (
+    Pointer,
+    doubles,
+    floats,
+    get,
+    layer_at,
+    load,
+    store,
+    words,
+)
 from vmapnets._engines.fused.passes import forward
 from vmapnets._engines.fused.randomness import IDLE
 from vmapnets._engines.fused.rules import link
-from vmapnets._engines.fused.simd import any_lane, at_lane, largest, maximum, minimum, splat, where
+from vmapnets._engines.fused.simd import (
+    Lanes,
+    any_lane,
+    at_lane,
+    largest,
+    maximum,
+    minimum,
+    splat,
+    where,
+)
 from vmapnets._engines.host import LANES
 from vmapnets._engines.trainer import ERROR, LOSS, RIGHT
 from vmapnets._rules.losses import logistic
@@ -23,7 +39,7 @@ _MULTILABEL = TASKS.index("multilabel")
 
 
 @step
-def judge(pack: Any, table: Any, most: int) -> None:
+def judge(pack: Pack, table: TableRecord, most: int) -> None:
     """On at most `most` evenly spaced rows of `judged_list`, which has `val_rows` in all."""
     count = get(pack.val_rows)
     taken = minimum(count, most)
@@ -45,7 +61,7 @@ def judge(pack: Any, table: Any, most: int) -> None:
 
 
 @inline
-def _write_outputs(pack: Any, taken: Any, done: int, rows: int) -> None:
+def _write_outputs(pack: Pack, taken: Lanes, done: int, rows: int) -> None:
     head, spacing = layer_at(pack.layers, pack.depth - 1), LANES if pack.lanewise else 1
     for lane in range(pack.members if pack.results[0] else 0):
         count = at_lane(taken, lane)
@@ -57,7 +73,7 @@ def _write_outputs(pack: Any, taken: Any, done: int, rows: int) -> None:
 
 
 @step
-def _sort_levels(pack: Any, vectors: int) -> None:
+def _sort_levels(pack: Pack, vectors: int) -> None:
     """By insertion, with no branch, since each lane is another row."""
     above, spacing = layer_at(pack.layers, pack.depth - 1).above, pack.target_count * pack.pitch
     for t in range(pack.target_count):
@@ -73,7 +89,7 @@ def _sort_levels(pack: Any, vectors: int) -> None:
 
 
 @step
-def _add_sums(pack: Any, vectors: int) -> None:
+def _add_sums(pack: Pack, vectors: int) -> None:
     """A chunk is summed in float32, and the chunks in float64."""
     count = pack.target_count
     for t in range(count):
@@ -91,7 +107,7 @@ def _add_sums(pack: Any, vectors: int) -> None:
 
 
 @inline
-def _terms(pack: Any, t: int, at: int) -> tuple[Any, Any, Any]:
+def _terms(pack: Pack, t: int, at: int) -> tuple[Lanes, Lanes, Lanes]:
     """What one vector of columns adds to the three sums of target `t`."""
     head, pitch = layer_at(pack.layers, pack.depth - 1), pack.pitch
     outputs, targets = floats(head.above + 4 * (t * pitch + at)), floats(pack.targets + 4 * at)
@@ -115,7 +131,7 @@ def _terms(pack: Any, t: int, at: int) -> tuple[Any, Any, Any]:
 
 
 @inline
-def _likeliest(outputs: Any, classes: int, pitch: int) -> Any:
+def _likeliest(outputs: Pointer, classes: int, pitch: int) -> Lanes:
     top, likeliest = load(outputs, 0), splat(0.0)
     for c in range(1, classes):
         logit = load(outputs, c * pitch)
@@ -124,7 +140,7 @@ def _likeliest(outputs: Any, classes: int, pitch: int) -> Any:
 
 
 @inline
-def _all_right(outputs: Any, targets: Any, labels: int, pitch: int) -> Any:
+def _all_right(outputs: Pointer, targets: Pointer, labels: int, pitch: int) -> Lanes:
     """1 in the columns that have some label, and none that is predicted wrongly."""
     has_any, is_right = splat(0.0), splat(1.0)
     for t in range(labels):

@@ -1,12 +1,13 @@
 """The training loop of a pack: gather, forward, loss, backward, update, and each epoch's end."""
 
 import math
-from typing import Any
 
+from vmapnets._arrays import N, Records
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import entry, inline, step
 from vmapnets._engines.fused.gather import gather, vectors_for
 from vmapnets._engines.fused.judging import judge
+from vmapnets._engines.fused.layout import Pack, TableRecord
 from vmapnets._engines.fused.losses import loss
 from vmapnets._engines.fused.memory import (
     floats,
@@ -22,6 +23,7 @@ from vmapnets._engines.fused.memory import (
 from vmapnets._engines.fused.passes import backward, forward
 from vmapnets._engines.fused.randomness import choose_slots, prepare_shuffle
 from vmapnets._engines.fused.simd import (
+    Lanes,
     absolute,
     any_lane,
     at_lane,
@@ -46,12 +48,14 @@ _STEPS_BEFORE_REPACKING = 256
 
 
 @inline
-def _running(pack: Any) -> Any:
+def _running(pack: Pack) -> Lanes:
     return is_active(get(pack.status), get(pack.epoch), get(pack.pause_epoch))
 
 
 @step
-def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: int) -> Any:
+def _sweep(
+    pack: Pack, table: TableRecord, first: Lanes, end: Lanes, training: bool, stop: int
+) -> tuple[Lanes, Lanes, Lanes, bool]:
     """Take each lane's positions `first` to `end` through the network, a chunk at a time.
 
     Returns the sums that `loss` gives, and False if it was stopped on the way.
@@ -84,7 +88,7 @@ def _sweep(pack: Any, table: Any, first: Any, end: Any, training: bool, stop: in
 
 
 @inline
-def _take_step(pack: Any, table: Any, stepping: Any, stop: int) -> bool:
+def _take_step(pack: Pack, table: TableRecord, stepping: Lanes, stop: int) -> bool:
     first = get(pack.batch) * get(pack.batch_size)
     end = where(stepping, minimum(first + get(pack.batch_size), get(pack.rows)), first)
     loss_sum, weight_sum, counted, done = _sweep(pack, table, first, end, True, stop)
@@ -102,7 +106,7 @@ def _take_step(pack: Any, table: Any, stepping: Any, stop: int) -> bool:
 
 
 @step
-def _close_epoch(pack: Any, table: Any, closing: Any, stop: int) -> bool:
+def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> bool:
     """Validate, keep the best weights, write the history and decide who stops."""
     val_loss, end = splat(math.nan), where(closing, get(pack.val_rows), 0)
     if any_lane(end > 0):
@@ -126,7 +130,7 @@ def _close_epoch(pack: Any, table: Any, closing: Any, stop: int) -> bool:
 
 
 @inline
-def _train(pack: Any, tables: Any, most_steps: int, stop: int) -> int:
+def _train(pack: Pack, tables: Records[N], most_steps: int, stop: int) -> int:
     """Returns the number of steps taken. Lanes wait for each other at the end of an epoch."""
     prepare_shuffle(pack)
     steps, at_first, going = 0, _running(pack), True
@@ -145,7 +149,7 @@ def _train(pack: Any, tables: Any, most_steps: int, stop: int) -> int:
 
 
 @entry
-def run(jobs: Any, tables: Any) -> None:
+def run(jobs: Records[N], tables: Records[N]) -> None:
     """Train the job's members, a pack at a time, until the budget is spent; or score them all."""
     job = jobs[0]
     pack, budget, done = pack_at(job.pack, 0), job.budget, 0

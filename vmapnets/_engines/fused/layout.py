@@ -90,7 +90,7 @@ PLACES = np.dtype(
 )
 
 
-def _per_lane(dtype: Any) -> list[tuple[str, Any, int]]:
+def _per_lane(dtype: Any) -> list[tuple[str, np.dtype, int]]:
     return [(name, dtype[name], LANES) for name in dtype.names]
 
 
@@ -129,6 +129,12 @@ JOB = np.dtype(
 TABLE = np.dtype(
     [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")] + [("weight", "i8")]
 )
+
+# One record of each, as the kernel has it: its fields are attributes.
+Layer = Any
+Pack = Any
+JobRecord = Any
+TableRecord = Any
 
 
 class Layout(NamedTuple):

@@ -1,12 +1,11 @@
 """Losses. Each puts its gradient in the place of the network's outputs."""
 
-from typing import Any
-
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import exp, log
-from vmapnets._engines.fused.memory import floats, layer_at, load, store
+from vmapnets._engines.fused.layout import Pack
+from vmapnets._engines.fused.memory import Pointer, floats, layer_at, load, store
 from vmapnets._engines.fused.rules import paired, pointwise
-from vmapnets._engines.fused.simd import maximum, splat, total, where
+from vmapnets._engines.fused.simd import Lanes, maximum, splat, total, where
 from vmapnets._engines.host import LANES
 from vmapnets._rules.loss import Form
 
@@ -14,13 +13,13 @@ POINTWISE, PAIRED, SOFTMAX = map(int, (Form.POINTWISE, Form.PAIRED, Form.SOFTMAX
 
 
 @inline
-def over_member(pack: Any, x: Any) -> Any:
+def over_member(pack: Pack, x: Lanes) -> Lanes:
     """In each lane, the sum over the lanes that belong to the same member."""
     return x if pack.lanewise else splat(total(x))
 
 
 @inline
-def cross_entropy(outputs: Any, classes: int, pitch: int, label: Any, weight: Any) -> Any:
+def cross_entropy(outputs: Pointer, classes: int, pitch: int, label: Lanes, weight: Lanes) -> Lanes:
     top = load(outputs, 0)
     for c in range(1, classes):
         top = maximum(top, load(outputs, c * pitch))
@@ -40,8 +39,8 @@ def cross_entropy(outputs: Any, classes: int, pitch: int, label: Any, weight: An
 
 @inline
 def of_target(
-    pack: Any, form: int, rule: int, copies: int, outputs: Any, target: Any, weight: Any
-) -> Any:
+    pack: Pack, form: int, rule: int, copies: int, outputs: Pointer, target: Lanes, weight: Lanes
+) -> Lanes:
     """The loss of one target, whose first output is at `outputs`."""
     spacing, counts = pack.target_count * pack.pitch, weight > 0.0
     if form == SOFTMAX:
@@ -61,7 +60,9 @@ def of_target(
 
 
 @inline
-def _sums(pack: Any, form: int, rule: int, copies: int, vectors: int) -> tuple[Any, Any, Any]:
+def _sums(
+    pack: Pack, form: int, rule: int, copies: int, vectors: int
+) -> tuple[Lanes, Lanes, Lanes]:
     above, pitch = layer_at(pack.layers, pack.depth - 1).above, pack.pitch
     targets, row_weights = floats(pack.targets), floats(pack.row_weights)
     loss_sum, weight_sum, counted = splat(0.0), splat(0.0), splat(0.0)
@@ -78,7 +79,7 @@ def _sums(pack: Any, form: int, rule: int, copies: int, vectors: int) -> tuple[A
 
 
 @step
-def loss(pack: Any, vectors: int) -> tuple[Any, Any, Any]:
+def loss(pack: Pack, vectors: int) -> tuple[Lanes, Lanes, Lanes]:
     """These columns' weighted sum of losses, sum of weights, and count of targets with weight."""
     if pack.form == POINTWISE and pack.rule == 0 and pack.copies == 1:
         # The first rule is so cheap that branches would cost more: it gets a loop of its own.

@@ -1,24 +1,42 @@
 """Unchecked loads and stores. Addresses are integers; offsets and strides count values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
+from numba.core.typing import Signature
 
 from vmapnets._engines.fused.compiling import intrinsic
 from vmapnets._engines.fused.layout import LAYER, PACK
-from vmapnets._engines.fused.simd import FLOATS, I32, I64, WORDS, call, shuffle, spread
+from vmapnets._engines.fused.simd import (
+    FLOATS,
+    I32,
+    I64,
+    WORDS,
+    Context,
+    Intrinsic,
+    Lowering,
+    NumbaType,
+    call,
+    shuffle,
+    spread,
+)
 from vmapnets._engines.host import LANES
 from vmapnets._rules.stopping import PROGRESS, Progress
 
+Pointer = Any  # in the kernel, what `floats(address)` and its like give
 
-def _emit_pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+
+def _emit_pointer(
+    context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> ir.Value:
     return builder.inttoptr(args[-1], context.get_value_type(signature.return_type))
 
 
-def _pointer_to(scalar: Any) -> Any:
+def _pointer_to(scalar: NumbaType) -> Intrinsic:
     return intrinsic(lambda context, address: (types.CPointer(scalar)(types.int64), _emit_pointer))
 
 
@@ -27,14 +45,16 @@ words, ints, longs = map(_pointer_to, (types.uint32, types.int32, types.int64))
 
 
 @intrinsic
-def pointer_like(context: Any, pointer: Any, address: Any) -> Any:
+def pointer_like(context: Context, pointer: NumbaType, address: NumbaType) -> Lowering:
     return pointer(pointer, types.int64), _emit_pointer
 
 
-def _record_at(dtype: Any) -> Any:
+def _record_at(dtype: np.dtype) -> Intrinsic:
     """Makes `record_at(address, index)` for an array of such records."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         start = builder.add(args[0], builder.mul(args[1], I64(dtype.itemsize)))
         return builder.inttoptr(start, context.get_value_type(signature.return_type))
 
@@ -45,20 +65,26 @@ def _record_at(dtype: Any) -> Any:
 layer_at, pack_at = _record_at(LAYER), _record_at(PACK)
 
 
-def _vector_at(builder: Any, pointer: Any, offset: Any, vector: ir.VectorType) -> Any:
+def _vector_at(
+    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, vector: ir.VectorType
+) -> ir.Value:
     return builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
 
 
-def read(builder: Any, pointer: Any, offset: Any, lanes: int = LANES) -> Any:
+def read(
+    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int = LANES
+) -> ir.Value:
     vector = ir.VectorType(pointer.type.pointee, lanes)
     return builder.load(_vector_at(builder, pointer, offset, vector), align=4)
 
 
-def write(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+def write(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, value: ir.Value) -> None:
     builder.store(value, _vector_at(builder, pointer, offset, value.type), align=4)
 
 
-def _write_whole(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+def _write_whole(
+    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, value: ir.Value
+) -> None:
     """The fence keeps a blend with the old value from becoming a masked store, slow on AMD."""
     fence = f"llvm.arithmetic.fence.v{LANES}f32"
     write(
@@ -67,30 +93,34 @@ def _write_whole(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
 
 
 @intrinsic
-def load(context: Any, pointer: Any, offset: Any) -> Any:
+def load(context: Context, pointer: NumbaType, offset: NumbaType) -> Lowering:
     kind = FLOATS if pointer.dtype == types.float32 else WORDS
     return kind(pointer, types.int64), lambda context, builder, _, args: read(builder, *args)
 
 
 @intrinsic
-def store(context: Any, pointer: Any, offset: Any, value: Any) -> Any:
+def store(context: Context, pointer: NumbaType, offset: NumbaType, value: NumbaType) -> Lowering:
     signature = types.none(pointer, types.int64, value)
     return signature, lambda context, builder, _, args: _write_whole(builder, *args)
 
 
 @intrinsic
-def get(context: Any, field: Any) -> Any:
+def get(context: Context, field: NumbaType) -> Lowering:
     """A record's field of LANES values, as a vector."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return read(builder, context.make_array(field)(context, builder, args[0]).data, I64(0))
 
     return (FLOATS if field.dtype == types.float32 else WORDS)(field), emit
 
 
 @intrinsic
-def put(context: Any, field: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def put(context: Context, field: NumbaType, value: NumbaType) -> Lowering:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         _write_whole(
             builder, context.make_array(field)(context, builder, args[0]).data, I64(0), args[1]
         )
@@ -103,7 +133,7 @@ _PROGRESS = types.NamedTuple(
 )
 
 
-def _progress_fields(builder: Any, pack: Any) -> Iterator[Any]:
+def _progress_fields(builder: ir.IRBuilder, pack: ir.Value) -> Iterator[ir.Value]:
     """A pointer to each of them."""
     fields: Any = PACK.fields
     for name, kind in zip(Progress._fields, _PROGRESS, strict=True):
@@ -111,8 +141,10 @@ def _progress_fields(builder: Any, pack: Any) -> Iterator[Any]:
 
 
 @intrinsic
-def get_progress(context: Any, pack: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def get_progress(context: Context, pack: NumbaType) -> Lowering:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         vectors = [read(builder, field, I64(0)) for field in _progress_fields(builder, args[0])]
         return context.make_tuple(builder, _PROGRESS, vectors)
 
@@ -120,8 +152,10 @@ def get_progress(context: Any, pack: Any) -> Any:
 
 
 @intrinsic
-def put_progress(context: Any, pack: Any, progress: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def put_progress(context: Context, pack: NumbaType, progress: NumbaType) -> Lowering:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         vectors = cgutils.unpack_tuple(builder, args[1])
         for field, vector in zip(_progress_fields(builder, args[0]), vectors, strict=True):
             _write_whole(builder, field, I64(0), vector)
@@ -130,27 +164,31 @@ def put_progress(context: Any, pack: Any, progress: Any) -> Any:
 
 
 @intrinsic
-def is_set(context: Any, address: Any) -> Any:
+def is_set(context: Context, address: NumbaType) -> Lowering:
     """Read a flag that another thread may set, anew each time."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         flag = builder.load_atomic(builder.inttoptr(args[0], I32.as_pointer()), "monotonic", 4)
         return builder.icmp_unsigned("!=", flag, I32(0))
 
     return types.boolean(types.int64), emit
 
 
-def fetch(builder: Any, pointer: Any) -> None:
+def fetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     place = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
 
 
 @intrinsic
-def prefetch(context: Any, pointer: Any) -> Any:
+def prefetch(context: Context, pointer: NumbaType) -> Lowering:
     return types.none(pointer), lambda context, builder, _, args: fetch(builder, args[0])
 
 
-def _read_some(builder: Any, pointer: Any, offset: Any, lanes: int, count: Any) -> Any:
+def _read_some(
+    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value
+) -> ir.Value:
     """A vector of `lanes` values, of which only the first `count` touch memory."""
     vector = ir.VectorType(pointer.type.pointee, lanes)
     place = _vector_at(builder, pointer, offset, vector)
@@ -161,16 +199,25 @@ def _read_some(builder: Any, pointer: Any, offset: Any, lanes: int, count: Any) 
     return call(builder, name, vector, place, I32(4), wanted, vector(None))
 
 
-def _scaled_load(lanes: int, masked: bool) -> Any:
+def _scaled_load(lanes: int, masked: bool) -> Intrinsic:
     """`(row - mean) * factor` at `offset`, worked out in float64 and then rounded.
 
     If `masked`, it reads no more than `count` values of the row.
     """
 
-    def typing(context: Any, row: Any, mean: Any, factor: Any, offset: Any, count: Any) -> Any:
+    def typing(
+        context: Context,
+        row: NumbaType,
+        mean: NumbaType,
+        factor: NumbaType,
+        offset: NumbaType,
+        count: NumbaType,
+    ) -> Lowering:
         return FLOATS(row, mean, factor, types.int64, types.int64), emit
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         row, mean, factor, offset, count = args
         centre, scale = (read(builder, p, offset, lanes) for p in (mean, factor))
         if masked:
@@ -191,10 +238,10 @@ load_most_scaled = _scaled_load(LANES, masked=True)
 load_few_scaled = _scaled_load(LANES // 2, masked=True)
 
 
-def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+def _transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
     """First each 4 × 4 block, inside the 128-bit groups where shuffles are cheap; then blocks."""
 
-    def grouped(a: Any, b: Any, picks: tuple[int, ...]) -> Any:
+    def grouped(a: ir.Value, b: ir.Value, picks: tuple[int, ...]) -> ir.Value:
         lanes = [g + p % 4 + LANES * (p // 4) for g in range(0, LANES, 4) for p in picks]
         return shuffle(builder, a, b, lanes)
 
@@ -213,14 +260,18 @@ def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
 
 
 @intrinsic
-def transpose_block(context: Any, source: Any, target: Any, strides: Any, shape: Any) -> Any:
+def transpose_block(
+    context: Context, source: NumbaType, target: NumbaType, strides: NumbaType, shape: NumbaType
+) -> Lowering:
     """Transpose LANES × LANES floats.
 
     Of the source only `shape[0]` rows are read, the rest being zeros, and of the target only
     `shape[1]` rows are written.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         source_stride, target_stride = cgutils.unpack_tuple(builder, args[2])
         rows_in, rows_out = cgutils.unpack_tuple(builder, args[3])
         is_whole = builder.and_(

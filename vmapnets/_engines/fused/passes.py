@@ -1,10 +1,8 @@
 """The forward and the backward pass over the columns that were gathered."""
 
-from typing import Any
-
 from vmapnets._engines.fused.activations import RELU, activate
 from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.layout import LANEWISE_PITCH, row_major_stride
+from vmapnets._engines.fused.layout import LANEWISE_PITCH, Layer, Pack, row_major_stride
 from vmapnets._engines.fused.memory import floats, layer_at, load, transpose_block
 from vmapnets._engines.fused.products import (
     GATE,
@@ -21,7 +19,7 @@ from vmapnets._engines.host import LANES
 
 
 @inline
-def _by_unit(pack: Any, address: int) -> Matrix:
+def _by_unit(pack: Pack, address: int) -> Matrix:
     return Matrix(address, pack.pitch, LANES)
 
 
@@ -32,7 +30,7 @@ def _in_lanes(address: int) -> Matrix:
 
 
 @step
-def forward(pack: Any, vectors: int, training: bool, drops: bool) -> None:
+def forward(pack: Pack, vectors: int, training: bool, drops: bool) -> None:
     in_product = pack.activation == RELU and not drops
     for index in range(pack.depth):
         layer, hidden = layer_at(pack.layers, index), index < pack.depth - 1
@@ -50,7 +48,7 @@ def forward(pack: Any, vectors: int, training: bool, drops: bool) -> None:
 
 
 @step
-def backward(pack: Any, vectors: int, drops: bool, add: int) -> None:
+def backward(pack: Pack, vectors: int, drops: bool, add: int) -> None:
     """Fill each layer's gradient, or add to it, from the gradient at the outputs."""
     in_product = pack.activation == RELU and not drops
     for index in range(pack.depth - 1, -1, -1):
@@ -78,7 +76,7 @@ def backward(pack: Any, vectors: int, drops: bool, add: int) -> None:
 
 
 @inline
-def _gradient_lanewise(layer: Any, vectors: int, add: int) -> None:
+def _gradient_lanewise(layer: Layer, vectors: int, add: int) -> None:
     x, delta = _in_lanes(layer.below), Matrix(layer.delta, LANES, LANEWISE_PITCH)
     out = Matrix(layer.gradient, layer.stride, LANES)
     multiply_lanewise(
@@ -87,7 +85,7 @@ def _gradient_lanewise(layer: Any, vectors: int, add: int) -> None:
 
 
 @step
-def _gradient_by_product(pack: Any, layer: Any, vectors: int, add: int) -> None:
+def _gradient_by_product(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
     """The sum runs over the batch, so delta is first transposed to have units in its vectors."""
     outputs, pitch, stride = layer.outputs, pack.pitch, row_major_stride(layer.outputs)
     for unit in range(0, outputs, LANES):
@@ -101,7 +99,7 @@ def _gradient_by_product(pack: Any, layer: Any, vectors: int, add: int) -> None:
 
 
 @step
-def _gradient_by_dots(layer: Any, vectors: int, pitch: int, add: int) -> None:
+def _gradient_by_dots(layer: Layer, vectors: int, pitch: int, add: int) -> None:
     """For a layer too narrow to fill a vector. Three rows at a time share the loads of delta."""
     last, stride, below = layer.inputs, layer.stride, layer.below
     for unit in range(layer.outputs):

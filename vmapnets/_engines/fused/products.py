@@ -4,17 +4,18 @@ It is written as LLVM instructions so that a tile of sums stays in registers. It
 use, where the strides that are constants make the addressing simpler.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.typing import Signature
 
 from vmapnets._engines.fused.compiling import inline, intrinsic
 from vmapnets._engines.fused.layout import DEPTH_BLOCK
 from vmapnets._engines.fused.memory import read, write
-from vmapnets._engines.fused.simd import FLOATS, FUSE, I64, spread
+from vmapnets._engines.fused.simd import FLOATS, FUSE, I64, Context, Intrinsic, spread
 from vmapnets._engines.host import LANES
 
 # What happens to a finished sum on its way to memory: nothing; ReLU; zero unless the other
@@ -50,7 +51,7 @@ class Product(NamedTuple):
     other: int  # the address of a matrix laid out like out
 
 
-def _cases(builder: Any, value: Any, cases: Iterable[int]) -> Iterator[int]:
+def _cases(builder: ir.IRBuilder, value: ir.Value, cases: Iterable[int]) -> Iterator[int]:
     """Yield each of `cases` with the builder inside its arm of a switch."""
     end = builder.append_basic_block()
     switch = builder.switch(value, end)
@@ -66,30 +67,30 @@ def _cases(builder: Any, value: Any, cases: Iterable[int]) -> Iterator[int]:
 class _Emitter:
     """Writes the instructions for one Product, whose fields are LLVM values here."""
 
-    def __init__(self, builder: Any, packed: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, packed: ir.Value) -> None:
         p: Any = Product(*cgutils.unpack_tuple(builder, packed))
         names = ("left", "right", "out")
         p = p._replace(**{n: Matrix(*cgutils.unpack_tuple(builder, getattr(p, n))) for n in names})
         self.builder, self.p, self.other = builder, p, p.out._replace(address=p.other)
 
-    def entry(self, matrix: Any, row: Any, column: Any) -> tuple[Any, Any]:
+    def entry(self, matrix: Any, row: ir.Value, column: ir.Value) -> tuple[ir.Value, ir.Value]:
         """A pointer and an offset."""
         builder = self.builder
         offset = builder.add(builder.mul(row, matrix.row), builder.mul(column, matrix.column))
         return builder.inttoptr(matrix.address, ir.FloatType().as_pointer()), offset
 
-    def vector(self, matrix: Any, row: Any, column: Any) -> Any:
+    def vector(self, matrix: Any, row: ir.Value, column: ir.Value) -> ir.Value:
         return read(self.builder, *self.entry(matrix, row, column))
 
-    def single(self, matrix: Any, row: Any, column: Any) -> Any:
+    def single(self, matrix: Any, row: ir.Value, column: ir.Value) -> ir.Value:
         """One float, in every lane."""
         pointer, offset = self.entry(matrix, row, column)
         return spread(self.builder, self.builder.load(self.builder.gep(pointer, [offset])))
 
-    def plus_product(self, total: Any, a: Any, b: Any) -> Any:
+    def plus_product(self, total: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
         return self.builder.fadd(total, self.builder.fmul(a, b, flags=FUSE), flags=FUSE)
 
-    def put(self, finish: int, row: Any, column: Any, value: Any) -> None:
+    def put(self, finish: int, row: ir.Value, column: ir.Value, value: ir.Value) -> None:
         builder = self.builder
         if finish == RECTIFY:
             value = builder.select(builder.fcmp_ordered(">", _ZERO, value), _ZERO, value)
@@ -111,7 +112,7 @@ class _Emitter:
                 with builder.if_then(builder.icmp_signed("!=", digit, I64(0))):
                     self._tile(height, width, builder.and_(columns, I64(-2 * width)), lanewise)
 
-    def _tile(self, height: int, width: int, column: Any, lanewise: bool) -> None:
+    def _tile(self, height: int, width: int, column: ir.Value, lanewise: bool) -> None:
         builder, p = self.builder, self.p
         rows = list(map(I64, range(height)))
         columns = [builder.add(column, I64(c)) for c in range(width)]
@@ -147,8 +148,10 @@ class _Emitter:
                         self.put(finish, row.index, column.index, total)
 
 
-def _emitted(write_code: Callable[[_Emitter], None]) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def _emitted(write_code: Callable[[_Emitter], None]) -> Intrinsic:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         write_code(_Emitter(builder, args[0]))
 
     return intrinsic(lambda context, product: (types.none(product), emit))

@@ -1,12 +1,11 @@
 """The package's hashes, compiled for vectors, and the row order that they give."""
 
-from typing import Any
-
 from vmapnets import _hashing
 from vmapnets._engines.fused import simd
 from vmapnets._engines.fused.compiling import inline, shared, step
+from vmapnets._engines.fused.layout import Pack
 from vmapnets._engines.fused.memory import get, load, store, words
-from vmapnets._engines.fused.simd import any_lane, where
+from vmapnets._engines.fused.simd import Lanes, any_lane, where
 from vmapnets._engines.host import LANES
 from vmapnets._hashing import ORDER, SHUFFLE_ROUNDS, fold, resampled, round_keys, swap
 
@@ -19,7 +18,7 @@ for _name in ("dropout_row_key", "dropout_unit_key", "dropout_draw", "weight_dra
 
 
 @step
-def prepare_shuffle(pack: Any) -> None:
+def prepare_shuffle(pack: Pack) -> None:
     """Work out the keys of this epoch's row order."""
     if not any_lane(get(pack.batches) > 1):
         return
@@ -32,7 +31,7 @@ def prepare_shuffle(pack: Any) -> None:
 
 
 @inline
-def _shuffle(pack: Any, start: Any, vectors: int) -> None:
+def _shuffle(pack: Pack, start: Lanes, vectors: int) -> None:
     """Four vectors at a time, since each round has to wait for the one before."""
     slots, keys, count = words(pack.slots), words(pack.round_keys), get(pack.rows)
     rows = pack.vector_rows
@@ -51,7 +50,7 @@ def _shuffle(pack: Any, start: Any, vectors: int) -> None:
 
 
 @step
-def choose_slots(pack: Any, first: Any, end: Any, vectors: int, training: bool) -> None:
+def choose_slots(pack: Pack, first: Lanes, end: Lanes, vectors: int, training: bool) -> None:
     """Fill `slots` with each column's place in its list of rows, from position `first` on."""
     slots, start = words(pack.slots), first + get(pack.lane_row)
     shuffled, bootstrap = get(pack.batches) > 1, get(pack.bootstrap) > 0

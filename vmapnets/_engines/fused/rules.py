@@ -6,7 +6,7 @@ from typing import Any
 
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared
-from vmapnets._engines.fused.simd import any_lane, where
+from vmapnets._engines.fused.simd import Lanes, any_lane, where
 from vmapnets._rules import activations, loss, losses, schedules, stopping
 from vmapnets._rules.loss import Form
 
@@ -17,7 +17,7 @@ for _module in (activations, loss, losses, schedules, stopping):
             shared(_function)
 
 
-def _chosen(rules: Iterable[Callable[..., Any]], number: int = 0) -> Any:
+def _chosen(rules: Iterable[Callable[..., Any]], number: int = 0) -> Callable[..., Any]:
     """`f(which, *arguments)`. Where `which` is a constant, the compiler drops the other rules."""
     rule, *others = rules
     if not others:
@@ -39,7 +39,7 @@ _SCHEDULES = len(schedules.SCHEDULES)
 
 
 @inline
-def schedule(which: Any, left: Any) -> Any:
+def schedule(which: Lanes, left: Lanes) -> Lanes:
     """Here `which` is a vector: the members of a pack need not agree."""
     share = _schedule(0, left)
     for number in range(1, _SCHEDULES):

@@ -4,12 +4,13 @@ FLOATS, WORDS (uint32) and MASK hold LANES values each. A scalar operand is spre
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.typing import Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from vmapnets._engines.fused.compiling import intrinsic
@@ -18,16 +19,23 @@ from vmapnets._engines.host import LANES
 FUSE = ("contract",)  # a product and a sum may become one instruction; nothing is reordered
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
+# For annotations, which Numba does not read. A type checker cannot follow what it makes of them.
+Lanes = Any  # in the kernel, a value of FLOATS, WORDS or MASK
+NumbaType = Any
+Context = Any  # Numba's, for typing or for lowering
+Intrinsic = Any  # a function that only the kernel can call
+Lowering = tuple[Signature, Callable[..., ir.Value | None]]  # what defines an intrinsic
+
 
 class Vector(types.Type):
-    def __init__(self, name: str, scalar: Any, element: ir.Type) -> None:
+    def __init__(self, name: str, scalar: NumbaType, element: ir.Type) -> None:
         self.scalar, self.ir = scalar, ir.VectorType(element, LANES)
         super().__init__(f"vmapnets.{name}x{LANES}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vector) -> None:
+    def __init__(self, manager: object, kind: Vector) -> None:
         super().__init__(manager, kind, kind.ir)
 
 
@@ -36,50 +44,56 @@ WORDS = Vector("words", types.uint32, I32)
 MASK = Vector("mask", types.boolean, ir.IntType(1))
 
 
-def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-def spread(builder: Any, scalar: Any) -> Any:
+def spread(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
     return shuffle(builder, builder.insert_element(blank, scalar, I32(0)), blank, [0] * LANES)
 
 
-def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def _as_vector(context: Any, builder: Any, value: Any, given: Any, kind: Vector) -> Any:
+def _as_vector(
+    context: Context, builder: ir.IRBuilder, value: ir.Value, given: NumbaType, kind: Vector
+) -> ir.Value:
     if isinstance(given, Vector):
         return value
     return spread(builder, context.cast(builder, value, given, kind.scalar))
 
 
-def _common(*given: Any) -> Vector | None:
+def _common(*given: NumbaType) -> Vector | None:
     kinds = {kind for kind in given if isinstance(kind, Vector)}
     plain = all(isinstance(kind, Vector | types.Number) for kind in given)
     return kinds.pop() if len(kinds) == 1 and plain else None
 
 
-def _define(op: Any, emit: Callable[..., Any], result: Vector | None = None) -> None:
+def _define(
+    op: Callable[..., Lanes], emit: Callable[..., ir.Value], result: Vector | None = None
+) -> None:
     """Give the binary `op` a meaning on vectors: `emit(builder, kind, a, b)`."""
 
     @type_callable(op)
-    def typing(context: Any) -> Any:
+    def typing(context: Context) -> Callable[..., Vector | None]:
         return lambda a, b: (result or kind) if (kind := _common(a, b)) else None
 
     @lower_builtin(op, Vector, Vector)
     @lower_builtin(op, Vector, types.Number)
     @lower_builtin(op, types.Number, Vector)
-    def lowering(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def lowering(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         kind: Any = _common(*signature.args)
         pairs = zip(args, signature.args, strict=True)
         return emit(builder, kind, *(_as_vector(context, builder, *pair, kind) for pair in pairs))
 
 
 def _arithmetic(name: str, on_floats: str | None, on_words: str | None) -> None:
-    def emit(builder: Any, kind: Vector, a: Any, b: Any) -> Any:
+    def emit(builder: ir.IRBuilder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
         if kind == FLOATS:
             return getattr(builder, str(on_floats))(a, b, flags=FUSE)
         return getattr(builder, str(on_words))(a, b)
@@ -88,25 +102,25 @@ def _arithmetic(name: str, on_floats: str | None, on_words: str | None) -> None:
     _define(getattr(operator, "i" + name.rstrip("_")), emit)
 
 
-def _comparison(symbol: str) -> Callable[..., Any]:
-    def emit(builder: Any, kind: Vector, a: Any, b: Any) -> Any:
+def _comparison(symbol: str) -> Callable[..., ir.Value]:
+    def emit(builder: ir.IRBuilder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
         return (builder.fcmp_ordered if kind == FLOATS else builder.icmp_unsigned)(symbol, a, b)
 
     return emit
 
 
-def _extreme(symbol: str) -> Callable[..., Any]:
-    def emit(builder: Any, kind: Vector, a: Any, b: Any) -> Any:
+def _extreme(symbol: str) -> Callable[..., ir.Value]:
+    def emit(builder: ir.IRBuilder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
         return builder.select(_comparison(symbol)(builder, kind, b, a), b, a)
 
     return emit
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Lanes, b: Lanes) -> Lanes:
     """The smaller in each lane; NaN in `a` stays NaN."""
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Lanes, b: Lanes) -> Lanes:
     """The larger in each lane; NaN in `a` stays NaN."""
 
 
@@ -131,40 +145,42 @@ _define(maximum, _extreme(">"))
 
 
 @type_callable(operator.neg)
-def _type_of_negation(context: Any) -> Any:
+def _type_of_negation(context: Context) -> Callable[..., Vector | None]:
     return lambda x: FLOATS if x == FLOATS else None
 
 
 @lower_builtin(operator.neg, Vector)
-def _negation(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _negation(
+    context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> ir.Value:
     return builder.fneg(args[0])
 
 
-def _unary(result: Any, emit: Callable[[Any, Any], Any]) -> Any:
-    def typing(context: Any, x: Any) -> Any:
+def _unary(result: NumbaType, emit: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Intrinsic:
+    def typing(context: Context, x: NumbaType) -> Lowering:
         return result(x), lambda context, builder, signature, args: emit(builder, args[0])
 
     return intrinsic(typing)
 
 
-def _any(builder: Any, mask: Any) -> Any:
+def _any(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     return builder.icmp_unsigned(
         "!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0)
     )
 
 
-def _total(builder: Any, x: Any) -> Any:
+def _total(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     while (half := x.type.count // 2) >= 1:
         low, high = (shuffle(builder, x, x, list(range(s, s + half))) for s in (0, half))
         x = builder.fadd(low, high)
     return builder.extract_element(x, I32(0))
 
 
-def _sqrt(builder: Any, x: Any) -> Any:
+def _sqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
 
 
-def _inverse_sqrt(builder: Any, x: Any) -> Any:
+def _inverse_sqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """The flags let x86 refine its estimate, to a few units in the last place, and not divide."""
     return builder.fdiv(FLOATS.ir([1.0] * LANES), _sqrt(builder, x), flags=("arcp", "afn"))
 
@@ -183,8 +199,10 @@ largest = _unary(
 
 
 @intrinsic
-def at_lane(context: Any, x: Any, lane: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def at_lane(context: Context, x: NumbaType, lane: NumbaType) -> Lowering:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         if x != MASK:
             return builder.extract_element(*args)
         flags = builder.zext(builder.bitcast(args[0], ir.IntType(LANES)), I64)
@@ -194,17 +212,19 @@ def at_lane(context: Any, x: Any, lane: Any) -> Any:
 
 
 @intrinsic
-def splat(context: Any, x: Any) -> Any:
+def splat(context: Context, x: NumbaType) -> Lowering:
     """A float in every lane of FLOATS, or an integer in every lane of WORDS."""
     kind = FLOATS if isinstance(x, types.Float) else WORDS
     return kind(x), lambda context, builder, _, args: _as_vector(context, builder, args[0], x, kind)
 
 
 @intrinsic
-def where(context: Any, mask: Any, a: Any, b: Any) -> Any:
+def where(context: Context, mask: NumbaType, a: NumbaType, b: NumbaType) -> Lowering:
     kind = _common(a, b) or (FLOATS if isinstance(a, types.Float) else WORDS)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         pairs = zip(args[1:], (a, b), strict=True)
         return builder.select(args[0], *(_as_vector(context, builder, *p, kind) for p in pairs))
 
@@ -212,13 +232,15 @@ def where(context: Any, mask: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
+def multiply_add(context: Context, a: NumbaType, b: NumbaType, c: NumbaType) -> Lowering:
     """`a * b + c`, where `c` is a product too.
 
     Left to itself the compiler could fuse either, and choose differently in two copies of a loop.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.ir, *args)
 
     return FLOATS(FLOATS, FLOATS, FLOATS), emit

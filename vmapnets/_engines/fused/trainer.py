@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.fused import layout
@@ -48,7 +48,7 @@ class FusedTrainer(Trainer):
     def advance(self) -> None:
         self._train(self.active, self.signals.stop)
 
-    def judge(self, members: np.ndarray, rows: Rows) -> Judged:
+    def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
         splits, split = self.data.splits, self.recipes["split"]
         sums = np.zeros((len(members), len(SUMS), self.recipes.architectures[0].targets))
         places, outputs = copied(self.places), None
@@ -72,12 +72,12 @@ class FusedTrainer(Trainer):
         flat = flat if final else flat.copy()
         return Vectors.within(flat, copies * self.starts, copies * self.sizes * present)
 
-    def _train(self, chosen: np.ndarray, stop: np.ndarray) -> None:
+    def _train(self, chosen: Mask[MEMBERS], stop: Ints[N]) -> None:
         if chosen.any():
             self._run(chosen, self.places, VALIDATION, stop, 0)
 
     def _run(
-        self, chosen: np.ndarray, places: np.ndarray, part: int, stop: np.ndarray, most: int
+        self, chosen: Mask[MEMBERS], places: Records[MEMBERS], part: int, stop: Ints[N], most: int
     ) -> None:
         members = self.order[chosen[self.order]]
         arrays = self.recipes.table, self.progress, places, self.pack, stop, members
@@ -97,7 +97,7 @@ class FusedTrainer(Trainer):
         self.levels = np.fromiter(itertools.chain(*levels), np.float32)
         self.networks["levels"] = _rows(self.levels, offsets(np.array(list(map(len, levels)))))
 
-    def _places(self) -> np.ndarray:
+    def _places(self) -> Records[MEMBERS]:
         splits, split = self.data.splits, self.recipes["split"]
         places = np.zeros(len(split), layout.PLACES)
         places["network"] = _rows(self.networks, self.recipes["architecture"])
@@ -119,7 +119,9 @@ class FusedTrainer(Trainer):
         return places
 
 
-def _inputs_by_width(recipes: Recipes, data: Dataset) -> list[tuple[Any, MemberInputs]]:
+def _inputs_by_width(
+    recipes: Recipes, data: Dataset
+) -> list[tuple[Ints[MEMBERS] | slice, MemberInputs]]:
     """Members are padded to the widest among them, so those are kept within a factor of two."""
     widths = np.array([round_up(len(selection)) for selection in recipes.selections])
     if widths.max() < 2 * widths.min():
@@ -134,21 +136,21 @@ def _table(table: Table) -> tuple[int, ...]:
     return *x, *y, 0 if table.weight is None else _address(table.weight)
 
 
-def _address(array: np.ndarray) -> int:
+def _address(array: Values) -> int:
     return array.ctypes.data
 
 
-def _rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _rows(array: Values, rows: Ints[N]) -> Ints[N]:
     """The address of each of these rows."""
     return _address(array) + np.int64(array.strides[0]) * rows
 
 
-def _aligned(floats: int) -> np.ndarray:
+def _aligned(floats: int) -> Floats[N]:
     memory = np.empty(floats + _LINE_BYTES // 4, np.float32)
     return memory[-_address(memory) % _LINE_BYTES // 4 :]
 
 
-def _joined(vectors: Vectors, sizes: np.ndarray, blank: Callable[..., np.ndarray]) -> np.ndarray:
+def _joined(vectors: Vectors, sizes: Ints[MEMBERS], blank: Callable[..., Floats[N]]) -> Floats[N]:
     """The vectors end to end, with `blank` room for those that are absent."""
     present = vectors.lengths > 0
     if present.all():

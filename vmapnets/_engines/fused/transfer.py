@@ -6,7 +6,9 @@ from typing import Any
 from vmapnets._engines.fused import layout
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import log
+from vmapnets._engines.fused.layout import JobRecord, Layer, Pack
 from vmapnets._engines.fused.memory import (
+    Pointer,
     floats,
     get,
     ints,
@@ -40,7 +42,7 @@ _NETWORK, _BEGUN = (list(layout.PLACES.names or ()).index(name) for name in ("ne
 
 
 @step
-def open_pack(job: Any, pack: Any, done: int) -> None:
+def open_pack(job: JobRecord, pack: Pack, done: int) -> None:
     """Bring the next members into the workspace. Padding is zero, and has zero gradient."""
     _seat_members(job, pack, done)
     for index in range(pack.depth):
@@ -59,7 +61,7 @@ def open_pack(job: Any, pack: Any, done: int) -> None:
 
 
 @step
-def close_pack(job: Any, pack: Any) -> None:
+def close_pack(job: JobRecord, pack: Pack) -> None:
     by_lane = words(job.pack + _PROGRESS_AT)
     for lane in range(pack.members):
         member = pack.member[lane]
@@ -70,7 +72,7 @@ def close_pack(job: Any, pack: Any) -> None:
 
 
 @step
-def _seat_members(job: Any, pack: Any, done: int) -> None:
+def _seat_members(job: JobRecord, pack: Pack, done: int) -> None:
     """Fill in `pack` for the next member or, lanewise, for those that follow with its network."""
     members, places = ints(job.members + 4 * done), longs(job.places)
     network, count = places[members[0] * _PLACES_FIELDS + _NETWORK], 1
@@ -92,13 +94,13 @@ def _seat_members(job: Any, pack: Any, done: int) -> None:
 
 
 @inline
-def _spread(by_lane: Any, lane: int, by_member: Any, member: int, fields: int) -> None:
+def _spread(by_lane: Pointer, lane: int, by_member: Pointer, member: int, fields: int) -> None:
     for field in range(fields):
         by_lane[field * LANES + lane] = by_member[member * fields + field]
 
 
 @step
-def _prepare_training(pack: Any) -> None:
+def _prepare_training(pack: Pack) -> None:
     put(pack.log_beta1, log(maximum(get(pack.beta1), 1e-37)))
     put(pack.log_beta2, log(maximum(get(pack.beta2), 1e-37)))
     begun = 0
@@ -121,7 +123,7 @@ def _prepare_training(pack: Any) -> None:
 
 
 @step
-def _draw_weights(pack: Any, index: int) -> None:
+def _draw_weights(pack: Pack, index: int) -> None:
     """The biases stay zero."""
     layer, key = layer_at(pack.layers, index), get(pack.rng_key)
     for lane in range(LANES):
@@ -137,20 +139,20 @@ def _draw_weights(pack: Any, index: int) -> None:
 
 
 @inline
-def _as_rows(layer: Any, rows: int) -> tuple[int, int]:
+def _as_rows(layer: Layer, rows: int) -> tuple[int, int]:
     """So many rows of weights and their width. Without padding they are as good as one long row."""
     return (1, rows * layer.outputs) if layer.narrow else (rows, layer.outputs)
 
 
 @step
-def _exchange(pack: Any, lane: int, inward: bool) -> None:
+def _exchange(pack: Pack, lane: int, inward: bool) -> None:
     copy(pack, lane, WEIGHTS, pack.saved_weights[lane], inward)
     copy(pack, lane, FIRST, pack.saved_moments[lane], inward)
     copy(pack, lane, SECOND, pack.saved_moments[lane] + 4 * pack.parameters, inward)
 
 
 @step
-def copy(pack: Any, lane: int, kind: int, vector: int, inward: bool) -> None:
+def copy(pack: Pack, lane: int, kind: int, vector: int, inward: bool) -> None:
     """Copy one of a member's WEIGHTS, FIRST or SECOND, from or to the address `vector`."""
     spacing = LANES if pack.lanewise else 1
     source_step, target_step = (1, spacing) if inward else (spacing, 1)

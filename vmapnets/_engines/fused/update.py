@@ -1,17 +1,18 @@
 """One step of the optimizer."""
 
 import math
-from typing import Any
 
 from numba.core.registry import cpu_target
 
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import expm1
+from vmapnets._engines.fused.layout import Pack
 from vmapnets._engines.fused.losses import over_member
 from vmapnets._engines.fused.memory import floats, get, layer_at, load, put, store
 from vmapnets._engines.fused.rules import schedule
 from vmapnets._engines.fused.simd import (
+    Lanes,
     absolute,
     any_lane,
     inverse_sqrt,
@@ -36,7 +37,7 @@ _ROOTS_ARE_SLOW = _TRIPLE.startswith("x86_64") and not _PROCESSOR.startswith("zn
 
 
 @inline
-def _rate(pack: Any) -> Any:
+def _rate(pack: Pack) -> Lanes:
     which, warmup = get(pack.schedule), get(pack.warmup)
     if not any_lane((which > 0) | (warmup > 0.0)):
         return get(pack.lr)
@@ -48,7 +49,7 @@ def _rate(pack: Any) -> Any:
 
 
 @inline
-def _clipped(pack: Any, scale: Any) -> Any:
+def _clipped(pack: Pack, scale: Lanes) -> Lanes:
     """`scale`, lowered where the scaled gradient would be longer than the member's limit."""
     limit = get(pack.clip)
     if not any_lane(limit < math.inf):
@@ -64,7 +65,7 @@ def _clipped(pack: Any, scale: Any) -> Any:
 
 
 @inline
-def _root(x: Any) -> Any:
+def _root(x: Lanes) -> Lanes:
     """The limits keep the roots of zero and of infinity from being NaN."""
     if _ROOTS_ARE_SLOW:
         return x * inverse_sqrt(minimum(maximum(x, _FLUSH), 1e37))
@@ -72,7 +73,9 @@ def _root(x: Any) -> Any:
 
 
 @inline
-def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: bool) -> Any:
+def _sweep(
+    pack: Pack, moving: Lanes, terms: tuple[Lanes, ...], sgd: bool, decays: bool, masked: bool
+) -> Lanes:
     scale, rate, beta1, beta2, share1, share2, epsilon, shrink, penalty = terms
     poison, lane_row = splat(0.0), get(pack.lane_row)
     for index in range(pack.depth):
@@ -104,7 +107,7 @@ def _sweep(pack: Any, moving: Any, terms: Any, sgd: bool, decays: bool, masked: 
 
 
 @step
-def update(pack: Any, moving: Any, divisor: Any) -> Any:
+def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
     """Update the lanes that are `moving`. Returns NaN where a weight is no longer finite."""
     rate, updates = _rate(pack), get(pack.updates) + 1
     put(pack.updates, where(moving, updates, get(pack.updates)))

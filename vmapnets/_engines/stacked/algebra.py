@@ -8,7 +8,6 @@ broadcasting does the mapping.
 
 import operator
 from functools import reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +52,7 @@ def dense(x: Array, W: Array, b: Array) -> Array:
     return _product(x, W, 1, 0) + b
 
 
-def _dense_backward(saved: tuple[Array, Array], delta: Array) -> tuple[Any, ...]:
+def _dense_backward(saved: tuple[Array, Array], delta: Array) -> tuple[Array, ...]:
     x, W = saved
     if delta.ndim == 3:
         return _product(delta, W, 1, 1), _product(x, delta, 0, 0), sum_over(delta, 0)

@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Lowered, Traced
 
+from vmapnets._arrays import Pytree
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.splits import SAMPLE, VALIDATION
 from vmapnets._engines.device import Device
@@ -32,7 +34,7 @@ _BYTES_PER_JUDGED_VALUE = 64  # of a device's memory, so that judging takes a sm
 
 
 @contextmanager
-def tracing_for(handle: Any) -> Iterator[None]:
+def tracing_for(handle: jax.Device) -> Iterator[None]:
     """Our own settings, for this thread only, whatever the user has chosen for theirs."""
     with (
         jax.default_device(handle),
@@ -50,7 +52,7 @@ class Programs:
         self.handle = devices.handle(device)
         self.data = rows.upload(data, device)
         self.judged_rows = self._judged_rows(data)
-        self._futures: dict[tuple[Name, int], Future[Any]] = {}
+        self._futures: dict[tuple[Name, int], Future[Compiled]] = {}
 
     def compile_ahead(self) -> None:
         """Start on those that a job on a GPU needs, side by side, the slowest first."""
@@ -61,7 +63,7 @@ class Programs:
                 arguments = name, VALIDATION, future
                 threading.Thread(target=self._compile, args=arguments, name="vmapnets").start()
 
-    def get(self, name: Name, signals: Signals, part: int = VALIDATION) -> Callable[..., Any]:
+    def get(self, name: Name, signals: Signals, part: int = VALIDATION) -> Callable[..., Pytree]:
         """`part` has the rows that "judge" will be given."""
         future, is_new = self._entry(name, part)
         if not future.done():
@@ -72,7 +74,7 @@ class Programs:
                 future.result()
         return partial(_execute, future.result())
 
-    def trace(self, name: Name, part: int, handle: Any) -> Any:
+    def trace(self, name: Name, part: int, handle: jax.Device) -> Traced:
         spec = self.spec
         progress, fixed = (
             jax.ShapeDtypeStruct((self.tile, record.itemsize // 4), np.uint32)
@@ -94,7 +96,7 @@ class Programs:
         )
         return jax.jit(function, donate_argnums=(0,) if name == "train" else ()).trace(*shapes)
 
-    def _entry(self, name: Name, part: int) -> tuple[Future[Any], bool]:
+    def _entry(self, name: Name, part: int) -> tuple[Future[Compiled], bool]:
         """As `cache.entry` gives it."""
         part = part if name == "judge" and self.data.separate else VALIDATION
         if (name, part) in self._futures:
@@ -109,7 +111,7 @@ class Programs:
     def _data_for(self, name: Name, part: int) -> rows.DeviceData | None:
         return {"train": self.data, "judge": self.data.of(part)}.get(name)
 
-    def _compile(self, name: Name, part: int, future: Future[Any]) -> None:
+    def _compile(self, name: Name, part: int, future: Future[Compiled]) -> None:
         """An error waits in the future for whoever needs the program."""
         try:
             with tracing_for(self.handle):
@@ -129,13 +131,13 @@ class Programs:
         return min(bucket(max(16, values // row), 1), enough)
 
 
-def _execute(compiled: Any, *arguments: Any) -> Any:
+def _execute(compiled: Compiled, *arguments: Pytree) -> Pytree:
     """A member may diverge, so NaN is no error here even if the user has JAX look for it."""
     with jax.debug_nans(False), jax.debug_infs(False), devices.reporting_memory():
         return compiled(*arguments)
 
 
-def _with_options(lowered: Any, options: dict[str, Any] | None) -> Any:
+def _with_options(lowered: Lowered, options: dict[str, Any] | None) -> Compiled:
     try:
         return lowered.compile(options)
     except jax.errors.JaxRuntimeError as error:

@@ -10,7 +10,9 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from jax import Array
 
+from vmapnets._arrays import MEMBERS, N, Words
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._data.splits import TRAIN, VALIDATION
@@ -41,8 +43,7 @@ def row_type(spec: ProgramSpec) -> np.dtype:
     )
 
 
-def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> np.ndarray:
-    """(members, words)."""
+def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> Words[MEMBERS, N]:
     table = np.empty(len(recipes), row_type(spec))
     words(table)[:, : RECIPE.itemsize // 4] = words(recipes.table)
     table["starts"] = data.splits.start.take(recipes["split"], 0)
@@ -58,13 +59,13 @@ def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> np.ndarray:
     return words(table)
 
 
-def recipe_fields(spec: ProgramSpec, fixed: Any) -> Fields:
+def recipe_fields(spec: ProgramSpec, fixed: Array) -> Fields:
     fields = named(fixed, row_type(spec))
     starts = fields["starts"]
     return fields | {"train_start": starts[:, TRAIN], "val_start": starts[:, VALIDATION]}
 
 
-def named(matrix: Any, dtype: Any) -> Fields:
+def named(matrix: Array, dtype: Any) -> Fields:
     """A matrix of words on a device, as the fields of the record that is in each row."""
     fields = {}
     for name, (kind, offset) in dtype.fields.items():

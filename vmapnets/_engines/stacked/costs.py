@@ -3,22 +3,23 @@
 Widths lie along the last axis, so that the planner can price many shapes at once.
 """
 
-from typing import Any
-
 import numpy as np
 
+from vmapnets._arrays import KINDS, Floats, N
 from vmapnets._engines.device import Device
 
 CPU_COMPILE_SECONDS, GPU_COMPILE_SECONDS = 5.0, 10.0
 GPU_START_SECONDS = 2.0  # importing JAX and opening the card
 LEAST_CHUNK = 32  # rows that are validated at a time
 
+_Widths = tuple[int, ...] | Floats[KINDS, N]
+
 
 def compile_seconds(device: Device) -> float:
     return GPU_COMPILE_SECONDS if device.is_gpu else CPU_COMPILE_SECONDS
 
 
-def member_step(device: Device, widths: Any, batch: Any) -> Any:
+def member_step(device: Device, widths: _Widths, batch: int | Floats[N]) -> Floats:
     """The seconds that one member adds to a step of its stack."""
     size, units = _weights_and_units(widths)
     if device.is_gpu:
@@ -26,24 +27,24 @@ def member_step(device: Device, widths: Any, batch: Any) -> Any:
     return batch * (size * 1.3e-10 + units * 3e-9) + size * 1e-9
 
 
-def latency(device: Device, widths: Any) -> float:
+def latency(device: Device, widths: _Widths) -> float:
     """The seconds that a step takes however few the members are."""
     return (1.5e-5 if device.is_gpu else 1e-5) * np.shape(widths)[-1]
 
 
-def member_bytes(widths: Any, batch: int, row_bytes: int) -> float:
+def member_bytes(widths: _Widths, batch: int, row_bytes: int) -> float:
     """Weights, best weights, moments and gradient, on the device and on the host; values; and
     two batches of rows as they are stored, with the columns that the member does not read."""
     size, units = _weights_and_units(widths)
     return float(4 * (12 * size + 4 * batch * units) + 2 * max(batch, LEAST_CHUNK) * row_bytes)
 
 
-def cached_bytes(widths: Any, batch: int) -> float:
+def cached_bytes(widths: _Widths, batch: int) -> float:
     """Those that a step of one member goes through."""
     size, units = _weights_and_units(widths)
     return float(4 * (5 * size + 3 * batch * units))
 
 
-def _weights_and_units(widths: Any) -> tuple[Any, Any]:
+def _weights_and_units(widths: _Widths) -> tuple[Floats, Floats]:
     widths = np.asarray(widths, np.float64)
     return ((widths[..., :-1] + 1) * widths[..., 1:]).sum(axis=-1), widths.sum(axis=-1)

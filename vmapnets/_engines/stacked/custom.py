@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vmapnets._arrays import OUTPUTS, ROWS, TARGETS, Floats, N, Pytree
 from vmapnets._engines.device import CPU
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import tracing_for
@@ -26,7 +26,7 @@ def check_functions(architecture: Architecture) -> None:
         _check_loss(architecture.loss.function, architecture)
     if callable(optimizer):
 
-        def one_update(weights: Any, rate: Any) -> Any:
+        def one_update(weights: jax.Array, rate: jax.Array) -> Pytree:
             params, transformation = architecture.layers(weights), optimizer(rate)
             return transformation.update(params, transformation.init(params), params)
 
@@ -55,12 +55,14 @@ def _check_loss(function: Function, architecture: Architecture) -> None:
         raise TypeError(f"{rule} gave shape {shape}. Sum or average it.")
 
 
-def loss_of_rows(loss: Loss, targets: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from outputs, (networks, rows, outputs), to losses, (networks, rows)."""
+def loss_of_rows(
+    loss: Loss, targets: Floats[ROWS, TARGETS]
+) -> Callable[[Floats[N, ROWS, OUTPUTS]], Floats[N, ROWS]]:
+    """A function from several networks' outputs to their losses."""
     handle, rows = devices.handle(CPU), len(targets)
     filled = np.minimum(np.arange(bucket(rows, 1)), rows - 1)  # keys of like sizes share a compile
 
-    def losses(outputs: np.ndarray) -> np.ndarray:
+    def losses(outputs: Floats[N, ROWS, OUTPUTS]) -> Floats[N, ROWS]:
         with tracing_for(handle), jax.debug_nans(False), jax.debug_infs(False):
             arrays = outputs[:, filled].astype(np.float32), targets[filled].astype(np.float32)
             return devices.fetch(_losses(loss, *devices.send(arrays, handle)))[:, :rows]

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from vmapnets._arrays import Pytree
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.stacked import forks
 from vmapnets._engines.trainer import OutOfMemory
@@ -84,12 +85,12 @@ def reporting_memory() -> Iterator[None]:
         raise OutOfMemory(str(error)) from None
 
 
-def send(arrays: Any, handle: jax.Device) -> Any:
+def send(arrays: Pytree, handle: jax.Device) -> Pytree:
     with reporting_memory():
         return jax.device_put(arrays, handle)
 
 
-def fetch(arrays: Any) -> Any:
+def fetch(arrays: Pytree) -> Pytree:
     """Wait for a tree of arrays, once, and return them as NumPy's."""
     with reporting_memory():
         # Copying a result whose computation ran out of memory would abort the process.

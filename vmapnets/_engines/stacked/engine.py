@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
@@ -55,7 +56,7 @@ class StackedEngine:
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
-    ) -> list[tuple[Group, np.ndarray]]:
+    ) -> list[tuple[Group, Ints[MEMBERS]]]:
         for architecture in (a for a in recipes.architectures if a.is_custom):
             from vmapnets._engines.stacked.custom import check_functions
 
@@ -83,7 +84,7 @@ class Stacking:
 
     @classmethod
     def of(
-        cls, spec: ProgramSpec, steps: np.ndarray, data: Dataset, device: Device, everyone: int
+        cls, spec: ProgramSpec, steps: Floats[MEMBERS], data: Dataset, device: Device, everyone: int
     ) -> "Stacking":
         """`everyone` counts the members of the other stacks too, which want the same cores."""
         widths, batch, tile = spec.architecture.widths, spec.batch, 1
@@ -97,7 +98,9 @@ class Stacking:
         seconds = costs.latency(device, widths), float(costs.member_step(device, widths, batch))
         return cls(spec, tile, len(steps), float(steps.max()), *seconds, member_bytes, cores)
 
-    def cost(self, recipes: Recipes, steps: np.ndarray, device: Device) -> Cost:
+    def cost(
+        self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
+    ) -> Cost:
         sizes = np.full(len(steps), self.member_bytes)
         if device.is_gpu:
             is_compiled = self._tile(len(steps), device) in cache.tiles(self.spec, device)

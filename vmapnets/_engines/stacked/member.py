@@ -1,6 +1,6 @@
 """One member's training step and the end of its epoch. `program` maps them over a stack."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import optax
 from jax import Array
 
 from vmapnets import _hashing
+from vmapnets._arrays import Pytree
 from vmapnets._engines.stacked import optimizers
 from vmapnets._engines.stacked.algebra import numbered, total
 from vmapnets._engines.stacked.losses import loss_sums
@@ -21,7 +22,7 @@ from vmapnets._rules.stopping import DIVERGED
 class Member(NamedTuple):
     params: Params
     best: Params | None
-    moments: Any
+    moments: Pytree
     progress: Fields  # PROGRESS
 
 
@@ -54,7 +55,7 @@ def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]
     return _hashing.round_keys(epoch_key, rounds, recipe["rows"])
 
 
-def batch_slots(spec: ProgramSpec, recipe: Fields, batch: Array, keys: Any) -> Array:
+def batch_slots(spec: ProgramSpec, recipe: Fields, batch: Array, keys: Pytree) -> Array:
     """The place in the member's training rows of each row of its batch number `batch`."""
     slot = position = _positions(spec, recipe, batch)
     if spec.shuffled:
@@ -98,7 +99,7 @@ def step(spec: ProgramSpec, member: Member, recipe: Fields, batch: Batch) -> Mem
     moving = stepping & (weight > 0)
     before = member.params, member.moments
 
-    def update(grads: Params) -> Any:
+    def update(grads: Params) -> tuple[Params, Pytree]:
         moved = optimizers.update(spec, *before, grads, recipe, progress)
         return optax.tree.where(moving, moved, before)
 

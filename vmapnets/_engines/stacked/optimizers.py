@@ -1,12 +1,11 @@
 """One network's update, through Optax."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from vmapnets._arrays import Pytree
 from vmapnets._engines.stacked.algebra import total
 from vmapnets._engines.stacked.network import Fields, Params
 from vmapnets._engines.stacked.spec import ProgramSpec
@@ -15,8 +14,13 @@ from vmapnets._rules.schedules import SCHEDULES, stage
 
 
 def update(
-    spec: ProgramSpec, params: Params, moments: Any, grads: Params, recipe: Fields, progress: Fields
-) -> tuple[Params, Any]:
+    spec: ProgramSpec,
+    params: Params,
+    moments: Pytree,
+    grads: Params,
+    recipe: Fields,
+    progress: Fields,
+) -> tuple[Params, Pytree]:
     optimizer, rate = spec.architecture.optimizer, _rate(recipe, progress)
     if spec.clipped:
         norm = jnp.sqrt(sum(total(leaf * leaf, rate) for leaf in jax.tree.leaves(grads)))
@@ -43,13 +47,13 @@ def _rate(recipe: Fields, progress: Fields) -> Array:
     return recipe["lr"] * rise * jax.lax.select_n(recipe["schedule"], *shares)
 
 
-def _plus_decay(spec: ProgramSpec, values: Any, share: Array, params: Params) -> Params:
+def _plus_decay(spec: ProgramSpec, values: Pytree, share: Array, params: Params) -> Params:
     leaves, tree = jax.tree.flatten(values)
     each = zip(spec.architecture.blocks, leaves, jax.tree.leaves(params), strict=True)
     return jax.tree.unflatten(tree, [v + share * p if block.decays else v for block, v, p in each])
 
 
-def flatten(tree: Any) -> Array:
+def flatten(tree: Pytree) -> Array:
     """The leaves end to end as float32, those of another type by their bits."""
     parts = [jnp.zeros(0, jnp.float32)]
     for leaf in map(jnp.asarray, jax.tree.leaves(tree)):
@@ -59,14 +63,14 @@ def flatten(tree: Any) -> Array:
     return jnp.concatenate(parts)
 
 
-def initial_moments(architecture: Architecture, weights: Array, rate: Array) -> Any:
+def initial_moments(architecture: Architecture, weights: Array, rate: Array) -> Pytree:
     params = architecture.layers(weights)
     if callable(architecture.optimizer):
         return architecture.optimizer(rate).init(params)
     return optax.tree.zeros_like((params, params))
 
 
-def unflatten_moments(architecture: Architecture, flat: Array) -> Any:
+def unflatten_moments(architecture: Architecture, flat: Array) -> Pytree:
     weights, rate = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((architecture.size,), ()))
     template = jax.eval_shape(lambda w, r: initial_moments(architecture, w, r), weights, rate)
     leaves, start = [], 0

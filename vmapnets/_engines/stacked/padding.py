@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from vmapnets import _hashing
+from vmapnets._arrays import MEMBERS, Floats, Ints, N
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._members.architecture import Array
 from vmapnets._members.recipes import Recipes
@@ -29,8 +30,8 @@ def first_weights(spec: ProgramSpec, key: Array, widths: Array, limits: Array, x
 
 
 def put_padded(
-    rows: np.ndarray, spec: ProgramSpec, recipes: Recipes, vectors: Vectors
-) -> np.ndarray:
+    rows: Floats[MEMBERS, N], spec: ProgramSpec, recipes: Recipes, vectors: Vectors
+) -> Floats[MEMBERS, N]:
     """Write the vectors that there are into `rows`, whose padding is zero, and return it."""
     present = np.flatnonzero(vectors.lengths)
     if spec.padded:
@@ -41,7 +42,7 @@ def put_padded(
     return rows
 
 
-def unpadded(spec: ProgramSpec, recipes: Recipes, rows: np.ndarray) -> Vectors:
+def unpadded(spec: ProgramSpec, recipes: Recipes, rows: Floats[MEMBERS, N]) -> Vectors:
     """Without padding, these are views of `rows`."""
     if not spec.padded:
         return Vectors.of_rows(rows)
@@ -52,8 +53,8 @@ def unpadded(spec: ProgramSpec, recipes: Recipes, rows: np.ndarray) -> Vectors:
 
 
 def _places(
-    spec: ProgramSpec, recipes: Recipes, members: np.ndarray, width: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    spec: ProgramSpec, recipes: Recipes, members: Ints[MEMBERS], width: int
+) -> Iterator[tuple[Ints[MEMBERS], Ints[N]]]:
     """For each architecture: its members, and where each of its values lies in a padded row."""
     size = spec.architecture.size
     every = np.arange(size)

@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from vmapnets._arrays import Pytree
 from vmapnets._data.splits import VALIDATION, spaced_position
 from vmapnets._engines.stacked import member as one
 from vmapnets._engines.stacked.constants import named, recipe_fields
 from vmapnets._engines.stacked.costs import LEAST_CHUNK
 from vmapnets._engines.stacked.losses import loss_sums, score_sums
+from vmapnets._engines.stacked.network import Params
 from vmapnets._engines.stacked.optimizers import (
     flatten,
     initial_moments,
@@ -29,14 +31,17 @@ from vmapnets._rules.stopping import PROGRESS
 MOST_EPOCHS = 256  # in one call
 _HISTORY_LENGTHS = (16, 64, MOST_EPOCHS)  # the host fetches the shortest that holds its epochs
 
+_StepCarry = tuple[one.Member, one.Batch, Array]  # with the next batch, and the slots after it
+_EpochCarry = tuple[Any, one.Member, Array]  # the epoch's number first, the history last
+
 
 class TileState(NamedTuple):
     """What training changes. It is a few flat arrays, because each transfer has its price."""
 
-    weights: Any
-    best: Any  # None unless the spec is patient
-    moments: Any
-    progress: Any  # the words of PROGRESS
+    weights: Pytree
+    best: Pytree  # None unless the spec is patient
+    moments: Pytree
+    progress: Pytree  # the words of PROGRESS
 
 
 class Lengths(NamedTuple):
@@ -86,7 +91,7 @@ def train(
 
         # Shuffling runs two batches ahead and fetching one. Done in the same turn, XLA fuses them
         # with the scaling into a loop that works on one value at a time.
-        def turn(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def turn(index: Array, carry: _StepCarry) -> _StepCarry:
             members, stored, slots = carry
             number = start + index.astype(jnp.uint32)
             return (
@@ -98,7 +103,7 @@ def train(
         ahead = rows_of(start, slots_of(start, keys)), slots_of(start + 1, keys)
         return jax.lax.fori_loop(0, lengths.steps, turn, (members, *ahead))[0]
 
-    def validate(params: Any, recipe: one.Fields) -> Array:
+    def validate(params: Params, recipe: one.Fields) -> Array:
         def add(chunk: Array, sums: Array) -> Array:
             places = (chunk * val_chunk(spec) + jnp.arange(val_chunk(spec))).astype(jnp.uint32)
             rows = recipe["val_start"], places, places < recipe["val_rows"]
@@ -108,7 +113,7 @@ def train(
         total, weight = jax.lax.fori_loop(0, lengths.val_chunks, add, jnp.zeros(2))
         return total / weight
 
-    def epoch(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def epoch(carry: _EpochCarry) -> _EpochCarry:
         index, members, history = carry
         members, val_loss, allowed = take_steps(members), jnp.full(count, jnp.nan), True
         if spec.validates:
@@ -118,7 +123,7 @@ def train(
         members, losses = mapped(close)(members, inner_recipe, val_loss)
         return index + 1, members, history.at[index].set(jnp.stack(losses[: history.shape[1]]))
 
-    def goes_on(carry: tuple[Any, ...]) -> Array:
+    def goes_on(carry: _EpochCarry) -> Array:
         index, members, _ = carry
         has_work = one.is_active(members.progress, recipe).any() if spec.patient else True
         return (index < lengths.epochs) & has_work
@@ -134,7 +139,7 @@ def train(
     return state, [history[:length] for length in _HISTORY_LENGTHS]
 
 
-def _settled(params: Any) -> Any:
+def _settled(params: Params) -> Params:
     """Fused with the epoch's end, a GPU's update is not in place, and each copy is a launch."""
     return jax.lax.platform_dependent(params, cpu=lambda p: p, default=jax.lax.optimization_barrier)
 

@@ -34,7 +34,7 @@ class DeviceTable(NamedTuple):
 
 
 class DeviceData(NamedTuple):
-    rows: Any
+    rows: Any  # NumPy's until it is sent, then JAX's
     table: DeviceTable
     separate: DeviceTable | None
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vmapnets._arrays import INPUTS, KINDS, MEMBERS, Floats, Ints, N, Values
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._engines.device import Device
@@ -17,7 +18,7 @@ _LANEWISE_SIZE, _LANEWISE_BATCH, _LANEWISE_MEMBERS = 64, 16, 32
 
 def stacks(
     recipes: Recipes, data: Dataset, device: Device
-) -> Iterator[tuple[ProgramSpec, np.ndarray]]:
+) -> Iterator[tuple[ProgramSpec, Ints[MEMBERS]]]:
     """Group the members by what cannot be padded, then split each group while that pays."""
     families = distinct(
         [
@@ -42,16 +43,19 @@ def stacks(
             yield _spec(own, extents[part], data, device), group[places]
 
 
-def _partition(extents: np.ndarray, loads: np.ndarray, device: Device) -> list[np.ndarray]:
+def _partition(
+    extents: Floats[KINDS, N], loads: Values[KINDS, N], device: Device
+) -> list[Ints[KINDS]]:
     """`extents` has widths, batch size and steps; `loads` has members and their sum of steps."""
 
-    def prefix_costs(order: np.ndarray) -> np.ndarray:
+    def prefix_costs(order: Ints[KINDS]) -> Floats[KINDS]:
         top, load = np.maximum.accumulate(extents[order]), np.cumsum(loads[order], axis=0)
         step = costs.member_step(device, top[:, :-2], top[:, -2])
         if device.is_gpu:  # every member is carried along for as long as the longest
             return top[:, -1] * (costs.latency(device, top[:, :-2]) + load[:, 0] * step)
         return load[:, 1] * step
 
+    done: list[Ints[KINDS]]
     done, todo = [], [np.arange(len(extents))]
     while todo:
         part = todo.pop()
@@ -69,7 +73,9 @@ def _partition(extents: np.ndarray, loads: np.ndarray, device: Device) -> list[n
     return done
 
 
-def _spec(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) -> ProgramSpec:
+def _spec(
+    recipes: Recipes, extents: Floats[KINDS, N], data: Dataset, device: Device
+) -> ProgramSpec:
     *widths, batch, _ = extents.max(axis=0).astype(int).tolist()
     architecture = recipes.architectures[0]._replace(widths=tuple(widths))
     batch = bucket(batch + batch % 2)
@@ -94,6 +100,6 @@ def _spec(recipes: Recipes, extents: np.ndarray, data: Dataset, device: Device) 
     )
 
 
-def _is_every_column(selection: np.ndarray, data: Dataset) -> bool:
+def _is_every_column(selection: Ints[INPUTS], data: Dataset) -> bool:
     in_order = np.array_equal(data.inputs.source[selection], np.arange(data.table.x.shape[1]))
     return in_order and bool((data.inputs.level[selection] == VALUE).all())

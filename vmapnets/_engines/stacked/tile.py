@@ -1,12 +1,11 @@
 """As many members as the programs map at once, on a device. Its work is queued, never awaited."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from jax import Array
 
-from vmapnets._arrays import MEMBERS, PARAMETERS, Floats, Ints, N, Values, Words
+from vmapnets._arrays import MEMBERS, PARAMETERS, Floats, Ints, N, Pytree, Values, Words
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.program import Lengths, TileState
@@ -22,7 +21,7 @@ class Tile:
         self.fixed = devices.send(fixed, programs.handle)
         self.state = TileState(None, None, None, None)
         # What the host has of the present state: columns by name, and the judgements of Rows.
-        self.fetched: dict[str | Rows, Any] = {}
+        self.fetched: dict[str | Rows, Pytree] = {}
 
     def begin(self, progress: Words[MEMBERS, N]) -> None:
         """Draw the first weights on the device, which saves a GPU the transfer."""

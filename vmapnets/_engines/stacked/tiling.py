@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Ints, Mask, N, Records, Words
 from vmapnets._engines.stacked import padding
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.constants import constants
@@ -27,7 +28,7 @@ class Tiling:
         for tile in self.tiles:
             self._load_start(tile)
 
-    def repack(self, progress: np.ndarray, active: np.ndarray, rounds_left: float) -> None:
+    def repack(self, progress: Records[MEMBERS], active: Mask[MEMBERS], rounds_left: float) -> None:
         """If the members still running fit in fewer tiles, or in one that repays its compile."""
         count, size = int(active.sum()), self.running_programs.tile
         if -(-count // size) < sum(bool(active[tile.members].any()) for tile in self.tiles):
@@ -37,7 +38,7 @@ class Tiling:
             self.running_programs = Programs(self.spec, bucket(count, 1), task.data, task.device)
             self._move(progress, active)
 
-    def _move(self, progress: np.ndarray, active: np.ndarray) -> None:
+    def _move(self, progress: Records[MEMBERS], active: Mask[MEMBERS]) -> None:
         """Full tiles of ended members stay as they are."""
         size = self.programs.tile
         old = [
@@ -60,7 +61,7 @@ class Tiling:
             tile.load(TileState(**moved, progress=_progress_words(tile, progress)))
             self.tiles.append(tile)
 
-    def _new_tiles(self, members: np.ndarray, programs: Programs) -> list[Tile]:
+    def _new_tiles(self, members: Ints[MEMBERS], programs: Programs) -> list[Tile]:
         if len(members) > programs.tile:  # a tile's epoch is as long as its longest member's
             members = members[np.argsort(self.task.recipes["batches"][members], kind="stable")]
         tiles = []
@@ -97,11 +98,11 @@ class Tiling:
         tile.load(TileState(weights, best, moments, progress))
 
 
-def _filled(members: np.ndarray, size: int) -> np.ndarray:
+def _filled(members: Ints[MEMBERS], size: int) -> Ints[MEMBERS]:
     return members[np.minimum(np.arange(size), len(members) - 1)]
 
 
-def _progress_words(tile: Tile, progress: np.ndarray) -> np.ndarray:
+def _progress_words(tile: Tile, progress: Records[MEMBERS]) -> Words[MEMBERS, N]:
     own = progress.take(_filled(tile.members, tile.programs.tile))
     own["status"][len(tile.members) :] = NO_DATA
     return words(own)

@@ -1,9 +1,11 @@
 """The stacked engine's trainer: queues a round's work on the tiles, and reads what comes back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
+from vmapnets._arrays import EPOCHS, MEMBERS, OUTPUTS, ROWS, Floats, Ints, N, Words
 from vmapnets._engines.stacked import devices, padding
 from vmapnets._engines.stacked.loops import plan_round
 from vmapnets._engines.stacked.spec import ProgramSpec
@@ -20,7 +22,7 @@ class _Queued(NamedTuple):
 
     tile: Tile
     epochs: list[int]
-    histories: list[Any]
+    histories: list[Array]
 
 
 class StackedTrainer(Trainer):
@@ -66,7 +68,7 @@ class StackedTrainer(Trainer):
             self._note_round(tile.members, progress, np.concatenate(losses))
         self.queued = []
 
-    def judge(self, members: np.ndarray, rows: Rows) -> Judged:
+    def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
         architecture, counts = self.spec.architecture, self._row_counts(rows)
         longest, place = int(counts[members].max()), np.full(len(counts), -1)
         place[members] = np.arange(len(members))
@@ -98,10 +100,10 @@ class StackedTrainer(Trainer):
             vectors.put(tile.members, padding.unpadded(self.spec, recipes, tile.column(name)))
         return vectors
 
-    def _row_counts(self, rows: Rows) -> np.ndarray:
+    def _row_counts(self, rows: Rows) -> Ints[MEMBERS]:
         return np.minimum(self.data.splits.count[self.recipes["split"], rows.part], rows.most)
 
-    def _train(self, tile: Tile, epochs_left: np.ndarray) -> int:
+    def _train(self, tile: Tile, epochs_left: Ints[MEMBERS]) -> int:
         """Queue the tile's calls, take their epochs off `epochs_left`, and return their steps."""
         running = tile.members[epochs_left[tile.members] > 0]
         recipes, progress = self.recipes.take(running), self.progress.take(running)
@@ -126,7 +128,12 @@ class StackedTrainer(Trainer):
                 tile.fetched[rows] = list(tile.judge(rows, count))
             tile.fetched.update({name: getattr(tile.state, name) for name in names})
 
-    def _note_round(self, members: np.ndarray, progress: np.ndarray, losses: np.ndarray) -> None:
+    def _note_round(
+        self,
+        members: Ints[MEMBERS],
+        progress: Words[MEMBERS, N],
+        losses: Floats[EPOCHS, N, MEMBERS],
+    ) -> None:
         before = self.progress["epoch"][members].astype(np.int64)
         words(self.progress)[members] = progress[: len(members)]
         closed = self.progress["epoch"][members] - before
@@ -138,8 +145,8 @@ class StackedTrainer(Trainer):
             kept[:, members[lanes]] = by_member[:, lanes, :count]
 
 
-def _trimmed(outputs: np.ndarray, counts: np.ndarray) -> Vectors:
-    """From (members, outputs, rows), of which each member has the first `counts`."""
+def _trimmed(outputs: Floats[MEMBERS, OUTPUTS, ROWS], counts: Ints[MEMBERS]) -> Vectors:
+    """Each member has the first `counts` of the rows."""
     if (counts == outputs.shape[2]).all():
         return Vectors.of_rows(outputs.reshape(len(outputs), -1))
     is_real = np.arange(outputs.shape[2]) < counts[:, None, None]

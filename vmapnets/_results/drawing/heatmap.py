@@ -1,10 +1,14 @@
 """A score over two columns of the table."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import colormaps, colors
+from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
+from matplotlib.image import AxesImage
 
+from vmapnets._arrays import LEVELS, MEMBERS, Floats, Ints, Mask, N, Values
 from vmapnets._members.record import Record
 from vmapnets._results import tables, views
 from vmapnets._results.drawing import scales
@@ -12,12 +16,15 @@ from vmapnets._results.standings import higher_is_better, measures
 from vmapnets._rules.stopping import DIVERGED
 from vmapnets._settings import checks
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _MOST_TICKS, _MOST_NAMED_TICKS, _SPARSE_TICKS = 12, 25, 6
 _MOST_WRITTEN_COLUMNS, _MOST_WRITTEN_ROWS = 8, 12
 _CHARACTERS_ACROSS = 54  # of tick labels, side by side under a figure of the default size
 
 
-def draw(record: Record, x: str, y: str, ax: Any, value: str | None) -> Any:
+def draw(record: Record, x: str, y: str, ax: Axes | None, value: str | None) -> Axes:
     table, scores = tables.member_table(record), measures(record)
     if checks.choice("x", x, table.columns) == checks.choice("y", y, table.columns):
         raise ValueError(f"x and y must be different columns; got {x!r} for both.")
@@ -30,7 +37,7 @@ def draw(record: Record, x: str, y: str, ax: Any, value: str | None) -> Any:
     shape = len(rows), len(columns)
     checks.require_memory("The map", 32.0 * np.prod(shape), "A heatmap needs a grid of settings.")
 
-    def total(amounts: np.ndarray) -> np.ndarray:
+    def total(amounts: Floats[MEMBERS] | Mask[MEMBERS]) -> Values[LEVELS, LEVELS]:
         return np.bincount(up * shape[1] + across, amounts, np.prod(shape)).reshape(shape)
 
     known = np.isfinite(scores[value])
@@ -50,17 +57,17 @@ def draw(record: Record, x: str, y: str, ax: Any, value: str | None) -> Any:
     return ax
 
 
-def _default_value(record: Record, scores: dict[str, np.ndarray]) -> str:
+def _default_value(record: Record, scores: dict[str, Values[MEMBERS]]) -> str:
     name = record.options.metric or record.roster.ranking_score()
     columns = (f"{part}_{name}" for part in ("test", "val", "train"))
     return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and value == value
 
 
-def _levels(column: Any) -> tuple[list[Any], np.ndarray]:
+def _levels(column: "pd.Series") -> tuple[list[object], Ints[MEMBERS]]:
     """The distinct values in a natural order, and each row's position among them."""
     codes, found = column.factorize(use_na_sentinel=False)
     values = [None if value != value else value for value in found]
@@ -75,7 +82,7 @@ def _levels(column: Any) -> tuple[list[Any], np.ndarray]:
     return [values[position] for position in order], np.argsort(order)[codes]
 
 
-def _draw_cells(ax: Any, means: np.ndarray, label: str, is_gain: bool) -> Any:
+def _draw_cells(ax: Axes, means: Floats[LEVELS, LEVELS], label: str, is_gain: bool) -> AxesImage:
     norm, extend = _colour_scale(means[np.isfinite(means)], is_gain)
     palette = colormaps["viridis" if is_gain else "viridis_r"].with_extremes(bad="0.85")
     image = ax.imshow(
@@ -88,7 +95,7 @@ def _draw_cells(ax: Any, means: np.ndarray, label: str, is_gain: bool) -> Any:
     return image
 
 
-def _colour_scale(shown: np.ndarray, is_gain: bool) -> tuple[colors.Normalize, str]:
+def _colour_scale(shown: Floats[N], is_gain: bool) -> tuple[colors.Normalize, str]:
     """A scale that leaves out the far worst cells, and the end at which it does so."""
     if not len(shown):
         return colors.Normalize(0, 1), "neither"
@@ -102,7 +109,9 @@ def _colour_scale(shown: np.ndarray, is_gain: bool) -> tuple[colors.Normalize, s
     return kind(best, worst), "max" if is_cut else "neither"
 
 
-def _write_cells(ax: Any, image: Any, means: np.ndarray, diverged: np.ndarray) -> None:
+def _write_cells(
+    ax: Axes, image: AxesImage, means: Values[LEVELS, LEVELS], diverged: Floats[LEVELS, LEVELS]
+) -> None:
     for (row, column), mean in np.ndenumerate(means):
         if np.isnan(mean):
             text, colour = "diverged" if diverged[row, column] else "", "0.4"
@@ -116,7 +125,7 @@ def _write_cells(ax: Any, image: Any, means: np.ndarray, diverged: np.ndarray) -
             ax.text(column, row, text, ha="center", va="center", fontsize=size, color=colour)
 
 
-def _label_axis(axis: Any, name: str, levels: list[Any]) -> None:
+def _label_axis(axis: XAxis | YAxis, name: str, levels: list[object]) -> None:
     if len(levels) > _MOST_TICKS and all(map(_is_number, levels)):
         positions, texts = _round_ticks(np.array(levels, float))
     else:
@@ -129,7 +138,7 @@ def _label_axis(axis: Any, name: str, levels: list[Any]) -> None:
     axis.set_label_text(name)
 
 
-def _round_ticks(levels: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def _round_ticks(levels: Floats[LEVELS]) -> tuple[Values[N], list[str]]:
     """A few round numbers, each where it falls among the levels, however those are spaced."""
     cells, ticks = np.arange(len(levels)), []
     for cell in np.linspace(0, len(levels) - 1, _SPARSE_TICKS).round().astype(int):
