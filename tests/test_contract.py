@@ -44,7 +44,7 @@ def variations(**shared):
         {"bootstrap": True, "batch_size": None, "dropout": 0.1},
         {"bootstrap": True, "inputs": (4, 0, 2), "patience": None},
         {"batch_size": 1, "epochs": 1, "momentum": 0.5},
-        {"epochs": 0, "init_scale": 3},
+        {"epochs": 0, "init_scale": 1.5},
         {"warmup": 0.33, "init_scale": (1.5, 0.5, 0)},
         {"warmup": 0.25, "schedule": "cosine", "init_scale": 0.7},
     ]
@@ -100,7 +100,8 @@ def test_narrow_networks_side_by_side_in_lanes_agree(engine, loss):
     check(engine, mlps, loss)
 
 
-def test_linear_model_agrees_with_plain_optax(engine):
+@pytest.mark.parametrize("rising", [0, 6])
+def test_linear_model_agrees_with_plain_optax(engine, rising):
     import jax
     import jax.numpy as jnp
     import optax
@@ -110,6 +111,7 @@ def test_linear_model_agrees_with_plain_optax(engine):
         hidden=(),
         lr=0.05,
         schedule="cosine",
+        warmup=rising / 24,
         weight_decay=0.2,
         clip_norm=0.5,
         batch_size=16,
@@ -118,7 +120,7 @@ def test_linear_model_agrees_with_plain_optax(engine):
     study = train(
         [mlp, replace(mlp, epochs=0)], X, y, engine=engine, validation=None, standardize=False
     )
-    schedule = optax.cosine_decay_schedule(0.05, 24)
+    schedule = optax.warmup_cosine_decay_schedule(0, 0.05, rising, 24)
     optimizer = optax.chain(
         optax.clip_by_global_norm(0.5), optax.adamw(schedule, weight_decay=0.2, mask=(True, False))
     )
@@ -139,6 +141,19 @@ def test_linear_model_agrees_with_plain_optax(engine):
     np.testing.assert_allclose(
         flat(study[0]), np.concatenate([np.ravel(p) for p in params]), atol=1e-4
     )
+
+
+def test_a_sine_of_hundreds_trains_as_it_does_by_hand(engine):
+    X, y = regression(40, 3, 1)
+    mlp = vn.MLP(hidden=24, activation="sine", init_scale=(400, 1), optimizer="sgd", lr=1e-3)
+    mlps = [replace(mlp, epochs=3, batch_size=16)]
+    study = train(mlps, X, y, engine=engine, validation=None)
+    (W1, b1), (W2, b2) = study[0].params
+    angles = (X - X.mean(0)) / X.std(0) @ W1 + b1
+    assert np.abs(angles).max() > 500
+    oracle.assert_matches(study, mlps, X, y)
+    expected = (np.sin(angles) @ W2 + b2) * y.std() + y.mean()
+    np.testing.assert_allclose([study[0].predict(X), study[0](X)], [expected] * 2, atol=1e-3)
 
 
 def stopping_study(engine):

@@ -40,6 +40,8 @@ MLP_DEFAULTS = {
     "inputs": None,
     "bootstrap": False,
     "seed": 0,
+    "init_scale": 1.0,
+    "warmup": 0.0,
 }
 TRAIN_DEFAULTS = {
     "task": "auto",
@@ -121,6 +123,9 @@ def test_an_mlp_is_a_frozen_value():
         ("inputs", "age", ("age",)),
         ("inputs", np.array(["a", "b"]), ("a", "b")),
         ("inputs", range(2), (0, 1)),
+        ("init_scale", np.float32(0.1), 0.1),
+        ("init_scale", [30, 1, 0], (30.0, 1.0, 0.0)),
+        ("init_scale", np.array([2, 1, 0.5]), (2.0, 1.0, 0.5)),
     ],
 )
 def test_other_spellings_become_the_plain_value(field, value, plain):
@@ -163,12 +168,26 @@ def test_a_misspelling_gets_the_nearest_name(fields, nearest):
         ("bootstrap", [1, "yes"]),
         ("seed", [-1, 0.5, None]),
         ("optimizer", [optax.lion(1e-3), None]),
+        ("init_scale", [-1, np.inf, 1e39, None, "he", (1, 2), (), (1, np.nan, 1)]),
+        ("warmup", [1, 100, -0.1, None, True]),
     ],
 )
 def test_a_bad_value_is_refused_with_its_field(field, values):
     for value in values:
-        with pytest.raises((TypeError, ValueError), match=f"{field} must .*; got "):
+        with pytest.raises((TypeError, ValueError), match=f"{field}.* must .*; got "):
             vn.MLP(**{field: value})
+
+
+def test_a_scale_for_each_layer_is_one_value_and_must_fit_every_shape():
+    mlps = vn.grid(hidden=4, init_scale=[0.5, (3, 1)]) + vn.grid(hidden=4, init_scale=(0, 2))
+    study = train([dataclasses.replace(mlp, epochs=0) for mlp in [SMALL, *mlps]], X, Y)
+    assert study.table()["init_scale"].tolist() == [1, 0.5, (3, 1), (0, 2)]
+    for net, scales in zip(study[1:], [(0.5, 0.5), (3, 1), (0, 2)], strict=True):
+        for (W, _), (plain, _), scale in zip(net.params, study[0].params, scales, strict=True):
+            np.testing.assert_allclose(W, scale * plain, rtol=1e-6)
+    for make in (vn.grid, lambda **fields: vn.sample(20, **fields)):
+        with pytest.raises(ValueError, match=r"3 for hidden=\(4, 4\); got \(3.0, 1.0\)"):
+            make(hidden=[(4,), (4, 4)], init_scale=(3, 1))
 
 
 def test_grid_varies_the_last_axis_fastest():

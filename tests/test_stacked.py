@@ -10,7 +10,7 @@ import pytest
 
 import vmapnets as vn
 from tests import oracle
-from tests.support import assert_same_members, flat, regression, train
+from tests.support import assert_same_members, classification, flat, regression, train
 from vmapnets import _hashing
 from vmapnets._engines.stacked import member, rows
 from vmapnets._engines.stacked.trainer import StackedTrainer
@@ -85,6 +85,51 @@ def test_a_users_loss_equals_the_built_in_one_whatever_jax_is_set_to():
         jax.config.update("jax_enable_x64", False)
     assert study.table()["engine"].tolist() == ["stacked", "stacked", "fused", "fused"]
     assert_same_members(study[:2], study[2:], 1e-4)
+
+
+def focal(logits, label):
+    chosen = jax.nn.log_softmax(logits)[label]
+    return -((1 - jnp.exp(chosen)) ** 2) * chosen
+
+
+def test_a_users_loss_for_classes_equals_the_built_in_one():
+    X, y = classification(60)
+    mlp = vn.MLP(hidden=6, batch_size=16, epochs=4)
+    mlps = [mlp, replace(mlp, loss=optax.softmax_cross_entropy_with_integer_labels)]
+    y, weight = np.where(np.arange(60) == 5, None, y), np.linspace(0, 2, 60)
+    with pytest.warns(UserWarning, match="missing targets"):
+        study = train(mlps, X, y, task="classification", sample_weight=weight)
+    assert_same_members(study[:1], study[1:], 1e-4)
+    np.testing.assert_allclose(*study.predict_proba(X), atol=1e-4)
+    np.testing.assert_allclose(*study.table()[["val_log_loss", "val_accuracy"]].to_numpy(), 1e-4)
+
+
+def test_classifiers_that_share_a_users_loss_go_by_it():
+    (X, y), tested = classification(150), np.arange(100, 150)
+    mlps = vn.grid(hidden=6, loss=focal, lr=np.geomspace(0.01, 0.5, 12), epochs=5)
+    study = train(mlps, X, y, task="classification", cv=[(np.arange(100), tested)])
+
+    def loss(model):
+        right = model.predict_proba(X[tested])[y[tested, None] == model.classes]
+        return np.mean(-((1 - right) ** 2) * np.log(right))
+
+    losses, table = list(map(loss, study)), study.table()
+    np.testing.assert_allclose(table["test_loss"], losses, rtol=1e-3)
+    assert study.summary()["config"].tolist() == np.argsort(losses).tolist()
+    assert np.argsort(losses).tolist() != table["test_log_loss"].argsort().tolist()
+    assert loss(study.ensemble(greedy=True)) < min(losses)
+
+
+def test_a_loss_for_the_other_task_is_an_error_that_says_what_it_takes():
+    X, y = classification()
+    with pytest.raises((TypeError, ValueError), match="task='classification'"):
+        train(vn.MLP(loss=focal), X, y)
+    with pytest.raises(TypeError, match="For classes, pass task='classification'"):
+        train(vn.MLP(loss=focal), X, np.arange(len(X)) % 3)
+    with pytest.raises(TypeError, match=r"\(logits, label\) -> scalar.*gave shape"):
+        train(vn.MLP(loss=lambda logits, label: logits), X, y, task="classification")
+    with pytest.raises(ValueError, match="got task='multilabel'"):
+        train(vn.MLP(loss=focal), X, X > 0, task="multilabel")
 
 
 def noisy(rate):

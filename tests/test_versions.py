@@ -1,6 +1,7 @@
 """The kept files of each format version open, predict and train on."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.support import ROOT, contents, flat
 
 KEPT = ROOT / "tests" / "data"
 EXPECTED = json.loads((KEPT / "version_1.json").read_text())
+EXPECTED_2 = json.loads((KEPT / "version_2.json").read_text())
 
 
 def by_the_oracle(net, member, epochs):
@@ -83,14 +85,15 @@ def test_an_upgraded_file_holds_all_that_it_held(kind, tmp_path):
     new_header, new_arrays = contents(tmp_path / "new.npz")
     if kind == "study":
         new_arrays["scores"] = new_arrays["scores"][..., :-1]
-    np.testing.assert_equal({name: new_header[name] for name in header}, header | {"version": 2})
+    header |= {"version": 2, "settings": header["settings"] | {"init_scale": [1], "warmup": [0]}}
+    np.testing.assert_equal({name: new_header[name] for name in header}, header)
     np.testing.assert_equal({name: new_arrays[name] for name in arrays}, arrays)
 
 
 def test_the_files_of_version_2_open_and_predict():
     frame, y = version_2.rows()
     study, net = (vn.load(KEPT / f"version_2_{kind}.npz") for kind in ("study", "net"))
-    expected = json.loads((KEPT / "version_2.json").read_text())
+    expected = EXPECTED_2["study"]
     np.testing.assert_allclose(study.predict(frame[:4]), expected, rtol=1e-5)
     np.testing.assert_allclose(net.predict(frame[:4].assign(note="late")), expected[0], rtol=1e-5)
     with pytest.warns(UserWarning, match="The scorer says: Mean Squared Logarithmic"):
@@ -99,7 +102,24 @@ def test_the_files_of_version_2_open_and_predict():
         study.train_more(frame[::-1], y[::-1], epochs=1, validation=0.5, progress=False)
 
 
-@pytest.mark.parametrize("kind", ["study", "net"])
+@pytest.mark.parametrize("name", version_2.FORECASTERS)
+def test_the_forecasters_of_version_2_predict_and_train_on(name):
+    study, frame = vn.load(KEPT / f"version_2_{name}.npz"), version_2.rows()[0]
+    assert study[0].mlp == version_2.FORECASTERS[name]
+    np.testing.assert_allclose(version_2.forecasts(study), EXPECTED_2[name], rtol=1e-5)
+    more = study.train_more(frame, frame["size"].round(), epochs=20, progress=False)
+    assert more.table()["val_loss"][0] < study.table()["val_loss"][0]
+
+
+def test_the_pickles_of_version_2_predict():
+    study, *models, mlp = pickle.loads((KEPT / "version_2.pickle").read_bytes())
+    assert mlp == version_2.FORECASTERS["quantiles"]
+    for model in (study[0], *models):
+        found = model.predict_quantiles(version_2.rows()[0][:4])
+        np.testing.assert_allclose(found, EXPECTED_2["quantiles"][0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["study", "net", *version_2.FORECASTERS])
 def test_what_is_written_today_is_still_version_2(kind, tmp_path):
     vn.load(KEPT / f"version_2_{kind}.npz").save(tmp_path / "new.npz")
     np.testing.assert_equal(

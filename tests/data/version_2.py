@@ -1,6 +1,7 @@
 """The data behind the kept files of format version 2, and the call that made them."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,35 @@ def rows():
     return frame, np.c_[frame["size"] - 6, np.full(48, 2.5)]
 
 
+FORECASTERS = {
+    "counts": vn.MLP(hidden=3, activation="elu", loss="poisson", epochs=4, init_scale=0.5),
+    "quantiles": vn.MLP(
+        hidden=3,
+        activation="sine",
+        loss=vn.Quantiles([0.1, 0.5, 0.9]),
+        epochs=4,
+        init_scale=(2, 1),
+        warmup=0.25,
+    ),
+}
+
+
+def forecasts(study):
+    method = "predict_quantiles" if study[0].mlp == FORECASTERS["quantiles"] else "predict"
+    return getattr(study, method)(rows()[0][:4])
+
+
 def make(folder):
     folder, (frame, y) = Path(folder), rows()
     mlps = vn.grid(hidden=3, lr=[0.01, 0.1], epochs=4, bootstrap=True)
     study = vn.train(mlps, frame, y, metric="neg_mean_squared_log_error", progress=False)
     study.save(folder / "version_2_study.npz")
     study[0].save(folder / "version_2_net.npz")
-    (folder / "version_2.json").write_text(json.dumps(study.predict(frame[:4]).tolist()) + "\n")
+    expected = {"study": study.predict(frame[:4]).tolist()}
+    for name, mlp in FORECASTERS.items():
+        study = vn.train(mlp, frame, frame["size"].round(), progress=False)
+        study.save(folder / f"version_2_{name}.npz")
+        expected[name] = forecasts(study).tolist()
+    models = study, study.ensemble(), study[0], mlp
+    (folder / "version_2.pickle").write_bytes(pickle.dumps(models))
+    (folder / "version_2.json").write_text(json.dumps(expected) + "\n")

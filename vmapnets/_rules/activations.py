@@ -43,7 +43,7 @@ def gelu(z: Real, xp: Xp) -> tuple[Real, Real]:
 def silu(z: Real, xp: Xp) -> tuple[Real, Real]:
     gate = sigmoid(z, xp)[0]
     value = z * gate
-    return value, gate + value - value * gate
+    return value, gate + (value - value * gate)
 
 
 def elu(z: Real, xp: Xp) -> tuple[Real, Real]:

@@ -85,11 +85,11 @@ def log1p(x: Lanes) -> Lanes:
 @inline
 def tanh(x: Lanes) -> Lanes:
     """A rational function fitted to the relative error on [0, 9], beyond which tanh rounds to 1."""
-    x = minimum(maximum(x, -9.0), 9.0)
-    u = x * x
+    u = minimum(x * x, 81.0)
     above = 1 + u * (0.133839803 + u * (3.49899615e-3 + u * (2.06612638e-5 + u * 1.34198236e-8)))
     below = 1 + u * (0.467173018 + u * (2.58902067e-2 + u * (3.2910385e-4 + u * 7.80473006e-7)))
-    return x * above / below
+    # Out there it must be exactly 1: GELU's slope multiplies what is left by the cube of z.
+    return minimum(maximum(x * above / below, -1.0), 1.0)
 
 
 @inline
