@@ -38,8 +38,8 @@ def activate(pack: Pack, index: int, vectors: int, training: bool, drops: bool) 
     layer, kind = layer_at(pack.layers, index), pack.activation
     # The dearest get a loop of their own, with no branch inside.
     if kind == TANH:
-        _apply(TANH + 0, pack, layer, vectors, training, drops)
+        _apply(TANH, pack, layer, vectors, training, drops)
     elif kind == GELU:
-        _apply(GELU + 0, pack, layer, vectors, training, drops)
+        _apply(GELU, pack, layer, vectors, training, drops)
     else:
         _apply(kind, pack, layer, vectors, training, drops)

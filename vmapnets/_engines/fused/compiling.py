@@ -5,11 +5,12 @@ call tree as deep as the kernel's the innermost functions would be compiled six 
 only the entry point is, and the others are just linked into it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import codegen, compiler
+from numba.core import codegen, compiler, registry, types
 
 
 class _WithoutEnvironments:
@@ -51,6 +52,14 @@ class _LinkOnlyCompiler(compiler.Compiler):
         return super().compile_extra(function)
 
 
+class _Inner(registry.CPUDispatcher):
+    """Numba would compile a function anew for each constant that it is passed. Where the function
+    is inlined, LLVM makes use of the constant anyway."""
+
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        return super().get_call_template(tuple(map(types.unliteral, args)), kws)
+
+
 # The kernel allocates nothing, so it needs no reference counts.
 _SHARED: dict[str, Any] = {
     "_nrt": False,
@@ -58,13 +67,20 @@ _SHARED: dict[str, Any] = {
     "no_cfunc_wrapper": True,
     "no_rewrites": True,
 }
-_INNER = _SHARED | {"no_cpython_wrapper": True, "pipeline_class": _LinkOnlyCompiler}
+_INNER = _SHARED | {"no_cpython_wrapper": True, "nopython": True}
+
+
+def _inner(**options: bool) -> Callable[[Callable[..., Any]], Any]:
+    return lambda function: _Inner(function, {}, _INNER | options, _LinkOnlyCompiler)
+
 
 _jit: Any = numba.njit  # its type hints leave out the options above
 entry: Any = _jit(**_SHARED, nogil=True)  # called from Python
-step: Any = _jit(**_INNER, forceinline=False)
-inline: Any = _jit(**_INNER, forceinline=True)
+step: Any = _inner(forceinline=False)
+inline: Any = _inner(forceinline=True)
 # Makes a function of LLVM instructions. Its callers leave out the first argument.
 intrinsic: Any = numba.extending.intrinsic
 # Makes a plain Python function callable from the kernel as well.
-shared: Any = numba.extending.register_jitable(**_INNER, forceinline=True)
+shared: Any = numba.extending.register_jitable(
+    **_INNER, forceinline=True, pipeline_class=_LinkOnlyCompiler
+)

@@ -83,6 +83,5 @@ def loss(pack: Pack, vectors: int) -> tuple[Lanes, Lanes, Lanes]:
     """These columns' weighted sum of losses, sum of weights, and count of targets with weight."""
     if pack.form == POINTWISE and pack.rule == 0 and pack.copies == 1:
         # The first rule is so cheap that branches would cost more: it gets a loop of its own.
-        # A sum is no literal to Numba, which would compile `_sums` a second time for those.
-        return _sums(pack, POINTWISE + 0, 0 + 0 * vectors, 1 + 0 * vectors, vectors)
+        return _sums(pack, POINTWISE, 0, 1, vectors)
     return _sums(pack, pack.form, pack.rule, pack.copies, vectors)
