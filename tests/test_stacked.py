@@ -28,7 +28,7 @@ def test_new_rates_seeds_and_row_counts_compile_nothing(monkeypatch):
         mlps = vn.grid(hidden=(5, 7, 3), batch_size=16, seed=seeds, **settings)
         return train(mlps, *regression(count, 3), engine="stacked", threads=1)
 
-    run(250, range(8), lr=0.01, epochs=2, dropout=0.1)
+    run(250, range(8), lr=0.01, epochs=2, dropout=0.1, warmup=0.1)
     first = len(traces)
     run(
         262,

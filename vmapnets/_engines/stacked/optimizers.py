@@ -21,7 +21,8 @@ def update(
     recipe: Fields,
     progress: Fields,
 ) -> tuple[Params, Pytree]:
-    optimizer, rate = spec.architecture.optimizer, _rate(recipe, progress)
+    optimizer = spec.architecture.optimizer
+    rate = _rate(recipe, progress) if spec.scheduled else recipe["lr"]
     if spec.clipped:
         norm = jnp.sqrt(sum(total(leaf * leaf, rate) for leaf in jax.tree.leaves(grads)))
         grads = optax.tree.scale(jnp.where(norm > recipe["clip"], recipe["clip"] / norm, 1), grads)

@@ -15,6 +15,7 @@ class ProgramSpec(NamedTuple):
     shuffled: bool
     dropout: bool
     clipped: bool
+    scheduled: bool  # the rate changes, by a schedule or a warm-up
     bootstrap: bool
     weighted: bool
     validates: bool

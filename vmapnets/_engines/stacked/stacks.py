@@ -91,6 +91,7 @@ def _spec(
         shuffled=shuffled,
         dropout=bool(recipes["drop_below"].any()),
         clipped=bool(np.isfinite(recipes["clip"]).any()),
+        scheduled=bool(recipes["schedule"].any() or recipes["warmup"].any()),
         bootstrap=bool(recipes["bootstrap"].any()),
         weighted=data.table.weight is not None,
         validates=bool(recipes["val_rows"].any()),
