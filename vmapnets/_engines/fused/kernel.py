@@ -37,11 +37,7 @@ from vmapnets._engines.fused.transfer import WEIGHTS, close_pack, copy, open_pac
 from vmapnets._engines.fused.update import update
 from vmapnets._engines.host import LANES
 from vmapnets._hashing import dropout_row_key
-from vmapnets._rules.stopping import (
-    DIVERGED,
-    close_epoch,
-    is_active,
-)
+from vmapnets._rules.stopping import DIVERGED, close_epoch, is_active
 
 # A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
 _STEPS_BEFORE_REPACKING = 256
@@ -117,14 +113,17 @@ def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> b
     after, train_loss, better = close_epoch(
         get_progress(pack), closing, val_loss, get(pack.patience), get(pack.last_epoch), xp
     )
+    put_progress(pack, after)
+    put(pack.last_train_loss, train_loss)
+    put(pack.last_val_loss, val_loss)
     for lane in range(pack.members):
         if at_lane(closing, lane):
-            floats(pack.train_losses[lane])[pack.epoch[lane]] = at_lane(train_loss, lane)
+            closed = pack.epoch[lane] - 1
+            floats(pack.train_losses[lane])[closed] = pack.last_train_loss[lane]
             if pack.val_rows[lane]:
-                floats(pack.val_losses[lane])[pack.epoch[lane]] = at_lane(val_loss, lane)
+                floats(pack.val_losses[lane])[closed] = pack.last_val_loss[lane]
                 if at_lane(better, lane):
                     copy(pack, lane, WEIGHTS, pack.saved_best[lane], False)
-    put_progress(pack, after)
     prepare_shuffle(pack)
     return True
 

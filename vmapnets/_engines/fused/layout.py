@@ -103,6 +103,8 @@ PACK = np.dtype(
         ("log_beta1", "f4", LANES),
         ("log_beta2", "f4", LANES),
         ("limit", "f4", LANES),  # of the layer whose weights are being drawn
+        ("last_train_loss", "f4", LANES),  # of the epoch that is closing, on the way to the history
+        ("last_val_loss", "f4", LANES),
         ("lane_row", "u4", LANES),  # of each lane within a vector of columns
         ("member", "u4", LANES),  # its number in the job
         *NETWORK.descr,

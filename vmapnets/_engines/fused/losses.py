@@ -1,5 +1,7 @@
 """Losses. Each puts its gradient in the place of the network's outputs."""
 
+from collections.abc import Callable
+
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import exp, log
 from vmapnets._engines.fused.layout import Pack
@@ -10,6 +12,8 @@ from vmapnets._engines.host import LANES
 from vmapnets._rules.loss import Form
 
 POINTWISE, PAIRED, SOFTMAX = map(int, (Form.POINTWISE, Form.PAIRED, Form.SOFTMAX))
+
+Sums = tuple[Lanes, Lanes, Lanes]
 
 
 @inline
@@ -60,9 +64,7 @@ def of_target(
 
 
 @inline
-def _sums(
-    pack: Pack, form: int, rule: int, copies: int, vectors: int
-) -> tuple[Lanes, Lanes, Lanes]:
+def _sums(pack: Pack, form: int, rule: int, copies: int, vectors: int) -> Sums:
     above, pitch = layer_at(pack.layers, pack.depth - 1).above, pack.pitch
     targets, row_weights = floats(pack.targets), floats(pack.row_weights)
     loss_sum, weight_sum, counted = splat(0.0), splat(0.0), splat(0.0)
@@ -78,10 +80,27 @@ def _sums(
     return over_member(pack, loss_sum), over_member(pack, weight_sum), over_member(pack, counted)
 
 
+def _loop_for(form: int) -> Callable[[Pack, int], Sums]:
+    """In one function, the forms' constants would crowd each other out of the registers."""
+    return step(lambda pack, vectors: _sums(pack, form, pack.rule, pack.copies, vectors))
+
+
+_pointwise_loop, _paired_loop, _softmax_loop = map(_loop_for, (POINTWISE, PAIRED, SOFTMAX))
+
+
 @step
-def loss(pack: Pack, vectors: int) -> tuple[Lanes, Lanes, Lanes]:
+def _first_rule_loop(pack: Pack, vectors: int) -> Sums:
+    """The squared error is so cheap that branches would cost more."""
+    return _sums(pack, POINTWISE, 0, 1, vectors)
+
+
+@inline
+def loss(pack: Pack, vectors: int) -> Sums:
     """These columns' weighted sum of losses, sum of weights, and count of targets with weight."""
-    if pack.form == POINTWISE and pack.rule == 0 and pack.copies == 1:
-        # The first rule is so cheap that branches would cost more: it gets a loop of its own.
-        return _sums(pack, POINTWISE, 0, 1, vectors)
-    return _sums(pack, pack.form, pack.rule, pack.copies, vectors)
+    if pack.form == SOFTMAX:
+        return _softmax_loop(pack, vectors)
+    if pack.form == PAIRED:
+        return _paired_loop(pack, vectors)
+    if pack.rule == 0 and pack.copies == 1:
+        return _first_rule_loop(pack, vectors)
+    return _pointwise_loop(pack, vectors)
