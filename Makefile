@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint notebooks bench cardless gpu
+.PHONY: demo test test-slow test-oldest lint notebooks bench cardless gpu
 
 demo: $(VENV)/.core
 	$(BIN)/python -m vmapnets
@@ -12,6 +12,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
+
+# The same tests, in an environment with each dependency at the floor that pyproject.toml gives it.
+test-oldest:
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest
+	$(VENV)-oldest/bin/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -55,4 +60,9 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev $(VENV)/.bench $(VENV)/.cardless: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	touch $@
+
+$(VENV)/.oldest: pyproject.toml | $(BIN)/python
+	grep -oE '[a-z][]a-z[-]*>=[0-9.]+' $< | sed -E 's/\[.*\]//; s/>=/==/' | sort -u > $(VENV)/floors.txt
+	$(BIN)/python -m pip install --quiet --constraint $(VENV)/floors.txt -e '.[dev]'
 	touch $@

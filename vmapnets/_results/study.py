@@ -196,8 +196,8 @@ class Study:
     ) -> "Study":
         """A new Study, `epochs` further on from the last weights and optimizer state.
 
-        The scaling is kept, except for columns that were constant and now vary, and a cosine
-        schedule restarts. Diverged and pruned members stay ended.
+        The scaling is kept, except for columns that were constant and now vary, and a
+        warm-up or a cosine schedule restarts. Diverged and pruned members stay ended.
         The same data keeps its splits and its count towards patience. New data has no validation
         rows unless they are given, and resets patience. `device` and `progress` default to those
         of the call that made this study.
