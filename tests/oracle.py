@@ -104,7 +104,7 @@ def batches(mlp, key, epoch, rows):
 
 
 def rate_share(mlp, step, steps):
-    rising = mlp.warmup * steps
+    rising = mlp.warmup * steps if round(mlp.warmup * steps, 9) >= 1 else 0
     if step < rising:
         return step / rising
     angle = np.pi * (step - rising) / (steps - rising)

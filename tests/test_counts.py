@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import PoissonRegressor
 from sklearn.metrics import mean_poisson_deviance, r2_score, root_mean_squared_error
+from sklearn.model_selection import TimeSeriesSplit
 
 import vmapnets as vn
 from tests.support import assert_same_members, train
@@ -121,3 +122,54 @@ def test_negative_counts_are_an_error_wherever_they_come_in():
             call()
     with pytest.raises(ValueError, match=f"Column 'returns' of y {message}"):
         train(MLP, X, pd.DataFrame({"sales": Y, "returns": bad}))
+
+
+def test_only_the_keys_with_this_loss_need_counts():
+    per = np.where(np.arange(len(X)) % 2, "sales", "temperature")
+    mlps, y = (
+        {"sales": MLP, "temperature": replace(MLP, loss="mse")},
+        np.where(per == "sales", Y, -Y),
+    )
+    study = train(mlps, X, y, per=per)
+    assert set(study.train_more(X, y, per=per, epochs=1).table()["status"]) == {"finished"}
+    with pytest.raises(ValueError, match="has -1 in row 7"):
+        train(mlps, X, np.where(np.arange(len(X)) == 7, -1, y), per=per)
+
+
+def test_a_far_row_without_a_count_harms_nobody(engine):
+    far, gap = X.copy(), Y.copy()
+    far[5], gap[5] = [5000, -5000, 0], np.nan
+    mlps = [replace(MLP, hidden=(), seed=seed, batch_size=None) for seed in range(4)]
+    with pytest.warns(UserWarning, match="missing"):
+        near, found = (
+            train(mlps, x, gap, standardize=False, validation=None, engine=engine) for x in (X, far)
+        )
+    assert set(found.table()["status"]) == {"finished"}
+    np.testing.assert_allclose(found.predict(X), near.predict(X), rtol=1e-5)
+
+
+def test_counts_that_were_all_zero_start_from_their_new_mean():
+    rare = 1.0 * (np.arange(len(X)) < 8)
+    old, new = np.c_[0 * Y, 0 * Y + 5, Y], np.c_[rare, Y, Y]
+    study = train(MLP, X, old, validation=None)
+    expected = study[0].predict(X) + np.array([rare.mean(), 0, 0])
+    np.testing.assert_allclose(
+        study.train_more(X, new, epochs=0)[0].predict(X), expected, rtol=1e-5
+    )
+
+
+def test_folds_of_other_sizes_of_count_rank_as_the_table_shows():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.normal(size=300), np.linspace(-3, 3, 300)]
+    y = rng.poisson(np.exp(1 + 0.5 * x[:, 0] + x[:, 1]))
+    mlps = vn.grid(hidden=[(), (8,)], loss="poisson", lr=[0.003, 0.03, 0.1], epochs=30)
+    assert (
+        train(mlps, x, y, cv=TimeSeriesSplit(4)).summary()["test_deviance"].is_monotonic_increasing
+    )
+
+
+def test_a_huge_mean_has_its_spread():
+    net = train(replace(MLP, hidden=()), X, Y)[0]
+    found = net.predict_dist([[600.0, 0, 0]])
+    assert found.mean > 1e160
+    np.testing.assert_allclose(found.std**2, found.mean)

@@ -146,6 +146,7 @@ def spelled(values):
 
 @pytest.mark.filterwarnings("ignore:.* has both '1' and 1")
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.filterwarnings("ignore:Dtype inference on a pandas object")  # in this test, pandas 2
 def test_labels_keys_names_and_categories_keep_their_types(name, path):
     pair, row = PAIRS[name], np.arange(60)
     frame = pd.DataFrame({0: X[:, 0], 1: pd.Categorical.from_codes(row // 4 % 2, pair)})
@@ -342,6 +343,8 @@ def test_pickled_content_is_never_run(study, path, name):
 
 
 @pytest.mark.parametrize("room", [0, 100, 5000, 15_000])
+# NumPy 2.0 leaves its archive open after an error, to complain when it is collected.
+@pytest.mark.filterwarnings("ignore:Exception ignored in.*ZipFile")
 def test_a_full_disk_leaves_the_earlier_file(study, path, monkeypatch, room):
     class Filling(io.FileIO):
         def write(self, content):

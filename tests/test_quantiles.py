@@ -143,3 +143,18 @@ def test_undefined_uses_are_errors():
     for model in (plain, plain[0], plain.ensemble()):
         with pytest.raises(ValueError, match="trained with loss=vn.Quantiles"):
             model.predict_quantiles(X)
+
+
+@pytest.mark.parametrize("outlier", [99_999, -1e8])
+def test_an_outlier_does_not_move_the_bands(engine, outlier):
+    (x, y), (x_new, y_new) = skewed(1000), skewed(3000, seed=1)
+    mlp, spoilt = replace(MLP, epochs=20, schedule="cosine"), np.r_[outlier, y[1:]]
+    clean, found = (train(mlp, x, each, validation=None, engine=engine) for each in (y, spoilt))
+    losses = [pinball(y_new, study[0].predict_quantiles(x_new)) for study in (clean, found)]
+    assert losses[1] < 1.05 * losses[0]
+    scores, net = found.table().iloc[0], found[0]
+    assert scores["train_rmse"] == pytest.approx(
+        root_mean_squared_error(spoilt, net.predict(x)), 1e-4
+    )
+    assert scores["train_pinball"] == pytest.approx(pinball(spoilt, net.predict_quantiles(x)), 1e-4)
+    assert clean[0].scaling.y_scale == pytest.approx(y.std())

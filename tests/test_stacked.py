@@ -185,3 +185,13 @@ def test_a_faulty_function_is_an_error_before_training(settings, message):
 def test_the_fused_engine_says_why_it_refuses():
     with pytest.raises(ValueError, match="cannot run the optimizer 'lion'"):
         train(vn.MLP(optimizer=optax.lion), *regression(), engine="fused")
+
+
+def test_a_greedy_ensemble_gives_a_loss_for_classes_the_logits_themselves():
+    def square(logits, label):  # unlike a softmax, it minds a constant that is added to all
+        return jnp.sum((logits - jax.nn.one_hot(label, len(logits))) ** 2)
+
+    X = np.random.default_rng(0).normal(size=(600, 3))
+    mlps = vn.grid(hidden=8, loss=square, lr=[1e-5, 0.03], epochs=30)
+    study = train(mlps, X, np.digitize(X[:, 0], [-0.5, 0.5]), task="classification")
+    assert [net.mlp.lr for net in study.ensemble(greedy=True).nets] == [0.03]

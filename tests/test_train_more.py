@@ -197,3 +197,10 @@ def test_an_optimizer_without_state_trains_on():
     mlps = vn.grid(hidden=(), optimizer=[optax.sgd, "sgd"], epochs=2)
     more = train(mlps, x, y).train_more(x, y, epochs=2)
     assert_same_members(more[:1], more[1:], 1e-5)
+
+
+def test_a_warm_up_of_less_than_a_step_is_none(engine):
+    X, y = regression(40)
+    mlps = vn.grid(hidden=4, batch_size=None, epochs=1, warmup=[0, 0.5])
+    study = train(mlps, X, y, validation=None, engine=engine).train_more(X, y, epochs=1)
+    np.testing.assert_allclose(*study.predict(X), rtol=1e-6)

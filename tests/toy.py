@@ -173,11 +173,12 @@ class Member:
     def loss_and_gradient(self, x, y, share, row_keys):
         values, slopes, outputs = self.forward(self.weights, x, row_keys)
         losses, delta = losses_and_slopes(self.architecture.loss, outputs, y)
-        delta, parts = delta * np.tile(share, delta.shape[1] // share.shape[1]), []
+        shares, parts = np.tile(share, delta.shape[1] // share.shape[1]), []
+        delta = np.where(shares > 0, delta, 0) * shares  # what does not count may be infinite
         for layer, (W, _) in reversed(list(enumerate(self.architecture.layers(self.weights)))):
             parts = [(values[layer].T @ delta).ravel(), delta.sum(axis=0), *parts]
             delta = delta @ W.T * (slopes[layer - 1] if layer else 0)
-        return (losses * share).sum(), np.concatenate(parts)
+        return (np.where(share > 0, losses, 0) * share).sum(), np.concatenate(parts)
 
     def update(self, gradient):
         recipe, progress = self.recipe, self.progress
@@ -224,7 +225,7 @@ class Member:
         sums, ordered = np.zeros((len(SUMS), y.shape[1])), outputs
         if loss.levels:
             ordered = np.hstack(np.sort(np.split(outputs, loss.copies, axis=1), axis=0))
-        sums[LOSS] = (losses_and_slopes(loss, ordered, y)[0] * weight).sum(axis=0)
+        sums[LOSS] = (losses_and_slopes(loss, ordered, y)[0] * weight).sum(0, where=weight > 0)
         if loss.task == "regression":
             predicted = loss.link.value(np.split(ordered, loss.copies, axis=1)[loss.middle], np)
             errors = (predicted - y) ** 2

@@ -54,6 +54,7 @@ class Rescaled(NamedTuple):
     scaling: Scaling
     inputs: Mask[SPLITS, INPUTS]
     targets: Mask[SPLITS, TARGETS]
+    new_means: Floats[SPLITS, TARGETS]  # of those targets, in the new rows
 
 
 def spread_from_scale(x_mean: Floats, x_scale: Floats) -> Floats:
@@ -148,13 +149,14 @@ def rescale(
     kept = old.x_mean, old.x_scale, old.x_fill, old.x_spread
     x_mean, x_scale, x_fill, x_spread = np.where(wakes, fresh, kept)
     y_scale, y_spread, y_wakes = old.y_scale, old.y_spread, old.y_scale == 0
+    mean = old.y_mean
     if y_wakes.any():
         mean, std, _ = _target_moments(y, splits)
         y_wakes &= (std > 0) | _differs(mean, old.y_mean)
         # The mean stays, so that the predictions do.
         y_scale, y_spread = np.where(y_wakes, np.hypot(std, mean - old.y_mean), [y_scale, y_spread])
     scaling = Scaling(x_mean, x_scale, x_fill, old.y_mean, y_scale, y_spread, x_spread)
-    return Rescaled(scaling, wakes, y_wakes)
+    return Rescaled(scaling, wakes, y_wakes, mean)
 
 
 def _or_zero(values: Floats[SPLITS, COLUMNS]) -> Floats[SPLITS, COLUMNS]:

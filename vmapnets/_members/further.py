@@ -10,13 +10,14 @@ from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import frame_of
 from vmapnets._data.scaling import rescale
 from vmapnets._data.splits import TRAIN
+from vmapnets._members.bounds import check_targets
 from vmapnets._members.consistency import check_run
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._members.record import Record
 from vmapnets._members.reuse import seen_after
-from vmapnets._members.start import check_targets, choose_held_out, make_splitter
+from vmapnets._members.start import choose_held_out, make_splitter
 from vmapnets._members.waking import disconnect
-from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING
+from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING, is_exhausted
 from vmapnets._settings import checks
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.options import Validation
@@ -68,8 +69,7 @@ def further(
         progress["best_loss"][goes_on] = np.inf
         state.drop(goes_on, "best")
     recipes = Recipes.of(result, data)
-    patience = recipes["patience"]
-    exhausted = goes_on & (patience > 0) & (progress["stale"] >= patience)
+    exhausted = goes_on & is_exhausted(progress["stale"], recipes["patience"])
     state.status[goes_on] = RUNNING
     check_run(result.roster, state, recipes)
     state.status[exhausted] = EARLY_STOPPED

@@ -13,9 +13,11 @@ from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separa
 from vmapnets._data.folds import Given
 from vmapnets._data.frames import Frame, check_aligned
 from vmapnets._data.inputs import Inputs, frame_of
+from vmapnets._data.outliers import without_outliers
 from vmapnets._data.scaling import fit_scaling
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
 from vmapnets._data.targets import Targets
+from vmapnets._members.bounds import check_targets
 from vmapnets._members.recipes import has_targets
 from vmapnets._members.record import MEMBER, HeldOut, Record, Roster
 from vmapnets._members.room import Room
@@ -99,6 +101,8 @@ def start(
     room.require(folds, bool(splits.count[:, VALIDATION].any()))
     values = y_matrix if targets.task == "regression" else None
     scaling = fit_scaling(inputs, x, values, splits, standardize, inputs.precisions(frame))
+    if standardize and all(loss_of(s, targets.task).is_robust for s in settings.values["loss"]):
+        scaling = without_outliers(scaling, y_matrix, splits)
     data = Dataset(table, separate, inputs, splits, scaling)
     if owners is None:
         roster = Roster.crossed(schema, settings, scaling, folds, paired)
@@ -115,28 +119,6 @@ def start(
     rows = seen.NOTHING.and_training(table, key_codes, splits) if can_change_data else seen.NOTHING
     parts = splits, separate, held_out, checksums, epochs, rows
     return Record(roster, state, options, *parts, run), data
-
-
-def check_targets(roster: Roster, data: Dataset) -> None:
-    least = max(loss.least for loss in roster.losses) if len(roster) else -np.inf
-    for what, table in (("y", data.table), ("y_val", data.separate)):
-        if table and least > -np.inf and (is_low := table.y < least).any():
-            row, column = np.argwhere(is_low)[0]
-            task, targets = roster.schema.targets.task, roster.schema.targets
-            name = next(
-                s for s in roster.settings.values["loss"] if loss_of(s, task).least == least
-            )
-            what = (
-                what
-                if targets.flat
-                else f"Column {checks.some([targets.labels[column]])} of {what}"
-            )
-            raise ValueError(
-                f"{what} has {table.y[row, column]:g} in row {row}, and loss={name!r} takes no "
-                f"{'negative values' if least == 0 else f'values below {least:g}'}. If it stands "
-                "for a gap, replace it with NaN; else use another loss."
-            )
-    data.check_targets()
 
 
 def make_splitter(schema: Schema, table: Table, keys: Ints[ROWS] | None, seed: int) -> Splitter:

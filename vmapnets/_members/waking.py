@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, PARAMETERS, Floats, Ints, Mask, N
+from vmapnets._arrays import MEMBERS, PARAMETERS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._data.scaling import Rescaled
+from vmapnets._members import outputs as meaning
 from vmapnets._members.record import Roster
 from vmapnets._members.state import State
 from vmapnets._members.vectors import Vectors
+from vmapnets._rules.loss import Loss
 from vmapnets._settings.table import groups
 
 # What is left of a weight from such an input. It moves predictions by no more than rounding does,
@@ -24,22 +26,41 @@ def disconnect(roster: Roster, state: State, rescaled: Rescaled) -> None:
     for group in groups(split, target, which, selection):
         first = group[0]
         architecture = roster.architectures[which[first]]
-        factors = np.ones(architecture.size, np.float32)
+        factors, shifts = (
+            np.ones(architecture.size, np.float32),
+            np.zeros(architecture.size, np.float32),
+        )
         layers = architecture.layers(factors)
         (first_W, _), (last_W, last_b) = layers[0], layers[-1]
         first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _TRACE
-        woken = rescaled.targets[split[first], target[first] :][: architecture.targets]
-        if woken.any():
+        own = split[first], slice(target[first], target[first] + architecture.targets)
+        if (woken := rescaled.targets[own]).any():
             outputs = np.tile(woken, architecture.loss.copies)
             last_W[:, outputs] = last_b[outputs] = 0
+            biases = np.tile(
+                _first_outputs(architecture.loss, rescaled, own), architecture.loss.copies
+            )
+            architecture.layers(shifts)[-1][1][outputs] = biases[outputs]
         for vectors in (state.weights, state.best):
-            _multiply(vectors, members[group], factors)
+            _change(vectors, members[group], factors, shifts)
         if not callable(architecture.optimizer):
-            _multiply(state.moments, members[group], np.tile(factors == 1, 2))
+            _change(state.moments, members[group], np.tile(factors == 1, 2), 0.0)
 
 
-def _multiply(
-    vectors: Vectors, members: Ints[MEMBERS], factors: Floats[PARAMETERS] | Mask[N]
+@np.errstate(all="ignore")
+def _first_outputs(loss: Loss, rescaled: Rescaled, own: tuple[int, slice]) -> Floats[TARGETS]:
+    """Those that predict the old constant. Under a log link none predicts 0: take the new mean."""
+    constant = rescaled.scaling.y_mean[own]
+    origin, unit = meaning.units(loss, constant, rescaled.scaling.y_scale[own])
+    old, new = (loss.link.output((y - origin) / unit) for y in (constant, rescaled.new_means[own]))
+    return np.where(np.isfinite(old), old, new)
+
+
+def _change(
+    vectors: Vectors,
+    members: Ints[MEMBERS],
+    factors: Floats[PARAMETERS] | Mask[N],
+    shifts: Floats[PARAMETERS] | float,
 ) -> None:
     if len(members := members[vectors.lengths[members] > 0]):
-        vectors.put(members, Vectors.of_rows(vectors.take(members).matrix() * factors))
+        vectors.put(members, Vectors.of_rows(vectors.take(members).matrix() * factors + shifts))

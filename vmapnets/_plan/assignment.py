@@ -34,9 +34,6 @@ class Assignment:
         for engine in engines:
             self._consider(engine)
 
-    def members_of(self, group: int) -> Ints[MEMBERS]:
-        return np.flatnonzero(self.group == group)
-
     def _consider(self, engine: Engine) -> None:
         members = np.flatnonzero(accepted(engine, self._recipes, self._device))
         if not len(members):

@@ -25,7 +25,8 @@ class _Candidates(NamedTuple):
     """Of one problem, on its held-out rows."""
 
     values: Floats[CANDIDATES, ROWS, COLUMNS]  # in the user's units, or probabilities.
-    # With quantiles, the columns are each target's levels in turn.
+    # With quantiles, the columns are each target's levels in turn. With a user's loss for classes,
+    # a last one has the logits' log-sum-exp, which the probabilities have lost.
     truth: Floats[ROWS, TARGETS]  # NaN where it is missing
     weight: Floats[ROWS]
     mean: Floats[TARGETS]  # in the problem's first split
@@ -106,6 +107,7 @@ def _candidates(
     truth, classes = held.y[rows, columns], roster.schema.targets.task == "classification"
     width = len(roster.schema.targets.levels[0]) if classes else truth.shape[1]
     width *= len(roster.architectures[0].loss.levels) or 1
+    width += _needs_logits(record)
     sums, counts = (
         np.zeros((which.max() + 1, len(rows), width)),
         np.zeros((which.max() + 1, len(rows), 1)),
@@ -144,7 +146,15 @@ def _kept_predictions(
     if levels := len(architecture.loss.levels):
         found = meaning.quantiles(outputs[places], architecture.loss, mean, scale)
         return places, found.reshape(len(places), architecture.targets * levels)
-    return places, meaning.predictions(outputs[places], architecture.loss, mean, scale)
+    found = meaning.predictions(outputs[places], architecture.loss, mean, scale)
+    if _needs_logits(record):
+        found = np.c_[found, np.logaddexp.reduce(outputs[places], axis=1, dtype=np.float64)]
+    return places, found
+
+
+def _needs_logits(record: Record) -> bool:
+    loss = record.roster.ranking_loss()
+    return bool(loss and loss.function and loss.task == "classification")
 
 
 @np.errstate(all="ignore")
@@ -166,11 +176,14 @@ def _objective(found: _Candidates, task: TaskName, loss: Loss | None) -> _Object
 def _by_function(found: _Candidates, loss: Loss) -> _Objective:
     from vmapnets._engines.stacked.custom import loss_of_rows
 
-    if loss.task == "classification":  # the logits of a mix are the logarithms of its shares
+    if loss.task == "classification":
         of_logits = loss_of_rows(loss, found.truth)
-        return _Objective(
-            found.values, lambda mixes: of_logits(np.log(mixes + _LEAST_SHARE)) @ found.weight
-        )
+
+        def errors(mixes: Floats) -> Floats[CANDIDATES]:
+            shares = np.maximum(mixes[..., :-1], np.finfo(np.float64).tiny)
+            return of_logits(np.log(shares) + mixes[..., -1:]) @ found.weight
+
+        return _Objective(found.values, errors)
     origin, unit = meaning.units(loss, found.mean, found.scale)
     losses = loss_of_rows(loss, (found.truth - origin) / unit)
     return _Objective((found.values - origin) / unit, lambda mixes: losses(mixes) @ found.weight)

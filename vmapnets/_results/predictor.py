@@ -132,7 +132,7 @@ class Predictor:
                 unit = units[piece.columns]
                 gap = (mean - sums[0][at] / np.where(before > 0, before, 1)) / unit
                 sums[1][at] += np.einsum("m,mrc->rc", shares, ((piece.values - mean) / unit) ** 2)
-                sums[1][at] += gap**2 * before * share / (before + share)
+                sums[1][at] += np.where(before > 0, gap, 0) ** 2 * before * share / (before + share)
                 if (noise := piece.noise()) is not None:
                     sums[2][at] += np.einsum("m,mrc->rc", shares, (noise / unit) ** 2)
             sums[0][at] += share * mean

@@ -33,8 +33,10 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
     score_names = np.array([loss.score.name if loss.score else "" for loss in losses])
     names |= {name: "loss_score" for name in score_names.tolist() if name}
     names |= {metric: "metric"} if metric else {}
-    if record.options.cv and any(loss.ranks for loss in losses):
-        columns["test_loss"] = scores[:, PARTS.index("test"), SCORES.index("own_loss")].copy()
+    is_own = np.array([loss.function is not None for loss in losses])
+    if record.options.cv and is_own.any():
+        tested = scores[:, PARTS.index("test"), SCORES.index("own_loss")]
+        columns["test_loss"] = np.where(is_own[roster.architecture], tested, np.nan)
     shown = {"train": not np.isnan(scores[:, 0, 0]).all(), "val": True, "test": record.options.cv}
     for part in (part for part in PARTS if shown[part]):
         for name, score in names.items():

@@ -75,6 +75,7 @@ class Loss(NamedTuple):
     noise: Callable[[Floats, Floats, Floats], Floats] | None = None
     score: Score | None = None
     ranks: bool = False  # members that all have it go by it, and not by RMSE or log loss
+    is_robust: bool = False  # outliers hardly move its optimum, and must not set its scale either
     levels: tuple[float, ...] = ()  # an output for each, sorted at prediction
 
     @property

@@ -106,7 +106,12 @@ LOSSES: dict[LossName, Loss] = {
 }
 # `vn.Quantiles` gives it its levels.
 QUANTILES = Loss(
-    "regression", Form.POINTWISE, pinball, score=Score("pinball", np.multiply), ranks=True
+    "regression",
+    Form.POINTWISE,
+    pinball,
+    score=Score("pinball", np.multiply),
+    ranks=True,
+    is_robust=True,
 )
 DEFAULT_LOSSES: dict[TaskName, LossName] = {
     "regression": "mse",

@@ -13,6 +13,8 @@ from vmapnets._rules.language import Count, Real, Xp
 # Each is the name of a function below. Engines skip the first, which changes nothing.
 ScheduleName = Literal["constant", "cosine"]
 
+_ONE_STEP = 1 - 1e-6  # however `warmup * steps` rounds
+
 
 def constant(left: Real, xp: Xp) -> Real:
     return xp.ones_like(left)
@@ -42,7 +44,8 @@ def stage(
     steps = xp.float32(last_epoch - first_epoch) * each
     done = xp.float32(epoch - first_epoch) * each + into_epoch
     to_come = xp.float32(last_epoch - epoch) * each - into_epoch
-    rising = warmup * steps
+    # A warm-up of less than a step is none: a run of one step would take it at a rate of zero.
+    rising = xp.where(warmup * steps < _ONE_STEP, 0.0, warmup * steps)
     is_rising = done < rising
     return (
         xp.where(is_rising, done / xp.where(is_rising, rising, 1.0), 1.0),

@@ -34,19 +34,24 @@ def is_active(status: Count, epoch: Count, pause_epoch: Count) -> Flag:
     return (status == RUNNING) & (epoch < pause_epoch)
 
 
+def is_exhausted(stale: Count, patience: Count) -> Flag:
+    """A `patience` of 0 is none."""
+    return (patience > 0) & (stale >= patience)
+
+
 def close_epoch(
     before: Progress, closing: Flag, val_loss: Real, patience: Count, last_epoch: Count, xp: Xp
 ) -> tuple[Progress, Real, Flag]:
     """The progress afterwards, the epoch's training loss, and whether its weights are the best.
 
-    A member that is not `closing` stays as it is. A `patience` of 0 is none.
+    A member that is not `closing` stays as it is.
     """
     epoch, train_loss = before.epoch + 1, before.loss_sum / before.weight_sum
     is_patient = closing & (patience > 0)
     is_best = is_patient & (val_loss < before.best_loss)
     is_kept = closing & (is_best | (before.best_loss == math.inf))
     stale = xp.where(is_best, 0, xp.where(is_patient, before.stale + 1, before.stale))
-    status = xp.where(is_patient & (stale >= patience), EARLY_STOPPED, before.status)
+    status = xp.where(closing & is_exhausted(stale, patience), EARLY_STOPPED, before.status)
     after = Progress(
         status=xp.where(closing & (epoch >= last_epoch), FINISHED, status),
         epoch=xp.where(closing, epoch, before.epoch),

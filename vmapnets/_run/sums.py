@@ -72,10 +72,15 @@ def _of_values(loss: Loss, data: Dataset, part: int, at: Places, sums: Sums) -> 
 def _mean_loss(loss: Loss, data: Dataset, part: int, at: Places, sums: Sums) -> Floats[MEMBERS]:
     if loss.function:
         return sums[:, LOSS, 0] / _row_weight(data, part, at)
-    # All members predict a constant alike, whatever their outputs, so it tells none apart.
-    is_learned = data.scaling.y_scale[at] > 0 if loss.task == "regression" else True
-    weight = totals(data, part).weight[at]
-    return np.where(is_learned, sums[:, LOSS], 0).sum(axis=1) / weight.sum(axis=1)
+    sums, weight = sums[:, LOSS], totals(data, part).weight[at]
+    if loss.task == "regression":
+        mean, scale = data.scaling.y_mean[at], data.scaling.y_scale[at]
+        # Scaling is what lets targets add up. One alone is in the user's units, alike in all folds.
+        if loss.score and at[1].shape[1] == 1:
+            sums = weight * loss.score.in_units(sums / weight, meaning.units(loss, mean, scale)[1])
+        # All members predict a constant alike, whatever their outputs, so it tells none apart.
+        sums = np.where(scale > 0, sums, 0)
+    return sums.sum(axis=1) / weight.sum(axis=1)
 
 
 def _row_weight(data: Dataset, part: int, at: Places) -> Floats[MEMBERS]:

@@ -84,7 +84,8 @@ def task_of_losses(settings: Collection[LossSetting], task: TaskName | None) -> 
         if task == "multilabel":
             raise ValueError(
                 f"A loss of your own, such as {function_name(function)!r}, is for "
-                "task='regression' or 'classification'; got task='multilabel'."
+                "task='regression' or 'classification'; got task='multilabel'. "
+                "Train on each column of labels in a call of its own."
             )
         return task or "regression"
     return task

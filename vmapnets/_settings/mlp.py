@@ -82,7 +82,7 @@ class MLP:
     inputs: Sequence[str | int] | None = None
     bootstrap: bool = False
     seed: int = 0
-    init_scale: float | tuple[float, ...] = 1.0
+    init_scale: float | Sequence[float] = 1.0
     warmup: float = 0.0
 
     if not TYPE_CHECKING:  # which would take these for the arguments
@@ -137,7 +137,7 @@ def check_name(name: object) -> None:
         raise TypeError(f"MLP has no field {name!r}.{hint} Its fields are {', '.join(FIELDS)}.")
 
 
-def check_layers(hidden: tuple[int, ...], init_scale: float | tuple[float, ...]) -> None:
+def check_layers(hidden: tuple[int, ...], init_scale: float | Sequence[float]) -> None:
     if isinstance(init_scale, tuple) and len(init_scale) != len(hidden) + 1:
         raise ValueError(
             f"init_scale must be a number, or have one for each layer and the output: "

@@ -40,9 +40,10 @@ def loss_sums(
     """These rows' weighted sum of losses, sum of weights, and count of targets with weight."""
     loss, known = spec.architecture.loss, ~jnp.isnan(targets)
     weights = jnp.where(known, weight[:, None], 0)
+    # Outputs that do not count are cut off from the gradient, which there may be infinite or NaN.
+    counts = jnp.tile(weights > 0, (loss.copies, *(1,) * (weights.ndim - 2)))
+    outputs = jnp.where(counts, outputs, jax.lax.stop_gradient(outputs))
     if loss.function:
-        # Rows that do not count are cut off from the gradient, whatever the function makes of them.
-        outputs = jnp.where(weights > 0, outputs, jax.lax.stop_gradient(outputs))
         losses, weights = own_losses(loss, outputs, targets)[:, None], weights.max(1, keepdims=True)
     else:
         losses = built_in_losses(loss, outputs, jnp.where(known, targets, 0))
