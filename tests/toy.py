@@ -233,5 +233,5 @@ class Member:
             errors = losses_and_slopes(LOSSES[DEFAULT_LOSSES[loss.task]], outputs, y)[0]
             chosen = outputs > 0 if loss.task == "multilabel" else outputs.argmax(axis=1)[:, None]
             sums[RIGHT, 0] = ((chosen == y) | (weight == 0)).all(axis=1) @ weight.max(axis=1)
-        sums[ERROR] = (errors * weight).sum(axis=0)
+        sums[ERROR] = (errors * weight).sum(axis=0, where=weight > 0)
         return sums.astype("f4").astype(float), outputs.T.ravel()
