@@ -10,6 +10,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import cards
 from tests.toy import ToyEngine
 from vmapnets._engines.table import ENGINES
 
@@ -23,9 +24,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=[*ENGINES, "toy"])
+ON_A_CARD = pytest.param("cuda on a card", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[*ENGINES, ON_A_CARD, "toy"])
 def engine(request, monkeypatch):
-    """The tests that take this are the contract suite."""
-    if request.param == "toy":
-        monkeypatch.setitem(ENGINES, "toy", ToyEngine())
-    return request.param
+    """The tests that take this are the contract suite. Plain "cuda" is emulated."""
+    name = request.param.split()[0]
+    if request.param == "cuda":
+        cards.emulate(monkeypatch)
+    elif name == "cuda":
+        cards.require_a_card()
+    stand_ins = {"toy": ToyEngine(), "cuda": cards.AsTheCpu()}
+    if name in stand_ins:
+        monkeypatch.setitem(ENGINES, name, stand_ins[name])
+    return name

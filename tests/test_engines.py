@@ -34,7 +34,12 @@ def test_the_planner_and_the_run_name_no_engine():
     names = re.compile(rf"\b({'|'.join(ENGINES)}|(import|from) (jax|numba))", re.I)
     files = [*ROOT.glob("vmapnets/_plan/*.py"), *ROOT.glob("vmapnets/_run/*.py")]
     assert len(files) > 10
-    assert [file.name for file in files if names.search(file.read_text())] == []
+    lines = [line for file in files for line in file.read_text().splitlines()]
+    # PyTorch's name for a device is met with a hint.
+    assert [line.strip() for line in lines if names.search(line)] == [
+        'if "cuda" in items:',
+        "\"device must be 'auto', 'cpu' or 'gpu'; got 'cuda'. Did you mean 'gpu'?\"",
+    ]
 
 
 def test_a_gpu_is_found_and_used_without_jax():

@@ -14,7 +14,7 @@ from tests.support import ROOT, run_python
 from vmapnets._settings import spaces
 
 # Each may import only those before it.
-LAYERS = ["_arrays", "_hashing", "_atomic", "_rules", "_settings", "_data", "_members", "_engines"]
+LAYERS = ["_arrays", "_atomic", "_rules", "_hashing", "_settings", "_data", "_members", "_engines"]
 LAYERS += ["_plan", "_files", "_run", "_results", "_train"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

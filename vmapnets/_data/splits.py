@@ -9,6 +9,7 @@ import numpy as np
 from vmapnets import _hashing
 from vmapnets._arrays import ROWS, SPLITS, Ints, Mask, N
 from vmapnets._data.folds import NO_ROWS, Fold, Folder, require_lists, row_numbers
+from vmapnets._rules.language import Count
 from vmapnets._settings import checks
 from vmapnets._settings.options import CrossValidation, Last, Validation
 
@@ -159,7 +160,7 @@ def spaced(count: int, most: int) -> Ints[N]:
     return spaced_position(np.arange(most), count, max(most, 1))
 
 
-def spaced_position(index: Any, count: Any, taken: Any) -> Any:
+def spaced_position(index: Count, count: Count, taken: Count) -> Count:
     """`index * count // taken`, for engines too.
 
     It stays within 32 bits if `taken` is at most MOST_SPACED or is all of `count`.

@@ -8,12 +8,15 @@ from vmapnets._engines.device import Device
 from vmapnets._engines.trainer import Task, Trainer
 from vmapnets._members.recipes import Recipes
 
+TOO_LATE = "the CPU is done before a GPU could start and compile"
+
 
 class Request(NamedTuple):
     """What an engine is asked for. It need not offer a device that it cannot start in time."""
 
     kind: str  # "cpu" or "gpu"
     seconds: float  # that the work takes without this engine; infinite if it is needed
+    by_name: bool = False  # the user chose this engine
 
 
 class Found(NamedTuple):
@@ -33,6 +36,11 @@ class Cost(NamedTuple):
     seconds: Floats[MEMBERS]  # that each member adds
     bytes: Floats[MEMBERS]  # of working memory for each member
     scratch: Floats[MEMBERS] | float = 0.0  # bytes that members use in turn: jobs need the largest
+    alone: Floats[MEMBERS] | None = None  # if `fixed` is due to some members: see `each_alone`
+
+    def each_alone(self) -> Floats[MEMBERS]:
+        """The seconds that each member would take in a job of its own, with all of the compile."""
+        return self.compile + (self.fixed + self.seconds if self.alone is None else self.alone)
 
 
 class Description(NamedTuple):

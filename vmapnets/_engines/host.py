@@ -1,6 +1,7 @@
-"""The processor's vectors, known without importing Numba or JAX."""
+"""This machine's vectors and cache folder, known without importing Numba or JAX."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,3 +25,8 @@ LANES = _vector_width()
 
 def round_up(count: int, multiple: int = LANES) -> int:
     return -(-count // multiple) * multiple
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(home).expanduser() / "vmapnets"

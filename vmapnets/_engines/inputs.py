@@ -8,8 +8,9 @@ from vmapnets._arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.inputs import VALUE
 from vmapnets._data.scaling import target_unit
+from vmapnets._engines.host import round_up
 from vmapnets._members.recipes import Recipes
-from vmapnets._settings.table import combinations, distinct
+from vmapnets._settings.table import combinations, distinct, groups
 
 
 class MemberInputs(NamedTuple):
@@ -54,3 +55,15 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
         np.ascontiguousarray, (source, level, mean, factor, fill, direct, y_mean, y_factor)
     )
     return MemberInputs(row, *arrays)
+
+
+def inputs_by_width(
+    recipes: Recipes, data: Dataset, multiple: int = 1
+) -> list[tuple[Ints[MEMBERS] | slice, MemberInputs]]:
+    """Members are padded to the widest among them, so those are kept within a factor of two."""
+    widths = np.array([round_up(len(selection), multiple) for selection in recipes.selections])
+    if widths.max() < 2 * widths.min():
+        return [(slice(None), member_inputs(recipes, data, widths.max()))]
+    own = widths[recipes["selection"]]
+    alike = groups(np.frexp(own)[1])
+    return [(some, member_inputs(recipes.take(some), data, own[some].max())) for some in alike]

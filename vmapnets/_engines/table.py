@@ -3,11 +3,13 @@
 from typing import Literal
 
 from vmapnets._engines.contract import Engine
+from vmapnets._engines.cuda.engine import CudaEngine
 from vmapnets._engines.fused.engine import FusedEngine
 from vmapnets._engines.stacked.engine import StackedEngine
 
-EngineName = Literal["auto", "fused", "stacked"]  # for editors
+EngineName = Literal["auto", "fused", "cuda", "stacked"]  # for editors
 ENGINES: dict[str, Engine] = {
     "fused": FusedEngine(),
+    "cuda": CudaEngine(),
     "stacked": StackedEngine(),
 }

@@ -105,6 +105,16 @@ class Vectors:
         )
         return np.concatenate([_NOTHING, *(buffer[start:end] for buffer, start, end in runs)])
 
+    def spread(self, sizes: Ints[MEMBERS], blank: Callable[..., Floats[N]]) -> Floats[N]:
+        """As `flat`, with `blank` room of these sizes for the members that have no vector."""
+        present = self.lengths > 0
+        if present.all():
+            return self.flat()
+        flat = blank(sizes.sum(), np.float32)
+        if present.any():
+            flat[np.repeat(present, sizes)] = self.flat()
+        return flat
+
     def matrix(self) -> Floats[MEMBERS, N]:
         """A new array with a row for each member, from vectors of one length."""
         return self.flat().reshape(len(self), -1)

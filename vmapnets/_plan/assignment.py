@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints, Mask
+from vmapnets._arrays import MEMBERS, Ints, Mask
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Cost, Engine, Group, Request
 from vmapnets._engines.device import CPU, Device
@@ -42,12 +42,14 @@ class Assignment:
         if self._device == CPU and not engine.devices(request).devices:
             return
         found = self._grouped(engine, members)
-        gaining = np.concatenate([own[_alone(cost) < self._alone[own]] for _, own, cost in found])
+        gaining = np.concatenate(
+            [own[cost.each_alone() < self._alone[own]] for _, own, cost in found]
+        )
         if len(gaining) < len(members):  # without the others, they may group better
             found = self._grouped(engine, np.sort(gaining)) if len(gaining) else []
         for group, own, cost in found:
             self.group[own], self.rank[own] = len(self.groups), np.arange(len(own))
-            self._alone[own], self.bytes[own] = _alone(cost), cost.bytes + cost.scratch
+            self._alone[own], self.bytes[own] = cost.each_alone(), cost.bytes + cost.scratch
             self.step_seconds[own] = cost.seconds / self._steps[own]
             self.groups.append(group)
 
@@ -65,7 +67,3 @@ def accepted(engine: Engine, recipes: Recipes, device: Device) -> Mask[MEMBERS]:
     """A mask of the members that `engine` can train on `device`."""
     refusals = engine.refusals(recipes, device)
     return np.array([refusal is None for refusal in refusals])[recipes["architecture"]]
-
-
-def _alone(cost: Cost) -> Floats[MEMBERS]:
-    return cost.compile + cost.fixed + cost.seconds

@@ -16,6 +16,7 @@ from vmapnets._plan import jobs
 from vmapnets._plan.assignment import NONE, Assignment, accepted
 from vmapnets._plan.hardware import Hardware, Worker
 from vmapnets._plan.jobs import Job, Offer
+from vmapnets._plan.search import engines_for, search
 from vmapnets._settings.checks import require_memory, size_text, warn
 from vmapnets._settings.table import groups
 
@@ -44,13 +45,14 @@ class Planner:
         )
         self.scoring_bytes = scoring_bytes
         self.no_gpu = ""  # why not, if there may be one
+        self.passed_over: dict[str, str] = {}  # why each of these engines has no GPU
         self._require_an_engine()
         self._require_scoring_room()
         # The CPU comes first if it takes part. Each key has the memory that its worker may use.
         self.assignments: dict[Device, Assignment] = {}
         if hardware.cpu:
             self._add_cpu(data)
-        for device, engines in self._find_devices().items():
+        for device, engines in self._find_devices(data).items():
             self._add_device(device, engines, data)
         self._require_room()
         self.step_seconds = self._at_home("step_seconds")
@@ -153,31 +155,35 @@ class Planner:
             room = memory / threads - self.scoring_bytes
             self.assignments[replace(CPU, memory=room, threads=threads)] = assignment
 
-    def _find_devices(self) -> dict[Device, list[Engine]]:
+    def _find_devices(self, data: Dataset) -> dict[Device, list[Engine]]:
         """Each with the engines that have it. Optional GPUs are started only if they may help."""
-        gpus, found = self.hardware.gpus, dict.fromkeys(self.hardware.named, self.engines)
+        gpus = self.hardware.gpus
+        named = {device: engines_for(device, self.engines) for device in self.hardware.named}
         able = [e for e in self.engines if accepted(e, self.recipes, _ANY_GPU).any()]
         if gpus == "no" or not (able or gpus == "required"):
-            return found
+            return named
         seconds = math.inf if gpus == "required" else self._cpu_seconds()
-        if gpus == "elsewhere":  # jobs are cut for a GPU only where they must run on one
-            return {_ANY_GPU: able} if seconds == math.inf else {}
-        answers = {e: e.devices(Request("gpu", seconds)) for e in able or ENGINES.values()}
-        for engine in able:
-            for device in (d for d in answers[engine].devices if d not in self.hardware.named):
-                found[device] = [*found.get(device, []), engine]
-        if not any(answer.devices for answer in answers.values()):
-            self.no_gpu = "; ".join(filter(None, (a.why_none for a in answers.values())))
-            if gpus == "required":
-                raise RuntimeError(
-                    f"device='gpu', but {self.no_gpu}. "
-                    "To use whatever there is, pass device='auto'."
-                )
-            if seconds == math.inf:
-                raise RuntimeError(
-                    f"engine={self.forced!r} needs a GPU, but {self.no_gpu}. Pass engine='auto'."
-                )
-        return found
+        if gpus == "elsewhere":
+            # Jobs are cut for a GPU only where they must run on one, and then for the last engine,
+            # since a worker may lack the others.
+            return {_ANY_GPU: able[-1:]} if seconds == math.inf else {}
+        request = Request("gpu", seconds, by_name=self.forced != "auto")
+        found = search(able or list(ENGINES.values()), request, self.recipes, data)
+        self.passed_over = found.why_none
+        if not found.devices:
+            self.no_gpu = found.reasons
+            self._require_no_need_of_a_gpu(seconds)
+        return named | {d: e for d, e in found.devices.items() if able and d not in named}
+
+    def _require_no_need_of_a_gpu(self, cpu_seconds: float) -> None:
+        if self.hardware.gpus == "required":
+            raise RuntimeError(
+                f"device='gpu', but {self.no_gpu}. To use whatever there is, pass device='auto'."
+            )
+        if cpu_seconds == math.inf:
+            raise RuntimeError(
+                f"engine={self.forced!r} needs a GPU, but {self.no_gpu}. Pass engine='auto'."
+            )
 
     def _cpu_seconds(self) -> float:
         cpu = self.assignments.get(CPU)

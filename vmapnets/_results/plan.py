@@ -73,7 +73,7 @@ def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
 def _reason(job: Job, device: Device, planner: Planner) -> str:
     reason, first = job.offers[device].group.describe(device).reason, planner.engines[0]
     if device != CPU:
-        return reason
+        return "; ".join(filter(None, [reason, _why_no_earlier_engine(job, device, planner)]))
     if planner.forced != "auto":
         reason = f"engine={planner.forced!r} was asked for"
     elif refusal := first.refusals(planner.recipes.take(job.members[:1]), CPU)[0]:
@@ -81,3 +81,17 @@ def _reason(job: Job, device: Device, planner: Planner) -> str:
     elif planner.devices and len(job.offers) == 1:
         reason = "too rare or too cheap a shape to repay a compile for a GPU"
     return f"{reason}; {planner.no_gpu}" if planner.no_gpu else reason
+
+
+def _why_no_earlier_engine(job: Job, device: Device, planner: Planner) -> str:
+    """Of the engine just before the job's in the table, if that may have run on a GPU."""
+    place = [engine.name for engine in planner.engines].index(job.offers[device].group.engine)
+    if place < 2:  # the first is the CPU's
+        return ""
+    earlier = planner.engines[place - 1]
+    refusal = earlier.refusals(planner.recipes.take(job.members[:1]), device)[0]
+    return (
+        f"the {earlier.name} engine {refusal}"
+        if refusal
+        else planner.passed_over.get(earlier.name, "")
+    )

@@ -31,6 +31,9 @@ _EXPRESSIONS = {
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
     "divide": "{0} / {1}",
+    "floor_divide": "{0} / {1}",  # this and the next two are for counts
+    "remainder": "{0} % {1}",
+    "right_shift": "{0} >> {1}",
     "negative": "-{0}",
     "bitwise_and": "{0} & {1}",
     "bitwise_or": "{0} | {1}",

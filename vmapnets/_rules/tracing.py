@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, partialmethod
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, get_args, get_origin
 
 from vmapnets._rules.language import FUNCTIONS, kind_of
 
@@ -14,6 +14,9 @@ _OPERATORS = {
     "sub": "subtract",
     "mul": "multiply",
     "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "rshift": "right_shift",
     "and": "bitwise_and",
     "or": "bitwise_or",
     "xor": "bitwise_xor",
@@ -99,6 +102,9 @@ class Trace:
         if hasattr(annotation, "_fields"):  # a record, such as Progress
             fields = annotation.__annotations__.items()
             return annotation(*(self._argument(f"{name}_{n}", kind) for n, kind in fields))
+        if get_origin(annotation) is tuple:
+            kinds = enumerate(get_args(annotation))
+            return tuple(self._argument(f"{name}{i}", kind) for i, kind in kinds)
         return self if kind_of(annotation) == "xp" else Symbol(self, name, kind_of(annotation))
 
 

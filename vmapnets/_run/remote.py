@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._arrays import MEMBERS, Ints
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Group
@@ -115,22 +116,23 @@ def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> State | Non
     if data is None:
         return None
     if on_gpu := _claim_gpu(leg, data):
+        group, device, members = on_gpu
         try:
-            return _train(leg, *on_gpu, data)
+            return _train_some(leg, members, group, device, data)
         except (OutOfMemory, Unusable):
             if not leg.on_cpu:
                 raise
         finally:
-            _gpus_in_use.discard(on_gpu[1])
+            _gpus_in_use.discard(device)
     if not leg.on_cpu:
         raise RuntimeError("device='gpu', but a worker's GPU cannot take its job. Pass 'auto'.")
     return _train(leg, *leg.on_cpu, data)
 
 
-def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device] | None:
+def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device, Ints[MEMBERS]] | None:
     """A GPU of this worker that takes the leg whole, if one is free and faster than this thread.
 
-    Where there is no other way, a busy one will do.
+    Where there is no other way a busy one will do, and so will one that takes a part at a time.
     """
     if leg.hardware.gpus == "no":
         return None
@@ -140,12 +142,24 @@ def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device] | None:
     jobs = planner.jobs(np.arange(len(leg.recipes)), leg.recipes.steps_left(leg.state.progress), 1)
     with _lock:
         for device in sorted(planner.devices, key=lambda device: device in _gpus_in_use):
-            groups = {job.offers[device].group if job.offer(device) else None for job in jobs}
-            is_free = device not in _gpus_in_use or not leg.on_cpu
-            if is_free and len(groups) == 1 and (group := groups.pop()):
+            offered = [job for job in jobs if job.offer(device)]
+            group = offered[0].offers[device].group if offered else None
+            alike = [job for job in offered if job.offers[device].group == group]
+            is_ideal = device not in _gpus_in_use and len(alike) == len(jobs)
+            if group and (is_ideal or not leg.on_cpu):
                 _gpus_in_use.add(device)
-                return group, device
+                return group, device, np.sort(np.concatenate([job.members for job in alike]))
     return None
+
+
+def _train_some(
+    leg: Leg, members: Ints[MEMBERS], group: Group, device: Device, data: Dataset
+) -> State:
+    """The others come back as they went, and are sent out again."""
+    part = replace(leg, recipes=leg.recipes.take(members), state=leg.state.take(members))
+    state = leg.state.copy()
+    state.put(members, _train(part, group, device, data))
+    return state
 
 
 def _train(leg: Leg, group: Group, device: Device, data: Dataset) -> State:

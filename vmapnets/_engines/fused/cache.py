@@ -7,7 +7,6 @@ and carries a checksum, and whatever goes wrong with it costs only a compile.
 
 import contextlib
 import hashlib
-import os
 import pickle
 import re
 import sys
@@ -25,7 +24,7 @@ from vmapnets._atomic import replacing
 from vmapnets._engines.fused.kernel import run
 from vmapnets._engines.fused.layout import JOB, TABLE
 from vmapnets._engines.fused.simd import Context
-from vmapnets._engines.host import LANES
+from vmapnets._engines.host import LANES, cache_folder
 from vmapnets._engines.trainer import Signals
 
 _ROOT = Path(__file__).parents[3]
@@ -69,8 +68,7 @@ def cache_file() -> Path:
     target = run.targetctx.codegen().magic_tuple()
     versions = sys.version, numba.__version__, llvmlite.__version__, LANES, target
     digest = hashlib.sha256(repr(versions).encode() + _SOURCE)
-    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(home).expanduser() / "vmapnets" / f"kernel-{digest.hexdigest()[:24]}.bin"
+    return cache_folder() / f"kernel-{digest.hexdigest()[:24]}.bin"
 
 
 class _Cache(caching.NullCache):

@@ -13,10 +13,10 @@ from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.fused.layout import lay_out
 from vmapnets._engines.host import LANES
+from vmapnets._engines.kinds import own_function_refusal
 from vmapnets._engines.trainer import Task, Trainer, Unusable
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
-from vmapnets._settings.functions import function_name
 
 _BYTES_PER_WEIGHT = 4 * 6  # the last and the best weights, two moments, and the state before
 _UNCOUNTED_BYTES = 2**17  # of a workspace: so little is part of a thread, like its stack
@@ -34,7 +34,8 @@ class FusedEngine:
         return Found([CPU] if request.kind == "cpu" else [])
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
-        return [_refusal(architecture, device) for architecture in recipes.architectures]
+        elsewhere = None if device == CPU else "runs on the CPU only"
+        return [own_function_refusal(a) or elsewhere for a in recipes.architectures]
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
@@ -99,17 +100,6 @@ class Packing:
 @lru_cache(maxsize=2**16)
 def _workspace_bytes(architecture: Architecture, lanewise: bool) -> float:
     return max(0.0, 4.0 * lay_out(architecture, lanewise).floats - _UNCOUNTED_BYTES)
-
-
-def _refusal(architecture: Architecture, device: Device) -> str | None:
-    for name, value in (
-        ("loss", architecture.loss.function),
-        ("optimizer", architecture.optimizer),
-    ):
-        if callable(value):
-            own = f"{name} {function_name(value)!r}"
-            return f"has only the built-in settings, and cannot run the {own}"
-    return None if device == CPU else "runs on the CPU only"
 
 
 def _suits_lanes(recipes: Recipes, device: Device) -> Mask[MEMBERS]:

@@ -4,7 +4,7 @@ from vmapnets._data.splits import spaced_position
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared, step
 from vmapnets._engines.fused.gather import gather, vectors_for
-from vmapnets._engines.fused.layout import TASKS, Pack, TableRecord
+from vmapnets._engines.fused.layout import Pack, TableRecord
 from vmapnets._engines.fused.losses import SOFTMAX, of_target, over_member
 from vmapnets._engines.fused.memory import (
     Pointer,
@@ -30,6 +30,7 @@ from vmapnets._engines.fused.simd import (
     where,
 )
 from vmapnets._engines.host import LANES
+from vmapnets._engines.kinds import TASKS
 from vmapnets._engines.trainer import ERROR, LOSS, RIGHT
 from vmapnets._rules.losses import logistic
 

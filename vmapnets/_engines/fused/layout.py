@@ -7,22 +7,19 @@ and progress have a value for each lane, all equal when there is one member.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vmapnets._arrays import LAYERS, Ints, N, Records
 from vmapnets._engines.host import LANES, round_up
+from vmapnets._engines.kinds import Kinds
 from vmapnets._hashing import SHUFFLE_ROUNDS
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import RECIPE
 from vmapnets._members.vectors import offsets
-from vmapnets._rules.activations import ACTIVATIONS
-from vmapnets._rules.loss import Loss, TaskName
-from vmapnets._rules.losses import LINKS, RULES
 from vmapnets._rules.stopping import PROGRESS
 
-TASKS = get_args(TaskName)
 DEPTH_BLOCK = 192  # longer sums are taken in parts
 GAP = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _LINE = 16  # floats in a cache line, and in the widest vector
@@ -61,10 +58,7 @@ NETWORK = np.dtype(
         ("depth", "i8"),
         ("parameters", "i8"),
         ("target_count", "i8"),
-        ("activation", "i8"),
-        *((name, "i8") for name in ("task", "form", "rule", "link")),  # of its Loss, by number
-        *((name, "i8") for name in ("copies", "middle", "sorts", "is_judged")),
-        ("sgd", "i8"),
+        *((name, "i8") for name in Kinds._fields),
         ("chunk", "i8"),  # vectors of columns that are worked on at once
         ("pitch", "i8"),  # between the units of a matrix of values
         ("row_cost", "i8"),
@@ -196,20 +190,21 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
         below = above
     row_major = columns * row_major_stride(max(widths))
     sizes = row_major, targets * pitch, columns, columns, columns, 3 * SHUFFLE_ROUNDS * LANES
-    activation = list(ACTIVATIONS).index(architecture.activation)
-    kinds = activation, *_loss_fields(architecture.loss), architecture.optimizer == "sgd"
     row_cost = architecture.size + _ROW_OVERHEAD
     if lanewise:
         row_cost = architecture.size * LANES // 2 + 2 * _ROW_OVERHEAD
     counts = len(layers), architecture.size, targets
-    network = 0, 0, *counts, *kinds, columns // LANES, pitch, row_cost, *map(claim, sizes)
+    network = (
+        0,
+        0,
+        *counts,
+        *Kinds.of(architecture),
+        columns // LANES,
+        pitch,
+        row_cost,
+        *map(claim, sizes),
+    )
     return Layout(np.array(layers, np.int64), network, spans)
-
-
-def _loss_fields(loss: Loss) -> tuple[int, ...]:
-    rule = RULES[loss.form].index(loss.rule) if loss.rule else 0
-    numbers = TASKS.index(loss.task), loss.form, rule, LINKS.index(loss.link.value)
-    return *numbers, loss.copies, loss.middle, bool(loss.levels), loss.is_judged
 
 
 def placed(layouts: list[Layout], workspace: int) -> tuple[Ints[LAYERS, N], Records[N]]:

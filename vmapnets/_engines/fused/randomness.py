@@ -7,11 +7,11 @@ from vmapnets._engines.fused.layout import Pack
 from vmapnets._engines.fused.memory import get, load, store, words
 from vmapnets._engines.fused.simd import Lanes, any_lane, where
 from vmapnets._engines.host import LANES
-from vmapnets._hashing import ORDER, SHUFFLE_ROUNDS, fold, resampled, round_keys, swap
+from vmapnets._hashing import SHUFFLE_ROUNDS, order_key, resampled, round_keys, swap
 
 IDLE = 0xFFFFFFFF  # the slot of a column that holds no row
 
-for _name in ("mix", "fold", "round_keys", "swap", "resampled"):
+for _name in ("mix", "fold", "order_key", "round_keys", "swap", "resampled"):
     shared(getattr(_hashing, _name))
 for _name in ("dropout_row_key", "dropout_unit_key", "dropout_draw", "weight_draw", "centred"):
     shared(getattr(_hashing, _name))
@@ -22,7 +22,7 @@ def prepare_shuffle(pack: Pack) -> None:
     """Work out the keys of this epoch's row order."""
     if not any_lane(get(pack.batches) > 1):
         return
-    epoch_key, keys = fold(fold(get(pack.rng_key), ORDER), get(pack.epoch)), words(pack.round_keys)
+    epoch_key, keys = order_key(get(pack.rng_key), get(pack.epoch)), words(pack.round_keys)
     for index in range(SHUFFLE_ROUNDS):
         pivot, multiplier, offset = round_keys(epoch_key, index, get(pack.rows))
         store(keys, (3 * index + 0) * LANES, pivot)

@@ -6,16 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values
-from vmapnets._data.dataset import Dataset, Table
+from vmapnets._data.dataset import Table
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.fused import layout
-from vmapnets._engines.host import round_up
-from vmapnets._engines.inputs import MemberInputs, member_inputs
+from vmapnets._engines.host import LANES
+from vmapnets._engines.inputs import inputs_by_width
 from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
-from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import copied, has_best
 from vmapnets._members.vectors import Vectors, offsets
-from vmapnets._settings.table import groups
 
 _WORK_A_SECOND = 7.5e9  # weights times rows
 _LINE_BYTES = 64
@@ -30,12 +28,12 @@ class FusedTrainer(Trainer):
         self.run, self.lanewise = kernel, lanewise
         self.sizes = recipes.sizes()
         self.starts = offsets(self.sizes)
-        self.weights = _joined(state.weights, self.sizes, np.empty)
-        self.best = _joined(state.best, self.sizes, np.zeros)
+        self.weights = state.weights.spread(self.sizes, np.empty)
+        self.best = state.best.spread(self.sizes, np.zeros)
         # The kernel reads the moments of members that have begun, and a file may lack them.
         blank = np.zeros if state.weights.lengths.any() else np.empty
-        self.moments = _joined(state.moments, 2 * self.sizes, blank)
-        self.inputs = _inputs_by_width(recipes, self.data)
+        self.moments = state.moments.spread(2 * self.sizes, blank)
+        self.inputs = inputs_by_width(recipes, self.data, LANES)
         self.limits = recipes.init_limits()
         self.order = np.arange(len(recipes), dtype=np.int32)
         if lanewise:  # neighbours share a pack, which is as slow as its longest member
@@ -119,18 +117,6 @@ class FusedTrainer(Trainer):
         return places
 
 
-def _inputs_by_width(
-    recipes: Recipes, data: Dataset
-) -> list[tuple[Ints[MEMBERS] | slice, MemberInputs]]:
-    """Members are padded to the widest among them, so those are kept within a factor of two."""
-    widths = np.array([round_up(len(selection)) for selection in recipes.selections])
-    if widths.max() < 2 * widths.min():
-        return [(slice(None), member_inputs(recipes, data, widths.max()))]
-    own = widths[recipes["selection"]]
-    alike = groups(np.frexp(own)[1])
-    return [(some, member_inputs(recipes.take(some), data, own[some].max())) for some in alike]
-
-
 def _table(table: Table) -> tuple[int, ...]:
     x, y = ((_address(m), m.strides[0], m.itemsize == 8) for m in (table.x, table.y))
     return *x, *y, 0 if table.weight is None else _address(table.weight)
@@ -148,14 +134,3 @@ def _rows(array: Values, rows: Ints[N]) -> Ints[N]:
 def _aligned(floats: int) -> Floats[N]:
     memory = np.empty(floats + _LINE_BYTES // 4, np.float32)
     return memory[-_address(memory) % _LINE_BYTES // 4 :]
-
-
-def _joined(vectors: Vectors, sizes: Ints[MEMBERS], blank: Callable[..., Floats[N]]) -> Floats[N]:
-    """The vectors end to end, with `blank` room for those that are absent."""
-    present = vectors.lengths > 0
-    if present.all():
-        return vectors.flat()
-    flat = blank(sizes.sum(), np.float32)
-    if present.any():
-        flat[np.repeat(present, sizes)] = vectors.flat()
-    return flat

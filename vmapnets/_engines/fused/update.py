@@ -26,9 +26,9 @@ from vmapnets._engines.fused.simd import (
     where,
 )
 from vmapnets._engines.host import LANES
+from vmapnets._engines.kinds import ADAM_EPSILON
 from vmapnets._rules.schedules import stage
 
-_EPSILON = 1e-8
 _FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero
 # On Intel a vector's root takes about twice as long as its division, on the same unit, and the two
 # would be most of the update. On AMD a root is quicker than a refined estimate.
@@ -119,7 +119,7 @@ def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
         count = to_floats(updates)
         root = sqrt(-expm1(count * get(pack.log_beta2)))
         rate *= root / -expm1(count * get(pack.log_beta1))
-        share1, epsilon = 1.0 - beta1, _EPSILON * root
+        share1, epsilon = 1.0 - beta1, ADAM_EPSILON * root
     scale = _clipped(pack, 1.0 / divisor)
     terms = scale, rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty
     decays, masked = any_lane(shrink + penalty > 0.0), any_lane(invert(moving))

@@ -10,7 +10,7 @@ import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.contract import Cost, Description, Found, Group, Request
+from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, costs, forks
@@ -45,7 +45,7 @@ class StackedEngine:
             return Found([], _NO_BACK_END if request.seconds == math.inf else "")
         start = costs.GPU_START_SECONDS + costs.GPU_COMPILE_SECONDS
         if request.seconds < start and not cache.has_gpu_programs():
-            return Found([], "the CPU is done before a GPU could start and compile")
+            return Found([], TOO_LATE)
         from vmapnets._engines.stacked import devices
 
         found = list(map(Device.of_jax, devices.gpus()))

@@ -50,7 +50,7 @@ def scaled(spec: ProgramSpec, recipe: Fields, stored: Batch) -> Batch:
 
 
 def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]:
-    epoch_key = _hashing.fold(_hashing.fold(recipe["rng_key"], _hashing.ORDER), progress["epoch"])
+    epoch_key = _hashing.order_key(recipe["rng_key"], progress["epoch"])
     rounds = jnp.arange(_hashing.SHUFFLE_ROUNDS, dtype=jnp.uint32)
     return _hashing.round_keys(epoch_key, rounds, recipe["rows"])
 

@@ -1,0 +1,96 @@
+// As much of CUDA as the kernel uses, for the host's compiler. Blocks run one after another.
+//
+// A block's threads are fibres, each of which runs until it has to wait. With REAL_THREADS they
+// are threads, for the sanitizers. Only a barrier orders memory: a shuffle does not, as on a card.
+
+#include <math.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+
+#define __device__
+#define __global__
+#define __shared__
+#define __forceinline__ inline
+#define __launch_bounds__(threads, blocks)
+// So that `extern Quad shared_memory[]` declares a pointer, to exactly what the launch asked for.
+#define shared_memory (*block_memory)
+
+struct Index {
+  unsigned x;
+};
+
+#ifdef REAL_THREADS
+static thread_local Index threadIdx;
+#else
+static Index threadIdx;
+#endif
+static Index blockIdx, blockDim;
+
+namespace emulation {
+
+constexpr unsigned LANES = 32, MOST_THREADS = 1024;
+constexpr unsigned KEPT_SHUFFLES = 64;  // far more than one lane can be ahead of another
+
+struct Lane {
+  unsigned shuffles, barriers;
+  std::atomic<uint64_t> offered[KEPT_SHUFFLES];  // the shuffle's number, and the value
+};
+
+static Lane lanes[MOST_THREADS];
+static std::atomic<unsigned> arrived, opened, ended, votes[3];
+static double cycles_a_nanosecond;
+
+static void let_others_run();
+[[noreturn]] static void fail(const char* why);
+
+static bool barrier(bool vote) {
+  const unsigned number = lanes[threadIdx.x].barriers++;
+  if (vote) votes[number % 3].store(1, std::memory_order_relaxed);
+  if (arrived.fetch_add(1, std::memory_order_acq_rel) + 1 == blockDim.x) {
+    arrived.store(0, std::memory_order_relaxed);
+    votes[(number + 1) % 3].store(0, std::memory_order_relaxed);
+    opened.store(number + 1, std::memory_order_release);
+  }
+  for (;;) {
+    const bool has_lost_one = ended.load(std::memory_order_relaxed);
+    if (opened.load(std::memory_order_acquire) != number) break;
+    if (has_lost_one) fail("a thread has ended while another waits at a barrier");
+    let_others_run();
+  }
+  return votes[number % 3].load(std::memory_order_relaxed);
+}
+
+}  // namespace emulation
+
+static void __syncthreads() { emulation::barrier(false); }
+static int __syncthreads_or(int vote) { return emulation::barrier(vote); }
+
+static float __uint_as_float(unsigned bits) {
+  float x;
+  std::memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+static float __shfl_xor_sync(unsigned mask, float x, unsigned apart) {
+  using namespace emulation;
+  if (mask != ~0u || apart >= LANES) fail("a shuffle must be of a whole warp, and within it");
+  const uint64_t number = ++lanes[threadIdx.x].shuffles;
+  uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  lanes[threadIdx.x].offered[number % KEPT_SHUFFLES].store(number << 32 | bits,
+                                                           std::memory_order_relaxed);
+  const auto& partner = lanes[threadIdx.x ^ apart].offered[number % KEPT_SHUFFLES];
+  while (partner.load(std::memory_order_relaxed) >> 32 != number) let_others_run();
+  return __uint_as_float((uint32_t)partner.load(std::memory_order_relaxed));
+}
+
+static float __fdividef(float a, float b) { return a / b; }
+
+static long long clock64() {
+  static const auto origin = std::chrono::steady_clock::now();
+  const std::chrono::nanoseconds passed = std::chrono::steady_clock::now() - origin;
+  return (long long)(passed.count() * emulation::cycles_a_nanosecond);
+}

@@ -1,0 +1,219 @@
+"""Every call to CuPy: finding cards, their memory, and compiling and launching the kernels."""
+
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vmapnets._arrays import Ints, N, Values
+from vmapnets._data import matrices
+from vmapnets._engines.cuda.chip import Chip
+from vmapnets._engines.cuda.source import KERNELS, OPTIONS, source
+from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable
+
+ENGINE = "cuda"
+STREAMS = 8  # as many as the driver keeps apart by default
+_KEPT_BYTES = 2**28  # of freed memory, so that the next call need not ask the driver again
+_OLD_DRIVER, _NO_DEVICE = 35, 100  # of cudaError_t
+_EXTRAS = (
+    "this package's extra `cuda` or, for a driver before 580 or a card before Turing, `cuda12`"
+)
+NO_CUPY = f"CuPy is not installed. It comes with {_EXTRAS}"
+
+
+class NoCard(Exception):
+    """Says what is missing."""
+
+
+class Launch(NamedTuple):
+    kernel: str
+    members: int  # the address of the first MEMBER
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cycles: int  # after which a block ends
+
+
+class Buffer:
+    """An array on a card. Its memory goes back to the pool with this object."""
+
+    def __init__(self, card: "Card", pointer: Any, row_bytes: int) -> None:
+        self._card, self._pointer, self._row_bytes = card, pointer, row_bytes
+        self.address: int = pointer.ptr
+
+    def at(self, rows: Ints[N]) -> Ints[N]:
+        """The address of each of these rows."""
+        return self.address + np.int64(self._row_bytes) * rows
+
+    def write(self, array: Values) -> None:
+        """An array that is not contiguous is copied a piece at a time."""
+        is_whole = array.flags.c_contiguous
+        with self._card.in_use():
+            for rows in (
+                [slice(0, None)] if is_whole else matrices.chunks(len(array), array[0].size)
+            ):
+                piece, target = array[rows], self._pointer + rows.start * self._row_bytes
+                piece = np.ascontiguousarray(piece)
+                target.copy_from_host(piece.ctypes.data, piece.nbytes)
+
+    def read(self, array: Values) -> Values:
+        """Fills a contiguous array from the start of the buffer, and returns it."""
+        with self._card.in_use():
+            self._pointer.copy_to_host(array.ctypes.data, array.nbytes)
+        return array
+
+
+class Card:
+    """Making one takes none of the card's memory.
+
+    Copies go on CUDA's default stream, which is ordered with the streams that kernels run on.
+    """
+
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.cupy, self.index, self._lock = cupy, index, threading.Lock()
+        told = cupy.cuda.runtime.getDeviceProperties(index)
+        self.name: str = told["name"].decode()
+        self.memory: int = told["totalGlobalMem"]
+        self.driver = _version_text(cupy.cuda.runtime.driverGetVersion())
+        self.chip = Chip(
+            told["multiProcessorCount"],
+            told["sharedMemPerBlockOptin"],
+            told["sharedMemPerMultiprocessor"],
+            told["reservedSharedMemPerBlock"],
+        )
+        self._kernels: dict[str, Any] = {}
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._kernels)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        cuda = self.cupy.cuda
+        try:
+            with cuda.Device(self.index):
+                yield
+        except cuda.memory.OutOfMemoryError as error:
+            raise OutOfMemory(str(error)) from None
+        except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            raise Unusable(ENGINE, f"{self.name} reports {error}.") from error
+
+    def prepare(self, signals: Signals) -> None:
+        """Compile the kernels, or load them from CuPy's cache on disk."""
+        with self._lock:
+            if self.is_ready:
+                return
+            try:
+                with (
+                    signals.compiling("loading the CUDA kernel"),
+                    self.cupy.cuda.Device(self.index),
+                ):
+                    module = self.cupy.RawModule(code=source(), options=OPTIONS)
+                    kernels = {name: module.get_function(name) for name in KERNELS}
+                    for kernel in kernels.values():
+                        kernel.max_dynamic_shared_size_bytes = self.chip.block_bytes
+                    self._streams = [self.cupy.cuda.Stream() for _ in range(STREAMS)]
+            except Exception as error:  # CuPy has many ways to say that NVRTC is missing
+                cause = f"its kernel does not build or load ({type(error).__name__}: {error})."
+                raise Unusable(ENGINE, cause) from error
+            self._kernels = kernels
+
+    def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Buffer:
+        row_bytes = int(np.prod(shape[1:])) * np.dtype(dtype).itemsize
+        with self.in_use():
+            return Buffer(self, self._pool.malloc(int(shape[0]) * row_bytes), row_bytes)
+
+    def send(self, array: Values) -> Buffer:
+        buffer = self.empty(array.shape, array.dtype)
+        buffer.write(array)
+        return buffer
+
+    def run(self, launches: list[Launch]) -> None:
+        """Side by side. The thread sleeps until they end, which leaves its core to others."""
+        streams = self._streams[: len(launches)]
+        with self.in_use():
+            for number, launch in enumerate(launches):
+                with streams[number % STREAMS]:
+                    self._kernels[launch.kernel](
+                        (launch.blocks,),
+                        (launch.threads,),
+                        (np.uint64(launch.members), np.uint32(launch.cycles)),
+                        shared_mem=launch.shared_bytes,
+                    )
+            for stream in streams:
+                stream.record(self.cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
+
+    def give_back_memory(self) -> None:
+        with self.in_use():
+            if self._pool.free_bytes() > _KEPT_BYTES:
+                self._pool.free_all_blocks()
+
+    @cached_property
+    def _pool(self) -> Any:
+        """Our own, so that the program's use of CuPy is left alone."""
+        return self.cupy.cuda.MemoryPool()
+
+
+_found: dict[int, list[Card]] = {}  # by process
+_lock = threading.Lock()
+
+
+def has_cupy() -> bool:
+    return importlib.util.find_spec("cupy") is not None
+
+
+def known_cards() -> list[Card]:
+    """Those that `cards` has found in this process. This imports nothing."""
+    return _found.get(os.getpid(), [])
+
+
+def cards() -> list[Card]:
+    """At least one, or NoCard."""
+    with _lock:
+        if _found and not known_cards():
+            raise NoCard(
+                "CUDA does not work in a process that was forked after it had started. Start "
+                "workers with multiprocessing.get_context('spawn')"
+            )
+        if not _found:
+            _found[os.getpid()] = _find_cards()
+        return known_cards()
+
+
+def _find_cards() -> list[Card]:
+    if not has_cupy():
+        raise NoCard(NO_CUPY)
+    try:
+        import cupy
+    except ImportError as error:
+        raise NoCard(f"CuPy is installed, and fails to import ({str(error).strip()})") from error
+    runtime = cupy.cuda.runtime
+    try:
+        return [Card(cupy, index) for index in range(runtime.getDeviceCount())]
+    except runtime.CUDARuntimeError as error:
+        raise NoCard(_why_no_card(runtime, error)) from None
+
+
+def _why_no_card(runtime: Any, error: Any) -> str:
+    if error.status == _NO_DEVICE:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hint = "" if hidden is None else f" (CUDA_VISIBLE_DEVICES is {hidden!r})"
+        return f"the NVIDIA driver finds no card{hint}"
+    if error.status != _OLD_DRIVER:
+        return f"CUDA does not start ({error})"
+    if not (driver := runtime.driverGetVersion()):
+        return "there is no NVIDIA driver"
+    return (
+        f"the NVIDIA driver is for CUDA {_version_text(driver)}, and this CuPy is for "
+        f"{_version_text(runtime.runtimeGetVersion())}. Update the driver, or install CuPy with "
+        f"{_EXTRAS}"
+    )
+
+
+def _version_text(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"

@@ -1,0 +1,27 @@
+"""What a card's multiprocessors can hold, which is all that planning knows of it."""
+
+from typing import NamedTuple
+
+from vmapnets._engines.host import round_up
+
+CYCLES_A_SECOND = 1.5e9  # cards run at between half and twice this
+# Every card since 2012 has 65,536 registers in a multiprocessor, and a thread takes up to 128.
+_RESIDENT_THREADS = 512
+_SHARED_GRAIN = 256  # bytes; the coarsest that any card hands out shared memory in
+
+
+class Chip(NamedTuple):
+    multiprocessors: int
+    block_bytes: int  # of shared memory, at most
+    multiprocessor_bytes: int
+    reserved_bytes: int  # that the driver adds to each block's
+
+    def resident(self, threads: int, shared_bytes: int) -> int:
+        """How many such blocks run at once on a multiprocessor."""
+        taken = round_up(shared_bytes + self.reserved_bytes, _SHARED_GRAIN)
+        return max(1, min(_RESIDENT_THREADS // threads, self.multiprocessor_bytes // taken))
+
+
+# From NVIDIA's data sheets. The first is assumed of a card that is in another process.
+T4 = Chip(40, 64 * 1024, 64 * 1024, 0)
+H100 = Chip(132, 227 * 1024, 228 * 1024, 1024)

@@ -1,0 +1,112 @@
+// The sums that scores are made of, and the outputs, at the kept weights: see `Judged`.
+
+struct Terms {
+  float at[SUMS];
+};
+
+STEP void sort(const Outputs& outputs) {
+#pragma unroll 1
+  for (unsigned last = 1; last < outputs.count; ++last) {
+    const float moved = outputs[last];
+    unsigned place = last;
+    for (; place > 0 && moved < outputs[place - 1]; --place) outputs[place] = outputs[place - 1];
+    outputs[place] = moved;
+  }
+}
+
+STEP unsigned likeliest(const Outputs& logits) {
+  unsigned found = 0;
+#pragma unroll 1
+  for (unsigned c = 1; c < logits.count; ++c) found = logits[c] > logits[found] ? c : found;
+  return found;
+}
+
+// Whether the row has some label, and none that is predicted wrongly.
+STEP bool is_all_right(const Block& block, unsigned row) {
+  bool has_any = false, is_right = true;
+#pragma unroll 1
+  for (unsigned label = 0; label < network().targets; ++label) {
+    const float truth = truth_of(block, label, row);
+    if (truth != truth) continue;
+    has_any = true;
+    is_right &= (outputs_of(block, label, row)[0] > 0.0f) == (truth > 0.0f);
+  }
+  return has_any && is_right;
+}
+
+STEP Terms terms_of(const Block& block, unsigned target, unsigned row) {
+  const Network& net = network();
+  const Outputs outputs = outputs_of(block, target, row);
+  const float truth = truth_of(block, target, row), weight = weight_of(truth, row);
+  if (net.sorts) sort(outputs);
+  const float loss = loss_of<false>(outputs, truth, weight);
+  float error = loss, right = 0.0f, unused;
+  if (net.form == SOFTMAX) {
+    right = (float)likeliest(outputs) == truth ? weight : 0.0f;
+  } else if (net.task == MULTILABEL) {
+    rule_logistic(outputs[0], truth, 0.0f, &error, &unused);
+    right = target == 0 && is_all_right(block, row) ? header().row_weights[row] : 0.0f;
+  } else {
+    rule_link(net.link, outputs[net.middle], &error);
+    error = (error - truth) * (error - truth);
+  }
+  Terms terms;
+  terms.at[ERROR] = weighted(error, weight);
+  terms.at[RIGHT] = right;
+  terms.at[LOSS] = weighted(loss, weight);
+  return terms;
+}
+
+STEP void write_outputs(const Block& block, unsigned target, unsigned row, unsigned done) {
+  const Outputs outputs = outputs_of(block, target, row);
+#pragma unroll 1
+  for (unsigned copy = 0; copy < outputs.count; ++copy) {
+    const unsigned long long unit = copy * network().targets + target;
+    member().outputs[unit * member().judged_taken + done + row] = outputs[copy];
+  }
+}
+
+// A warp takes a target. A chunk is summed in float32, and the chunks in float64.
+STEP void add_sums(const Block& block, unsigned rows, unsigned done) {
+  const unsigned targets = network().targets, lane = threadIdx.x % WARP;
+#pragma unroll 1
+  for (unsigned target = threadIdx.x / WARP; target < targets; target += blockDim.x / WARP) {
+    Terms sums{};
+#pragma unroll 1
+    for (unsigned row = lane; row < rows; row += WARP) {
+      if (member().outputs) write_outputs(block, target, row, done);
+      const Terms terms = terms_of(block, target, row);
+#pragma unroll
+      for (unsigned i = 0; i < SUMS; ++i) sums.at[i] += terms.at[i];
+    }
+#pragma unroll
+    for (unsigned i = 0; i < SUMS; ++i) {
+      const float sum = warp_sum(sums.at[i]);
+      if (lane == 0) member().sums[i * targets + target] += (double)sum;
+    }
+  }
+}
+
+// On `judged_taken` evenly spaced rows of the `judged_count` in the list.
+template <bool ON_CHIP>
+STEP void judge(const Member& given, unsigned cycles) {
+  const Timer timer = start_timer(cycles);
+  unsigned done = given.sweep->done;
+  const Block block = open_block<ON_CHIP>(given, false);
+  const bool has_best = is_finite(member().progress->best_loss);
+  load(block, block.weights, has_best ? member().best : member().weights);
+  const unsigned count = member().judged_count, taken = member().judged_taken;
+  while (done < taken) {
+    const unsigned rows = least(taken - done, network().chunk);
+    gather(block, member().judged, rows, [=](unsigned at) {
+      unsigned slot;
+      rule_spaced_position(done + at, count, taken, &slot);
+      return slot;
+    });
+    forward(block, rows, false);
+    add_sums(block, rows, done);
+    done += rows;
+    if (has_run_out(timer)) break;
+  }
+  if (threadIdx.x == 0) member().sweep->done = done;
+}

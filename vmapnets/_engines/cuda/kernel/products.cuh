@@ -1,0 +1,52 @@
+// The one matrix product, of which a thread works out a tile of 4 x 4 in its registers.
+//
+// That tile is the smallest whose operands all come in 16-byte loads: eight loads feed 64
+// multiply-adds. A larger one would leave most of a warp idle on a layer of 16 units and 32 rows,
+// which has just 32 of these.
+
+struct Tile {
+  Quad row[QUAD];
+};
+
+// Which way the floats of an operand's quads run.
+enum Grain { ALONG_THE_TILE, ALONG_THE_SUM };
+
+// An operand's first four quads, which lie `apart` floats from each other.
+template <Grain GRAIN>
+struct Operand {
+  const float* from;
+  unsigned apart;
+};
+
+// The next four terms of the sum, as [term][place in the tile]. Turning costs nothing in registers.
+template <Grain GRAIN>
+STEP Tile next_terms(Operand<GRAIN>& operand) {
+  Tile terms;
+#pragma unroll
+  for (unsigned i = 0; i < QUAD; ++i) {
+    const Quad loaded = quad(operand.from + i * operand.apart);
+#pragma unroll
+    for (unsigned j = 0; j < QUAD; ++j) {
+      (GRAIN == ALONG_THE_TILE ? terms.row[i].at[j] : terms.row[j].at[i]) = loaded.at[j];
+    }
+  }
+  operand.from += GRAIN == ALONG_THE_TILE ? QUAD * operand.apart : QUAD;
+  return terms;
+}
+
+// Adds a sum of `terms` products, padded to a quad. `left` gives the rows of the tile.
+template <Grain LEFT, Grain RIGHT>
+STEP void multiply_add(Tile& sums, Operand<LEFT> left, Operand<RIGHT> right, unsigned terms) {
+#pragma unroll 1
+  for (unsigned turns = quads(terms); turns > 0; --turns) {
+    const Tile a = next_terms(left), b = next_terms(right);
+#pragma unroll
+    for (unsigned term = 0; term < QUAD; ++term) {
+#pragma unroll
+      for (unsigned i = 0; i < QUAD; ++i) {
+#pragma unroll
+        for (unsigned j = 0; j < QUAD; ++j) sums.row[i].at[j] += a.row[term].at[i] * b.row[term].at[j];
+      }
+    }
+  }
+}

@@ -1,0 +1,51 @@
+"""Sorts members into launches, and shares a round's time among their blocks."""
+
+import math
+
+import numpy as np
+
+from vmapnets._arrays import MEMBERS, Ints, Records
+from vmapnets._engines.cuda.card import STREAMS, Card, Launch
+from vmapnets._engines.cuda.chip import CYCLES_A_SECOND
+from vmapnets._engines.cuda.layout import Layout
+from vmapnets._engines.cuda.records import MEMBER
+from vmapnets._settings.table import distinct
+
+# A desktop's driver kills a launch after two seconds, and Ctrl-C waits for the one under way.
+LAUNCH_SECONDS = 0.1
+
+
+class Launcher:
+    """The blocks of a launch have one size, so members of nearly the same needs share one."""
+
+    def __init__(self, card: Card, layouts: list[Layout], which: Ints[MEMBERS]) -> None:
+        self._card = card
+        self._sizes, size_of = distinct(
+            [(p.is_on_chip, p.threads, p.resident.bit_length()) for p in layouts]
+        )
+        self._size = size_of[which]
+        self._shared_bytes = np.array([p.shared_bytes for p in layouts])[which]
+
+    def run(
+        self, job: str, records: Records[MEMBERS], members: Ints[MEMBERS], seconds: float
+    ) -> None:
+        """`job` is "train" or "judge", and `records` has a MEMBER for each of `members`."""
+        card, order = self._card, np.argsort(self._size[members], kind="stable")
+        members, sent = members[order], card.send(records.take(order))
+        sizes, starts, counts = np.unique(
+            self._size[members], return_index=True, return_counts=True
+        )
+        most_bytes = np.maximum.reduceat(self._shared_bytes[members], starts)
+        launches, load = [], 0.0
+        for size, start, blocks, shared_bytes in np.column_stack(
+            [sizes, starts, counts, most_bytes]
+        ).tolist():
+            is_on_chip, threads, _ = self._sizes[size]
+            kernel = f"{job}_{'on' if is_on_chip else 'off'}_chip"
+            first = sent.address + start * MEMBER.itemsize
+            launches.append(Launch(kernel, first, blocks, threads, shared_bytes, 0))
+            load += blocks / card.chip.resident(threads, shared_bytes) / card.chip.multiprocessors
+        # Blocks that find no room wait for others to end, and so do launches that share a stream.
+        turns = max(math.ceil(load), math.ceil(len(launches) / STREAMS))
+        cycles = int(min(seconds, LAUNCH_SECONDS) * CYCLES_A_SECOND / turns)
+        card.run([launch._replace(cycles=cycles) for launch in launches])

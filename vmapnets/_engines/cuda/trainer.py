@@ -1,0 +1,94 @@
+"""The CUDA engine's trainer. The members' state stays on the card from the first round on."""
+
+import numpy as np
+
+from vmapnets._arrays import MEMBERS, Ints, Mask
+from vmapnets._engines.cuda.card import Buffer, Card
+from vmapnets._engines.cuda.launches import Launcher
+from vmapnets._engines.cuda.layout import layouts_of
+from vmapnets._engines.cuda.members import Constants
+from vmapnets._engines.cuda.records import SWEEP
+from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
+from vmapnets._members.state import State, copied, has_best, words
+from vmapnets._members.vectors import Vectors, offsets
+
+_COPIES: dict[VectorName, int] = {"weights": 1, "best": 1, "moments": 2}  # of a member's size
+
+
+class CudaTrainer(Trainer):
+    def __init__(self, task: Task, card: Card) -> None:
+        super().__init__(task)
+        self.card, self.sizes = card, self.recipes.sizes()
+        layouts, which = layouts_of(self.recipes, card.chip)
+        self.launcher = Launcher(card, layouts, which)
+        self.constants = Constants(card, self.recipes, self.data, layouts, which)
+        self.records, self.buffers = self.constants.records, dict[str, Buffer]()
+        self._send_state(np.array([p.off_chip_floats for p in layouts])[which])
+        self._train(~self.active & (self.records["begun"] == 0))  # draws their weights
+
+    def advance(self) -> None:
+        """Until someone ends a step, since the rest of a step is lost when a job is handed back."""
+        before = words(copied(self.progress))
+        while self.active.any() and not self.signals.stop[0]:
+            self._train(self.active)
+            if (words(self.progress) != before).any():
+                return
+
+    def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
+        card, records, split = self.card, self.records.take(members), self.recipes["split"][members]
+        records["judged"] = self.constants.data.row_lists(split, rows.part)
+        records["judged_count"] = counts = self.data.splits.count[split, rows.part]
+        records["judged_taken"] = taken = np.minimum(counts, rows.most)
+        sums = np.zeros((len(members), len(SUMS), self.recipes.architectures[0].targets))
+        sweeps, each = np.zeros(len(members), SWEEP), np.arange(len(members))
+        sent_sums, sent_sweeps = card.send(sums), card.send(sweeps)
+        records["sums"], records["sweep"] = sent_sums.at(each), sent_sweeps.at(each)
+        lengths = self.recipes.by_architecture(lambda a: a.outputs)[members] * taken
+        if rows.wants_outputs:
+            outputs = card.empty((lengths.sum(),))
+            records["outputs"] = outputs.at(offsets(lengths))
+        while len(due := np.flatnonzero(sweeps["done"] < taken)):
+            self.launcher.run("judge", records.take(due), members[due], self.task.round_seconds)
+            sent_sweeps.read(sweeps)
+        if not rows.wants_outputs:
+            return Judged(sent_sums.read(sums), None)
+        flat = outputs.read(np.empty(lengths.sum(), np.float32))
+        return Judged(sent_sums.read(sums), Vectors.packed(flat, lengths))
+
+    def vectors(self, name: VectorName, final: bool) -> Vectors:
+        sizes = _COPIES[name] * self.sizes
+        flat = self.buffers[name].read(np.empty(sizes.sum(), np.float32))
+        present = has_best(self.progress) if name == "best" else self.records["begun"]
+        return Vectors.within(flat, offsets(sizes), sizes * present)
+
+    def state(self, final: bool) -> State:
+        """The history is fetched only here, since nothing else reads it."""
+        self.buffers["train_losses"].read(self.losses[0])
+        if self.recipes["val_rows"].any():
+            self.buffers["val_losses"].read(self.losses[1])
+        return super().state(final)
+
+    def _train(self, chosen: Mask[MEMBERS]) -> None:
+        if len(members := np.flatnonzero(chosen)):
+            self.launcher.run("train", self.records.take(members), members, self.task.round_seconds)
+            self.buffers["progress"].read(self.progress)
+            self.records["begun"][members] = 1
+
+    def _send_state(self, off_chip_floats: Ints[MEMBERS]) -> None:
+        card, start, everyone = self.card, self.start, np.arange(len(self.records))
+        self.records["begun"] = start.weights.lengths > 0
+        self.records["history_start"] = start.progress["epoch"]
+        for name, copies in _COPIES.items():
+            sizes = copies * self.sizes
+            self._place(name, card.empty((sizes.sum(),)), offsets(sizes))
+            if self.records["begun"].any():  # a file may lack their moments
+                self.buffers[name].write(getattr(start, name).spread(sizes, np.zeros))
+        self._place("gradient", card.empty((self.sizes.sum(),)), offsets(self.sizes))
+        self._place("off_chip", card.empty((off_chip_floats.sum(),)), offsets(off_chip_floats))
+        self._place("train_losses", card.empty(self.losses[0].shape), everyone)
+        self._place("val_losses", card.empty(self.losses[1].shape), everyone)
+        self._place("progress", card.send(self.progress), everyone)
+        self._place("sweep", card.send(np.zeros(len(everyone), SWEEP)), everyone)
+
+    def _place(self, name: str, buffer: Buffer, rows: Ints[MEMBERS]) -> None:
+        self.buffers[name], self.records[name] = buffer, buffer.at(rows)

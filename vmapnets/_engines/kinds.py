@@ -1,0 +1,53 @@
+"""An architecture's choices as numbers, for the engines that have one kernel for all of them."""
+
+from typing import NamedTuple, get_args
+
+from vmapnets._members.architecture import Architecture
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.loss import TaskName
+from vmapnets._rules.losses import LINKS, RULES
+from vmapnets._settings.functions import function_name
+
+TASKS = get_args(TaskName)
+ADAM_EPSILON = 1e-8
+
+
+class Kinds(NamedTuple):
+    activation: int
+    task: int  # this and the following are of its Loss
+    form: int
+    rule: int
+    link: int
+    copies: int
+    middle: int
+    sorts: bool  # it has levels
+    is_judged: bool
+    sgd: bool
+
+    @classmethod
+    def of(cls, architecture: Architecture) -> "Kinds":
+        loss = architecture.loss
+        return cls(
+            list(ACTIVATIONS).index(architecture.activation),
+            TASKS.index(loss.task),
+            loss.form,
+            RULES[loss.form].index(loss.rule) if loss.rule else 0,
+            LINKS.index(loss.link.value),
+            loss.copies,
+            loss.middle,
+            bool(loss.levels),
+            loss.is_judged,
+            architecture.optimizer == "sgd",
+        )
+
+
+def own_function_refusal(architecture: Architecture) -> str | None:
+    """A user's own function has no number."""
+    for name, value in (
+        ("loss", architecture.loss.function),
+        ("optimizer", architecture.optimizer),
+    ):
+        if callable(value):
+            own = f"{name} {function_name(value)!r}"
+            return f"has only the built-in settings, and cannot run the {own}"
+    return None
