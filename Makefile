@@ -14,6 +14,7 @@ test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 # The same tests, in an environment with each dependency at the floor that pyproject.toml gives it.
+# It has CuPy as well, which `dev` lacks since it would clash with that of the extra `cuda12`.
 test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest
 	$(VENV)-oldest/bin/python -m pytest -n 2 --dist worksteal -m "not slow"
@@ -63,6 +64,7 @@ $(VENV)/.dev $(VENV)/.bench $(VENV)/.cardless: $(VENV)/.%: pyproject.toml | $(BI
 	touch $@
 
 $(VENV)/.oldest: pyproject.toml | $(BIN)/python
-	grep -oE '[a-z][]a-z[-]*>=[0-9.]+' $< | sed -E 's/\[.*\]//; s/>=/==/' | sort -u > $(VENV)/floors.txt
-	$(BIN)/python -m pip install --quiet --constraint $(VENV)/floors.txt -e '.[dev]'
+	grep -oE '[a-z][]a-z0-9[-]*>=[0-9.]+' $< | sed -E 's/\[.*\]//; s/>=/==/' | sort -u > $(VENV)/floors.txt
+	$(BIN)/python -m pip install --quiet --constraint $(VENV)/floors.txt -e '.[dev]' \
+		'cupy-cuda13x; sys_platform == "linux"'
 	touch $@

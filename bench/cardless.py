@@ -1,6 +1,7 @@
 """What can be told about the GPU path without a card. None of it is a time on a GPU.
 
-XLA compiles for a card from its description alone, given JAX's CUDA plug-in: `make cardless`.
+XLA compiles for a card from its description alone, given JAX's CUDA plug-in, and NVRTC needs
+no driver: `make cardless`.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from unittest.mock import patch
 import jax
 from jax.experimental import topologies
 
-from bench import traffic
+from bench import resources, traffic
 from bench.peers import recipe
 from bench.timing import in_turn, print_head, print_row, train
 from bench.workloads import WORKLOADS, Workload
@@ -146,7 +147,11 @@ def main() -> None:
     sized = [name for name, workload in WORKLOADS.items() if workload.is_contested]
     parser.add_argument("--host", nargs="*", choices=WORKLOADS, default=["call", "tiny"])
     parser.add_argument("--programs", nargs="*", choices=sized, default=sized)
+    parser.add_argument("--blocks", nargs="*", choices=sized, default=sized)
     options = parser.parse_args()
+    if options.blocks:
+        resources.compiler_report()
+        resources.block_report([WORKLOADS[name] for name in options.blocks])
     # The plug-in is registered, and no client of it is started.
     jax.config.update("jax_platforms", "cpu")
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"

@@ -74,3 +74,8 @@ def product_loops(listing: str) -> list[list[str]]:
 
 def multiply_adds(instructions: list[str]) -> int:
     return sum(name.startswith("FFMA") for name in instructions)
+
+
+def multiply_add_shares(binary: bytes, kernel: str) -> list[float]:
+    """Of the instructions in each product's loop, in the order of the code."""
+    return [multiply_adds(loop) / len(loop) for loop in product_loops(disassembly(binary, kernel))]

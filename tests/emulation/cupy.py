@@ -116,6 +116,7 @@ class MemoryPointer:
         self.memory, self.offset, self.ptr = memory, offset, memory.ctypes.data + offset
 
     def __add__(self, offset):
+        assert self.memory.size
         return MemoryPointer(self.memory, self.offset + offset)
 
     def copy_from_host(self, mem, size):

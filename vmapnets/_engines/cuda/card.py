@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +68,7 @@ class Buffer:
 
 
 class Card:
-    """Making one takes none of the card's memory.
+    """It takes none of the card's memory until `prepare`, which comes before any other method.
 
     Copies go on CUDA's default stream, which is ordered with the streams that kernels run on.
     """
@@ -118,6 +117,7 @@ class Card:
                     for kernel in kernels.values():
                         kernel.max_dynamic_shared_size_bytes = self.chip.block_bytes
                     self._streams = [self.cupy.cuda.Stream() for _ in range(STREAMS)]
+                    self._pool = self.cupy.cuda.MemoryPool()  # the program's own is left alone
             except Exception as error:  # CuPy has many ways to say that NVRTC is missing
                 cause = f"its kernel does not build or load ({type(error).__name__}: {error})."
                 raise Unusable(ENGINE, cause) from error
@@ -126,7 +126,8 @@ class Card:
     def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Buffer:
         row_bytes = int(np.prod(shape[1:])) * np.dtype(dtype).itemsize
         with self.in_use():
-            return Buffer(self, self._pool.malloc(int(shape[0]) * row_bytes), row_bytes)
+            pointer = self._pool.malloc(max(1, int(shape[0]) * row_bytes))  # never a null one
+        return Buffer(self, pointer, row_bytes)
 
     def send(self, array: Values) -> Buffer:
         buffer = self.empty(array.shape, array.dtype)
@@ -152,11 +153,6 @@ class Card:
         with self.in_use():
             if self._pool.free_bytes() > _KEPT_BYTES:
                 self._pool.free_all_blocks()
-
-    @cached_property
-    def _pool(self) -> Any:
-        """Our own, so that the program's use of CuPy is left alone."""
-        return self.cupy.cuda.MemoryPool()
 
 
 _found: dict[int, list[Card]] = {}  # by process

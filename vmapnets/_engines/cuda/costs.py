@@ -7,15 +7,12 @@ import numpy as np
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._engines.contract import Cost
 from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
-from vmapnets._engines.cuda.layout import layouts_of
+from vmapnets._engines.cuda.layout import layouts_of, step_cycles
 from vmapnets._engines.cuda.records import MEMBER, READER
 from vmapnets._members.recipes import Recipes
 
 START_SECONDS = 1.5  # importing CuPy and opening the card
 JOB_SECONDS = 0.002  # of copies and launches, however little is trained
-# A warp alone waits for its own results, and a multiprocessor seldom fills its four issue slots.
-_CYCLES_ON_A_PATH, _ISSUED_A_CYCLE = 2.5, 2.4
-_OFF_CHIP_SLOWDOWN = 2.0
 _BYTES_PER_WEIGHT = 4 * 5  # the last and the best weights, two moments and a gradient
 
 
@@ -31,18 +28,10 @@ def cost(
 ) -> Cost:
     """A job lasts as long as its slowest member, or as all of them sharing the card."""
     layouts, which = layouts_of(recipes, chip)
-    by_layout = [
-        (*p.chunk_work, *p.update_work, p.chunk, p.resident, p.is_on_chip, p.off_chip_floats)
-        for p in layouts
-    ]
-    columns = np.array(by_layout, float).take(which, 0).T
-    chunk_work, update_work, (chunk, resident, is_on_chip, off_chip) = np.split(columns, [2, 4])
-    path, total = np.ceil(recipes["batch_size"] / chunk) * chunk_work + update_work
-    cycle = steps * np.where(is_on_chip, 1, _OFF_CHIP_SLOWDOWN) / CYCLES_A_SECOND
-    issuing = cycle * total / _ISSUED_A_CYCLE
-    by_itself = np.maximum(cycle * path * _CYCLES_ON_A_PATH, issuing)
-    share = paces.crowded * np.maximum(issuing, by_itself / resident) / chip.multiprocessors
-    alone = JOB_SECONDS + paces.alone * by_itself
+    cycles = step_cycles([layout.block for layout in layouts], which, recipes["batch_size"])
+    alone = JOB_SECONDS + paces.alone * steps * cycles[0] / CYCLES_A_SECOND
+    share = paces.crowded * steps * cycles[1] / CYCLES_A_SECOND / chip.multiprocessors
+    off_chip = np.array([layout.off_chip_floats for layout in layouts])[which]
     readers = READER.itemsize * recipes.by_architecture(lambda a: a.inputs + a.targets)
     sizes = _BYTES_PER_WEIGHT * recipes.sizes() + 4 * off_chip + readers + MEMBER.itemsize
     # The slowest member runs beside the others, so only what they do not cover is added.

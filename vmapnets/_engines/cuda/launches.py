@@ -7,7 +7,7 @@ import numpy as np
 from vmapnets._arrays import MEMBERS, Ints, Records
 from vmapnets._engines.cuda.card import STREAMS, Card, Launch
 from vmapnets._engines.cuda.chip import CYCLES_A_SECOND
-from vmapnets._engines.cuda.layout import Layout
+from vmapnets._engines.cuda.layout import Block
 from vmapnets._engines.cuda.records import MEMBER
 from vmapnets._settings.table import distinct
 
@@ -18,13 +18,13 @@ LAUNCH_SECONDS = 0.1
 class Launcher:
     """The blocks of a launch have one size, so members of nearly the same needs share one."""
 
-    def __init__(self, card: Card, layouts: list[Layout], which: Ints[MEMBERS]) -> None:
+    def __init__(self, card: Card, blocks: list[Block], which: Ints[MEMBERS]) -> None:
         self._card = card
         self._sizes, size_of = distinct(
-            [(p.is_on_chip, p.threads, p.resident.bit_length()) for p in layouts]
+            [(b.is_on_chip, b.threads, b.resident.bit_length()) for b in blocks]
         )
         self._size = size_of[which]
-        self._shared_bytes = np.array([p.shared_bytes for p in layouts])[which]
+        self._shared_bytes = np.array([b.shared_bytes for b in blocks])[which]
 
     def run(
         self, job: str, records: Records[MEMBERS], members: Ints[MEMBERS], seconds: float

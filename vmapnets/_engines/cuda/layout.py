@@ -1,6 +1,6 @@
 """Where a network lies in a block's memory, and how large the block is.
 
-There are four regions. The leading ones that fit lie in shared memory, and the others off chip.
+There are four regions. The leading ones lie in shared memory, and any others off chip.
 
 - values: the LAYER records; the inputs; each hidden layer's values; each layer's gradient, the
   last of which starts out as the outputs; and the targets. All are [unit][row of the chunk].
@@ -11,16 +11,26 @@ Units, inputs and rows are padded to whole quads. A layout goes by the member an
 so a member rounds alike in any company.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints
+from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._engines.cuda import work
 from vmapnets._engines.cuda.chip import Chip
-from vmapnets._engines.cuda.records import HEADER, LAYER, MOST_CHUNK, QUAD, REGIONS, WARP
+from vmapnets._engines.cuda.records import (
+    GRADIENT,
+    HEADER,
+    LAYER,
+    MOST_CHUNK,
+    MOST_THREADS,
+    QUAD,
+    WARP,
+    WEIGHTS,
+)
 from vmapnets._engines.cuda.work import Work, quads
 from vmapnets._engines.host import round_up
 from vmapnets._engines.kinds import Kinds
@@ -29,27 +39,33 @@ from vmapnets._members.recipes import Recipes
 from vmapnets._settings.table import combinations
 
 _HEADER_FLOATS = round_up(HEADER.itemsize // 4, QUAD)
-_LEAST_CHUNK = 16  # with fewer rows, a step is mostly barriers
+_CHUNKS = (MOST_CHUNK, 32, 16)  # with fewer rows, a step would be mostly barriers
+_THREADS = (WARP, 64, 128, 256, MOST_THREADS)
 _BATCH_CLASSES = np.array([8, 16, 32, MOST_CHUNK])  # a batch is laid out as the next of these
-_PRODUCT_REGIONS = REGIONS.index("weights") + 1
 
 
-class Layout(NamedTuple):
-    network: tuple[Any, ...]  # the fields of NETWORK
-    layers: list[tuple[int, ...]]  # and of each LAYER
-    chunk: int
+class Block(NamedTuple):
+    """One way to give a member a block."""
+
+    chunk: int  # rows at a time
     regions_on_chip: int
     shared_bytes: int
-    off_chip_floats: int
     threads: int
-    resident: int  # blocks on a multiprocessor
+    resident: int  # such blocks on a multiprocessor
     chunk_work: Work
     update_work: Work
 
     @property
     def is_on_chip(self) -> bool:
         """Whether all that the products read is."""
-        return self.regions_on_chip >= _PRODUCT_REGIONS
+        return self.regions_on_chip > WEIGHTS
+
+
+class Layout(NamedTuple):
+    block: Block
+    network: tuple[Any, ...]  # the fields of NETWORK
+    layers: list[tuple[int, ...]]  # and of each LAYER
+    off_chip_floats: int
 
 
 def layouts_of(recipes: Recipes, chip: Chip) -> tuple[list[Layout], Ints[MEMBERS]]:
@@ -64,25 +80,20 @@ def layouts_of(recipes: Recipes, chip: Chip) -> tuple[list[Layout], Ints[MEMBERS
 def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
     widths = architecture.widths
     floats = sum(_padded(i) * _odd_quads(o) + _padded(o) for i, o in pairwise(widths))
-    room = chip.block_bytes // 4 - _HEADER_FLOATS
-    chunk = _chunk(architecture, batch, floats, room)
-    values = _Values(architecture, chunk)
-    sizes = [values.end, floats, floats, 2 * floats]
-    count = sum(end <= room for end in accumulate(sizes))
-    *on_chip, shared_floats = accumulate(sizes[:count], initial=_HEADER_FLOATS)
+    block = _quickest(list(_blocks(architecture, batch, floats, chip)), batch)
+    values, count = _Values(architecture, block.chunk), block.regions_on_chip
+    sizes = _region_sizes(values, floats)
+    *on_chip, _ = accumulate(sizes[:count], initial=_HEADER_FLOATS)
     *off_chip, off_chip_floats = accumulate(sizes[count:], initial=0)
     biases = floats - sum(map(_padded, widths[1:]))
     layers = _layers(architecture, values, biases)
     network = (
         *(len(layers), widths[0], widths[-1], architecture.targets, architecture.size),
         *Kinds.of(architecture),
-        *(chunk, values.pitch, values.below[0], values.delta[-1], values.targets, values.end),
+        *(block.chunk, values.pitch, values.below[0], values.delta[-1], values.targets, values.end),
         *(floats, biases, layers[-1][-1], count, on_chip + off_chip),
     )
-    phases = work.of_a_chunk(widths, min(batch, chunk)), work.of_an_update(floats)
-    threads, shared_bytes = work.best_threads(*phases), 4 * shared_floats
-    block = shared_bytes, off_chip_floats, threads, chip.resident(threads, shared_bytes)
-    return Layout(network, layers, chunk, count, *block, *(p.work(threads) for p in phases))
+    return Layout(block, network, layers, off_chip_floats)
 
 
 class _Values:
@@ -100,17 +111,41 @@ class _Values:
         self.above = [*self.below[1:], self.delta[-1]]
 
 
-def _chunk(architecture: Architecture, batch: int, weights: int, room: int) -> int:
-    """The most rows with which the weights stay on chip, or else the values do.
+def _region_sizes(values: _Values, floats: int) -> list[int]:
+    return [values.end, floats, floats, 2 * floats]
 
-    Small batches get a warp's worth all the same, for the sake of validation.
-    """
-    chunks = [c for c in (MOST_CHUNK, WARP, _LEAST_CHUNK) if c <= max(batch, WARP)]
-    for beside in (weights, 0):
-        for chunk in chunks:
-            if _Values(architecture, chunk).end + beside <= room:
-                return chunk
-    return chunks[0]
+
+def _blocks(architecture: Architecture, batch: int, floats: int, chip: Chip) -> Iterator[Block]:
+    """For each chunk, as many regions on chip as fit; or fewer, so that more blocks do."""
+    for chunk in (rows for rows in _CHUNKS if rows <= max(batch, _CHUNKS[-1])):
+        sizes = _region_sizes(_Values(architecture, chunk), floats)
+        ends = (4 * end for end in accumulate(sizes, initial=_HEADER_FLOATS))
+        fitting = [end for end in ends if end <= chip.block_bytes]
+        for count in range(min(len(fitting) - 1, GRADIENT), len(fitting)):
+            of_a_chunk = work.of_a_chunk(architecture.widths, min(batch, chunk), count)
+            of_an_update = work.of_an_update(floats, count)
+            for threads in _THREADS:
+                resident = chip.resident(threads, fitting[count])
+                works = of_a_chunk.work(threads), of_an_update.work(threads)
+                yield Block(chunk, count, fitting[count], threads, resident, *works)
+
+
+def _quickest(blocks: list[Block], batch: int) -> Block:
+    """Most studies fill the card, so the time on a full one counts twice as much as that alone."""
+    alone, crowded = step_cycles(blocks, np.arange(len(blocks)), batch)
+    return blocks[np.argmin(alone * crowded**2)]
+
+
+def step_cycles(
+    blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int
+) -> tuple[Floats[MEMBERS], Floats[MEMBERS]]:
+    """As `work.cycles` gives them, for members with these blocks."""
+    rows = [(*b.chunk_work, *b.update_work, b.chunk, b.resident) for b in blocks]
+    chunk_work, update_work, (chunk, resident) = (
+        np.array(rows, float).take(which, 0).T.reshape(3, 2, -1)
+    )
+    path, total = np.ceil(batch / chunk) * chunk_work + update_work
+    return work.cycles(path, total, resident)
 
 
 def _layers(architecture: Architecture, values: _Values, biases: int) -> list[tuple[int, ...]]:

@@ -12,6 +12,7 @@ from vmapnets._rules.stopping import PROGRESS
 QUAD, WARP = 4, 32  # floats in one load, and threads that shuffle together
 MOST_THREADS, MOST_CHUNK = 512, 64
 REGIONS = ("values", "weights", "gradient", "moments")  # in the order of their claim to the chip
+VALUES, WEIGHTS, GRADIENT, MOMENTS = range(len(REGIONS))
 
 
 def _record(*fields: tuple[Any, ...]) -> np.dtype:
@@ -53,7 +54,7 @@ READER = _record(
 MATRIX = _record(*_pointers(values="const void"), *_counts("columns", "is_double"))
 
 ROW_LIST = _record(
-    *_pointers(rows="const int", weights="const float"),  # no weights if 0
+    *_pointers(rows="const unsigned", weights="const float"),  # no weights if 0
     ("x", MATRIX),
     ("y", MATRIX),
 )
@@ -80,14 +81,14 @@ MEMBER = _record(
 
 # The start of a block's shared memory.
 HEADER = _record(
+    ("rows", "u4", (MOST_CHUNK,)),
+    ("row_weights", "f4", (MOST_CHUNK,)),
+    ("row_keys", "u4", (MOST_CHUNK,)),
+    ("round_keys", "u4", (3 * SHUFFLE_ROUNDS,)),
+    ("warp_sums", "f4", (QUAD * MOST_THREADS // WARP,)),
     ("member", MEMBER),
     ("recipe", RECIPE),
     ("network", NETWORK),
-    ("round_keys", "u4", (3 * SHUFFLE_ROUNDS,)),
-    ("rows", "i4", (MOST_CHUNK,)),
-    ("row_weights", "f4", (MOST_CHUNK,)),
-    ("row_keys", "u4", (MOST_CHUNK,)),
-    ("warp_sums", "f4", (QUAD * MOST_THREADS // WARP,)),
 )
 
 STRUCTS: dict[str, np.dtype] = {

@@ -20,7 +20,7 @@ class CudaTrainer(Trainer):
         super().__init__(task)
         self.card, self.sizes = card, self.recipes.sizes()
         layouts, which = layouts_of(self.recipes, card.chip)
-        self.launcher = Launcher(card, layouts, which)
+        self.launcher = Launcher(card, [layout.block for layout in layouts], which)
         self.constants = Constants(card, self.recipes, self.data, layouts, which)
         self.records, self.buffers = self.constants.records, dict[str, Buffer]()
         self._send_state(np.array([p.off_chip_floats for p in layouts])[which])

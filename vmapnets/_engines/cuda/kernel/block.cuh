@@ -7,10 +7,10 @@ struct alignas(16) Quad {
 
 extern __shared__ Quad shared_memory[];
 
-// The regions of layout.py. Each lies in shared memory or in the member's `off_chip` memory.
+// The regions that products read: see layout.py.
 struct Block {
   const Layer* layers;
-  float *values, *weights, *gradient, *first, *second;
+  float *values, *weights;
 };
 
 STEP Header& header() { return *reinterpret_cast<Header*>(&shared_memory[0]); }
@@ -36,14 +36,14 @@ STEP float* region(unsigned which, bool is_surely_on_chip) {
 
 template <bool ON_CHIP>
 STEP Block find_regions() {
-  float *values = region(VALUES, ON_CHIP), *moments = region(MOMENTS, false);
-  return {reinterpret_cast<const Layer*>(values),
-          values,
-          region(WEIGHTS, ON_CHIP),
-          region(GRADIENT, false),
-          moments,
-          moments + network().floats};
+  float* values = region(VALUES, ON_CHIP);
+  return {reinterpret_cast<const Layer*>(values), values, region(WEIGHTS, ON_CHIP)};
 }
+
+// The others are looked up where they are needed, which leaves six registers to the products.
+STEP float* gradient_region() { return region(GRADIENT, false); }
+STEP float* first_moments() { return region(MOMENTS, false); }
+STEP float* second_moments() { return first_moments() + network().floats; }
 
 // Every lane gets the same bits, since each pair adds the same two numbers.
 STEP float warp_sum(float x) {

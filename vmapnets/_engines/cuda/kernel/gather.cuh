@@ -1,10 +1,5 @@
 // From positions in a list of rows to a chunk's scaled inputs, targets and row weights.
 
-constexpr int IDLE = -1;  // in place of a row, where a chunk is padded to whole quads
-
-// Eight floats are one sector of the cache, so eight threads read side by side along a row.
-constexpr unsigned READERS_OF_A_ROW = 8;
-
 // The keys of an epoch's row order. They are first read after the next barrier.
 STEP void prepare_shuffle(unsigned epoch) {
   if (recipe().batches == 1 || threadIdx.x >= SHUFFLE_ROUNDS) return;
@@ -39,36 +34,29 @@ STEP float flag(Number value, const Reader& reader) {
   return is_on ? (float)reader.factor : 0.0f;
 }
 
+// A thread reads one input of four rows, so four loads are under way at once. Its neighbours read
+// the next inputs of the same rows, which lie in the same sectors of the cache.
 template <class Number>
 STEP void read_as(const Matrix& matrix, const Reader* readers, unsigned count, float* to,
                   unsigned rows) {
-  const unsigned sharing = count < QUAD ? 1 : READERS_OF_A_ROW, columns = matrix.columns;
-  const unsigned first_row = count < QUAD ? threadIdx.x : threadIdx.x / READERS_OF_A_ROW;
-  const unsigned rows_apart = count < QUAD ? blockDim.x : blockDim.x / READERS_OF_A_ROW;
-#pragma unroll 1
-  for (unsigned input = threadIdx.x & (sharing - 1); input < count; input += sharing) {
+  SHARED_OUT(piece, count * quads(rows)) {
+    const unsigned input = piece % count, first = piece / count * QUAD;
     const Reader reader = readers[input];
     const Number* column = static_cast<const Number*>(matrix.values) + reader.source;
-    float* unit = to + input * network().pitch;
-#pragma unroll 1
-    for (unsigned first = first_row; first < rows; first += QUAD * rows_apart) {
-      // Four loads are under way before the first is used, since each takes hundreds of cycles.
-      int row[QUAD];
-      Number raw[QUAD];
+    Number raw[QUAD];
+    Quad values;
 #pragma unroll
-      for (unsigned i = 0; i < QUAD; ++i) {
-        unsigned at = first + i * rows_apart;
-        row[i] = at < rows ? header().rows[at] : IDLE;
-        raw[i] = row[i] == IDLE ? 0 : column[(unsigned long long)row[i] * columns];
-      }
-#pragma unroll
-      for (unsigned i = 0; i < QUAD; ++i) {
-        unsigned at = first + i * rows_apart;
-        if (at >= rows) break;
-        float value = reader.level == VALUE ? scaled(raw[i], reader) : flag(raw[i], reader);
-        unit[at] = row[i] == IDLE ? 0.0f : value;
-      }
+    for (unsigned i = 0; i < QUAD; ++i) {
+      raw[i] = column[(unsigned long long)header().rows[first + i] * matrix.columns];
     }
+    if (reader.level == VALUE) {
+#pragma unroll
+      for (unsigned i = 0; i < QUAD; ++i) values.at[i] = scaled(raw[i], reader);
+    } else {
+#pragma unroll
+      for (unsigned i = 0; i < QUAD; ++i) values.at[i] = flag(raw[i], reader);
+    }
+    quad(to + input * network().pitch + first) = values;
   }
 }
 
@@ -81,17 +69,17 @@ STEP void read(const Matrix& matrix, const Reader* readers, unsigned count, floa
   }
 }
 
-// Reads `rows` rows of a list. `slot_of` says where in the list the chunk's n-th row lies.
+// Reads `rows` rows of a list, where `slot_of` gives the place of each. The last is repeated, with
+// no weight, to fill its quad.
 template <class SlotOf>
 STEP void gather(const Block& block, const RowList& list, unsigned rows, SlotOf slot_of) {
   SHARED_OUT(at, padded(rows)) {
-    int row = at < rows ? list.rows[slot_of(at)] : IDLE;
-    header().rows[at] = row;
-    header().row_weights[at] = row == IDLE ? 0.0f : list.weights ? list.weights[row] : 1.0f;
+    const unsigned row = header().rows[at] = list.rows[slot_of(least(at, rows - 1))];
+    header().row_weights[at] = at >= rows ? 0.0f : list.weights ? list.weights[row] : 1.0f;
   }
   __syncthreads();
   const Network& net = network();
-  read(list.x, member().x_readers, net.inputs, block.values + net.inputs_at, padded(rows));
-  read(list.y, member().y_readers, net.targets, block.values + net.targets_at, padded(rows));
+  read(list.x, member().x_readers, net.inputs, block.values + net.inputs_at, rows);
+  read(list.y, member().y_readers, net.targets, block.values + net.targets_at, rows);
   __syncthreads();
 }

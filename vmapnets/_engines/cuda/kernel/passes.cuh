@@ -98,11 +98,12 @@ STEP void backward(const Block& block, unsigned rows) {
 STEP void add_weight_gradients(const Block& block, unsigned rows, bool is_first_chunk) {
   const unsigned pitch = network().pitch;
   const Layer* layer = block.layers;
+  float* gradients = gradient_region();
   SHARED_OUT(tile, network().gradient_tiles) {
     while (tile >= layer->tiles_end) ++layer;
     const unsigned apart = quads(layer->inputs), own = tile - layer->tiles_start;
     const unsigned input = own % apart, unit = own / apart * QUAD, stride = layer->stride;
-    float* gradient = block.gradient + layer->weights + input * stride + unit;
+    float* gradient = gradients + layer->weights + input * stride + unit;
     Tile sums{};
     if (!is_first_chunk) {
 #pragma unroll
@@ -120,7 +121,7 @@ STEP void add_weight_gradients(const Block& block, unsigned rows, bool is_first_
 // The deltas of all layers lie end to end, and so do their biases.
 STEP void add_bias_gradients(const Block& block, unsigned rows, bool is_first_chunk) {
   const Network& net = network();
-  float* gradient = block.gradient + net.biases;
+  float* gradient = gradient_region() + net.biases;
   SHARED_OUT(unit, net.floats - net.biases) {
     const float* delta = block.values + block.layers[0].delta + unit * net.pitch;
     float sum = is_first_chunk ? 0.0f : gradient[unit];

@@ -22,22 +22,24 @@ struct Operand {
 template <Grain GRAIN>
 STEP Tile next_terms(Operand<GRAIN>& operand) {
   Tile terms;
+  const float* from = operand.from;
 #pragma unroll
   for (unsigned i = 0; i < QUAD; ++i) {
-    const Quad loaded = quad(operand.from + i * operand.apart);
+    const Quad loaded = quad(from);
+    from += operand.apart;
 #pragma unroll
     for (unsigned j = 0; j < QUAD; ++j) {
       (GRAIN == ALONG_THE_TILE ? terms.row[i].at[j] : terms.row[j].at[i]) = loaded.at[j];
     }
   }
-  operand.from += GRAIN == ALONG_THE_TILE ? QUAD * operand.apart : QUAD;
+  operand.from = GRAIN == ALONG_THE_TILE ? from : operand.from + QUAD;
   return terms;
 }
 
 // Adds a sum of `terms` products, padded to a quad. `left` gives the rows of the tile.
 template <Grain LEFT, Grain RIGHT>
 STEP void multiply_add(Tile& sums, Operand<LEFT> left, Operand<RIGHT> right, unsigned terms) {
-#pragma unroll 1
+#pragma unroll 1  // more would spill registers
   for (unsigned turns = quads(terms); turns > 0; --turns) {
     const Tile a = next_terms(left), b = next_terms(right);
 #pragma unroll

@@ -24,21 +24,21 @@ STEP bool is_inside_a_step(const Progress& progress, const Sweep& sweep) {
 STEP void take_up(const Block& block, const Progress& progress, const Sweep& sweep) {
   if (member().begun) {
     load(block, block.weights, member().weights);
-    load(block, block.first, member().moments);
-    load(block, block.second, member().moments + network().parameters);
+    load(block, first_moments(), member().moments);
+    load(block, second_moments(), member().moments + network().parameters);
   } else {
     draw_weights(block);
   }
-  if (is_inside_a_step(progress, sweep)) load(block, block.gradient, member().gradient);
+  if (is_inside_a_step(progress, sweep)) load(block, gradient_region(), member().gradient);
   prepare_shuffle(progress.epoch);
   __syncthreads();
 }
 
 STEP void put_down(const Block& block, const Progress& progress, const Sweep& sweep) {
   save(block, block.weights, member().weights);
-  save(block, block.first, member().moments);
-  save(block, block.second, member().moments + network().parameters);
-  if (is_inside_a_step(progress, sweep)) save(block, block.gradient, member().gradient);
+  save(block, first_moments(), member().moments);
+  save(block, second_moments(), member().moments + network().parameters);
+  if (is_inside_a_step(progress, sweep)) save(block, gradient_region(), member().gradient);
   if (threadIdx.x == 0) *member().progress = progress, *member().sweep = sweep;
 }
 

@@ -57,8 +57,8 @@ STEP Block open_block(const Member& given, bool training) {
   clear(block.values + net.inputs_at, net.values_end - net.inputs_at);
   clear(block.weights, net.floats);
   if (training) {
-    clear(block.gradient, net.floats);
-    clear(block.first, 2 * net.floats);
+    clear(gradient_region(), net.floats);
+    clear(first_moments(), 2 * net.floats);
   }
   __syncthreads();
   return block;

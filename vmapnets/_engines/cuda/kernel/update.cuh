@@ -11,12 +11,12 @@ STEP float rate_of(const Progress& progress) {
 }
 
 // `scale`, lowered where the scaled gradient would be longer than the member's limit.
-STEP float clipped(const Block& block, float scale) {
+STEP float clipped(const float* gradients, float scale) {
   const float limit = recipe().clip;
   if (!is_finite(limit)) return scale;
   float squares[1] = {};
   SHARED_OUT(index, network().floats / QUAD) {
-    const Quad gradient = quad(block.gradient + index * QUAD);
+    const Quad gradient = quad(gradients + index * QUAD);
 #pragma unroll
     for (unsigned i = 0; i < QUAD; ++i) squares[0] += (gradient.at[i] * scale) * (gradient.at[i] * scale);
   }
@@ -31,7 +31,9 @@ STEP bool update(const Block& block, const Progress& progress, float divisor) {
   const Recipe own = recipe();
   const bool is_adam = !network().sgd;
   const unsigned floats = network().floats, biases = network().biases;
-  const float scale = clipped(block, 1.0f / divisor), plain_rate = rate_of(progress);
+  const float* gradients = gradient_region();
+  float *firsts = first_moments(), *seconds = second_moments();
+  const float scale = clipped(gradients, 1.0f / divisor), plain_rate = rate_of(progress);
   float rate = plain_rate, share = 1.0f, epsilon = 0.0f;
   if (is_adam) {
     // The bias corrections go into the rate and epsilon, which saves two divisions a weight.
@@ -46,9 +48,9 @@ STEP bool update(const Block& block, const Progress& progress, float divisor) {
     const unsigned at = index * QUAD;
     const float penalty = at < biases ? own.penalty : 0.0f;
     const float shrink = at < biases ? plain_rate * own.decay : 0.0f;
-    const Quad sums = quad(block.gradient + at);
-    Quad weights = quad(block.weights + at), first = quad(block.first + at);
-    Quad second = quad(block.second + at);
+    const Quad sums = quad(gradients + at);
+    Quad weights = quad(block.weights + at), first = quad(firsts + at);
+    Quad second = quad(seconds + at);
 #pragma unroll
     for (unsigned i = 0; i < QUAD; ++i) {
       const float old = weights.at[i], gradient = sums.at[i] * scale + penalty * old;
@@ -61,8 +63,8 @@ STEP bool update(const Block& block, const Progress& progress, float divisor) {
       poison += weights.at[i] * 0.0f;
     }
     quad(block.weights + at) = weights;
-    quad(block.first + at) = first;
-    quad(block.second + at) = second;
+    quad(firsts + at) = first;
+    quad(seconds + at) = second;
   }
   return !__syncthreads_or(poison != 0.0f);
 }
