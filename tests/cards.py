@@ -14,11 +14,10 @@ from vmapnets._engines.contract import Found, Request
 from vmapnets._engines.cuda import card
 from vmapnets._engines.cuda.costs import Paces
 from vmapnets._engines.cuda.engine import CudaEngine
-from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.device import ANY_GPU, CPU
 
 # For `run_python`: a process in which `import cupy` gives the emulation.
 EMULATING = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests" / "emulation"), str(ROOT)])}
-FIRST = Device("gpu", 0)
 
 
 def require_a_compiler():
@@ -49,9 +48,9 @@ class AsTheCpu(CudaEngine):
         return Found([CPU]) if request.kind == "cpu" else Found([])
 
     def refusals(self, recipes, device):
-        return super().refusals(recipes, FIRST)
+        return super().refusals(recipes, ANY_GPU)
 
     def group_on(self, device):
         """So slow that a run to compare with, which names no engine, never comes here."""
         card.cards()
-        return replace(super().group_on(FIRST), paces=Paces(alone=1e6))
+        return replace(super().group_on(ANY_GPU), paces=Paces(alone=1e6))

@@ -15,7 +15,7 @@ from vmapnets._settings import spaces
 
 # Each may import only those before it.
 LAYERS = ["_arrays", "_atomic", "_rules", "_hashing", "_settings", "_data", "_members", "_engines"]
-LAYERS += ["_plan", "_files", "_run", "_results", "_train"]
+LAYERS += ["_plan", "_files", "_run", "_results", "_train", "_check"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -33,7 +33,7 @@ def settings():
 before = settings()
 import vmapnets
 assert settings() == before
-print(*{"jax", "numba", "pandas", "sklearn", "matplotlib"} & set(sys.modules))
+print(*{"jax", "numba", "cupy", "pandas", "sklearn", "matplotlib"} & set(sys.modules))
 """
     assert run_python(code).stdout.split() == []
 

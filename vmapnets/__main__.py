@@ -1,13 +1,28 @@
-"""The demo: 1000 networks on scikit-learn's handwritten digits."""
+"""Without an argument, the demo: 1000 networks on scikit-learn's handwritten digits."""
 
 import argparse
+import sys
 import time
 
 import vmapnets as vn
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m vmapnets", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m vmapnets", description=__doc__)
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["check"],
+        help="compare the GPU engines with the CPU on this machine, in about three minutes",
+    )
+    if parser.parse_args().command:
+        from vmapnets._check.report import check
+
+        sys.exit(check())
+    demo()
+
+
+def demo() -> None:
     started = time.perf_counter()
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split

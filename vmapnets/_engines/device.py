@@ -35,3 +35,4 @@ class Device:
 
 
 CPU = Device("cpu")
+ANY_GPU = Device("gpu", 0)  # to ask about a GPU before any is found

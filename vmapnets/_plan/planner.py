@@ -8,7 +8,7 @@ import numpy as np
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Engine, Request
-from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.device import ANY_GPU, CPU, Device
 from vmapnets._engines.table import ENGINES
 from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
@@ -20,7 +20,6 @@ from vmapnets._plan.search import engines_for, search
 from vmapnets._settings.checks import require_memory, size_text, warn
 from vmapnets._settings.table import groups
 
-_ANY_GPU = Device("gpu", 0)
 _USABLE_SHARE = 0.8  # of a device's memory; its libraries and programs need some too
 _PIECES_PER_WORKER = 8  # where workers of unknown speeds must meet in the middle of a group
 
@@ -112,7 +111,7 @@ class Planner:
     def _require_an_engine(self) -> None:
         """Said before any device is opened."""
         hardware, recipes = self.hardware, self.recipes
-        places = [CPU] * hardware.cpu + [*hardware.named] + [_ANY_GPU] * (hardware.gpus != "no")
+        places = [CPU] * hardware.cpu + [*hardware.named] + [ANY_GPU] * (hardware.gpus != "no")
         lacking = np.ones(len(recipes), bool)
         for device in places:
             for engine in self.engines:
@@ -125,7 +124,7 @@ class Planner:
                 f"the {e.name} one {e.refusals(member, places[0])[0]}" for e in self.engines
             )
             raise ValueError(f"No engine can train every member: {'; '.join(refusals)}.")
-        has_device = any(accepted(engine, member, device)[0] for device in (CPU, _ANY_GPU))
+        has_device = any(accepted(engine, member, device)[0] for device in (CPU, ANY_GPU))
         raise ValueError(
             f"engine={engine.name!r} {engine.refusals(member, places[0])[0]}. "
             f"Pass {'device' if has_device else 'engine'}='auto'."
@@ -159,14 +158,14 @@ class Planner:
         """Each with the engines that have it. Optional GPUs are started only if they may help."""
         gpus = self.hardware.gpus
         named = {device: engines_for(device, self.engines) for device in self.hardware.named}
-        able = [e for e in self.engines if accepted(e, self.recipes, _ANY_GPU).any()]
+        able = [e for e in self.engines if accepted(e, self.recipes, ANY_GPU).any()]
         if gpus == "no" or not (able or gpus == "required"):
             return named
         seconds = math.inf if gpus == "required" else self._cpu_seconds()
         if gpus == "elsewhere":
             # Jobs are cut for a GPU only where they must run on one, and then for the last engine,
             # since a worker may lack the others.
-            return {_ANY_GPU: able[-1:]} if seconds == math.inf else {}
+            return {ANY_GPU: able[-1:]} if seconds == math.inf else {}
         request = Request("gpu", seconds, by_name=self.forced != "auto")
         found = search(able or list(ENGINES.values()), request, self.recipes, data)
         self.passed_over = found.why_none

@@ -35,11 +35,10 @@ def search(engines: list[Engine], request: Request, recipes: Recipes, data: Data
 
 
 def engines_for(named: Device, engines: list[Engine]) -> list[Engine]:
-    """A GPU that the user named goes to the engines that offer it, or else to any that takes it."""
-    if len(engines) == 1 or not named.is_gpu:
-        return engines
-    request = Request("gpu", math.inf)
-    return [engine for engine in engines if named in engine.devices(request).devices] or engines
+    """The last engine takes any device that the user names, and the others one that they offer."""
+    *earlier, last = engines
+    request = Request(named.kind, math.inf)
+    return [*(engine for engine in earlier if named in engine.devices(request).devices), last]
 
 
 def _would_gain(engine: Engine, found: Search, recipes: Recipes, data: Dataset) -> bool:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.device import ANY_GPU, CPU, Device
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._plan.queue import Queue
@@ -88,10 +88,7 @@ def _why_no_earlier_engine(job: Job, device: Device, planner: Planner) -> str:
     place = [engine.name for engine in planner.engines].index(job.offers[device].group.engine)
     if place < 2:  # the first is the CPU's
         return ""
-    earlier = planner.engines[place - 1]
-    refusal = earlier.refusals(planner.recipes.take(job.members[:1]), device)[0]
-    return (
-        f"the {earlier.name} engine {refusal}"
-        if refusal
-        else planner.passed_over.get(earlier.name, "")
-    )
+    earlier, member = planner.engines[place - 1], planner.recipes.take(job.members[:1])
+    if refusal := earlier.refusals(member, ANY_GPU)[0]:
+        return f"the {earlier.name} engine {refusal}"
+    return planner.passed_over.get(earlier.name, "")

@@ -7,7 +7,7 @@ import numpy as np
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._engines.contract import Cost
 from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
-from vmapnets._engines.cuda.layout import layouts_of, step_cycles
+from vmapnets._engines.cuda.layout import Layout, layouts_of, step_cycles
 from vmapnets._engines.cuda.records import MEMBER, READER
 from vmapnets._members.recipes import Recipes
 
@@ -28,12 +28,19 @@ def cost(
 ) -> Cost:
     """A job lasts as long as its slowest member, or as all of them sharing the card."""
     layouts, which = layouts_of(recipes, chip)
-    cycles = step_cycles([layout.block for layout in layouts], which, recipes["batch_size"])
-    alone = JOB_SECONDS + paces.alone * steps * cycles[0] / CYCLES_A_SECOND
-    share = paces.crowded * steps * cycles[1] / CYCLES_A_SECOND / chip.multiprocessors
+    by_itself, crowded = step_seconds(layouts, which, recipes["batch_size"], chip)
+    alone, share = JOB_SECONDS + paces.alone * steps * by_itself, paces.crowded * steps * crowded
     off_chip = np.array([layout.off_chip_floats for layout in layouts])[which]
     readers = READER.itemsize * recipes.by_architecture(lambda a: a.inputs + a.targets)
     sizes = _BYTES_PER_WEIGHT * recipes.sizes() + 4 * off_chip + readers + MEMBER.itemsize
     # The slowest member runs beside the others, so only what they do not cover is added.
     fixed = max(JOB_SECONDS, alone.max() - share.sum())
     return Cost(0.0, fixed, share, sizes, alone=alone)
+
+
+def step_seconds(
+    layouts: list[Layout], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int, chip: Chip
+) -> tuple[Floats[MEMBERS], Floats[MEMBERS]]:
+    """Of a member by itself, and as its share of a full card."""
+    alone, crowded = step_cycles([layout.block for layout in layouts], which, batch)
+    return alone / CYCLES_A_SECOND, crowded / CYCLES_A_SECOND / chip.multiprocessors

@@ -1,0 +1,277 @@
+"""The CUDA engine beyond the contract suite: under emulation, and on a card where there is one."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import pairwise, product
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import vmapnets as vn
+from tests import cards, oracle, workout
+from tests.support import assert_same_members, classification, regression, run_python, train
+from tests.test_contract import EVERY_LOSS, HELD, problem, variations
+from vmapnets._engines.cuda import card, layout, records
+from vmapnets._engines.cuda.chip import H100, T4
+from vmapnets._members.architecture import Architecture
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.losses import LOSSES
+from vmapnets._run import task
+from vmapnets._settings.default_space import default_space
+
+X, Y = regression(150, 6)
+MLPS = vn.grid(hidden=[(3,), (20, 9), (70,)], activation="tanh", epochs=4, seed=range(2))
+
+
+@pytest.fixture(params=["emulated", pytest.param("on a card", marks=pytest.mark.gpu)])
+def cuda(request, monkeypatch):
+    cards.emulate(monkeypatch) if request.param == "emulated" else cards.require_a_card()
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    return cards.emulate(monkeypatch)
+
+
+def on_cuda(*arguments, **named):
+    study = train(*arguments, engine="cuda", device="gpu", **named)
+    assert set(study.table()["engine"]) == {"cuda"}
+    return study
+
+
+@pytest.mark.parametrize("loss", EVERY_LOSS)
+def test_every_combination_agrees_with_numpy_by_hand(cuda, loss):
+    pairs = product(ACTIVATIONS, ["adamw", "adam", "sgd"])
+    mlps = [m for a, o in pairs for m in variations(loss=loss, activation=a, optimizer=o)[2:5]]
+    x, y, weight = problem(loss)
+    with pytest.warns(UserWarning, match="missing targets"):
+        study = on_cuda(mlps, x, y, sample_weight=weight, validation=HELD)
+    oracle.assert_matches(study, mlps, x, y, weight=weight, validation=HELD)
+
+
+@pytest.mark.parametrize(("threads", "regions", "round_seconds"), workout.WAYS)
+def test_blocks_of_several_warps_on_the_chip_and_off_it(cuda, threads, regions, round_seconds):
+    workout.workout(threads, regions, round_seconds)
+    mlps, (x, y, weight) = variations(activation="gelu", loss="gaussian"), problem("gaussian")
+    with workout.blocks_of(threads, regions), pytest.warns(UserWarning, match="missing targets"):
+        study = on_cuda(mlps, x, y, sample_weight=weight, validation=HELD)
+    oracle.assert_matches(study, mlps, x, y, weight=weight, validation=HELD)
+
+
+def test_networks_that_really_outgrow_the_chip(machine):
+    hidden = [(2,), (40, 40), (64, 64), (128, 128), (700,)]
+    mlps = vn.grid(hidden=hidden, activation="tanh", batch_size=70, epochs=1)
+    x, y = regression(100, 9, 2)
+    oracle.assert_matches(on_cuda(mlps, x, y, validation=None), mlps, x, y)
+    trained = [launch for launch in machine.launches if launch[1].startswith("train")]
+    assert {launch[1] for launch in trained} == {"train_on_chip", "train_off_chip"}
+    assert {32, 512} <= {launch[3] for launch in trained}
+
+
+@settings(max_examples=25)
+@given(
+    hidden=st.lists(st.integers(1, 45), max_size=4),
+    columns=st.integers(1, 19),
+    targets=st.integers(1, 6),
+    rows=st.integers(3, 140),
+    batch_size=st.none() | st.integers(2, 100),
+)
+def test_any_shape_agrees_with_numpy_by_hand(cuda, hidden, columns, targets, rows, batch_size):
+    x, y = regression(rows, columns, targets)
+    shape = {"hidden": tuple(hidden), "batch_size": batch_size}
+    mlps = [vn.MLP(**shape, activation="silu", optimizer="sgd", lr=0.02, epochs=2)]
+    oracle.assert_matches(on_cuda(mlps, x, y, validation=None), mlps, x, y)
+
+
+def test_a_study_with_folds_keys_and_pruning(cuda):
+    x, labels = classification(300)
+    frame = pd.DataFrame(x + 1e9).assign(kind=np.array(list("abc"))[np.arange(300) % 3])
+    frame.iloc[::9, 0] = np.nan
+    mlps = vn.grid(hidden=(12,), activation="tanh", lr=[1e-4, 1e-3, 0.03], epochs=8, patience=2)
+    arguments = {"cv": 2, "per": np.arange(300) < 110, "prune": vn.Halving(2, 2)}
+    study, cpu = (
+        run(mlps, frame, labels, metric="roc_auc_ovr", **arguments) for run in (on_cuda, train)
+    )
+    assert "pruned" in set(study.table()["status"])
+    assert_same_members(study, cpu, 1e-4)
+    scores = [name for name in cpu.table() if name.startswith(("val_", "test_"))]
+    pd.testing.assert_frame_equal(study.table()[scores], cpu.table()[scores], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("first", "then"), [(train, on_cuda), (on_cuda, train)])
+def test_a_checkpoint_begun_on_one_engine_goes_on_on_another(
+    cuda, first, then, tmp_path, monkeypatch
+):
+    run, path = task.Training.run, tmp_path / "checkpoint.npz"
+    mlps = [replace(mlp, batch_size=8, patience=2) for mlp in MLPS]
+
+    def stopped_early(self, go_on):
+        self.trainer.advance()
+        self.trainer.signals.stop[0] = 1
+        return run(self, go_on)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(task.Training, "run", stopped_early)
+        patched.setattr(task, "ROUND_SECONDS", 0)
+        with pytest.warns(UserWarning, match="Interrupted"):
+            begun = vn.train(mlps, X, Y, checkpoint=path, **WHERE[first])
+    assert begun._record.state.progress["updates"].any()
+    assert_same_members(then(mlps, X, Y, checkpoint=path), train(mlps, X, Y), 1e-4)
+
+
+WHERE = {
+    train: {"device": "cpu", "progress": False},
+    on_cuda: {"device": "gpu", "engine": "cuda", "progress": False},
+}
+
+
+def test_a_member_rounds_alike_in_any_company(cuda):
+    together = on_cuda(MLPS, X, Y)
+    for place in (0, 3, 5):
+        assert_same_members(together[[place]], on_cuda(MLPS[place], X, Y))
+
+
+def test_a_launch_may_end_inside_a_batch_a_validation_or_a_judging(cuda, monkeypatch):
+    x, y = regression(700, 3)
+    mlps = vn.grid(hidden=(5,), batch_size=[None, 150], dropout=0.1, epochs=3, patience=1)
+    whole = on_cuda(mlps, x, y)
+    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
+    in_pieces = on_cuda(mlps, x, y)
+    assert_same_members(in_pieces, whole)
+    pd.testing.assert_frame_equal(in_pieces.table(), whole.table(), check_exact=True)
+
+
+def test_a_step_that_outlasts_an_executors_leg_still_ends(cuda, monkeypatch):
+    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
+    monkeypatch.setattr("vmapnets._run.remote.LEG_SECONDS", 0)
+    mlps = vn.grid(hidden=[(5,), (9,)], batch_size=None, epochs=2)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_members(on_cuda(mlps, X, Y, executor=pool), on_cuda(mlps, X, Y))
+
+
+def test_a_view_of_a_memmap_is_sent_in_pieces(cuda, tmp_path, monkeypatch):
+    np.save(tmp_path / "X.npy", np.repeat(np.hstack([X, X]), 2, axis=0))
+    view = np.load(tmp_path / "X.npy", mmap_mode="r")[::2, :6]
+    monkeypatch.setattr("vmapnets._data.matrices._CHUNK_VALUES", 100)
+    assert_same_members(on_cuda(MLPS, view, Y), on_cuda(MLPS, X, Y))
+
+
+def test_calls_from_several_threads_share_a_card(cuda):
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(lambda _: on_cuda(MLPS, X, Y), range(3))
+    for other in others:
+        assert_same_members(other, first)
+
+
+def test_several_cards_share_the_work(monkeypatch):
+    machine = cards.emulate(monkeypatch, cards=2)
+    mlps = vn.grid(hidden=[(8,), (20, 9)], activation="tanh", epochs=30, seed=range(40))
+    study = on_cuda(mlps, X, Y)
+    assert set(study.table()["device"]) == {"gpu:0", "gpu:1"}
+    assert {launch[0] for launch in machine.launches} == {0, 1}
+    assert_same_members(study, train(mlps, X, Y), 1e-3)
+
+
+def test_running_out_of_memory_halves_the_job_and_loses_nothing(machine, monkeypatch):
+    mlps = vn.grid(hidden=(30, 30), activation="tanh", epochs=2, seed=range(16))
+    whole = on_cuda(mlps, X, Y)
+    assert max(launch[2] for launch in machine.launches) == 16
+    machine.launches.clear()
+    monkeypatch.setattr(machine, "free_bytes", 150_000)
+    assert_same_members(on_cuda(mlps, X, Y), whole)
+    assert max(launch[2] for launch in machine.launches) <= 4
+
+
+def test_a_card_with_no_room_at_all_says_so(machine, monkeypatch):
+    monkeypatch.setattr(machine, "free_bytes", 1000)
+    with pytest.raises(MemoryError, match="gpu:0 is out of memory with the data and a single"):
+        on_cuda(MLPS, X, Y)
+
+
+def test_the_cards_memory_is_given_back_when_the_call_returns(machine):
+    before, study = machine.free_bytes, on_cuda(MLPS, X, Y)
+    assert machine.free_bytes >= before and len(study) == len(MLPS)
+
+
+@pytest.mark.gpu
+def test_no_launch_lasts_long_on_a_card(monkeypatch):
+    """The limit that a desktop's driver sets is two seconds."""
+    cards.require_a_card()
+    run, seconds = card.Card.run, []
+
+    def timed(self, launches):
+        started = time.perf_counter()
+        run(self, launches)
+        seconds.append(time.perf_counter() - started)
+
+    monkeypatch.setattr(card.Card, "run", timed)
+    x, y = regression(2_000_000, 8)
+    on_cuda(vn.grid(hidden=(64, 64), batch_size=None, epochs=1, seed=range(4)), x, y)
+    assert len(seconds) > 3 and max(seconds) < 2
+
+
+WITHOUT_JAX = """
+import sys, vmapnets as vn
+from tests.support import *
+study = train(vn.grid(hidden=[(3,), (9, 9)], epochs=2), *regression(), engine="cuda", device="gpu")
+study.train_more(*regression(), epochs=1).ensemble().predict(regression()[0])
+print(*set(study.table()["engine"]), *{"jax", "numba"} & set(sys.modules))
+"""
+
+
+def test_a_run_on_cuda_imports_neither_jax_nor_numba():
+    cards.require_a_compiler()
+    assert run_python(WITHOUT_JAX, **cards.EMULATING).stdout.split() == ["cuda"]
+
+
+ON_DASK = """
+import vmapnets as vn
+from dask.distributed import Client
+from tests.support import *
+mlps = vn.grid(hidden=[(3,), (20, 9)], activation="tanh", epochs=4, seed=range(4))
+with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    study = train(mlps, *regression(), engine="cuda", device="auto", executor=client)
+assert_same_members(study, train(mlps, *regression()), 1e-4)
+print(*set(study.table()["engine"]), *set(study.table()["device"]))
+"""
+
+
+@pytest.mark.slow
+def test_dask_workers_train_on_cuda():
+    cards.require_a_compiler()
+    assert run_python(ON_DASK, **cards.EMULATING).stdout.split() == ["cuda", "gpu:0"]
+
+
+def layout_of(widths, batch, chip):
+    return layout.lay_out(Architecture(tuple(widths), "relu", LOSSES["mse"], "adam"), batch, chip)
+
+
+@given(
+    widths=st.lists(st.integers(1, 40) | st.integers(1, 900), min_size=2, max_size=6),
+    batch=st.sampled_from([8, 16, 32, 64]),
+    chip=st.sampled_from([T4, H100]),
+)
+def test_a_cuda_block_fits_its_card_and_loads_whole_quads_from_different_banks(widths, batch, chip):
+    found = layout_of(widths, batch, chip)
+    block, network = found.block, np.array([found.network], records.NETWORK)[0]
+    layers = np.array(found.layers, records.LAYER)
+    assert block.shared_bytes <= chip.block_bytes and block.threads % 32 == 0
+    assert block.resident * block.shared_bytes <= chip.multiprocessor_bytes
+    assert network["pitch"] % 8 == 4 and (layers["stride"] % 8 == 4).all()
+    offsets = [layers[name] for name in ("weights", "biases", "below", "above", "delta")]
+    assert not (np.concatenate([*offsets, network["starts"]]) % 4).any()
+    assert found.off_chip_floats % 4 == 0
+    for before, after in pairwise(layers):
+        assert before["weights"] + before["inputs"] * before["stride"] <= after["weights"]
+
+
+@pytest.mark.parametrize("inputs", [5, 100])
+def test_the_estimators_networks_train_on_cuda_with_a_t4s_shared_memory(machine, inputs):
+    mlps = [replace(mlp, epochs=1, activation="tanh") for mlp in default_space(70, inputs)]
+    x, y = regression(70, inputs)
+    study, cpu = (run(mlps, x, y, validation=None) for run in (on_cuda, train))
+    np.testing.assert_allclose(study.predict(x), cpu.predict(x), atol=2e-3)

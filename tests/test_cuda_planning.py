@@ -1,0 +1,237 @@
+"""When the CUDA engine is picked, and what is said when it is not."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import pytest
+
+import vmapnets as vn
+from bench.traffic import stand_in_gpu
+from tests import cards
+from tests.emulation import cupy
+from tests.support import assert_same_members, regression, run_python, train
+from vmapnets._engines.contract import Found
+from vmapnets._engines.cuda import card, engine, verdicts
+from vmapnets._engines.cuda.costs import Paces
+from vmapnets._engines.cuda.verdicts import Verdict
+from vmapnets._engines.device import ANY_GPU
+from vmapnets._engines.stacked.engine import StackedEngine
+from vmapnets._engines.table import ENGINES
+
+X, Y = regression(200, 6)
+FEW = vn.grid(hidden=[(3,), (20, 9)], activation="tanh", epochs=2)
+LONG = vn.grid(hidden=[(16, 16), (32, 32)], epochs=3000, patience=None, seed=range(100))
+
+
+def own_loss(prediction, target):
+    return ((prediction - target) ** 2).mean()
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("vmapnets._engines.stacked.engine._has_gpu_back_end", lambda: False)
+    return cards.emulate(monkeypatch)
+
+
+@pytest.fixture
+def checked(machine):
+    return verdicts.keep(card.cards()[0], Verdict(True))
+
+
+class OnAStandIn(StackedEngine):
+    def __init__(self):
+        self.asked = 0
+
+    def devices(self, request):
+        if request.kind == "cpu":
+            return super().devices(request)
+        self.asked += 1
+        return Found([stand_in_gpu()])
+
+
+@pytest.fixture
+def stacked(machine, monkeypatch):
+    monkeypatch.setitem(ENGINES, "stacked", OnAStandIn())
+    return ENGINES["stacked"]
+
+
+def planned(mlps, **arguments):
+    return vn.plan(mlps, X, Y, threads=1, **arguments).table()
+
+
+def test_auto_waits_for_the_check_and_the_plan_says_so(machine):
+    table = planned(LONG)
+    assert set(table["engine"]) == {"fused"}
+    assert table["reason"].str.contains("once `python -m vmapnets check` has passed").all()
+    assert not card.known_cards()
+    assert set(planned(LONG, engine="cuda")["engine"]) == {"cuda"}
+
+
+def test_until_then_a_gpu_is_the_stacked_engines(stacked):
+    table = planned(LONG, device="gpu")
+    assert set(table["engine"]) == {"stacked"}
+    assert table["reason"].str.contains("python -m vmapnets check").all()
+
+
+def test_after_the_check_cuda_has_the_card_and_jax_is_not_started(checked, stacked):
+    assert set(planned(LONG, device="gpu")["engine"]) == {"cuda"}
+    assert set(planned(LONG)["engine"]) == {"cuda", "fused"}
+    assert stacked.asked == 0
+
+
+def test_cuda_and_the_threads_drain_one_queue(checked, machine, monkeypatch):
+    monkeypatch.setattr(engine, "MOST_WEIGHTS", 300)  # which leaves the wider ones to the threads
+    mlps = vn.grid(hidden=[(9,), (16, 16)], activation="tanh", epochs=5, seed=range(10))
+    study = train(mlps, X, Y, device=[ANY_GPU, "cpu"], threads=1)
+    assert machine.launches and set(study.table()["engine"][10:]) == {"fused"}
+    assert_same_members(study, train(mlps, X, Y), 1e-4)
+
+
+def test_a_short_call_does_not_import_cupy(checked, monkeypatch):
+    monkeypatch.setattr(card, "_found", {})
+    assert planned(FEW)["reason"].str.contains("CPU is done before a GPU could start").all()
+    assert not card.known_cards()
+
+
+@pytest.mark.parametrize("change", ["failed", "driver", "card", "source", "damaged", "absurd"])
+def test_a_verdict_holds_only_for_its_card_driver_and_source(checked, machine, monkeypatch, change):
+    assert "cuda" in set(planned(LONG)["engine"])
+    if change == "failed":
+        verdicts.keep(card.cards()[0], Verdict(False))
+    elif change == "driver":
+        monkeypatch.setattr(machine, "driver", 13010)
+    elif change == "card":
+        monkeypatch.setitem(cupy.PROPERTIES, "name", b"another")
+    elif change == "source":
+        monkeypatch.setattr(verdicts, "source", lambda: "another")
+    elif change == "damaged":
+        checked.write_bytes(checked.read_bytes()[:30])
+    else:
+        checked.write_text(json.dumps({"passed": True, "paces": {"alone": -1, "crowded": 0}}))
+    monkeypatch.setattr(card, "_found", {})
+    assert set(planned(LONG)["engine"]) == {"fused"}
+
+
+def test_the_planner_goes_by_the_measured_rates(machine):
+    def on_the_card(pace):
+        verdicts.keep(card.cards()[0], Verdict(True, Paces(pace, pace)))
+        return planned(LONG).query("engine == 'cuda'")["members"].sum()
+
+    assert on_the_card(0.001) == len(LONG)
+    assert 0 < on_the_card(0.5) < len(LONG)
+    assert on_the_card(1e4) == 0
+
+
+def test_what_cuda_cannot_train_goes_to_the_stacked_engine_and_the_plan_says_why(checked, stacked):
+    mlps = [*FEW, vn.MLP(hidden=(3,), loss=own_loss, epochs=2)]
+    reasons = planned(mlps, device="gpu").set_index("engine")["reason"]
+    assert "the cuda engine has only the built-in settings" in reasons["stacked"]
+    assert "own_loss" in reasons["stacked"] and "a block of threads" in reasons["cuda"]
+    with pytest.raises(ValueError, match="engine='cuda' has only the built-in.* engine='auto'"):
+        planned(mlps, engine="cuda")
+
+
+def test_a_few_large_networks_are_the_stacked_engines_and_take_no_small_ones_along(
+    checked, stacked
+):
+    large = vn.grid(hidden=(512, 512, 512), epochs=2000, seed=range(2))
+    members = planned(large + LONG, device="gpu").groupby("engine")["members"].sum()
+    assert members.to_dict() == {"cuda": len(LONG), "stacked": 2}
+
+
+def test_a_network_past_the_limit_is_refused(machine):
+    with pytest.raises(ValueError, match=f"up to {engine.MOST_WEIGHTS:,} weights, and one has 17,"):
+        planned(vn.MLP(hidden=(4200, 4200)), engine="cuda")
+
+
+def test_cuda_takes_no_device_but_an_nvidia_card(checked):
+    for device in ("cpu", jax.devices("cpu")[0], stand_in_gpu()):
+        with pytest.raises(ValueError, match="engine='cuda' runs on an NVIDIA GPU only"):
+            planned(FEW, engine="cuda", device=device)
+    assert set(planned(FEW, device=stand_in_gpu())["engine"]) == {"stacked"}
+
+
+@pytest.mark.parametrize(
+    ("lack", "words"),
+    [
+        ({"cupy": None}, "CuPy is not installed. It comes with this package's extra `cuda`"),
+        ({"driver": 0}, "there is no NVIDIA driver"),
+        ({"driver": 12040}, "driver is for CUDA 12.4, and this CuPy is for 13.0"),
+        ({"cards": 0}, "the NVIDIA driver finds no card"),
+    ],
+)
+@pytest.mark.parametrize("device", ["auto", "gpu"])
+def test_cuda_says_what_is_missing(machine, monkeypatch, lack, words, device):
+    ((name, value),) = lack.items()
+    if name == "cupy":
+        monkeypatch.setitem(sys.modules, name, value)
+    else:
+        monkeypatch.setattr(machine, name, value)
+    with pytest.raises(RuntimeError, match=words):
+        train(FEW, X, Y, engine="cuda", device=device)
+
+
+def fail_with(error):
+    def failing(*arguments, **named):
+        raise error
+
+    return failing
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "error"),
+    [
+        (cupy.RawModule, "__init__", OSError("libnvrtc.so.13 is missing")),
+        (cupy.Event, "synchronize", cupy.CUDARuntimeError(702)),
+    ],
+)
+def test_when_cuda_fails_auto_warns_and_goes_on(machine, monkeypatch, place, name, error):
+    verdicts.keep(card.cards()[0], Verdict(True, Paces(1e-6, 1e-6)))
+    monkeypatch.setattr(place, name, fail_with(error))
+    mlps = vn.grid(hidden=(32, 32), epochs=30, seed=range(30))
+    with pytest.warns(UserWarning, match=f"The cuda engine cannot run here: .*{error}"):
+        study = train(mlps, X, Y, device="auto")
+    assert_same_members(study, train(mlps, X, Y), 1e-4)
+    with pytest.raises(ValueError, match=f"The cuda engine cannot run here: .*{error}"):
+        train(FEW, X, Y, engine="cuda", device="gpu")
+
+
+def test_a_forked_process_is_told_why_it_has_no_card(machine, monkeypatch):
+    monkeypatch.setattr(card, "_found", {-1: card.cards()})
+    with pytest.raises(RuntimeError, match="forked after it had started"):
+        train(FEW, X, Y, engine="cuda", device="gpu")
+
+
+@pytest.mark.slow
+def test_a_worker_may_share_a_job_between_cuda_and_the_stacked_engine(
+    checked, stacked, monkeypatch
+):
+    monkeypatch.setattr(engine, "MOST_WEIGHTS", 35)
+    monkeypatch.setattr("vmapnets._plan.planner._PIECES_PER_WORKER", 1)
+    mlps = vn.grid(hidden=[(4,), (5,)], activation="tanh", epochs=2)
+    with ThreadPoolExecutor(1) as pool:
+        study = train(mlps, X, Y, device="gpu", executor=pool)
+    assert study.table()["engine"].tolist() == ["cuda", "stacked"]
+    assert_same_members(study, train(mlps, X, Y), 1e-4)
+
+
+AUTO = """
+import sys, types, vmapnets as vn
+from tests.support import *
+from vmapnets._engines.cuda import card, verdicts
+verdicts.keep(card.cards()[0], verdicts.Verdict(True))
+sys.modules["jax_plugins"] = types.ModuleType("jax_plugins")  # as with the extra `cuda`
+long = vn.grid(hidden=[(8,), (32, 32)], epochs=50_000, seed=range(500))
+print(*sorted(set(vn.plan(long, *regression()).table()["engine"])))
+print(*set(train(vn.MLP(epochs=1), *regression(), device="gpu").table()["engine"]))
+assert "jax" not in sys.modules
+"""
+
+
+def test_auto_does_not_import_jax_for_a_run_that_cuda_can_do(tmp_path):
+    cards.require_a_compiler()
+    found = run_python(AUTO, **cards.EMULATING, NUMBA_CACHE_DIR=str(tmp_path))
+    assert found.stdout.split() == ["cuda", "fused", "cuda"]

@@ -1,0 +1,181 @@
+"""The CUDA kernel under NVRTC and the sanitizers, the real CuPy, and `python -m vmapnets check`."""
+
+import inspect
+import json
+import operator
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import vmapnets as vn
+from tests import cards
+from tests.emulation import cupy
+from tests.support import ROOT, has_gpu, regression, run_python, train
+from vmapnets._check import cases
+from vmapnets._engines.cuda import card
+from vmapnets._engines.cuda.source import KERNELS, source
+from vmapnets._engines.host import cache_folder
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@on_linux
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
+def test_nvrtc_builds_the_cuda_kernels_with_no_spills_and_tight_products(architecture):
+    from bench import nvrtc
+
+    built = nvrtc.build(architecture)
+    assert {name: used.spilled_bytes for name, used in built.usage.items()} == dict.fromkeys(
+        KERNELS, 0
+    )
+    assert max(used.registers for used in built.usage.values()) <= 128  # as `Chip` assumes
+    shares = nvrtc.multiply_add_shares(built.binary, "train_on_chip")
+    assert len(shares) == 3 and min(shares) >= 0.7
+    for loop in nvrtc.product_loops(nvrtc.disassembly(built.binary, "train_on_chip")):
+        loads = [name for name in loop if name.startswith("LD")]
+        assert len(loads) == 8 and all("LDS" in name and "128" in name for name in loads)
+
+
+def sanitized(sanitizers, library, code="from tests.workout import main; main()"):
+    """Python is not built with them, so their run-time library has to be loaded first."""
+    cards.require_a_compiler()
+    libraries = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in (library, "libstdc++.so")
+    ]
+    cupy.built(source(), sanitizers)
+    environment = cards.EMULATING | {
+        "EMULATED_SANITIZERS": sanitizers,
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    return run_python(code, **environment)
+
+
+@on_linux
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sanitizers", "library"), [("address,undefined", "libasan.so"), ("thread", "libtsan.so")]
+)
+def test_the_cuda_kernel_is_clean_under_the_sanitizers(sanitizers, library):
+    found = sanitized(sanitizers, library)
+    assert "The workout passed on an emulated card" in found.stdout
+    assert "Sanitizer" not in found.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_cuda_kernel_is_clean_under_compute_sanitizer(tool):
+    cards.require_a_card()
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
+    found = subprocess.run(
+        [*command, sys.executable, "-m", "tests.workout"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert found.returncode == 0, found.stdout + found.stderr
+    assert "The workout passed" in found.stdout
+
+
+def test_all_that_stands_in_for_cupy_is_in_the_real_one_for_cuda():
+    """As far as it can be told without a driver: the names, and those of the arguments."""
+    real = pytest.importorskip("cupy")
+    for name, value in vars(cupy.cuda).items():
+        for part in vars(value) if isinstance(value, type(cupy.cuda)) else ["__name__"]:
+            assert operator.attrgetter(f"{name}.{part}")(real.cuda)
+    for name in ("Device", "Event", "Stream", "MemoryPool", "MemoryPointer"):
+        methods = {n for n, v in vars(getattr(cupy, name)).items() if inspect.isfunction(v)}
+        assert methods - {"drain"} <= set(dir(getattr(real.cuda, name)))
+    assert all(
+        f"{argument} (bool)" in real.cuda.Event.__doc__ for argument in ("block", "disable_timing")
+    )
+    assert hasattr(real.RawKernel, "max_dynamic_shared_size_bytes")
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
+def test_the_real_cupy_says_why_there_is_no_card_for_cuda():
+    pytest.importorskip("cupy")
+    with pytest.raises(card.NoCard, match="no NVIDIA driver|finds no card|driver is for CUDA"):
+        card.cards()
+
+
+def check(tmp_path, before="", **environment):
+    """The status, the output and the verdicts. Each process of the check runs `before` first."""
+    cards.require_a_compiler()
+    (tmp_path / "sitecustomize.py").write_text(before)
+    path = os.pathsep.join([str(tmp_path), cards.EMULATING["PYTHONPATH"]])
+    (folder := tmp_path / "vmapnets").mkdir(exist_ok=True)
+    for kernel in cache_folder().glob("kernel-*"):  # which spares its compile
+        (folder / kernel.name).write_bytes(kernel.read_bytes())
+    environment |= {"PYTHONPATH": path, "NUMBA_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    found = subprocess.run(
+        [sys.executable, "-m", "vmapnets", "check"],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    kept = [json.loads(file.read_text()) for file in folder.glob("check-*.json")]
+    return found.returncode, found.stdout, kept
+
+
+@pytest.mark.slow
+def test_the_check_passes_on_cuda_and_keeps_its_verdict_and_rates(tmp_path):
+    status, output, (kept,) = check(tmp_path, EMULATED_CARDS="2")
+    assert status == 0, output
+    assert "gpu:1: an emulated card, 4.3 GB, driver for CUDA 13.0" in output
+    assert output.count("  ok: ") == 7 and "on the CPU." in output and output.endswith("Passed.\n")
+    assert kept["passed"] and kept["paces"]["crowded"] > 1
+
+
+WRONG = """
+import cupy
+built = cupy.built
+cupy.built = lambda code, sanitizers: built(code.replace(*{change}), sanitizers)
+"""
+
+
+@pytest.mark.slow
+def test_the_check_fails_where_cuda_computes_something_else(tmp_path):
+    change = "is_kept ? slopes.at[i] * recipe().keep_scale", "true ? slopes.at[i]"
+    status, output, (kept,) = check(tmp_path, WRONG.format(change=change))
+    assert status == 1 and not kept["passed"]
+    assert "MISMATCH: weights, dropout" in output and "dropout=0.2" in output
+    assert output.count("  ok: ") == 6 and "FAILED" in output
+
+
+@pytest.mark.slow
+def test_the_check_outlives_a_crash_in_cuda(tmp_path):
+    crash = "import cupy, os; cupy.Event.synchronize = lambda self: os.kill(os.getpid(), 9)"
+    status, output, (kept,) = check(tmp_path, crash)
+    assert status == 1 and not kept["passed"] and "died with the status -9" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        ("import sys; sys.modules['cupy'] = None", "CuPy is not installed"),
+        ("import cupy; cupy.machine.driver = 0", "there is no NVIDIA driver"),
+        ("import cupy; cupy.machine.cards = 0", "the NVIDIA driver finds no card"),
+    ],
+)
+def test_the_check_says_what_cuda_lacks(tmp_path, before, words):
+    status, output, kept = check(tmp_path, before)
+    assert (status, kept) == (1, [])
+    assert words in output and "No GPU can be used here" in output
+
+
+def test_the_check_of_cuda_takes_one_member_in_a_hundred_further_off_and_never_nan():
+    apart = np.full(200, 1e-6)
+    apart[:2] = 0.01
+    assert cases.agrees(apart)
+    assert not cases.agrees(apart[:100]) and not cases.agrees(apart * 5)
+    mlps = vn.grid(hidden=(4,), optimizer="sgd", lr=[0.01, 1e30], epochs=2)
+    with pytest.warns(UserWarning, match="diverged"):
+        blown = train(mlps, *regression())
+    assert cases.differences(blown, train([mlps[0]] * 2, *regression())).tolist() == [0, np.inf]

@@ -1,0 +1,1 @@
+"""`python -m vmapnets check`: whether the GPU engines agree with the CPU on this machine."""
