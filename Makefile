@@ -31,24 +31,29 @@ notebooks: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench
 
-# What XLA makes of the GPU path, with no card. JAX's CUDA plug-in gets an environment of its own.
+# What NVRTC and XLA make of the GPU engines, with no card.
+# JAX's CUDA plug-in gets an environment of its own.
 cardless:
 	$(MAKE) VENV=$(VENV)-cardless $(VENV)-cardless/.cardless
 	$(VENV)-cardless/bin/python -m bench.cardless
 
-# Installs nothing, so that it works offline in an environment that has JAX for the GPU. The most
-# telling steps come first, and one that fails does not keep the others from running.
-GPU_TESTS := $(PYTHON) -m pytest -v tests/test_gpu.py
+# Installs nothing, so that it works offline. The most telling steps come first, one that fails does
+# not keep the others from running, and whatever is under way after GPU_SECONDS is stopped.
+GPU_SECONDS ?= 470
+GPU_TESTS := $(PYTHON) -m pytest -v -m gpu tests
 GPU_BENCH := $(PYTHON) -u -m bench --device gpu --only
 gpu:
-	$(PYTHON) -c 'import jax; print(jax.devices("gpu")[0].device_kind)'
-	@failed=0; step() { echo; echo "$$*"; "$$@" || failed=1; }; \
-	step $(GPU_TESTS) -m gpu -n 2 -k numpy_by_hand; \
-	step $(GPU_BENCH) tiny-long tiny call; \
-	step $(GPU_TESTS) -m gpu -n 6 -k "not numpy_by_hand and not takes_no_gpu_memory"; \
-	step $(GPU_BENCH) micro-long small-long medium-long large-long micro small restart; \
+	@failed=0; end=$$(($$(date +%s) + $(GPU_SECONDS))); \
+	step() { \
+		echo; echo "$$*"; left=$$((end - $$(date +%s))); \
+		if [ $$left -gt 0 ]; then timeout --kill-after=5 $$left "$$@"; else (exit 124); fi; \
+		case $$? in 0) ;; 124 | 137) echo "Out of time."; failed=1 ;; *) failed=1 ;; esac; \
+	}; \
+	step $(PYTHON) -m vmapnets check; \
+	step $(GPU_BENCH) tiny-long micro-long small-long tiny micro small; \
+	step $(GPU_TESTS) -n 8 --dist worksteal -k "not takes_no_gpu_memory"; \
+	step $(GPU_BENCH) mixed medium-long large-long call restart --repeats 1; \
 	step $(GPU_TESTS) -k takes_no_gpu_memory; \
-	step $(GPU_BENCH) mixed spread --repeats 1; \
 	exit $$failed
 
 $(BIN)/python:

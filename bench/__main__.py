@@ -39,6 +39,8 @@ def main() -> None:
 
     print(describe_machine(device), flush=True)
     train(WORKLOADS["micro"].mlps(), *WORKLOADS["micro"].data())  # compiles the fused kernel
+    if device == "gpu":
+        train(WORKLOADS["micro"].mlps(), *WORKLOADS["micro"].data(), device="gpu", engine="cuda")
     if workloads := [w for part in parts if (w := (CONTESTED | LONG).get(part))]:
         contest.contest(workloads, device, repeats)
     checks = ON_THE_CPU | {n: partial(check, device=device) for n, check in ON_ANY_DEVICE.items()}

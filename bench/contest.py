@@ -52,7 +52,7 @@ def contest(workloads: list[Workload], device: Device, repeats: int) -> None:
 def _compile_side_by_side(fields: list[Runs]) -> None:
     """One after another, the warm-up calls would take most of the run."""
     with_jax = [
-        run for runs in fields for n, run in runs.items() if n.startswith(("gpu", "recipe"))
+        run for runs in fields for n, run in runs.items() if n.startswith(("stacked", "recipe"))
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(operator.call, with_jax))
@@ -82,6 +82,8 @@ def _ours(workload: Workload, device: Device) -> Runs:
         runs = {"stacked": partial(call, engine="stacked"), "auto": call}
     else:
         runs = {
+            "cuda": partial(call, device="gpu", engine="cuda"),
+            "stacked": partial(call, device="gpu", engine="stacked"),
             "gpu": partial(call, device="gpu"),
             "cpu": call,
             "auto": partial(call, device="auto"),
@@ -94,7 +96,7 @@ def _ours(workload: Workload, device: Device) -> Runs:
 
 
 def _afresh(run: Callable[[], Any]) -> Any:
-    """Without the programs that JAX compiled earlier. The fused kernel serves every shape."""
+    """Without the programs that JAX compiled earlier. The other engines' kernels serve all."""
     cache.clear()
     jax.clear_caches()
     return run()
@@ -113,7 +115,7 @@ def _peers(workload: Workload, device: Device) -> tuple[Runs, dict[str, float]]:
             runs["recipe, shared order"] = recipe.prepare(workload, device, shared_order=True)
         return runs | {"torch": pytorch.prepare(workload, device)}, shares
     runs["sklearn"]()  # starts its worker processes
-    singly = workload.subset(_MEMBERS_COMPILED_SINGLY * (4 if device == "gpu" else 1))
+    singly = workload.subset(_MEMBERS_COMPILED_SINGLY)
     runs["recipe, by shape"] = lambda: recipe.prepare(singly, device, shared_order=True)()
     runs["recipe, padded"] = lambda: recipe.prepare(
         workload, device, shared_order=True, padded=True

@@ -25,15 +25,16 @@ train(WORKLOADS["micro"].mlps(), *WORKLOADS["micro"].data(), engine={engine!r})
 _TINY = """
 from bench.timing import train
 from bench.workloads import WORKLOADS
-train(WORKLOADS["tiny"].mlps(), *WORKLOADS["tiny"].data(), engine="stacked", device={device!r})
+train(WORKLOADS["tiny"].mlps(), *WORKLOADS["tiny"].data(), engine={engine!r}, device={device!r})
 """
 
 
 def call(repeats: int, device: str) -> Rows:
     workload = WORKLOADS["call"]
     run = partial(train, workload.mlps(), *workload.data(), **workload.arguments, device=device)
-    (seconds,) = medians({device: run}, 100 * repeats)
-    yield f"call, on the {device.upper()}", f"{seconds * 1e3:.1f} ms", ""
+    for engine in ("cuda", "stacked") if device == "gpu" else ("auto",):
+        (seconds,) = medians({engine: partial(run, engine=engine)}, 100 * repeats)
+        yield f"call, {engine} on the {device.upper()}", f"{seconds * 1e3:.1f} ms", ""
 
 
 def restart(repeats: int, device: str) -> Rows:
@@ -42,10 +43,18 @@ def restart(repeats: int, device: str) -> Rows:
             "JAX_COMPILATION_CACHE_DIR": folder,
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        code = _TINY.format(device=device)
+        code = _TINY.format(engine="stacked", device=device)
         first, *later = (in_new_process(code, **settings)[0] for _ in range(1 + repeats))
     what = f"tiny in a new process, stacked on the {device.upper()}, with JAX's cache on"
     yield what, f"{median(later):.1f} s; {first:.1f} s while it is empty", ""
+    if device == "gpu":
+        code = _TINY.format(engine="cuda", device=device)
+        seconds = median(in_new_process(code)[0] for _ in range(repeats))
+        yield (
+            "tiny in a new process, cuda, with CuPy's cache filled",
+            f"{seconds:.1f} s",
+            "under 3 s",
+        )
 
 
 def cold(repeats: int) -> Rows:

@@ -20,8 +20,9 @@ def train(mlps, X, y, **arguments):
     return vn.train(mlps, X, y, **({"progress": False, "device": "cpu"} | arguments))
 
 
-def has_gpu():
-    return any(engine.devices(Request("gpu", math.inf)).devices for engine in ENGINES.values())
+def has_gpu(*engines):
+    request = Request("gpu", math.inf, by_name=True)
+    return any(ENGINES[name].devices(request).devices for name in engines or ENGINES)
 
 
 def regression(rows=120, columns=4, targets=None, seed=0):

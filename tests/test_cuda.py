@@ -38,9 +38,7 @@ def machine(monkeypatch):
 
 
 def on_cuda(*arguments, **named):
-    study = train(*arguments, engine="cuda", device="gpu", **named)
-    assert set(study.table()["engine"]) == {"cuda"}
-    return study
+    return train(*arguments, engine="cuda", device="gpu", **named)
 
 
 @pytest.mark.parametrize("loss", EVERY_LOSS)
@@ -118,15 +116,19 @@ def test_a_checkpoint_begun_on_one_engine_goes_on_on_another(
         patched.setattr(task.Training, "run", stopped_early)
         patched.setattr(task, "ROUND_SECONDS", 0)
         with pytest.warns(UserWarning, match="Interrupted"):
-            begun = vn.train(mlps, X, Y, checkpoint=path, **WHERE[first])
+            begun = first(mlps, X, Y, checkpoint=path)
     assert begun._record.state.progress["updates"].any()
-    assert_same_members(then(mlps, X, Y, checkpoint=path), train(mlps, X, Y), 1e-4)
+    resumed = then(mlps, X, Y, checkpoint=path)
+    assert {*begun.table()["engine"], *resumed.table()["engine"]} >= {"cuda", "fused"}
+    assert_same_members(resumed, train(mlps, X, Y), 1e-4)
 
 
-WHERE = {
-    train: {"device": "cpu", "progress": False},
-    on_cuda: {"device": "gpu", "engine": "cuda", "progress": False},
-}
+def test_training_goes_on_on_cuda_unless_the_cpu_is_asked_for(cuda):
+    begun, whole = on_cuda(MLPS, X, Y), train([replace(m, epochs=6) for m in MLPS], X, Y)
+    for device, engine in ((None, "cuda"), ("auto", "cuda"), ("cpu", "fused")):
+        more = begun.train_more(X, Y, epochs=2, device=device)
+        assert set(more.table()["engine"]) == {engine}
+        assert_same_members(more, whole, 1e-4)
 
 
 def test_a_member_rounds_alike_in_any_company(cuda):
@@ -184,6 +186,22 @@ def test_running_out_of_memory_halves_the_job_and_loses_nothing(machine, monkeyp
     monkeypatch.setattr(machine, "free_bytes", 150_000)
     assert_same_members(on_cuda(mlps, X, Y), whole)
     assert max(launch[2] for launch in machine.launches) <= 4
+
+
+@pytest.mark.gpu
+def test_cupy_itself_running_out_of_memory_halves_the_job():
+    cards.require_a_card()
+    mlps = vn.grid(hidden=(30, 30), activation="tanh", epochs=2, seed=range(16))
+    whole = on_cuda(mlps, X, Y)
+    pools = [own._pool for own in card.cards() if own.is_ready]
+    try:
+        for pool in pools:
+            pool.free_all_blocks()
+            pool.set_limit(size=pool.total_bytes() + 150_000)
+        assert_same_members(on_cuda(mlps, X, Y), whole)
+    finally:
+        for pool in pools:
+            pool.set_limit(size=0)
 
 
 def test_a_card_with_no_room_at_all_says_so(machine, monkeypatch):

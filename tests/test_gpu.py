@@ -1,4 +1,4 @@
-"""The GPU against the CPU. These skip where there is none.
+"""The stacked engine on a GPU, against the CPU. These skip where there is none.
 
 Those that take `gpu` also run on a CPU device that is planned for and driven as a GPU would be.
 """
@@ -30,7 +30,7 @@ from vmapnets._engines.table import ENGINES
 
 pytestmark = pytest.mark.slow
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a GPU")]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu("stacked"), reason="needs a GPU")]
 
 
 def real_only(test):
@@ -44,6 +44,7 @@ class WithStandIn(StackedEngine):
 
 @pytest.fixture(params=[pytest.param("real", marks=NEEDS_GPU), "stand-in"])
 def gpu(request, monkeypatch):
+    monkeypatch.delitem(ENGINES, "cuda")
     if request.param == "real":
         return jax.devices("gpu")[0]
     monkeypatch.setitem(ENGINES, "stacked", WithStandIn())
@@ -164,12 +165,12 @@ import numpy as np, vmapnets as vn
 from tests.support import *
 from vmapnets._engines.stacked import costs
 from vmapnets._run.local import LocalRunner
-costs.member_bytes = lambda widths, batch: 1e3  # so that the planner overfills the card
+costs.member_bytes = lambda *shape: 1e3  # so that the planner overfills the card
 calls, halve = [], LocalRunner._halve_memory
 LocalRunner._halve_memory = lambda *args: calls.append(1) or halve(*args)
 X, y = regression(4096, 4)
 mlps = vn.grid(hidden=(256,), optimizer="sgd", batch_size=None, epochs=1, seed=range(256))
-study = train(mlps, X, y, device="gpu", validation=None)
+study = train(mlps, X, y, device="gpu", engine="stacked", validation=None)
 assert calls and set(study.table()["device"]) == {"gpu:0"}
 assert_same_members(study, train(mlps, X, y, validation=None), 1e-4)
 """
@@ -194,8 +195,8 @@ import os, vmapnets as vn
 from tests.support import *
 os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE")
 mlp, data = vn.MLP(hidden=(), epochs=1), regression()
-for arguments in ({"engine": "fused"}, {"engine": "stacked"}, {"device": "gpu"}):
-    train(mlp, *data, **arguments)
+for engine, device in (("fused", "cpu"), ("stacked", "cpu"), ("stacked", "gpu")):
+    train(mlp, *data, engine=engine, device=device)
     input("trained\\n")
 assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
 """

@@ -75,7 +75,7 @@ def train(
         prune: `vn.Halving(...)`, to stop the worse configurations early.
         keep: "all"; "weights" drops the optimizer state, and "scores" the weights too.
         device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
-        engine: "auto", "stacked" or "fused".
+        engine: "auto", "fused", "cuda" or "stacked".
         threads: CPU threads; by default one for each core.
         memory: A cap on the working memory of each device, such as "4GB".
         executor: A Dask `Client` or a `concurrent.futures.Executor` to run the jobs on.

@@ -1,8 +1,9 @@
 """The engines. Of two that can train a member, the earlier has it unless the later is cheaper."""
 
+import math
 from typing import Literal
 
-from vmapnets._engines.contract import Engine
+from vmapnets._engines.contract import Engine, Request
 from vmapnets._engines.cuda.engine import CudaEngine
 from vmapnets._engines.fused.engine import FusedEngine
 from vmapnets._engines.stacked.engine import StackedEngine
@@ -13,3 +14,7 @@ ENGINES: dict[str, Engine] = {
     "cuda": CudaEngine(),
     "stacked": StackedEngine(),
 }
+
+
+def runs_on_the_cpu(name: str) -> bool:
+    return name == "auto" or bool(ENGINES[name].devices(Request("cpu", math.inf)).devices)

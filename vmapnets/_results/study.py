@@ -18,6 +18,7 @@ from vmapnets._arrays import (
     Ints,
     Values,
 )
+from vmapnets._engines.table import runs_on_the_cpu
 from vmapnets._files import archive, records
 from vmapnets._files.archive import Path
 from vmapnets._members.further import further
@@ -208,7 +209,10 @@ class Study:
         if progress is not None:
             run = run._replace(progress=checks.flag("progress", progress))
         if device is not None:
-            keeps_engine = device in (run.device, "auto", "cpu")  # it may not run on any other
+            # The engine may not run on any other.
+            keeps_engine = device in (run.device, "auto") or (
+                device == "cpu" and runs_on_the_cpu(run.engine)
+            )
             run = run._replace(device=device, engine=run.engine if keeps_engine else "auto")
         record = replace(record, run=run)
         if not (record.state.status == RUNNING).any():
