@@ -137,6 +137,15 @@ def test_a_member_rounds_alike_in_any_company(cuda):
         assert_same_members(together[[place]], on_cuda(MLPS[place], X, Y))
 
 
+def test_a_weight_that_overflows_in_one_thread_ends_the_whole_block(cuda):
+    """Only the last input's weight does, and the loss of that step is still finite."""
+    x = np.hstack([np.zeros((20, 40)), np.full((20, 1), 1e15)])
+    mlp = vn.MLP(hidden=(), optimizer="sgd", lr=1e12, batch_size=None, epochs=1)
+    with pytest.warns(UserWarning, match="1 of 1 members diverged"):
+        study = on_cuda(mlp, x, Y[:20], standardize=False, validation=None)
+    assert study.table()["epochs_run"].tolist() == [0]
+
+
 def test_a_launch_may_end_inside_a_batch_a_validation_or_a_judging(cuda, monkeypatch):
     x, y = regression(700, 3)
     mlps = vn.grid(hidden=(5,), batch_size=[None, 150], dropout=0.1, epochs=3, patience=1)
