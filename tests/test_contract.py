@@ -211,6 +211,13 @@ def test_a_member_that_blows_up_leaves_the_others_alone(engine, clip_norm):
     assert_same_members(study[others], train(calm, X, y, engine=engine)[others])
 
 
+def test_a_beta_that_float32_would_round_to_one_trains(engine):
+    X, y = regression(50)
+    mlps = vn.grid(hidden=(8,), betas=[(0.9, 1 - 1e-8), (0.9, 1 - 1e-5)], batch_size=16, epochs=5)
+    nearly_one, ordinary = train(mlps, X, y, engine=engine).table()["train_loss"]
+    assert nearly_one == pytest.approx(ordinary, rel=0.05)
+
+
 def test_the_same_call_repeats_bit_for_bit(engine):
     assert_same_members(stopping_study(engine)[0], stopping_study(engine)[0])
 

@@ -1,5 +1,6 @@
 """The CUDA engine beyond the contract suite: under emulation, and on a card where there is one."""
 
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -164,6 +165,21 @@ def test_a_step_that_outlasts_an_executors_leg_still_ends(cuda, monkeypatch):
         assert_same_members(on_cuda(mlps, X, Y, executor=pool), on_cuda(mlps, X, Y))
 
 
+@pytest.mark.parametrize(("of_x", "of_y"), [(1e-39, 1), (1, 1e-39)])
+def test_denormal_float32_data_is_not_read_as_zero(cuda, of_x, of_y):
+    x, y = (X * of_x).astype("f4"), (Y * of_y).astype("f4")
+    study, cpu = on_cuda(MLPS, x, y), train(MLPS, x, y)
+    assert_same_members(study, cpu, 1e-4)
+    np.testing.assert_allclose(study.table()["val_r2"], cpu.table()["val_r2"], atol=1e-4)
+
+
+def test_a_study_from_cuda_trains_on_where_there_is_no_card(machine, monkeypatch):
+    study = pickle.loads(pickle.dumps(on_cuda(MLPS, X, Y)))
+    cards.emulate(monkeypatch, cards=0)
+    assert set(study.train_more(X, Y, epochs=1).table()["engine"]) == {"fused"}
+    assert np.isfinite(study.refit(X, Y).predict(X)).all()
+
+
 def test_a_view_of_a_memmap_is_sent_in_pieces(cuda, tmp_path, monkeypatch):
     np.save(tmp_path / "X.npy", np.repeat(np.hstack([X, X]), 2, axis=0))
     view = np.load(tmp_path / "X.npy", mmap_mode="r")[::2, :6]
@@ -187,7 +203,9 @@ def test_several_cards_share_the_work(monkeypatch):
     assert_same_members(study, train(mlps, X, Y), 1e-3)
 
 
-def test_running_out_of_memory_halves_the_job_and_loses_nothing(machine, monkeypatch):
+@pytest.mark.parametrize("pooled_bytes", [0, 10**6])
+def test_running_out_of_memory_halves_the_job_and_loses_nothing(machine, monkeypatch, pooled_bytes):
+    monkeypatch.setattr(card, "_POOLED_BYTES", pooled_bytes)
     mlps = vn.grid(hidden=(30, 30), activation="tanh", epochs=2, seed=range(16))
     whole = on_cuda(mlps, X, Y)
     assert max(launch[2] for launch in machine.launches) == 16
@@ -195,6 +213,23 @@ def test_running_out_of_memory_halves_the_job_and_loses_nothing(machine, monkeyp
     monkeypatch.setattr(machine, "free_bytes", 150_000)
     assert_same_members(on_cuda(mlps, X, Y), whole)
     assert max(launch[2] for launch in machine.launches) <= 4
+
+
+def test_running_out_of_memory_while_scoring_trains_nobody_twice(machine, monkeypatch):
+    x, y = regression(4000, 2)
+    mlps = vn.grid(hidden=(2,), batch_size=None, epochs=1, seed=range(16))
+    monkeypatch.setattr(task, "ROUND_SECONDS", 0)  # so that the count of launches repeats
+
+    def blocks(job):
+        return [launch[2] for launch in machine.launches if launch[1].startswith(job)]
+
+    whole, trained = on_cuda(mlps, x, y, cv=2), blocks("train")
+    machine.launches.clear()
+    monkeypatch.setattr(machine, "free_bytes", 250_000)
+    cramped = on_cuda(mlps, x, y, cv=2)
+    assert blocks("train") == trained and min(blocks("judge")) <= 16
+    pd.testing.assert_frame_equal(cramped.table(), whole.table())
+    np.testing.assert_array_equal(*(s._record.state.held_out.flat() for s in (cramped, whole)))
 
 
 @pytest.mark.gpu
@@ -230,9 +265,9 @@ def test_no_launch_lasts_long_on_a_card(monkeypatch):
     cards.require_a_card()
     run, seconds = card.Card.run, []
 
-    def timed(self, launches):
+    def timed(self, *arguments):
         started = time.perf_counter()
-        run(self, launches)
+        run(self, *arguments)
         seconds.append(time.perf_counter() - started)
 
     monkeypatch.setattr(card.Card, "run", timed)

@@ -16,7 +16,7 @@ from vmapnets._engines.contract import Found
 from vmapnets._engines.cuda import card, engine, verdicts
 from vmapnets._engines.cuda.costs import Paces
 from vmapnets._engines.cuda.verdicts import Verdict
-from vmapnets._engines.device import ANY_GPU
+from vmapnets._engines.device import ANY_GPU, Device
 from vmapnets._engines.stacked.engine import StackedEngine
 from vmapnets._engines.table import ENGINES
 
@@ -65,7 +65,7 @@ def planned(mlps, **arguments):
 def test_auto_waits_for_the_check_and_the_plan_says_so(machine):
     table = planned(LONG)
     assert set(table["engine"]) == {"fused"}
-    assert table["reason"].str.contains("once `python -m vmapnets check` has passed").all()
+    assert table["reason"].str.contains("until `python -m vmapnets check` has passed").all()
     assert not card.known_cards()
     assert set(planned(LONG, engine="cuda")["engine"]) == {"cuda"}
 
@@ -88,6 +88,17 @@ def test_cuda_and_the_threads_drain_one_queue(checked, machine, monkeypatch):
     study = train(mlps, X, Y, device=[ANY_GPU, "cpu"], threads=1)
     assert machine.launches and set(study.table()["engine"][10:]) == {"fused"}
     assert_same_members(study, train(mlps, X, Y), 1e-4)
+
+
+def test_a_card_that_cuda_leaves_out_is_still_the_stacked_engines(checked, monkeypatch):
+    cards.emulate(monkeypatch, cards=2)
+    card.cards()[1].name = "of another kind"
+    both = [Device("gpu", index, memory=1e9) for index in range(2)]
+    monkeypatch.setattr(StackedEngine, "devices", lambda self, request: Found(both))
+    huge = vn.grid(hidden=(32, 32), epochs=50_000, patience=None, seed=range(300))
+    table = planned(huge, device="gpu").drop_duplicates("device").set_index("device")
+    assert table["engine"].to_dict() == {"gpu:0": "cuda", "gpu:1": "stacked"}
+    assert "python -m vmapnets check" in table["reason"]["gpu:1"]
 
 
 def test_a_short_call_does_not_import_cupy(checked, monkeypatch):
@@ -142,6 +153,21 @@ def test_a_few_large_networks_are_the_stacked_engines_and_take_no_small_ones_alo
     assert members.to_dict() == {"cuda": len(LONG), "stacked": 2}
 
 
+def test_an_error_says_why_neither_cuda_nor_jax_can_take_a_member(checked):
+    with pytest.raises(ValueError, match="member 2: the cuda engine has only .*; JAX finds no GPU"):
+        planned([*FEW, vn.MLP(loss=own_loss)], device="gpu")
+    with pytest.raises(MemoryError, match="too large for gpu:0.* and engine='auto'"):
+        planned(FEW, engine="cuda", memory=1000)
+
+
+def test_a_failed_check_is_told_in_the_plan_and_to_whoever_names_cuda(machine):
+    verdicts.keep(card.cards()[0], Verdict(False))
+    failed = "cuda engine failed `python -m vmapnets check` on an emulated card"
+    assert planned(LONG)["reason"].str.contains(failed).all()
+    with pytest.warns(UserWarning, match=failed):
+        assert set(train(FEW, X, Y, engine="cuda", device="gpu").table()["engine"]) == {"cuda"}
+
+
 def test_a_network_past_the_limit_is_refused(machine):
     with pytest.raises(ValueError, match=f"up to {engine.MOST_WEIGHTS:,} weights, and one has 17,"):
         planned(vn.MLP(hidden=(4200, 4200)), engine="cuda")
@@ -163,15 +189,15 @@ def test_cuda_takes_no_device_but_an_nvidia_card(checked):
         ({"cards": 0}, "the NVIDIA driver finds no card"),
     ],
 )
-@pytest.mark.parametrize("device", ["auto", "gpu"])
-def test_cuda_says_what_is_missing(machine, monkeypatch, lack, words, device):
+@pytest.mark.parametrize(("chosen", "device"), [("cuda", "auto"), ("cuda", "gpu"), ("auto", "gpu")])
+def test_cuda_says_what_is_missing(machine, monkeypatch, lack, words, chosen, device):
     ((name, value),) = lack.items()
     if name == "cupy":
         monkeypatch.setitem(sys.modules, name, value)
     else:
         monkeypatch.setattr(machine, name, value)
     with pytest.raises(RuntimeError, match=words):
-        train(FEW, X, Y, engine="cuda", device=device)
+        train(FEW, X, Y, engine=chosen, device=device)
 
 
 def fail_with(error):

@@ -4,6 +4,7 @@ import inspect
 import json
 import operator
 import os
+import re
 import subprocess
 import sys
 
@@ -128,24 +129,41 @@ def test_the_check_passes_on_cuda_and_keeps_its_verdict_and_rates(tmp_path):
     status, output, (kept,) = check(tmp_path, EMULATED_CARDS="2")
     assert status == 0, output
     assert "gpu:1: an emulated card, 4.3 GB, driver for CUDA 13.0" in output
-    assert output.count("  ok: ") == 7 and "on the CPU." in output and output.endswith("Passed.\n")
+    assert output.count("  ok: ") == 8 and "on the CPU." in output
+    assert output.endswith("Passed: cuda.\n")
     assert kept["passed"] and kept["paces"]["crowded"] > 1
 
 
 WRONG = """
 import cupy
 built = cupy.built
-cupy.built = lambda code, sanitizers: built(code.replace(*{change}), sanitizers)
+def wrongly(code, sanitizers):
+    for right, wrong in {faults}:
+        assert right in code
+        code = code.replace(right, wrong)
+    return built(code, sanitizers)
+cupy.built = wrongly
 """
+# Each with the start of the case that must find it. Those of one list do not hide each other.
+FAULTS = [
+    [
+        ("weights, dropout", "is_kept ? slopes.at[i] *", "true ? slopes.at[i] *"),
+        ("classes", "terms.at[RIGHT] = right", "terms.at[RIGHT] = 0 * right"),
+        ("one batch", "is_gathered = false", "is_gathered = has_one_chunk"),
+        ("blocks", "(is_inside_a_step(progress, sweep)) load", "(false) load"),
+    ],
+    [("blocks", "done + row] = outputs[copy]", "done + row] = 0")],
+    [("blocks", "[closed] = train_loss", "[closed] = 7")],
+]
 
 
 @pytest.mark.slow
-def test_the_check_fails_where_cuda_computes_something_else(tmp_path):
-    change = "is_kept ? slopes.at[i] * recipe().keep_scale", "true ? slopes.at[i]"
-    status, output, (kept,) = check(tmp_path, WRONG.format(change=change))
-    assert status == 1 and not kept["passed"]
-    assert "MISMATCH: weights, dropout" in output and "dropout=0.2" in output
-    assert output.count("  ok: ") == 6 and "FAILED" in output
+@pytest.mark.parametrize("faults", FAULTS, ids=["training", "outputs", "history"])
+def test_the_check_fails_where_cuda_computes_something_else(tmp_path, faults):
+    status, output, (kept,) = check(tmp_path, WRONG.format(faults=[f[1:] for f in faults]))
+    assert status == 1 and not kept["passed"] and "FAILED: cuda." in output
+    failed = re.findall("(?:MISMATCH|DOES NOT REPEAT): (.*)", output)
+    assert all(any(name.startswith(case) for name in failed) for case, *_ in faults), output
 
 
 @pytest.mark.slow

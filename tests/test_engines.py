@@ -37,8 +37,8 @@ def test_the_planner_and_the_run_name_no_engine():
     lines = [line for file in files for line in file.read_text().splitlines()]
     # PyTorch's name for a device is met with a hint.
     assert [line.strip() for line in lines if names.search(line)] == [
-        'if "cuda" in items:',
-        "\"device must be 'auto', 'cpu' or 'gpu'; got 'cuda'. Did you mean 'gpu'?\"",
+        'if isinstance(item, str) and item.startswith(("cuda", "gpu:")):',
+        '"use only some cards, set CUDA_VISIBLE_DEVICES."',
     ]
 
 

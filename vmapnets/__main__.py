@@ -1,6 +1,7 @@
 """Without an argument, the demo: 1000 networks on scikit-learn's handwritten digits."""
 
 import argparse
+import signal
 import sys
 import time
 
@@ -18,6 +19,7 @@ def main() -> None:
     if parser.parse_args().command:
         from vmapnets._check.report import check
 
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C leaves the verdict as it was
         sys.exit(check())
     demo()
 

@@ -48,7 +48,7 @@ class CUDARuntimeError(RuntimeError):
         self.status = status
 
 
-class CUDADriverError(RuntimeError):
+class CUDADriverError(CUDARuntimeError):
     pass
 
 
@@ -116,7 +116,6 @@ class MemoryPointer:
         self.memory, self.offset, self.ptr = memory, offset, memory.ctypes.data + offset
 
     def __add__(self, offset):
-        assert self.memory.size
         return MemoryPointer(self.memory, self.offset + offset)
 
     def copy_from_host(self, mem, size):
@@ -128,21 +127,21 @@ class MemoryPointer:
         ctypes.memmove(mem, self.ptr, size)
 
 
+def Memory(size):
+    if size > machine.free_bytes:
+        raise CUDARuntimeError(2)
+    memory = np.full(size, 0xFF, np.uint8)  # NaN, or an absurd count
+    assert size and memory.ctypes.data % _ALIGNMENT == 0
+    machine.free_bytes -= size
+    weakref.finalize(memory, _free, size)
+    return memory
+
+
 class MemoryPool:
     def malloc(self, size):
         if size > machine.free_bytes:
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
-        memory = np.full(size, 0xFF, np.uint8)  # NaN, or an absurd count
-        assert not size or memory.ctypes.data % _ALIGNMENT == 0
-        machine.free_bytes -= size
-        weakref.finalize(memory, _free, size)
-        return MemoryPointer(memory, 0)
-
-    def free_bytes(self):
-        return 0
-
-    def free_all_blocks(self):
-        pass
+        return MemoryPointer(Memory(size), 0)
 
 
 def _free(size):
@@ -204,6 +203,8 @@ cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
     Stream=Stream,
+    Memory=Memory,
+    MemoryPointer=MemoryPointer,
     MemoryPool=MemoryPool,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     driver=SimpleNamespace(CUDADriverError=CUDADriverError),

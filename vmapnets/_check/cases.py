@@ -1,20 +1,21 @@
 """The studies that are trained on a GPU and on the CPU, and how their results are compared."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 import vmapnets as vn
-from vmapnets._arrays import MEMBERS, Floats
+from vmapnets._arrays import MEMBERS, Floats, N
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
 
 # Rounding alone leaves members about 1e-6 apart. Once in a while it puts a row on the other side
-# of a kink, such as ReLU's, so one member in a hundred may be further off.
+# of a kink, such as ReLU's, so one member, or one in a hundred, may be further off.
 _USUAL_LIMIT, _RARE_LIMIT, _RARE_SHARE = 1e-3, 3e-2, 0.01
 _SMOOTH_SCORES = ("_loss", "_rmse", "_nll", "_deviance", "_pinball")
+_ACCURACY_SLACK = 0.05  # a row on the border between two classes may fall either way
 _ROWS = 300
 
 
@@ -45,7 +46,10 @@ def cases(with_many_shapes: bool) -> Iterator[Case]:
         (task, y, [name for name, loss in LOSSES.items() if loss.task == task])
         for task, y in targets.items()
     ]
-    for name, y, losses in [*problems, ("quantiles", values, vn.Quantiles([0.1, 0.5, 0.9]))]:
+    # Adam makes a full step of a gradient that is rounding alone. So the levels' slopes must not
+    # cancel, and no batch of Adam's is all the rows, over which standardised values sum to zero.
+    quantiles = vn.Quantiles([0.137, 0.471, 0.883])
+    for name, y, losses in [*problems, ("quantiles", values, quantiles)]:
         mlps = vn.grid(
             hidden=(9, 6),
             activation=list(ACTIVATIONS),
@@ -58,10 +62,11 @@ def cases(with_many_shapes: bool) -> Iterator[Case]:
         )
         yield Case(f"every activation, loss and optimizer for {name}", mlps, X, y, {})
     hidden = [(), (2,), (16, 16), (33, 17), (64, 64, 64), (130, 128), (260, 250), (1100,)]
-    # No batch is all the rows: a bias would then have a gradient of rounding alone, and Adam
-    # makes a full step of that.
     mlps = vn.grid(hidden=hidden, activation="tanh", batch_size=[24, 100, 200], epochs=2)
     yield Case("blocks of every size, on the chip and off it", mlps, X.astype("f4"), values, {})
+    mlps = vn.grid(hidden=[(2, 2), (20,)], optimizer="sgd", lr=0.05, batch_size=None, epochs=9)
+    keyed = {"per": np.searchsorted([10, 70], np.arange(_ROWS), "right"), "validation": None}
+    yield Case("one batch of few rows, and of many", mlps, X, values, keyed)
 
 
 def _weighted(X: Floats, y: Floats, weights: Floats) -> Case:
@@ -94,20 +99,40 @@ def _by_key(X: Floats, labels: Any) -> Case:
 
 
 def differences(found: vn.Study, expected: vn.Study) -> Floats[MEMBERS]:
-    """For each member, the largest relative one: in its weights as a whole, or in a score."""
-    weights = [
-        np.linalg.norm(a - b) / np.linalg.norm(b)
-        for a, b in zip(_weights(found), _weights(expected), strict=True)
-    ]
+    """For each member, the largest relative one in anything that it has. NaN counts as infinite."""
     ours, theirs = found.table(), expected.table()
-    columns = [name for name in theirs if name.endswith(_SMOOTH_SCORES)] + ["epochs_run"]
-    a, b = ours[columns].to_numpy(float), theirs[columns].to_numpy(float)
-    scores = np.where(np.isnan(a) & np.isnan(b), 0, np.abs(a - b) / np.maximum(np.abs(b), 0.1))
-    return np.nan_to_num(np.column_stack([weights, scores]), nan=np.inf, posinf=np.inf).max(axis=1)
+    smooth = [name for name in theirs if name.endswith(_SMOOTH_SCORES)] + ["epochs_run"]
+    accuracies = [name for name in theirs if name.endswith("_accuracy")]
+    parts = [
+        _of_vectors(_weights(found), _weights(expected)),
+        _of_vectors(found._record.state.held_out, expected._record.state.held_out),
+        *(_of_numbers(found.history[name], values) for name, values in expected.history.items()),
+        _of_numbers(ours[smooth], theirs[smooth]),
+        np.where(
+            _of_numbers(ours[accuracies], theirs[accuracies], 1) <= _ACCURACY_SLACK, 0, np.inf
+        ),
+    ]
+    return np.nan_to_num(np.column_stack(parts), nan=np.inf, posinf=np.inf).max(axis=1)
 
 
 def agrees(apart: Floats[MEMBERS]) -> bool:
-    return bool((apart > _USUAL_LIMIT).mean() <= _RARE_SHARE and apart.max() <= _RARE_LIMIT)
+    is_rare = (apart > _USUAL_LIMIT).sum() <= max(1, _RARE_SHARE * len(apart))
+    return bool(is_rare and apart.max() <= _RARE_LIMIT)
+
+
+def _of_vectors(found: Iterable[Floats], expected: Iterable[Floats]) -> Floats[MEMBERS]:
+    pairs = zip(found, expected, strict=True)
+    norm = np.linalg.norm
+    return np.array(
+        [norm(a - b) / (norm(b) or 1) if len(a) == len(b) else np.inf for a, b in pairs]
+    )
+
+
+def _of_numbers(found: Any, expected: Any, least_scale: float = 0.1) -> Floats[MEMBERS, N]:
+    a, b = np.asarray(found, float), np.asarray(expected, float)
+    if a.shape != b.shape:
+        return np.full((len(b), 1), np.inf)
+    return np.where(np.isnan(a) & np.isnan(b), 0, abs(a - b) / np.maximum(abs(b), least_scale))
 
 
 def _weights(study: vn.Study) -> Iterator[Floats]:

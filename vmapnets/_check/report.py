@@ -22,15 +22,21 @@ def check() -> int:
     """Returns the exit status: 0 if some GPU engine was tried, and all that were tried passed."""
     _say(f"vmapnets {vn.__version__}, Python {platform.python_version()}, {platform.platform()}")
     _say(_versions())
-    outcomes = [_try_cuda(own) for own in _one_card_of_each_kind()]
-    outcomes.append(_try(StackedEngine.name, 0))
-    if FAILED in outcomes:
-        _say("\nFAILED. Pass device='cpu' for now, and please report all of the above.")
-    elif PASSED in outcomes:
-        _say("\nPassed.")
+    outcomes = [(card.ENGINE, _try_cuda(own)) for own in _one_card_of_each_kind()]
+    outcomes.append((StackedEngine.name, _try(StackedEngine.name, 0)))
+    failed, passed = (
+        " and ".join(dict.fromkeys(engine for engine, status in outcomes if status == wanted))
+        for wanted in (FAILED, PASSED)
+    )
+    if failed:
+        _say(f"\nFAILED: {failed}. Pass device='cpu' for now, and please report all of the above.")
     else:
-        _say("\nNo GPU can be used here. Training runs on the CPU.")
-    return int(FAILED in outcomes or PASSED not in outcomes)
+        _say(
+            f"\nPassed: {passed}."
+            if passed
+            else "\nNo GPU can be used here. Training runs on the CPU."
+        )
+    return int(bool(failed) or not passed)
 
 
 def _versions() -> str:

@@ -1,13 +1,16 @@
 """Tries one engine on one card. It runs as a process of its own, which a faulty driver may kill."""
 
 import math
+import signal
 import sys
 import warnings
 from typing import Any
+from unittest.mock import patch
 
+import vmapnets as vn
 from vmapnets._check import cases, timings
 from vmapnets._engines.contract import Request
-from vmapnets._engines.cuda import card, verdicts
+from vmapnets._engines.cuda import card, launches, verdicts
 from vmapnets._engines.cuda.verdicts import Verdict
 from vmapnets._engines.table import ENGINES
 
@@ -49,12 +52,18 @@ def _compare(case: cases.Case, where: dict[str, Any], must_repeat: bool) -> bool
     study = case.train(**where)
     apart = cases.differences(study, case.train(**_ON_THE_CPU))
     is_right = cases.agrees(apart)
-    repeats = not must_repeat or not cases.differences(study, case.train(**where)).any()
+    repeats = not must_repeat or _repeats(case, where, study)
     verdict = "MISMATCH" if not is_right else "ok" if repeats else "DOES NOT REPEAT"
     print(f"  {verdict}: {case.name} ({len(study)} members, at most {apart.max():.1e} apart)")
     if not is_right:
         print(f"    The furthest from the CPU's: {study[int(apart.argmax())].mlp}")
     return is_right and repeats
+
+
+def _repeats(case: cases.Case, where: dict[str, Any], study: vn.Study) -> bool:
+    """Bit for bit, with every launch cut short, as those of a long run are."""
+    with patch.object(launches, "LAUNCH_SECONDS", 0):
+        return not cases.differences(study, case.train(**where)).any()
 
 
 def _time(members: int, where: dict[str, Any]) -> float:
@@ -69,5 +78,7 @@ def _time(members: int, where: dict[str, Any]) -> float:
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", ".* members diverged")  # which is reported as a mismatch
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # `train` would take Ctrl-C, and return a Study
+    # The first is reported as a mismatch, and the second is about the check before this one.
+    warnings.filterwarnings("ignore", ".* members diverged|The cuda engine failed")
     sys.exit(trial(sys.argv[1], int(sys.argv[2])))

@@ -21,7 +21,8 @@ class Request(NamedTuple):
 
 class Found(NamedTuple):
     devices: list[Device]
-    why_none: str = ""  # for the plan, or for the error where a GPU was required
+    # For the plan, or for the error where a GPU was required. Beside devices: why one is left out.
+    why_none: str = ""
 
 
 class Cost(NamedTuple):
@@ -36,7 +37,14 @@ class Cost(NamedTuple):
     seconds: Floats[MEMBERS]  # that each member adds
     bytes: Floats[MEMBERS]  # of working memory for each member
     scratch: Floats[MEMBERS] | float = 0.0  # bytes that members use in turn: jobs need the largest
-    alone: Floats[MEMBERS] | None = None  # if `fixed` is due to some members: see `each_alone`
+    # Where members run side by side: the seconds that each takes however few the others are.
+    alone: Floats[MEMBERS] | None = None
+
+    def with_the_slowest(self) -> "Cost":
+        """With as much of the slowest member's time in `fixed` as the others do not cover."""
+        if self.alone is None:
+            return self
+        return self._replace(fixed=max(self.fixed, self.alone.max() - self.seconds.sum()))
 
     def each_alone(self) -> Floats[MEMBERS]:
         """The seconds that each member would take in a job of its own, with all of the compile."""

@@ -14,7 +14,13 @@ ENGINES: dict[str, Engine] = {
     "cuda": CudaEngine(),
     "stacked": StackedEngine(),
 }
+GENERAL = "stacked"  # takes any device of JAX, and needs nothing more to be installed or checked
 
 
 def runs_on_the_cpu(name: str) -> bool:
     return name == "auto" or bool(ENGINES[name].devices(Request("cpu", math.inf)).devices)
+
+
+def runs_here(name: str) -> bool:
+    request = Request("gpu", math.inf, by_name=True)
+    return runs_on_the_cpu(name) or bool(ENGINES[name].devices(request).devices)

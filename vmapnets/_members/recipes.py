@@ -23,6 +23,7 @@ T = TypeVar("T")
 AUTO_PATIENCE = 16
 MOST_EPOCHS = 2**31 - 1  # in all; engines count in 32 bits
 LEAST_FLOAT32_SPREAD = 1e-30  # of which float32 still holds seven digits
+_BELOW_ONE = 1 - 2**-24  # in float32. A beta that rounded to 1 would divide by zero
 
 RECIPE = np.dtype(
     [
@@ -70,7 +71,8 @@ class Recipes:
     def of(cls, record: Record, data: Dataset) -> "Recipes":
         roster = record.roster
         members, column = roster.members, roster.settings.column
-        sgd, (beta1, beta2) = column("optimizer", lambda name: name == "sgd"), column("betas").T
+        sgd = column("optimizer", lambda name: name == "sgd")
+        beta1, beta2 = np.minimum(column("betas"), _BELOW_ONE).T
         decay, dropout = column("weight_decay"), column("dropout")
         decoupled = column("optimizer", lambda name: name == "adamw")
         by_mlp = {

@@ -43,10 +43,12 @@ class Hardware:
             raise ValueError("device must name at least one device; got an empty list.")
         items = [Device.of_jax(item) if hasattr(item, "platform") else item for item in items]
         named = tuple(dict.fromkeys(item for item in items if isinstance(item, Device)))
-        if "cuda" in items:
-            raise ValueError(
-                "device must be 'auto', 'cpu' or 'gpu'; got 'cuda'. Did you mean 'gpu'?"
-            )
+        for item in items:
+            if isinstance(item, str) and item.startswith(("cuda", "gpu:")):
+                raise ValueError(
+                    f"device must be 'auto', 'cpu' or 'gpu'; got {item!r}. Did you mean 'gpu'? To "
+                    "use only some cards, set CUDA_VISIBLE_DEVICES."
+                )
         words = {
             checks.choice("device", i, ["auto", "cpu", "gpu"]) for i in items if i not in named
         }

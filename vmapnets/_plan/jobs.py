@@ -31,7 +31,9 @@ class Offer(NamedTuple):
         """For the members at these places of `cost`, with a share of their steps left."""
         seconds, sizes = cost.seconds[places] * share, cost.bytes[places]
         scratch = _scratch(cost)[places]
-        part = Cost(cost.compile, cost.fixed * share, seconds, sizes, scratch)
+        alone = None if cost.alone is None else cost.alone[places] * share
+        part = Cost(cost.compile, cost.fixed * share, seconds, sizes, scratch, alone)
+        part = part.with_the_slowest()
         total, largest = sizes.sum() + scratch.max(), (sizes + scratch).max()
         return cls(group, part, float(seconds.sum()), float(total), float(largest))
 

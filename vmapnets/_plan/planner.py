@@ -9,7 +9,7 @@ from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Engine, Request
 from vmapnets._engines.device import ANY_GPU, CPU, Device
-from vmapnets._engines.table import ENGINES
+from vmapnets._engines.table import ENGINES, GENERAL, runs_on_the_cpu
 from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
 from vmapnets._plan import jobs
@@ -44,7 +44,7 @@ class Planner:
         )
         self.scoring_bytes = scoring_bytes
         self.no_gpu = ""  # why not, if there may be one
-        self.passed_over: dict[str, str] = {}  # why each of these engines has no GPU
+        self.passed_over: dict[str, str] = {}  # by engine, why it leaves a GPU out
         self._require_an_engine()
         self._require_scoring_room()
         # The CPU comes first if it takes part. Each key has the memory that its worker may use.
@@ -156,17 +156,18 @@ class Planner:
 
     def _find_devices(self, data: Dataset) -> dict[Device, list[Engine]]:
         """Each with the engines that have it. Optional GPUs are started only if they may help."""
-        gpus = self.hardware.gpus
-        named = {device: engines_for(device, self.engines) for device in self.hardware.named}
+        gpus, by_name = self.hardware.gpus, self.forced != "auto"
+        named = {d: engines_for(d, self.engines, by_name) for d in self.hardware.named}
         able = [e for e in self.engines if accepted(e, self.recipes, ANY_GPU).any()]
         if gpus == "no" or not (able or gpus == "required"):
             return named
         seconds = math.inf if gpus == "required" else self._cpu_seconds()
         if gpus == "elsewhere":
-            # Jobs are cut for a GPU only where they must run on one, and then for the last engine,
-            # since a worker may lack the others.
-            return {ANY_GPU: able[-1:]} if seconds == math.inf else {}
-        request = Request("gpu", seconds, by_name=self.forced != "auto")
+            # Jobs are cut for a GPU only where they must run on one, and then for an engine that
+            # every worker has.
+            sure = [engine for engine in able if engine.name == GENERAL] or able
+            return {ANY_GPU: sure} if seconds == math.inf else {}
+        request = Request("gpu", seconds, by_name)
         found = search(able or list(ENGINES.values()), request, self.recipes, data)
         self.passed_over = found.why_none
         if not found.devices:
@@ -206,14 +207,12 @@ class Planner:
             has_way |= assignment.group != NONE
             fits |= (assignment.group != NONE) & (assignment.bytes <= device.memory)
         if not has_way.all() and not self.no_gpu:
-            raise ValueError(
-                f"engine={self.forced!r} has none of the devices that were asked for. "
-                "Pass device='auto'."
-            )
+            raise ValueError(self._why_no_device(np.flatnonzero(~has_way)[:1]))
         if not has_way.all():
+            engine = "" if runs_on_the_cpu(self.forced) else " and engine='auto'"
             raise MemoryError(
                 f"The data must fit on the device, but {self.no_gpu}. Raise memory if it is "
-                "set, or pass device='auto' or 'cpu', which reads the data where it is."
+                f"set, or pass device='auto'{engine}, with which the CPU reads it where it is."
             )
         if not fits.all():
             need = self._at_home("bytes")[~fits].max()
@@ -222,6 +221,18 @@ class Planner:
                 f"One member needs about {size_text(need)} of working memory, and there is "
                 f"{size_text(room)}. Raise memory, or use a smaller network or batch_size."
             )
+
+    def _why_no_device(self, member: Ints[MEMBERS]) -> str:
+        recipes, reasons = self.recipes.take(member), []
+        for engine in (engine for engine in self.engines if engine.name in self.passed_over):
+            refusal = engine.refusals(recipes, ANY_GPU)[0]
+            reasons.append(
+                f"the {engine.name} engine {refusal}" if refusal else self.passed_over[engine.name]
+            )
+        why = f": {'; '.join(filter(None, reasons))}" if any(reasons) else ""
+        return (
+            f"No device that was asked for can train member {member[0]}{why}. Pass device='auto'."
+        )
 
     def _at_home(self, name: str) -> Floats[MEMBERS]:
         """A column of the assignments: each member's value on the first device that takes it."""

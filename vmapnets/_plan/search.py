@@ -1,6 +1,7 @@
 """Asks the engines for their GPUs, and starts no engine that no member would go to."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Engine, Request
 from vmapnets._engines.device import Device
+from vmapnets._engines.table import GENERAL
 from vmapnets._members.recipes import Recipes
 from vmapnets._plan.assignment import NONE, Assignment
 
 
 class Search(NamedTuple):
     devices: dict[Device, list[Engine]]  # each with the engines that have it
-    why_none: dict[str, str]  # by engine, of those that were asked and have none
+    why_none: dict[str, str]  # by engine, as in `Found`
 
     @property
     def reasons(self) -> str:
@@ -22,23 +24,28 @@ class Search(NamedTuple):
 
 
 def search(engines: list[Engine], request: Request, recipes: Recipes, data: Dataset) -> Search:
-    found = Search({}, {})
+    found, has_all = Search({}, {}), False
     for engine in engines:
-        if found.devices and not _would_gain(engine, found, recipes, data):
+        if has_all and not _would_gain(engine, found, recipes, data):
             continue
         answer = engine.devices(request)
-        for device in answer.devices:
-            found.devices.setdefault(device, []).append(engine)
-        if not answer.devices:
-            found.why_none[engine.name] = answer.why_none
+        for device in answer.devices:  # engines that share one may differ on how much memory it has
+            known = next((known for known in found.devices if known == device), device)
+            shared = replace(known, memory=min(known.memory, device.memory))
+            found.devices[shared] = [*found.devices.pop(known, []), engine]
+        has_all |= bool(answer.devices) and not answer.why_none
+        found.why_none[engine.name] = answer.why_none
     return found
 
 
-def engines_for(named: Device, engines: list[Engine]) -> list[Engine]:
-    """The last engine takes any device that the user names, and the others one that they offer."""
-    *earlier, last = engines
+def engines_for(named: Device, engines: list[Engine], by_name: bool) -> list[Engine]:
+    """Those that may have a device that the user named."""
     request = Request(named.kind, math.inf)
-    return [*(engine for engine in earlier if named in engine.devices(request).devices), last]
+    return [
+        engine
+        for engine in engines
+        if by_name or engine.name == GENERAL or named in engine.devices(request).devices
+    ]
 
 
 def _would_gain(engine: Engine, found: Search, recipes: Recipes, data: Dataset) -> bool:

@@ -1,10 +1,12 @@
 """What `vn.plan` returns."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from vmapnets._engines.device import ANY_GPU, CPU, Device
+from vmapnets._engines.table import runs_on_the_cpu
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._plan.queue import Queue
@@ -73,22 +75,23 @@ def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
 def _reason(job: Job, device: Device, planner: Planner) -> str:
     reason, first = job.offers[device].group.describe(device).reason, planner.engines[0]
     if device != CPU:
-        return "; ".join(filter(None, [reason, _why_no_earlier_engine(job, device, planner)]))
+        return "; ".join(filter(None, [reason, *_why_not_others(job, device, planner)]))
     if planner.forced != "auto":
         reason = f"engine={planner.forced!r} was asked for"
     elif refusal := first.refusals(planner.recipes.take(job.members[:1]), CPU)[0]:
         reason = f"the {first.name} engine {refusal}"
     elif planner.devices and len(job.offers) == 1:
-        reason = "too rare or too cheap a shape to repay a compile for a GPU"
+        reason = "a thread is done with these sooner than a GPU would be, with any compile counted"
     return f"{reason}; {planner.no_gpu}" if planner.no_gpu else reason
 
 
-def _why_no_earlier_engine(job: Job, device: Device, planner: Planner) -> str:
-    """Of the engine just before the job's in the table, if that may have run on a GPU."""
-    place = [engine.name for engine in planner.engines].index(job.offers[device].group.engine)
-    if place < 2:  # the first is the CPU's
-        return ""
-    earlier, member = planner.engines[place - 1], planner.recipes.take(job.members[:1])
-    if refusal := earlier.refusals(member, ANY_GPU)[0]:
-        return f"the {earlier.name} engine {refusal}"
-    return planner.passed_over.get(earlier.name, "")
+def _why_not_others(job: Job, device: Device, planner: Planner) -> Iterator[str]:
+    """Of the engines that are for GPUs alone, and would have had the first claim."""
+    member = planner.recipes.take(job.members[:1])
+    for engine in planner.engines:
+        if engine.name == job.offers[device].group.engine:
+            return
+        if not runs_on_the_cpu(engine.name):
+            refusal = engine.refusals(member, ANY_GPU)[0]
+            unchecked = planner.passed_over.get(engine.name, "")
+            yield f"the {engine.name} engine {refusal}" if refusal else unchecked

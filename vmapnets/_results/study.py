@@ -18,7 +18,7 @@ from vmapnets._arrays import (
     Ints,
     Values,
 )
-from vmapnets._engines.table import runs_on_the_cpu
+from vmapnets._engines.table import runs_here, runs_on_the_cpu
 from vmapnets._files import archive, records
 from vmapnets._files.archive import Path
 from vmapnets._members.further import further
@@ -181,7 +181,7 @@ class Study:
         self, X: Data, y: Data, *, per: Data | None = None, sample_weight: Data | None = None
     ) -> Ensemble:
         """The best configuration on all rows: a member for each seed, for its median best epoch."""
-        return Study(refit(self._record, X, y, per, sample_weight)).ensemble()
+        return Study(refit(self._for_this_machine(), X, y, per, sample_weight)).ensemble()
 
     def train_more(
         self,
@@ -204,7 +204,9 @@ class Study:
         of the call that made this study.
         """
         epochs = checks.integer("epochs", epochs, 0)
-        record, data = further(self._record, X, y, epochs, per, sample_weight, validation)
+        record, data = further(
+            self._for_this_machine(), X, y, epochs, per, sample_weight, validation
+        )
         run = record.run
         if progress is not None:
             run = run._replace(progress=checks.flag("progress", progress))
@@ -222,6 +224,13 @@ class Study:
             )
         driver.run(record, driver.prepare(record, data))
         return Study(record)
+
+    def _for_this_machine(self) -> Record:
+        """The call may have used a card elsewhere: on an executor, or before a pickle."""
+        run = self._record.run
+        if runs_here(run.engine):
+            return self._record
+        return replace(self._record, run=run._replace(engine="auto", device="auto"))
 
     def save(self, path: Path) -> None:
         """Write one .npz file, which `vn.load` reads. An earlier one stands until it is whole."""

@@ -140,8 +140,12 @@ def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device, Ints[MEMBERS]] |
     if not planner.devices:
         return None
     jobs = planner.jobs(np.arange(len(leg.recipes)), leg.recipes.steps_left(leg.state.progress), 1)
+    turn = os.getpid() % len(
+        planner.devices
+    )  # so that a pool's processes do not all take the first
+    devices = planner.devices[turn:] + planner.devices[:turn]
     with _lock:
-        for device in sorted(planner.devices, key=lambda device: device in _gpus_in_use):
+        for device in sorted(devices, key=lambda device: device in _gpus_in_use):
             offered = [job for job in jobs if job.offer(device)]
             group = offered[0].offers[device].group if offered else None
             alike = [job for job in offered if job.offers[device].group == group]

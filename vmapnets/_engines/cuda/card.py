@@ -17,8 +17,10 @@ from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable
 
 ENGINE = "cuda"
 STREAMS = 8  # as many as the driver keeps apart by default
-_KEPT_BYTES = 2**28  # of freed memory, so that the next call need not ask the driver again
-_OLD_DRIVER, _NO_DEVICE = 35, 100  # of cudaError_t
+# Smaller buffers come from a pool, since the driver is slow to ask. Larger ones go straight back to
+# it, for JAX or another program to use.
+_POOLED_BYTES = 2**23
+_NO_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100  # of cudaError_t
 _EXTRAS = (
     "this package's extra `cuda` or, for a driver before 580 or a card before Turing, `cuda12`"
 )
@@ -35,14 +37,13 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
-    cycles: int  # after which a block ends
 
 
 class Buffer:
-    """An array on a card. Its memory goes back to the pool with this object."""
+    """An array on a card. Its memory is freed with this object."""
 
-    def __init__(self, card: "Card", pointer: Any, row_bytes: int) -> None:
-        self._card, self._pointer, self._row_bytes = card, pointer, row_bytes
+    def __init__(self, card: "Card", pointer: Any, dtype: Any, row_bytes: int) -> None:
+        self._card, self._pointer, self._dtype, self._row_bytes = card, pointer, dtype, row_bytes
         self.address: int = pointer.ptr
 
     def at(self, rows: Ints[N]) -> Ints[N]:
@@ -50,14 +51,13 @@ class Buffer:
         return self.address + np.int64(self._row_bytes) * rows
 
     def write(self, array: Values) -> None:
-        """An array that is not contiguous is copied a piece at a time."""
-        is_whole = array.flags.c_contiguous
+        """An array that is not contiguous, or not of this type, is copied a piece at a time."""
+        is_whole = array.flags.c_contiguous and array.dtype == self._dtype
+        pieces = [slice(0, None)] if is_whole else matrices.chunks(len(array), array[0].size)
         with self._card.in_use():
-            for rows in (
-                [slice(0, None)] if is_whole else matrices.chunks(len(array), array[0].size)
-            ):
-                piece, target = array[rows], self._pointer + rows.start * self._row_bytes
-                piece = np.ascontiguousarray(piece)
+            for rows in pieces:
+                piece = np.ascontiguousarray(array[rows], self._dtype)
+                target = self._pointer + rows.start * self._row_bytes
                 target.copy_from_host(piece.ctypes.data, piece.nbytes)
 
     def read(self, array: Values) -> Values:
@@ -100,6 +100,8 @@ class Card:
         except cuda.memory.OutOfMemoryError as error:
             raise OutOfMemory(str(error)) from None
         except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            if error.status == _NO_MEMORY:
+                raise OutOfMemory(str(error)) from None
             raise Unusable(ENGINE, f"{self.name} reports {error}.") from error
 
     def prepare(self, signals: Signals) -> None:
@@ -125,17 +127,22 @@ class Card:
 
     def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Buffer:
         row_bytes = int(np.prod(shape[1:])) * np.dtype(dtype).itemsize
+        size, cuda = max(1, int(shape[0]) * row_bytes), self.cupy.cuda  # never a null pointer
         with self.in_use():
-            pointer = self._pool.malloc(max(1, int(shape[0]) * row_bytes))  # never a null one
-        return Buffer(self, pointer, row_bytes)
+            if size <= _POOLED_BYTES:
+                return Buffer(self, self._pool.malloc(size), dtype, row_bytes)
+            return Buffer(self, cuda.MemoryPointer(cuda.Memory(size), 0), dtype, row_bytes)
 
-    def send(self, array: Values) -> Buffer:
-        buffer = self.empty(array.shape, array.dtype)
+    def send(self, array: Values, dtype: Any = None) -> Buffer:
+        buffer = self.empty(array.shape, array.dtype if dtype is None else dtype)
         buffer.write(array)
         return buffer
 
-    def run(self, launches: list[Launch]) -> None:
-        """Side by side. The thread sleeps until they end, which leaves its core to others."""
+    def run(self, launches: list[Launch], cycles: int) -> None:
+        """Side by side, with each block ending after so many cycles.
+
+        The thread sleeps meanwhile, which leaves its core to others.
+        """
         streams = self._streams[: len(launches)]
         with self.in_use():
             for number, launch in enumerate(launches):
@@ -143,16 +150,11 @@ class Card:
                     self._kernels[launch.kernel](
                         (launch.blocks,),
                         (launch.threads,),
-                        (np.uint64(launch.members), np.uint32(launch.cycles)),
+                        (np.uint64(launch.members), np.uint32(cycles)),
                         shared_mem=launch.shared_bytes,
                     )
             for stream in streams:
                 stream.record(self.cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
-
-    def give_back_memory(self) -> None:
-        with self.in_use():
-            if self._pool.free_bytes() > _KEPT_BYTES:
-                self._pool.free_all_blocks()
 
 
 _found: dict[int, list[Card]] = {}  # by process

@@ -33,9 +33,7 @@ def cost(
     off_chip = np.array([layout.off_chip_floats for layout in layouts])[which]
     readers = READER.itemsize * recipes.by_architecture(lambda a: a.inputs + a.targets)
     sizes = _BYTES_PER_WEIGHT * recipes.sizes() + 4 * off_chip + readers + MEMBER.itemsize
-    # The slowest member runs beside the others, so only what they do not cover is added.
-    fixed = max(JOB_SECONDS, alone.max() - share.sum())
-    return Cost(0.0, fixed, share, sizes, alone=alone)
+    return Cost(0.0, JOB_SECONDS, share, sizes, alone=alone).with_the_slowest()
 
 
 def step_seconds(

@@ -1,6 +1,5 @@
 """The data on a card. It is sent once, and stays for as long as its Dataset lives."""
 
-import contextlib
 import threading
 import weakref
 
@@ -10,13 +9,13 @@ from vmapnets._arrays import MEMBERS, Ints, Records
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._engines.cuda.card import Buffer, Card
 from vmapnets._engines.cuda.records import ROW_LIST
-from vmapnets._engines.trainer import Unusable
 
 
 class CardData:
     """It holds no reference to its Dataset."""
 
-    def __init__(self, data: Dataset, card: Card) -> None:
+    def __init__(self, data: Dataset, card: Card, has_tiny_values: bool) -> None:
+        self._widens = has_tiny_values  # the kernel reads a denormal float32 as zero
         self._card, self._starts = card, data.splits.start
         self._buffers: list[Buffer] = []
         self._rows = card.send(data.splits.rows)
@@ -34,8 +33,9 @@ class CardData:
         """A ROW_LIST that lacks only its rows."""
         record = np.zeros(1, ROW_LIST)
         for name, matrix in (("x", table.x), ("y", table.y)):
-            self._buffers.append(self._card.send(matrix))
-            record[name] = self._buffers[-1].address, matrix.shape[1], matrix.itemsize == 8
+            is_double = self._widens or matrix.itemsize == 8
+            self._buffers.append(self._card.send(matrix, np.float64 if is_double else np.float32))
+            record[name] = self._buffers[-1].address, matrix.shape[1], is_double
         if table.weight is not None:
             self._buffers.append(self._card.send(table.weight))
             record["weights"] = self._buffers[-1].address
@@ -46,19 +46,9 @@ _sent: weakref.WeakKeyDictionary[Dataset, dict[Card, CardData]] = weakref.WeakKe
 _lock = threading.Lock()
 
 
-def on_card(data: Dataset, card: Card) -> CardData:
+def on_card(data: Dataset, card: Card, has_tiny_values: bool) -> CardData:
     with _lock:
-        if data not in _sent:
-            _sent[data] = {}
-            weakref.finalize(data, _release, _sent[data]).atexit = False  # type: ignore[misc]
-        if card not in _sent[data]:
-            _sent[data][card] = CardData(data, card)
-        return _sent[data][card]
-
-
-def _release(by_card: dict[Card, CardData]) -> None:
-    cards = list(by_card)
-    by_card.clear()
-    for card in cards:
-        with contextlib.suppress(Unusable):  # the run has reported a card that failed
-            card.give_back_memory()
+        by_card = _sent.setdefault(data, {})
+        if card not in by_card:
+            by_card[card] = CardData(data, card, has_tiny_values)
+        return by_card[card]

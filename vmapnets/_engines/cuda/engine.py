@@ -18,11 +18,13 @@ from vmapnets._engines.kinds import own_function_refusal
 from vmapnets._engines.trainer import Task, Trainer
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
+from vmapnets._settings.checks import warn
 
 # One chunk of a larger network would outlast a launch, and its offsets could pass 32 bits.
 MOST_WEIGHTS = 2**24
 
-_UNCHECKED = "auto picks the cuda engine once `python -m vmapnets check` has passed on the card"
+_CHECK = "`python -m vmapnets check`"
+_UNCHECKED = f"the cuda engine waits until {_CHECK} has passed here, or engine='cuda' names it"
 
 
 class CudaEngine:
@@ -35,13 +37,18 @@ class CudaEngine:
             return Found([], card.NO_CUPY if request.seconds == math.inf else "")
         if request.seconds < costs.START_SECONDS and not card.known_cards():
             return Found([], TOO_LATE)
-        if not (request.by_name or verdicts.any_is_kept()):
+        if request.seconds < math.inf and not verdicts.any_is_kept():  # spares CuPy's import
             return Found([], _UNCHECKED)
         try:
-            cards = [c for c in card.cards() if request.by_name or _has_passed(c)]
+            doubts = {own: _doubt(own) for own in card.cards()}
         except card.NoCard as missing:
             return Found([], str(missing))
-        return Found([Device("gpu", c.index, c.memory) for c in cards], "" if cards else _UNCHECKED)
+        if request.by_name:
+            for failure in set(doubts.values()) - {"", _UNCHECKED}:
+                warn(f"{failure[0].upper()}{failure[1:]}, so its results may be wrong.")
+            doubts = dict.fromkeys(doubts, "")
+        usable = [Device("gpu", own.index, own.memory) for own in doubts if not doubts[own]]
+        return Found(usable, "; ".join(dict.fromkeys(filter(None, doubts.values()))))
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
         elsewhere = _why_not_on(device)
@@ -90,9 +97,11 @@ class Blocks:
         return CudaTrainer(task, own)
 
 
-def _has_passed(own: card.Card) -> bool:
-    verdict = verdicts.of(own)
-    return verdict is not None and verdict.passed
+def _doubt(own: card.Card) -> str:
+    """Why the engine is not picked by itself on this card, if it is not."""
+    if (verdict := verdicts.of(own)) is None:
+        return _UNCHECKED
+    return "" if verdict.passed else f"the cuda engine failed {_CHECK} on {own.name}"
 
 
 def _refusal(architecture: Architecture) -> str | None:

@@ -43,9 +43,9 @@ class Launcher:
             is_on_chip, threads, _ = self._sizes[size]
             kernel = f"{job}_{'on' if is_on_chip else 'off'}_chip"
             first = sent.address + start * MEMBER.itemsize
-            launches.append(Launch(kernel, first, blocks, threads, shared_bytes, 0))
+            launches.append(Launch(kernel, first, blocks, threads, shared_bytes))
             load += blocks / card.chip.resident(threads, shared_bytes) / card.chip.multiprocessors
         # Blocks that find no room wait for others to end, and so do launches that share a stream.
         turns = max(math.ceil(load), math.ceil(len(launches) / STREAMS))
         cycles = int(min(seconds, LAUNCH_SECONDS) * CYCLES_A_SECOND / turns)
-        card.run([launch._replace(cycles=cycles) for launch in launches])
+        card.run(launches, cycles)

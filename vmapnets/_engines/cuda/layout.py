@@ -27,6 +27,7 @@ from vmapnets._engines.cuda.records import (
     LAYER,
     MOST_CHUNK,
     MOST_THREADS,
+    NETWORK,
     QUAD,
     WARP,
     WEIGHTS,
@@ -87,11 +88,25 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
     *off_chip, off_chip_floats = accumulate(sizes[count:], initial=0)
     biases = floats - sum(map(_padded, widths[1:]))
     layers = _layers(architecture, values, biases)
-    network = (
-        *(len(layers), widths[0], widths[-1], architecture.targets, architecture.size),
-        *Kinds.of(architecture),
-        *(block.chunk, values.pitch, values.below[0], values.delta[-1], values.targets, values.end),
-        *(floats, biases, layers[-1][-1], count, on_chip + off_chip),
+    network = _fields(
+        NETWORK,
+        depth=len(layers),
+        inputs=architecture.inputs,
+        outputs=architecture.outputs,
+        targets=architecture.targets,
+        parameters=architecture.size,
+        **Kinds.of(architecture)._asdict(),
+        chunk=block.chunk,
+        pitch=values.pitch,
+        inputs_at=values.below[0],
+        outputs_at=values.delta[-1],
+        targets_at=values.targets,
+        values_end=values.end,
+        floats=floats,
+        biases=biases,
+        gradient_tiles=sum(quads(i) * quads(o) for i, o in pairwise(widths)),
+        regions_on_chip=count,
+        starts=on_chip + off_chip,
     )
     return Layout(block, network, layers, off_chip_floats)
 
@@ -151,14 +166,31 @@ def step_cycles(
 def _layers(architecture: Architecture, values: _Values, biases: int) -> list[tuple[int, ...]]:
     layers, weights, tiles = [], 0, 0
     for W in architecture.matrices:
-        (inputs, outputs), number = W.shape, W.layer
+        inputs, outputs = W.shape
         stride, tiles_end = _odd_quads(outputs), tiles + quads(inputs) * quads(outputs)
-        matrices = values.below[number], values.above[number], values.delta[number]
-        layers.append((*W.shape, weights, stride, biases, *matrices, W.start, tiles, tiles_end))
+        layer = _fields(
+            LAYER,
+            inputs=inputs,
+            outputs=outputs,
+            weights=weights,
+            stride=stride,
+            biases=biases,
+            below=values.below[W.layer],
+            above=values.above[W.layer],
+            delta=values.delta[W.layer],
+            saved=W.start,
+            tiles_start=tiles,
+            tiles_end=tiles_end,
+        )
+        layers.append(layer)
         weights += _padded(inputs) * stride
         biases += _padded(outputs)
         tiles = tiles_end
     return layers
+
+
+def _fields(record: np.dtype, **values: Any) -> tuple[Any, ...]:
+    return tuple(values[name] for name in record.names or ())
 
 
 def _padded(count: int) -> int:

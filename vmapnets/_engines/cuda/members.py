@@ -31,7 +31,7 @@ class Constants:
         which: Ints[MEMBERS],
     ) -> None:
         self._card, self._buffers = card, list[Buffer]()
-        self.data, everyone = on_card(data, card), np.arange(len(recipes))
+        self.data, everyone = on_card(data, card, recipes.has_tiny_values), np.arange(len(recipes))
         self.records = records = np.zeros(len(recipes), MEMBER)
         records["recipe"] = self._send(recipes.table).at(everyone)
         records["limits"] = self._send(recipes.init_limits()).at(everyone)

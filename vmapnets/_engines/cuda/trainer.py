@@ -1,5 +1,7 @@
 """The CUDA engine's trainer. The members' state stays on the card from the first round on."""
 
+import itertools
+
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Ints, Mask
@@ -8,7 +10,7 @@ from vmapnets._engines.cuda.launches import Launcher
 from vmapnets._engines.cuda.layout import layouts_of
 from vmapnets._engines.cuda.members import Constants
 from vmapnets._engines.cuda.records import SWEEP
-from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
+from vmapnets._engines.trainer import SUMS, Judged, OutOfMemory, Rows, Task, Trainer, VectorName
 from vmapnets._members.state import State, copied, has_best, words
 from vmapnets._members.vectors import Vectors, offsets
 
@@ -35,6 +37,19 @@ class CudaTrainer(Trainer):
                 return
 
     def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
+        """In halves if the outputs do not fit, since halving the job would train it again."""
+        try:
+            return self._judge(members, rows)
+        except OutOfMemory:
+            if len(members) == 1:
+                raise
+        sums, outputs = zip(
+            *(self.judge(half, rows) for half in np.array_split(members, 2)), strict=True
+        )
+        joined = Vectors.of(itertools.chain(*outputs)) if rows.wants_outputs else None
+        return Judged(np.concatenate(sums), joined)
+
+    def _judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
         card, records, split = self.card, self.records.take(members), self.recipes["split"][members]
         records["judged"] = self.constants.data.row_lists(split, rows.part)
         records["judged_count"] = counts = self.data.splits.count[split, rows.part]
