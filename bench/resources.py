@@ -34,7 +34,7 @@ def compiler_report() -> None:
 
 
 def block_report(workloads: list[Workload]) -> None:
-    columns = ["workload", "card", "threads", "registers", "shared kB", "rows at a time"]
+    columns = ["workload", "card", "threads", "registers", "shared KiB", "rows at a time"]
     print_head("The CUDA engine's blocks", [*columns, "off chip", "resident blocks (warps)"])
     for workload in workloads:
         by_size = sorted(workload.hidden, key=workload.flops_per_row)

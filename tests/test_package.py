@@ -11,6 +11,7 @@ import pytest
 
 import vmapnets as vn
 from tests.support import ROOT, run_python
+from vmapnets._engines.cuda.source import source
 from vmapnets._settings import spaces
 
 # Each may import only those before it.
@@ -48,7 +49,7 @@ def test_imports_run_one_way():
 
 
 @pytest.mark.slow
-def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+def test_a_wheel_has_the_cuda_source_and_runs_the_demo_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
         cwd=ROOT,
@@ -62,9 +63,12 @@ os.chdir(site := sys.argv.pop())
 sys.path[0] = site
 import vmapnets
 assert vmapnets.__file__.startswith(site)
+from vmapnets._engines.cuda.source import source
+print(source())
 runpy.run_module("vmapnets", run_name="__main__")
 """
     output = run_python(code, tmp_path / "site", PYTHONPATH="").stdout
+    assert source() in output and "STEP void forward" in output
     assert "Training 1000 networks" in output
     assert float(re.search(r"unseen rows: ([\d.]+)%", output)[1]) > 95
 

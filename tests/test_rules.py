@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests import oracle
+from tests import cards, oracle
 from tests.support import ROOT, run_python
 from vmapnets._engines.fused import cache, rules, xp
 from vmapnets._engines.fused.compiling import entry
@@ -167,25 +167,27 @@ def test_the_cached_kernel_is_named_after_every_file_that_it_imports():
 
 EXTENDED = """
 import numpy as np, vmapnets as vn
-from tests import oracle, test_contract
+from tests import cards, oracle, test_contract
+from vmapnets._engines.table import ENGINES
 assert vn.__file__.startswith(sys.argv[1])
 oracle.ACTIVATIONS["softsign"] = lambda z: z / (1 + z * np.sign(z.real))
 cauchy = lambda error: np.log(1 + error**2)
 oracle.loss_and_slope = lambda _, out, y: (cauchy(out - y), oracle.slope(cauchy, out - y))
 mlps = test_contract.variations(activation="softsign", loss="cauchy")
-for engine in ("fused", "stacked"):
+sys.modules["cupy"], ENGINES["cuda"] = cards.cupy, cards.AsTheCpu()
+for engine in ("fused", "cuda", "stacked"):
     test_contract.check(engine, mlps, "cauchy")
 X, y, _ = test_contract.problem("cauchy")
 study = vn.train(mlps[0], X, y[:, 1:])
 error = np.sqrt(np.mean((study[0].predict(X) - study[0](X)) ** 2))
-from vmapnets._rules import as_c
-print(error < 1e-5, "rule_softsign" in as_c.source(), "rule_cauchy" in as_c.source())
+print(error < 1e-5)
 """
 
 
 @pytest.mark.slow
 def test_the_activation_and_the_loss_of_the_manual_work_in_a_rebuilt_kernel(tmp_path):
     """The page's two changes go into a copy of the package, whose kernel would be in the cache."""
+    cards.require_a_compiler()
     shutil.copytree(PACKAGE, tmp_path / "vmapnets")
     before = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
     place = before + "from vmapnets._engines.fused import cache; print(cache.cache_file())"
@@ -202,4 +204,4 @@ def test_the_activation_and_the_loss_of_the_manual_work_in_a_rebuilt_kernel(tmp_
             path.write_text(text.replace(old, new))
     assert run_python(place).stdout.strip() != str(cache.cache_file())
     found = run_python(before + EXTENDED, tmp_path, NUMBA_CACHE_DIR=str(tmp_path))
-    assert found.stdout.split() == ["True"] * 3
+    assert found.stdout.split() == ["True"]
