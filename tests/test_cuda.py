@@ -237,15 +237,17 @@ def test_cupy_itself_running_out_of_memory_halves_the_job():
     cards.require_a_card()
     mlps = vn.grid(hidden=(30, 30), activation="tanh", epochs=2, seed=range(16))
     whole = on_cuda(mlps, X, Y)
-    pools = [own._pool for own in card.cards() if own.is_ready]
+    used = [own for own in card.cards() if own.is_ready]
     try:
-        for pool in pools:
-            pool.free_all_blocks()
-            pool.set_limit(size=pool.total_bytes() + 150_000)
+        for own in used:
+            with own.in_use():
+                own._pool.free_all_blocks()
+                own._pool.set_limit(size=own._pool.total_bytes() + 150_000)
         assert_same_members(on_cuda(mlps, X, Y), whole)
     finally:
-        for pool in pools:
-            pool.set_limit(size=0)
+        for own in used:
+            with own.in_use():
+                own._pool.set_limit(size=0)
 
 
 def test_a_card_with_no_room_at_all_says_so(machine, monkeypatch):

@@ -24,6 +24,7 @@ from tests.support import (
     train,
 )
 from tests.test_contract import HELD, problem, variations
+from vmapnets._check import trial
 from vmapnets._engines.contract import Found
 from vmapnets._engines.stacked.engine import StackedEngine
 from vmapnets._engines.table import ENGINES
@@ -148,6 +149,12 @@ def test_an_executors_worker_uses_its_gpu(gpu):
         study = train(STACK, X, Y, device="gpu", executor=executor)
     assert set(study.table()["device"]) == {"gpu:0"}
     assert_same_members(study, train(STACK, X, Y), 1e-4)
+
+
+def test_the_checks_trial_passes(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(trial, "_TIMED_MEMBERS", 8)
+    assert trial.trial("stacked", 0) == trial.PASSED
+    assert capsys.readouterr().out.count("  ok: ") == 2
 
 
 def test_data_too_large_for_the_gpu(gpu):

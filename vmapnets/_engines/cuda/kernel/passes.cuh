@@ -43,7 +43,8 @@ STEP void forward(const Block& block, unsigned rows, bool drops) {
       for (unsigned i = 0; i < QUAD; ++i) {
         sums.row[i] = {{biases.at[i], biases.at[i], biases.at[i], biases.at[i]}};
       }
-      multiply_add(sums, Operand<ALONG_THE_TILE>{block.weights + layer.weights + unit, layer.stride},
+      const float* weights = block.weights + layer.weights + unit;
+      multiply_add(sums, Operand<ALONG_THE_TILE>{weights, layer.stride},
                    Operand<ALONG_THE_TILE>{block.values + layer.below + row, pitch}, layer.inputs);
       const unsigned units = least(QUAD, layer.outputs - unit);
       float* above = block.values + layer.above + unit * pitch + row;

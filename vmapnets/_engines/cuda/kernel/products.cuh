@@ -47,7 +47,9 @@ STEP void multiply_add(Tile& sums, Operand<LEFT> left, Operand<RIGHT> right, uns
 #pragma unroll
       for (unsigned i = 0; i < QUAD; ++i) {
 #pragma unroll
-        for (unsigned j = 0; j < QUAD; ++j) sums.row[i].at[j] += a.row[term].at[i] * b.row[term].at[j];
+        for (unsigned j = 0; j < QUAD; ++j) {
+          sums.row[i].at[j] += a.row[term].at[i] * b.row[term].at[j];
+        }
       }
     }
   }

@@ -53,7 +53,8 @@ STEP Block open_block(const Member& given, bool training) {
   __syncthreads();
   const Block block = find_regions<ON_CHIP>();
   const Network& net = network();
-  SHARED_OUT(number, net.depth) reinterpret_cast<Layer*>(block.values)[number] = member().layers[number];
+  Layer* layers = reinterpret_cast<Layer*>(block.values);
+  SHARED_OUT(number, net.depth) layers[number] = member().layers[number];
   clear(block.values + net.inputs_at, net.values_end - net.inputs_at);
   clear(block.weights, net.floats);
   if (training) {

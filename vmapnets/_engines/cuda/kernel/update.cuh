@@ -18,7 +18,10 @@ STEP float clipped(const float* gradients, float scale) {
   SHARED_OUT(index, network().floats / QUAD) {
     const Quad gradient = quad(gradients + index * QUAD);
 #pragma unroll
-    for (unsigned i = 0; i < QUAD; ++i) squares[0] += (gradient.at[i] * scale) * (gradient.at[i] * scale);
+    for (unsigned i = 0; i < QUAD; ++i) {
+      const float scaled = gradient.at[i] * scale;
+      squares[0] += scaled * scaled;
+    }
   }
   block_sum(squares);
   const float norm = sqrtf(squares[0]);
