@@ -83,6 +83,7 @@ def test_after_the_check_cuda_has_the_card_and_jax_is_not_started(checked, stack
 
 
 def test_cuda_and_the_threads_drain_one_queue(checked, machine, monkeypatch):
+    monkeypatch.delitem(ENGINES, "stacked")
     monkeypatch.setattr(engine, "MOST_WEIGHTS", 300)  # which leaves the wider ones to the threads
     mlps = vn.grid(hidden=[(9,), (16, 16)], activation="tanh", epochs=5, seed=range(10))
     study = train(mlps, X, Y, device=[ANY_GPU, "cpu"], threads=1)

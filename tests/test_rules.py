@@ -162,7 +162,7 @@ def test_the_cached_kernel_is_named_after_every_file_that_it_imports():
     files = {ROOT.joinpath(*name.split(".")).with_suffix(".py") for name in modules}
     steps = {f for f in files if f.parent.name in ("fused", "_rules") or f.stem == "_hashing"}
     left_out = {file.stem for file in steps - set(cache.sources())}
-    assert left_out == {"engine", "tracing", "as_numpy"}  # which plan and predict
+    assert left_out == {"engine", "tracing", "as_numpy", "as_c"}  # for plans, predictions and CUDA
 
 
 EXTENDED = """
