@@ -57,10 +57,10 @@ def assert_same_members(a, b, tolerance=0.0):
         )
 
 
-def run_python(code, *arguments, **environment):
+def run_python(code, *arguments, through=(), **environment):
     """Run `code` in a new process that can import this checkout, and return what it did."""
     result = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)],
+        [*through, sys.executable, "-c", code, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
         capture_output=True,
         text=True,

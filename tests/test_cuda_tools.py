@@ -4,6 +4,7 @@ import inspect
 import json
 import operator
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -51,12 +52,15 @@ def sanitized(sanitizers, library, code="from tests.workout import main; main()"
     cupy.built(source(), sanitizers)
     environment = cards.EMULATING | {
         "EMULATED_SANITIZERS": sanitizers,
-        "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",
         "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
         "OPENBLAS_NUM_THREADS": "1",
     }
-    return run_python(code, **environment)
+    # Older sanitizers do not start where Linux spreads addresses widely. A container may insist.
+    unspread = ["setarch", platform.machine(), "-R"]
+    is_allowed = subprocess.run([*unspread, "true"], capture_output=True).returncode == 0
+    preloading = ["env", f"LD_PRELOAD={' '.join(libraries)}"]
+    return run_python(code, through=[*unspread * is_allowed, *preloading], **environment)
 
 
 @on_linux
