@@ -115,7 +115,7 @@ def _peers(workload: Workload, device: Device) -> tuple[Runs, dict[str, float]]:
             runs["recipe, shared order"] = recipe.prepare(workload, device, shared_order=True)
         return runs | {"torch": pytorch.prepare(workload, device)}, shares
     runs["sklearn"]()  # starts its worker processes
-    singly = workload.subset(_MEMBERS_COMPILED_SINGLY)
+    singly = workload.subset(_MEMBERS_COMPILED_SINGLY * (4 if device == "gpu" else 1))
     runs["recipe, by shape"] = lambda: recipe.prepare(singly, device, shared_order=True)()
     runs["recipe, padded"] = lambda: recipe.prepare(
         workload, device, shared_order=True, padded=True
