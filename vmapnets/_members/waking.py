@@ -26,10 +26,8 @@ def disconnect(roster: Roster, state: State, rescaled: Rescaled) -> None:
     for group in groups(split, target, which, selection):
         first = group[0]
         architecture = roster.architectures[which[first]]
-        factors, shifts = (
-            np.ones(architecture.size, np.float32),
-            np.zeros(architecture.size, np.float32),
-        )
+        factors = np.ones(architecture.size, np.float32)
+        shifts = np.zeros_like(factors)
         layers = architecture.layers(factors)
         (first_W, _), (last_W, last_b) = layers[0], layers[-1]
         first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _TRACE

@@ -44,7 +44,7 @@ class Planner:
         )
         self.scoring_bytes = scoring_bytes
         self.no_gpu = ""  # why not, if there may be one
-        self.passed_over: dict[str, str] = {}  # by engine, why it leaves a GPU out
+        self._passed_over: dict[str, str] = {}  # by engine, why it leaves a GPU out
         self._require_an_engine()
         self._require_scoring_room()
         # The CPU comes first if it takes part. Each key has the memory that its worker may use.
@@ -75,6 +75,12 @@ class Planner:
             raise ValueError(message) from failure
         warn(f"{message} Training goes on without it, and may be slower.")
         return plan
+
+    def why_not(self, engine: Engine, member: Ints[MEMBERS]) -> str:
+        """Why `engine` does not train this one member on a GPU, if it has said."""
+        if refusal := engine.refusals(self.recipes.take(member), ANY_GPU)[0]:
+            return f"the {engine.name} engine {refusal}"
+        return self._passed_over.get(engine.name, "")
 
     def workers(self) -> list[Worker]:
         return [
@@ -169,7 +175,7 @@ class Planner:
             return {ANY_GPU: sure} if seconds == math.inf else {}
         request = Request("gpu", seconds, by_name)
         found = search(able or list(ENGINES.values()), request, self.recipes, data)
-        self.passed_over = found.why_none
+        self._passed_over = found.why_none
         if not found.devices:
             self.no_gpu = found.reasons
             self._require_no_need_of_a_gpu(seconds)
@@ -223,12 +229,7 @@ class Planner:
             )
 
     def _why_no_device(self, member: Ints[MEMBERS]) -> str:
-        recipes, reasons = self.recipes.take(member), []
-        for engine in (engine for engine in self.engines if engine.name in self.passed_over):
-            refusal = engine.refusals(recipes, ANY_GPU)[0]
-            reasons.append(
-                f"the {engine.name} engine {refusal}" if refusal else self.passed_over[engine.name]
-            )
+        reasons = [self.why_not(e, member) for e in self.engines if e.name in self._passed_over]
         why = f": {'; '.join(filter(None, reasons))}" if any(reasons) else ""
         return (
             f"No device that was asked for can train member {member[0]}{why}. Pass device='auto'."

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vmapnets._engines.device import ANY_GPU, CPU, Device
+from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.table import runs_on_the_cpu
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
@@ -87,11 +87,8 @@ def _reason(job: Job, device: Device, planner: Planner) -> str:
 
 def _why_not_others(job: Job, device: Device, planner: Planner) -> Iterator[str]:
     """Of the engines that are for GPUs alone, and would have had the first claim."""
-    member = planner.recipes.take(job.members[:1])
     for engine in planner.engines:
         if engine.name == job.offers[device].group.engine:
             return
         if not runs_on_the_cpu(engine.name):
-            refusal = engine.refusals(member, ANY_GPU)[0]
-            unchecked = planner.passed_over.get(engine.name, "")
-            yield f"the {engine.name} engine {refusal}" if refusal else unchecked
+            yield planner.why_not(engine, job.members[:1])

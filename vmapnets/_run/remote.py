@@ -140,9 +140,8 @@ def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device, Ints[MEMBERS]] |
     if not planner.devices:
         return None
     jobs = planner.jobs(np.arange(len(leg.recipes)), leg.recipes.steps_left(leg.state.progress), 1)
-    turn = os.getpid() % len(
-        planner.devices
-    )  # so that a pool's processes do not all take the first
+    # So that the processes of a pool do not all take the first card.
+    turn = os.getpid() % len(planner.devices)
     devices = planner.devices[turn:] + planner.devices[:turn]
     with _lock:
         for device in sorted(devices, key=lambda device: device in _gpus_in_use):

@@ -194,7 +194,7 @@ def _fields(record: np.dtype, **values: Any) -> tuple[Any, ...]:
 
 
 def _padded(count: int) -> int:
-    return QUAD * quads(count)
+    return round_up(count, QUAD)
 
 
 def _odd_quads(count: int) -> int:
