@@ -3,14 +3,15 @@
 It runs the package's rules, with NumPy as their `xp`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
 from vmapnets import _hashing
-from vmapnets._data.inputs import IS_MISSING, VALUE
+from vmapnets._data.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
 from vmapnets._data.splits import TRAIN, VALIDATION, spaced
+from vmapnets._data.target_means import LOTS
 from vmapnets._engines.contract import Cost, Description, Found
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.inputs import member_inputs
@@ -18,6 +19,7 @@ from vmapnets._engines.trainer import ERROR, LOSS, RIGHT, SUMS, Judged, Trainer
 from vmapnets._members.vectors import Vectors
 from vmapnets._rules import stopping
 from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.encodings import ramp, squash
 from vmapnets._rules.loss import Form
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
 from vmapnets._rules.schedules import SCHEDULES, stage
@@ -118,12 +120,18 @@ class Member:
         own = how.row[self.number], slice(self.architecture.widths[0])
         x, level, factor = table.x[rows][:, how.source[own]], how.level[own], how.x_factor[own]
         scaled = np.where(np.isnan(x), how.x_fill[own], (x - how.x_mean[own]) * factor)
+        scaled = np.where(level == RAMP, ramp(scaled, np), scaled)
+        scaled = np.where(level == ROBUST, squash(scaled, np), scaled)
+        if (is_mean := level == MEAN).any():
+            lots = replace(data.splits, rows=data.lots).of(self.recipe["split"], part)[slots, None]
+            places = how.means[own][is_mean] + scaled[:, is_mean].astype(int) * (LOTS + 1) + lots
+            scaled[:, is_mean] = data.scaling.level_means.flat[places]
         is_on = np.where(level == IS_MISSING, np.isnan(x), x == level)
         columns = self.recipe["target"] + np.arange(self.architecture.targets)
         at = own[0], columns
         y = (table.y[rows][:, columns] - how.y_mean[at]) * how.y_factor[at]
         weight = ~np.isnan(y) * (1.0 if table.weight is None else table.weight[rows, None])
-        return np.where(level == VALUE, scaled, is_on * factor), np.nan_to_num(y), weight
+        return np.where(is_flag(level), is_on * factor, scaled), np.nan_to_num(y), weight
 
     def forward(self, weights, x, row_keys=None):
         """The values before each layer, the slopes of the hidden ones, and the outputs."""

@@ -90,6 +90,11 @@ def resampled(key: Count, position: Count, count: Count) -> Count:
     return fold(fold(key, RESAMPLE), position) % count
 
 
+def training_lot(position: Words[N], lots: int) -> Words[N]:
+    """One of so many lots for each position in a list of training rows, whatever the seed."""
+    return mix(position + _GOLDEN) % np.uint32(lots)
+
+
 def dropout_row_key(key: Count, epoch: Count, position: Count) -> Count:
     return fold(fold(fold(key, DROPOUT), epoch), position)
 

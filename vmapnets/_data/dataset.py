@@ -1,6 +1,7 @@
 """The data of one call: a schema that results keep, and the numbers that engines read."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from vmapnets._arrays import (
     Mask,
     Values,
 )
-from vmapnets._data import labels, matrices, weights
+from vmapnets._data import labels, matrices, target_means, weights
 from vmapnets._data.frames import check_aligned, one_column
 from vmapnets._data.inputs import Inputs
 from vmapnets._data.scaling import Scaling
@@ -107,10 +108,19 @@ class Dataset:
     def table_of(self, part: int) -> Table:
         return self.separate if part == VALIDATION and self.separate else self.table
 
+    @cached_property
+    def lots(self) -> Ints[ROWS] | None:
+        """For each place in `splits.rows`, which target means its row reads, if there are any."""
+        return target_means.lots_of(self.splits) if self.scaling.level_means.size else None
+
     @property
     def nbytes(self) -> int:
         tables = [self.table, self.separate] if self.separate else [self.table]
-        return self.splits.rows.nbytes + sum(t.x.nbytes + t.y.nbytes for t in tables)
+        return (
+            self.splits.rows.nbytes
+            + self.scaling.level_means.nbytes
+            + sum(t.x.nbytes + t.y.nbytes for t in tables)
+        )
 
     def usable(self, part: int) -> Mask[SPLITS, TARGETS]:
         """Whether any row of this part has the target and some weight."""

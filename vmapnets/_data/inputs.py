@@ -1,36 +1,52 @@
 """X as one numeric matrix, and the network inputs that are read from it.
 
-The matrix has the columns of X, with text as the number of its level. One-hot and is-missing
-inputs are computed as rows are gathered, so they take no memory and a memmap is used as it is.
+The matrix has the columns of X, with text as the number of its level. Inputs are computed from it
+as rows are gathered, so they take no memory and a memmap is used as it is.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from vmapnets._arrays import COLUMNS, INPUTS, LEVELS, ROWS, Data, Floats, Ints, Mask, Values
 from vmapnets._data import matrices
+from vmapnets._data.codes import encode_column, fit_column
 from vmapnets._data.columns import Column
-from vmapnets._data.encoding import encode_column, fit_column
 from vmapnets._data.frames import Frame
 from vmapnets._settings.checks import suggest, warn
 
 # What an input makes of its column. A level's number, from 0, stands for its one-hot input.
-VALUE, IS_MISSING = -1, -2
+VALUE, IS_MISSING, ROBUST, RAMP, MEAN = -1, -2, -3, -4, -5
 _MOST_FAULTS = 10  # columns that one error reports
 
 Selection = tuple[str | int, ...] | None
 
 
+class Extra(NamedTuple):
+    """The inputs that an encoding adds: `size` of one kind for each column that it applies to."""
+
+    kind: int  # ROBUST, RAMP or MEAN
+    size: int
+
+
+def is_flag(level: Ints[INPUTS]) -> Mask[INPUTS]:
+    """One-hot and is-missing inputs, which are 0 or 1."""
+    return (level >= 0) | (level == IS_MISSING)
+
+
 @dataclass(frozen=True)
 class Inputs:
+    """Every input that some network may read: the plain ones, and then those of each Extra."""
+
     names: list[Hashable] | None  # of the columns of X, if it was a frame
     levels: list[Values[LEVELS] | None]  # for each column of X; None for numbers
     source: Ints[INPUTS]  # the column that each input reads
-    level: Ints[INPUTS]  # VALUE, IS_MISSING or a level
+    level: Ints[INPUTS]  # what it makes of it
     blank: tuple[int, ...] = ()  # columns that had no value at all, and so may be of any kind
+    extras: tuple[Extra, ...] = ()  # see `encodings.py`
 
     @classmethod
     def fit(
@@ -79,6 +95,11 @@ class Inputs:
         """The columns of X."""
         return len(self.levels)
 
+    @cached_property
+    def plain(self) -> int:
+        """How many inputs are values and flags."""
+        return int((self.level >= IS_MISSING).sum())
+
     def matrix(
         self, X: Data | Frame, inputs: Ints[INPUTS] | None = None, learning: bool = False
     ) -> Floats[ROWS, COLUMNS]:
@@ -121,9 +142,9 @@ class Inputs:
         return replace(self, blank=_without_values(matrix, np.array(self.blank, np.int64)))
 
     def select(self, selection: Selection) -> Ints[INPUTS]:
-        """The inputs of a network that sees these columns, in the order of its first weights."""
+        """The plain inputs of these columns, in the order of a network's first weights."""
         if selection is None:
-            return np.arange(len(self.source), dtype=np.int32)
+            return np.arange(self.plain, dtype=np.int32)
         inputs = np.concatenate([self._of_column(j) for j in self._finder.positions(selection)])
         return inputs[np.argsort(self.level[inputs] != VALUE, kind="stable")].astype(np.int32)
 
@@ -134,22 +155,10 @@ class Inputs:
         """Rows of the matrix as unscaled float64 inputs. Missing values stay NaN."""
         values = block.take(self.source[inputs], axis=-1).astype(np.float64, copy=False)
         level = self.level[inputs]
-        if (flags := np.flatnonzero(level != VALUE)).size:
+        if (flags := np.flatnonzero(is_flag(level))).size:
             raw, level = values[..., flags], level[flags]
             values[..., flags] = np.where(level == IS_MISSING, np.isnan(raw), raw == level)
         return values
-
-    @cached_property
-    def input_names(self) -> list[Hashable]:
-        names = []
-        for j, level in zip(self.source, self.level, strict=True):
-            name, levels = f"x{j}" if self.names is None else self.names[j], self.levels[j]
-            if level == IS_MISSING:
-                name = f"{name} is missing"
-            elif levels is not None:
-                name = f"{name}={levels[level]}"
-            names.append(name)
-        return names
 
     @cached_property
     def _is_number(self) -> Mask[COLUMNS]:
@@ -161,8 +170,8 @@ class Inputs:
 
     @cached_property
     def _by_column(self) -> tuple[Ints[INPUTS], Ints[COLUMNS]]:
-        """The inputs in the order of their columns, and where each column's begin."""
-        order = np.argsort(self.source, kind="stable")
+        """The plain inputs in the order of their columns, and where each column's begin."""
+        order = np.argsort(self.source[: self.plain], kind="stable")
         return order, np.searchsorted(self.source[order], np.arange(self.width + 1))
 
     def _of_column(self, column: int | np.integer) -> Ints[INPUTS]:

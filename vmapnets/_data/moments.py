@@ -35,7 +35,7 @@ def moments(splits: Splits, read: Reader, precisions: Floats[COLUMNS]) -> Moment
         magnified = _magnified_std(lists[split], is_tiny[split], read)
         std[split, is_tiny[split]] = np.maximum(magnified / _MAGNIFIER, _LEAST_SPREAD)
     std[std <= 2 * _FLOAT64_STEP * np.abs(mean)] = 0
-    if precisions.max() > _FLOAT64_STEP:
+    if precisions.max(initial=0) > _FLOAT64_STEP:
         # A few roundings add up in float32. In float16, more than one step may well be meant.
         step, steps = precisions * np.abs(mean), np.where(precisions > _FLOAT32_STEP, 1, 4)
         is_exact = (reach >= 1) & (step <= 2)  # whole numbers, all of which the type holds

@@ -1,18 +1,23 @@
 """Means and scales, each from the training rows of one split."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
-from vmapnets._data.inputs import VALUE, Inputs
+from vmapnets._arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N
+from vmapnets._data import encodings, flags, quantiles, target_means
+from vmapnets._data.inputs import MEAN, RAMP, ROBUST, VALUE, Inputs, is_flag
 from vmapnets._data.moments import Moments, moments
 from vmapnets._data.splits import Splits
+from vmapnets._data.target_means import GAP, LOTS, NO_LOT, LevelMeans
+from vmapnets._rules.encodings import ramp, squash
 from vmapnets._settings import checks
 
 FAR = 1000  # standard deviations. Of under a million training rows, none can lie so far out
 BYTES_PER_COLUMN = 100  # of one split while it is fitted: five sums, four results, and their steps
+# The mean, scale, fill and spread of a target mean's input: they leave a level's number as it is.
+OF_MEANS = 0.0, 1.0, GAP, np.inf
 
 
 @dataclass(frozen=True)
@@ -20,9 +25,10 @@ class Scaling:
     """A network reads `(x - x_mean) / x_scale`, and its output `o` means `o * y_scale + y_mean`.
 
     Attributes:
-        x_mean: For each input.
-        x_scale: Infinite for an input that was constant in training, which so becomes zero.
-        x_fill: What stands in for a missing value: the training mean.
+        x_mean: For each input. For a robust one it is the median, and for a bin its start.
+        x_scale: Infinite for an input that was constant in training, which so becomes zero. The
+            scaled value of a robust input or of a bin is then bounded.
+        x_fill: What stands in for a missing value: the training mean, or for those two the median.
         y_mean: For each target.
         y_scale: Zero for a target that was constant in training, which so is predicted as it was,
             and for one that had no value.
@@ -30,6 +36,9 @@ class Scaling:
             a constant one.
         x_spread: The standard deviation by which a value counts as far from the training rows;
             infinite for an input where none does.
+        level_means: The inputs of `categories="target"`, as (targets, entries, 6). Each such column
+            has an entry for a gap, for each level and for a new level. Prediction reads the last of
+            the six, and training rows the others.
 
     In a study every array has a leading axis of splits.
     """
@@ -41,10 +50,12 @@ class Scaling:
     y_scale: Floats
     y_spread: Floats
     x_spread: Floats
+    level_means: Floats
 
     def __setstate__(self, arrays: dict[str, Floats]) -> None:
         if "x_spread" not in arrays:
             arrays["x_spread"] = spread_from_scale(arrays["x_mean"], arrays["x_scale"])
+            arrays["level_means"] = no_means(arrays["x_mean"])
         vars(self).update(arrays)
 
 
@@ -62,6 +73,11 @@ def spread_from_scale(x_mean: Floats, x_scale: Floats) -> Floats:
     return np.where((x_mean == 0) & (x_scale == 1), np.inf, x_scale)
 
 
+def no_means(x_mean: Floats) -> LevelMeans:
+    """For what the first release saved."""
+    return np.zeros((*x_mean.shape[:-1], 0, 0, LOTS + 1), np.float32)
+
+
 def target_unit(y_scale: Floats) -> Floats:
     """What engines divide a centred target by."""
     return np.where(y_scale > 0, y_scale, 1.0)
@@ -73,22 +89,39 @@ def take_scaling(
     inputs: Ints[INPUTS] | slice = slice(None),
     targets: slice = slice(None),
 ) -> Scaling:
-    return Scaling(
-        *(
-            getattr(scaling, name)[splits][..., inputs if name[0] == "x" else targets]
-            for name in NAMES
-        )
-    )
+    arrays = {
+        name: getattr(scaling, name)[splits][..., inputs if name[0] == "x" else targets]
+        for name in NAMES
+    }
+    return Scaling(**arrays, level_means=scaling.level_means[splits][..., targets, :, :])
 
 
-NAMES = tuple(field.name for field in fields(Scaling))
+NAMES = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
 
 
 def standardised(values: Floats[ROWS, INPUTS], scaling: Scaling) -> Floats[ROWS, INPUTS]:
-    """Float64 inputs as a network reads them, in their place."""
+    """Float64 inputs, shifted and scaled in their place."""
     np.copyto(values, scaling.x_fill, where=np.isnan(values))
     values -= scaling.x_mean
     values /= scaling.x_scale
+    return values
+
+
+def finished(
+    values: Floats[ROWS, INPUTS],
+    inputs: Inputs,
+    chosen: Ints[INPUTS],
+    scaling: Scaling,
+    lots: Ints[ROWS, N] | int = NO_LOT,
+) -> Floats[ROWS, INPUTS]:
+    """`standardised` inputs as a network reads them, in their place. Each kind is in one run."""
+    for kind in {extra.kind for extra in inputs.extras}:
+        if len(own := np.flatnonzero(inputs.level[chosen] == kind)):
+            run = values[..., own[0] : own[-1] + 1]
+            if kind == MEAN:
+                run[:] = target_means.looked_up(run, inputs, chosen[own], scaling.level_means, lots)
+            else:
+                run[:] = (ramp if kind == RAMP else squash)(run, np)
     return values
 
 
@@ -110,11 +143,13 @@ def fit_scaling(
     splits: Splits,
     standardize: bool,
     precisions: Floats[INPUTS],
+    level_means: LevelMeans,
 ) -> Scaling:
     """`y` is the matrix of regression targets, or None for labels, which are not scaled."""
     x_mean, x_scale, x_fill, x_spread = _of_inputs(
         inputs, _input_moments(inputs, x, splits, precisions), standardize
     )
+    quantiles.fit(inputs, x, splits, (x_mean, x_scale, x_fill))
     unscaled: Floats[SPLITS, TARGETS] = np.zeros((len(splits), 0))
     y_mean = y_scale = y_spread = unscaled
     if y is not None:
@@ -123,7 +158,7 @@ def fit_scaling(
         y_mean, y_scale = _or_zero(mean), std
         if not standardize:
             y_mean, y_scale = np.zeros_like(std), np.ones_like(std)
-    return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread)
+    return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread, level_means)
 
 
 def rescale(
@@ -134,8 +169,12 @@ def rescale(
     splits: Splits,
     standardize: bool,
     precisions: Floats[INPUTS],
+    level_means: LevelMeans,
 ) -> Rescaled:
-    """Only what was constant, and differs in these rows, gets a new scale."""
+    """Only what was constant, and differs in these rows, gets a new scale.
+
+    A network has one ramp for a constant column, which then becomes a single bin.
+    """
     found = _input_moments(inputs, x, splits, precisions)
     distance = np.abs(found.mean - old.x_fill)
     is_far = (distance > FAR * old.x_spread) | (found.reach > 2 * FAR * old.x_spread)
@@ -144,8 +183,10 @@ def rescale(
     has_moved = (found.std == 0) & _differs(found.mean, old.x_fill)
     mean = np.where(has_moved, (found.mean + old.x_fill) / 2, found.mean)
     std = np.where(has_moved, distance / 2, found.std)
-    wakes = np.isinf(old.x_scale) & (std > 0)
+    wakes = np.isinf(old.x_scale) & (std > 0) & (encodings.parts(inputs) == 0)
     fresh = _of_inputs(inputs, found._replace(mean=mean, std=std), standardize)
+    if wakes.any():
+        quantiles.fit(inputs, x, splits, fresh[:3], most_bins=1)
     kept = old.x_mean, old.x_scale, old.x_fill, old.x_spread
     x_mean, x_scale, x_fill, x_spread = np.where(wakes, fresh, kept)
     y_scale, y_spread, y_wakes = old.y_scale, old.y_spread, old.y_scale == 0
@@ -155,7 +196,7 @@ def rescale(
         y_wakes &= (std > 0) | _differs(mean, old.y_mean)
         # The mean stays, so that the predictions do.
         y_scale, y_spread = np.where(y_wakes, np.hypot(std, mean - old.y_mean), [y_scale, y_spread])
-    scaling = Scaling(x_mean, x_scale, x_fill, old.y_mean, y_scale, y_spread, x_spread)
+    scaling = Scaling(x_mean, x_scale, x_fill, old.y_mean, y_scale, y_spread, x_spread, level_means)
     return Rescaled(scaling, wakes, y_wakes, mean)
 
 
@@ -171,8 +212,20 @@ def _differs(new: Floats[SPLITS, COLUMNS], old: Floats[SPLITS, COLUMNS]) -> Mask
 def _input_moments(
     inputs: Inputs, x: Floats[ROWS, COLUMNS], splits: Splits, precisions: Floats[INPUTS]
 ) -> Moments:
-    everything = inputs.select(None)
-    return moments(splits, lambda rows: inputs.expand(x[rows], everything), precisions)
+    """Robust inputs and ramps have those of their column."""
+    values = np.flatnonzero(inputs.level == VALUE)
+    of_values = moments(splits, lambda rows: inputs.expand(x[rows], values), precisions[values])
+    if len(values) == len(inputs.level):
+        return of_values
+    mean, std, reach = found = np.zeros((3, len(splits), len(inputs.level)))
+    if is_flag(inputs.level).any():
+        mean[:] = flags.shares(inputs.source, inputs.level, x, splits)
+        std[:] = _or_zero(np.sqrt(mean * (1 - mean)))
+    numbers = np.flatnonzero(np.isin(inputs.level, (VALUE, ROBUST, RAMP)))
+    value_of = np.zeros(inputs.width, np.intp)
+    value_of[inputs.source[values]] = np.arange(len(values))
+    found[:, :, numbers] = np.array(of_values)[:, :, value_of[inputs.source[numbers]]]
+    return Moments(mean, std, reach)
 
 
 def _target_moments(y: Floats[ROWS, TARGETS], splits: Splits) -> Moments:
@@ -182,14 +235,20 @@ def _target_moments(y: Floats[ROWS, TARGETS], splits: Splits) -> Moments:
 def _of_inputs(
     inputs: Inputs, found: Moments, standardize: bool
 ) -> tuple[Floats[SPLITS, INPUTS], ...]:
-    """The mean, scale, fill and spread."""
-    is_value, fill = inputs.level == VALUE, _or_zero(found.mean)
+    """The mean, scale, fill and spread. Of a column's ramps, only the first is in use so far."""
+    level, fill = inputs.level, _or_zero(found.mean)
+    is_number = ~is_flag(level)
     # One-hot and is-missing inputs stay 0 or 1: scaling would blow up the rare ones.
-    is_scaled = is_value & standardize
-    is_unread = np.isnan(found.mean) | ((found.std == 0) & (is_scaled | ~is_value))
+    is_scaled = is_number & (standardize | (level != VALUE))
+    is_unread = np.isnan(found.mean) | ((found.std == 0) & (is_scaled | ~is_number))
     scale = np.where(is_unread, np.inf, np.where(is_scaled, found.std, 1.0))
     spread = np.where(
         found.std > 0, found.std, np.maximum(np.abs(fill), 1)
     )  # of an unscaled constant
-    spread[is_unread | ~is_value] = np.inf
-    return np.where(is_scaled, fill, 0.0), scale, fill, spread
+    spread[is_unread | ~is_number] = np.inf
+    mean = np.where(is_scaled, fill, 0.0)
+    if inputs.extras:
+        scale[:, encodings.parts(inputs) > 0] = np.inf
+        for array, value in zip((mean, scale, fill, spread), OF_MEANS, strict=True):
+            array[:, level == MEAN] = value
+    return mean, scale, fill, spread

@@ -1,20 +1,28 @@
 """How members read a row of the data, in the order of their own inputs."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N
+from vmapnets._arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N, Values
+from vmapnets._data import target_means
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import VALUE
+from vmapnets._data.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._data.scaling import target_unit
 from vmapnets._engines.host import round_up
 from vmapnets._members.recipes import Recipes
+from vmapnets._rules.encodings import ramp
 from vmapnets._settings.table import combinations, distinct, groups
 
 
 class MemberInputs(NamedTuple):
-    """A row for each distinct split, selection and link. Padded inputs have a factor of zero."""
+    """A row for each distinct split, selection and link, and with target means for each target.
+
+    An input that is no flag is scaled, and then finished as its `level` says. Padded inputs are
+    values with a factor of zero. A target mean lies in the flat `level_means` at `means`, plus
+    LOTS + 1 times its scaled value, plus its row's lot.
+    """
 
     row: Ints[MEMBERS]
     source: Ints[N, INPUTS]  # int32
@@ -22,7 +30,8 @@ class MemberInputs(NamedTuple):
     x_mean: Floats[N, INPUTS]  # float64
     x_factor: Floats[N, INPUTS]
     x_fill: Floats[N, INPUTS]  # float32: the scaled value of a missing one
-    direct: Ints[N]  # leading inputs that are the leading columns, as they are
+    means: Ints[N, INPUTS]  # int32
+    direct: Ints[N]  # leading inputs that are scaled from the leading columns
     y_mean: Floats[N, TARGETS]  # float64
     y_factor: Floats[N, TARGETS]
 
@@ -30,7 +39,8 @@ class MemberInputs(NamedTuple):
 def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInputs:
     links, link_of = distinct([architecture.loss.link for architecture in recipes.architectures])
     link = link_of[recipes["architecture"]]
-    first, row = combinations(recipes["split"], recipes["selection"], link)
+    target = recipes["target"] * bool(data.scaling.level_means.size)
+    first, row = combinations(recipes["split"], recipes["selection"], link, target)
     width = max(width, *map(len, recipes.selections))
     chosen = np.full((len(recipes.selections), width), -1)
     for padded, selection in zip(chosen, recipes.selections, strict=True):
@@ -40,9 +50,18 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     scaling = data.scaling
     at, real = (split[:, None], inputs), inputs >= 0
     source, level = data.inputs.source[inputs], data.inputs.level[inputs]
+    level[~real] = VALUE
     mean, factor = scaling.x_mean[at], real / scaling.x_scale[at]
-    fill = ((scaling.x_fill[at] - mean) * factor).astype(np.float32)
-    direct = np.cumprod(real & (level == VALUE) & (source == np.arange(width)), axis=1).sum(axis=1)
+    fill = (scaling.x_fill[at] - mean) * factor
+    means, is_value = np.zeros(inputs.shape, np.int32), level == VALUE
+    if data.inputs.extras:
+        fill, is_value = np.where(level == RAMP, ramp(fill, np), fill), is_value | (level == ROBUST)
+    if scaling.level_means.size:
+        own = (level == MEAN).nonzero()
+        column, entry = target_means.places(data.inputs, inputs[own])
+        place = split[own[0]], target[first][own[0]] + column, entry, 0
+        means[own] = np.ravel_multi_index(place, scaling.level_means.shape)
+    direct = np.cumprod(real & is_value & (source == np.arange(width)), axis=1).sum(axis=1)
     if scaling.y_mean.size:
         of_split = scaling.y_mean[split], target_unit(scaling.y_scale[split])
         by_link = np.array([each.units(*of_split) for each in links])
@@ -51,17 +70,20 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     else:
         y_mean = np.zeros((len(split), data.table.y.shape[1]))
         y_factor = y_mean + 1
-    arrays = map(
-        np.ascontiguousarray, (source, level, mean, factor, fill, direct, y_mean, y_factor)
+    arrays: Iterable[Values] = map(
+        np.ascontiguousarray,
+        (source, level, mean, factor, fill.astype(np.float32), means, direct, y_mean, y_factor),
     )
     return MemberInputs(row, *arrays)
 
 
 def inputs_by_width(
-    recipes: Recipes, data: Dataset, multiple: int = 1
+    recipes: Recipes, data: Dataset, multiple: int = 1, spare: int = 0
 ) -> list[tuple[Ints[MEMBERS] | slice, MemberInputs]]:
     """Members are padded to the widest among them, so those are kept within a factor of two."""
-    widths = np.array([round_up(len(selection), multiple) for selection in recipes.selections])
+    widths = np.array(
+        [round_up(len(selection) + spare, multiple) for selection in recipes.selections]
+    )
     if widths.max() < 2 * widths.min():
         return [(slice(None), member_inputs(recipes, data, widths.max()))]
     own = widths[recipes["selection"]]

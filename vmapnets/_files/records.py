@@ -8,7 +8,7 @@ import numpy as np
 from vmapnets._arrays import MEMBERS, ROWS, TARGETS, Floats
 from vmapnets._data.dataset import Table
 from vmapnets._data.seen import Seen
-from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, Splits
+from vmapnets._data.splits import MOST_SPACED, SAMPLE, SAMPLE_ROWS, TEST, TRAIN, Splits
 from vmapnets._files import archive, rosters
 from vmapnets._files.archive import Arrays, Contents, Header, Path
 from vmapnets._files.rosters import exactly
@@ -127,6 +127,7 @@ def _splits(roster: Roster, arrays: Arrays) -> Splits:
     )
     fits = sizes.shape == (len(roster.scaling.x_mean), 4) and within(sizes, rows.size + 1)
     require(fits and rows.shape == (sizes.sum(),), "the splits")
+    require((sizes[:, SAMPLE] == np.minimum(sizes[:, TRAIN], SAMPLE_ROWS)).all(), "the splits")
     return Splits(rows, offsets(sizes.reshape(-1)).reshape(-1, 4), sizes)
 
 
@@ -135,6 +136,9 @@ def _separate(roster: Roster, arrays: Arrays) -> Table:
     shapes = (len(x), roster.schema.inputs.width), (len(x), roster.schema.targets.width)
     fits = (x.shape, y.shape) == shapes and all(m.dtype in ("f4", "f8") for m in (x, y))
     require(fits and len(x) and _are_targets(roster, y), "the validation rows")
+    for column, levels in zip(x.T, roster.schema.inputs.levels, strict=True):
+        if levels is not None:  # whose numbers are places among the target means
+            require(not ((column < 0) | (column > len(levels))).any(), "the validation rows")
     return Table(x, y, None)
 
 

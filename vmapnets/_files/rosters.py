@@ -6,27 +6,30 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vmapnets._arrays import MEMBERS, Records, Values
+from vmapnets._data import encodings, target_means
 from vmapnets._data.dataset import Schema
-from vmapnets._data.inputs import IS_MISSING, Inputs
-from vmapnets._data.scaling import NAMES, Scaling
+from vmapnets._data.inputs import IS_MISSING, MEAN, RAMP, ROBUST, Extra, Inputs
+from vmapnets._data.scaling import NAMES, OF_MEANS, Scaling
 from vmapnets._data.targets import Targets
 from vmapnets._files import values
 from vmapnets._files.archive import Arrays, Header
 from vmapnets._members.consistency import require, within
 from vmapnets._members.record import MEMBER, Roster
+from vmapnets._members.selections import extras_of
 from vmapnets._members.vectors import Vectors
 from vmapnets._rules.loss import TaskName
 from vmapnets._settings.losses import task_of_losses
-from vmapnets._settings.mlp import CHECKS, FIELDS, check_layers
+from vmapnets._settings.mlp import CHECKS, FIELDS, MOST_BINS, check_layers
 from vmapnets._settings.table import Settings
 
 
 def dump_roster(roster: Roster, arrays: Arrays) -> Header:
     schema, settings = roster.schema, roster.settings
     inputs, targets = schema.inputs, schema.targets
-    arrays |= {"inputs.source": inputs.source, "inputs.level": inputs.level}
+    arrays |= {f"inputs.{n}": getattr(inputs, n)[: inputs.plain] for n in ("source", "level")}
     arrays |= {f"settings.{name}": codes for name, codes in settings.codes.items()}
     arrays |= {f"scaling.{name}": getattr(roster.scaling, name) for name in NAMES}
+    arrays["scaling.level_means"] = roster.scaling.level_means
     dump_columns("members", roster.members, arrays)
     return {
         "columns": values.dump_list(inputs.names),
@@ -34,6 +37,7 @@ def dump_roster(roster: Roster, arrays: Arrays) -> Header:
             values.dump_labels(v, f"categories.{j}", arrays) for j, v in enumerate(inputs.levels)
         ],
         "blank": list(inputs.blank),
+        "encodings": [list(extra) for extra in inputs.extras],
         "task": targets.task,
         "targets": values.dump_list(targets.names),
         "target_count": targets.width,
@@ -49,6 +53,7 @@ def dump_roster(roster: Roster, arrays: Arrays) -> Header:
 
 def restore_roster(header: Header, arrays: Arrays) -> Roster:
     schema, settings = _schema(header, arrays), _settings(header, arrays)
+    require(set(extras_of(settings, schema)) <= set(schema.inputs.extras), "the encodings")
     scaling, targets = _scaling(schema, arrays), schema.targets
     members = restore_columns("members", MEMBER, arrays)
     limits = {
@@ -81,7 +86,13 @@ def _scaling(schema: Schema, arrays: Arrays) -> Scaling:
             is_valid &= numbers >= 0 if name == "y_scale" else numbers > 0
         shape = len(found["x_mean"]), widths[name[0]]
         require(numbers.shape == shape and is_valid.all(), f"the scaling {name}")
-    return Scaling(**found)
+    means, is_mean = arrays["scaling.level_means"], schema.inputs.level == MEAN
+    expected = target_means.shape_of(schema.inputs, schema.targets, len(found["x_mean"]))
+    fits = means.shape == expected and means.dtype == np.float32 and np.isfinite(means).all()
+    for name, value in zip(("x_mean", "x_scale", "x_fill", "x_spread"), OF_MEANS, strict=True):
+        fits = fits and (found[name][:, is_mean] == value).all()
+    require(fits, "the target means")
+    return Scaling(**found, level_means=np.ascontiguousarray(means))
 
 
 def _schema(header: Header, arrays: Arrays) -> Schema:
@@ -111,9 +122,13 @@ def _schema(header: Header, arrays: Arrays) -> Schema:
     require(all(j >= 0 and categories[j] is None for j in blank), "the blank columns")
     targets = Targets(task, target_names, width, bool(header["flat"]), classes)
     keys = values.restore_labels(header["keys"], arrays)
-    return Schema(
-        Inputs(names, categories, source, level, blank), targets, keys, bool(header["per_target"])
-    )
+    per_target = bool(header["per_target"])
+    extras = [Extra(int(kind), int(size)) for kind, size in header["encodings"]]
+    for extra in extras:
+        is_known = extra in (Extra(ROBUST, 1), target_means.extra_of(targets, per_target))
+        require(is_known or (extra.kind == RAMP and 0 < extra.size <= MOST_BINS), "the encodings")
+    inputs = encodings.extended(Inputs(names, categories, source, level, blank), extras)
+    return Schema(inputs, targets, keys, per_target)
 
 
 def _settings(header: Header, arrays: Arrays) -> Settings:

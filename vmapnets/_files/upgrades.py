@@ -4,7 +4,7 @@ import numpy as np
 
 from vmapnets._arrays import Values
 from vmapnets._data.inputs import IS_MISSING
-from vmapnets._data.scaling import spread_from_scale
+from vmapnets._data.scaling import no_means, spread_from_scale
 from vmapnets._files.values import Json
 from vmapnets._members.state import with_own_loss
 from vmapnets._settings.mlp import LATER_FIELDS
@@ -13,10 +13,11 @@ from vmapnets._settings.mlp import LATER_FIELDS
 def _from_version_1(header: dict[str, Json], arrays: dict[str, Values]) -> None:
     mean, scale, fill = (arrays[f"scaling.x_{name}"] for name in ("mean", "scale", "fill"))
     arrays["scaling.x_spread"] = spread_from_scale(mean, scale)
+    header["encodings"], arrays["scaling.level_means"] = [], no_means(mean)
     is_blank = (arrays["inputs.level"] == IS_MISSING) & (fill == 1).all(axis=0)
     columns = arrays["inputs.source"][is_blank].tolist()
     header["blank"] = [j for j in columns if header["categories"][j] is None]
-    for name in ("init_scale", "warmup"):
+    for name in ("init_scale", "warmup", "numbers", "bins", "categories"):
         header["settings"][name] = [LATER_FIELDS[name]]
         arrays[f"settings.{name}"] = np.zeros_like(arrays["settings.seed"])
     if header["kind"] == "study":

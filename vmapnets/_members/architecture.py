@@ -5,13 +5,16 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
-from vmapnets._arrays import MLPS, Ints
+import numpy as np
+
+from vmapnets._arrays import MLPS, Ints, N
 from vmapnets._data.dataset import Schema
+from vmapnets._members.selections import selections_of
 from vmapnets._rules.activations import ActivationName
 from vmapnets._rules.loss import Loss
 from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import loss_of
-from vmapnets._settings.table import Settings, distinct
+from vmapnets._settings.table import Settings, combinations, distinct
 
 Array = TypeVar("Array", bound=Any)  # of NumPy or JAX
 
@@ -88,23 +91,33 @@ class Architecture(NamedTuple):
         return list(zip(views[::2], views[1::2], strict=True))
 
 
-def architectures_of(settings: Settings, schema: Schema) -> tuple[list[Architecture], Ints[MLPS]]:
-    """The distinct architectures, and which each MLP has."""
-    inputs = [len(schema.inputs.select(columns)) for columns in settings.values["inputs"]]
+def architectures_of(
+    settings: Settings, schema: Schema, rows: Ints[N], inputs: Ints[N]
+) -> tuple[list[Architecture], Ints[N]]:
+    """The distinct architectures of these rows of `settings` with so many inputs, and which."""
     targets = 1 if schema.per_target else schema.targets.width
     classes = len(schema.targets.levels[0]) if schema.targets.levels else 0
-    names = ["hidden", "activation", "loss", "optimizer", "inputs"]
-    first, code = settings.combinations(names)
+    names = ["hidden", "activation", "loss", "optimizer"]
+    first, code = combinations(settings.combinations(names)[1][rows], inputs)
     found = []
-    for row in first:
-        hidden, activation, setting, optimizer, _ = (settings.value(n, row) for n in names)
+    for row, width in zip(rows[first], inputs[first].tolist(), strict=True):
+        hidden, activation, setting, optimizer = (settings.value(name, row) for name in names)
         loss = loss_of(setting, schema.targets.task)
-        widths = inputs[settings.codes["inputs"][row]], *hidden, loss.outputs(targets, classes)
+        widths = width, *hidden, loss.outputs(targets, classes)
         found.append(
             Architecture(widths, activation, loss, "adam" if optimizer == "adamw" else optimizer)
         )
     architectures, which = distinct(found)
     return architectures, which[code]
+
+
+def widest_architectures(
+    settings: Settings, schema: Schema
+) -> tuple[list[Architecture], Ints[MLPS]]:
+    """Before any rows are seen, and so with every bin."""
+    selections, which = selections_of(settings, schema)
+    inputs = np.array(list(map(len, selections)))[which]
+    return architectures_of(settings, schema, np.arange(len(settings)), inputs)
 
 
 class Blueprints:

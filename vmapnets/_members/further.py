@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from vmapnets._arrays import INPUTS, ROWS, Data, Floats, Ints
+from vmapnets._data import target_means
 from vmapnets._data.dataset import Dataset, Table, separate_validation
 from vmapnets._data.frames import check_aligned
-from vmapnets._data.inputs import frame_of
+from vmapnets._data.inputs import MEAN, frame_of
 from vmapnets._data.scaling import rescale
-from vmapnets._data.splits import TRAIN
+from vmapnets._data.splits import TRAIN, Splits
+from vmapnets._data.target_means import LevelMeans
 from vmapnets._members.bounds import check_targets
 from vmapnets._members.consistency import check_run
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
@@ -96,8 +98,16 @@ def _on_other_rows(
     splits, _ = splitter.split(validation, None, len(separate.x) if separate else 0)
     if len(splits) != len(record.splits):
         raise ValueError("The study's splits do not fit its keys: its file was changed.")
+    means = _new_means(record, table, splits)
     rescaled = rescale(
-        roster.scaling, schema.inputs, table.x, table.y, splits, options.standardize, precisions
+        roster.scaling,
+        schema.inputs,
+        table.x,
+        table.y,
+        splits,
+        options.standardize,
+        precisions,
+        means,
     )
     disconnect(roster, record.state, rescaled)
     schema = replace(schema, inputs=schema.inputs.after(table.x))
@@ -114,6 +124,24 @@ def _on_other_rows(
         checksums=checksums,
         seen=seen_after(record, data, keys, checksums, validation),
     ), data
+
+
+def _new_means(record: Record, table: Table, splits: Splits) -> LevelMeans:
+    """The old ones may hold the targets of these very rows, so they cannot be kept."""
+    roster, schema = record.roster, record.roster.schema
+    used = roster.members["split"]
+    now, before = (each.count[used, TRAIN] for each in (splits, record.splits))
+    if (schema.inputs.level[roster.inputs_used()] == MEAN).any() and (
+        (now > 0) & (2 * now < before)
+    ).any():
+        checks.warn(
+            "Target means are taken anew from the rows that train_more is given, and these are "
+            "under half as many as before. Pass the earlier rows along with the new ones."
+        )
+    rows = table.x, table.y, table.weight
+    return target_means.fit(
+        schema.inputs, schema.targets, *rows, splits, roster.scaling.level_means
+    )
 
 
 def require_functions(record: Record) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from vmapnets import _hashing
 from vmapnets._arrays import INPUTS, LAYERS, MEMBERS, Floats, Ints, Mask, Records, Values
 from vmapnets._data.dataset import Dataset
+from vmapnets._data.encodings import Census
 from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._data.totals import totals
@@ -64,6 +65,7 @@ class Recipes:
     table: Records[MEMBERS]  # RECIPE
     architectures: list[Architecture]
     selections: list[Ints[INPUTS]]
+    censuses: list[Census]  # one for each selection
     init_scales: Sequence[float | tuple[float, ...]] = (1.0,)
     has_tiny_values: bool = False  # some column's spread is too small for float32
 
@@ -111,7 +113,8 @@ class Recipes:
         spreads = data.scaling.x_scale, target_unit(data.scaling.y_scale)
         is_tiny = any(spread.min(initial=1) < LEAST_FLOAT32_SPREAD for spread in spreads)
         scales = roster.settings.values["init_scale"]
-        return cls(table, roster.architectures, roster.selections, scales, is_tiny)
+        censuses = [Census.of(data.inputs, selection) for selection in roster.selections]
+        return cls(table, roster.architectures, roster.selections, censuses, scales, is_tiny)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -122,9 +125,10 @@ class Recipes:
     def take(self, members: Ints[MEMBERS]) -> "Recipes":
         table = self.table.take(members)  # indexing would copy records field by field
         architectures = _keep_used(self.architectures, table["architecture"])
-        selections = _keep_used(self.selections, table["selection"])
+        used = _keep_used(range(len(self.selections)), table["selection"])
+        selections, censuses = [self.selections[i] for i in used], [self.censuses[i] for i in used]
         scales = _keep_used(self.init_scales, table["init_scale"])
-        return Recipes(table, architectures, selections, scales, self.has_tiny_values)
+        return Recipes(table, architectures, selections, censuses, scales, self.has_tiny_values)
 
     def by_architecture(self, value_of: Callable[[Architecture], ArrayLike]) -> Values:
         """A value for each member; `value_of` is called once for each architecture."""

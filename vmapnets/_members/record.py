@@ -1,18 +1,19 @@
 """Everything that a study knows, less the data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, MEMBERS, MLPS, ROWS, TARGETS, Floats, Ints, Mask, N, Records
+from vmapnets._arrays import INPUTS, MEMBERS, ROWS, TARGETS, Floats, Ints, Mask, N, Records
 from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.scaling import Scaling, take_scaling
 from vmapnets._data.seen import UNKNOWN, Seen
 from vmapnets._data.splits import Splits
-from vmapnets._members.architecture import Architecture, architectures_of
+from vmapnets._members.architecture import Architecture, architectures_of, widest_architectures
+from vmapnets._members.selections import selections_of, without_idle_ramps
 from vmapnets._members.state import State
 from vmapnets._rules.loss import Loss
 from vmapnets._settings.checks import some
@@ -59,30 +60,47 @@ class Roster:
         return len(self.members)
 
     def __setstate__(self, parts: dict[str, Any]) -> None:
-        parts.pop("blueprints", None)  # which a pickle of the first release may hold
-        vars(self).update(parts)
+        """A pickle of the first release may also hold what that had worked out from the fields."""
+        vars(self).update({field.name: parts[field.name] for field in fields(self)})
 
     @property
     def architectures(self) -> list[Architecture]:
-        """Those of `settings`, each once."""
+        """Each once. Some may be those of MLPs that have no member here."""
         return self._architectures[0]
 
-    @cached_property
+    @property
     def architecture(self) -> Ints[MEMBERS]:
-        return self._architectures[1][self.members["settings"]]
+        return self._architectures[1]
 
-    @cached_property
+    @property
     def selections(self) -> list[Ints[INPUTS]]:
-        """The inputs that each value of the field `inputs` reads."""
-        return list(map(self.schema.inputs.select, self.settings.values["inputs"]))
+        """Lists of the inputs that members read."""
+        return self._selections[0]
 
-    @cached_property
+    @property
     def selection(self) -> Ints[MEMBERS]:
-        return self.settings.codes["inputs"][self.members["settings"]]
+        return self._selections[1]
 
     @cached_property
-    def _architectures(self) -> tuple[list[Architecture], Ints[MLPS]]:
-        return architectures_of(self.settings, self.schema)
+    def _selections(self) -> tuple[list[Ints[INPUTS]], Ints[MEMBERS]]:
+        selections, which = selections_of(self.settings, self.schema)
+        which, split = which[self.members["settings"]], self.members["split"]
+        if self._has_bins:
+            return without_idle_ramps(selections, which, split, self.schema.inputs, self.scaling)
+        return selections, which
+
+    @cached_property
+    def _architectures(self) -> tuple[list[Architecture], Ints[MEMBERS]]:
+        rows = self.members["settings"]
+        if self._has_bins:
+            inputs = np.array(list(map(len, self.selections)))[self.selection]
+            return architectures_of(self.settings, self.schema, rows, inputs)
+        architectures, which = widest_architectures(self.settings, self.schema)
+        return architectures, which[rows]
+
+    @property
+    def _has_bins(self) -> bool:
+        return len(self) > 0 and "bins" in self.settings.values["numbers"]
 
     @property
     def problem(self) -> Ints[MEMBERS]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vmapnets._data import scaling
+from vmapnets._data import scaling, target_means
 from vmapnets._data.dataset import Schema
-from vmapnets._members.architecture import architectures_of
+from vmapnets._members.architecture import widest_architectures
 from vmapnets._members.recipes import patience_epochs
 from vmapnets._members.record import member_grid
 from vmapnets._settings import checks
@@ -30,7 +30,7 @@ class Room:
     def of(
         cls, schema: Schema, settings: Settings, keep: str, paired: bool, crossed: bool
     ) -> "Room":
-        architectures, which = architectures_of(settings, schema)
+        architectures, which = widest_architectures(settings, schema)
         sizes = np.array([float(architecture.size) for architecture in architectures])[which]
         grid = member_grid(schema, 1 if paired else len(settings), 1)
         members = math.prod(grid) if crossed else len(settings)
@@ -44,8 +44,9 @@ class Room:
         checks.require_memory(
             f"The scaling of {columns:,} inputs and targets in {splits:,} keys and folds",
             float(splits) * columns * scaling.BYTES_PER_COLUMN,
-            "Leave out a column of many levels, or use fewer keys or folds.",
+            "Leave out a column of many levels, or use fewer bins, keys or folds.",
         )
+        target_means.require_room(schema.inputs, schema.targets, splits)
         if validates:  # only the epochs that are sure to be run
             patience = self.settings.column("patience", patience_epochs)
             epochs = np.where(patience > 0, np.minimum(epochs, patience), epochs)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vmapnets._arrays import LEVELS, MEMBERS, MLPS, ROWS, Data, Ints, Records, Values
-from vmapnets._data import labels, seen
+from vmapnets._data import encodings, labels, seen, target_means
 from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separate_validation
 from vmapnets._data.folds import Given
 from vmapnets._data.frames import Frame, check_aligned
@@ -21,6 +21,7 @@ from vmapnets._members.bounds import check_targets
 from vmapnets._members.recipes import has_targets
 from vmapnets._members.record import MEMBER, HeldOut, Record, Roster
 from vmapnets._members.room import Room
+from vmapnets._members.selections import extras_of
 from vmapnets._members.state import State
 from vmapnets._rules.loss import TaskName
 from vmapnets._rules.stopping import NO_DATA
@@ -88,6 +89,9 @@ def start(
     table = table.weighted(sample_weight, key_codes)
     if (counted := table.counted) is not None:
         inputs = inputs.of_rows(x, counted)
+    inputs = encodings.extended(
+        inputs, extras_of(settings, Schema(inputs, targets, keys, per_target))
+    )
     schema = Schema(inputs, targets, keys, per_target)
     splitter = make_splitter(schema, table, key_codes, split_seed)
     group_codes = None if groups is None else labelled_rows("groups", groups, len(x))[1]
@@ -100,7 +104,8 @@ def start(
     splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
     room.require(folds, bool(splits.count[:, VALIDATION].any()))
     values = y_matrix if targets.task == "regression" else None
-    scaling = fit_scaling(inputs, x, values, splits, standardize, inputs.precisions(frame))
+    means = target_means.fit(inputs, targets, x, y_matrix, table.weight, splits)
+    scaling = fit_scaling(inputs, x, values, splits, standardize, inputs.precisions(frame), means)
     if standardize and all(loss_of(s, targets.task).is_robust for s in settings.values["loss"]):
         scaling = without_outliers(scaling, y_matrix, splits)
     data = Dataset(table, separate, inputs, splits, scaling)

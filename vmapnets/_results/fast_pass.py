@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from vmapnets._arrays import INPUTS, OUTPUTS, Floats, Ints
 from vmapnets._data.inputs import VALUE, Inputs
-from vmapnets._data.scaling import Scaling, standardised
+from vmapnets._data.scaling import Scaling, finished, standardised
 from vmapnets._members import outputs as meaning
 from vmapnets._members.record import Roster
 from vmapnets._rules.activations import ACTIVATIONS
@@ -66,4 +66,5 @@ def _head(
 
 
 def _as_inputs(inputs: Inputs, used: Ints[INPUTS], scaling: Scaling, x: ArrayLike) -> Floats:
-    return standardised(inputs.expand(np.asarray(x), used), scaling).astype(np.float32)
+    scaled = standardised(inputs.expand(np.asarray(x), used), scaling)
+    return finished(scaled, inputs, used, scaling).astype(np.float32)

@@ -22,7 +22,15 @@ from vmapnets._arrays import (
 from vmapnets._data import labels
 from vmapnets._data.dataset import Schema
 from vmapnets._data.frames import check_aligned
-from vmapnets._data.scaling import FAR, Scaling, standardised, take_scaling, warn_of_far_values
+from vmapnets._data.scaling import (
+    FAR,
+    Scaling,
+    finished,
+    standardised,
+    take_scaling,
+    warn_of_far_values,
+)
+from vmapnets._data.target_means import NO_LOT
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Roster
@@ -101,8 +109,12 @@ def pieces(
     matrix: Floats[ROWS, COLUMNS],
     members: Ints[MEMBERS],
     rows_of: Callable[[int], Ints[ROWS]],
+    lots_of: Callable[[int, Ints[ROWS]], Ints[ROWS]] | None = None,
 ) -> Iterator[Piece]:
-    """Members without weights give nothing. `rows_of` must agree for members of one split."""
+    """Members without weights give nothing. `rows_of` must agree for members of one split.
+
+    For training rows, `lots_of` says which target means they read.
+    """
     schema = roster.schema
     members = members[weights.lengths[members] > 0]
     table = roster.members[members]
@@ -115,12 +127,14 @@ def pieces(
         own_column = schema.per_target and schema.targets.task != "classification"
         columns = slice(target, target + 1) if own_column else slice(None)
         scaling = take_scaling(roster.scaling, int(table["split"][first]), inputs, columns)
+        lots = lots_of(members[first], rows)[:, None] if lots_of else None
         widest, stacked = max(architecture.widths), weights.take(members[group]).matrix()
         row_step = max(_LEAST_ROWS, _BLOCK_VALUES // widest)
         for start in range(0, len(rows), row_step):
             some_rows = rows[start : start + row_step]
             x, is_far = _read(schema.inputs.expand(matrix[some_rows], inputs), scaling)
-            far = inputs[is_far]
+            own_lots = NO_LOT if lots is None else lots[start : start + row_step]
+            x, far = finished(x, schema.inputs, inputs, scaling, own_lots), inputs[is_far]
             step = max(1, _BLOCK_VALUES // (widest * len(some_rows)))
             for at in range(0, len(group), step):
                 some, loss = members[group[at : at + step]], architecture.loss
@@ -134,7 +148,7 @@ def pieces(
 def _read(
     values: Floats[ROWS, INPUTS], scaling: Scaling
 ) -> tuple[Floats[ROWS, INPUTS], Mask[INPUTS] | slice]:
-    """The inputs as a network reads them, and an index of those with far values.
+    """The scaled inputs, and an index of those with far values.
 
     Those could overflow float32 on their way through it, so they stay float64.
     """

@@ -8,6 +8,7 @@ from vmapnets import _hashing
 from vmapnets._arrays import COLUMNS, ROWS, Data, Floats, Ints, Mask
 from vmapnets._data.matrices import checksum
 from vmapnets._data.splits import TEST, TRAIN
+from vmapnets._data.target_means import training_lots
 from vmapnets._members.record import Record
 from vmapnets._results import forward
 from vmapnets._settings import checks
@@ -50,12 +51,20 @@ def _held_out_pieces(record: Record, matrix: Floats[ROWS, COLUMNS]) -> Iterator[
         rows = record.splits.of(members["split"][member], TRAIN)
         return np.setdiff1d(rows, rows[~out_of_bag(record, member)])  # a fold may repeat a row
 
+    def lots(member: int, some: Ints[ROWS]) -> Ints[ROWS]:
+        rows = record.splits.of(members["split"][member], TRAIN)
+        order = np.argsort(rows)
+        return training_lots(rows)[order[np.searchsorted(rows, some, sorter=order)]]
+
     yield from forward.pieces(roster, weights, matrix, np.arange(len(roster)), test_rows)
     bagged = np.flatnonzero(roster.settings.column("bootstrap")[members["settings"]])
     if len(bagged):
         check_resamples(record)
+    lots_of = lots if roster.scaling.level_means.size else None
     for same_seed in groups(roster.settings.codes["seed"][members["settings"][bagged]]):
-        yield from forward.pieces(roster, weights, matrix, bagged[same_seed], out_of_bag_rows)
+        yield from forward.pieces(
+            roster, weights, matrix, bagged[same_seed], out_of_bag_rows, lots_of
+        )
 
 
 def check_resamples(record: Record) -> None:

@@ -54,7 +54,7 @@ class Net(Predictor):
 
     @property
     def scaling(self) -> Scaling:
-        """`x_mean`, `x_scale`, `x_fill`, `x_spread`, `y_mean`, `y_scale` and `y_spread`."""
+        """How X becomes the network's inputs, and its outputs become y."""
         split = int(self._roster.members["split"][0])
         return deepcopy(take_scaling(self._roster.scaling, split, self._roster.inputs_used()))
 

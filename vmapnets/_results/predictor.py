@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from vmapnets._arrays import LEVELS, MEMBERS, TARGETS, Data, Floats, Values
+from vmapnets._data import encodings
 from vmapnets._files import archive, records
 from vmapnets._files.archive import Path
 from vmapnets._members.record import Roster
@@ -62,8 +63,7 @@ class Predictor:
     @property
     def input_names(self) -> list[Hashable]:
         """A name for each input, one-hot and is-missing ones included."""
-        names = self._roster.schema.inputs.input_names
-        return [names[i] for i in self._roster.inputs_used()]
+        return encodings.input_names(self._roster.schema.inputs, self._roster.inputs_used())
 
     def save(self, path: Path) -> None:
         """Write one .npz file, which `vn.load` reads."""

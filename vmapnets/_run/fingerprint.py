@@ -8,6 +8,7 @@ from types import CodeType, FunctionType
 
 import numpy as np
 
+from vmapnets._data.encodings import input_names
 from vmapnets._data.matrices import checksum
 from vmapnets._members.record import Record
 from vmapnets._settings.functions import function_name
@@ -33,7 +34,7 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
         checksum(*map(roster.settings.codes.get, fields), splits.rows, splits.count),
         record.checksums,
         separate.checksums(None) if separate else None,
-        (schema.inputs.input_names, schema.targets.task, schema.per_target),
+        (input_names(schema.inputs), schema.targets.task, schema.per_target),
         [
             None if labels is None else labels.tolist()
             for labels in (schema.keys, *schema.targets.levels)

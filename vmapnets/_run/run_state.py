@@ -33,7 +33,7 @@ class RunState:
         self.note(np.arange(len(state)), state.progress)
 
     def note(self, members: Ints[MEMBERS], progress: Records[MEMBERS]) -> None:
-        recipes = Recipes(self.recipes.table.take(members), [], [])
+        recipes = Recipes(self.recipes.table.take(members), [], [], [])
         steps = np.maximum(recipes.steps_left(progress, "last_epoch"), 1)
         self.seconds_left[members] = (
             (progress["status"] == RUNNING) * steps * self.planner.step_seconds[members]

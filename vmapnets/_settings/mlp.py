@@ -16,6 +16,9 @@ from vmapnets._settings.functions import SavedFunction as SavedFunction  # for o
 from vmapnets._settings.losses import LossSetting, checked_loss
 
 OptimizerName = Literal["adamw", "adam", "sgd"]
+NumbersName = Literal["standard", "robust", "bins"]
+CategoriesName = Literal["one_hot", "target"]
+MOST_BINS = 1000
 _LARGEST_SCALE = 1e38  # so that the first weights are finite in float32
 
 if TYPE_CHECKING:
@@ -63,6 +66,12 @@ class MLP:
             the output layer included.
         warmup: The share of the member's steps over which the rate rises linearly from zero. The
             schedule runs over the rest.
+        numbers: How numeric columns become inputs. "standard": by mean and standard deviation.
+            "robust": by median and quartiles, bounded smoothly at ±3. "bins": a ramp from 0 to 1
+            over each quantile bin.
+        bins: The most bins for a column; ignored unless `numbers` is "bins".
+        categories: "one_hot", or "target": a column of over 10 levels becomes the smoothed mean of
+            the targets for its level, which for a training row never includes that row.
     """
 
     hidden: Widths = (64, 64)  # type: ignore[assignment]
@@ -84,6 +93,9 @@ class MLP:
     seed: int = 0
     init_scale: float | Sequence[float] = 1.0
     warmup: float = 0.0
+    numbers: NumbersName = "standard"
+    bins: int = 16
+    categories: CategoriesName = "one_hot"
 
     if not TYPE_CHECKING:  # which would take these for the arguments
 
@@ -108,7 +120,13 @@ DEFAULTS = {field.name: field.default for field in fields(MLP)}
 FIELDS = tuple(DEFAULTS)
 # The fields that the first release lacked, with the values that it behaved as. These stay as they
 # are if a default changes.
-LATER_FIELDS = {"init_scale": 1.0, "warmup": 0.0}
+LATER_FIELDS = {
+    "init_scale": 1.0,
+    "warmup": 0.0,
+    "numbers": "standard",
+    "bins": 16,
+    "categories": "one_hot",
+}
 
 # Help and completion would otherwise show the catch-all arguments of __new__.
 MLP.__new__.__signature__ = inspect.signature(MLP.__init__)  # type: ignore[attr-defined]
@@ -220,4 +238,7 @@ CHECKS: dict[str, Callable[[str, object], object]] = {
     "seed": partial(checks.integer, low=0, high=2**63 - 1),
     "init_scale": _init_scale,
     "warmup": _warmup,
+    "numbers": partial(checks.choice, valid=get_args(NumbersName)),
+    "bins": partial(checks.integer, low=1, high=MOST_BINS),
+    "categories": partial(checks.choice, valid=get_args(CategoriesName)),
 }

@@ -19,6 +19,9 @@ class CardData:
         self._card, self._starts = card, data.splits.start
         self._buffers: list[Buffer] = []
         self._rows = card.send(data.splits.rows)
+        self._lots = self._means = None
+        if data.lots is not None:
+            self._lots, self._means = card.send(data.lots), card.send(data.scaling.level_means)
         tables = [data.table_of(part) for part in range(self._starts.shape[1])]
         distinct = {id(table): table for table in tables}
         sent = {key: self._send(table) for key, table in distinct.items()}
@@ -27,6 +30,9 @@ class CardData:
     def row_lists(self, splits: Ints[MEMBERS], part: int) -> Records[MEMBERS]:
         lists = self._by_part[part].repeat(len(splits))
         lists["rows"] = self._rows.at(self._starts[splits, part])
+        if self._lots and self._means:
+            lists["lots"] = self._lots.at(self._starts[splits, part])
+            lists["means"] = self._means.address
         return lists
 
     def _send(self, table: Table) -> Records:

@@ -60,12 +60,14 @@ class Constants:
 
 
 def _x_readers(inputs: MemberInputs) -> Records:
-    return _readers(inputs.x_mean, inputs.x_factor, inputs.x_fill, inputs.source, inputs.level)
+    return _readers(
+        inputs.x_mean, inputs.x_factor, inputs.x_fill, inputs.source, inputs.level, inputs.means
+    )
 
 
 def _y_readers(inputs: MemberInputs) -> Records:
     columns = np.arange(inputs.y_mean.shape[1])
-    return _readers(inputs.y_mean, inputs.y_factor, np.nan, columns, VALUE)
+    return _readers(inputs.y_mean, inputs.y_factor, np.nan, columns, VALUE, 0)
 
 
 def _readers(mean: Values, *others: Values | float) -> Records:

@@ -48,13 +48,19 @@ NETWORK = _record(
 
 # How one input or target is worked out from a row: see `MemberInputs`.
 READER = _record(
-    ("mean", "f8"), ("factor", "f8"), ("fill", "f4"), ("source", "i4"), ("level", "i4")
+    ("mean", "f8"),
+    ("factor", "f8"),
+    ("fill", "f4"),
+    ("source", "i4"),
+    ("level", "i4"),
+    ("means", "i4"),
 )
 
 MATRIX = _record(*_pointers(values="const void"), *_counts("columns", "is_double"))
 
 ROW_LIST = _record(
     *_pointers(rows="const unsigned", weights="const float"),  # no weights if 0
+    *_pointers(lots="const unsigned char", means="const float"),  # no target means if 0
     ("x", MATRIX),
     ("y", MATRIX),
 )
@@ -84,6 +90,7 @@ HEADER = _record(
     ("rows", "u4", (MOST_CHUNK,)),
     ("row_weights", "f4", (MOST_CHUNK,)),
     ("row_keys", "u4", (MOST_CHUNK,)),
+    ("lots", "u1", (MOST_CHUNK,)),
     ("round_keys", "u4", (3 * SHUFFLE_ROUNDS,)),
     ("warp_sums", "f4", (QUAD * MOST_THREADS // WARP,)),
     ("member", MEMBER),

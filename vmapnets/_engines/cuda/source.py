@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from vmapnets import _hashing
-from vmapnets._data.inputs import IS_MISSING, VALUE
+from vmapnets._data import inputs
 from vmapnets._data.splits import spaced_position
+from vmapnets._data.target_means import LOTS
 from vmapnets._engines import trainer
 from vmapnets._engines.cuda import records
 from vmapnets._engines.kinds import ADAM_EPSILON, TASKS
 from vmapnets._rules import as_c
 from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.encodings import ramp, squash
 from vmapnets._rules.loss import Form
 from vmapnets._rules.stopping import DIVERGED, Progress
 
@@ -25,7 +27,8 @@ OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
 
 _FOLDER = Path(__file__).with_name("kernel")
 _INCLUDE = re.compile(r'^#include "(.+)".*$', re.MULTILINE)
-_C_TYPES = {"u4": "unsigned", "i4": "int", "f4": "float", "f8": "double"}
+_C_TYPES = {"u1": "unsigned char", "u4": "unsigned", "i4": "int", "f4": "float", "f8": "double"}
+_KINDS_OF_INPUT = ("VALUE", "IS_MISSING", "ROBUST", "RAMP", "MEAN")
 _HASHES = ("weight_draw", "centred", "order_key", "round_keys", "swap", "resampled")
 _DROPOUT = ("dropout_row_key", "dropout_unit_key", "dropout_draw")
 
@@ -51,7 +54,7 @@ def _generated() -> str:
             *(_struct(name, dtype) for name, dtype in records.STRUCTS.items()),
             f"#define FIELDS_OF_PROGRESS(record) {fields}",
             as_c.source(),
-            *map(as_c.function, [*hashes, spaced_position]),
+            *map(as_c.function, [*hashes, spaced_position, ramp, squash]),
         ]
     )
 
@@ -66,11 +69,12 @@ def _constants() -> list[str]:
         "SUMS": len(trainer.SUMS),
         "ACTIVATIONS": len(ACTIVATIONS),
         "SHUFFLE_ROUNDS": _hashing.SHUFFLE_ROUNDS,
+        "LOTS": LOTS,
         "DIVERGED": DIVERGED,
     }
     return [
         *(f"constexpr unsigned {name} = {value};" for name, value in counts.items()),
-        f"constexpr int VALUE = {VALUE}, IS_MISSING = {IS_MISSING};",
+        *(f"constexpr int {name} = {getattr(inputs, name)};" for name in _KINDS_OF_INPUT),
         f"constexpr float ADAM_EPSILON = {ADAM_EPSILON}f;",
     ]
 

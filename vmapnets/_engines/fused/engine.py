@@ -11,7 +11,8 @@ from vmapnets._arrays import MEMBERS, Floats, Ints, Mask
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.fused.layout import lay_out
+from vmapnets._engines.fused.layout import lay_out, weights_in_a_row
+from vmapnets._engines.fused.reading import Reading, shapes_of
 from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import own_function_refusal
 from vmapnets._engines.trainer import Task, Trainer, Unusable
@@ -67,15 +68,18 @@ class Packing:
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
         """The rates are those of one AVX2 core. The kernel's one compile serves every call."""
-        size, units = recipes.sizes(), recipes.by_architecture(lambda a: sum(a.widths))
+        shapes, shape = shapes_of(recipes, self.lanewise)
+        size = recipes.sizes()
+        multiplied, units, workspace = np.array([_needs(*s, self.lanewise) for s in shapes])[
+            shape
+        ].T
         rows = recipes["batch_size"].astype(float)
         if self.lanewise:
             overhead = 2e-7 / LANES + 2e-10 * rows
         else:
             rows = np.ceil(rows / LANES) * LANES
             overhead = 4e-7 + 1e-8 * rows
-        step = overhead + rows * (size * 8e-11 + units * 3e-10) + size * 6e-10
-        workspace = recipes.by_architecture(lambda a: _workspace_bytes(a, self.lanewise))
+        step = overhead + rows * (multiplied * 8e-11 + units * 3e-10) + size * 6e-10
         return Cost(0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT), workspace)
 
     def describe(self, device: Device) -> Description:
@@ -98,8 +102,11 @@ class Packing:
 
 
 @lru_cache(maxsize=2**16)
-def _workspace_bytes(architecture: Architecture, lanewise: bool) -> float:
-    return max(0.0, 4.0 * lay_out(architecture, lanewise).floats - _UNCOUNTED_BYTES)
+def _needs(architecture: Architecture, reading: Reading, lanewise: bool) -> tuple[int, int, float]:
+    """The weights and the units that a row passes, and the bytes of the workspace that count."""
+    units = reading.multiplied + reading.lookups + sum(architecture.widths[1:])
+    workspace = 4.0 * lay_out(architecture, reading, lanewise).floats
+    return weights_in_a_row(architecture, reading), units, max(0.0, workspace - _UNCOUNTED_BYTES)
 
 
 def _suits_lanes(recipes: Recipes, device: Device) -> Mask[MEMBERS]:
@@ -113,6 +120,7 @@ def _suits_lanes(recipes: Recipes, device: Device) -> Mask[MEMBERS]:
     gains_some = is_steady & (np.bincount(which, is_steady)[which] >= _MANY_PACKS * LANES)
     suits = gains_much | gains_some
     if device.memory < math.inf:
-        workspace = recipes.by_architecture(lambda a: _workspace_bytes(a, True))
+        shapes, shape = shapes_of(recipes, True)
+        workspace = np.array([_needs(*each, True)[2] for each in shapes])[shape]
         suits &= LANES * _BYTES_PER_WEIGHT * size + workspace <= device.memory
     return suits

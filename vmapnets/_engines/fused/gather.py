@@ -1,8 +1,11 @@
 """From rows of the data to a pack's scaled inputs, targets and row weights."""
 
-from vmapnets._data.inputs import IS_MISSING, VALUE
+from vmapnets._data.inputs import IS_MISSING, RAMP, ROBUST
+from vmapnets._data.target_means import LOTS
+from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared, step
 from vmapnets._engines.fused.layout import Pack, TableRecord, row_major_stride
+from vmapnets._engines.fused.lookups import pick
 from vmapnets._engines.fused.memory import (
     Pointer,
     doubles,
@@ -13,6 +16,7 @@ from vmapnets._engines.fused.memory import (
     load_few_scaled,
     load_most_scaled,
     load_scaled,
+    octets,
     pointer_like,
     prefetch,
     store,
@@ -21,8 +25,10 @@ from vmapnets._engines.fused.memory import (
 from vmapnets._engines.fused.randomness import IDLE
 from vmapnets._engines.fused.simd import Lanes, largest, splat, where
 from vmapnets._engines.host import LANES
+from vmapnets._rules.encodings import ramp, squash
 
-shared(row_major_stride)
+for _function in (row_major_stride, ramp, squash):
+    shared(_function)
 
 
 @inline
@@ -38,8 +44,10 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
     layer, columns, slots = layer_at(pack.layers, 0), vectors * LANES, ints(pack.slots)
     lanes = LANES if pack.lanewise else 1
     for lane in range(lanes):
-        rows = ints(pack.train_list[lane] if training else pack.judged_list[lane])
-        column = lane
+        address = pack.train_list[lane] if training else pack.judged_list[lane]
+        if pack.flags_start[lane] > pack.means_start[lane]:
+            _read_lots(pack, table.lots + (address - table.lists) // 4, lane, lanes, columns)
+        rows, column = ints(address), lane
         while column < columns:
             if slots[column] >= 0:
                 slots[column] = rows[slots[column]]
@@ -50,9 +58,13 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
             _read_inputs(pack, table, doubles(0), lane, lanes, columns)
         else:
             _read_inputs(pack, table, floats(0), lane, lanes, columns)
+        if ints(pack.level[lane])[0] == ROBUST or pack.flags_start[lane] > pack.means_start[lane]:
+            _finish_inputs(pack, table, lane, lanes, columns)
         _read_targets(pack, table, lane, lanes, columns)
     _read_weights(pack, table, vectors)
-    stride, pitch, inputs = row_major_stride(layer.inputs), pack.pitch, layer.inputs
+    if pack.lookups:
+        pick(pack, table, columns)
+    stride, pitch, inputs = _stride(pack), pack.pitch, pack.multiplied
     for column in range(0, columns, LANES):
         for i in range(0, inputs, LANES):
             source = floats(pack.row_major + 4 * (column * stride + i))
@@ -61,15 +73,31 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
 
 
 @inline
+def _stride(pack: Pack) -> int:
+    return row_major_stride(pack.multiplied + pack.overrun)
+
+
+@step
+def _read_lots(pack: Pack, address: int, lane: int, lanes: int, columns: int) -> None:
+    slots, lots = ints(pack.slots), ints(pack.lots)
+    for column in range(lane, columns, lanes):
+        lots[column] = octets(address)[slots[column]] if slots[column] >= 0 else 0
+
+
+@inline
 def _read_inputs(
     pack: Pack, table: TableRecord, kind: Pointer, lane: int, lanes: int, columns: int
 ) -> None:
-    inputs, slots = layer_at(pack.layers, 0).inputs, ints(pack.slots)
+    inputs, slots, flags = pack.multiplied, ints(pack.slots), pack.flags_start[lane]
+    ramps, runs = (
+        pack.means_start[lane] * (ints(pack.level[lane])[0] == RAMP),
+        ints(pack.runs[lane]),
+    )
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
     fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
     direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
     whole, rest = direct // LANES * LANES, direct % LANES
-    stride, row_major, column = row_major_stride(inputs), pack.row_major, lane
+    stride, row_major, column = _stride(pack), pack.row_major, lane
     while column < columns:
         out = floats(row_major + 4 * column * stride)
         if slots[column] < 0:
@@ -86,14 +114,33 @@ def _read_inputs(
                 else:
                     scaled = load_most_scaled(row, mean, factor, whole, rest)
                 store(out, whole, where(scaled == scaled, scaled, load(fill, whole)))
-            for i in range(direct, inputs):
+            i = 0
+            while i < ramps:  # a vector for each column. What is too much is overwritten next
+                scaled = load_scaled(row[source[i]], mean, factor, i, LANES)
+                store(out, i, where(scaled == scaled, ramp(scaled, xp), load(fill, i)))
+                i += runs[i]
+            for i in range(direct + ramps, flags):
                 value = row[source[i]]
-                if level[i] == VALUE:
-                    out[i] = (value - mean[i]) * factor[i] if value == value else fill[i]
-                else:
-                    is_on = value != value if level[i] == IS_MISSING else value == level[i]
-                    out[i] = is_on * factor[i]
+                out[i] = (value - mean[i]) * factor[i] if value == value else fill[i]
+            for i in range(flags, inputs):
+                value = row[source[i]]
+                is_on = value != value if level[i] == IS_MISSING else value == level[i]
+                out[i] = is_on * factor[i]
         column += lanes
+
+
+@step
+def _finish_inputs(pack: Pack, table: TableRecord, lane: int, lanes: int, columns: int) -> None:
+    """Squash robust inputs, and look up target means."""
+    level, starts, means = ints(pack.level[lane]), ints(pack.means[lane]), floats(table.level_means)
+    numbers = pack.means_start[lane]
+    for column in range(lane, columns, lanes):
+        out = floats(pack.row_major + 4 * column * _stride(pack))
+        for i in range(0, numbers if level[0] == ROBUST else 0, LANES):
+            scaled = load(out, i)
+            store(out, i, where(load(level, i) == ROBUST, squash(scaled, xp), scaled))
+        for i in range(numbers, pack.flags_start[lane]):
+            out[i] = means[starts[i] + int(out[i]) * (LOTS + 1) + ints(pack.lots)[column]]
 
 
 @inline

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._arrays import LAYERS, Ints, N, Records
+from vmapnets._engines.fused.reading import LOOKUP_COST, Reading
 from vmapnets._engines.host import LANES, round_up
 from vmapnets._engines.kinds import Kinds
 from vmapnets._hashing import SHUFFLE_ROUNDS
@@ -24,6 +25,7 @@ DEPTH_BLOCK = 192  # longer sums are taken in parts
 GAP = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _LINE = 16  # floats in a cache line, and in the widest vector
 _ROW_OVERHEAD = 200  # what a row costs beyond its weights, counted in weights
+_ROWS_TO_AN_UPDATE = 4  # a weight that is only updated costs about as much as in one row of so many
 
 LAYER_BUFFERS = (
     "weights",
@@ -40,6 +42,7 @@ LAYER = np.dtype(
     [
         ("inputs", "i8"),
         ("outputs", "i8"),
+        ("terms", "i8"),  # rows of weights that are multiplied. Any others are looked up
         ("stride", "i8"),  # between rows of weights; the last of the inputs + 1 rows is the bias
         ("size", "i8"),  # floats in each of weights, gradient, first and second
         ("narrow", "i8"),  # rows of weights are not padded to whole vectors
@@ -50,7 +53,16 @@ LAYER = np.dtype(
     ]
 )
 
-PACK_BUFFERS = ("row_major", "targets", "row_weights", "slots", "row_keys", "round_keys")
+PACK_BUFFERS = (
+    "row_major",
+    "targets",
+    "row_weights",
+    "slots",
+    "row_keys",
+    "round_keys",
+    "lots",
+    "picks",
+)
 NETWORK = np.dtype(
     [
         ("layers", "i8"),  # address of `depth` LAYER records
@@ -59,6 +71,7 @@ NETWORK = np.dtype(
         ("parameters", "i8"),
         ("target_count", "i8"),
         *((name, "i8") for name in Kinds._fields),
+        *((name, "i8") for name in Reading._fields),
         ("chunk", "i8"),  # vectors of columns that are worked on at once
         ("pitch", "i8"),  # between the units of a matrix of values
         ("row_cost", "i8"),
@@ -73,10 +86,12 @@ PLACES = np.dtype(
         for name in (
             "network",  # its NETWORK
             "begun",  # 0 until it has weights
-            "direct",  # leading inputs that are the leading columns of X, as they are
+            "direct",  # leading inputs that are scaled from the leading columns of X
+            *("means_start", "flags_start"),  # among its inputs
+            *("runs", "flags"),  # see `reading.py`
             *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
             "limits",  # of each layer's first weights
-            *("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"),
+            *("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "y_factor"),
             *("saved_weights", "saved_best", "saved_moments", "train_losses", "val_losses"),
             *("judged_rows", "sums", "results"),  # for scoring: see `Judged`. No results if 0
         )
@@ -123,7 +138,8 @@ JOB = np.dtype(
 )
 
 TABLE = np.dtype(
-    [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")] + [("weight", "i8")]
+    [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")]
+    + [(name, "i8") for name in ("weight", "lists", "lots", "level_means")]
 )
 
 # One record of each, as the kernel has it: its fields are attributes.
@@ -154,9 +170,15 @@ _LANEWISE_COLUMNS = 16 * LANES
 LANEWISE_PITCH = _odd_lines(_LANEWISE_COLUMNS)
 
 
+def weights_in_a_row(architecture: Architecture, reading: Reading) -> int:
+    """The work of taking one row through the network, counted in weights that are multiplied."""
+    inputs = reading.multiplied + LOOKUP_COST * reading.lookups
+    return architecture.size - (architecture.inputs - inputs) * architecture.widths[1]
+
+
 @lru_cache(maxsize=4096)
-def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
-    widths, targets = architecture.widths, architecture.targets
+def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Layout:
+    widths, targets = (reading.multiplied, *architecture.widths[1:]), architecture.targets
     spans: list[tuple[int, int]] = []
 
     def claim(count: int) -> int:
@@ -174,7 +196,7 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
         else 256
     )
     pitch = _odd_lines(columns)
-    layers, below = [], claim((architecture.inputs + 1) * pitch)
+    layers, below = [], claim((reading.multiplied + 1) * pitch)
     for W, after in zip(architecture.matrices, (*widths[2:], 0), strict=True):
         inputs, outputs = W.shape
         narrow = lanewise or 2 * outputs < LANES
@@ -186,11 +208,17 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
         # The gradient takes the place of the values, unless it is summed in parts that need them.
         delta = above if after <= DEPTH_BLOCK else claim(outputs * pitch)
         values = below, above, slope, delta, claim(round_up(outputs))
-        layers.append((inputs, outputs, stride, size, narrow, W.start, *parameters, *values))
+        terms = reading.multiplied if reading.lookups and not W.layer else inputs + 1
+        layers.append((inputs, outputs, terms, stride, size, narrow, W.start, *parameters, *values))
         below = above
-    row_major = columns * row_major_stride(max(widths))
-    sizes = row_major, targets * pitch, columns, columns, columns, 3 * SHUFFLE_ROUNDS * LANES
-    row_cost = architecture.size + _ROW_OVERHEAD
+    row_major = columns * row_major_stride(max(*widths, reading.multiplied + reading.overrun))
+    keys, picks = (
+        3 * SHUFFLE_ROUNDS * LANES,
+        columns * (reading.lookups + 2) * bool(reading.lookups),
+    )
+    sizes = row_major, targets * pitch, columns, columns, columns, keys, columns, picks
+    multiplied = weights_in_a_row(architecture, reading)
+    row_cost = multiplied + (architecture.size - multiplied) // _ROWS_TO_AN_UPDATE + _ROW_OVERHEAD
     if lanewise:
         row_cost = architecture.size * LANES // 2 + 2 * _ROW_OVERHEAD
     counts = len(layers), architecture.size, targets
@@ -199,6 +227,7 @@ def lay_out(architecture: Architecture, lanewise: bool) -> Layout:
         0,
         *counts,
         *Kinds.of(architecture),
+        *reading,
         columns // LANES,
         pitch,
         row_cost,

@@ -41,7 +41,7 @@ def _pointer_to(scalar: NumbaType) -> Intrinsic:
 
 
 floats, doubles = _pointer_to(types.float32), _pointer_to(types.float64)
-words, ints, longs = map(_pointer_to, (types.uint32, types.int32, types.int64))
+octets, words, ints, longs = map(_pointer_to, (types.uint8, types.uint32, types.int32, types.int64))
 
 
 @intrinsic
@@ -202,7 +202,7 @@ def _read_some(
 def _scaled_load(lanes: int, masked: bool) -> Intrinsic:
     """`(row - mean) * factor` at `offset`, worked out in float64 and then rounded.
 
-    If `masked`, it reads no more than `count` values of the row.
+    If `masked`, it reads no more than `count` values of the row. `row` may also be one number.
     """
 
     def typing(
@@ -220,7 +220,9 @@ def _scaled_load(lanes: int, masked: bool) -> Intrinsic:
     ) -> ir.Value:
         row, mean, factor, offset, count = args
         centre, scale = (read(builder, p, offset, lanes) for p in (mean, factor))
-        if masked:
+        if isinstance(signature.args[0], types.Float):
+            value = spread(builder, row)
+        elif masked:
             value = _read_some(builder, row, offset, lanes, count)
         else:
             value = read(builder, row, offset, lanes)

@@ -3,6 +3,7 @@
 from vmapnets._engines.fused.activations import RELU, activate
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.layout import LANEWISE_PITCH, Layer, Pack, row_major_stride
+from vmapnets._engines.fused.lookups import add_up, scatter
 from vmapnets._engines.fused.memory import floats, layer_at, load, transpose_block
 from vmapnets._engines.fused.products import (
     GATE,
@@ -34,7 +35,8 @@ def forward(pack: Pack, vectors: int, training: bool, drops: bool) -> None:
     in_product = pack.activation == RELU and not drops
     for index in range(pack.depth):
         layer, hidden = layer_at(pack.layers, index), index < pack.depth - 1
-        finish, depth = RECTIFY if hidden and in_product else PLAIN, layer.inputs + 1
+        rectifies, depth = hidden and in_product and layer.terms > 0, layer.terms
+        finish, looks_up = RECTIFY if rectifies else PLAIN, int(depth <= layer.inputs)
         if pack.lanewise:
             x, out = _in_lanes(layer.below), _in_lanes(layer.above)
             W = Matrix(layer.weights, LANES, layer.stride)
@@ -42,8 +44,10 @@ def forward(pack: Pack, vectors: int, training: bool, drops: bool) -> None:
         else:
             x, out = _by_unit(pack, layer.below), _by_unit(pack, layer.above)
             W = Matrix(layer.weights, 1, layer.stride)
-            multiply(Product(layer.outputs, vectors, depth, W, x, out, 0, finish, 0))
-        if hidden and not in_product:
+            if looks_up:
+                add_up(pack, layer, vectors)
+            multiply(Product(layer.outputs, vectors, depth, W, x, out, looks_up, finish, 0))
+        if hidden and not rectifies:
             activate(pack, index, vectors, training, drops)
 
 
@@ -55,10 +59,8 @@ def backward(pack: Pack, vectors: int, drops: bool, add: int) -> None:
         layer = layer_at(pack.layers, index)
         if pack.lanewise:
             _gradient_lanewise(layer, vectors, add)
-        elif layer.narrow:
-            _gradient_by_dots(layer, vectors, pack.pitch, add)
         else:
-            _gradient_by_product(pack, layer, vectors, add)
+            _gradient(pack, layer, vectors, add)
         if index == 0:
             break
         under, depth = layer_at(pack.layers, index - 1), layer.outputs
@@ -84,24 +86,42 @@ def _gradient_lanewise(layer: Layer, vectors: int, add: int) -> None:
     )
 
 
+@inline
+def _gradient(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
+    looks_up = layer.terms <= layer.inputs
+    if looks_up or not layer.narrow:
+        _transpose_delta(pack, layer, vectors)
+    if looks_up:
+        scatter(pack, layer, vectors, add)
+    if layer.narrow:
+        _gradient_by_dots(layer, vectors, pack.pitch, add)
+    else:
+        _gradient_by_product(pack, layer, vectors, add)
+
+
 @step
-def _gradient_by_product(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
-    """The sum runs over the batch, so delta is first transposed to have units in its vectors."""
+def _transpose_delta(pack: Pack, layer: Layer, vectors: int) -> None:
+    """Into `row_major`. The gradient's sums run over the batch, and want units in a vector."""
     outputs, pitch, stride = layer.outputs, pack.pitch, row_major_stride(layer.outputs)
     for unit in range(0, outputs, LANES):
         source, target = layer.delta + 4 * unit * pitch, pack.row_major + 4 * unit
         for v in range(vectors):
             corners = floats(source + 4 * v * LANES), floats(target + 4 * v * LANES * stride)
             transpose_block(corners[0], corners[1], (pitch, stride), (outputs - unit, LANES))
+
+
+@step
+def _gradient_by_product(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
+    outputs, pitch, stride = layer.outputs, pack.pitch, row_major_stride(layer.outputs)
     x, delta = Matrix(layer.below, pitch, 1), Matrix(pack.row_major, stride, LANES)
     out, columns = Matrix(layer.gradient, layer.stride, LANES), (outputs + LANES - 1) // LANES
-    multiply(Product(layer.inputs + 1, columns, vectors * LANES, x, delta, out, add, PLAIN, 0))
+    multiply(Product(layer.terms, columns, vectors * LANES, x, delta, out, add, PLAIN, 0))
 
 
 @step
 def _gradient_by_dots(layer: Layer, vectors: int, pitch: int, add: int) -> None:
     """For a layer too narrow to fill a vector. Three rows at a time share the loads of delta."""
-    last, stride, below = layer.inputs, layer.stride, layer.below
+    last, stride, below = layer.terms - 1, layer.stride, layer.below
     for unit in range(layer.outputs):
         delta, gradient = floats(layer.delta + 4 * unit * pitch), floats(layer.gradient + 4 * unit)
         for i in range(0, last + 1, 3):

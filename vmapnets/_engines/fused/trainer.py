@@ -7,8 +7,9 @@ import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values
 from vmapnets._data.dataset import Table
+from vmapnets._data.flags import Flags
 from vmapnets._data.splits import TRAIN, VALIDATION
-from vmapnets._engines.fused import layout
+from vmapnets._engines.fused import layout, reading
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
 from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
@@ -17,6 +18,7 @@ from vmapnets._members.vectors import Vectors, offsets
 
 _WORK_A_SECOND = 7.5e9  # weights times rows
 _LINE_BYTES = 64
+_READ = ("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "y_factor")
 
 
 class FusedTrainer(Trainer):
@@ -33,11 +35,14 @@ class FusedTrainer(Trainer):
         # The kernel reads the moments of members that have begun, and a file may lack them.
         blank = np.zeros if state.weights.lengths.any() else np.empty
         self.moments = state.moments.spread(2 * self.sizes, blank)
-        self.inputs = inputs_by_width(recipes, self.data, LANES)
+        self.shapes, self.shape = reading.shapes_of(recipes, lanewise)
+        overrun = max(how.overrun for _, how in self.shapes)
+        self.inputs = inputs_by_width(recipes, self.data, LANES, overrun)
+        self.lots, self.lists = self.data.lots, list[Ints]()
         self.limits = recipes.init_limits()
         self.order = np.arange(len(recipes), dtype=np.int32)
         if lanewise:  # neighbours share a pack, which is as slow as its longest member
-            keys = recipes["rows"], recipes["batch_size"], recipes["architecture"]
+            keys = recipes["rows"], recipes["batch_size"], self.shape
             self.order = np.lexsort(keys).astype(np.int32)
         self._lay_out()
         self.places = self._places()
@@ -81,32 +86,29 @@ class FusedTrainer(Trainer):
         arrays = self.recipes.table, self.progress, places, self.pack, stop, members
         budget = int(self.task.round_seconds * _WORK_A_SECOND)
         job = *map(_address, arrays), len(members), self.lanewise, budget, most
-        tables = [_table(self.data.table), _table(self.data.table_of(part))]
+        tables = [self._table(self.data.table), self._table(self.data.table_of(part))]
         self.run(np.array([job], layout.JOB), np.array(tables, layout.TABLE))
 
     def _lay_out(self) -> None:
-        """A NETWORK for each architecture. They take turns in one workspace."""
-        self.layouts = [layout.lay_out(a, self.lanewise) for a in self.recipes.architectures]
+        """A NETWORK for each shape. They take turns in one workspace."""
+        self.layouts = [layout.lay_out(*shape, self.lanewise) for shape in self.shapes]
         self.pack = _aligned(layout.PACK.itemsize // 4)
         self.workspace = _aligned(max(plan.floats for plan in self.layouts))
         self.layers, self.networks = layout.placed(self.layouts, _address(self.workspace))
         self.networks["layers"] += _address(self.layers)
-        levels = [a.loss.levels or (0.0,) for a in self.recipes.architectures]
+        levels = [a.loss.levels or (0.0,) for a, _ in self.shapes]
         self.levels = np.fromiter(itertools.chain(*levels), np.float32)
         self.networks["levels"] = _rows(self.levels, offsets(np.array(list(map(len, levels)))))
 
     def _places(self) -> Records[MEMBERS]:
         splits, split = self.data.splits, self.recipes["split"]
         places = np.zeros(len(split), layout.PLACES)
-        places["network"] = _rows(self.networks, self.recipes["architecture"])
+        places["network"] = _rows(self.networks, self.shape)
         places["begun"] = self.start.weights.lengths > 0
         places["limits"] = _rows(self.limits, np.arange(len(split)))
         places["train_list"] = _rows(splits.rows, splits.start[split, TRAIN])
         places["judged_list"] = _rows(splits.rows, splits.start[split, VALIDATION])
-        for members, inputs in self.inputs:
-            places["direct"][members] = inputs.direct[inputs.row]
-            for name in ("x_mean", "x_factor", "x_fill", "source", "level", "y_mean", "y_factor"):
-                places[name][members] = _rows(getattr(inputs, name), inputs.row)
+        self._place_inputs(places)
         places["saved_weights"] = _rows(self.weights, self.starts)
         places["saved_best"] = _rows(self.best, self.starts)
         places["saved_moments"] = _rows(self.moments, 2 * self.starts)
@@ -116,10 +118,29 @@ class FusedTrainer(Trainer):
             places[name] = _rows(losses, np.arange(len(split))) - before
         return places
 
+    def _place_inputs(self, places: Records[MEMBERS]) -> None:
+        recipes, all_inputs = self.recipes, self.data.inputs
+        for members, inputs in self.inputs:
+            places["direct"][members] = inputs.direct[inputs.row]
+            for name in _READ:
+                places[name][members] = _rows(getattr(inputs, name), inputs.row)
+            if any(census.ramps for census in recipes.censuses):
+                self.lists.append(reading.runs(inputs.source))
+                places["runs"][members] = _rows(self.lists[-1], inputs.row)
+        starts = np.zeros((len(recipes.selections), 3), np.int64)
+        for own, chosen, census in zip(starts, recipes.selections, recipes.censuses, strict=True):
+            own[:2] = census.values + census.ramps, len(chosen) - census.flags
+            if reading.Reading.of(census, self.lanewise).lookups:
+                flags = Flags.of(all_inputs.source[chosen], all_inputs.level[chosen])
+                self.lists.append(reading.packed(flags))
+                own[2] = _address(self.lists[-1])
+        for name, column in zip(("means_start", "flags_start", "flags"), starts.T, strict=True):
+            places[name] = column.take(recipes["selection"])
 
-def _table(table: Table) -> tuple[int, ...]:
-    x, y = ((_address(m), m.strides[0], m.itemsize == 8) for m in (table.x, table.y))
-    return *x, *y, 0 if table.weight is None else _address(table.weight)
+    def _table(self, table: Table) -> tuple[int, ...]:
+        x, y = ((_address(m), m.strides[0], m.itemsize == 8) for m in (table.x, table.y))
+        others = table.weight, self.data.splits.rows, self.lots, self.data.scaling.level_means
+        return *x, *y, *(0 if array is None else _address(array) for array in others)
 
 
 def _address(array: Values) -> int:

@@ -48,7 +48,8 @@ def open_pack(job: JobRecord, pack: Pack, done: int) -> None:
     for index in range(pack.depth):
         layer = layer_at(pack.layers, index)
         _fill(layer.weights, layer.size, 0.0)
-        _fill(layer.below + 4 * layer.inputs * pack.pitch, pack.chunk * LANES, 1.0)
+        ones = layer.inputs if index else pack.multiplied
+        _fill(layer.below + 4 * ones * pack.pitch, pack.chunk * LANES, 1.0)
     if job.judged_most:
         for lane in range(LANES):
             pack.val_rows[lane] = pack.judged_rows[lane]

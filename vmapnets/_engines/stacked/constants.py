@@ -2,7 +2,7 @@
 
 Each array sent to a device has its price, so there is one: the fields of RECIPE, the start and the
 count of each part of the member's split, its own widths, the limits of its first weights, and its
-Reader of X and of y.
+Reader of X and of y, and where its target means lie.
 """
 
 import math
@@ -14,7 +14,7 @@ from jax import Array
 
 from vmapnets._arrays import MEMBERS, N, Words
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import VALUE
+from vmapnets._data.inputs import MEAN, VALUE
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.inputs import member_inputs
 from vmapnets._engines.stacked.network import Fields
@@ -39,6 +39,7 @@ def row_type(spec: ProgramSpec) -> np.dtype:
             ("limits", "f4", (len(architecture.matrices),)),
             ("x_reader", "f4", (fields, architecture.inputs)),
             ("y_reader", "f4", (fields, architecture.targets)),
+            ("means", "i4", (architecture.inputs * (MEAN in spec.encodings),)),
         ]
     )
 
@@ -52,6 +53,8 @@ def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> Words[MEMBE
     table["limits"] = recipes.init_limits()
     x = member_inputs(recipes, data, spec.architecture.inputs)
     table["x_reader"] = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level).take(x.row, 0)
+    if MEAN in spec.encodings:
+        table["means"] = x.means.take(x.row, 0)
     first, which = combinations(x.row, recipes["target"])
     columns = recipes["target"][first, None] + np.arange(spec.architecture.targets)
     at = x.row[first, None], columns

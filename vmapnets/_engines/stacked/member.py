@@ -9,11 +9,12 @@ from jax import Array
 
 from vmapnets import _hashing
 from vmapnets._arrays import Pytree
+from vmapnets._data.inputs import MEAN
 from vmapnets._engines.stacked import optimizers
 from vmapnets._engines.stacked.algebra import numbered, total
 from vmapnets._engines.stacked.losses import loss_sums
 from vmapnets._engines.stacked.network import Fields, Params, forward
-from vmapnets._engines.stacked.rows import DeviceData, DeviceTable, read
+from vmapnets._engines.stacked.rows import DeviceData, bounded, read, with_means
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._rules import stopping
 from vmapnets._rules.stopping import DIVERGED
@@ -30,21 +31,29 @@ class Batch(NamedTuple):
     x: Array  # (rows, inputs)
     y: Array  # (rows, targets), NaN where missing
     weight: Array  # (rows,), zero for padding
+    lots: Array | None = None  # (rows,), until the target means are looked up
 
 
 def is_active(progress: Fields, recipe: Fields) -> Array:
     return stopping.is_active(progress["status"], progress["epoch"], recipe["pause_epoch"])
 
 
-def fetch(rows: Array, table: DeviceTable, places: Array, real: Array, spare: Array) -> Batch:
+def fetch(data: DeviceData, places: Array, real: Array, spare: Array) -> Batch:
     """The rows at these places of the row lists, as stored. Padding repeats the place `spare`."""
-    rows = rows.at[jnp.where(real, places, spare)].get(mode="promise_in_bounds")
-    x, y, weight = jax.tree.map(lambda m: m.at[rows].get(mode="promise_in_bounds"), table)
-    return Batch(x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0))
+
+    def take(arrays: Pytree, at: Array) -> Pytree:
+        return jax.tree.map(lambda array: array.at[at].get(mode="promise_in_bounds"), arrays)
+
+    rows, lots = take((data.rows, data.lots), jnp.where(real, places, spare))
+    x, y, weight = take(data.table, rows)
+    return Batch(x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0), lots)
 
 
-def scaled(spec: ProgramSpec, recipe: Fields, stored: Batch) -> Batch:
-    x = read(stored.x, recipe["x_reader"], spec.x_direct)
+def scaled(spec: ProgramSpec, data: DeviceData, recipe: Fields, stored: Batch) -> Batch:
+    reader = recipe["x_reader"]
+    x = bounded(read(stored.x, reader, spec.x_direct), reader, spec.encodings)
+    if stored.lots is not None and MEAN in spec.encodings:
+        x = with_means(x, reader, recipe["means"], stored.lots, data.means)
     y = read(stored.y, recipe["y_reader"], spec.y_direct)
     return Batch(x, y, stored.weight)
 
@@ -74,7 +83,7 @@ def training_rows(
 ) -> Batch:
     end = jnp.minimum((batch + 1) * recipe["batch_size"], recipe["rows"])
     real = _positions(spec, recipe, batch) < end
-    return fetch(data.rows, data.table, recipe["train_start"] + slots, real, recipe["train_start"])
+    return fetch(data, recipe["train_start"] + slots, real, recipe["train_start"])
 
 
 def _positions(spec: ProgramSpec, recipe: Fields, batch: Array) -> Array:
@@ -132,7 +141,7 @@ def judged_outputs(
     real: Array,
 ) -> tuple[Array, Batch]:
     """The outputs at these slots of the row list that begins at `start`."""
-    batch = scaled(spec, recipe, fetch(data.rows, data.table, start + slots, real, start))
+    batch = scaled(spec, data, recipe, fetch(data, start + slots, real, start))
     return forward(spec, params, batch.x, recipe, None), batch
 
 

@@ -77,7 +77,7 @@ def train(
     )
     slots_of = partial(jax.vmap(partial(one.batch_slots, spec)), recipe)
     rows_of = partial(jax.vmap(partial(one.training_rows, spec, data)), recipe)
-    scale = partial(jax.vmap(partial(one.scaled, spec), out_axes=axis), recipe)
+    scale = partial(jax.vmap(partial(one.scaled, spec, data), out_axes=axis), recipe)
     step = partial(mapped(partial(one.step, spec)), recipe=inner_recipe)
     zero = jnp.zeros(count, jnp.uint32)
     only_batch = None if spec.shuffled else scale(rows_of(zero, slots_of(zero, None)))

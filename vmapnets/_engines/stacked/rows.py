@@ -14,11 +14,13 @@ from jax.typing import ArrayLike
 from vmapnets._arrays import COLUMNS, MEMBERS, Floats, Ints, N, Values
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset, Table
-from vmapnets._data.inputs import IS_MISSING, VALUE
+from vmapnets._data.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
 from vmapnets._data.splits import VALIDATION
+from vmapnets._data.target_means import LOTS
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.spec import bucket
+from vmapnets._rules.encodings import ramp, squash
 
 # Small arrays are padded to one size, so that a few more rows need no new program. A GPU is sent
 # the padding too, so there it is for so many rows, within the two limits.
@@ -37,11 +39,13 @@ class DeviceData(NamedTuple):
     rows: Any  # NumPy's until it is sent, then JAX's
     table: DeviceTable
     separate: DeviceTable | None
+    lots: Any = None  # these two only with target means
+    means: Any = None
 
     def of(self, part: int) -> "DeviceData":
         """With only the table that the rows of this part count in."""
         table = self.separate if part == VALIDATION and self.separate else self.table
-        return DeviceData(self.rows, table, None)
+        return self._replace(table=table, separate=None)
 
     def shapes(self) -> Hashable:
         leaves, tree = jax.tree.flatten(self)
@@ -77,6 +81,8 @@ def upload(data: Dataset, device: Device) -> DeviceData:
         if handle not in copies:
             separate = table(data.separate) if data.separate else None
             arrays = DeviceData(data.splits.rows, table(data.table), separate)
+            if data.lots is not None:
+                arrays = arrays._replace(lots=data.lots, means=data.scaling.level_means.reshape(-1))
             arrays = jax.tree.map(lambda array: _presentable(array, device), arrays)
             copies[handle] = devices.send(arrays, handle)
         return copies[handle]
@@ -130,7 +136,23 @@ def read(block: Array, fields: Array, direct: bool) -> Array:
     if direct:
         return scaled
     is_on = jnp.where(how.level == IS_MISSING, missing, value == how.level)
-    return jnp.where(how.level == VALUE, scaled, is_on * how.factor)
+    return jnp.where(is_flag(how.level), is_on * how.factor, scaled)
+
+
+def bounded(scaled: Array, fields: Array, kinds: tuple[int, ...]) -> Array:
+    """Finishes robust inputs and ramps."""
+    for kind, bound in ((ROBUST, squash), (RAMP, ramp)):
+        if kind in kinds:
+            scaled = jnp.where(Reader(*fields).level == kind, bound(scaled, jnp), scaled)
+    return scaled
+
+
+def with_means(scaled: Array, fields: Array, starts: Array, lots: Array, means: Array) -> Array:
+    """Finishes target means."""
+    is_mean = Reader(*fields).level == MEAN
+    entry = jnp.where(is_mean, scaled, 0).astype(jnp.int32)
+    places = starts + entry * (LOTS + 1) + lots[:, None]
+    return jnp.where(is_mean, means.at[places].get(mode="promise_in_bounds"), scaled)
 
 
 def _split_double(upper: Array, lower: Array) -> list[Array]:

@@ -22,6 +22,7 @@ class ProgramSpec(NamedTuple):
     patient: bool
     x_direct: bool  # every member reads every column of X, as it is
     y_direct: bool
+    encodings: tuple[int, ...]  # those of ROBUST, RAMP and MEAN that some member reads
 
 
 def bucket(count: int, steps: int = 4) -> int:

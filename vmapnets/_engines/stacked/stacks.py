@@ -6,7 +6,7 @@ import numpy as np
 
 from vmapnets._arrays import INPUTS, KINDS, MEMBERS, Floats, Ints, N, Values
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import VALUE
+from vmapnets._data.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import costs
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
@@ -83,6 +83,7 @@ def _spec(
     shuffled = bool((recipes["batches"] > 1).any())
     # On a GPU, turning each batch to have its members last takes more launches than it saves.
     fills_lanes = len(recipes) >= _LANEWISE_MEMBERS and not (device.is_gpu and shuffled)
+    levels = data.inputs.level[np.concatenate(recipes.selections)]
     return ProgramSpec(
         architecture,
         batch,
@@ -98,6 +99,7 @@ def _spec(
         patient=bool(recipes["patience"].any()),
         x_direct=all(_is_every_column(selection, data) for selection in recipes.selections),
         y_direct=architecture.targets == data.table.y.shape[1],
+        encodings=tuple(kind for kind in (ROBUST, RAMP, MEAN) if kind in levels),
     )
 
 

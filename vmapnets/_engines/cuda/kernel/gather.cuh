@@ -34,11 +34,19 @@ STEP float flag(Number value, const Reader& reader) {
   return is_on ? (float)reader.factor : 0.0f;
 }
 
+// The last step of an encoding, for the row at this place of the chunk.
+STEP float finished(float value, const Reader& reader, const float* means, unsigned at) {
+  if (reader.level == ROBUST) rule_squash(value, &value);
+  if (reader.level == RAMP) rule_ramp(value, &value);
+  if (reader.level != MEAN) return value;
+  return means[reader.means + (int)value * (int)(LOTS + 1) + header().lots[at]];
+}
+
 // A thread reads one input of four rows, so four loads are under way at once. Its neighbours read
 // the next inputs of the same rows, which lie in the same sectors of the cache.
 template <class Number>
-STEP void read_as(const Matrix& matrix, const Reader* readers, unsigned count, float* to,
-                  unsigned rows) {
+STEP void read_as(const Matrix& matrix, const Reader* readers, const float* means, unsigned count,
+                  float* to, unsigned rows) {
   SHARED_OUT(piece, count * quads(rows)) {
     const unsigned input = piece % count, first = piece / count * QUAD;
     const Reader reader = readers[input];
@@ -49,23 +57,29 @@ STEP void read_as(const Matrix& matrix, const Reader* readers, unsigned count, f
     for (unsigned i = 0; i < QUAD; ++i) {
       raw[i] = column[(unsigned long long)header().rows[first + i] * matrix.columns];
     }
-    if (reader.level == VALUE) {
-#pragma unroll
-      for (unsigned i = 0; i < QUAD; ++i) values.at[i] = scaled(raw[i], reader);
-    } else {
+    if (reader.level >= 0 || reader.level == IS_MISSING) {
 #pragma unroll
       for (unsigned i = 0; i < QUAD; ++i) values.at[i] = flag(raw[i], reader);
+    } else {
+#pragma unroll
+      for (unsigned i = 0; i < QUAD; ++i) values.at[i] = scaled(raw[i], reader);
+      if (reader.level != VALUE) {
+#pragma unroll
+        for (unsigned i = 0; i < QUAD; ++i) {
+          values.at[i] = finished(values.at[i], reader, means, first + i);
+        }
+      }
     }
     quad(to + input * network().pitch + first) = values;
   }
 }
 
-STEP void read(const Matrix& matrix, const Reader* readers, unsigned count, float* to,
-               unsigned rows) {
+STEP void read(const Matrix& matrix, const Reader* readers, const float* means, unsigned count,
+               float* to, unsigned rows) {
   if (matrix.is_double) {
-    read_as<double>(matrix, readers, count, to, rows);
+    read_as<double>(matrix, readers, means, count, to, rows);
   } else {
-    read_as<float>(matrix, readers, count, to, rows);
+    read_as<float>(matrix, readers, means, count, to, rows);
   }
 }
 
@@ -74,12 +88,14 @@ STEP void read(const Matrix& matrix, const Reader* readers, unsigned count, floa
 template <class SlotOf>
 STEP void gather(const Block& block, const RowList& list, unsigned rows, SlotOf slot_of) {
   SHARED_OUT(at, padded(rows)) {
-    const unsigned row = header().rows[at] = list.rows[slot_of(least(at, rows - 1))];
+    const unsigned slot = slot_of(least(at, rows - 1));
+    const unsigned row = header().rows[at] = list.rows[slot];
+    if (list.lots) header().lots[at] = list.lots[slot];
     header().row_weights[at] = at >= rows ? 0.0f : list.weights ? list.weights[row] : 1.0f;
   }
   __syncthreads();
   const Network& net = network();
-  read(list.x, member().x_readers, net.inputs, block.values + net.inputs_at, rows);
-  read(list.y, member().y_readers, net.targets, block.values + net.targets_at, rows);
+  read(list.x, member().x_readers, list.means, net.inputs, block.values + net.inputs_at, rows);
+  read(list.y, member().y_readers, nullptr, net.targets, block.values + net.targets_at, rows);
   __syncthreads();
 }

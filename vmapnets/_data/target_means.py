@@ -1,0 +1,154 @@
+"""The smoothed mean of the targets for each level, from each split's training rows.
+
+A training row must not see its own target. So the training rows are dealt into *lots*, and each
+level has a mean without each lot, and one over all of them for every other row.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from vmapnets import _hashing
+from vmapnets._arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, N
+from vmapnets._data import encodings
+from vmapnets._data.inputs import MEAN, Extra, Inputs
+from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, TRAIN, Splits, spaced
+from vmapnets._data.targets import Targets
+from vmapnets._settings import checks
+
+LOTS = 5
+NO_LOT = LOTS  # of a row that is not trained on
+SMOOTHING = 5.0  # every level counts as having so many more rows, at the mean of all levels
+GAP = -1  # stands for a missing level, so that a level's entry is its number plus one
+
+LevelMeans = Floats[SPLITS, TARGETS, N, N]  # float32, by entry and by lot
+_MOST_MEANS = 2**31 - 1  # engines find them by 32-bit numbers
+
+
+def mean_count(targets: Targets) -> int:
+    """One for each column of y, or for each of over two classes."""
+    classes = len(targets.levels[0]) if targets.task == "classification" else 0
+    return classes if classes > 2 else targets.width
+
+
+def extra_of(targets: Targets, per_target: bool) -> Extra:
+    return Extra(MEAN, 1 if per_target else mean_count(targets))
+
+
+def _entries(inputs: Inputs) -> tuple[Ints[COLUMNS], Ints[COLUMNS], Ints[COLUMNS]]:
+    """The columns, their first entries, and their counts: a gap, each level, and a new level."""
+    columns = np.unique(inputs.source[inputs.level == MEAN])
+    counts = np.array([len(inputs.levels[j]) + 2 for j in columns], np.int64)  # type: ignore[arg-type]  # they have levels
+    return columns, np.cumsum(counts) - counts, counts
+
+
+def shape_of(inputs: Inputs, targets: Targets, splits: int) -> tuple[int, int, int, int]:
+    entries = int(_entries(inputs)[2].sum()) if inputs.extras else 0
+    return splits, mean_count(targets) if entries else 0, entries, LOTS + 1
+
+
+def require_room(inputs: Inputs, targets: Targets, splits: int) -> None:
+    count = np.prod(shape_of(inputs, targets, splits), dtype=float)
+    what = f"{count:,.0f} target means, for every level, target, key and fold"
+    way_out = "Leave out a column of many levels, or use fewer keys or folds."
+    checks.require_memory(f"A table of {what},", 4 * count, way_out)
+    if count > _MOST_MEANS:
+        raise ValueError(f"The study needs {what}, and 2**31 is the limit. {way_out}")
+
+
+def places(inputs: Inputs, chosen: Ints) -> tuple[Ints, Ints]:
+    """For inputs that are means: which target's, from a member's first; and level 0's entry."""
+    columns, starts, _ = _entries(inputs)
+    first = starts[np.searchsorted(columns, inputs.source[chosen])] - GAP
+    return encodings.parts(inputs)[chosen], first
+
+
+def looked_up(
+    codes: Floats[ROWS, INPUTS],
+    inputs: Inputs,
+    chosen: Ints[INPUTS],
+    means: Floats[TARGETS, N, N],
+    lots: Ints[ROWS, N] | int,
+) -> Floats[ROWS, INPUTS]:
+    target, first = places(inputs, chosen)
+    return means[target, first + codes.astype(np.intp), lots]
+
+
+def lots_of(splits: Splits) -> Ints[ROWS]:
+    """For each place in `splits.rows`, as uint8."""
+    lots = np.full(len(splits.rows), NO_LOT, np.uint8)
+    for split, (starts, counts) in enumerate(zip(splits.start, splits.count, strict=True)):
+        own = training_lots(splits.of(split, TRAIN))
+        lots[starts[TRAIN] :][: counts[TRAIN]] = own
+        lots[starts[SAMPLE] :][: counts[SAMPLE]] = own[spaced(len(own), SAMPLE_ROWS)]
+    return lots
+
+
+def training_lots(rows: Ints[ROWS]) -> Ints[ROWS]:
+    """By place in the list, as it would be alone. All copies of a row are in one lot."""
+    _, first, which = np.unique(rows, return_index=True, return_inverse=True)
+    return _hashing.training_lot(first.astype(np.uint32), LOTS)[which].astype(np.uint8)
+
+
+def fit(
+    inputs: Inputs,
+    targets: Targets,
+    x: Floats[ROWS, COLUMNS],
+    y: Floats[ROWS, TARGETS],
+    weight: Floats[ROWS] | None,
+    splits: Splits,
+    earlier: LevelMeans | None = None,
+) -> LevelMeans:
+    """Each is given as its distance from the mean of all levels, in standard deviations.
+
+    A level that no training row has gets its `earlier` mean, or zero.
+    """
+    means = np.zeros(shape_of(inputs, targets, len(splits)), np.float32)
+    if not means.size:
+        return means
+    if earlier is not None:
+        means[:] = earlier[..., NO_LOT:]
+    entries = np.column_stack(_entries(inputs)).tolist()
+    for split in range(len(splits)):
+        rows = splits.of(split, TRAIN)
+        lots = training_lots(rows)
+        for target, values in enumerate(_columns(targets, y[rows])):
+            if not (known := ~np.isnan(values)).any():
+                continue
+            counted, values = rows[known], _in_deviations(values[known])
+            weights = np.ones(len(counted)) if weight is None else weight[counted].astype(float)
+            for column, start, count in entries:
+                entry = (np.nan_to_num(x[counted, column], nan=GAP) - GAP).astype(np.intp)
+                found = _smoothed(
+                    entry * LOTS + lots[known], count, values, weights / weights.mean()
+                )
+                seen = np.unique(entry)
+                means[split, target, start + seen] = found[seen]
+    return means
+
+
+def _columns(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[Floats[ROWS]]:
+    if mean_count(targets) == targets.width:
+        return iter(y.T.astype(np.float64))
+    labels = y[:, 0]
+    return (np.where(np.isnan(labels), np.nan, labels == c) for c in range(mean_count(targets)))
+
+
+def _in_deviations(values: Floats[ROWS]) -> Floats[ROWS]:
+    values = values - values[0]  # so that neither an offset nor a tiny size costs digits
+    values /= np.abs(values).max() or 1
+    return values / (values.std() or 1)
+
+
+def _smoothed(
+    cell: Ints[ROWS], entries: int, values: Floats[ROWS], weights: Floats[ROWS]
+) -> Floats[N, N]:
+    """By entry and by the lot that is left out. `cell` counts through both."""
+    is_kept = 1 - np.eye(LOTS, LOTS + 1)
+    total, count = (
+        np.bincount(cell, terms, entries * LOTS).reshape(entries, LOTS) @ is_kept
+        for terms in (values * weights, weights)
+    )
+    rows = count.sum(axis=0)
+    overall = total.sum(axis=0) / np.where(rows > 0, rows, 1)
+    return (total - count * overall) / (count + SMOOTHING)

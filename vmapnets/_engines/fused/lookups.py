@@ -1,0 +1,78 @@
+"""The first layer's flags, as rows of its weights that are looked up and not multiplied.
+
+A column of the pack has a list of *picks*: their count, the bias, and the flags that are on.
+"""
+
+from vmapnets._data.flags import OFF
+from vmapnets._engines.fused.compiling import inline, step
+from vmapnets._engines.fused.layout import Layer, Pack, TableRecord, row_major_stride
+from vmapnets._engines.fused.memory import (
+    Pointer,
+    doubles,
+    floats,
+    ints,
+    layer_at,
+    load,
+    store,
+    transpose_block,
+)
+from vmapnets._engines.fused.simd import splat
+from vmapnets._engines.host import LANES
+
+
+@inline
+def _picks(pack: Pack, column: int) -> Pointer:
+    return ints(pack.picks + 4 * column * (pack.lookups + 2))
+
+
+@step
+def pick(pack: Pack, table: TableRecord, columns: int) -> None:
+    """From the rows that `slots` names. `reading.packed` has the layout of `flags`."""
+    flags, factor, slots = ints(pack.flags[0]), doubles(pack.x_factor[0]), ints(pack.slots)
+    for column in range(columns):
+        picks, count, row = _picks(pack, column), 1, table.x + slots[column] * table.x_stride
+        picks[1] = layer_at(pack.layers, 0).inputs
+        for j in range(pack.lookups if slots[column] >= 0 else 0):
+            source, start, last = flags[3 * j], flags[3 * j + 1], flags[3 * j + 2]
+            value = doubles(row)[source] if table.x_double else floats(row)[source]
+            slot = int(min(max(value + 1.0, 1.0), last)) if value == value else 0
+            picks[count + 1] = flag = flags[start + slot]
+            count += flag != OFF and factor[flag] != 0.0
+        picks[0] = count
+
+
+@step
+def add_up(pack: Pack, layer: Layer, vectors: int) -> None:
+    """Start the layer's sums with the rows that were picked."""
+    weights, outputs, pitch = floats(layer.weights), layer.outputs, pack.pitch
+    stride = row_major_stride(outputs)
+    for column in range(vectors * LANES):
+        picks, sums = _picks(pack, column), floats(pack.row_major + 4 * column * stride)
+        for unit in range(0, outputs, LANES):
+            total = splat(0.0)
+            for k in range(1, picks[0] + 1):
+                total += load(weights, picks[k] * layer.stride + unit)
+            store(sums, unit, total)
+    for column in range(0, vectors * LANES, LANES):
+        for unit in range(0, outputs, LANES):
+            source = floats(pack.row_major + 4 * (column * stride + unit))
+            target = floats(layer.above + 4 * (unit * pitch + column))
+            transpose_block(source, target, (stride, pitch), (LANES, outputs - unit))
+
+
+@step
+def scatter(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
+    """Add each column's delta, which lies in `row_major`, to the gradient of the rows it picked."""
+    outputs, stride = layer.outputs, row_major_stride(layer.outputs)
+    for at in range(0, 0 if add else layer.size, LANES):
+        store(floats(layer.gradient), at, splat(0.0))
+    for column in range(vectors * LANES):
+        picks, delta = _picks(pack, column), floats(pack.row_major + 4 * column * stride)
+        for k in range(1, picks[0] + 1):
+            gradient = floats(layer.gradient + 4 * picks[k] * layer.stride)
+            if layer.narrow:
+                for unit in range(outputs):
+                    gradient[unit] += delta[unit]
+            else:
+                for unit in range(0, outputs, LANES):
+                    store(gradient, unit, load(gradient, unit) + load(delta, unit))
