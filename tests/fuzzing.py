@@ -7,13 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import vmapnets as vn
 from tests.support import classification, contents, regression, rewrite, train
 
-X, Y = regression(40, 3)
+NUMBERS, Y = regression(40, 3)
+X = pd.DataFrame(NUMBERS).assign(shop=[f"shop {i % 11}" for i in range(40)])
 LABELS, KEYS = classification(40, 3)[1], np.arange(40) % 2
 MLPS = vn.grid(hidden=[(3,), (20,)], epochs=3, batch_size=8, bootstrap=[False, True], patience=2)
+MLPS += vn.grid(hidden=3, epochs=3, numbers=["robust", "bins"], bins=3, categories="target")
 CALLS = [
     (Y, {"validation": (X[:9], Y[:9])}, {}),
     (LABELS, {"cv": 2, "prune": vn.Halving(1, 2)}, {"per": KEYS, "sample_weight": 1.0 + KEYS}),

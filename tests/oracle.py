@@ -111,16 +111,22 @@ def rate_share(mlp, step, steps):
     return 0.5 + 0.5 * np.cos(angle) if mlp.schedule == "cosine" else 1
 
 
-def train(mlp, X, y, *, loss="mse", weight=None, validation=None):
-    """`y` is 2-D: values, or the numbers of classes. `validation` is a mask."""
+def train(mlp, X, y, *, loss="mse", weight=None, validation=None, encode=None):
+    """`y` is 2-D: values, or the numbers of classes. `validation` is a mask.
+
+    `encode` makes the inputs of X, which are otherwise standardised.
+    """
     held = np.zeros(len(X), bool) if validation is None else validation
     weight = np.ones(len(X)) if weight is None else weight
     loss = loss if mlp.loss == "auto" else mlp.loss
     copies = 2 if loss == "gaussian" else len(getattr(loss, "levels", [None]))
     outputs = int(np.nanmax(y)) + 1 if loss == "cross_entropy" else y.shape[1] * copies
     X, y, held, weight = (a[weight > 0] for a in (X, y, held, weight))
-    X = X if mlp.inputs is None else X[:, list(mlp.inputs)]
-    X = (X - X[~held].mean(axis=0)) / X[~held].std(axis=0)
+    if encode:
+        X = encode(X)
+    else:
+        X = X if mlp.inputs is None else X[:, list(mlp.inputs)]
+        X = (X - X[~held].mean(axis=0)) / X[~held].std(axis=0)
     if loss == "poisson":
         y = y / np.nanmean(y[~held], axis=0)
     elif "entropy" not in str(loss):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import vmapnets as vn
-from tests import oracle
+from tests import encoded, oracle
 from tests.support import regression, run_python, train
 from tests.test_contract import check, variations
 from tests.test_guarantee import HELD, X, Y, wide_mix
@@ -112,6 +112,12 @@ def check_bounds():
                 y,
                 validation=held,
             )
+        frame, y = encoded.table(301, levels=70)
+        for hidden, batch_size in [((), 67), ((3,), None), ((17, 2), 3), ((129,), 67)]:
+            mlps = encoded.every_encoding(hidden=hidden, batch_size=batch_size, optimizer="sgd")
+            mlps += [replace(mlps[0], inputs=["shop"]), replace(mlps[-1], bins=37)]
+            for mlp in mlps:
+                encoded.assert_matches(train(mlp, frame, y, validation=held), frame, y, held)
     assert Guarded.rounds >= 24
 
 

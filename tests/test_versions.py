@@ -85,7 +85,8 @@ def test_an_upgraded_file_holds_all_that_it_held(kind, tmp_path):
     new_header, new_arrays = contents(tmp_path / "new.npz")
     if kind == "study":
         new_arrays["scores"] = new_arrays["scores"][..., :-1]
-    header |= {"version": 2, "settings": header["settings"] | {"init_scale": [1], "warmup": [0]}}
+    later = {"init_scale": [1], "warmup": [0], "numbers": ["standard"], "bins": [16]}
+    header |= {"version": 2, "settings": header["settings"] | later | {"categories": ["one_hot"]}}
     np.testing.assert_equal({name: new_header[name] for name in header}, header)
     np.testing.assert_equal({name: new_arrays[name] for name in arrays}, arrays)
 
@@ -111,6 +112,13 @@ def test_the_forecasters_of_version_2_predict_and_train_on(name):
     assert more.table()["val_loss"][0] < study.table()["val_loss"][0]
 
 
+def test_the_encodings_of_version_2_predict_and_train_on():
+    study, (frame, y) = vn.load(KEPT / "version_2_encoded.npz"), version_2.shops()
+    np.testing.assert_allclose(study.predict(frame[:4]), EXPECTED_2["encoded"], rtol=1e-5)
+    more = study.train_more(frame, y, epochs=20, progress=False)
+    assert (more.table()["val_loss"] < study.table()["val_loss"]).all()
+
+
 def test_the_pickles_of_version_2_predict():
     study, *models, mlp = pickle.loads((KEPT / "version_2.pickle").read_bytes())
     assert mlp == version_2.FORECASTERS["quantiles"]
@@ -119,7 +127,7 @@ def test_the_pickles_of_version_2_predict():
         np.testing.assert_allclose(found, EXPECTED_2["quantiles"][0], rtol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["study", "net", *version_2.FORECASTERS])
+@pytest.mark.parametrize("kind", ["study", "net", "encoded", *version_2.FORECASTERS])
 def test_what_is_written_today_is_still_version_2(kind, tmp_path):
     vn.load(KEPT / f"version_2_{kind}.npz").save(tmp_path / "new.npz")
     np.testing.assert_equal(

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 import vmapnets as vn
+from tests import encoded
 from tests.support import assert_same_members, regression, train
 from tests.toy import ToyEngine
 from vmapnets._engines.cuda import card, layout
@@ -31,6 +32,7 @@ PROBLEMS = [
     (X.astype("f4"), VALUES, [{"loss": vn.Quantiles([0.2, 0.5]), "schedule": "cosine"}]),
     (X, X.argmax(axis=1), [{"loss": "cross_entropy", "optimizer": "sgd", "bootstrap": True}]),
     (X, VALUES > 5, [{"loss": "binary_cross_entropy", "batch_size": 7, "epochs": 1}]),
+    (*encoded.table(), [{"numbers": "robust", "categories": "target"}, {"numbers": "bins"}]),
 ]
 
 

@@ -34,6 +34,11 @@ def forecasts(study):
     return getattr(study, method)(rows()[0][:4])
 
 
+def shops():
+    frame = rows()[0].assign(shop=[f"shop {i * 5 % 12}" for i in range(48)])
+    return frame, frame["size"] + np.arange(48) % 12
+
+
 def make(folder):
     folder, (frame, y) = Path(folder), rows()
     mlps = vn.grid(hidden=3, lr=[0.01, 0.1], epochs=4, bootstrap=True)
@@ -47,4 +52,8 @@ def make(folder):
         expected[name] = forecasts(study).tolist()
     models = study, study.ensemble(), study[0], mlp
     (folder / "version_2.pickle").write_bytes(pickle.dumps(models))
+    mlps = vn.grid(hidden=3, epochs=4, numbers=["robust", "bins"], bins=3, categories="target")
+    study = vn.train(mlps, *shops(), progress=False)
+    study.save(folder / "version_2_encoded.npz")
+    expected["encoded"] = study.predict(shops()[0][:4]).tolist()
     (folder / "version_2.json").write_text(json.dumps(expected) + "\n")

@@ -40,6 +40,7 @@ def cases(with_many_shapes: bool) -> Iterator[Case]:
     yield _by_key(X, labels)
     if not with_many_shapes:
         return
+    yield _encoded(X, values)
     counts = rng.poisson(np.exp(values))
     targets = {"regression": counts, "classification": labels, "multilabel": values > 0}
     problems: list[tuple[str, Any, Any]] = [
@@ -96,6 +97,20 @@ def _by_key(X: Floats, labels: Any) -> Case:
     return Case(
         "classes, gaps, categories, folds, keys and pruning", mlps, frame, labels, arguments
     )
+
+
+def _encoded(X: Floats, y: Floats) -> Case:
+    frame = pd.DataFrame(np.exp(X)).assign(shop=[f"shop {x * 5:.0f}" for x in X[:, 0]])
+    frame.iloc[::9, 0] = np.nan
+    mlps = vn.grid(
+        hidden=(12,),
+        activation="tanh",
+        batch_size=50,
+        epochs=2,
+        numbers=["robust", "bins"],
+        categories=["one_hot", "target"],
+    )
+    return Case("robust numbers, bins and target means", mlps, frame, y, {})
 
 
 def differences(found: vn.Study, expected: vn.Study) -> Floats[MEMBERS]:

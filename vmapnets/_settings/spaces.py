@@ -16,6 +16,8 @@ from vmapnets._settings.mlp import (
     CHECKS,
     DEFAULTS,
     MLP,
+    CategoriesName,
+    NumbersName,
     OptimizerName,
     check_layers,
     check_name,
@@ -64,6 +66,9 @@ class Fields(TypedDict, total=False):
     seed: Axis[int]
     init_scale: Axis[float | tuple[float, ...]]
     warmup: Axis[float]
+    numbers: Axis[NumbersName]
+    bins: Axis[int]
+    categories: Axis[CategoriesName]
 
 
 def grid(**fields: Unpack[Fields]) -> list[MLP]:
