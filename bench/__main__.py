@@ -14,8 +14,8 @@ ON_THE_CPU = {
     check.__name__: check
     for check in (
         *(scale.cold, scale.members, scale.threads, scale.memmap, scale.folds),
-        *(features.realistic, features.losses, features.keys, features.prediction),
-        *(features.moves, features.files),
+        *(features.realistic, features.losses, features.encodings, features.keys),
+        *(features.prediction, features.moves, features.files),
         *(growth.growth, growth.refusals, growth.frames),
     )
 }

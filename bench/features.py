@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import vmapnets as vn
 from bench.scale import Rows
@@ -67,6 +68,44 @@ def losses(repeats: int) -> Rows:
             figure,
             "at most 1.3",
         )
+
+
+def encodings(repeats: int) -> Rows:
+    """Both comparisons use the networks and rows of `small`."""
+    small = WORKLOADS["small"]
+    mlps, (X, y) = small.mlps(), small.data()
+    runs = {
+        "wide": partial(train, mlps, *replace(small, inputs=16 * small.inputs).data()),
+        "bins": partial(train, [replace(mlp, numbers="bins", bins=16) for mlp in mlps], X, y),
+        "plain": partial(train, mlps, X, y),
+        "robust": partial(train, [replace(mlp, numbers="robust") for mlp in mlps], X, y),
+    }
+    wide, bins, plain, robust = medians(runs, repeats)
+    yield (
+        "`small` with 16 bins, against 256 plain inputs",
+        f"{bins / wide:.2f} times",
+        "at most 1.2",
+    )
+    yield "`small` with robust numbers, against plain", f"{robust / plain:.2f} times", ""
+
+    X, y = replace(small, rows=8192).data()
+
+    def with_levels(levels: int) -> pd.DataFrame:
+        codes = np.random.default_rng(0).permutation(len(X)) % levels
+        return pd.DataFrame(X).assign(level=pd.Categorical(codes))
+
+    means = [replace(mlp, categories="target") for mlp in mlps[:100]]
+    runs = {
+        "few": partial(train, mlps[:100], with_levels(30), y),
+        "many": partial(train, mlps[:100], with_levels(3000), y),
+        "means": partial(train, means, with_levels(3000), y),
+    }
+    few, many, as_means = medians(runs, repeats)
+    yield (
+        "100 of `small` on 8,192 rows with a column of 3,000 levels, against one of 30",
+        f"{many / few:.2f} times; {as_means / few:.2f} as target means",
+        "at most 5",
+    )
 
 
 def keys(repeats: int) -> Rows:
