@@ -162,10 +162,10 @@ def test_odd_columns_are_learnt_from(engine, name):
     column = ODD_COLUMNS[name]
     frame = pd.DataFrame({"odd": column, "constant": 7.0, "empty": np.nan})
     y = np.nan_to_num(column - np.nanmedian(column)) / np.nanmax(np.abs(column - np.nanmin(column)))
-    mlps = every_encoding(hidden=(), lr=0.1, epochs=60, batch_size=50, schedule="cosine")[::2]
+    mlps = every_encoding(hidden=(), lr=0.3, epochs=400, batch_size=None, schedule="cosine")[::2]
     study = train(mlps, frame, y, validation=None, engine=engine)
     found = study.predict(frame)
-    assert (np.mean((found - y) ** 2, axis=1) < 0.25 * y.var()).all()
+    assert (np.mean((found - y) ** 2, axis=1) < 0.1 * y.var()).all()
     np.testing.assert_array_equal(study.predict(frame.assign(constant=-3.0, empty=1.0)), found)
 
 
@@ -237,7 +237,7 @@ def test_other_rows_keep_the_quantiles_and_renew_the_means():
 
 def test_refit_fits_the_encodings_to_all_rows():
     study = train(ENCODED, FRAME, Y, cv=3)
-    (net,) = study.refit(FRAME, Y)
+    (net,) = study.refit(FRAME, Y).nets
     np.testing.assert_allclose(flat(net), flat(train(ENCODED, FRAME, Y, validation=None)[0]))
 
 

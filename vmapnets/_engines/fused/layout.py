@@ -62,6 +62,7 @@ PACK_BUFFERS = (
     "round_keys",
     "lots",
     "picks",
+    "marks",
 )
 NETWORK = np.dtype(
     [
@@ -196,7 +197,7 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
         else 256
     )
     pitch = _odd_lines(columns)
-    layers, below = [], claim((reading.multiplied + 1) * pitch)
+    layers, marks, below = [], 0, claim((reading.multiplied + 1) * pitch)
     for W, after in zip(architecture.matrices, (*widths[2:], 0), strict=True):
         inputs, outputs = W.shape
         narrow = lanewise or 2 * outputs < LANES
@@ -208,7 +209,9 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
         # The gradient takes the place of the values, unless it is summed in parts that need them.
         delta = above if after <= DEPTH_BLOCK else claim(outputs * pitch)
         values = below, above, slope, delta, claim(round_up(outputs))
-        terms = reading.multiplied if reading.lookups and not W.layer else inputs + 1
+        terms = inputs + 1
+        if reading.lookups and not W.layer:
+            terms, marks = reading.multiplied, round_up(size // LANES)
         layers.append((inputs, outputs, terms, stride, size, narrow, W.start, *parameters, *values))
         below = above
     row_major = columns * row_major_stride(max(*widths, reading.multiplied + reading.overrun))
@@ -216,7 +219,7 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
         3 * SHUFFLE_ROUNDS * LANES,
         columns * (reading.lookups + 2) * bool(reading.lookups),
     )
-    sizes = row_major, targets * pitch, columns, columns, columns, keys, columns, picks
+    sizes = row_major, targets * pitch, columns, columns, columns, keys, columns, picks, marks
     multiplied = weights_in_a_row(architecture, reading)
     row_cost = multiplied + (architecture.size - multiplied) // _ROWS_TO_AN_UPDATE + _ROW_OVERHEAD
     if lanewise:

@@ -1,6 +1,8 @@
 """The first layer's flags, as rows of its weights that are looked up and not multiplied.
 
 A column of the pack has a list of *picks*: their count, the bias, and the flags that are on.
+Most rows are picked by no column of a batch. So each vector of the layer's gradient has a *mark*,
+and one of a looked-up row that is not marked is zero, and is neither read nor written.
 """
 
 from vmapnets._data.flags import OFF
@@ -15,8 +17,9 @@ from vmapnets._engines.fused.memory import (
     load,
     store,
     transpose_block,
+    words,
 )
-from vmapnets._engines.fused.simd import splat
+from vmapnets._engines.fused.simd import any_lane, splat
 from vmapnets._engines.host import LANES
 
 
@@ -60,16 +63,30 @@ def add_up(pack: Pack, layer: Layer, vectors: int) -> None:
             transpose_block(source, target, (stride, pitch), (LANES, outputs - unit))
 
 
+@inline
+def _clear(marks: Pointer, layer: Layer) -> None:
+    for first in range(0, layer.size // LANES, LANES):
+        if any_lane(load(marks, first) > 0):
+            for v in range(first, first + LANES):
+                if marks[v]:
+                    store(floats(layer.gradient), v * LANES, splat(0.0))
+            store(marks, first, splat(0))
+
+
 @step
 def scatter(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
     """Add each column's delta, which lies in `row_major`, to the gradient of the rows it picked."""
     outputs, stride = layer.outputs, row_major_stride(layer.outputs)
-    for at in range(0, 0 if add else layer.size, LANES):
-        store(floats(layer.gradient), at, splat(0.0))
+    marks = words(pack.marks)
+    if not add:
+        _clear(marks, layer)
     for column in range(vectors * LANES):
         picks, delta = _picks(pack, column), floats(pack.row_major + 4 * column * stride)
         for k in range(1, picks[0] + 1):
-            gradient = floats(layer.gradient + 4 * picks[k] * layer.stride)
+            start = picks[k] * layer.stride
+            gradient = floats(layer.gradient + 4 * start)
+            for v in range(start // LANES, (start + outputs - 1) // LANES + 1):
+                marks[v] = 1
             if layer.narrow:
                 for unit in range(outputs):
                     gradient[unit] += delta[unit]

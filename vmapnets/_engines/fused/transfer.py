@@ -107,6 +107,8 @@ def _prepare_training(pack: Pack) -> None:
     begun = 0
     for lane in range(pack.members):
         begun += pack.begun[lane]
+    if pack.lookups:
+        _fill(pack.marks, layer_at(pack.layers, 0).size // LANES + LANES - 1, 0.0)
     for index in range(pack.depth):
         layer = layer_at(pack.layers, index)
         for address in (layer.gradient, layer.first, layer.second):

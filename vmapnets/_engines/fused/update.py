@@ -9,7 +9,7 @@ from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.functions import expm1
 from vmapnets._engines.fused.layout import Pack
 from vmapnets._engines.fused.losses import over_member
-from vmapnets._engines.fused.memory import floats, get, layer_at, load, put, store
+from vmapnets._engines.fused.memory import Pointer, floats, get, layer_at, load, put, store, words
 from vmapnets._engines.fused.rules import schedule
 from vmapnets._engines.fused.simd import (
     Lanes,
@@ -73,36 +73,59 @@ def _root(x: Lanes) -> Lanes:
 
 
 @inline
-def _sweep(
-    pack: Pack, moving: Lanes, terms: tuple[Lanes, ...], sgd: bool, decays: bool, masked: bool
+def _move(
+    arrays: tuple[Pointer, ...],
+    at: int,
+    gradient: Lanes,
+    is_weight: Lanes,
+    moving: Lanes,
+    terms: tuple[Lanes, ...],
+    case: tuple[bool, bool, bool],
 ) -> Lanes:
-    scale, rate, beta1, beta2, share1, share2, epsilon, shrink, penalty = terms
-    poison, lane_row = splat(0.0), get(pack.lane_row)
+    """Update one vector of a layer's weights and moments, and return the weights."""
+    (weights, firsts, seconds), (sgd, decays, masked) = arrays, case
+    rate, beta1, beta2, share1, share2, epsilon, shrink, penalty = terms
+    weight = old = load(weights, at)
+    if decays:
+        decayed = where(is_weight, old, 0.0)
+        gradient = multiply_add(penalty, decayed, gradient)
+        weight = multiply_add(0.0 - shrink, decayed, weight)
+    first = multiply_add(beta1, load(firsts, at), share1 * gradient)
+    first = where(absolute(first) < _FLUSH, 0.0, first)
+    store(firsts, at, where(moving, first, load(firsts, at)) if masked else first)
+    if not sgd:
+        second = multiply_add(beta2, load(seconds, at), share2 * gradient * gradient)
+        second = where(second < _FLUSH, 0.0, second)
+        store(seconds, at, where(moving, second, load(seconds, at)) if masked else second)
+        first /= _root(second) + epsilon
+    weight -= rate * first
+    store(weights, at, where(moving, weight, old) if masked else weight)
+    return weight
+
+
+@inline
+def _sweep(
+    pack: Pack, moving: Lanes, scale: Lanes, terms: tuple[Lanes, ...], case: tuple[bool, bool, bool]
+) -> Lanes:
+    poison, lane_row, marks = splat(0.0), get(pack.lane_row), words(pack.marks)
     for index in range(pack.depth):
         layer = layer_at(pack.layers, index)
-        weights, gradients = floats(layer.weights), floats(layer.gradient)
-        firsts = floats(layer.first)
-        seconds = floats(layer.second)
-        biases = layer.inputs * layer.stride
-        for v in range(layer.size // LANES):
+        arrays = floats(layer.weights), floats(layer.first), floats(layer.second)
+        gradients, biases = floats(layer.gradient), layer.inputs * layer.stride
+        vectors = layer.size // LANES
+        multiplied = (layer.terms * layer.stride + LANES - 1) // LANES
+        for v in range(multiplied):
             at = v * LANES
-            old, gradient = load(weights, at), load(gradients, at) * scale
-            weight = old
-            if decays:
-                decayed = where(lane_row + at < biases, old, 0.0)
-                gradient = multiply_add(penalty, decayed, gradient)
-                weight = multiply_add(0.0 - shrink, decayed, weight)
-            first = multiply_add(beta1, load(firsts, at), share1 * gradient)
-            first = where(absolute(first) < _FLUSH, 0.0, first)
-            store(firsts, at, where(moving, first, load(firsts, at)) if masked else first)
-            if not sgd:
-                second = multiply_add(beta2, load(seconds, at), share2 * gradient * gradient)
-                second = where(second < _FLUSH, 0.0, second)
-                store(seconds, at, where(moving, second, load(seconds, at)) if masked else second)
-                first /= _root(second) + epsilon
-            weight -= rate * first
-            store(weights, at, where(moving, weight, old) if masked else weight)
-            poison += weight * 0.0
+            gradient, is_weight = load(gradients, at) * scale, lane_row + at < biases
+            poison += _move(arrays, at, gradient, is_weight, moving, terms, case) * 0.0
+        for v in range(multiplied, vectors):  # of rows that are looked up: see `lookups.py`
+            at = v * LANES
+            is_weight = lane_row + at < biases
+            if marks[v]:
+                gradient = load(gradients, at) * scale
+                poison += _move(arrays, at, gradient, is_weight, moving, terms, case) * 0.0
+            else:  # a call of its own, so that the terms of the gradient leave the loop
+                poison += _move(arrays, at, splat(0.0), is_weight, moving, terms, case) * 0.0
     return poison
 
 
@@ -121,10 +144,13 @@ def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
         rate *= root / -expm1(count * get(pack.log_beta1))
         share1, epsilon = 1.0 - beta1, ADAM_EPSILON * root
     scale = _clipped(pack, 1.0 / divisor)
-    terms = scale, rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty
+    terms = rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty
     decays, masked = any_lane(shrink + penalty > 0.0), any_lane(invert(moving))
-    if sgd or decays or masked:
-        poison = _sweep(pack, moving, terms, sgd, decays, masked)
-    else:  # the usual case gets a loop with no branch inside
-        poison = _sweep(pack, moving, terms, False, False, False)
+    # The usual cases get loops that do not branch on these.
+    if sgd or masked:
+        poison = _sweep(pack, moving, scale, terms, (sgd, decays, masked))
+    elif decays:
+        poison = _sweep(pack, moving, scale, terms, (False, True, False))
+    else:
+        poison = _sweep(pack, moving, scale, terms, (False, False, False))
     return where(moving, over_member(pack, poison), 0.0)
