@@ -125,6 +125,19 @@ def test_the_kernel_stays_inside_its_buffers():
     run_python("from tests.test_fused import check_bounds; check_bounds()")
 
 
+def test_a_penalty_takes_idle_weights_to_zero_and_spares_the_next_lanes():
+    """Left to shrink, they would breed slow denormals."""
+    X, y = regression(64)
+    X[:, 0] = 0
+    shared = {"hidden": (), "optimizer": "adam", "batch_size": 8, "epochs": 100, "patience": None}
+    penalised = [vn.MLP(lr=0.01, weight_decay=1e-3, seed=seed, **shared) for seed in range(LANES)]
+    faint = vn.MLP(lr=0.01, init_scale=1e-15, **shared)
+    study = train([faint, *penalised], X, y, engine="fused")
+    idle = np.array([net.params[0][0][0, 0] for net in study])
+    assert 0 < abs(idle[0]) < 1e-12
+    assert not idle[1:].any()
+
+
 def test_many_small_networks_share_lanes_unless_they_may_stop_early():
     def reasons(mlps):
         return " ".join(vn.plan(mlps, X, Y, validation=HELD, device="cpu").table()["reason"])

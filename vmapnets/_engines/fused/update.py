@@ -30,6 +30,8 @@ from vmapnets._engines.kinds import ADAM_EPSILON
 from vmapnets._rules.schedules import stage
 
 _FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero
+# An L2 penalty shrinks the weights of dead units without end, and their products are denormals too.
+_LEAST_WEIGHT = 1e-12
 # On Intel a vector's root takes about twice as long as its division, on the same unit, and the two
 # would be most of the update. On AMD a root is quicker than a refined estimate.
 _TRIPLE, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
@@ -84,7 +86,7 @@ def _move(
 ) -> Lanes:
     """Update one vector of a layer's weights and moments, and return the weights."""
     (weights, firsts, seconds), (sgd, decays, masked) = arrays, case
-    rate, beta1, beta2, share1, share2, epsilon, shrink, penalty = terms
+    rate, beta1, beta2, share1, share2, epsilon, shrink, penalty, least = terms
     weight = old = load(weights, at)
     if decays:
         decayed = where(is_weight, old, 0.0)
@@ -99,6 +101,8 @@ def _move(
         store(seconds, at, where(moving, second, load(seconds, at)) if masked else second)
         first /= _root(second) + epsilon
     weight -= rate * first
+    if decays:
+        weight = where(absolute(weight) < least, 0.0, weight)
     store(weights, at, where(moving, weight, old) if masked else weight)
     return weight
 
@@ -144,7 +148,8 @@ def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
         rate *= root / -expm1(count * get(pack.log_beta1))
         share1, epsilon = 1.0 - beta1, ADAM_EPSILON * root
     scale = _clipped(pack, 1.0 / divisor)
-    terms = rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty
+    least = where(penalty > 0.0, splat(_LEAST_WEIGHT), 0.0)
+    terms = rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty, least
     decays, masked = any_lane(shrink + penalty > 0.0), any_lane(invert(moving))
     # The usual cases get loops that do not branch on these.
     if sgd or masked:
