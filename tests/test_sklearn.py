@@ -20,7 +20,7 @@ from sklearn.utils.estimator_checks import (
 import vmapnets as vn
 import vmapnets.sklearn
 from tests.support import classification, regression
-from vmapnets._settings.default_space import default_space
+from vmapnets._settings.default_space import Widths, default_space
 from vmapnets.sklearn import EnsembleClassifier, EnsembleRegressor
 
 SMALL = vn.grid(hidden=[(), (16,)], lr=0.03, batch_size=32, epochs=40, patience=None)
@@ -92,12 +92,45 @@ def test_default_classifier_gives_good_probabilities():
 
 
 def test_default_work_grows_more_slowly_than_the_data():
-    def epochs(rows, inputs):
-        return np.array([mlp.epochs for mlp in default_space(rows, inputs)])
+    def epochs(rows, one_hot):
+        space = default_space(rows, Widths(0, one_hot, one_hot))
+        return np.array([mlp.epochs for mlp in space])
 
     for larger in (epochs(10_000, 10), epochs(1000, 1400)):
         np.testing.assert_allclose(larger, epochs(1000, 10) / 2, atol=1)
-    assert epochs(10**9, 10).min() == 1
+    assert epochs(10**12, 10).max() == 1
+
+
+@pytest.mark.parametrize(("columns", "most"), [(300, 6), (50_000, 2)])
+def test_a_wide_table_gets_fewer_bins(columns, most):
+    space = default_space(100, Widths(columns, 0, 0))
+    assert max(mlp.bins for mlp in space if mlp.numbers == "bins") == most
+
+
+@pytest.mark.parametrize(
+    ("levels", "classes", "expected"),
+    [(10, 2, {"one_hot"}), (12, 3, {"one_hot", "target"}), (12, 15, {"one_hot"})],
+)
+def test_defaults_try_target_means_where_they_are_fewer_than_the_levels(levels, classes, expected):
+    X = pd.DataFrame({"shop": pd.Categorical(np.arange(30) % levels)})
+    model = EnsembleClassifier(cv=2, random_state=0, device="cpu").fit(X, np.arange(30) % classes)
+    assert {net.mlp.categories for net in model.study_} == expected
+
+
+def test_defaults_withstand_a_wild_cell_in_training_and_in_prediction():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1300, 4))
+    y = 2 * X[:, 0] + np.sin(2 * X[:, 1]) + X[:, 2] * X[:, 3] + rng.normal(0, 0.5, len(X))
+    wild = X.copy()
+    wild[[0, -1], 0] = 9999
+
+    def error(X):
+        model = EnsembleRegressor(cv=3, random_state=0, device="cpu").fit(X[:300], y[:300])
+        return np.sqrt(np.mean((model.predict(X[300:]) - y[300:]) ** 2))
+
+    with pytest.warns(UserWarning, match="standard deviations from the training rows"):
+        harmed = error(wild)
+    assert harmed < 1.2 * error(X) < 0.9
 
 
 def test_pipeline_clone_and_pickle(kind):

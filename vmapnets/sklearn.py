@@ -12,13 +12,15 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from vmapnets._arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
+from vmapnets._data import encodings, target_means
 from vmapnets._data.folds import is_users_splitter
 from vmapnets._data.frames import Frame, check_aligned, without_masks
-from vmapnets._data.inputs import Inputs
+from vmapnets._data.inputs import VALUE, Inputs
+from vmapnets._data.targets import Targets
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.study import Study
 from vmapnets._rules.loss import TaskName
-from vmapnets._settings.default_space import default_space
+from vmapnets._settings.default_space import Widths, default_space
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import CrossValidation, Devices
 from vmapnets._settings.table import as_mlp
@@ -94,10 +96,7 @@ class _Search(BaseEstimator):
                 "got None. For a search without folds, use vmapnets.train."
             )
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        if self.mlps is None:
-            mlps = default_space(rows, inputs=len(Inputs.fit(X, [None])[0].source))
-        else:
-            mlps = _listed(self.mlps)
+        mlps = default_space(rows, _widths(X, y, task)) if self.mlps is None else _listed(self.mlps)
         study = train(
             [replace(mlp, seed=mlp.seed ^ seed) for mlp in mlps],
             X,
@@ -212,6 +211,17 @@ class EnsembleClassifier(ClassifierMixin, _Search):
                 "overflow, so it has no probabilities and no label."
             )
         return probabilities
+
+
+def _widths(X: Data, y: Values, task: TaskName) -> Widths:
+    means = [target_means.extra_of(Targets.fit(y, task, [])[0], per_target=False)]
+    inputs = encodings.extended(Inputs.fit(X, [None])[0], means)
+    numbers = int(np.count_nonzero(inputs.level == VALUE))
+    return Widths(
+        numbers,
+        one_hot=inputs.plain - numbers,
+        target=len(encodings.select(inputs, None, means)) - numbers,
+    )
 
 
 def _listed(mlps: object) -> list[MLP]:

@@ -1,51 +1,92 @@
 """What the scikit-learn estimators search over when they are given no MLPs."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 from vmapnets._rules.activations import ActivationName
-from vmapnets._settings.mlp import MLP
+from vmapnets._settings.mlp import MLP, CategoriesName, OptimizerName
 
-# A greedy ensemble gains more from unlike candidates than from many. These run from heavily
-# regularised, for noisy data, to nearly interpolating, for clean data. They were chosen on the
-# tuning half of bench/quality.py.
-_CANDIDATES: tuple[tuple[tuple[int, ...], ActivationName, float, float, float, int], ...] = (
-    # hidden, activation, lr, weight decay, dropout, epochs at 1000 rows
-    ((), "relu", 0.02, 0.1, 0.0, 40),
-    ((64, 64), "relu", 0.003, 0.1, 0.0, 10),
-    ((64, 64), "gelu", 0.003, 0.1, 0.2, 30),
-    ((128,), "relu", 0.01, 1.0, 0.3, 30),
-    ((64,), "tanh", 0.01, 0.3, 0.0, 100),
-    ((64, 64), "relu", 0.01, 0.5, 0.0, 100),
-    ((64, 64), "sigmoid", 0.05, 0.01, 0.05, 300),
-    ((64, 64), "tanh", 0.02, 0.03, 0.1, 400),
-    ((64, 64), "relu", 0.01, 0.05, 0.0, 400),
-    ((64, 64, 64), "relu", 0.005, 0.1, 0.05, 300),
-    ((128, 128), "relu", 0.01, 0.03, 0.03, 300),
+_MOST_RAMPS = 2048  # inputs from bins. A wide table gets fewer bins, down to two
+
+
+class Widths(NamedTuple):
+    """The inputs that X makes."""
+
+    numbers: int  # one for each numeric column
+    one_hot: int  # all the others, under `categories="one_hot"`
+    target: int  # the same under `categories="target"`
+
+
+class _Candidate(NamedTuple):
+    hidden: tuple[int, ...]
+    activation: ActivationName
+    optimizer: OptimizerName
+    lr: float
+    weight_decay: float
+    dropout: float
+    bins: int | None  # None for robust numbers
+    categories: CategoriesName
+    batch_size: int  # at 1000 rows
+    epochs: int  # at 1000 rows
+
+
+# A greedy ensemble gains more from unlike candidates than from many. These were chosen together, on
+# the tuning half of bench/tables.py. None has standard numbers, whose scale one wild cell can set.
+# Under "adam" the decay is an L2 penalty, which drives the weights of a useless input to zero.
+# fmt: off
+_CANDIDATES = (
+    _Candidate((),           "relu", "adamw", 0.02,  0.1,  0.0,  None, "one_hot", 32, 40),
+    _Candidate((64, 64),     "gelu", "adamw", 0.01,  0.1,  0.2,  None, "target",  32, 60),
+    _Candidate((64, 64),     "tanh", "adamw", 0.02,  0.03, 0.1,  None, "target",  32, 300),
+    _Candidate((32, 32, 32), "tanh", "adam",  0.005, 3e-4, 0.0,  2,    "one_hot", 32, 60),
+    _Candidate((64, 64),     "gelu", "adamw", 0.01,  0.1,  0.1,  4,    "target",  32, 200),
+    _Candidate((64,),        "relu", "adamw", 0.01,  1.0,  0.05, 8,    "one_hot", 32, 100),
+    _Candidate((64, 64),     "relu", "adamw", 0.02,  0.1,  0.05, 8,    "target",  64, 150),
+    _Candidate((64, 64),     "gelu", "adam",  0.003, 1e-4, 0.0,  16,   "one_hot", 32, 200),
+    _Candidate((64, 64),     "relu", "adam",  0.003, 1e-4, 0.0,  32,   "one_hot", 32, 150),
+    _Candidate((64, 64),     "relu", "adam",  0.002, 3e-5, 0.0,  48,   "target",  32, 200),
 )
+# fmt: on
 
 
-def default_space(rows: int, inputs: int) -> list[MLP]:
-    """Work grows as the data's size to the power 0.7. No clock is read, so that a fit repeats.
+def default_space(rows: int, widths: Widths) -> list[MLP]:
+    """No clock is read, so that a fit repeats.
 
     Each follows a cosine to its end rather than stopping early: the folds then choose how long
     to train, and no rows are spent on validation.
     """
+    return [_sized(candidate, rows, widths, seed) for seed, candidate in enumerate(_CANDIDATES)]
+
+
+def _sized(candidate: _Candidate, rows: int, widths: Widths, seed: int) -> MLP:
+    # Means are no help where no column has many levels, or there are as many classes as levels.
+    has_means = candidate.categories == "target" and widths.target < widths.one_hot
+    most_bins = max(2, _MOST_RAMPS // max(widths.numbers, 1))
+    bins = min(candidate.bins, most_bins) if candidate.bins else None
+    inputs = widths.numbers * (bins or 1) + (widths.target if has_means else widths.one_hot)
+    # Larger batches keep the count of steps, and so the pull of weight decay, much the same.
+    growth = 1 if rows < 2000 else 2 if rows < 6000 else 4
+    mlp = MLP(
+        hidden=candidate.hidden,
+        activation=candidate.activation,
+        dropout=candidate.dropout,
+        optimizer=candidate.optimizer,
+        lr=candidate.lr,
+        schedule="cosine",
+        betas=(0.9, 0.99),
+        weight_decay=candidate.weight_decay,
+        batch_size=candidate.batch_size * growth,
+        epochs=max(1, round(candidate.epochs * _length(rows, inputs))),
+        patience=None,
+        numbers="robust",
+        categories="target" if has_means else "one_hot",
+        seed=seed,
+    )
+    return replace(mlp, numbers="bins", bins=bins) if bins else mlp
+
+
+def _length(rows: int, inputs: int) -> float:
+    """The share of its epochs that makes work grow as the data's size to the power 0.7."""
     # The later layers cost about as much as 100 inputs, so a row with few counts as one.
     size = rows * max(1, (100 + inputs) / 150)
-    length = (1000 / max(size, 100)) ** 0.3
-    # Larger batches keep the count of steps, and so the pull of weight decay, much the same.
-    batch_size = 32 if rows < 2000 else 64 if rows < 6000 else 128
-    return [
-        MLP(
-            hidden=hidden,
-            activation=activation,
-            dropout=dropout,
-            lr=lr,
-            schedule="cosine",
-            betas=(0.9, 0.99),
-            weight_decay=weight_decay,
-            batch_size=batch_size,
-            epochs=max(1, round(epochs * length)),
-            patience=None,
-            seed=seed,
-        )
-        for seed, (hidden, activation, lr, weight_decay, dropout, epochs) in enumerate(_CANDIDATES)
-    ]
+    return (1000 / max(size, 100)) ** 0.3
