@@ -1,5 +1,6 @@
 """scikit-learn estimators that search over MLPs and keep a greedy ensemble of them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -214,13 +215,15 @@ class EnsembleClassifier(ClassifierMixin, _Search):
 
 
 def _widths(X: Data, y: Values, task: TaskName) -> Widths:
-    means = [target_means.extra_of(Targets.fit(y, task, [])[0], per_target=False)]
+    targets = Targets.fit(y, task, [])[0]
+    means = [target_means.extra_of(targets, per_target=False)]
     inputs = encodings.extended(Inputs.fit(X, [None])[0], means)
     numbers = int(np.count_nonzero(inputs.level == VALUE))
     return Widths(
         numbers,
         one_hot=inputs.plain - numbers,
         target=len(encodings.select(inputs, None, means)) - numbers,
+        means=math.prod(target_means.shape_of(inputs, targets, splits=1)),
     )
 
 

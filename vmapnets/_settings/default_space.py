@@ -7,6 +7,7 @@ from vmapnets._rules.activations import ActivationName
 from vmapnets._settings.mlp import MLP, CategoriesName, OptimizerName
 
 _MOST_RAMPS = 2048  # inputs from bins. A wide table gets fewer bins, down to two
+_MOST_MEANS = 2**24  # 64 MB for each fold
 
 
 class Widths(NamedTuple):
@@ -15,6 +16,7 @@ class Widths(NamedTuple):
     numbers: int  # one for each numeric column
     one_hot: int  # all the others, under `categories="one_hot"`
     target: int  # the same under `categories="target"`
+    means: int  # that each fold then keeps in its table
 
 
 class _Candidate(NamedTuple):
@@ -60,7 +62,8 @@ def default_space(rows: int, widths: Widths) -> list[MLP]:
 
 def _sized(candidate: _Candidate, rows: int, widths: Widths, seed: int) -> MLP:
     # Means are no help where no column has many levels, or there are as many classes as levels.
-    has_means = candidate.categories == "target" and widths.target < widths.one_hot
+    means_pay = widths.target < widths.one_hot and widths.means <= _MOST_MEANS
+    has_means = candidate.categories == "target" and means_pay
     most_bins = max(2, _MOST_RAMPS // max(widths.numbers, 1))
     bins = min(candidate.bins, most_bins) if candidate.bins else None
     inputs = widths.numbers * (bins or 1) + (widths.target if has_means else widths.one_hot)
