@@ -226,13 +226,35 @@ def test_a_checkpoint_is_only_for_the_same_encodings(tmp_path):
 def test_other_rows_keep_the_quantiles_and_renew_the_means():
     study = train(ENCODED, FRAME, Y, validation=None)
     moved = FRAME.assign(normal=FRAME["normal"] + 1)
-    more = study.train_more(moved, -Y, epochs=1, progress=False)
+    more = study.train_more(moved, 2 * Y.mean(axis=0) - Y, epochs=1, progress=False)
     np.testing.assert_array_equal(more[0].scaling.x_mean, study[0].scaling.x_mean)
     np.testing.assert_allclose(
-        more[0].scaling.level_means, -study[0].scaling.level_means, atol=1e-6
+        more[0].scaling.level_means[..., -1], -study[0].scaling.level_means[..., -1], atol=1e-6
     )
     with pytest.warns(UserWarning, match="Target means are taken anew"):
         study.train_more(FRAME[:20], Y[:20], epochs=1, progress=False)
+
+
+def shops(codes):
+    return pd.DataFrame({"shop": [f"shop {code}" for code in codes]})
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_renewed_means_keep_their_units(task, tmp_path):
+    codes = np.arange(200) % 20
+    y = codes + 1e6 if task == "regression" else np.digitize(codes, [12, 16])
+    train(ENCODED, shops(codes), y, task=task, validation=None).save(tmp_path / "study.npz")
+    study, later = vn.load(tmp_path / "study.npz"), codes >= 10
+    more = study.train_more(shops(codes[later]), y[later], epochs=0, progress=False)
+    before, after = (each[0].scaling.level_means[..., -1] for each in (study, more))
+    np.testing.assert_allclose(after, before, atol=1e-6)
+
+
+def test_levels_that_come_later_do_not_speak_for_unseen_ones():
+    codes = np.r_[np.arange(120) % 12, [50] * 40]
+    study = train(ENCODED, shops(codes[:120]), 1.0 * codes[:120], validation=None)
+    more = study.train_more(shops(codes), 1.0 * codes, epochs=0, progress=False)
+    assert not more[0].scaling.level_means[0, -1].any()
 
 
 def test_refit_fits_the_encodings_to_all_rows():

@@ -10,7 +10,7 @@ from vmapnets._data import encodings, flags, quantiles, target_means
 from vmapnets._data.inputs import MEAN, RAMP, ROBUST, VALUE, Inputs, is_flag
 from vmapnets._data.moments import Moments, moments
 from vmapnets._data.splits import Splits
-from vmapnets._data.target_means import GAP, LOTS, NO_LOT, LevelMeans
+from vmapnets._data.target_means import GAP, LOTS, NO_LOT, Means
 from vmapnets._rules.encodings import ramp, squash
 from vmapnets._settings import checks
 
@@ -39,6 +39,7 @@ class Scaling:
         level_means: The inputs of `categories="target"`, as (targets, entries, 6). Each such column
             has an entry for a gap, for each level and for a new level. Prediction reads the last of
             the six, and training rows the others.
+        level_units: For each target, the centre and the scale that those means are measured in.
 
     In a study every array has a leading axis of splits.
     """
@@ -51,11 +52,12 @@ class Scaling:
     y_spread: Floats
     x_spread: Floats
     level_means: Floats
+    level_units: Floats
 
     def __setstate__(self, arrays: dict[str, Floats]) -> None:
         if "x_spread" not in arrays:
             arrays["x_spread"] = spread_from_scale(arrays["x_mean"], arrays["x_scale"])
-            arrays["level_means"] = no_means(arrays["x_mean"])
+            arrays["level_means"], arrays["level_units"] = no_means(arrays["x_mean"])
         vars(self).update(arrays)
 
 
@@ -73,9 +75,10 @@ def spread_from_scale(x_mean: Floats, x_scale: Floats) -> Floats:
     return np.where((x_mean == 0) & (x_scale == 1), np.inf, x_scale)
 
 
-def no_means(x_mean: Floats) -> LevelMeans:
+def no_means(x_mean: Floats) -> Means:
     """For what the first release saved."""
-    return np.zeros((*x_mean.shape[:-1], 0, 0, LOTS + 1), np.float32)
+    splits = x_mean.shape[:-1]
+    return Means(np.zeros((*splits, 0, 0, LOTS + 1), np.float32), np.zeros((*splits, 0, 2)))
 
 
 def target_unit(y_scale: Floats) -> Floats:
@@ -93,7 +96,11 @@ def take_scaling(
         name: getattr(scaling, name)[splits][..., inputs if name[0] == "x" else targets]
         for name in NAMES
     }
-    return Scaling(**arrays, level_means=scaling.level_means[splits][..., targets, :, :])
+    return Scaling(
+        **arrays,
+        level_means=scaling.level_means[splits][..., targets, :, :],
+        level_units=scaling.level_units[splits][..., targets, :],
+    )
 
 
 NAMES = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
@@ -143,7 +150,7 @@ def fit_scaling(
     splits: Splits,
     standardize: bool,
     precisions: Floats[INPUTS],
-    level_means: LevelMeans,
+    means: Means,
 ) -> Scaling:
     """`y` is the matrix of regression targets, or None for labels, which are not scaled."""
     x_mean, x_scale, x_fill, x_spread = _of_inputs(
@@ -158,7 +165,7 @@ def fit_scaling(
         y_mean, y_scale = _or_zero(mean), std
         if not standardize:
             y_mean, y_scale = np.zeros_like(std), np.ones_like(std)
-    return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread, level_means)
+    return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread, *means)
 
 
 def rescale(
@@ -169,7 +176,7 @@ def rescale(
     splits: Splits,
     standardize: bool,
     precisions: Floats[INPUTS],
-    level_means: LevelMeans,
+    means: Means,
 ) -> Rescaled:
     """Only what was constant, and differs in these rows, gets a new scale.
 
@@ -196,7 +203,7 @@ def rescale(
         y_wakes &= (std > 0) | _differs(mean, old.y_mean)
         # The mean stays, so that the predictions do.
         y_scale, y_spread = np.where(y_wakes, np.hypot(std, mean - old.y_mean), [y_scale, y_spread])
-    scaling = Scaling(x_mean, x_scale, x_fill, old.y_mean, y_scale, y_spread, x_spread, level_means)
+    scaling = Scaling(x_mean, x_scale, x_fill, old.y_mean, y_scale, y_spread, x_spread, *means)
     return Rescaled(scaling, wakes, y_wakes, mean)
 
 

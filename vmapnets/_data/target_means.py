@@ -5,6 +5,7 @@ level has a mean without each lot, and one over all of them for every other row.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,11 @@ GAP = -1  # stands for a missing level, so that a level's entry is its number pl
 
 LevelMeans = Floats[SPLITS, TARGETS, N, N]  # float32, by entry and by lot
 _MOST_MEANS = 2**31 - 1  # engines find them by 32-bit numbers
+
+
+class Means(NamedTuple):
+    table: LevelMeans
+    units: Floats[SPLITS, TARGETS, N]  # the centre and the scale, which is 0 until a target varies
 
 
 def mean_count(targets: Targets) -> int:
@@ -97,17 +103,19 @@ def fit(
     y: Floats[ROWS, TARGETS],
     weight: Floats[ROWS] | None,
     splits: Splits,
-    earlier: LevelMeans | None = None,
-) -> LevelMeans:
+    earlier: Means | None = None,
+) -> Means:
     """Each is given as its distance from the mean of all levels, in standard deviations.
 
-    A level that no training row has gets its `earlier` mean, or zero.
+    Given `earlier` means, those two stay, since the networks have learned to read them. A level
+    that no training row has keeps its earlier mean, or has zero.
     """
-    means = np.zeros(shape_of(inputs, targets, len(splits)), np.float32)
-    if not means.size:
-        return means
+    shape = shape_of(inputs, targets, len(splits))
+    table, units = np.zeros(shape, np.float32), np.zeros((*shape[:2], 2))
+    if not table.size:
+        return Means(table, units)
     if earlier is not None:
-        means[:] = earlier[..., NO_LOT:]
+        table[:], units[:] = earlier.table[..., NO_LOT:], earlier.units
     entries = np.column_stack(_entries(inputs)).tolist()
     for split in range(len(splits)):
         rows = splits.of(split, TRAIN)
@@ -115,16 +123,19 @@ def fit(
         for target, values in enumerate(_columns(targets, y[rows])):
             if not (known := ~np.isnan(values)).any():
                 continue
-            counted, values = rows[known], _in_deviations(values[known])
+            counted, values = rows[known], values[known]
             weights = np.ones(len(counted)) if weight is None else weight[counted].astype(float)
+            weights /= weights.mean()
+            if is_first := units[split, target, 1] == 0:
+                units[split, target] = _units(values, weights)
+            centre, scale = units[split, target]
+            values = (values - centre) / (scale or 1)
             for column, start, count in entries:
                 entry = (np.nan_to_num(x[counted, column], nan=GAP) - GAP).astype(np.intp)
-                found = _smoothed(
-                    entry * LOTS + lots[known], count, values, weights / weights.mean()
-                )
-                seen = np.unique(entry)
-                means[split, target, start + seen] = found[seen]
-    return means
+                found = _smoothed(entry * LOTS + lots[known], count, values, weights, is_first)
+                seen = np.unique(entry[entry < count - 1])  # the last stands for any new level
+                table[split, target, start + seen] = found[seen]
+    return Means(table, units)
 
 
 def _columns(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[Floats[ROWS]]:
@@ -134,21 +145,24 @@ def _columns(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[Floats[ROWS
     return (np.where(np.isnan(labels), np.nan, labels == c) for c in range(mean_count(targets)))
 
 
-def _in_deviations(values: Floats[ROWS]) -> Floats[ROWS]:
-    values = values - values[0]  # so that neither an offset nor a tiny size costs digits
-    values /= np.abs(values).max() or 1
-    return values / (values.std() or 1)
+def _units(values: Floats[ROWS], weights: Floats[ROWS]) -> tuple[float, float]:
+    shifted = values - values[0]  # so that neither an offset nor a tiny size costs digits
+    size = np.abs(shifted).max() or 1
+    return values[0] + np.average(shifted, weights=weights), (shifted / size).std() * size
 
 
 def _smoothed(
-    cell: Ints[ROWS], entries: int, values: Floats[ROWS], weights: Floats[ROWS]
+    cell: Ints[ROWS], entries: int, values: Floats[ROWS], weights: Floats[ROWS], recentres: bool
 ) -> Floats[N, N]:
-    """By entry and by the lot that is left out. `cell` counts through both."""
+    """By entry and by the lot that is left out. `cell` counts through both.
+
+    A centre that these very rows set is found again without each lot.
+    """
     is_kept = 1 - np.eye(LOTS, LOTS + 1)
     total, count = (
         np.bincount(cell, terms, entries * LOTS).reshape(entries, LOTS) @ is_kept
         for terms in (values * weights, weights)
     )
     rows = count.sum(axis=0)
-    overall = total.sum(axis=0) / np.where(rows > 0, rows, 1)
+    overall = total.sum(axis=0) / np.where(rows > 0, rows, 1) if recentres else 0
     return (total - count * overall) / (count + SMOOTHING)

@@ -30,6 +30,7 @@ def dump_roster(roster: Roster, arrays: Arrays) -> Header:
     arrays |= {f"settings.{name}": codes for name, codes in settings.codes.items()}
     arrays |= {f"scaling.{name}": getattr(roster.scaling, name) for name in NAMES}
     arrays["scaling.level_means"] = roster.scaling.level_means
+    arrays["scaling.level_units"] = roster.scaling.level_units
     dump_columns("members", roster.members, arrays)
     return {
         "columns": values.dump_list(inputs.names),
@@ -91,8 +92,10 @@ def _scaling(schema: Schema, arrays: Arrays) -> Scaling:
     fits = means.shape == expected and means.dtype == np.float32 and np.isfinite(means).all()
     for name, value in zip(("x_mean", "x_scale", "x_fill", "x_spread"), OF_MEANS, strict=True):
         fits = fits and (found[name][:, is_mean] == value).all()
-    require(fits, "the target means")
-    return Scaling(**found, level_means=np.ascontiguousarray(means))
+    units = arrays["scaling.level_units"].astype(np.float64)
+    fits = fits and units.shape == (*expected[:2], 2) and np.isfinite(units).all()
+    require(fits and (units[..., 1] >= 0).all(), "the target means")
+    return Scaling(**found, level_means=np.ascontiguousarray(means), level_units=units)
 
 
 def _schema(header: Header, arrays: Arrays) -> Schema:

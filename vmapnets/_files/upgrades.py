@@ -13,7 +13,8 @@ from vmapnets._settings.mlp import LATER_FIELDS
 def _from_version_1(header: dict[str, Json], arrays: dict[str, Values]) -> None:
     mean, scale, fill = (arrays[f"scaling.x_{name}"] for name in ("mean", "scale", "fill"))
     arrays["scaling.x_spread"] = spread_from_scale(mean, scale)
-    header["encodings"], arrays["scaling.level_means"] = [], no_means(mean)
+    header["encodings"] = []
+    arrays["scaling.level_means"], arrays["scaling.level_units"] = no_means(mean)
     is_blank = (arrays["inputs.level"] == IS_MISSING) & (fill == 1).all(axis=0)
     columns = arrays["inputs.source"][is_blank].tolist()
     header["blank"] = [j for j in columns if header["categories"][j] is None]

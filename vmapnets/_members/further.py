@@ -11,7 +11,7 @@ from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import MEAN, frame_of
 from vmapnets._data.scaling import rescale
 from vmapnets._data.splits import TRAIN, Splits
-from vmapnets._data.target_means import LevelMeans
+from vmapnets._data.target_means import Means
 from vmapnets._members.bounds import check_targets
 from vmapnets._members.consistency import check_run
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
@@ -126,7 +126,7 @@ def _on_other_rows(
     ), data
 
 
-def _new_means(record: Record, table: Table, splits: Splits) -> LevelMeans:
+def _new_means(record: Record, table: Table, splits: Splits) -> Means:
     """The old ones may hold the targets of these very rows, so they cannot be kept."""
     roster, schema = record.roster, record.roster.schema
     used = roster.members["split"]
@@ -139,9 +139,8 @@ def _new_means(record: Record, table: Table, splits: Splits) -> LevelMeans:
             "under half as many as before. Pass the earlier rows along with the new ones."
         )
     rows = table.x, table.y, table.weight
-    return target_means.fit(
-        schema.inputs, schema.targets, *rows, splits, roster.scaling.level_means
-    )
+    earlier = Means(roster.scaling.level_means, roster.scaling.level_units)
+    return target_means.fit(schema.inputs, schema.targets, *rows, splits, earlier)
 
 
 def require_functions(record: Record) -> None:
