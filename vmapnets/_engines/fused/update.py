@@ -82,15 +82,16 @@ def _move(
     is_weight: Lanes,
     moving: Lanes,
     terms: tuple[Lanes, ...],
-    case: tuple[bool, bool, bool],
+    case: tuple[bool, ...],
 ) -> Lanes:
     """Update one vector of a layer's weights and moments, and return the weights."""
-    (weights, firsts, seconds), (sgd, decays, masked) = arrays, case
+    (weights, firsts, seconds), (sgd, shrinks, penalises, masked) = arrays, case
     rate, beta1, beta2, share1, share2, epsilon, shrink, penalty, least = terms
     weight = old = load(weights, at)
-    if decays:
-        decayed = where(is_weight, old, 0.0)
+    decayed = where(is_weight, old, 0.0)
+    if penalises:
         gradient = multiply_add(penalty, decayed, gradient)
+    if shrinks:
         weight = multiply_add(0.0 - shrink, decayed, weight)
     first = multiply_add(beta1, load(firsts, at), share1 * gradient)
     first = where(absolute(first) < _FLUSH, 0.0, first)
@@ -101,7 +102,7 @@ def _move(
         store(seconds, at, where(moving, second, load(seconds, at)) if masked else second)
         first /= _root(second) + epsilon
     weight -= rate * first
-    if decays:
+    if penalises:
         weight = where(absolute(weight) < least, 0.0, weight)
     store(weights, at, where(moving, weight, old) if masked else weight)
     return weight
@@ -109,7 +110,7 @@ def _move(
 
 @inline
 def _sweep(
-    pack: Pack, moving: Lanes, scale: Lanes, terms: tuple[Lanes, ...], case: tuple[bool, bool, bool]
+    pack: Pack, moving: Lanes, scale: Lanes, terms: tuple[Lanes, ...], case: tuple[bool, ...]
 ) -> Lanes:
     poison, lane_row, marks = splat(0.0), get(pack.lane_row), words(pack.marks)
     for index in range(pack.depth):
@@ -150,12 +151,15 @@ def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
     scale = _clipped(pack, 1.0 / divisor)
     least = where(penalty > 0.0, splat(_LEAST_WEIGHT), 0.0)
     terms = rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty, least
-    decays, masked = any_lane(shrink + penalty > 0.0), any_lane(invert(moving))
+    shrinks, penalises = any_lane(shrink > 0.0), any_lane(penalty > 0.0)
+    masked = any_lane(invert(moving))
     # The usual cases get loops that do not branch on these.
-    if sgd or masked:
-        poison = _sweep(pack, moving, scale, terms, (sgd, decays, masked))
-    elif decays:
-        poison = _sweep(pack, moving, scale, terms, (False, True, False))
+    if sgd or masked or (shrinks and penalises):
+        poison = _sweep(pack, moving, scale, terms, (sgd, shrinks, penalises, masked))
+    elif penalises:
+        poison = _sweep(pack, moving, scale, terms, (False, False, True, False))
+    elif shrinks:
+        poison = _sweep(pack, moving, scale, terms, (False, True, False, False))
     else:
-        poison = _sweep(pack, moving, scale, terms, (False, False, False))
+        poison = _sweep(pack, moving, scale, terms, (False, False, False, False))
     return where(moving, over_member(pack, poison), 0.0)
