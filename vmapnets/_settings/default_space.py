@@ -34,7 +34,7 @@ class _Candidate(NamedTuple):
 
 # A greedy ensemble gains more from unlike candidates than from many. These were chosen together, on
 # the tuning half of bench/tables.py. None has standard numbers, whose scale one wild cell can set.
-# Under "adam" the decay is an L2 penalty, which drives the weights of a useless input to zero.
+# Under "adam" the decay is an L2 penalty, which is why it is so much smaller.
 # fmt: off
 _CANDIDATES = (
     _Candidate((),           "relu", "adamw", 0.02,  0.1,  0.0,  None, "one_hot", 32, 40),
