@@ -22,7 +22,7 @@ from vmapnets._members.architecture import Architecture
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
 from vmapnets._run import task
-from vmapnets._settings.default_space import default_space
+from vmapnets._settings.default_space import Widths, default_space
 
 X, Y = regression(150, 6)
 MLPS = vn.grid(hidden=[(3,), (20, 9), (70,)], activation="tanh", epochs=4, seed=range(2))
@@ -335,7 +335,8 @@ def test_a_cuda_block_fits_its_card_and_loads_whole_quads_from_different_banks(w
 
 @pytest.mark.parametrize("inputs", [5, 100])
 def test_the_estimators_networks_train_on_cuda_with_a_t4s_shared_memory(machine, inputs):
-    mlps = [replace(mlp, epochs=1, activation="tanh") for mlp in default_space(70, inputs)]
+    space = default_space(70, Widths(inputs, 0, 0, 0))
+    mlps = [replace(mlp, epochs=1, activation="tanh") for mlp in space]
     x, y = regression(70, inputs)
     study, cpu = (run(mlps, x, y, validation=None) for run in (on_cuda, train))
     np.testing.assert_allclose(study.predict(x), cpu.predict(x), atol=2e-3)

@@ -42,6 +42,9 @@ MLP_DEFAULTS = {
     "seed": 0,
     "init_scale": 1.0,
     "warmup": 0.0,
+    "numbers": "standard",
+    "bins": 16,
+    "categories": "one_hot",
 }
 TRAIN_DEFAULTS = {
     "task": "auto",
