@@ -133,7 +133,7 @@ def test_the_check_passes_on_cuda_and_keeps_its_verdict_and_rates(tmp_path):
     status, output, (kept,) = check(tmp_path, EMULATED_CARDS="2")
     assert status == 0, output
     assert "gpu:1: an emulated card, 4.3 GB, driver for CUDA 13.0" in output
-    assert output.count("  ok: ") == 8 and "on the CPU." in output
+    assert output.count("  ok: ") == 9 and "on the CPU." in output
     assert output.endswith("Passed: cuda.\n")
     assert kept["passed"] and kept["paces"]["crowded"] > 1
 
