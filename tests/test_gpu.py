@@ -98,7 +98,7 @@ def test_narrow_networks_on_one_batch_agree_with_the_cpu(gpu):
 
 
 def test_scores_and_held_out_outputs_of_many_rows_agree_with_the_cpu(gpu, monkeypatch):
-    monkeypatch.setattr("vmapnets._members.start._HELD_OUT_RANGE", (1500, 1500))
+    monkeypatch.setattr("vmapnets._members.held_out._RANGE", (1024, 1024))
     x, y = regression(5000, 3, 2)
     mlps = vn.grid(hidden=(6,), activation="tanh", loss="gaussian", epochs=2, seed=range(3))
     arguments = {"validation": (x[:1100], y[:1100]), "cv": 2, "metric": "neg_mean_absolute_error"}
@@ -106,7 +106,7 @@ def test_scores_and_held_out_outputs_of_many_rows_agree_with_the_cpu(gpu, monkey
     scores = [name for name in cpu.table() if name.startswith(("val_", "test_"))]
     pd.testing.assert_frame_equal(study.table()[scores], cpu.table()[scores], rtol=1e-4)
     found, expected = (each._record.state.held_out.matrix() for each in (study, cpu))
-    assert found.shape == (6, 1500)
+    assert found.shape == (6, 1024)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 

@@ -21,7 +21,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_names():
-    expected = "Ensemble Halving MLP Net Quantiles Study grid last load plan sample train".split()  # noqa: SIM905
+    classes = ["Ensemble", "Halving", "MLP", "Net", "Quantiles", "Study"]
+    expected = [*classes, "concat", "grid", "last", "load", "plan", "sample", "train"]
     assert sorted(vn.__all__) == expected
     assert {name for name in vars(vn) if not name.startswith("_")} - {"sklearn"} == set(expected)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.colors import LogNorm
+from scipy.stats import loguniform, uniform
 
 import vmapnets as vn
 from tests.support import classification, regression, run_python, train
@@ -92,7 +93,7 @@ def test_a_large_study_without_validation_rows_draws_a_sample_of_training_curves
 
 
 def test_members_that_blow_up_do_not_flatten_the_rest():
-    mlps = vn.grid(hidden=(), optimizer="sgd", lr=[0.01, 0.02, 0.05, 0.1, 2.0], epochs=5)
+    mlps = vn.grid(hidden=(), optimizer="sgd", lr=[0.01, 0.02, 0.03, 0.05, 0.1, 2.0], epochs=5)
     study = train(mlps, *regression())
     losses = study.table()["val_rmse"].to_numpy()
     assert study.history["val_loss"].max() > 1e6 and losses[-1] > 3 * losses[:-1].max()
@@ -167,6 +168,81 @@ def test_a_pair_that_was_not_trained_is_not_called_diverged(study):
     assert ax.images[0].colorbar.ax.get_ylabel() == "val_rmse"
 
 
+def colour_at(ax, column, row):
+    ax.figure.canvas.draw()
+    x, y = ax.transData.transform((column - 0.4, row - 0.4)).round().astype(int)
+    return np.asarray(ax.figure.canvas.buffer_rgba())[-y, x, :3].tolist()
+
+
+def test_grey_means_diverged_and_nothing_else(unstable):
+    ax = unstable[:-1].plot.heatmap("lr", "hidden")
+    assert colour_at(ax, 2, 0) == [204] * 3 and colour_at(ax, 2, 1) == [255] * 3
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    fields = {"lr": loguniform(1e-4, 1e-1), "momentum": uniform(0, 0.9), "batch_size": [32, 64]}
+    mlps = vn.sample(
+        100, hidden=lambda rng: rng.integers(2, 60), optimizer="sgd", epochs=2, **fields
+    )
+    return train(mlps, *regression())
+
+
+def test_the_map_of_a_random_search_has_the_means_of_equally_full_bins(drawn):
+    ax, table = drawn.plot.heatmap("lr", "momentum"), drawn.table()
+    bins = [pd.qcut(table[name], 5) for name in ("momentum", "lr")]
+    expected = table.groupby(bins, observed=False)["val_rmse"].mean().unstack()
+    np.testing.assert_allclose(cells(ax), expected)
+    assert ax.get_xticks().tolist() == [-0.5, 0.5, 1.5, 2.5, 3.5, 4.5]
+    edges = np.array(texts(ax.get_xticklabels()), float)
+    np.testing.assert_allclose(edges, np.sort(table["lr"])[[0, 20, 40, 60, 80, 99]], rtol=0.05)
+    for name in ("lr", "hidden"):
+        ax = drawn.plot.heatmap(name, "batch_size")
+        assert cells(ax).shape == (2, 8) and np.isfinite(cells(ax)).all()
+    assert texts(ax.get_xticklabels())[0].startswith(f"{min(table['hidden'])} to (")
+
+
+def test_slices_have_a_dot_for_each_configuration_and_a_line_of_medians(study):
+    panels, summary = study.plot.slices(), study.summary().sort_values("config")
+    assert [ax.get_xlabel() for ax in panels] == ["hidden", "lr"]
+    assert panels[0].get_ylabel() == "val_rmse"
+    assert texts(panels[1].get_xticklabels()) == ["0.001", "0.01", "0.1"]
+    dots, best = (collection.get_offsets() for collection in panels[1].collections)
+    np.testing.assert_allclose(dots[:, 1], summary["val_rmse"])
+    np.testing.assert_array_equal(dots[:, 0].round(), np.log10(summary["lr"]).round() + 3)
+    assert best[0, 1] == pytest.approx(summary["val_rmse"].min())
+    medians = summary.groupby("lr")["val_rmse"].median()
+    np.testing.assert_allclose(panels[1].lines[0].get_ydata(), medians)
+
+
+def test_slices_of_drawn_numbers_lie_on_a_scale_that_suits_them(drawn):
+    panels = {ax.get_xlabel(): ax for ax in drawn.plot.slices(value="val_r2")}
+    assert (panels["lr"].get_xscale(), panels["momentum"].get_xscale()) == ("log", "linear")
+    best = drawn.table().sort_values("val_r2").iloc[-1]
+    np.testing.assert_allclose(panels["lr"].collections[1].get_offsets()[0], [best.lr, best.val_r2])
+
+
+def test_slices_mark_what_diverged_on_given_axes(unstable):
+    _, given = plt.subplots(1, 2)
+    assert list(unstable.plot.slices(given)) == list(given) and len(plt.get_fignums()) == 1
+    assert given[1].lines[1].get_xdata().round().tolist() == [2, 2]
+
+
+def test_a_labelled_curve_is_never_cut_off():
+    mlps = vn.grid(hidden=(), optimizer="sgd", lr=[0.05, 0.1, 2.0], epochs=5)
+    ax = train(mlps, *regression()).plot.curves()
+    assert ax.get_ylim()[1] > max(line.get_ydata().max() for line in ax.lines) > 1e6
+
+
+def test_the_curves_of_keys_are_each_keys_best_from_the_lowest_loss_to_the_highest():
+    mlps = vn.grid(hidden=(), lr=[1e-4, 0.1], epochs=10)
+    study = train(mlps, *regression(450), per=np.arange(450) % 9)
+    best = study.summary().drop_duplicates("key").sort_values("val_loss")[::2]
+    legend = study.plot.curves().get_legend()
+    assert legend.get_title().get_text().startswith("The best for each key: 5 of 9")
+    assert texts(legend.get_texts()) == [f"key={r.key}, lr={r.lr}" for r in best.itertuples()]
+
+
 def test_a_large_map_has_a_few_round_ticks_in_their_true_places(large):
     ax, table = large.plot.heatmap("lr", "momentum"), large.table()
     np.testing.assert_array_equal(
@@ -199,6 +275,8 @@ def test_names_stay_text(column, tmp_path):
     assert all(any(f"{column}={name}" in text for text in legend) for name in shown)
     assert set(shown) <= set(rendered_texts(plot.heatmap(column, "lr"), tmp_path))
     assert set(shown) <= set(rendered_texts(plot.heatmap("lr", column), tmp_path))
+    if column == "inputs":
+        assert set(shown) <= set(rendered_texts(plot.slices()[0], tmp_path))
 
 
 def test_given_axes_are_drawn_on_and_returned(study):
@@ -227,6 +305,8 @@ def test_one_member_or_only_diverged_ones_can_be_drawn(study, unstable):
         (lambda s: s.plot.curves(loss="test_loss"), "loss must be one of"),
         (lambda s: s[:0].plot.heatmap("lr", "seed"), "no members"),
         (lambda s: s[:0].plot.curves(), "No member"),
+        (lambda s: s[:3].plot.slices(), "No field varies"),
+        (lambda s: s.plot.slices([]), "one for each of hidden, lr"),
     ],
 )
 def test_mistakes_are_explained_and_leave_no_figure(study, call, message):

@@ -64,6 +64,14 @@ def test_the_pickled_study_predicts_and_trains_on(again, tmp_path):
     assert_predicts(more, "study_further", 1e-3)
 
 
+def test_the_pickled_study_joins_one_of_today():
+    old, new = unpickled("study"), release_1.search()
+    joined = vn.concat([old, new])
+    assert joined.summary()["members"].tolist() == (2 * old.summary()["members"]).tolist()
+    assert_predicts(joined[: len(old)], "study")
+    assert len(joined.ensemble(greedy=True))
+
+
 def test_the_pickled_ensemble_and_net_predict():
     ensemble, net = unpickled("ensemble"), unpickled("net")
     assert_predicts(ensemble, "ensemble")

@@ -66,6 +66,9 @@ TRAIN_DEFAULTS = {
     "executor": None,
     "checkpoint": None,
     "progress": True,
+    "init": None,
+    "callback": None,
+    "every": 1,
 }
 
 

@@ -119,6 +119,17 @@ def test_the_encodings_of_version_2_predict_and_train_on():
     assert (more.table()["val_loss"] < study.table()["val_loss"]).all()
 
 
+def test_the_tuned_study_and_the_calibrated_ensemble_of_version_2():
+    study, (frame, y) = vn.load(KEPT / "version_2_tuned.npz"), version_2.shops()
+    per = np.arange(48) % 2
+    np.testing.assert_allclose(study.predict(frame[:4], per[:4]), EXPECTED_2["tuned"], rtol=1e-5)
+    # This is refused unless the donor and the scorer are recognised.
+    joined = vn.concat([study, version_2.tuning(vn.load(KEPT / "version_2_encoded.npz")[1])])
+    assert len(joined.train_more(frame, y, per=per, epochs=1, progress=False)) == 4
+    found = vn.load(KEPT / "version_2_calibrated.npz").predict_interval(frame[:4], 0.8, per[:4])
+    np.testing.assert_allclose(found, EXPECTED_2["calibrated"], rtol=1e-5)
+
+
 def test_the_pickles_of_version_2_predict():
     study, *models, mlp = pickle.loads((KEPT / "version_2.pickle").read_bytes())
     assert mlp == version_2.FORECASTERS["quantiles"]
@@ -127,7 +138,9 @@ def test_the_pickles_of_version_2_predict():
         np.testing.assert_allclose(found, EXPECTED_2["quantiles"][0], rtol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["study", "net", "encoded", *version_2.FORECASTERS])
+@pytest.mark.parametrize(
+    "kind", ["study", "net", "encoded", "tuned", "calibrated", *version_2.FORECASTERS]
+)
 def test_what_is_written_today_is_still_version_2(kind, tmp_path):
     vn.load(KEPT / f"version_2_{kind}.npz").save(tmp_path / "new.npz")
     np.testing.assert_equal(

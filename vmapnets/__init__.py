@@ -1,5 +1,6 @@
 """Train thousands of small MLPs at once, each as it would train alone."""
 
+from vmapnets._results.concat import concat
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.loading import load
 from vmapnets._results.net import Net
@@ -19,6 +20,7 @@ __all__ = [
     "Net",
     "Quantiles",
     "Study",
+    "concat",
     "grid",
     "last",
     "load",

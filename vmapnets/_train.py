@@ -2,21 +2,30 @@
 
 import inspect
 import os
+import reprlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, ParamSpec, get_args
 
-from vmapnets._arrays import Data
+import numpy as np
+
+from vmapnets._arrays import MEMBERS, Data, Mask
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.table import ENGINES, EngineName
+from vmapnets._members.donors import donor_of
 from vmapnets._members.record import Record
 from vmapnets._members.start import MLPs, start
+from vmapnets._results import tables
+from vmapnets._results.net import Net
 from vmapnets._results.plan import Plan
 from vmapnets._results.study import Study
 from vmapnets._rules.loss import TaskName
 from vmapnets._run import driver
 from vmapnets._run.checkpoint import Checkpoint
 from vmapnets._run.run_state import RunState
+from vmapnets._run.watching import Watch
 from vmapnets._settings import checks
+from vmapnets._settings.functions import Function
 from vmapnets._settings.options import (
     CrossValidation,
     Devices,
@@ -26,6 +35,7 @@ from vmapnets._settings.options import (
     RunOptions,
     Validation,
 )
+from vmapnets._settings.scorers import checked_metric
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -44,7 +54,7 @@ def train(
     sample_weight: Data | None = None,
     standardize: bool = True,
     split_seed: int = 0,
-    metric: str | None = None,
+    metric: str | Function | None = None,
     prune: Halving | None = None,
     keep: Keep = "all",
     device: Devices = "auto",
@@ -54,6 +64,9 @@ def train(
     executor: Executor = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    init: Net | None = None,
+    callback: Callable[[Study], Data | None] | None = None,
+    every: int = 1,
 ) -> Study:
     """Train a member for each MLP, key, target and fold, each as it would train alone.
 
@@ -71,7 +84,7 @@ def train(
         sample_weight: One for each row; weighs the loss and the scores. A row of 0 is left out.
         standardize: Scale X and regression targets by each member's training rows.
         split_seed: For the validation split and an int `cv`.
-        metric: The name of a scikit-learn scorer. It adds its columns, and rankings follow it.
+        metric: A scikit-learn scorer, by name or from `make_scorer`. Rankings follow it.
         prune: `vn.Halving(...)`, to stop the worse configurations early.
         keep: "all"; "weights" drops the optimizer state, and "scores" the weights too.
         device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
@@ -81,15 +94,19 @@ def train(
         executor: A Dask `Client` or a `concurrent.futures.Executor` to run the jobs on.
         checkpoint: A path, written every few seconds. The same call goes on from it.
         progress: Show a progress bar.
+        init: A Net whose weights, columns, classes and scaling every member starts from.
+        callback: A function of the Study so far. It may return a mask of members to stop.
+        every: The epochs between calls of `callback`.
 
     Ctrl-C returns the Study as far as it has come.
     """
-    record, data = _start(**locals())
+    record, data, watch = _start(**locals())
     saver = None
     if checkpoint is not None:
         saver = Checkpoint(checkpoint, record, data, prune)
         record, data = saver.record, saver.data
-    driver.run(record, _planned(record, data, prune, executor), prune, executor, saver)
+    run_state = _planned(record, data, watch, prune, executor)
+    driver.run(record, run_state, prune, executor, saver, watch)
     return Study(record)
 
 
@@ -124,8 +141,11 @@ def _start(
     prune: Halving | None,
     executor: object,
     checkpoint: object,
+    init: Net | None,
+    callback: Callable[[Study], Data | None] | None,
+    every: int,
     **of_study: Any,
-) -> tuple[Record, Dataset]:
+) -> tuple[Record, Dataset, Watch | None]:
     """Checks the arguments of `train`. Those not named here decide the result: see `start`."""
     run = RunOptions(
         device,
@@ -142,10 +162,36 @@ def _start(
         raise TypeError(f"prune must be vn.Halving(...) or None; got {prune!r}.")
     if not isinstance(checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be a path or None; got {checkpoint!r}.")
-    return start(**of_study, run=run)
+    if not isinstance(init, Net | None):
+        raise TypeError(
+            "init must be one Net, such as study[0] or ensemble.nets[0], or None; "
+            f"got a {type(init).__name__}."
+        )
+    if not (callback is None or callable(callback)):
+        raise TypeError(f"callback must be a function of a Study, or None; got {callback!r}.")
+    every = checks.integer("every", every, 1)
+    watch = None if callback is None else Watch(partial(_ask, callback), every)
+    of_study["metric"], scorer = checked_metric(of_study["metric"])
+    donor = None if init is None else donor_of(init._roster, init._weights)
+    return *start(**of_study, scorer=scorer, run=run, donor=donor, is_watched=bool(watch)), watch
 
 
-def _planned(record: Record, data: Dataset, prune: Halving | None, executor: Executor) -> RunState:
-    run_state = driver.prepare(record, data, executor)
+def _ask(callback: Callable[[Study], Data | None], record: Record) -> Mask[MEMBERS]:
+    """The members that the callback wants stopped."""
+    answer, members = callback(Study(record)), len(record.roster)
+    if answer is None:
+        return np.zeros(members, bool)
+    if (mask := np.asarray(answer)).ndim != 1 or mask.dtype != bool:
+        raise TypeError(
+            f"callback must return None, or a mask with True or False for each of the {members:,} "
+            f"members; got {reprlib.repr(answer)}."
+        )
+    return tables.member_mask(answer, members)
+
+
+def _planned(
+    record: Record, data: Dataset, watch: Watch | None, prune: Halving | None, executor: Executor
+) -> RunState:
+    run_state = driver.prepare(record, data, executor, is_watched=bool(watch))
     driver.check_validation_rows(record, run_state.recipes, prune)
     return run_state

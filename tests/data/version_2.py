@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import make_scorer, mean_pinball_loss
 
 import vmapnets as vn
 
@@ -39,6 +40,13 @@ def shops():
     return frame, frame["size"] + np.arange(48) % 12
 
 
+def tuning(donor):
+    """A call with a donor and a scorer of the user's."""
+    scorer = make_scorer(mean_pinball_loss, greater_is_better=False, alpha=0.75)
+    per = np.arange(48) % 2
+    return vn.train(donor.mlp, *shops(), per=per, init=donor, metric=scorer, progress=False)
+
+
 def make(folder):
     folder, (frame, y) = Path(folder), rows()
     mlps = vn.grid(hidden=3, lr=[0.01, 0.1], epochs=4, bootstrap=True)
@@ -56,4 +64,11 @@ def make(folder):
     study = vn.train(mlps, *shops(), progress=False)
     study.save(folder / "version_2_encoded.npz")
     expected["encoded"] = study.predict(shops()[0][:4]).tolist()
+    tuned = tuning(study[1])
+    tuned.save(folder / "version_2_tuned.npz")
+    (frame, y), per = shops(), np.arange(48) % 2
+    expected["tuned"] = tuned.predict(frame[:4], per[:4]).tolist()
+    calibrated = tuned.ensemble().calibrate(frame, y[::-1].to_numpy(), per)
+    calibrated.save(folder / "version_2_calibrated.npz")
+    expected["calibrated"] = np.array(calibrated.predict_interval(frame[:4], 0.8, per[:4])).tolist()
     (folder / "version_2.json").write_text(json.dumps(expected) + "\n")

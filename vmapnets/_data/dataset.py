@@ -19,7 +19,7 @@ from vmapnets._arrays import (
     Values,
 )
 from vmapnets._data import labels, matrices, target_means, weights
-from vmapnets._data.frames import check_aligned, one_column
+from vmapnets._data.frames import Frame, check_aligned, one_column
 from vmapnets._data.inputs import Inputs
 from vmapnets._data.scaling import Scaling
 from vmapnets._data.splits import TRAIN, VALIDATION, Splits
@@ -35,6 +35,11 @@ class Schema:
     targets: Targets
     keys: Values[LEVELS] | None
     per_target: bool
+
+    @property
+    def key_count(self) -> int:
+        """Without `per`, all rows are of one key."""
+        return 1 if self.keys is None else len(self.keys)
 
     def key_codes(self, per: Data | None, rows: int, way_out: str | None) -> Ints[ROWS] | None:
         """Each row's key. An unknown one is an error that ends in `way_out`, or else negative."""
@@ -141,6 +146,11 @@ class Dataset:
             raise ValueError("No training row has both a target and a weight above zero.")
         if missing := int(np.isnan(self.table.y).sum()):
             checks.warn(f"{missing:,} missing targets are left out of the loss and the scores.")
+
+
+def column_checksums(frame: Frame, x: Floats[ROWS, COLUMNS]) -> Ints[COLUMNS]:
+    """An array needs none: its matrix holds every column, and so its one checksum covers them."""
+    return matrices.column_checksums(x) if frame.array is None else np.zeros(0, np.uint64)
 
 
 def separate_validation(validation: Any, schema: Schema) -> Table | None:

@@ -54,6 +54,10 @@ class Frame:
     def width(self) -> int:
         return self.shape[1] if len(self.shape) == 2 else 1
 
+    def take(self, rows: Ints[ROWS]) -> Any:
+        """Some rows, in a form that reads the same."""
+        return take_rows(self._source, rows)
+
     def label(self, position: int) -> str:
         if len(self.shape) == 1:
             return self.what

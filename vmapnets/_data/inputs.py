@@ -145,10 +145,13 @@ class Inputs:
         """The plain inputs of these columns, in the order of a network's first weights."""
         if selection is None:
             return np.arange(self.plain, dtype=np.int32)
-        inputs = np.concatenate([self._of_column(j) for j in self._finder.positions(selection)])
+        inputs = np.concatenate([self._of_column(j) for j in self.columns(selection)])
         return inputs[np.argsort(self.level[inputs] != VALUE, kind="stable")].astype(np.int32)
 
-    def column_name(self, column: int) -> Hashable:
+    def columns(self, selection: Selection) -> Ints[COLUMNS]:
+        return self._finder.positions(selection)
+
+    def column_name(self, column: int | np.integer) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 
     def expand(self, block: Floats[ROWS, COLUMNS], inputs: Ints[INPUTS]) -> Floats[ROWS, INPUTS]:

@@ -3,7 +3,7 @@
 import datetime
 import re
 import unicodedata
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 from numbers import Real
 
@@ -47,6 +47,22 @@ def lookup(levels: Values[LEVELS], column: Column) -> Ints[ROWS]:
 def positions(levels: Values[LEVELS], values: Iterable[object]) -> Ints[N]:
     known = {_comparable(level): i for i, level in enumerate(levels)}
     return np.array([known.get(_comparable(value), UNKNOWN) for value in values], np.int32)
+
+
+def united(label: str, lists: Sequence[Values[LEVELS]]) -> Values[LEVELS]:
+    """The sorted labels that are in any of the lists."""
+    found = lists[0]
+    for levels in lists[1:]:
+        if not len(new := levels[positions(found, levels) < 0]):
+            continue
+        if pair := retyped(found, new):
+            raise ValueError(f"{label} has {pair[1]} in one, and {pair[0]} in another")
+        is_alike = new.dtype.kind == found.dtype.kind
+        both = (
+            np.concatenate([found, new]) if is_alike else objects([*_listed(found), *_listed(new)])
+        )
+        found = factorize(Column(both, np.zeros(len(both), bool), "category"))[0]
+    return found
 
 
 def retyped(levels: Values[LEVELS], unknown: Iterable[object]) -> tuple[str, str] | None:
@@ -105,8 +121,11 @@ def decode(levels: Values[LEVELS], codes: Ints) -> Values:
     """The labels for `codes` in their own dtype, or as objects with None where MISSING."""
     if (codes >= 0).all():
         return levels[codes]
-    listed = list(levels) if levels.dtype.kind in "Mm" else levels.tolist()
-    return objects([*listed, None])[codes]
+    return objects([*_listed(levels), None])[codes]
+
+
+def _listed(levels: Values[LEVELS]) -> list[object]:
+    return list(levels) if levels.dtype.kind in "Mm" else levels.tolist()
 
 
 def objects(items: Collection[object]) -> Values[N]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vmapnets import _hashing
 from vmapnets._arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
 from vmapnets._settings import checks
 
@@ -96,3 +97,14 @@ def checksum(*arrays: Values | None) -> str:
                 crc = zlib.crc32(np.ascontiguousarray(array[rows]).view(np.uint8).data, crc)
         parts.append("-" if array is None else f"{array.size}:{crc:08x}")
     return " ".join(parts)
+
+
+def column_checksums(matrix: Floats[ROWS, COLUMNS]) -> Ints[COLUMNS]:
+    """As uint64. That of a column of zeros, which is what an unread one holds, is zero."""
+    sums = np.zeros(matrix.shape[1], np.uint64)
+    for rows in chunks(*matrix.shape):
+        bits = matrix[rows].astype(np.float64, copy=False).view(np.uint64)
+        halves = _hashing.mix(np.arange(2 * rows.start, 2 * rows.stop).astype(np.uint32))
+        # A whole number's low bits are all zero, and a product carries nothing downwards.
+        sums += (halves.view(np.uint64) | np.uint64(1)) @ (bits ^ (bits >> np.uint64(32)))
+    return sums

@@ -1,6 +1,7 @@
 """Which rows a study has trained on, so that later data cannot pass them off as held out."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -53,6 +54,19 @@ class Seen:
 
 NOTHING = Seen(np.zeros(0, np.uint64), is_complete=True, is_redrawn=False)
 UNKNOWN = replace(NOTHING, is_complete=False)
+
+
+def united(parts: Sequence[Seen]) -> Seen:
+    """Of studies that are joined. Without any parts, nothing is known."""
+    if not parts:
+        return UNKNOWN
+    marks = np.unique(np.concatenate([part.marks for part in parts]))
+    return Seen(
+        marks[spaced(len(marks), MOST_MARKS)],
+        is_complete=all(part.is_complete for part in parts),
+        is_redrawn=any(part.is_redrawn for part in parts),
+        chance=max(part.chance for part in parts),
+    )
 
 
 def _census(table: Table, keys: Ints[ROWS] | None) -> tuple[Ints[ROWS], Ints[ROWS], float, int]:

@@ -48,6 +48,12 @@ def _entries(inputs: Inputs) -> tuple[Ints[COLUMNS], Ints[COLUMNS], Ints[COLUMNS
     return columns, np.cumsum(counts) - counts, counts
 
 
+def entries(inputs: Inputs) -> dict[int, Ints[N]]:
+    """Of each column that has means."""
+    each = np.column_stack(_entries(inputs)).tolist()
+    return {column: np.arange(start, start + count) for column, start, count in each}
+
+
 def shape_of(inputs: Inputs, targets: Targets, splits: int) -> tuple[int, int, int, int]:
     entries = int(_entries(inputs)[2].sum()) if inputs.extras else 0
     return splits, mean_count(targets) if entries else 0, entries, LOTS + 1
@@ -116,7 +122,7 @@ def fit(
         return Means(table, units)
     if earlier is not None:
         table[:], units[:] = earlier.table[..., NO_LOT:], earlier.units
-    entries = np.column_stack(_entries(inputs)).tolist()
+    columns = np.column_stack(_entries(inputs)).tolist()
     for split in range(len(splits)):
         rows = splits.of(split, TRAIN)
         lots = training_lots(rows)
@@ -130,7 +136,7 @@ def fit(
                 units[split, target] = _units(values, weights)
             centre, scale = units[split, target]
             values = (values - centre) / (scale or 1)
-            for column, start, count in entries:
+            for column, start, count in columns:
                 entry = (np.nan_to_num(x[counted, column], nan=GAP) - GAP).astype(np.intp)
                 found = _smoothed(entry * LOTS + lots[known], count, values, weights, is_first)
                 seen = np.unique(entry[entry < count - 1])  # the last stands for any new level

@@ -35,7 +35,7 @@ def totals(data: Dataset, part: int) -> Totals:
         return known[part]
 
 
-def scaled_targets(
+def targets_at(
     data: Dataset, part: int, split: Ints, place: Ints, column: Ints
 ) -> tuple[Floats, Floats]:
     """The float64 target at these places of a part, and its weight. Both are 0 where it is missing.
@@ -44,12 +44,21 @@ def scaled_targets(
     """
     table, rows = data.table_of(part), data.splits.rows[data.splits.start[split, part] + place]
     targets = table.y[rows, column].astype(np.float64)
-    if data.scaling.y_mean.size:
-        targets -= data.scaling.y_mean[split, column]
-        targets /= target_unit(data.scaling.y_scale[split, column])
     missing = np.isnan(targets)
     targets[missing] = 0
     return targets, ~missing * (np.float32(1) if table.weight is None else table.weight[rows])
+
+
+def scaled_targets(
+    data: Dataset, part: int, split: Ints, place: Ints, column: Ints
+) -> tuple[Floats, Floats]:
+    """As `targets_at`, in the units of the split. One without weight is 0."""
+    targets, weights = targets_at(data, part, split, place, column)
+    if data.scaling.y_mean.size:
+        targets -= data.scaling.y_mean[split, column]
+        targets /= target_unit(data.scaling.y_scale[split, column])
+        np.copyto(targets, 0, where=weights == 0)
+    return targets, weights
 
 
 def _summed(data: Dataset, part: int) -> Totals:

@@ -5,46 +5,66 @@ from typing import get_args
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, ROWS, TARGETS, Floats
-from vmapnets._data.dataset import Table
+from vmapnets._arrays import ROWS, TARGETS, Floats
+from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.seen import Seen
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, SAMPLE_ROWS, TEST, TRAIN, Splits
-from vmapnets._files import archive, rosters
+from vmapnets._files import archive, rosters, values
 from vmapnets._files.archive import Arrays, Contents, Header, Path
 from vmapnets._files.rosters import exactly
+from vmapnets._members.calibration import Calibration
 from vmapnets._members.consistency import check_lengths, check_state, require, within
 from vmapnets._members.recipes import MOST_EPOCHS
-from vmapnets._members.record import HeldOut, Record, Roster
+from vmapnets._members.record import Donor, HeldOut, Networks, Record, Roster
 from vmapnets._members.state import TEXTS, VECTORS, State
-from vmapnets._members.vectors import Vectors, offsets
+from vmapnets._members.vectors import offsets
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._settings import checks
+from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
+from vmapnets._settings.scorers import description_of
 from vmapnets._settings.table import distinct
 
+_DONOR = "init."
 _SEEN: dict[str, type] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
 
 
-def dump_networks(kind: str, roster: Roster, weights: Vectors, shares: Floats[MEMBERS]) -> Contents:
+def dump_networks(kind: str, networks: Networks) -> Contents:
     """A user's functions go by name, so that even a pickle needs neither them nor JAX."""
+    roster, weights, shares, calibration = networks
     arrays: Arrays = {"shares": shares}
+    if calibration:
+        arrays |= {"calibration": calibration.values, "calibration.counts": calibration.counts}
     rosters.dump_vectors("weights", weights, arrays)
     header = rosters.dump_roster(roster.without_functions(), arrays)
-    return archive.stamped({"kind": kind} | header, arrays)
+    return archive.stamped({"kind": kind, "calibrated": bool(calibration)} | header, arrays)
 
 
-def restore_networks(header: Header, arrays: Arrays) -> tuple[Roster, Vectors, Floats[MEMBERS]]:
+def restore_networks(header: Header, arrays: Arrays) -> Networks:
     roster = rosters.restore_roster(header, arrays)
     weights = rosters.restore_vectors("weights", len(roster), arrays)
     check_lengths("weights", weights.lengths, roster.sizes())
     shares = arrays["shares"].astype(np.float64)
     require(shares.shape == (len(roster),) and ((shares > 0) & (shares <= 1)).all(), "the shares")
     require(len(roster) == 1 or (header["kind"] == "ensemble" and len(roster)), "the members")
-    return roster, weights, shares
+    calibration = _calibration(roster.schema, arrays) if header["calibrated"] else None
+    return Networks(roster, weights, shares, calibration)
+
+
+def _calibration(schema: Schema, arrays: Arrays) -> Calibration:
+    numbers = arrays["calibration"].astype(np.float64)
+    counts = exactly(np.int64, "calibration.counts", arrays)
+    shape = schema.key_count, schema.targets.width
+    fits = counts.shape == shape and within(counts, numbers.size + 1)
+    if schema.targets.task != "regression":
+        fits = fits and within(counts, 2) and (np.isfinite(numbers) & (numbers > 0)).all()
+    require(fits and numbers.shape == (counts.sum(),) and (numbers >= 0).all(), "the calibration")
+    return Calibration(numbers, counts)
 
 
 def save_study(path: Path, record: Record, checkpoint: Header | None = None) -> None:
-    named = replace(record, roster=record.roster.without_functions())
+    scorer = record.scorer and SavedFunction(description_of(record.scorer))
+    named = replace(record, roster=record.roster.without_functions(), scorer=scorer)
     archive.write(path, dump_study(named, checkpoint))
 
 
@@ -59,6 +79,7 @@ def dump_study(record: Record, checkpoint: Header | None = None) -> Contents:
         "held_out.y": held_out.y,
         "held_out.weight": held_out.weight,
         "seen": record.seen.marks,
+        "column_checksums": record.column_checksums,
     }
     if record.separate:
         arrays |= {"validation.x": record.separate.x, "validation.y": record.separate.y}
@@ -70,6 +91,8 @@ def dump_study(record: Record, checkpoint: Header | None = None) -> Contents:
         "checksums": record.checksums,
         "seen": {name: getattr(record.seen, name) for name in _SEEN},
         "checkpoint": checkpoint,
+        "scorer": values.dump_list([record.scorer] if record.scorer else None),
+        "init": record.donor and _dump_donor(record.donor, arrays),
     }
     for name in TEXTS:
         header[name], arrays[name] = distinct(getattr(state, name).tolist())
@@ -92,16 +115,36 @@ def restore_study(header: Header, arrays: Arrays) -> Record:
     seen = Seen(marks, **{name: kind(header["seen"][name]) for name, kind in _SEEN.items()})
     require(0 <= seen.chance <= 1, "the record of rows")
     parts = splits, separate, held_out, (of_x, of_rest), epochs, seen
-    return Record(roster, state, _options(header["terms"]), *parts, RunOptions())
+    of_columns = exactly(np.uint64, "column_checksums", arrays)
+    require(of_columns.shape in ((0,), (roster.schema.inputs.width,)), "the checksums")
+    (scorer,) = values.restore_list(header["scorer"]) or [None]
+    require(scorer is None or callable(scorer), "the metric")
+    donor = _restore_donor(header["init"], arrays) if header["init"] else None
+    options = _options(header["terms"])
+    return Record(roster, state, options, *parts, RunOptions(), of_columns, scorer, donor)
+
+
+def _dump_donor(donor: Donor, arrays: Arrays) -> Header:
+    """As a Net's file within the study's."""
+    header, own = dump_networks("net", Networks(*donor, np.ones(1), None))
+    arrays |= {_DONOR + name: array for name, array in own.items()}
+    return header
+
+
+def _restore_donor(header: Header, arrays: Arrays) -> Donor:
+    own = {name.removeprefix(_DONOR): a for name, a in arrays.items() if name.startswith(_DONOR)}
+    roster, weights, _, _ = restore_networks(header, own)
+    require(len(roster) == len(roster.settings) == 1 and weights.lengths.all(), "init")
+    return Donor(roster, weights)
 
 
 def load_checkpoint(path: Path) -> tuple[Record | None, Header]:
-    """The record, if it is a checkpoint's, and its `call`, `rung` and format `version`."""
+    """The record, if it is a checkpoint's, and its `call`, `rung`, `watched` and `version`."""
     with archive.reading(path) as (header, arrays):
         if not (mark := header.get("checkpoint")):
             return None, {}
-        rung = checks.integer("the rung", mark["rung"], 0)
-        mark = {"call": mark["call"], "rung": rung, "version": header["version"]}
+        passed = {name: checks.integer(name, mark[name], 0) for name in ("rung", "watched")}
+        mark = {"call": mark["call"], "version": header["version"]} | passed
         return restore_study(header, arrays), mark
 
 

@@ -61,7 +61,7 @@ def restore_roster(header: Header, arrays: Arrays) -> Roster:
         "mlp": 2**31,
         "config": 2**31,
         "settings": len(settings),
-        "key": 1 if schema.keys is None else len(schema.keys),
+        "key": schema.key_count,
         "target": targets.width if schema.per_target else 1,
         "fold": 2**31,
         "split": len(scaling.x_mean),

@@ -28,6 +28,12 @@ def _from_version_1(header: dict[str, Json], arrays: dict[str, Values]) -> None:
         header["fault"], arrays["fault"] = [""], np.zeros(len(arrays["scores"]), np.int32)
         header["seen"] = {"is_complete": False, "is_redrawn": False, "chance": 0.0}
         arrays["seen"] = np.zeros(0, np.uint64)
+        arrays["column_checksums"] = np.zeros(0, np.uint64)
+        header["scorer"] = header["init"] = None
+        if header["checkpoint"]:
+            header["checkpoint"]["watched"] = 0
+    else:
+        header["calibrated"] = False
 
 
 UPGRADES = (_from_version_1,)

@@ -4,20 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, ROWS, Data, Floats, Ints
+from vmapnets._arrays import ROWS, Data, Ints
 from vmapnets._data import target_means
-from vmapnets._data.dataset import Dataset, Table, separate_validation
-from vmapnets._data.frames import check_aligned
+from vmapnets._data.dataset import Dataset, Table, column_checksums, separate_validation
+from vmapnets._data.frames import Frame, check_aligned
 from vmapnets._data.inputs import MEAN, frame_of
 from vmapnets._data.scaling import rescale
 from vmapnets._data.splits import TRAIN, Splits
 from vmapnets._data.target_means import Means
 from vmapnets._members.bounds import check_targets
 from vmapnets._members.consistency import check_run
+from vmapnets._members.held_out import choose_held_out
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._members.record import Record
 from vmapnets._members.reuse import seen_after
-from vmapnets._members.start import choose_held_out, make_splitter
+from vmapnets._members.start import make_splitter
 from vmapnets._members.waking import disconnect
 from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING, is_exhausted
 from vmapnets._settings import checks
@@ -38,6 +39,11 @@ def further(
     if not len(roster):
         raise ValueError("Training on needs at least one member; this study has none.")
     require_functions(record)
+    if isinstance(record.scorer, SavedFunction):
+        raise ValueError(
+            f"This study cannot train on: its metric {record.scorer.name} was saved by name only. "
+            "Use refit, or keep the study as a pickle, which holds the scorer."
+        )
     if options.keep != "all":
         raise ValueError(
             f"Training on needs the optimizer state, which keep={options.keep!r} dropped. "
@@ -48,7 +54,7 @@ def further(
     table = Table.checked(schema.inputs.matrix(frame, learning=True), schema.targets.matrix(y))
     keys = schema.key_codes(per, len(table.x), "Train a new study for new keys.")
     table = table.weighted(sample_weight, keys)
-    checksums = table.checksums(keys)
+    record, checksums = record.recognising(table.x), table.checksums(keys)
     result = replace(record, state=record.state.copy(), epochs=record.epochs.copy())
     keeps_splits = checksums == record.checksums and validation is None
     if keeps_splits:
@@ -56,12 +62,10 @@ def further(
         data.check_rows()
         check_targets(roster, data)
     else:
-        result, data = _on_other_rows(
-            result, table, schema.inputs.precisions(frame), keys, checksums, validation
-        )
+        result, data = _on_other_rows(result, table, frame, keys, checksums, validation)
 
     state, progress = result.state, result.state.progress
-    goes_on = np.isin(state.status, (FINISHED, EARLY_STOPPED, INTERRUPTED))
+    goes_on = np.isin(state.status, (FINISHED, EARLY_STOPPED, INTERRUPTED, RUNNING))
     goes_on &= has_targets(roster, data, TRAIN)
     checks.integer("epochs", epochs, 0, MOST_EPOCHS - int(progress["epoch"].max()))
     result.epochs[goes_on] = progress["epoch"][goes_on, None] + np.array([0, epochs])
@@ -81,7 +85,7 @@ def further(
 def _on_other_rows(
     record: Record,
     table: Table,
-    precisions: Floats[INPUTS],
+    frame: Frame,
     keys: Ints[ROWS] | None,
     checksums: tuple[str, str],
     validation: Validation,
@@ -106,7 +110,7 @@ def _on_other_rows(
         table.y,
         splits,
         options.standardize,
-        precisions,
+        schema.inputs.precisions(frame),
         means,
     )
     disconnect(roster, record.state, rescaled)
@@ -122,6 +126,7 @@ def _on_other_rows(
         separate=separate,
         held_out=choose_held_out(roster, data, options),
         checksums=checksums,
+        column_checksums=column_checksums(frame, table.x),
         seen=seen_after(record, data, keys, checksums, validation),
     ), data
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vmapnets._arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, N, Values
-from vmapnets._members.record import Record
+from vmapnets._members.record import Record, Roster
 from vmapnets._members.state import PARTS, SCORES
 from vmapnets._rules.stopping import PRUNED
 from vmapnets._settings.table import combinations
@@ -16,6 +16,7 @@ class Merit(NamedTuple):
 
     first: Floats[MEMBERS]
     second: Floats[MEMBERS]  # the default score, which settles ties
+    unit: Floats[MEMBERS]  # `first` times this is as in the table, where that has it
     part: Ints[MEMBERS]  # the number in PARTS of the rows that these are from
     warning: str  # if the metric had to be passed over somewhere
 
@@ -41,16 +42,18 @@ def merit(record: Record, arena: Ints[MEMBERS], parts: tuple[str, ...] = PARTS) 
         is_lacking = _anywhere(arena, np.isnan(losses) & is_scored[:, None])
         own_part = _last_part(parts, _anywhere(arena, ~np.isnan(losses)) & ~is_lacking)
         default = np.where(is_scored, losses[members, own_part], np.nan)
-    default = _telling(contest, default)
+    default, unit = _telling(contest, default), _unit(record.roster)
     if not record.options.metric:
-        return Merit(default, default, part, "")
+        return Merit(default, default, unit, part, "")
     by_metric = _telling(contest, -scores[members, part, SCORES.index("metric")])
     is_defined = ~np.isnan(by_metric)
     lacks = (
         is_scored & ~is_defined & (_anywhere(contest, is_defined) | ~_anywhere(arena, is_defined))
     )
-    first = np.where(_anywhere(arena, lacks), default, by_metric)
-    return Merit(first, default, part, _passed_over(record, lacks) if lacks.any() else "")
+    first, unit = np.where(
+        _anywhere(arena, lacks), [default, unit], [by_metric, np.ones_like(unit)]
+    )
+    return Merit(first, default, unit, part, _passed_over(record, lacks) if lacks.any() else "")
 
 
 def group_means(group: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[N]:
@@ -66,6 +69,15 @@ def places(contest: Ints[ENTRIES], *keys: Values[ENTRIES]) -> Ints[ENTRIES]:
     result = np.empty(len(order), np.int64)
     result[order] = np.arange(len(order)) - np.searchsorted(contest[order], contest[order])
     return result
+
+
+def _unit(roster: Roster) -> Floats[MEMBERS]:
+    """Of the default score: one target's RMSE is ranked over its spread."""
+    schema, members = roster.schema, roster.members
+    has_one_target = schema.per_target or schema.targets.width == 1
+    if schema.targets.task != "regression" or roster.ranking_loss() or not has_one_target:
+        return np.ones(len(members))
+    return roster.scaling.y_spread[members["split"], members["target"]]
 
 
 def _anywhere(group: Ints[MEMBERS], mask: Mask) -> Mask:

@@ -3,20 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, MEMBERS, ROWS, TARGETS, Floats, Ints, Mask, N, Records
+from vmapnets._arrays import COLUMNS, INPUTS, MEMBERS, ROWS, TARGETS, Floats, Ints, Mask, N, Records
 from vmapnets._data.dataset import Schema, Table
+from vmapnets._data.matrices import checksum, column_checksums
 from vmapnets._data.scaling import Scaling, take_scaling
 from vmapnets._data.seen import UNKNOWN, Seen
 from vmapnets._data.splits import Splits
 from vmapnets._members.architecture import Architecture, architectures_of, widest_architectures
+from vmapnets._members.calibration import Calibration
 from vmapnets._members.selections import selections_of, without_idle_ramps
 from vmapnets._members.state import State
+from vmapnets._members.vectors import Vectors
 from vmapnets._rules.loss import Loss
 from vmapnets._settings.checks import some
+from vmapnets._settings.functions import Function
 from vmapnets._settings.options import RunOptions, StudyOptions
 from vmapnets._settings.table import Settings
 
@@ -173,8 +177,7 @@ class Roster:
 
 
 def member_grid(schema: Schema, mlps: int, folds: int) -> tuple[int, int, int, int]:
-    keys = 1 if schema.keys is None else len(schema.keys)
-    return mlps, keys, schema.targets.width if schema.per_target else 1, folds
+    return mlps, schema.key_count, schema.targets.width if schema.per_target else 1, folds
 
 
 @dataclass(frozen=True)
@@ -185,6 +188,26 @@ class HeldOut:
     most: int  # rows in a split
     y: Floats[ROWS, TARGETS]  # split after split
     weight: Floats[ROWS]
+
+
+class Networks(NamedTuple):
+    """All that an Ensemble or a Net holds."""
+
+    roster: Roster
+    weights: Vectors
+    shares: Floats[MEMBERS]
+    calibration: Calibration | None
+
+
+class Donor(NamedTuple):
+    """The one network that all members started from."""
+
+    roster: Roster
+    weights: Vectors
+
+    def checksum(self) -> str:
+        scaling = vars(self.roster.scaling).values()
+        return checksum(self.weights[0], *(array.reshape(-1) for array in scaling))
 
 
 @dataclass(frozen=True)
@@ -199,14 +222,25 @@ class Record:
     epochs: Ints[MEMBERS, N]  # where each member's schedule starts and ends
     seen: Seen
     run: RunOptions
+    # Of each column of a frame. Studies that read different columns are compared by these, and
+    # once joined they may have "" as the checksum of X.
+    column_checksums: Ints[COLUMNS]
+    scorer: Function | None = None  # the user's own, which `options.metric` names
+    donor: Donor | None = None
 
     def __setstate__(self, parts: dict[str, Any]) -> None:
         if "terms" in parts:  # from a pickle of the first release
             terms = vars(parts.pop("terms"))
             for name, kind in (("options", StudyOptions), ("run", RunOptions)):
                 parts[name] = kind(**{n: terms[n] for n in kind._fields if n in terms})
-            parts["seen"] = UNKNOWN
+            parts["seen"], parts["column_checksums"] = UNKNOWN, np.zeros(0, np.uint64)
         vars(self).update(parts)
+
+    def recognising(self, x: Floats[ROWS, COLUMNS]) -> "Record":
+        """With the checksum of this X, if it lacked one and these are its columns."""
+        if self.checksums[0] or not np.array_equal(column_checksums(x), self.column_checksums):
+            return self
+        return replace(self, checksums=(checksum(x), self.checksums[1]))
 
     def take(self, members: Ints[MEMBERS]) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)

@@ -39,7 +39,7 @@ class Room:
 
     def require(self, folds: int, validates: bool) -> None:
         schema, epochs = self.schema, self.settings.column("epochs")
-        splits = folds * (1 if schema.keys is None else len(schema.keys))
+        splits = folds * schema.key_count
         columns = len(schema.inputs.source) + schema.targets.width
         checks.require_memory(
             f"The scaling of {columns:,} inputs and targets in {splits:,} keys and folds",

@@ -7,25 +7,46 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import LEVELS, MEMBERS, MLPS, ROWS, Data, Ints, Records, Values
+from vmapnets._arrays import (
+    INPUTS,
+    LEVELS,
+    MEMBERS,
+    MLPS,
+    ROWS,
+    Data,
+    Floats,
+    Ints,
+    Records,
+    Values,
+)
 from vmapnets._data import encodings, labels, seen, target_means
-from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, separate_validation
+from vmapnets._data.dataset import (
+    Dataset,
+    Schema,
+    Table,
+    column_checksums,
+    labelled_rows,
+    separate_validation,
+)
 from vmapnets._data.folds import Given
 from vmapnets._data.frames import Frame, check_aligned
 from vmapnets._data.inputs import Inputs, frame_of
 from vmapnets._data.outliers import without_outliers
-from vmapnets._data.scaling import fit_scaling
-from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, TRAIN, VALIDATION, Splitter, spaced
+from vmapnets._data.scaling import Scaling, fit_scaling
+from vmapnets._data.splits import TRAIN, VALIDATION, Splits, Splitter
 from vmapnets._data.targets import Targets
+from vmapnets._members import donors
 from vmapnets._members.bounds import check_targets
+from vmapnets._members.held_out import choose_held_out
 from vmapnets._members.recipes import has_targets
-from vmapnets._members.record import MEMBER, HeldOut, Record, Roster
+from vmapnets._members.record import MEMBER, Donor, Record, Roster
 from vmapnets._members.room import Room
 from vmapnets._members.selections import extras_of
 from vmapnets._members.state import State
 from vmapnets._rules.loss import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings import checks
+from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import loss_of
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import (
@@ -36,8 +57,6 @@ from vmapnets._settings.options import (
     Validation,
 )
 from vmapnets._settings.table import Settings
-
-_HELD_OUT_VALUES, _HELD_OUT_RANGE = 2**25, (256, MOST_SPACED)  # in a study, and in a member
 
 MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
 
@@ -68,26 +87,32 @@ def start(
     keep: Keep,
     run: RunOptions,
     owners: Owners | None = None,
+    scorer: Function | None = None,
+    donor: Donor | None = None,
+    is_watched: bool = False,
 ) -> tuple[Record, Dataset]:
     by_key = mlps if isinstance(mlps, Mapping) and per is not None else None
     paired, settings = by_key is not None, _settings(mlps, by_key)
     check_aligned(
         X=X, y=y, per=per, groups=groups, sample_weight=sample_weight, validation=validation
     )
-    like = owners.schema if owners else None
     frame = frame_of(X)
-    inputs, x = Inputs.fit(frame, settings.values["inputs"], like.inputs if like else None)
-    targets, y_matrix = Targets.fit(
-        y, task, settings.values["loss"], like.targets if like else None
-    )
-    table = Table.checked(x, y_matrix)
+    if donor:
+        settings = donors.suited(settings, donor, task, per_target)
+        inputs, targets = donor.roster.schema.inputs, donor.roster.schema.targets
+        table = Table.checked(inputs.matrix(frame, learning=True), targets.matrix(y))
+    else:
+        inputs, targets, table = _read(frame, y, settings, task, owners.schema if owners else None)
+    x = table.x
     if per_target and targets.task == "classification" and len(targets.levels[0]) > 2:
         raise ValueError(f"per_target takes at most two classes; y has {len(targets.levels[0])}.")
     keys, key_codes = (None, None) if per is None else labelled_rows("per", per, len(x))
     if by_key is not None:
         settings = settings.take(_pairing(by_key, keys))  # type: ignore[arg-type]  # per was given
     table = table.weighted(sample_weight, key_codes)
-    if (counted := table.counted) is not None:
+    if donor:
+        inputs = inputs.after(x)
+    elif (counted := table.counted) is not None:
         inputs = inputs.of_rows(x, counted)
     inputs = encodings.extended(
         inputs, extras_of(settings, Schema(inputs, targets, keys, per_target))
@@ -97,17 +122,19 @@ def start(
     group_codes = None if groups is None else labelled_rows("groups", groups, len(x))[1]
     splitter = replace(splitter, groups=group_codes, given=Given(X, y, groups))
     separate = separate_validation(validation, schema)
-    room = Room.of(schema, settings, keep, paired, crossed=owners is None)
+    # At a pause, every member holds all that it needs to go on.
+    room = Room.of(schema, settings, "all" if is_watched else keep, paired, crossed=owners is None)
     if cv is not None or keys is not None:  # whose splits may take long to make
         folds = min(int(cv), len(x)) if isinstance(cv, Integral) else 1
         room.require(folds, validation is not None)
     splits, folds = splitter.split(validation, cv, len(separate.x) if separate else 0)
     room.require(folds, bool(splits.count[:, VALIDATION].any()))
-    values = y_matrix if targets.task == "regression" else None
-    means = target_means.fit(inputs, targets, x, y_matrix, table.weight, splits)
-    scaling = fit_scaling(inputs, x, values, splits, standardize, inputs.precisions(frame), means)
-    if standardize and all(loss_of(s, targets.task).is_robust for s in settings.values["loss"]):
-        scaling = without_outliers(scaling, y_matrix, splits)
+    precisions = inputs.precisions(frame)
+    if donor:
+        inherited = donors.scaling_of(donor, table, splits, standardize, precisions)
+        scaling = inherited.scaling
+    else:
+        scaling = _fitted_scaling(schema, settings, table, splits, standardize, precisions)
     data = Dataset(table, separate, inputs, splits, scaling)
     if owners is None:
         roster = Roster.crossed(schema, settings, scaling, folds, paired)
@@ -116,37 +143,48 @@ def start(
     check_targets(roster, data)
     state = State.fresh(len(roster))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
+    if donor:
+        donors.give_weights(donor, roster, state, inherited)
     epochs = settings.column("epochs")[roster.members["settings"], None] * np.array([0, 1])
     options = StudyOptions(cv is not None, folds, paired, standardize, split_seed, metric, keep)
     held_out = choose_held_out(roster, data, options)
     checksums = table.checksums(key_codes)
     can_change_data = not options.cv and options.keep == "all"
     rows = seen.NOTHING.and_training(table, key_codes, splits) if can_change_data else seen.NOTHING
-    parts = splits, separate, held_out, checksums, epochs, rows
-    return Record(roster, state, options, *parts, run), data
+    parts = splits, separate, held_out, checksums, epochs, rows, run
+    return Record(roster, state, options, *parts, column_checksums(frame, x), scorer, donor), data
 
 
 def make_splitter(schema: Schema, table: Table, keys: Ints[ROWS] | None, seed: int) -> Splitter:
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
-    key_count = 1 if schema.keys is None else len(schema.keys)
-    return Splitter(table.x, table.y, stratify, keys, key_count, None, table.counted, seed, Given())
+    return Splitter(
+        table.x, table.y, stratify, keys, schema.key_count, None, table.counted, seed, Given()
+    )
 
 
-def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> HeldOut:
-    """Which rows' outputs to keep, so that a greedy ensemble needs no data."""
-    count = data.splits.count
-    part = TEST if options.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
-    outputs = max(architecture.outputs for architecture in roster.architectures)
-    fewest, most = _HELD_OUT_RANGE
-    most = max(1, min(max(_HELD_OUT_VALUES // len(roster), fewest), most) // outputs)
-    if options.keep == "scores" or (
-        part == SAMPLE and not any(roster.settings.values["bootstrap"])
-    ):
-        most = 0
-    lists = [data.splits.of(split, part) for split in range(len(count) if most else 1)]
-    rows, table = np.concatenate([r[spaced(len(r), most)] for r in lists]), data.table_of(part)
-    weight = np.ones(len(rows), np.float32) if table.weight is None else table.weight[rows]
-    return HeldOut(part, most, table.y[rows].astype(np.float64), weight)
+def _read(
+    frame: Frame, y: Data, settings: Settings, task: TaskName | Literal["auto"], like: Schema | None
+) -> tuple[Inputs, Targets, Table]:
+    inputs, x = Inputs.fit(frame, settings.values["inputs"], like.inputs if like else None)
+    targets, values = Targets.fit(y, task, settings.values["loss"], like.targets if like else None)
+    return inputs, targets, Table.checked(x, values)
+
+
+def _fitted_scaling(
+    schema: Schema,
+    settings: Settings,
+    table: Table,
+    splits: Splits,
+    standardize: bool,
+    precisions: Floats[INPUTS],
+) -> Scaling:
+    inputs, targets = schema.inputs, schema.targets
+    values = table.y if targets.task == "regression" else None
+    means = target_means.fit(inputs, targets, table.x, table.y, table.weight, splits)
+    scaling = fit_scaling(inputs, table.x, values, splits, standardize, precisions, means)
+    if standardize and all(loss_of(s, targets.task).is_robust for s in settings.values["loss"]):
+        return without_outliers(scaling, table.y, splits)
+    return scaling
 
 
 def _settings(mlps: MLPs, by_key: Mapping[Any, MLP] | None) -> Settings:

@@ -1,5 +1,6 @@
 """How far members have come, in a form that belongs to no engine and no device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +44,14 @@ class State:
         engine, device, fault = (filled(members, "") for _ in TEXTS)
         vectors = (Vectors.empty(members) for _ in VECTORS)
         return cls(progress, scores, engine, device, fault, *vectors)
+
+    @classmethod
+    def joined(cls, parts: Sequence["State"]) -> "State":
+        """The members of one after those of another."""
+        arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS)
+        vectors = (Vectors.joined(getattr(part, name) for part in parts) for name in VECTORS)
+        columns: list[Any] = [*arrays, *vectors]
+        return cls(*columns)
 
     def __getstate__(self) -> dict[str, object]:
         state, best_is_last = self.without_twins()

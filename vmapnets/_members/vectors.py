@@ -54,6 +54,11 @@ class Vectors:
         buffer = np.concatenate([_NOTHING, *arrays], dtype=np.float32)
         return cls.packed(buffer, np.array([len(array) for array in arrays], np.int64))
 
+    @classmethod
+    def joined(cls, parts: Iterable["Vectors"]) -> "Vectors":
+        """The members of one after those of another."""
+        return cls(*map(np.concatenate, zip(*(part._columns() for part in parts), strict=True)))
+
     def __len__(self) -> int:
         return len(self.lengths)
 

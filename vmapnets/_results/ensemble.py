@@ -5,22 +5,23 @@ from functools import cached_property
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Data, Floats, Ints, Values
+from vmapnets._arrays import LEVELS, MEMBERS, Data, Floats, Ints, Values
 from vmapnets._data import labels
 from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors
-from vmapnets._results import views
+from vmapnets._results import calibrating, forward, views
 from vmapnets._results.net import Net
-from vmapnets._results.predictor import Distribution, Predictor
-from vmapnets._settings.options import Unknown
+from vmapnets._results.predictor import Distribution, Fallback, Predictor
+from vmapnets._settings import checks
+from vmapnets._settings.functions import Function
 from vmapnets._settings.table import combinations
 
 
 class Ensemble(Predictor):
     """A weighted mean of values or probabilities, in NumPy alone.
 
-    If it was trained with `per`, each row goes to the networks of its own key, and
-    `unknown="nan"` lets new keys through.
+    If it was trained with `per`, each row goes to the networks of its own key. Other keys are
+    an error, unless `unknown` is "nan", or a Net or Ensemble to predict them.
     """
 
     _kind = "ensemble"
@@ -42,25 +43,63 @@ class Ensemble(Predictor):
         """One for each of `nets`. They sum to one within each key and target."""
         return self._shares.copy()
 
-    def predict(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Values:
+    @property
+    def keys(self) -> Values[LEVELS] | None:
+        """The keys of `per` that have networks, or None without `per`."""
+        keys = self._roster.schema.keys
+        return None if keys is None else keys[np.unique(self._roster.members["key"])]
+
+    def predict(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Values:
         """Values or labels: (rows,), or (rows, targets) if y was 2-D."""
         return self._predict(X, per, unknown)
 
-    def predict_proba(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Floats:
+    def predict_proba(
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
+    ) -> Floats:
         """(rows, classes)."""
         return self._predict_proba(X, per, unknown)
 
     def predict_dist(
-        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
     ) -> Distribution:
         """`mean`, `std`, `model_std` and `noise_std`, each shaped like `predict`."""
         return self._predict_dist(X, per, unknown)
 
     def predict_quantiles(
-        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
     ) -> Floats:
         """Shaped like `predict`, with a last axis of levels. Each is the mean of the networks'."""
         return self._predict_quantiles(X, per, unknown)
+
+    def predict_interval(
+        self, X: Data, level: float = 0.9, per: Data | None = None, unknown: Fallback = "error"
+    ) -> tuple[Floats, Floats]:
+        """After `calibrate`: (low, high), which hold y with a chance of at least `level`."""
+        level = checks.number("level, such as 0.9 for 90%,", level, below=1, positive=True)
+        bounds = calibrating.intervals(self, X, per, unknown, level)
+        low, high = (forward.as_predictions(self._roster.schema, bound) for bound in bounds)
+        return low, high
+
+    def calibrate(self, X: Data, y: Data, per: Data | None = None) -> "Ensemble":
+        """A new Ensemble, calibrated on rows that it never trained on, for each key and target.
+
+        For classes it has a temperature, which `predict_proba` applies. For values it has its
+        residuals on these rows, from which `predict_interval` takes its widths.
+        """
+        plain = Ensemble(self._roster, self._weights, self._shares)
+        return Ensemble(*plain._networks._replace(calibration=calibrating.fitted(plain, X, y, per)))
+
+    def evaluate(
+        self,
+        X: Data,
+        y: Data,
+        per: Data | None = None,
+        sample_weight: Data | None = None,
+        metric: str | Function | None = None,
+        unknown: Fallback = "error",
+    ) -> dict[str, float]:
+        """The scores of its predictions, as in `Study.evaluate`, over the rows of all keys."""
+        return self._evaluate(X, y, per, sample_weight, metric, unknown)
 
     def __len__(self) -> int:
         return len(self._roster)
@@ -74,16 +113,18 @@ class Ensemble(Predictor):
             raise TypeError(
                 "Only an ensemble trained with per has keys. For a member, use nets[i]."
             )
-        members = np.flatnonzero(self._roster.members["key"] == labels.positions(keys, [key])[0])
+        place = int(labels.positions(keys, [key])[0])
+        members = np.flatnonzero(self._roster.members["key"] == place)
         if not len(members):
             pair = labels.retyped(keys, [key])
             hint = f" It has {pair[1]}, which is of another type." if pair else ""
             raise KeyError(f"The ensemble has no network for the key {key!r}.{hint}")
         roster = self._roster.detach(members).without_keys()
-        return Ensemble(roster, self._weights.take(members), self._shares[members])
+        calibration = self._calibration and self._calibration.of_key(place)
+        return Ensemble(roster, self._weights.take(members), self._shares[members], calibration)
 
     def __repr__(self) -> str:
-        return views.as_text(*views.of_ensemble(self._roster, self._shares))
+        return views.as_text(*views.of_ensemble(self._networks))
 
     def _repr_html_(self) -> str:
-        return views.as_html(*views.of_ensemble(self._roster, self._shares))
+        return views.as_html(*views.of_ensemble(self._networks))

@@ -1,7 +1,7 @@
 """The forward pass of many trained networks, in NumPy."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,6 @@ from vmapnets._members.vectors import Vectors
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.as_numpy import value_in_place
 from vmapnets._rules.loss import Loss
-from vmapnets._settings import checks
 from vmapnets._settings.options import Unknown
 from vmapnets._settings.table import groups
 
@@ -73,25 +72,46 @@ def result_width(schema: Schema) -> int:
     return len(targets.levels[0]) if targets.task == "classification" else targets.width
 
 
+class Routes(NamedTuple):
+    """New rows, and which of them each member gets: those of its key."""
+
+    matrix: Floats[ROWS, COLUMNS]
+    order: Ints[ROWS]  # the rows, key after key
+    starts: Ints[MEMBERS]  # in `order`
+    ends: Ints[MEMBERS]
+
+    @classmethod
+    def of(cls, roster: Roster, X: Data, per: Data | None, way_out: str | None) -> "Routes":
+        """An unknown key is an error that ends in `way_out`, if there is one."""
+        check_aligned(X=X, per=per)
+        matrix = roster.schema.inputs.matrix(X, roster.inputs_used())
+        keys, key = row_keys(roster.schema, per, len(matrix), way_out), roster.members["key"]
+        order = np.argsort(keys, kind="stable")
+        bounds = np.searchsorted(keys[order], np.arange(key.max(initial=0) + 2))
+        return cls(matrix, order, bounds[key], bounds[key + 1])
+
+    @property
+    def wanted(self) -> Ints[MEMBERS]:
+        return np.flatnonzero(self.ends > self.starts)
+
+    def rows_of(self, member: int) -> Ints[ROWS]:
+        return self.order[self.starts[member] : self.ends[member]]
+
+
+def row_keys(schema: Schema, per: Data | None, rows: int, way_out: str | None = None) -> Ints[ROWS]:
+    """As `Schema.key_codes`, with 0 for all where there are no keys."""
+    keys = schema.key_codes(per, rows, way_out)
+    return np.zeros(rows, np.int32) if keys is None else keys
+
+
 def routed(
     roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: Unknown
 ) -> tuple[int, Iterator[Piece]]:
     """The number of rows, and the predictions of each member for the rows of its key."""
-    schema = roster.schema
-    checks.choice("unknown", unknown, get_args(Unknown))
-    check_aligned(X=X, per=per)
-    matrix = schema.inputs.matrix(X, roster.inputs_used())
-    way_out = "Pass unknown='nan' to predict NaN for them." if unknown == "error" else None
-    keys = schema.key_codes(per, len(matrix), way_out)
-    keys = np.zeros(len(matrix), np.int32) if keys is None else keys
-    order = np.argsort(keys, kind="stable")
-    bounds = np.searchsorted(keys[order], np.arange(roster.members["key"].max(initial=0) + 2))
-    key = roster.members["key"]
-    wanted = np.flatnonzero(bounds[key + 1] > bounds[key])
-    found = pieces(
-        roster, weights, matrix, wanted, lambda m: order[bounds[key[m]] : bounds[key[m] + 1]]
-    )
-    return len(matrix), watched(schema, found)
+    way_out = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."
+    routes = Routes.of(roster, X, per, way_out if unknown == "error" else None)
+    found = pieces(roster, weights, routes.matrix, routes.wanted, routes.rows_of)
+    return len(routes.matrix), watched(roster.schema, found)
 
 
 def watched(schema: Schema, found: Iterator[Piece]) -> Iterator[Piece]:
@@ -100,6 +120,10 @@ def watched(schema: Schema, found: Iterator[Piece]) -> Iterator[Piece]:
     for piece in found:
         far.update(piece.far.tolist())
         yield piece
+    warn_of_far(schema, far)
+
+
+def warn_of_far(schema: Schema, far: set[int]) -> None:
     warn_of_far_values(schema.inputs, np.array(list(far), np.int64))
 
 

@@ -18,7 +18,7 @@ from vmapnets._settings.table import groups
 def predict_held_out(record: Record, X: Data) -> Floats:
     schema = record.roster.schema
     matrix = schema.inputs.matrix(X)
-    if checksum(matrix) != record.checksums[0]:
+    if checksum(matrix) != record.recognising(matrix).checksums[0]:
         raise ValueError(
             "predict_held_out takes the X that was trained on, with the same rows in the same "
             "order. For other rows, use predict."

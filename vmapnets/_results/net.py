@@ -1,5 +1,7 @@
 """One trained network."""
 
+import reprlib
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +16,8 @@ from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors
 from vmapnets._results.fast_pass import FastPass, Layer, fast_pass
 from vmapnets._results.predictor import Distribution, Predictor
+from vmapnets._settings import checks
+from vmapnets._settings.functions import Function
 from vmapnets._settings.mlp import MLP
 
 
@@ -74,6 +78,33 @@ class Net(Predictor):
         """Shaped like `predict`, with a last axis of the levels of `vn.Quantiles`."""
         return self._predict_quantiles(X)
 
+    def evaluate(
+        self,
+        X: Data,
+        y: Data,
+        *,
+        sample_weight: Data | None = None,
+        metric: str | Function | None = None,
+    ) -> dict[str, float]:
+        """Its scores on these rows, as in `Study.evaluate`."""
+        return self._evaluate(X, y, None, sample_weight, metric)
+
+    def with_params(self, params: Iterable[tuple[ArrayLike, ArrayLike]]) -> "Net":
+        """A new Net with copies of these weights, which are shaped like `params`."""
+        arrays = [
+            np.asarray(part) for layer in checks.items("params", params) for part in _pair(layer)
+        ]
+        shapes, expected = [a.shape for a in arrays], [b.shape for b in self._architecture.blocks]
+        if shapes != expected:
+            raise ValueError(
+                f"params must hold (W, b) for each layer, of the shapes {_by_layer(expected)}; "
+                f"got {_by_layer(shapes)}."
+            )
+        flat = np.concatenate([array.reshape(-1) for array in arrays])
+        if flat.dtype.kind not in "fiub" or not (np.abs(flat) <= np.finfo(np.float32).max).all():
+            raise ValueError("params must hold real numbers that are finite in float32.")
+        return Net(self._roster, Vectors.of([flat]), self._shares)
+
     def __call__(self, x: ArrayLike) -> Floats:
         """Values or probabilities for a numeric row or batch. Fast, and nothing is checked."""
         prepare, hidden, activate, W, b, finish = self._fast_pass
@@ -96,3 +127,15 @@ class Net(Predictor):
     @cached_property
     def _fast_pass(self) -> FastPass:
         return fast_pass(self._roster, self.params, self.scaling)
+
+
+def _pair(layer: object) -> Sequence[ArrayLike]:
+    if not isinstance(layer, tuple | list) or len(layer) != 2:
+        raise TypeError(
+            f"params must be a list of (W, b), one for each layer; got {reprlib.repr(layer)} in it."
+        )
+    return layer
+
+
+def _by_layer(shapes: list[tuple[int, ...]]) -> list[tuple[tuple[int, ...], ...]]:
+    return list(zip(shapes[::2], shapes[1::2], strict=True))

@@ -1,7 +1,9 @@
 """`study.plot`. Matplotlib is imported on first use."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
+from vmapnets._arrays import N, Values
 from vmapnets._members.record import Record
 
 if TYPE_CHECKING:
@@ -21,7 +23,8 @@ class Plots:
 
         `loss` is "val_loss", the default where there are validation rows, or "train_loss". A
         coloured line is its configuration's longest run, with a dot at the epoch that was kept.
-        Of more than 2,000 members, a sample is drawn.
+        With several keys or targets, the colours are for the best of up to five of them, from the
+        lowest loss to the highest. Of more than 2,000 members, a sample is drawn.
         """
         _require_matplotlib()
         from vmapnets._results.drawing import curves
@@ -35,15 +38,29 @@ class Plots:
 
         It shows the mean of the column `value` over the members there that have one: by default
         the score that ranks them, on test, else validation, else training rows. Brighter is
-        better, and cells without a value are grey.
+        better. A cell is grey if its members diverged, and blank if it has none. The values of a
+        random search are put in bins.
         """
         _require_matplotlib()
         from vmapnets._results.drawing import heatmap
 
         return heatmap.draw(self._record, x, y, ax, value)
 
+    def slices(
+        self, axes: "Sequence[Axes] | None" = None, *, value: str | None = None
+    ) -> Values[N]:
+        """The score against each field that varies, in a panel each. Returns an array of axes.
+
+        A dot is a configuration's mean over its members, of `value` as in `heatmap`, and a line
+        follows the medians.
+        """
+        _require_matplotlib()
+        from vmapnets._results.drawing import slices
+
+        return slices.draw(self._record, axes, value)
+
     def __repr__(self) -> str:
-        return "<Plots of a study: call .curves() or .heatmap(x, y)>"
+        return "<Plots of a study: call .curves(), .heatmap(x, y) or .slices()>"
 
 
 def _require_matplotlib() -> None:

@@ -1,18 +1,25 @@
 """What a Net and an Ensemble share: the weighted mean of some members' predictions."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, get_args
 
 import numpy as np
 
-from vmapnets._arrays import LEVELS, MEMBERS, TARGETS, Data, Floats, Values
+from vmapnets._arrays import COLUMNS, LEVELS, MEMBERS, ROWS, TARGETS, Data, Floats, Ints, N, Values
 from vmapnets._data import encodings
+from vmapnets._data.frames import check_aligned
+from vmapnets._data.inputs import frame_of
 from vmapnets._files import archive, records
 from vmapnets._files.archive import Path
-from vmapnets._members.record import Roster
+from vmapnets._members import joining
+from vmapnets._members.calibration import Calibration
+from vmapnets._members.record import Networks, Roster
 from vmapnets._members.vectors import Vectors, as_vectors
-from vmapnets._results import forward
+from vmapnets._results import evaluation, forward
+from vmapnets._rules.loss import Form
+from vmapnets._settings import checks
+from vmapnets._settings.losses import loss_of
 from vmapnets._settings.options import Unknown
 
 
@@ -44,16 +51,23 @@ def require_made_here(made: object, given: object, expected: type) -> None:
 class Predictor:
     _kind: ClassVar[str]
 
-    def __init__(self, roster: Roster, weights: Vectors, shares: Floats[MEMBERS]) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        weights: Vectors,
+        shares: Floats[MEMBERS],
+        calibration: Calibration | None = None,
+    ) -> None:
         require_made_here(self, roster, Roster)
         self._roster, self._weights, self._shares = roster, as_vectors(weights), shares
+        self._calibration = calibration
 
     def __getstate__(self) -> archive.Contents:
-        return records.dump_networks(self._kind, self._roster, self._weights, self._shares)
+        return records.dump_networks(self._kind, self._networks)
 
     def __setstate__(self, contents: archive.Contents) -> None:
         with archive.upgraded(contents) as (header, arrays):
-            self._roster, self._weights, self._shares = records.restore_networks(header, arrays)
+            Predictor.__init__(self, *records.restore_networks(header, arrays))
 
     @property
     def classes(self) -> Values[LEVELS] | None:
@@ -69,20 +83,87 @@ class Predictor:
         """Write one .npz file, which `vn.load` reads."""
         archive.write(path, self.__getstate__())
 
-    def _predict(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Values:
-        return forward.as_predictions(self._roster.schema, self._moments(X, per, unknown, False)[0])
+    @property
+    def _networks(self) -> Networks:
+        return Networks(self._roster, self._weights, self._shares, self._calibration)
+
+    def _predict(self, X: Data, per: Data | None = None, unknown: "Fallback" = "error") -> Values:
+        return forward.as_predictions(
+            self._roster.schema, self._ask(Predictor._means, X, per, unknown)
+        )
 
     def _predict_proba(
-        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+        self, X: Data, per: Data | None = None, unknown: "Fallback" = "error"
     ) -> Floats:
         forward.require_classes(self._roster.schema)
-        return self._moments(X, per, unknown, False)[0]
+        return self._ask(Predictor._means, X, per, unknown)
 
     def _predict_dist(
-        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+        self, X: Data, per: Data | None = None, unknown: "Fallback" = "error"
     ) -> Distribution:
-        schema = self._roster.schema
-        if schema.targets.task != "regression":
+        parts = np.moveaxis(self._ask(Predictor._distributions, X, per, unknown), -1, 0).copy()
+        return Distribution(*(forward.as_predictions(self._roster.schema, part) for part in parts))
+
+    def _predict_quantiles(
+        self, X: Data, per: Data | None = None, unknown: "Fallback" = "error"
+    ) -> Floats:
+        return forward.as_quantiles(
+            self._roster.schema, self._ask(Predictor._quantiles, X, per, unknown)
+        )
+
+    def _evaluate(
+        self,
+        X: Data,
+        y: Data,
+        per: Data | None,
+        sample_weight: Data | None,
+        metric: object,
+        unknown: "Fallback" = "error",
+    ) -> dict[str, float]:
+        targets, losses = self._roster.schema.targets, self._roster.losses
+        extra = evaluation.metric_of(metric, targets, per_target=False)
+        check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
+        # A loss's own score is of networks that all have that loss.
+        loss = losses[0] if len(losses) == 1 else loss_of("auto", targets.task)
+        std = quantiles = None
+        if loss.form == Form.PAIRED:
+            values, std = np.moveaxis(
+                self._ask(Predictor._distributions, X, per, unknown)[None], -1, 0
+            )[:2]
+        elif loss.levels:
+            quantiles = self._ask(Predictor._quantiles, X, per, unknown)[None]
+            values = quantiles[..., loss.middle]
+        else:
+            values = self._ask(Predictor._means, X, per, unknown)[None]
+        truth = evaluation.Truth.of(targets, y, sample_weight, values.shape[1])
+        if len(lacking := _unserved(self._roster, self._weights, per, values.shape[1])):
+            lacking = lacking[np.isnan(values[0, lacking]).all(axis=1)]
+        if 0 < len(lacking) < values.shape[1]:
+            checks.warn(f"{len(lacking):,} rows are left out, since their keys have no network.")
+            truth.weight[lacking] = 0
+        found = evaluation.scores(evaluation.Predicted(values, std, quantiles), truth, loss, extra)
+        return {name: float(score[0]) for name, score in found.items()}
+
+    def _ask(self, what: "Answer", X: Data, per: Data | None, unknown: "Fallback") -> Floats:
+        """`what` is one of the three methods below, which all have a first axis of rows."""
+        values = what(self, X, per, rule_of(unknown, self._roster))
+        if isinstance(unknown, Predictor):
+            rows, some = passed_on(self._roster, self._weights, X, per)
+            values[rows] = what(unknown, some, None, "error")
+        return values
+
+    def _means(self, X: Data, per: Data | None, unknown: Unknown) -> Floats[ROWS, COLUMNS]:
+        """Values or probabilities."""
+        schema, means = self._roster.schema, self._moments(X, per, unknown, False)[0]
+        if self._calibration is None or schema.targets.task == "regression":
+            return means
+        return self._calibration.tempered(means, forward.row_keys(schema, per, len(means)))
+
+    def _distributions(
+        self, X: Data, per: Data | None, unknown: Unknown
+    ) -> Floats[ROWS, TARGETS, N]:
+        """The last axis has the fields of a Distribution."""
+        if self._roster.schema.targets.task != "regression":
             raise ValueError("predict_dist is for regression. For classes, use predict_proba.")
         if any(loss.levels for loss in self._roster.losses):
             raise ValueError(
@@ -90,15 +171,12 @@ class Predictor:
                 "Use predict_quantiles."
             )
         mean, model, noise = self._moments(X, per, unknown, True)
-        parts = (
-            mean,
-            *(np.sqrt(variance) * self._unit for variance in (model + noise, model, noise)),
-        )
-        return Distribution(*(forward.as_predictions(schema, part) for part in parts))
+        spreads = (np.sqrt(variance) * self._unit for variance in (model + noise, model, noise))
+        return np.stack([mean, *spreads], axis=-1)
 
-    def _predict_quantiles(
-        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
-    ) -> Floats:
+    def _quantiles(
+        self, X: Data, per: Data | None, unknown: Unknown
+    ) -> Floats[ROWS, TARGETS, LEVELS]:
         schema, levels = self._roster.schema, forward.require_levels(self._roster)
         rows, pieces = forward.routed(self._roster, self._weights, X, per, unknown)
         shape = rows, forward.result_width(schema)
@@ -109,7 +187,7 @@ class Predictor:
             total[at] += shares.sum()
         sums /= np.where(total > 0, total, np.nan)
         sums.sort()  # a mean of sorted levels is sorted but for rounding
-        return forward.as_quantiles(schema, sums)
+        return sums
 
     @property
     def _unit(self) -> Floats[TARGETS]:
@@ -138,3 +216,48 @@ class Predictor:
             sums[0][at] += share * mean
             total[at] = before + share
         return np.array(sums) / np.where(total > 0, total, np.nan)
+
+
+Fallback = Unknown | Predictor  # what `unknown` may be
+Answer = Callable[[Predictor, Data, Data | None, Unknown], Floats]
+
+
+def rule_of(unknown: Fallback, roster: Roster) -> Unknown:
+    """What the networks of `roster` do with an unknown key. A model must predict what they do."""
+    if isinstance(unknown, str):
+        return checks.choice("unknown", unknown, get_args(Unknown))
+    if not isinstance(unknown, Predictor):
+        raise ValueError(
+            "unknown must be one of 'error', 'nan', a Net or an Ensemble, such as study.best(); "
+            f"got a {type(unknown).__name__}."
+        )
+    other = unknown._roster
+    if other.schema.keys is not None:
+        raise ValueError(
+            "unknown must be a model without keys. To route more keys, join two keyed ensembles "
+            "with vn.concat."
+        )
+    try:
+        joining.require_same_targets([roster.schema.targets, other.schema.targets])
+        levels = [each.architectures[0].loss.levels for each in (roster, other)]
+        joining.same("list of quantiles", levels if all(levels) else [])
+    except ValueError as difference:
+        raise ValueError(
+            f"unknown must predict what these networks do, but {difference}."
+        ) from None
+    return "nan"
+
+
+def passed_on(
+    roster: Roster, weights: Vectors, X: Data, per: Data | None
+) -> tuple[Ints[ROWS], Data]:
+    """The rows for the model that `unknown` names, and those rows of X."""
+    frame = frame_of(X)
+    rows = _unserved(roster, weights, per, len(frame))
+    return rows, frame.take(rows)
+
+
+def _unserved(roster: Roster, weights: Vectors, per: Data | None, rows: int) -> Ints[ROWS]:
+    """Those whose key is unknown, or has no network."""
+    served = roster.members["key"][weights.lengths > 0]
+    return np.flatnonzero(~np.isin(forward.row_keys(roster.schema, per, rows), served))

@@ -50,6 +50,7 @@ def refit(record: Record, X: Data, y: Data, per: Data | None, sample_weight: Dat
         metric=None,
         keep="weights",
         run=record.run,
+        donor=record.donor,
     )
     driver.run(fresh, driver.prepare(fresh, data))
     return fresh

@@ -8,10 +8,19 @@ from vmapnets._arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, Values
 from vmapnets._members.ranking import Merit, group_means, merit, places
 from vmapnets._members.record import Record
 from vmapnets._members.state import PARTS, SCORES
-from vmapnets._rules.stopping import DIVERGED, EARLY_STOPPED, FINISHED, INTERRUPTED, NO_DATA
+from vmapnets._rules.stopping import (
+    DIVERGED,
+    EARLY_STOPPED,
+    FINISHED,
+    INTERRUPTED,
+    NO_DATA,
+    RUNNING,
+)
 from vmapnets._settings import checks
 from vmapnets._settings.mlp import FIELDS
 from vmapnets._settings.table import combinations
+
+_SOUND = FINISHED, EARLY_STOPPED, RUNNING  # only a callback sees members that are running
 
 
 def measures(record: Record) -> dict[str, Values[MEMBERS]]:
@@ -58,20 +67,22 @@ class Standings:
     first: Ints[ENTRIES]  # a member of each
     place: Ints[ENTRIES]  # from 0, within the problem
     failures: Ints[ENTRIES]  # members that did not reach their end
+    score: Floats[MEMBERS]  # lower is better; that of one target is in the user's units
     is_unranked: Mask[MEMBERS]  # it has rivals, and none of them has a score
 
     @classmethod
     def of(cls, record: Record, by: str | None, warn: bool = True) -> "Standings":
         problem, status = combinations(record.roster.problem)[1], record.state.status
         first, entry = combinations(problem, record.roster.members["config"])
-        values, ties = _scores(record, problem, by, warn)
-        failures = np.bincount(entry, ~np.isin(status, (FINISHED, EARLY_STOPPED))).astype(np.int64)
+        values, ties, unit = _scores(record, problem, by, warn)
+        failures = np.bincount(entry, ~np.isin(status, _SOUND)).astype(np.int64)
         diverged = np.bincount(entry, status == DIVERGED) > 0
         means, arena = group_means(entry, values), problem[first]
         place = places(arena, np.isnan(means), diverged, failures, means, group_means(entry, ties))
         has_trained = np.bincount(entry, _could_win(record)) > 0
         rivals, scored = (np.bincount(arena, mask) for mask in (has_trained, np.isfinite(means)))
-        return cls(entry, first, place, failures, ((rivals > 1) & (scored == 0))[problem])
+        is_unranked = ((rivals > 1) & (scored == 0))[problem]
+        return cls(entry, first, place, failures, values * unit, is_unranked)
 
     def among(self, top: int) -> Mask[MEMBERS]:
         """The members of each problem's best `top` configurations."""
@@ -117,7 +128,7 @@ def healthy(record: Record, chosen: Mask[MEMBERS], has_weights: bool = True) -> 
     status, problem = record.state.status, combinations(record.roster.problem)[1]
     usable = chosen & ~np.isin(status, (DIVERGED, NO_DATA))
     usable &= record.state.kept().lengths > 0 if has_weights else True
-    complete = usable & np.isin(status, (FINISHED, EARLY_STOPPED))
+    complete = usable & np.isin(status, _SOUND)
     members = np.flatnonzero(complete | (usable & (np.bincount(problem, complete) == 0)[problem]))
     if len(members):
         return members
@@ -128,22 +139,22 @@ def healthy(record: Record, chosen: Mask[MEMBERS], has_weights: bool = True) -> 
 
 def _scores(
     record: Record, problem: Ints[MEMBERS], by: str | None, warn: bool
-) -> tuple[Floats[MEMBERS], Floats[MEMBERS]]:
-    """What each member is ranked by, and what settles ties. Lower is better."""
+) -> tuple[Floats[MEMBERS], Floats[MEMBERS], Floats[MEMBERS] | float]:
+    """What each member is ranked by, what settles ties, and the first's unit. Lower is better."""
     parts: tuple[str, ...] = PARTS
     if by is not None:
         values, (part, _, name) = _by_column(record, by), by.partition("_")
         if part not in PARTS:
-            return values, np.zeros(len(values))
+            return values, np.zeros(len(values)), 1.0
         if name != record.options.metric:
-            return values, merit(record, problem).second
+            return values, merit(record, problem).second, 1.0
         parts = (part,)
     found = merit(record, problem, parts)
     if warn and found.warning:
         checks.warn(found.warning)
     if warn and by is None:
         _warn_of_training_rows(record, found)
-    return found.first, found.second
+    return found.first, found.second, found.unit
 
 
 def _warn_of_training_rows(record: Record, found: Merit) -> None:

@@ -24,22 +24,25 @@ from vmapnets._files.archive import Path
 from vmapnets._members.further import further
 from vmapnets._members.record import Record
 from vmapnets._members.vectors import Vectors
-from vmapnets._results import forward, held_out, tables, views
+from vmapnets._results import evaluation, forward, held_out, tables, views
 from vmapnets._results.ensemble import Ensemble
+from vmapnets._results.gaps import gaps
 from vmapnets._results.greedy import greedy_shares
+from vmapnets._results.importance import importance
 from vmapnets._results.net import Net
 from vmapnets._results.plots import Plots
-from vmapnets._results.predictor import require_made_here
+from vmapnets._results.predictor import Fallback, Predictor, passed_on, require_made_here, rule_of
 from vmapnets._results.refit import refit
 from vmapnets._results.standings import Standings, healthy, leading, report_unranked
 from vmapnets._rules.loss import TaskName
 from vmapnets._rules.stopping import RUNNING
 from vmapnets._run import driver
 from vmapnets._settings import checks
+from vmapnets._settings.functions import Function
+from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import (
     Devices,
     RunOptions,
-    Unknown,
     Validation,
 )
 from vmapnets._settings.table import combinations
@@ -96,10 +99,51 @@ class Study:
         members share Poisson's, quantiles or one of your own; else RMSE (each target over its
         spread) or log loss. It is taken on test rows, else validation rows, else training rows.
         Configurations with unfinished or diverged members come last.
+
+        `gap` is how far that score is behind the best configuration's, and `gap_se` the standard
+        error of this, paired over folds and seeds. It is NaN where there is nothing to pair.
         """
         standings = Standings.of(self._record, by)
         report_unranked(self._record, standings.is_unranked, by, strict=False)
-        return tables.summary_table(self._record, standings)
+        gap, error = gaps(self._record, standings)
+        return tables.summary_table(self._record, standings, gap=gap, gap_se=error)
+
+    def top(self, k: int) -> list[MLP]:
+        """The best `k` configurations, best first, each as the first MLP that has it."""
+        k, roster = checks.integer("k", k, 1), self._record.roster
+        if roster.schema.keys is not None or len(np.unique(roster.problem)) > 1:
+            raise ValueError(
+                "top needs one ranking, and with per or per_target each key or target has its own. "
+                "See summary() for them all, or take the MLPs of best().nets."
+            )
+        standings = Standings.of(self._record, None)
+        report_unranked(self._record, standings.is_unranked, None)
+        leaders = standings.first[np.argsort(standings.place)[:k]]
+        return [roster.settings.mlp(row) for row in roster.members["settings"][leaders]]
+
+    def importance(self, by: str | None = None) -> "pd.Series":
+        """For each field that varies, its share in explaining the score. `by` is as in `summary`.
+
+        The shares are of the ranges that were searched. They come largest first, and sum to one.
+        """
+        import pandas as pd
+
+        return pd.Series(importance(self._record, by), name="importance")
+
+    def evaluate(
+        self,
+        X: Data,
+        y: Data,
+        per: Data | None = None,
+        sample_weight: Data | None = None,
+        metric: str | Function | None = None,
+    ) -> "pd.DataFrame":
+        """A row for each member, as in `table()`, with its scores on these rows.
+
+        With `per`, a member is scored on the rows of its key. `metric` is the study's by default.
+        """
+        arguments = X, y, per, sample_weight, metric
+        return tables.frame(evaluation.of_members(self._record, self._kept, *arguments))
 
     @cached_property
     def history(self) -> dict[Literal["train_loss", "val_loss"], Floats[MEMBERS, EPOCHS]]:
@@ -125,25 +169,27 @@ class Study:
 
     @property
     def plot(self) -> Plots:
-        """`plot.curves()` and `plot.heatmap(x, y)`."""
+        """`plot.curves()`, `plot.heatmap(x, y)` and `plot.slices()`."""
         return Plots(self._record)
 
-    def predict(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Values:
+    def predict(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Values:
         """(networks, rows), or (networks, rows, targets) if y was 2-D.
 
         There is a slot for each MLP and fold. With `per`, each row goes to the network of its own
-        key, and `unknown="nan"` lets new keys through. Failed or absent members give NaN, or None
-        for labels.
+        key. New keys are an error, unless `unknown` is "nan", or a Net or Ensemble to predict them.
+        Failed or absent members give NaN, or None for labels.
         """
         return forward.as_predictions(self._record.roster.schema, self._values(X, per, unknown))
 
-    def predict_proba(self, X: Data, per: Data | None = None, unknown: Unknown = "error") -> Floats:
+    def predict_proba(
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
+    ) -> Floats:
         """(networks, rows, classes)."""
         forward.require_classes(self._record.roster.schema)
         return self._values(X, per, unknown)
 
     def predict_quantiles(
-        self, X: Data, per: Data | None = None, unknown: Unknown = "error"
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
     ) -> Floats:
         """Shaped like `predict`, with a last axis of the levels of `vn.Quantiles`."""
         roster = self._record.roster
@@ -271,10 +317,10 @@ class Study:
         shares = np.ones(len(members)) if shares is None else shares
         return Ensemble._of(self._record.roster, self._kept, members, shares)
 
-    def _values(self, X: Data, per: Data | None, unknown: Unknown, levels: int = 0) -> Floats:
+    def _values(self, X: Data, per: Data | None, unknown: Fallback, levels: int = 0) -> Floats:
         roster = self._record.roster
         first, slot = combinations(roster.members["mlp"], roster.members["fold"])
-        rows, pieces = forward.routed(roster, self._kept, X, per, unknown)
+        rows, pieces = forward.routed(roster, self._kept, X, per, rule_of(unknown, roster))
         shape = len(first), rows, forward.result_width(roster.schema), *[levels] * bool(levels)
         checks.require_memory(
             "The predictions",
@@ -285,4 +331,8 @@ class Study:
         for piece in pieces:
             found = piece.quantiles() if levels else piece.values
             values[slot[piece.members, None], piece.rows, piece.columns] = found
+        if isinstance(unknown, Predictor):
+            passed, some = passed_on(roster, self._kept, X, per)
+            answer = unknown._quantiles if levels else unknown._means
+            values[:, passed] = answer(some, None, "error")
         return values

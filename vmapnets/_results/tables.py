@@ -1,11 +1,11 @@
 """A study as pandas tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vmapnets._arrays import ENTRIES, MEMBERS, Data, Mask, Values
+from vmapnets._arrays import ENTRIES, MEMBERS, Data, Ints, Mask, Values
 from vmapnets._data.labels import objects
 from vmapnets._members.ranking import group_means
 from vmapnets._members.record import Record, Roster
@@ -13,6 +13,7 @@ from vmapnets._results.standings import Standings, measures
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._settings.functions import function_name
 from vmapnets._settings.mlp import FIELDS
+from vmapnets._settings.table import distinct
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +40,7 @@ def member_table(record: Record) -> "pd.DataFrame":
     return frame(columns | results)
 
 
-def summary_table(record: Record, standings: Standings) -> "pd.DataFrame":
+def summary_table(record: Record, standings: Standings, **more: Values[ENTRIES]) -> "pd.DataFrame":
     entry, leaders = standings.entry, record.roster.take(standings.first)
     columns: dict[str, Values[ENTRIES]] = {"config": leaders.members["config"].astype(np.int64)}
     columns |= problem_columns(leaders) | field_columns(leaders)
@@ -53,7 +54,7 @@ def summary_table(record: Record, standings: Standings) -> "pd.DataFrame":
                 variance = group_means(entry, (values - mean[entry]) ** 2) * count / (count - 1)
             columns[f"{name}_std"] = np.sqrt(variance)
     order = np.lexsort((standings.place, leaders.problem))
-    table = frame({name: values[order] for name, values in columns.items()})
+    table = frame({name: values[order] for name, values in (columns | more).items()})
     table.attrs["rows"] = "configurations"  # pandas hands this on to masks: see `member_mask`
     return table
 
@@ -89,3 +90,22 @@ def problem_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
     if schema.per_target:
         columns["target"] = schema.targets.labels[roster.members["target"]]
     return columns
+
+
+def natural_levels(column: Iterable[object]) -> tuple[list[object], Ints[MEMBERS]]:
+    """The distinct values in a natural order, and each row's position among them."""
+    listed = column.tolist() if isinstance(column, np.ndarray) else list(column)
+    values, codes = distinct([None if value != value else value for value in listed])
+
+    def rank(position: int) -> tuple[Any, ...]:
+        value = values[position]
+        if isinstance(value, tuple) and all(map(is_number, value)):
+            return 0, len(value), value
+        return (1, value) if is_number(value) else (2, str(value))
+
+    order = sorted(range(len(values)), key=rank)
+    return [values[position] for position in order], np.argsort(order)[codes]
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and value == value

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats
-from vmapnets._members.record import Record, Roster
+from vmapnets._members.record import Networks, Record, Roster
 from vmapnets._results import tables
 from vmapnets._results.standings import Standings
 from vmapnets._rules.stopping import STATUSES
@@ -49,7 +48,8 @@ def of_study(record: Record) -> View:
     return View(heading, columns, len(summary) - len(top))
 
 
-def of_ensemble(roster: Roster, shares: Floats[MEMBERS]) -> View:
+def of_ensemble(networks: Networks) -> View:
+    roster, _, shares, calibration = networks
     first, entry = combinations(roster.problem, roster.members["config"])
     weights = np.bincount(entry, shares)
     top = np.lexsort((-weights, roster.problem[first]))[:_SHOWN_ROWS]
@@ -60,6 +60,7 @@ def of_ensemble(roster: Roster, shares: Floats[MEMBERS]) -> View:
     columns["nets"] = cells(np.bincount(entry)[top])
     columns["weight"] = [f"{weight:.3f}" for weight in weights[top]]
     heading = f"Ensemble of {plural(len(roster), 'network')} ({_extent(roster)})"
+    heading += ", calibrated" if calibration else ""
     return View([heading], columns, len(first) - len(top))
 
 

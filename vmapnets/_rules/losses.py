@@ -120,6 +120,7 @@ DEFAULT_LOSSES: dict[TaskName, LossName] = {
 }
 
 _BUILT_IN = (*LOSSES.values(), QUANTILES)
+SCORE_NAMES = [loss.score.name for loss in _BUILT_IN if loss.score]
 
 # A kernel knows a rule, and a link, by its place in one of these lists.
 RULES: dict[Form, list[Callable[..., Any]]] = {

@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from vmapnets._files import records
 from vmapnets._members.consistency import check_run
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.record import Record
+from vmapnets._run.controller import Passed
 from vmapnets._run.fingerprint import fingerprint
 from vmapnets._run.run_state import RunState
 from vmapnets._settings import checks
@@ -30,7 +31,7 @@ class Checkpoint:
     def __init__(
         self, path: str | os.PathLike[str], record: Record, data: Dataset, prune: Halving | None
     ) -> None:
-        self.path, self.record, self.data, self.rung = Path(path), record, data, 0
+        self.path, self.record, self.data, self.passed = Path(path), record, data, Passed()
         self.call = fingerprint(record, prune)
         self._due, self._asked = time.monotonic() + INTERVAL_SECONDS, False
         self._stamp, self._has_warned = _stamp(self.path), False
@@ -69,7 +70,7 @@ class Checkpoint:
         if _stamp(self.path) not in (None, self._stamp):
             raise FileExistsError(f"another run has written to {str(self.path)!r}")
         try:
-            records.save_study(self.path, record, {"call": self.call, "rung": self.rung})
+            records.save_study(self.path, record, {"call": self.call} | asdict(self.passed))
         finally:  # Ctrl-C may come after the file is in place
             self._stamp = _stamp(self.path)
 
@@ -95,7 +96,7 @@ class Checkpoint:
             raise self._foreign("with other data, MLPs or arguments")
         data.check_rows()
         check_run(roster, saved.state, Recipes.of(record, data))
-        self.record, self.data, self.rung = record, data, mark["rung"]
+        self.record, self.data, self.passed = record, data, Passed(mark["rung"], mark["watched"])
 
     def _foreign(self, cause: str) -> ValueError:
         return ValueError(

@@ -1,7 +1,6 @@
 """Takes the members of a Record from where they are to their end."""
 
 import contextlib
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
@@ -15,14 +14,17 @@ from vmapnets._members.record import Record
 from vmapnets._plan.hardware import Hardware
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
-from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, RUNNING
-from vmapnets._run import halving, remote
+from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, PRUNED, RUNNING
+from vmapnets._run import remote
 from vmapnets._run.checkpoint import Checkpoint
+from vmapnets._run.controller import Controller, Passed
+from vmapnets._run.halving import Pruner
 from vmapnets._run.local import LocalRunner
 from vmapnets._run.metrics import Metric
 from vmapnets._run.progress import ProgressBar
 from vmapnets._run.run_state import RunState
 from vmapnets._run.scoring import ScoringOptions
+from vmapnets._run.watching import Watch, Watcher
 from vmapnets._settings import checks
 from vmapnets._settings.options import Executor, Halving
 
@@ -36,7 +38,9 @@ class Runner(Protocol):
         """Return when all are done, and call `tick` several times a second until then."""
 
 
-def prepare(record: Record, data: Dataset, executor: Executor = None) -> RunState:
+def prepare(
+    record: Record, data: Dataset, executor: Executor = None, is_watched: bool = False
+) -> RunState:
     """Plan the run. Whatever cannot be trained is refused here."""
     options, schema, recipes = record.options, record.roster.schema, Recipes.of(record, data)
     hardware = Hardware.of(record.run)
@@ -49,11 +53,12 @@ def prepare(record: Record, data: Dataset, executor: Executor = None) -> RunStat
         if hardware.gpus != "no":  # the workers find their own
             hardware = replace(hardware, gpus="elsewhere")
     metric = (
-        Metric.checked(options.metric, schema.targets, schema.per_target)
+        Metric.checked(options.metric, record.scorer, schema.targets, schema.per_target)
         if options.metric is not None
         else None
     )
-    scoring = ScoringOptions(metric, record.held_out.part, record.held_out.most, options.keep)
+    keep = "weights" if is_watched and options.keep == "scores" else options.keep
+    scoring = ScoringOptions(metric, record.held_out.part, record.held_out.most, keep)
     planner = Planner(
         recipes, data, hardware, record.run.engine, scoring.scoring_bytes(recipes, data)
     )
@@ -89,10 +94,14 @@ def run(
     prune: Halving | None = None,
     executor: Executor = None,
     saver: Checkpoint | None = None,
+    watch: Watch | None = None,
 ) -> None:
     """Train, changing `record.state` in place."""
     status = record.state.status
     diverged_before = int((status == DIVERGED).sum())
+    passed, validates = saver.passed if saver else Passed(), run_state.recipes["val_rows"] > 0
+    pruner = Pruner(record, prune, passed, validates) if prune else None
+    watcher = Watcher(record, watch, passed, run_state.scoring.keep) if watch else None
     if saver:
         saver.begin()
     bar = ProgressBar(run_state) if record.run.progress else None
@@ -115,11 +124,12 @@ def run(
             status[status == RUNNING] = INTERRUPTED
             record.state.shed(record.options.keep)
 
-    interrupted_before, warning, is_done = int((status == INTERRUPTED).sum()), "", False
+    interrupted_before, is_done = int((status == INTERRUPTED).sum()), False
     try:
-        warning = _climb(
-            record, run_state, prune, _drainer(record, run_state, executor, tick), saver
-        )
+        controllers: list[Controller] = [c for c in (pruner, watcher) if c]
+        _climb(run_state, controllers, _drainer(record, run_state, executor, tick))
+        if record.options.keep == "scores":  # a callback has had the weights until now
+            record.state.shed("scores")
         is_done = not (status == RUNNING).any()
     except KeyboardInterrupt:
         pass
@@ -130,8 +140,8 @@ def run(
                 saver.save(run_state)
         _despite_ctrl_c(settle)
     with contextlib.suppress(KeyboardInterrupt):
-        if warning:
-            checks.warn(warning)
+        if pruner and pruner.warning:
+            checks.warn(pruner.warning)
         if unfinished := int((status == INTERRUPTED).sum()) - interrupted_before:
             checks.warn(f"Interrupted: {unfinished:,} of {len(status):,} members are unfinished.")
         if diverged := int((status == DIVERGED).sum()) - diverged_before:
@@ -141,31 +151,24 @@ def run(
             )
 
 
-def _climb(
-    record: Record,
-    run_state: RunState,
-    prune: Halving | None,
-    drain: Callable[[], None],
-    saver: Checkpoint | None,
-) -> str:
-    """From rung to rung, and then to the end. Returns the first warning that pruning gave."""
-    recipes, warning = run_state.recipes, ""
-    last, validates = recipes["last_epoch"], recipes["val_rows"] > 0
-    pauses = enumerate(halving.rungs(prune, int(last.max())))
-    for rung, pause in itertools.islice(pauses, saver.rung if saver else 0, None):
-        assert prune
-        if not (record.state.status == RUNNING).any():
-            break
-        recipes["pause_epoch"][:] = np.where(validates, np.minimum(last, pause), last)
+def _climb(run_state: RunState, controllers: list[Controller], drain: Callable[[], None]) -> None:
+    """From pause to pause, and then to the end. At one epoch, controllers decide in their order."""
+    recipes, state = run_state.recipes, run_state.state
+    while True:
+        pauses = {c: epoch for c in controllers if (epoch := c.next_pause()) is not None}
+        until = recipes["last_epoch"]
+        for controller, epoch in pauses.items():
+            until = np.where(controller.waiting, np.minimum(until, epoch), until)
+        recipes["pause_epoch"][:] = until
         drain()
-        found = halving.prune(record, prune, rung, validates)
-        warning = warning or found
-        run_state.note(np.arange(len(last)), record.state.progress)
-        if saver:
-            saver.rung = rung + 1
-    recipes["pause_epoch"][:] = last
-    drain()
-    return warning
+        if not pauses:
+            return
+        for controller in (c for c, epoch in pauses.items() if epoch == min(pauses.values())):
+            if (stopped := controller.decide() & (state.status == RUNNING)).any():
+                state.status[stopped] = PRUNED
+                state.shed(run_state.scoring.keep)
+                run_state.note(np.arange(len(state)), state.progress)
+            controller.move_on()
 
 
 def _drainer(

@@ -11,9 +11,10 @@ import numpy as np
 from vmapnets._data.encodings import input_names
 from vmapnets._data.matrices import checksum
 from vmapnets._members.record import Record
-from vmapnets._settings.functions import function_name
+from vmapnets._settings.functions import Function, function_name
 from vmapnets._settings.mlp import FIELDS, LATER_FIELDS
 from vmapnets._settings.options import Halving
+from vmapnets._settings.scorers import description_of
 
 _DEPTH = 4  # of the functions and values inside a user's function that are looked at
 
@@ -29,7 +30,7 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
     schema, values = roster.schema, roster.settings.values
     # A later field counts only where it is used, so that an older checkpoint keeps its digest.
     fields = [n for n in FIELDS if n not in LATER_FIELDS or values[n] != [LATER_FIELDS[n]]]
-    described = (
+    described: tuple[object, ...] = (
         {name: [_describe(v) if callable(v) else v for v in values[name]] for name in fields},
         checksum(*map(roster.settings.codes.get, fields), splits.rows, splits.count),
         record.checksums,
@@ -42,7 +43,14 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
         (options.paired, options.standardize, options.metric, options.keep),
         prune and (prune.min_epochs, float(prune.factor)),
     )
+    if record.scorer or record.donor:
+        described += describe_scorer(record.scorer), record.donor and record.donor.checksum()
     return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
+
+
+def describe_scorer(scorer: Function | None) -> object:
+    """By its arguments and its code."""
+    return scorer and (description_of(scorer), _describe(scorer))
 
 
 def _describe(value: object, depth: int = _DEPTH) -> object:

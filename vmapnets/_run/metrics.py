@@ -2,14 +2,15 @@
 
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Ints
+from vmapnets._arrays import LEVELS, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Values
 from vmapnets._data.targets import Targets
-from vmapnets._settings.checks import some, suggest
+from vmapnets._settings.checks import some
+from vmapnets._settings.functions import Function
 
 # Scorers that are among the scores taken anyway, with their sign.
 _TAKEN_ANYWAY = {
@@ -22,32 +23,33 @@ _FOR_VALUES = ("neg_mean", "neg_median", "neg_root", "neg_max", "r2", "explained
 _TRIAL_CLASSES = 8  # a scorer that takes so many takes any number
 
 # Warning filters belong to the process, so two threads must not change them at once.
-_FILTERS = threading.Lock()
+_FILTERS = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Metric:
-    """Labels reach the scorer as their positions in `classes`, so the positive one is the last."""
+    """Labels reach a scorer of scikit-learn's as their positions in `classes`, so the positive one
+    is the last. The user's own gets the labels themselves, and all targets at once."""
 
     name: str
     task: str
-    takes_weights: bool
+    own: Function | None = None
+    classes: Values[LEVELS] | None = None  # for `own`
+    takes_weights: bool = True
 
     @classmethod
-    def checked(cls, name: object, targets: Targets, per_target: bool) -> "Metric":
+    def checked(
+        cls, name: str, own: Function | None, targets: Targets, per_target: bool
+    ) -> "Metric":
         from sklearn.metrics import get_scorer_names
 
-        if not isinstance(name, str) or name not in get_scorer_names():
-            hint = suggest(name, get_scorer_names())
-            raise ValueError(
-                f"metric must be the name of a scikit-learn scorer; got {name!r}.{hint} "
-                "sklearn.metrics.get_scorer_names() lists them."
-            )
-        values, truth = _trial_rows(targets, 1 if per_target else targets.width)
+        classes = targets.classes if own and targets.task == "classification" else None
+        metric = cls(name, targets.task, own, classes)
+        values, truth = _trial_rows(targets, 1 if per_target else targets.width, bool(own))
         try:
-            if name.startswith(_FOR_VALUES) != (targets.task == "regression"):
+            if not own and name.startswith(_FOR_VALUES) != (targets.task == "regression"):
                 raise ValueError("it is for another task. Check task.")
-            _by_scorer(name, targets.task, values, truth, None)
+            metric._by_scorer(values, truth, None)
         except (ValueError, AttributeError, TypeError) as error:
             kin = [other for other in get_scorer_names() if other.startswith(f"{name}_")]
             advice = f" For several classes there are {some(kin)}." * bool(kin and targets.levels)
@@ -55,14 +57,18 @@ class Metric:
                 f"metric={name!r} cannot score this {targets.task} task: {error}{advice}"
             ) from error
         try:
-            _by_scorer(name, targets.task, values, truth, np.ones(len(truth)))
+            metric._by_scorer(values, truth, np.ones(len(truth)))
         except TypeError:
-            return cls(name, targets.task, False)
-        return cls(name, targets.task, True)
+            return replace(metric, takes_weights=False)
+        return metric
 
     @property
     def needs_predictions(self) -> bool:
-        return self.name not in _TAKEN_ANYWAY
+        return bool(self.own) or self.name not in _TAKEN_ANYWAY
+
+    @property
+    def _goes_by_target(self) -> bool:
+        return self.task == "regression" and not self.own
 
     def among(self, taken: dict[str, Floats[MEMBERS]]) -> Floats[MEMBERS]:
         """Its values, where they are among the scores that are taken anyway."""
@@ -76,7 +82,7 @@ class Metric:
         weights: Floats[ROWS, TARGETS],
     ) -> str:
         """What the scorer has against one member's values, which `scores` gave NaN for."""
-        columns = truth.shape[1] if self.task == "regression" else 1
+        columns = truth.shape[1] if self._goes_by_target else 1
         for column in zip(
             *(np.split(a, columns, 1) for a in (values, truth, weights)), strict=True
         ):
@@ -95,13 +101,14 @@ class Metric:
         truth, weights = np.broadcast_to(truth, shape), np.broadcast_to(weights, shape)
         # The commonest scorers are worked out here, for all members at once: scikit-learn's checks
         # of its input take longer than training a small network.
-        if self.name == "roc_auc":
+        name = None if self.own else self.name
+        if name == "roc_auc":
             each = _area_under_roc(values[..., -shape[2] :], truth, weights)
-        elif self.name in ("neg_mean_absolute_error", "neg_mean_squared_error"):
+        elif name in ("neg_mean_absolute_error", "neg_mean_squared_error"):
             errors = np.abs(values - truth) ** (1 if "absolute" in self.name else 2)
             total = (errors * weights).sum(axis=1, where=weights > 0)
             each = -total / weights.sum(axis=1, dtype=float)
-        elif self.task == "regression":
+        elif self._goes_by_target:
             columns = zip(
                 *(np.split(a, shape[2], 2) for a in (values, truth, weights)), strict=True
             )
@@ -135,53 +142,59 @@ class Metric:
             return np.nan, "The predictions are not finite."
         weighs = self.takes_weights and np.ptp(weight) > 0
         try:
-            return _by_scorer(self.name, self.task, values, truth, weight if weighs else None)
+            return self._by_scorer(values, truth, weight if weighs else None)
         except ValueError as error:  # such as a fold that lacks a class
             return np.nan, str(error)
 
+    def _by_scorer(
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weight: Floats[ROWS] | None,
+    ) -> tuple[float, str]:
+        """The score and, if that is NaN, what the scorer warned of."""
+        import sklearn
+        from sklearn.metrics import get_scorer
+
+        scorer = self.own or get_scorer(self.name)
+        options = {} if weight is None else {"sample_weight": weight}
+        unchecked = sklearn.config_context(
+            assume_finite=True, skip_parameter_validation=True, enable_metadata_routing=False
+        )
+        # A scorer warns of each member that, say, never predicts some class; its score shows it.
+        with _FILTERS, warnings.catch_warnings(record=True, action="always") as heard, unchecked:
+            score = float(scorer(*self._arguments(values, truth), **options))
+        return score, str(heard[0].message) if heard and np.isnan(score) else ""
+
+    def _arguments(
+        self, values: Floats[ROWS, OUTPUTS], truth: Floats[ROWS, TARGETS]
+    ) -> tuple[object, Floats, Values]:
+        """A scorer's estimator, X and y."""
+        regressor, classifier = _stand_ins()
+        if self.task == "regression":
+            columns = 0 if truth.shape[1] == 1 else slice(None)
+            return regressor(), values[:, columns], truth[:, columns]
+        model = classifier()
+        if truth.shape[1] > 1:
+            model.classes_ = np.tile([0, 1], (truth.shape[1], 1))
+            return model, values, truth.astype(int)
+        values = np.hstack([1 - values, values]) if self.task == "multilabel" else values
+        model.classes_ = np.arange(values.shape[1]) if self.classes is None else self.classes
+        return model, values, model.classes_[truth[:, 0].astype(int)]
+
 
 def _trial_rows(
-    targets: Targets, width: int
+    targets: Targets, width: int, is_own: bool
 ) -> tuple[Floats[ROWS, OUTPUTS], Floats[ROWS, TARGETS]]:
     """Predictions and truth that any scorer for this kind of target accepts."""
-    classes = min(len(targets.levels[0]), _TRIAL_CLASSES) if targets.levels else 2
+    classes = len(targets.levels[0]) if targets.levels else 2
+    classes = classes if is_own else min(classes, _TRIAL_CLASSES)  # theirs may name any class
     truth = np.tile(np.arange(2.0 * classes)[:, None] % classes, width)
     if targets.task == "classification":
         return np.eye(classes)[truth[:, 0].astype(int)] / 2 + 0.5 / classes, truth
     if targets.task == "regression":
-        truth = truth[:, :1] + 0.25
+        truth = (truth if is_own else truth[:, :1]) + 0.25
     return truth / 2 + 0.2, truth
-
-
-def _by_scorer(
-    name: str,
-    task: str,
-    values: Floats[ROWS, OUTPUTS],
-    truth: Floats[ROWS, TARGETS],
-    weight: Floats[ROWS] | None,
-) -> tuple[float, str]:
-    """The score and, if that is NaN, what the scorer warned of."""
-    import sklearn
-    from sklearn.metrics import get_scorer
-
-    regressor, classifier = _stand_ins()
-    if task == "regression":
-        model, values, truth = regressor(), values[:, 0], truth[:, 0]
-    elif truth.shape[1] == 1:
-        values = np.hstack([1 - values, values]) if task == "multilabel" else values
-        model, truth = classifier(), truth[:, 0].astype(int)
-        model.classes_ = np.arange(values.shape[1])
-    else:
-        model, truth = classifier(), truth.astype(int)
-        model.classes_ = np.tile([0, 1], (truth.shape[1], 1))
-    options = {} if weight is None else {"sample_weight": weight}
-    unchecked = sklearn.config_context(
-        assume_finite=True, skip_parameter_validation=True, enable_metadata_routing=False
-    )
-    # A scorer warns of each member that, say, never predicts some class; its score shows as much.
-    with _FILTERS, warnings.catch_warnings(record=True, action="always") as heard, unchecked:
-        score = float(get_scorer(name)(model, values, truth, **options))
-    return score, str(heard[0].message) if heard and np.isnan(score) else ""
 
 
 def _area_under_roc(
@@ -215,8 +228,9 @@ def _stand_ins() -> tuple[type, type]:
             return X
 
     class Classifier(ClassifierMixin, BaseEstimator):
-        def predict(self, X: Floats[ROWS, OUTPUTS]) -> Ints:
-            return (X > 0.5).astype(int) if self.classes_.ndim == 2 else X.argmax(axis=1)
+        def predict(self, X: Floats[ROWS, OUTPUTS]) -> Values:
+            is_multilabel = self.classes_.ndim == 2
+            return (X > 0.5).astype(int) if is_multilabel else self.classes_[X.argmax(axis=1)]
 
         def predict_proba(self, X: Floats[ROWS, OUTPUTS]) -> Floats[ROWS, OUTPUTS]:
             return X

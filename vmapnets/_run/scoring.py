@@ -8,9 +8,8 @@ import numpy as np
 
 from vmapnets._arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N, Values
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.scaling import target_unit
 from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
-from vmapnets._data.totals import scaled_targets, totals
+from vmapnets._data.totals import targets_at, totals
 from vmapnets._engines.trainer import ERROR, Rows, Trainer
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
@@ -19,6 +18,7 @@ from vmapnets._members.state import PARTS, SCORES
 from vmapnets._members.vectors import Vectors, filled
 from vmapnets._run.metrics import Metric
 from vmapnets._run.sums import default_scores, target_places
+from vmapnets._settings.options import Keep
 from vmapnets._settings.table import combinations, distinct, groups
 
 _BLOCK_VALUES = 2**20  # outputs that go to a metric at once
@@ -33,7 +33,7 @@ class ScoringOptions:
     metric: Metric | None
     held_part: int
     held_rows: int
-    keep: str
+    keep: Keep
 
     def scoring_bytes(self, recipes: Recipes, data: Dataset) -> float:
         """A scorer takes all the predictions of a member at once."""
@@ -161,13 +161,10 @@ class Scorer:
         outputs[np.broadcast_to(is_real[:, None], outputs.shape)] = found.flat()
         leaders, which = combinations(split[:, 0], column[:, 0])
         at, is_real = (split[leaders, None], column[leaders, None]), is_real[leaders, :, None]
-        targets, weights = scaled_targets(self.data, part, at[0], place[:, None] * is_real, at[1])
+        truth, weights = targets_at(self.data, part, at[0], place[:, None] * is_real, at[1])
         scaling, ones = self.data.scaling, np.ones((len(leaders), 1, 1))
         mean = scaling.y_mean[at] if scaling.y_mean.size else 0 * ones
         scale = scaling.y_scale[at] if scaling.y_scale.size else ones
-        # Rounding must not make a zero negative: scorers for counts refuse that.
-        unit = target_unit(scale)
-        truth = np.where(targets == -mean / unit, 0, targets * unit + mean)
         which = which if len(leaders) > 1 else which[:1]
         values = meaning.predictions(
             outputs.transpose(0, 2, 1), architecture.loss, mean[which], scale[which]

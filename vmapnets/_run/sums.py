@@ -60,13 +60,18 @@ def _of_values(loss: Loss, data: Dataset, part: int, at: Places, sums: Sums) -> 
     squares = np.where(scale > 0, sums[:, ERROR] * (unit / scale) ** 2, second)
     rmse = np.sqrt(squares / weight) * target_unit(scale)
     variation = second - of_rows.first[at] ** 2 / weight
-    r2 = np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (rmse == 0))
+    r2 = r_squared(squares, variation, second)
     each = {"error": rmse / scaling.y_spread[at], "rmse": rmse, "r2": r2}
     if loss.score:
         own = np.where(scale > 0, sums[:, LOSS], _of_constants(loss, data, part, at))
         each["loss_score"] = loss.score.in_units(own / weight, unit)
     present = weight > 0
     return {n: np.where(present, v, 0).sum(axis=1) / present.sum(axis=1) for n, v in each.items()}
+
+
+def r_squared(squares: Floats, variation: Floats, second: Floats) -> Floats:
+    """As in scikit-learn, 1 or 0 for a constant: one whose variation is rounding of `second`."""
+    return np.where(variation > 1e-12 * second, 1 - squares / variation, 1.0 * (squares == 0))
 
 
 def _mean_loss(loss: Loss, data: Dataset, part: int, at: Places, sums: Sums) -> Floats[MEMBERS]:

@@ -86,24 +86,34 @@ def grid(**fields: Unpack[Fields]) -> list[MLP]:
 
 
 def sample(
-    n: int, rng: int | np.random.Generator | None = 0, **fields: Unpack[Fields]
+    n: int,
+    rng: int | np.random.Generator | None = 0,
+    *,
+    seeds: int | None = None,
+    **fields: Unpack[Fields],
 ) -> list[MLP]:
     """`n` MLPs with each field drawn at random.
 
     A field is drawn from a list, a SciPy distribution or a function of a NumPy generator.
     Anything else is one value. A function given as `loss` or `optimizer` is that loss or
-    optimizer; list several to draw among them.
+    optimizer; list several to draw among them. With `seeds=3`, each of the `n` comes three times
+    in a row, with the seeds 0, 1 and 2.
 
     >>> len(sample(100, hidden=lambda rng: (rng.integers(8, 64),), lr=[0.1, 0.01]))
     100
     """
-    _require_room(checks.integer("n", n, 1, 2**63))
+    if seeds is not None and "seed" in fields:
+        raise ValueError("Pass seeds, to repeat each configuration, or seed, but not both.")
+    repeats = 1 if seeds is None else checks.integer("seeds", seeds, 1)
+    _require_room(checks.integer("n", n, 1, 2**63) * repeats)
     generator = np.random.default_rng(rng)
     draws = {name: _drawer(name, value) for name, value in fields.items()}
-    return [
-        _make(draws, [CHECKS[name](name, draw(generator)) for name, draw in draws.items()])
-        for _ in range(n)
-    ]
+    drawn = (
+        [CHECKS[name](name, draw(generator)) for name, draw in draws.items()] for _ in range(n)
+    )
+    if seeds is None:
+        return [_make(draws, values) for values in drawn]
+    return [_make([*draws, "seed"], [*values, seed]) for values in drawn for seed in range(repeats)]
 
 
 def _make(names: Iterable[str], values: Iterable[object]) -> MLP:

@@ -52,6 +52,16 @@ def groups(*columns: Ints[N]) -> list[Ints[N]]:
     return np.split(np.argsort(code, kind="stable"), np.cumsum(np.bincount(code))[:-1])
 
 
+def _revived(values: list[Any]) -> list[Any]:
+    """A function that a file has by name is taken for the one function of that name, if any."""
+    live: dict[SavedFunction, set[Hashable]] = {}
+    for value in values:
+        if callable(value) and not isinstance(value, SavedFunction):
+            live.setdefault(SavedFunction.of(value), set()).add(value)
+    only = {saved: found.pop() for saved, found in live.items() if len(found) == 1}
+    return [only.get(value, value) for value in values] if only else values
+
+
 def as_mlp(item: object) -> MLP:
     if isinstance(item, MLP):
         return item
@@ -83,6 +93,18 @@ class Settings:
                 values[name], codes[name] = distinct(column)
         return cls(values, codes)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Settings"]) -> "Settings":
+        """The rows of one after those of another."""
+        values, codes = {}, {}
+        for name in FIELDS:
+            lists = [part.values[name] for part in parts]
+            starts = np.cumsum([0, *map(len, lists)])
+            values[name], which = distinct(_revived([value for own in lists for value in own]))
+            each = zip(parts, starts, strict=False)
+            codes[name] = np.concatenate([which[start + part.codes[name]] for part, start in each])
+        return cls(values, codes)
+
     def __setstate__(self, parts: dict[str, Any]) -> None:
         """For a pickle of the first release."""
         for name, value in LATER_FIELDS.items():
@@ -96,7 +118,7 @@ class Settings:
     def value(self, name: str, row: int | np.integer) -> Any:
         return self.values[name][self.codes[name][row]]
 
-    def mlp(self, row: int) -> MLP:
+    def mlp(self, row: int | np.integer) -> MLP:
         return from_checked(self.value(name, row) for name in FIELDS)
 
     def column(self, name: str, convert: Callable[[Any], object] | None = None) -> Values:
@@ -119,6 +141,10 @@ class Settings:
             for name in ("loss", "optimizer")
         }
         return Settings(self.values | named, self.codes)
+
+    def converted(self, name: str, convert: Callable[[Any], Hashable]) -> "Settings":
+        values, which = distinct(list(map(convert, self.values[name])))
+        return Settings(self.values | {name: values}, self.codes | {name: which[self.codes[name]]})
 
     def take(self, rows: Ints[MLPS]) -> "Settings":
         codes: dict[str, Ints[MLPS]]

@@ -7,11 +7,12 @@ from matplotlib.ticker import MaxNLocator
 
 from vmapnets._arrays import EPOCHS, MEMBERS, Floats, Ints, N
 from vmapnets._members.record import Record, Roster
-from vmapnets._members.vectors import Vectors
+from vmapnets._members.vectors import Vectors, offsets
 from vmapnets._results import tables, views
 from vmapnets._results.drawing import scales
 from vmapnets._results.standings import Standings
 from vmapnets._settings import checks
+from vmapnets._settings.table import combinations
 
 _MOST_LEADERS, _MOST_LINES, _MOST_NAMED_FIELDS = 5, 2000, 4
 
@@ -28,22 +29,38 @@ def draw(record: Record, ax: Axes | None, loss: str | None) -> Axes:
     if len(crowd) > _MOST_LINES:
         # At random, since a stride could fall in step with an axis of the grid.
         crowd = np.sort(np.random.default_rng(0).choice(crowd, _MOST_LINES, replace=False))
-    leaders = _leaders(record, curves)
+    leaders, title = _leaders(record, curves)
 
     ax = scales.axes(ax)
     _draw_crowd(ax, curves.take(crowd))
-    _draw_leaders(ax, record, leaders, curves.take(leaders))
-    _fit_limits(ax, curves.take(np.union1d(crowd, leaders)))
+    _draw_leaders(ax, record, leaders, curves.take(leaders), title)
+    _fit_limits(ax, curves.take(np.union1d(crowd, leaders)), curves.take(leaders))
     ax.set(xlabel="epoch", ylabel=loss)
     return ax
 
 
-def _leaders(record: Record, curves: Vectors) -> Ints[MEMBERS]:
-    """The longest run of each of the best configurations: a mean would jump as members stop."""
+def _leaders(record: Record, curves: Vectors) -> tuple[Ints[MEMBERS], str]:
+    """The longest run of some entries, and what they are. A mean would jump as members stop."""
     standings, epochs = Standings.of(record, None, warn=False), curves.lengths
     ranked = np.argsort(standings.place, kind="stable")
     ranked = ranked[np.bincount(standings.entry, epochs)[ranked] > 0]
-    return np.array([(epochs * (standings.entry == e)).argmax() for e in ranked[:_MOST_LEADERS]])
+    problem = record.roster.problem[standings.first[ranked]]
+    title = "Best configurations"
+    if np.ptp(problem) > 0:  # whose configurations do not compete
+        winners = ranked[combinations(problem)[0]]
+        drawn = np.flatnonzero(epochs)
+        lowest = np.full(len(standings.first), np.inf)
+        each = np.fmin.reduceat(curves.flat(), offsets(epochs)[drawn])
+        np.fmin.at(lowest, standings.entry[drawn], each)
+        count = min(_MOST_LEADERS, len(winners))
+        steps = np.linspace(0, len(winners) - 1, count).round().astype(int)
+        ranked = winners[np.argsort(lowest[winners], kind="stable")][steps]
+        title = f"The best for each {' and '.join(tables.problem_columns(record.roster))}"
+        title += f": {count} of {len(winners):,},\nfrom the lowest loss to the highest" * (
+            count < len(winners)
+        )
+    runs = [(epochs * (standings.entry == entry)).argmax() for entry in ranked[:_MOST_LEADERS]]
+    return np.array(runs), title
 
 
 def _points(curve: Floats[EPOCHS]) -> Floats[EPOCHS, N]:
@@ -56,7 +73,9 @@ def _draw_crowd(ax: Axes, curves: Vectors) -> None:
     ax.add_collection(LineCollection(lines, colors="0.45", linewidths=0.6, alpha=alpha))
 
 
-def _draw_leaders(ax: Axes, record: Record, leaders: Ints[MEMBERS], curves: Vectors) -> None:
+def _draw_leaders(
+    ax: Axes, record: Record, leaders: Ints[MEMBERS], curves: Vectors, title: str
+) -> None:
     lines, kept_epochs = [], record.state.progress["kept_epoch"][leaders].tolist()
     for place, (curve, kept) in enumerate(zip(curves, kept_epochs, strict=True)):
         lines += ax.plot(
@@ -69,7 +88,7 @@ def _draw_leaders(ax: Axes, record: Record, leaders: Ints[MEMBERS], curves: Vect
         )
     names = _describe(record.roster, leaders)
     legend = ax.legend(
-        lines, names, title="Best configurations", fontsize="small", loc="upper right"
+        lines, names, title=title, fontsize="small", title_fontsize="small", loc="upper right"
     )
     for line, text in zip(lines, legend.get_texts(), strict=True):
         line.set_label(text.get_text())
@@ -87,19 +106,14 @@ def _describe(roster: Roster, leaders: Ints[MEMBERS]) -> list[str]:
     return [", ".join(row) for row in zip(*parts, strict=True)]
 
 
-def _fit_limits(ax: Axes, curves: Vectors) -> None:
+def _fit_limits(ax: Axes, curves: Vectors, leaders: Vectors) -> None:
+    """Curves that blow up are cut off, unless they have a label."""
     ax.set_xlim(1, max(2, curves.lengths.max()) * 1.02)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     values, starts = curves.flat().astype(float), np.array([c[0] for c in curves])
     if not np.isfinite(starts).any():
         return
     values, starts = values[np.isfinite(values)], starts[np.isfinite(starts)]
-    low, high = values.min(), scales.ceiling(values, float(np.median(starts)))
-    if 0 < 5 * low < high:
-        margin = (high / low) ** 0.05
-        ax.set(yscale="log", ylim=(low / margin, high * margin))
-        locator, formatter = scales.logarithmic_ticks(low, high)
-        ax.yaxis.set(major_locator=locator, major_formatter=formatter, minor_formatter="")
-    elif low < high:
-        margin = 0.05 * (high - low)
-        ax.set_ylim(low - margin, high + margin)
+    labelled = leaders.flat()
+    high = labelled.max(initial=-np.inf, where=np.isfinite(labelled))
+    scales.fit_height(ax, values.min(), max(high, scales.ceiling(values, float(np.median(starts)))))

@@ -1,9 +1,11 @@
 """A score over two columns of the table."""
 
-from typing import TYPE_CHECKING, Any
+import math
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib import colormaps, colors
+from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.axis import XAxis, YAxis
 from matplotlib.image import AxesImage
@@ -11,84 +13,97 @@ from matplotlib.image import AxesImage
 from vmapnets._arrays import LEVELS, MEMBERS, Floats, Ints, Mask, N, Values
 from vmapnets._members.record import Record
 from vmapnets._results import tables, views
-from vmapnets._results.drawing import scales
-from vmapnets._results.standings import higher_is_better, measures
-from vmapnets._rules.stopping import DIVERGED
+from vmapnets._results.drawing import scales, values
+from vmapnets._results.standings import higher_is_better
 from vmapnets._settings import checks
-
-if TYPE_CHECKING:
-    import pandas as pd
+from vmapnets._settings.table import combinations
 
 _MOST_TICKS, _MOST_NAMED_TICKS, _SPARSE_TICKS = 12, 25, 6
 _MOST_WRITTEN_COLUMNS, _MOST_WRITTEN_ROWS = 8, 12
 _CHARACTERS_ACROSS = 54  # of tick labels, side by side under a figure of the default size
+# A map with a smaller share of its cells filled is of a random search, and is drawn in bins: so
+# many along an axis at most, with about so many points in a cell.
+_LEAST_FILLED, _MOST_BINS, _POINTS_IN_A_BIN = 0.75, 8, 4
+_DIVERGED_COLOUR = "0.8"
+
+
+class _Axis(NamedTuple):
+    name: str
+    levels: list[object]
+    cell: Ints[MEMBERS]
+    firsts: Ints[N] | None = None  # of each bin, among the levels
+
+    @property
+    def cells(self) -> int:
+        return len(self.levels if self.firsts is None else self.firsts)
 
 
 def draw(record: Record, x: str, y: str, ax: Axes | None, value: str | None) -> Axes:
-    table, scores = tables.member_table(record), measures(record)
+    table = tables.member_table(record)
     if checks.choice("x", x, table.columns) == checks.choice("y", y, table.columns):
         raise ValueError(f"x and y must be different columns; got {x!r} for both.")
-    if table.empty:
-        raise ValueError("This study has no members to draw.")
-    if value is None:
-        value = _default_value(record, scores)
-    checks.choice("value", value, scores)
-    (columns, across), (rows, up) = _levels(table[x]), _levels(table[y])
-    shape = len(rows), len(columns)
+    value, scores, has_diverged = values.chosen(record, value)
+    across, up = _binned([_Axis(name, *tables.natural_levels(table[name])) for name in (x, y)])
+    shape = up.cells, across.cells
     checks.require_memory("The map", 32.0 * np.prod(shape), "A heatmap needs a grid of settings.")
 
     def total(amounts: Floats[MEMBERS] | Mask[MEMBERS]) -> Values[LEVELS, LEVELS]:
-        return np.bincount(up * shape[1] + across, amounts, np.prod(shape)).reshape(shape)
+        return np.bincount(up.cell * shape[1] + across.cell, amounts, np.prod(shape)).reshape(shape)
 
-    known = np.isfinite(scores[value])
-    # Weights can stay finite while a score overflows.
-    diverged = total((record.state.status == DIVERGED) | np.isinf(scores[value]))
-    counts = total(known)
-    means = total(np.where(known, scores[value], 0)) / np.where(counts > 0, counts, np.nan)
+    known = np.isfinite(scores)
+    counts, diverged = total(known), total(has_diverged)
+    means = total(np.where(known, scores, 0)) / np.where(counts > 0, counts, np.nan)
 
     ax = scales.axes(ax)
-    empty = counts == 0
-    label = f"{value} (grey: diverged)" if empty.any() and diverged[empty].all() else value
-    image = _draw_cells(ax, means, label, higher_is_better(record, value))
-    if len(columns) <= _MOST_WRITTEN_COLUMNS and len(rows) <= _MOST_WRITTEN_ROWS:
+    is_lost = (counts == 0) & (diverged > 0)
+    label = f"{value} (grey: diverged)" if is_lost.any() else value
+    image = _draw_cells(ax, means, is_lost, label, higher_is_better(record, value))
+    if across.cells <= _MOST_WRITTEN_COLUMNS and up.cells <= _MOST_WRITTEN_ROWS:
         _write_cells(ax, image, means, diverged)
-    _label_axis(ax.xaxis, x, columns)
-    _label_axis(ax.yaxis, y, rows)
+    _label_axis(ax.xaxis, across)
+    _label_axis(ax.yaxis, up)
     return ax
 
 
-def _default_value(record: Record, scores: dict[str, Values[MEMBERS]]) -> str:
-    name = record.options.metric or record.roster.ranking_score()
-    columns = (f"{part}_{name}" for part in ("test", "val", "train"))
-    return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
+def _binned(axes: list[_Axis]) -> list[_Axis]:
+    """Where the map would be specks, an axis of many numbers or shapes gets equally full bins."""
+    points = len(combinations(*(axis.cell for axis in axes))[0])
+    is_fine = [
+        axis.cells > _MOST_BINS
+        and axis.name != "key"
+        and all(isinstance(level, int | float | tuple | None) for level in axis.levels)
+        for axis in axes
+    ]
+    if points > _LEAST_FILLED * axes[0].cells * axes[1].cells or not any(is_fine):
+        return axes
+    others = math.prod(axis.cells for axis, fine in zip(axes, is_fine, strict=True) if not fine)
+    bins = round((points / _POINTS_IN_A_BIN / others) ** (1 / sum(is_fine)))
+    bins = min(max(bins, 2), _MOST_BINS)
+    return [
+        _in_bins(axis, bins) if fine else axis for axis, fine in zip(axes, is_fine, strict=True)
+    ]
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and value == value
+def _in_bins(axis: _Axis, bins: int) -> _Axis:
+    firsts = np.arange(bins) * len(axis.levels) // bins
+    return axis._replace(cell=np.searchsorted(firsts, axis.cell, "right") - 1, firsts=firsts)
 
 
-def _levels(column: "pd.Series") -> tuple[list[object], Ints[MEMBERS]]:
-    """The distinct values in a natural order, and each row's position among them."""
-    codes, found = column.factorize(use_na_sentinel=False)
-    values = [None if value != value else value for value in found]
-
-    def rank(position: int) -> tuple[Any, ...]:
-        value = values[position]
-        if isinstance(value, tuple) and all(map(_is_number, value)):
-            return 0, len(value), value
-        return (1, value) if _is_number(value) else (2, str(value))
-
-    order = sorted(range(len(values)), key=rank)
-    return [values[position] for position in order], np.argsort(order)[codes]
-
-
-def _draw_cells(ax: Axes, means: Floats[LEVELS, LEVELS], label: str, is_gain: bool) -> AxesImage:
+def _draw_cells(
+    ax: Axes,
+    means: Floats[LEVELS, LEVELS],
+    is_lost: Mask[LEVELS, LEVELS],
+    label: str,
+    is_gain: bool,
+) -> AxesImage:
+    """A cell without a value stays blank, unless it is lost to divergence."""
     norm, extend = _colour_scale(means[np.isfinite(means)], is_gain)
-    palette = colormaps["viridis" if is_gain else "viridis_r"].with_extremes(bad="0.85")
-    image = ax.imshow(
-        means, origin="lower", aspect="auto", cmap=palette, norm=norm, interpolation="nearest"
-    )
-    bar = ax.figure.colorbar(image, ax=ax, label=label, extend=extend)
+    show = partial(ax.imshow, origin="lower", aspect="auto", interpolation="nearest")
+    image = show(means, cmap="viridis" if is_gain else "viridis_r", norm=norm)
+    if is_lost.any():
+        show(np.where(is_lost, 0.0, np.nan), cmap=colors.ListedColormap([_DIVERGED_COLOUR]))
+    bar = ax.figure.colorbar(image, ax=ax, extend=extend)
+    bar.set_label(label, parse_math=False)
     if isinstance(norm, colors.LogNorm):
         bar.locator, bar.formatter = scales.logarithmic_ticks(*image.get_clim())
         bar.minorticks_off()
@@ -101,7 +116,7 @@ def _colour_scale(shown: Floats[N], is_gain: bool) -> tuple[colors.Normalize, st
         return colors.Normalize(0, 1), "neither"
     losses = -shown if is_gain else shown
     best = losses.min()
-    worst = scales.ceiling(losses, float(np.quantile(losses, 0.75, method="higher")))
+    worst = scales.worst_shown(losses)
     is_cut = worst < losses.max()
     if is_gain:
         return colors.Normalize(-worst, -best), "min" if is_cut else "neither"
@@ -125,17 +140,28 @@ def _write_cells(
             ax.text(column, row, text, ha="center", va="center", fontsize=size, color=colour)
 
 
-def _label_axis(axis: XAxis | YAxis, name: str, levels: list[object]) -> None:
-    if len(levels) > _MOST_TICKS and all(map(_is_number, levels)):
+def _label_axis(drawn: XAxis | YAxis, axis: _Axis) -> None:
+    name, levels, _, firsts = axis
+    positions: Values[N]
+    are_numbers = all(map(tables.is_number, levels))
+    if firsts is not None and are_numbers:  # at the bins' edges
+        edges = [levels[first] for first in (*firsts, -1)]
+        positions, texts = np.arange(len(edges)) - 0.5, scales.labels(edges, digits=2)
+    elif firsts is not None:
+        lows, highs = (
+            scales.labels([levels[i] for i in at]) for at in (firsts, np.roll(firsts, -1) - 1)
+        )
+        spans = zip(lows, highs, strict=True)
+        positions, texts = (
+            np.arange(len(firsts)),
+            [a if a == b else f"{a} to {b}" for a, b in spans],
+        )
+    elif len(levels) > _MOST_TICKS and are_numbers:
         positions, texts = _round_ticks(np.array(levels, float))
     else:
         step = -(-len(levels) // _MOST_NAMED_TICKS)
         positions, texts = np.arange(0, len(levels), step), scales.labels(levels[::step])
-    slant: dict[str, Any] = {}
-    if axis.axis_name == "x" and len(texts) * max(map(len, texts)) > _CHARACTERS_ACROSS:
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    axis.set_ticks(positions, texts, parse_math=False, **slant)
-    axis.set_label_text(name)
+    scales.set_ticks(drawn, name, positions, texts, _CHARACTERS_ACROSS)
 
 
 def _round_ticks(levels: Floats[LEVELS]) -> tuple[Values[N], list[str]]:

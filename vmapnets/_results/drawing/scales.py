@@ -1,12 +1,14 @@
-"""Axes, limits and labels that both figures use."""
+"""Axes, limits and labels that the figures share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
 
-from vmapnets._arrays import Floats, N
+from vmapnets._arrays import Floats, N, Values
 
 _LONGEST_LABEL = 30
 
@@ -29,6 +31,32 @@ def ceiling(values: Floats[N], typical: float) -> float:
     return float(highest if highest > low else values.max())
 
 
+def worst_shown(losses: Floats[N]) -> float:
+    return ceiling(losses, float(np.quantile(losses, 0.75, method="higher")))
+
+
+def fit_height(ax: Axes, low: float, high: float, margin: float = 0.05) -> None:
+    """On a logarithmic scale if the two are far apart."""
+    if 0 < 5 * low < high:
+        factor = (high / low) ** margin
+        ax.set(yscale="log", ylim=(low / factor, high * factor))
+        locator, formatter = logarithmic_ticks(low, high)
+        ax.yaxis.set(major_locator=locator, major_formatter=formatter, minor_formatter="")
+    elif low < high:
+        ax.set_ylim(low - margin * (high - low), high + margin * (high - low))
+
+
+def set_ticks(
+    axis: XAxis | YAxis, name: str, positions: Values[N], texts: list[str], characters: int
+) -> None:
+    """They slant if they have more `characters` than fit side by side."""
+    slant: dict[str, Any] = {}
+    if axis.axis_name == "x" and len(texts) * max(map(len, texts)) > characters:
+        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    axis.set_ticks(positions, texts, parse_math=False, **slant)
+    axis.set_label_text(name)
+
+
 def logarithmic_ticks(low: float, high: float) -> tuple[ticker.Locator, ticker.Formatter]:
     """Plain numbers, and enough of them where the range is only a decade or two."""
     decades = np.log10(high / low)
@@ -36,10 +64,11 @@ def logarithmic_ticks(low: float, high: float) -> tuple[ticker.Locator, ticker.F
     return ticker.LogLocator(subs=steps), ticker.StrMethodFormatter("{x:g}")
 
 
-def labels(values: Sequence[object]) -> list[str]:
+def labels(values: Sequence[object], digits: int = 3) -> list[str]:
     """Short texts, with as many digits as it takes to tell different numbers apart."""
-    numbers = {value for value in values if isinstance(value, float)}
-    digits = next(d for d in range(3, 18) if len({f"{n:.{d}g}" for n in numbers}) == len(numbers))
+    numbers = {value for value in values if isinstance(value, float) and value == value}
+    while len({f"{number:.{digits}g}" for number in numbers}) < len(numbers):
+        digits += 1
     return [f"{v:.{digits}g}" if isinstance(v, float) else _shortened(str(v)) for v in values]
 
 

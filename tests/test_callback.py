@@ -1,0 +1,121 @@
+"""A callback, against calls that end where it looks."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import vmapnets as vn
+from tests.support import assert_same_members, flat, regression, train
+
+X, Y = regression()
+MLPS = vn.grid(hidden=4, lr=[0.001, 0.01, 0.03, 0.1], dropout=0.1, epochs=9, patience=None)
+
+
+def epochs(study):
+    return study.table()["epochs_run"].tolist()
+
+
+def test_watching_changes_no_weight_and_shows_each_epoch_as_a_call_that_ends_there(engine):
+    seen, tolerance = [], 1e-5 if engine == "stacked" else 0
+    watched = train(MLPS, X, Y, callback=seen.append, every=3, engine=engine)
+    assert list(map(epochs, seen)) == [[3] * 4, [6] * 4, [9] * 4]
+    assert_same_members(watched, train(MLPS, X, Y, engine=engine), tolerance)
+    shorter = train([replace(mlp, epochs=6) for mlp in MLPS], X, Y, engine=engine)
+    assert set(seen[1].table()["status"]) == {"running"}
+    np.testing.assert_allclose(seen[1].predict(X), shorter.predict(X), atol=tolerance)
+    columns = ["config", "failures", "val_rmse"]
+    pd.testing.assert_frame_equal(seen[1].summary()[columns], shorter.summary()[columns])
+
+
+def test_members_of_other_lengths_schedules_and_keys_are_watched_alike():
+    mlps = [replace(MLPS[1], epochs=e, schedule="cosine", warmup=0.2) for e in (0, 5, 11)]
+    per, seen = np.arange(120) < 10, []  # the small key has no validation rows
+    assert_same_members(
+        train(mlps, X, Y, per=per, callback=seen.append, every=4), train(mlps, X, Y, per=per)
+    )
+    assert list(map(epochs, seen)) == [[0, 0, 4, 4, 4, 4], [0, 0, 5, 5, 8, 8]]
+
+
+def test_a_running_member_ranks_with_those_that_have_ended():
+    seen = []
+    train([replace(MLPS[0], epochs=1), MLPS[3]], X, Y, callback=seen.append, every=5)
+    assert seen[0].top(1) == [MLPS[3]] and len(seen[0].ensemble()) == 2
+
+
+def test_calls_end_with_the_last_member():
+    seen = []
+    study = train(replace(MLPS[3], epochs=2**31 - 1, patience=2), X, Y, callback=seen.append)
+    assert [epochs(each)[0] for each in seen] == list(range(1, epochs(study)[0] + 1))
+
+
+def stop_the_worst(study):
+    table = study.table().sort_values("val_rmse")  # a mask goes by its index
+    running = table["val_rmse"].where(table["status"] == "running")
+    return running == running.max()
+
+
+def test_a_mask_stops_members_where_they_are():
+    study = train(MLPS, X, Y, callback=stop_the_worst, every=3)
+    assert study.table()["status"].tolist() == ["pruned"] * 2 + ["finished"] * 2
+    for net, mlp, end in zip(study, MLPS, [3, 6, 9, 9], strict=True):
+        np.testing.assert_array_equal(flat(net), flat(train(replace(mlp, epochs=end), X, Y)[0]))
+
+
+@pytest.mark.parametrize("with_executor", [False, True])
+def test_it_sees_what_halving_has_pruned_and_changes_none_of_it(with_executor):
+    seen, arguments = [], {"prune": vn.Halving(2, 2), "cv": 2}
+    with ThreadPoolExecutor(2) as pool:
+        executor = pool if with_executor else None
+        study = train(MLPS, X, Y, callback=seen.append, every=2, executor=executor, **arguments)
+    assert_same_members(study, train(MLPS, X, Y, **arguments))
+    assert [(each.table()["status"] == "pruned").sum() for each in seen] == [4, 6, 6, 6]
+
+
+@pytest.mark.parametrize("failing", [3, 6, 9])
+@pytest.mark.parametrize("keep", ["all", "scores"])
+def test_an_exception_comes_after_the_checkpoint_and_the_call_goes_on(failing, keep, tmp_path):
+    calls, arguments = [], {"every": 3, "prune": vn.Halving(6, 1.5), "keep": keep}
+
+    def watch(study):
+        calls.append(max(epochs(study)))
+        assert np.isfinite(study.predict(X)).all()  # whatever is kept in the end
+        if calls == list(range(3, failing + 1, 3)):
+            raise StopIteration("enough")
+        return stop_the_worst(study)
+
+    with pytest.raises(StopIteration, match="enough"):
+        train(MLPS, X, Y, callback=watch, checkpoint=tmp_path / "run", **arguments)
+    assert max(epochs(vn.load(tmp_path / "run"))) == failing
+    for _ in range(2):
+        resumed = train(MLPS, X, Y, callback=watch, checkpoint=tmp_path / "run", **arguments)
+    assert calls == sorted([3, 6, 9, failing])
+    unbroken = train(MLPS, X, Y, callback=stop_the_worst, **arguments)
+    pd.testing.assert_frame_equal(resumed.table(), unbroken.table())
+    assert resumed._record.state.weights.lengths.any() == (keep == "all")
+
+
+def test_ctrl_c_in_it_returns_the_study():
+    def interrupt(study):
+        raise KeyboardInterrupt
+
+    with pytest.warns(UserWarning, match="Interrupted: 4 of 4"):
+        assert epochs(train(MLPS, X, Y, callback=interrupt, every=2)) == [2] * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"callback": [print]}, TypeError, "must be a function"),
+        ({"callback": print, "every": 0}, ValueError, "every must be at least 1"),
+        ({"callback": lambda study: True}, TypeError, "each of the 4 members; got True"),
+        ({"callback": lambda study: [0, 1, 1, 0]}, TypeError, "True or False"),
+        ({"callback": lambda study: [True]}, IndexError, "each of the 4 members"),
+        ({"callback": lambda study: study.summary()["gap"] > 0}, IndexError, "rows of summary"),
+    ],
+)
+def test_mistakes_are_explained(arguments, error, message):
+    with pytest.raises(error, match=message):
+        train(MLPS, X, Y, **arguments)

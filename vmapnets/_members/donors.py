@@ -1,0 +1,109 @@
+"""Members that start from a trained network, the *donor*, and not from random weights."""
+
+from dataclasses import replace
+from typing import Literal, get_args
+
+import numpy as np
+
+from vmapnets._arrays import INPUTS, Floats
+from vmapnets._data import unions
+from vmapnets._data.dataset import Schema, Table
+from vmapnets._data.scaling import Rescaled, rescale, take_scaling
+from vmapnets._data.splits import Splits
+from vmapnets._data.target_means import NO_LOT, Means
+from vmapnets._members.record import Donor, Roster
+from vmapnets._members.selections import extras_of
+from vmapnets._members.state import State
+from vmapnets._members.vectors import Vectors
+from vmapnets._members.waking import disconnect
+from vmapnets._rules.loss import TaskName
+from vmapnets._rules.stopping import NO_DATA
+from vmapnets._settings import checks
+from vmapnets._settings.losses import loss_of, task_of_losses
+from vmapnets._settings.mlp import MLP
+from vmapnets._settings.table import Settings
+
+# The fields that give weights their meaning.
+_SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories"]
+
+
+def donor_of(roster: Roster, weights: Vectors) -> Donor:
+    """From the parts of a Net, less the columns and encodings that only its neighbours read."""
+    if not weights.lengths[0]:
+        raise ValueError("init has no weights: it diverged, or had no rows to train on.")
+    schema = roster.schema
+    extras = extras_of(roster.settings, schema)
+    inputs = unions.narrowed(schema.inputs, roster.inputs_used(), extras)
+    scaling = unions.rescaled(roster.scaling, schema.inputs, inputs, schema.targets)
+    roster = replace(roster, schema=replace(schema, inputs=inputs), scaling=scaling)
+    return Donor(roster.without_functions(), weights)
+
+
+def suited(
+    settings: Settings, donor: Donor, task: TaskName | Literal["auto"], per_target: bool
+) -> Settings:
+    """With the donor's columns for MLPs that name none. Any other shape is refused."""
+    schema, model = donor.roster.schema, donor.roster.settings.mlp(0)
+    if checks.choice("task", task, ["auto", *get_args(TaskName)]) not in (
+        "auto",
+        schema.targets.task,
+    ):
+        raise ValueError(f"init is for task={schema.targets.task!r}; got task={task!r}.")
+    if per_target and schema.targets.width > 1:
+        raise ValueError(
+            f"init predicts {schema.targets.width} targets, and with per_target a network predicts "
+            "one. Leave out per_target."
+        )
+    task_of_losses(settings.values["loss"], schema.targets.task)
+    settings = settings.converted("inputs", lambda inputs: inputs or model.inputs)
+    shape = _shape(model, schema)
+    for row in settings.combinations(_SHAPE)[0]:
+        own = _shape(mlp := settings.mlp(row), schema)
+        if names := [name for name in _SHAPE if own[name] != shape[name]]:
+            raise ValueError(
+                f"Each MLP must have the shape of init, which is {_text(model, names, donor)}; got "
+                f"{_text(mlp, names, donor)}. Make them with dataclasses.replace(init.mlp, lr=...)."
+            )
+    return settings
+
+
+def _shape(mlp: MLP, schema: Schema) -> dict[str, object]:
+    """Each field of _SHAPE, as far as it matters."""
+    loss = loss_of(mlp.loss, schema.targets.task)
+    return {name: getattr(mlp, name) for name in _SHAPE} | {
+        "activation": mlp.activation if mlp.hidden else None,
+        "loss": (loss.copies, loss.link, loss.copies > 1 and loss.form),
+        "inputs": schema.inputs.columns(tuple(mlp.inputs) if mlp.inputs else None).tolist(),
+        "bins": mlp.bins if mlp.numbers == "bins" else None,
+    }
+
+
+def _text(mlp: MLP, names: list[str], donor: Donor) -> str:
+    fields = ", ".join(f"{name}={getattr(mlp, name)!r}" for name in names)
+    if not set(names) <= {"hidden", "activation", "loss"}:  # other inputs are not counted here
+        return f"a network with {fields}"
+    targets, (inputs, *_, classes) = (
+        donor.roster.schema.targets,
+        donor.roster.architectures[0].widths,
+    )
+    widths = inputs, *mlp.hidden, loss_of(mlp.loss, targets.task).outputs(targets.width, classes)
+    return f"{'-'.join(map(str, widths))} with {fields}"
+
+
+def scaling_of(
+    donor: Donor, table: Table, splits: Splits, standardize: bool, precisions: Floats[INPUTS]
+) -> Rescaled:
+    """The donor's in every split, but for what was constant for it and now differs."""
+    scaling = take_scaling(donor.roster.scaling, np.zeros(len(splits), np.intp))
+    # The donor's lots were places among its own rows, and mean nothing among these.
+    scaling.level_means[..., :NO_LOT] = scaling.level_means[..., NO_LOT:]
+    inputs, means = donor.roster.schema.inputs, Means(scaling.level_means, scaling.level_units)
+    return rescale(scaling, inputs, table.x, table.y, splits, standardize, precisions, means)
+
+
+def give_weights(donor: Donor, roster: Roster, state: State, rescaled: Rescaled) -> None:
+    """To the members in `state` that have rows to train on."""
+    lengths = donor.weights.lengths * (state.status != NO_DATA)
+    shared = Vectors.within(donor.weights[0], np.zeros_like(lengths), lengths)
+    state.weights.put(np.arange(len(state)), shared)
+    disconnect(roster, state, rescaled)

@@ -1,0 +1,24 @@
+"""The column of the table that a figure shows."""
+
+import numpy as np
+
+from vmapnets._arrays import MEMBERS, Mask, Values
+from vmapnets._members.record import Record
+from vmapnets._results.standings import measures
+from vmapnets._rules.stopping import DIVERGED
+from vmapnets._settings import checks
+
+
+def chosen(record: Record, value: str | None) -> tuple[str, Values[MEMBERS], Mask[MEMBERS]]:
+    """Its name, its values, and who has diverged. By default it is the score that ranks."""
+    if not len(record.roster):
+        raise ValueError("This study has no members to draw.")
+    scores = measures(record)
+    if value is None:
+        name = record.options.metric or record.roster.ranking_score()
+        columns = (f"{part}_{name}" for part in ("test", "val", "train"))
+        known = (c for c in columns if c in scores and np.isfinite(scores[c]).any())
+        value = next(known, "train_loss")
+    found = scores[checks.choice("value", value, scores)]
+    # Weights can stay finite while a score overflows.
+    return value, found, (record.state.status == DIVERGED) | np.isinf(found)
