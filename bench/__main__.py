@@ -15,7 +15,7 @@ ON_THE_CPU = {
     for check in (
         *(scale.cold, scale.members, scale.threads, scale.memmap, scale.folds),
         *(features.realistic, features.losses, features.encodings, features.keys),
-        *(features.prediction, features.moves, features.files),
+        *(features.callbacks, features.prediction, features.moves, features.files),
         *(growth.growth, growth.refusals, growth.frames),
     )
 }

@@ -121,6 +121,9 @@ def keys(repeats: int) -> Rows:
     figure = f"{timed['unequal'][0] / timed['equal'][0]:.2f} times ({timed['unequal'][0]:.1f} s)"
     yield "3,000 keys of 50 to 5,000 rows, against equal keys", figure, "at most 1.3"
     study = timed["equal"][1]
+    runs = {"plain": partial(call, per=unequal), "tuned": partial(call, per=unequal, init=study[0])}
+    plain, tuned = medians(runs, repeats)
+    yield "the same 3,000 keys with `init`, against without", f"{tuned / plain:.2f} times", "1"
     cases = {"a": (10**6, 3000), "b": (10**6, 300), "c": (2 * 10**6, 3000)}
     runs = {
         name: partial(study.predict, X[:n], per=equal[:n] % count)
@@ -130,6 +133,17 @@ def keys(repeats: int) -> Rows:
         *medians(runs, repeats)
     )
     yield "routed prediction, a million rows and 3,000 keys", figure, "grows with rows"
+
+
+def callbacks(repeats: int) -> Rows:
+    """Thirty epochs of each workload, and all of `micro`'s."""
+    for name in ("micro", "tiny", "small", "medium", "mixed"):
+        workload = replace(WORKLOADS[name], epochs=max(30, WORKLOADS[name].epochs))
+        call = partial(train, workload.mlps(), *workload.data())
+        runs = {"plain": call, "watched": partial(call, callback=lambda study: None, every=10)}
+        plain, watched = medians(runs, repeats)
+        figure = f"{watched / plain - 1:+.0%}: {watched:.2f} s against {plain:.2f} s"
+        yield f"`{name}` with a callback every ten epochs", figure, "under 15%"
 
 
 def prediction(repeats: int) -> Rows:

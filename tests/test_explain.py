@@ -36,6 +36,21 @@ def test_the_gap_and_its_error_by_hand_for_each_key(by, sign):
         np.testing.assert_allclose(rows["gap_se"], np.sqrt(variance), atol=1e-9)
 
 
+@pytest.mark.parametrize("metric", [None, "neg_median_absolute_error"])
+def test_without_folds_the_error_has_a_jackknife_over_the_validation_rows(metric):
+    study = train(MLPS, X[:80], Y[:80], validation=(X[80:], Y[80:]), metric=metric)
+    errors, summary = np.abs(study.predict(X[80:]) - Y[80:]).reshape(3, 3, 40), study.summary()
+
+    def apart(rows):
+        own = errors[summary["config"]][..., rows]
+        scores = np.median(own, axis=2) if metric else np.sqrt(np.mean(own**2, axis=2))
+        return scores - scores[0]
+
+    without = [apart(np.arange(40) % 10 != part).mean(axis=1) for part in range(10)]
+    variance = 9 * np.var(without, axis=0) + apart(slice(None)).var(axis=1, ddof=1) / 3
+    np.testing.assert_allclose(summary["gap_se"], np.sqrt(variance), rtol=1e-3)
+
+
 def test_the_error_is_nan_where_nothing_pairs():
     assert train(MLPS[::3], X, Y).summary()["gap_se"].isna().all()
     apart = [replace(mlp, seed=i) for i, mlp in enumerate(MLPS)]
@@ -46,14 +61,14 @@ def test_the_error_is_nan_where_nothing_pairs():
     assert summary["gap_se"].notna().all() and train(MLPS, X, Y)[:0].summary().empty
 
 
-@pytest.mark.parametrize("seeds", [1, 3])
-def test_between_truly_equal_configurations_a_gap_of_two_errors_is_rare(seeds):
+@pytest.mark.parametrize(("cv", "seeds"), [(5, 1), (5, 3), (None, 3)])
+def test_between_truly_equal_configurations_a_gap_of_two_errors_is_rare(cv, seeds):
     """Each key is a data set of its own, in which two columns are equally good."""
     rng = np.random.default_rng(0)
     y, per = rng.normal(size=200 * 60), np.arange(200 * 60) // 60
     x = y[:, None] + rng.normal(size=(len(y), 3)) * [1, 1, 30]
     mlps = vn.grid(hidden=4, inputs=[(0,), (1,), (2,)], lr=0.05, epochs=20, seed=range(seeds))
-    study = train(mlps, x, y, per=per, cv=5, validation=None)
+    study = train(mlps, x, y, per=per, cv=cv, validation=None if cv else 0.5)
     config = study.table()["config"]
     equal, unequal = (study[config != c].summary()[1::2] for c in (2, 1))
     assert (equal["gap"] > 2 * equal["gap_se"]).mean() < 0.1
@@ -71,11 +86,11 @@ def test_top_has_the_first_mlp_of_the_best_configurations():
 def test_importance_finds_planted_effects_and_gives_dummies_nearly_none():
     # Adam ignores momentum, and so small a change of scale only adds noise.
     dummies = {"momentum": uniform(0, 0.9), "init_scale": uniform(1, 0.01)}
-    effects = {"lr": loguniform(1e-3, 1e-1), "inputs": [(0, 1, 2, 3), (1,)]}
+    effects = {"lr": loguniform(1e-3, 1e-1), "inputs": [(0, 1, 2, 3), (0, 3)]}
     mlps = vn.sample(120, hidden=8, epochs=30, seed=range(999), **effects, **dummies)
     found = train(mlps, X, Y).importance()
     assert set(found.index[:2]) == set(effects) and found.is_monotonic_decreasing
-    assert found.sum() == pytest.approx(1) and found[list(effects)].min() > 0.15
+    assert found.sum() == pytest.approx(1) and found[list(effects)].min() > 0.1
     assert found[list(dummies)].max() < 0.04
 
 

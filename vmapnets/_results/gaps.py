@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from vmapnets._arrays import ENTRIES, MEMBERS, Floats, Ints, N
+from vmapnets._arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, N
 from vmapnets._data.splits import TEST, TRAIN, VALIDATION
 from vmapnets._members.ranking import group_means
 from vmapnets._members.record import Record
+from vmapnets._results import jackknife
 from vmapnets._results.standings import Standings
 from vmapnets._settings.table import combinations
 
 
 @np.errstate(all="ignore")
 def gaps(record: Record, standings: Standings) -> tuple[Floats[ENTRIES], Floats[ENTRIES]]:
-    """The gap, and its standard error. Folds and seeds each add their share to its variance."""
+    """The gap, and its standard error. Its variance has a share for rows, and one for seeds."""
     entry, score, members = standings.entry, standings.score, record.roster.members
     if not len(entry):
         return np.zeros(0), np.zeros(0)
@@ -31,8 +32,23 @@ def gaps(record: Record, standings: Standings) -> tuple[Floats[ENTRIES], Floats[
     seeds, of_seeds = _spread(entry[first[cells]], group_means(cell, differences), len(best))
     of_seeds /= seeds
 
-    variance = np.where(folds > 1, of_folds, 0) + np.where(seeds > 1, of_seeds, 0)
+    of_rows = of_folds if record.options.cv else _of_rows(record, standings, best, seeds > 1)
+    variance = np.nan_to_num(of_rows) + np.where(seeds > 1, of_seeds, 0)
     return means - means[best], np.where((folds > 1) | (seeds > 1), np.sqrt(variance), np.nan)
+
+
+def _of_rows(
+    record: Record, standings: Standings, best: Ints[ENTRIES], has_seeds: Mask[ENTRIES]
+) -> Floats[ENTRIES]:
+    """The jackknife's variance, for a study without folds."""
+    wanted = has_seeds & (np.bincount(best, has_seeds)[best] > 1)
+    if not wanted.any():
+        return np.zeros(len(best))
+    scores = jackknife.scores_without_parts(record, standings, wanted[standings.entry])
+    means = np.column_stack([group_means(standings.entry, column) for column in scores.T])
+    entry = np.arange(len(best)).repeat(jackknife.PARTS)
+    parts, variance = _spread(entry, (means - means[best]).reshape(-1), len(best))
+    return variance * (parts - 1) ** 2 / parts
 
 
 def _paired(

@@ -4,6 +4,8 @@ A forest learns the score from the fields. A field's share is how much the fores
 when that field alone is drawn anew: Sobol's total effect, which counts interactions too.
 """
 
+import math
+
 import numpy as np
 
 from vmapnets._arrays import COLUMNS, ENTRIES, MEMBERS, ROWS, Floats, Ints, N
@@ -14,7 +16,8 @@ from vmapnets._results.standings import Standings, report_unranked
 from vmapnets._rules.stopping import DIVERGED
 from vmapnets._settings.table import combinations, groups
 
-_MOST_CONFIGURATIONS, _DRAWS, _TREES = 2000, 2000, 50
+_MOST_CONFIGURATIONS, _DRAWS = 2000, 4000
+_TREES, _LARGEST_LEAF = 50, 5  # leaves of several configurations average their noise away
 
 
 def importance(record: Record, by: str | None) -> dict[str, float]:
@@ -75,9 +78,16 @@ def _features(roster: Roster, fields: list[str]) -> list[Floats[MEMBERS, COLUMNS
 def _total_effects(
     features: list[Floats[ROWS, COLUMNS]], scores: Floats[ROWS], rng: np.random.Generator
 ) -> Floats[N]:
-    from sklearn.ensemble import ExtraTreesRegressor
+    from sklearn.ensemble import RandomForestRegressor
 
-    forest = ExtraTreesRegressor(_TREES, random_state=0).fit(np.hstack(features), scores)
+    # Of a whole grid, one tree holds every score as it is. Between drawn points, many must guess.
+    is_grid = len(scores) >= math.prod(len(np.unique(own[:, 0])) for own in features)
+    forest = RandomForestRegressor(
+        1 if is_grid else _TREES,
+        min_samples_leaf=1 if is_grid else min(1 + len(scores) // 100, _LARGEST_LEAF),
+        bootstrap=not is_grid,
+        random_state=0,
+    ).fit(np.hstack(features), scores)
     rows, others = rng.integers(len(scores), size=(2, _DRAWS))
 
     def predicted(redrawn: int | None) -> Floats[N]:

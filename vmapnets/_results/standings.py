@@ -55,6 +55,13 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
     return columns
 
 
+def default_column(record: Record) -> str:
+    """The score that ranks, on test rows, else validation rows, else training rows."""
+    name, scores = record.options.metric or record.roster.ranking_score(), measures(record)
+    columns = (f"{part}_{name}" for part in reversed(PARTS))
+    return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
+
+
 def higher_is_better(record: Record, column: str) -> bool:
     return column.partition("_")[2] in ("r2", "accuracy", record.options.metric)
 
@@ -68,6 +75,7 @@ class Standings:
     place: Ints[ENTRIES]  # from 0, within the problem
     failures: Ints[ENTRIES]  # members that did not reach their end
     score: Floats[MEMBERS]  # lower is better; that of one target is in the user's units
+    by: str | None
     is_unranked: Mask[MEMBERS]  # it has rivals, and none of them has a score
 
     @classmethod
@@ -82,7 +90,7 @@ class Standings:
         has_trained = np.bincount(entry, _could_win(record)) > 0
         rivals, scored = (np.bincount(arena, mask) for mask in (has_trained, np.isfinite(means)))
         is_unranked = ((rivals > 1) & (scored == 0))[problem]
-        return cls(entry, first, place, failures, values * unit, is_unranked)
+        return cls(entry, first, place, failures, values * unit, by, is_unranked)
 
     def among(self, top: int) -> Mask[MEMBERS]:
         """The members of each problem's best `top` configurations."""

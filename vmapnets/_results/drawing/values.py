@@ -4,7 +4,7 @@ import numpy as np
 
 from vmapnets._arrays import MEMBERS, Mask, Values
 from vmapnets._members.record import Record
-from vmapnets._results.standings import measures
+from vmapnets._results.standings import default_column, measures
 from vmapnets._rules.stopping import DIVERGED
 from vmapnets._settings import checks
 
@@ -13,12 +13,7 @@ def chosen(record: Record, value: str | None) -> tuple[str, Values[MEMBERS], Mas
     """Its name, its values, and who has diverged. By default it is the score that ranks."""
     if not len(record.roster):
         raise ValueError("This study has no members to draw.")
-    scores = measures(record)
-    if value is None:
-        name = record.options.metric or record.roster.ranking_score()
-        columns = (f"{part}_{name}" for part in ("test", "val", "train"))
-        known = (c for c in columns if c in scores and np.isfinite(scores[c]).any())
-        value = next(known, "train_loss")
+    scores, value = measures(record), default_column(record) if value is None else value
     found = scores[checks.choice("value", value, scores)]
     # Weights can stay finite while a score overflows.
     return value, found, (record.state.status == DIVERGED) | np.isinf(found)
