@@ -1,6 +1,5 @@
 """A callback, against calls that end where it looks."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -64,12 +63,9 @@ def test_a_mask_stops_members_where_they_are():
         np.testing.assert_array_equal(flat(net), flat(train(replace(mlp, epochs=end), X, Y)[0]))
 
 
-@pytest.mark.parametrize("with_executor", [False, True])
-def test_it_sees_what_halving_has_pruned_and_changes_none_of_it(with_executor):
+def test_it_sees_what_halving_has_pruned_and_changes_none_of_it():
     seen, arguments = [], {"prune": vn.Halving(2, 2), "cv": 2}
-    with ThreadPoolExecutor(2) as pool:
-        executor = pool if with_executor else None
-        study = train(MLPS, X, Y, callback=seen.append, every=2, executor=executor, **arguments)
+    study = train(MLPS, X, Y, callback=seen.append, every=2, **arguments)
     assert_same_members(study, train(MLPS, X, Y, **arguments))
     assert [(each.table()["status"] == "pruned").sum() for each in seen] == [4, 6, 6, 6]
 

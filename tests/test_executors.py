@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import make_scorer, max_error
 
 import vmapnets as vn
 from tests.support import assert_same_members, has_gpu, regression, train
@@ -95,6 +96,16 @@ def test_the_study_is_that_of_a_local_run(executor, given, capsys):
     study = train(MLPS, X, Y, executor=executor, progress=True, **given)
     assert "100%" in capsys.readouterr().err
     assert_same_study(study, train(MLPS, X, Y, **given))
+
+
+def test_a_callback_runs_here_and_sees_what_it_would_in_a_local_run(executor):
+    donor, here, there = train(MLPS[0], X, Y)[0], [], []
+    given = RICH | {"init": donor, "every": 8, "metric": make_scorer(max_error)}
+    study = train(MLPS[:8], X, Y, executor=executor, callback=there.append, **given)
+    assert_same_study(study, train(MLPS[:8], X, Y, callback=here.append, **given))
+    assert len(there) == len(here) == 2
+    for found, expected in zip(there, here, strict=True):
+        assert_same_study(found, expected)
 
 
 def test_an_interrupted_run_goes_on_from_its_checkpoint(executor, tmp_path, monkeypatch):

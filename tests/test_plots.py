@@ -222,6 +222,13 @@ def test_slices_of_drawn_numbers_lie_on_a_scale_that_suits_them(drawn):
     np.testing.assert_allclose(panels["lr"].collections[1].get_offsets()[0], [best.lr, best.val_r2])
 
 
+def test_the_star_of_the_slices_is_the_best_of_the_summary_and_not_a_pruned_one():
+    mlps = vn.grid(hidden=4, lr=[0.001, 0.1], epochs=6)
+    study = train(mlps, *regression(), callback=lambda study: [False, True], every=5)
+    scores = study.summary()["val_rmse"]
+    assert study.plot.slices()[0].collections[1].get_offsets()[0, 1] == scores[0] > scores[1]
+
+
 def test_slices_mark_what_diverged_on_given_axes(unstable):
     _, given = plt.subplots(1, 2)
     assert list(unstable.plot.slices(given)) == list(given) and len(plt.get_fignums()) == 1

@@ -66,6 +66,10 @@ def higher_is_better(record: Record, column: str) -> bool:
     return column.partition("_")[2] in ("r2", "accuracy", record.options.metric)
 
 
+def has_failed(record: Record) -> Mask[MEMBERS]:
+    return ~np.isin(record.state.status, _SOUND)
+
+
 @dataclass(frozen=True)
 class Standings:
     """An entry is one configuration on one problem."""
@@ -83,7 +87,7 @@ class Standings:
         problem, status = combinations(record.roster.problem)[1], record.state.status
         first, entry = combinations(problem, record.roster.members["config"])
         values, ties, unit = _scores(record, problem, by, warn)
-        failures = np.bincount(entry, ~np.isin(status, _SOUND)).astype(np.int64)
+        failures = np.bincount(entry, has_failed(record)).astype(np.int64)
         diverged = np.bincount(entry, status == DIVERGED) > 0
         means, arena = group_means(entry, values), problem[first]
         place = places(arena, np.isnan(means), diverged, failures, means, group_means(entry, ties))
@@ -136,7 +140,7 @@ def healthy(record: Record, chosen: Mask[MEMBERS], has_weights: bool = True) -> 
     status, problem = record.state.status, combinations(record.roster.problem)[1]
     usable = chosen & ~np.isin(status, (DIVERGED, NO_DATA))
     usable &= record.state.kept().lengths > 0 if has_weights else True
-    complete = usable & np.isin(status, _SOUND)
+    complete = usable & ~has_failed(record)
     members = np.flatnonzero(complete | (usable & (np.bincount(problem, complete) == 0)[problem]))
     if len(members):
         return members

@@ -12,7 +12,7 @@ from vmapnets._members.ranking import group_means
 from vmapnets._members.record import Record
 from vmapnets._results import tables, views
 from vmapnets._results.drawing import scales, values
-from vmapnets._results.standings import higher_is_better
+from vmapnets._results.standings import has_failed, higher_is_better
 from vmapnets._settings.table import combinations, groups
 
 _ACROSS, _PANEL_INCHES = 4, 2.9
@@ -40,7 +40,8 @@ def draw(record: Record, axes: Sequence[Axes] | None, value: str | None) -> Valu
     first, config = combinations(settings)
     means = group_means(config, np.where(np.isfinite(scores), scores, np.nan))
     has_diverged = np.bincount(config, diverged) > 0
-    dots = _dots(means, has_diverged, higher_is_better(record, value))
+    failures = np.bincount(config, has_failed(record))
+    dots = _dots(means, has_diverged, failures, higher_is_better(record, value))
     is_off = ~dots.is_shown & (has_diverged | ~np.isnan(means))
 
     panels = _new_panels(len(fields)) if axes is None else np.array(axes, object).reshape(-1)
@@ -62,12 +63,15 @@ def draw(record: Record, axes: Sequence[Axes] | None, value: str | None) -> Valu
     return panels
 
 
-def _dots(means: Floats[ENTRIES], has_diverged: Mask[ENTRIES], is_gain: bool) -> _Dots:
+def _dots(
+    means: Floats[ENTRIES], has_diverged: Mask[ENTRIES], failures: Values[ENTRIES], is_gain: bool
+) -> _Dots:
+    """As in the ranking, the best is one of those with the fewest failures."""
     losses = -means if is_gain else means
     is_sound = ~np.isnan(means) & ~has_diverged
     is_sound = is_sound if is_sound.any() else ~np.isnan(means)
     is_shown = is_sound & (losses <= scales.worst_shown(losses[is_sound]))
-    return _Dots(means, is_shown, int(np.where(is_shown, losses, np.inf).argmin()), is_gain)
+    return _Dots(means, is_shown, int(np.lexsort((losses, failures, ~is_shown))[0]), is_gain)
 
 
 def _new_panels(count: int) -> Values[N]:
