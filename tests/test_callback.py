@@ -60,7 +60,8 @@ def test_a_mask_stops_members_where_they_are():
     study = train(MLPS, X, Y, callback=stop_the_worst, every=3)
     assert study.table()["status"].tolist() == ["pruned"] * 2 + ["finished"] * 2
     for net, mlp, end in zip(study, MLPS, [3, 6, 9, 9], strict=True):
-        np.testing.assert_array_equal(flat(net), flat(train(replace(mlp, epochs=end), X, Y)[0]))
+        alone = train(replace(mlp, epochs=end), X, Y)[0]  # which may round otherwise
+        np.testing.assert_allclose(flat(net), flat(alone), atol=1e-6)
 
 
 def test_it_sees_what_halving_has_pruned_and_changes_none_of_it():

@@ -165,8 +165,27 @@ def test_scorers_of_one_name_are_told_apart(tmp_path):
     with pytest.raises(ValueError, match=r"'fbeta_score\(beta=1\)' against 'fbeta_score\(beta=2"):
         vn.concat([saved(one, tmp_path), two])
     functions = lambda a, b: (a - b).max(), lambda a, b: (a - b).min()
-    with pytest.raises(ValueError, match="metric 'lambda' differs"):
-        vn.concat([train(A[0], X, Y, metric=make_scorer(f)) for f in functions])
+    one, two = (train(A[0], X, Y, metric=make_scorer(f)) for f in functions)
+    for first in (one, saved(one, tmp_path)):
+        assert len(vn.concat([first, one])) == 2
+        with pytest.raises(ValueError, match="metric 'lambda' differs"):
+            vn.concat([first, two])
+
+
+def test_saved_losses_of_one_name_stay_two_configurations(tmp_path):
+    losses = lambda out, y: ((out - y) ** 2).sum(), lambda out, y: abs(out - y).sum()
+    one, two = (train(replace(A[0], loss=loss), X, Y) for loss in losses)
+    for first, second, configs in [(one, two, [0, 1]), (two, two, [0, 0])]:
+        for other in (second, saved(second, tmp_path)):
+            assert vn.concat([saved(first, tmp_path), other]).table()["config"].tolist() == configs
+
+
+def test_a_configuration_is_not_mixed_from_before_and_after_train_more():
+    more, late = train(A, X, Y).train_more(X, Y, epochs=3), train(B[0], X, Y)
+    with pytest.raises(ValueError, match="has 7 epochs in one and 4 in another"):
+        vn.concat([more, late])
+    assert vn.concat([more, late.train_more(X, Y, epochs=3)]).summary()["members"].max() == 3
+    assert len(vn.concat([more[2:], late]).summary()) == 2
 
 
 def test_what_is_no_list_of_one_kind_is_refused():

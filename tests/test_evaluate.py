@@ -140,3 +140,21 @@ def test_a_bare_function_or_an_unfit_scorer_is_refused_before_training():
         vn.plan(MLPS, X, LABELS, metric=metrics.f1_score)
     with pytest.raises(ValueError, match="'f1_score' cannot score this classification task"):
         vn.plan(MLPS, X, LABELS, metric=make_scorer(metrics.f1_score))
+
+
+def test_a_key_that_lacks_one_target_is_left_out_or_passed_on_for_that_target_alone():
+    (x, y), per = regression(targets=2), np.arange(120) % 2
+    mlp, holed = vn.MLP(hidden=4, epochs=3, loss="gaussian"), y.copy()
+    holed[per == 1, 1] = np.nan
+    with pytest.warns(UserWarning):
+        keyed = train(mlp, x, holed, per=per, per_target=True).ensemble()
+    general = train(vn.MLP(hidden=4, epochs=3), x, y)[0]
+    errors = keyed.predict(x, per) - y
+    with pytest.warns(UserWarning, match="60 rows are left out"):
+        found = keyed.evaluate(x, y, per)
+    assert found["rmse"] == pytest.approx(np.sqrt(np.nanmean(errors**2, axis=0)).mean())
+    errors = np.where(np.isnan(errors), general.predict(x) - y, errors)
+    np.testing.assert_allclose(keyed.predict(x, per, general) - y, errors, atol=1e-5)
+    found = keyed.evaluate(x, y, per, unknown=general)
+    assert found["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2, axis=0)).mean())
+    assert "nll" not in found

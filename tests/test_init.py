@@ -40,6 +40,12 @@ def test_without_epochs_members_predict_as_the_donor_does(fields, arguments, tmp
     assert more.table()["val_rmse"].mean() < study.table()["val_rmse"].mean()
 
 
+def test_fine_tuning_with_the_donors_target_means_warns():
+    net = train(replace(MLP, categories="target"), *shops())[0]
+    with pytest.warns(UserWarning, match="each row sees its own target"):
+        train(net.mlp, *shops(), init=net)
+
+
 def test_each_key_trains_as_the_oracle_does_from_the_donors_weights(engine, donor):
     mlp = replace(MLP, loss="huber", batch_size=16, epochs=3, seed=4)
     study = train(mlp, X + 1, Y, init=donor, per=KEYS, validation=None, engine=engine)

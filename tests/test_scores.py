@@ -267,7 +267,7 @@ def test_a_metric_is_nan_in_a_fold_that_lacks_a_class(name):
     ("kind", "name", "message"),
     [
         ("binary", "roc_acu", "roc_auc"),
-        ("value", metrics.r2_score, "name of a scikit-learn scorer"),
+        ("value", metrics.r2_score, r"make_scorer\(r2_score\)"),
         ("value", "accuracy", "cannot score this regression"),
         ("classes", "r2", "cannot score this classification"),
         ("classes", "roc_auc", "cannot score this classification"),

@@ -87,7 +87,7 @@ def test_defaults_are_the_released_ones():
     assert list(dataclasses.asdict(vn.MLP()).items()) == list(MLP_DEFAULTS.items())
     assert defaults(vn.MLP) == MLP_DEFAULTS
     assert defaults(vn.Halving) == {"min_epochs": 5, "factor": 3}
-    assert defaults(vn.sample) == {"rng": 0}
+    assert defaults(vn.sample) == {"rng": 0, "seeds": None}
 
 
 @pytest.mark.parametrize("function", [vn.train, vn.plan])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn.metrics import make_scorer, mean_pinball_loss
 
 import vmapnets as vn
@@ -44,7 +45,8 @@ def tuning(donor):
     """A call with a donor and a scorer of the user's."""
     scorer = make_scorer(mean_pinball_loss, greater_is_better=False, alpha=0.75)
     per = np.arange(48) % 2
-    return vn.train(donor.mlp, *shops(), per=per, init=donor, metric=scorer, progress=False)
+    with pytest.warns(UserWarning, match="target means of init"):
+        return vn.train(donor.mlp, *shops(), per=per, init=donor, metric=scorer, progress=False)
 
 
 def make(folder):

@@ -16,13 +16,12 @@ from vmapnets._members.calibration import Calibration
 from vmapnets._members.consistency import check_lengths, check_state, require, within
 from vmapnets._members.recipes import MOST_EPOCHS
 from vmapnets._members.record import Donor, HeldOut, Networks, Record, Roster
+from vmapnets._members.saved import saved_scorer
 from vmapnets._members.state import TEXTS, VECTORS, State
 from vmapnets._members.vectors import offsets
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._settings import checks
-from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
-from vmapnets._settings.scorers import description_of
 from vmapnets._settings.table import distinct
 
 _DONOR = "init."
@@ -63,7 +62,7 @@ def _calibration(schema: Schema, arrays: Arrays) -> Calibration:
 
 
 def save_study(path: Path, record: Record, checkpoint: Header | None = None) -> None:
-    scorer = record.scorer and SavedFunction(description_of(record.scorer))
+    scorer = record.scorer and saved_scorer(record.scorer)
     named = replace(record, roster=record.roster.without_functions(), scorer=scorer)
     archive.write(path, dump_study(named, checkpoint))
 

@@ -56,7 +56,7 @@ def dump(value: Any) -> Json:
         if kind is known:
             return [name, to_text(value)]
     if isinstance(value, SavedFunction):
-        return ["function", value.name]
+        return ["function", value.name, value.digest]
     if isinstance(value, Quantiles):
         return ["quantiles", *value.levels]
     raise _unsupported(value)
@@ -79,7 +79,7 @@ def restore(item: Json) -> Any:
     if kind == "timedelta":
         return datetime.timedelta(*parts)
     if kind == "function":
-        return SavedFunction(str(parts[0]))
+        return SavedFunction(*map(str, parts))
     if kind == "quantiles":
         return Quantiles(parts)
     return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)

@@ -8,6 +8,7 @@ import numpy as np
 from vmapnets._arrays import INPUTS, Floats
 from vmapnets._data import unions
 from vmapnets._data.dataset import Schema, Table
+from vmapnets._data.inputs import MEAN
 from vmapnets._data.scaling import Rescaled, rescale, take_scaling
 from vmapnets._data.splits import Splits
 from vmapnets._data.target_means import NO_LOT, Means
@@ -99,6 +100,16 @@ def scaling_of(
     scaling.level_means[..., :NO_LOT] = scaling.level_means[..., NO_LOT:]
     inputs, means = donor.roster.schema.inputs, Means(scaling.level_means, scaling.level_units)
     return rescale(scaling, inputs, table.x, table.y, splits, standardize, precisions, means)
+
+
+def warn_of_target_means(donor: Donor, settings: Settings) -> None:
+    """A Net keeps no record of its rows, so only the user knows."""
+    if (donor.roster.schema.inputs.level == MEAN).any() and any(settings.values["epochs"]):
+        checks.warn(
+            "The members read the target means of init. If it was trained on these rows, each row "
+            "sees its own target, and they will overfit. Fine-tune on other rows, or start from a "
+            "network with categories='one_hot'."
+        )
 
 
 def give_weights(donor: Donor, roster: Roster, state: State, rescaled: Rescaled) -> None:

@@ -7,7 +7,7 @@ from typing import get_args
 
 import numpy as np
 
-from vmapnets._arrays import COLUMNS, INPUTS, Ints, Mask
+from vmapnets._arrays import COLUMNS, INPUTS, MEMBERS, Ints, Mask
 from vmapnets._data import seen, unions
 from vmapnets._data.dataset import Table
 from vmapnets._data.inputs import Inputs
@@ -17,13 +17,15 @@ from vmapnets._members import joining
 from vmapnets._members.held_out import most_rows
 from vmapnets._members.joining import same
 from vmapnets._members.record import HeldOut, Record, Roster
+from vmapnets._members.saved import saved_scorer
 from vmapnets._members.state import State
 from vmapnets._members.vectors import Vectors, offsets
+from vmapnets._rules.stopping import DIVERGED, NO_DATA, PRUNED
 from vmapnets._settings import checks
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
 from vmapnets._settings.scorers import description_of
-from vmapnets._settings.table import groups
+from vmapnets._settings.table import combinations, groups
 
 # Of the same rows, two machines may round a mean and a spread apart by so much of the spread.
 _ROUNDING = 1e-7
@@ -44,6 +46,8 @@ def joined(records: Sequence[Record]) -> Record:
     if options.keep != "all" and any(record.options.keep != options.keep for record in records):
         state.shed(options.keep)
     scorers = [record.scorer for record in records]
+    epochs = np.concatenate([record.epochs for record in records])
+    _require_same_epochs(roster, state, epochs[:, 1])
     return replace(
         first,
         roster=roster,
@@ -53,7 +57,7 @@ def joined(records: Sequence[Record]) -> Record:
         held_out=_held_out(max(records, key=lambda record: record.held_out.most), most),
         checksums=(of_x, first.checksums[1]),
         column_checksums=of_columns,
-        epochs=np.concatenate([record.epochs for record in records]),
+        epochs=epochs,
         seen=seen.united([record.seen for record in records if record.checksums[0] == of_x]),
         run=_run([record.run for record in records]),
         scorer=next((s for s in scorers if not isinstance(s, SavedFunction)), first.scorer),
@@ -65,10 +69,26 @@ def _options(records: Sequence[Record]) -> StudyOptions:
     same("cv", [f"{each.folds} folds" if each.cv else None for each in options])
     same("standardize", [each.standardize for each in options])
     same("metric", [description_of(r.scorer) if r.scorer else r.options.metric for r in records])
+    scorers = [saved_scorer(record.scorer) for record in records if record.scorer]
+    if not all(scorer.may_be(scorers[0]) for scorer in scorers):  # as all lambdas have one name
+        raise ValueError(f"their metric {options[0].metric!r} differs in its code")
     if len({record.donor and record.donor.checksum() for record in records}) > 1:
         raise ValueError("they did not start from the same init")
     keep = max((each.keep for each in options), key=get_args(Keep).index)
     return options[0]._replace(keep=keep, paired=options[0].paired and len(options) == 1)
+
+
+def _require_same_epochs(roster: Roster, state: State, last_epoch: Ints[MEMBERS]) -> None:
+    """A configuration's mean must not mix members from before and after `train_more`."""
+    members = np.flatnonzero(~np.isin(state.status, (DIVERGED, NO_DATA, PRUNED)))
+    first, entry = combinations(roster.problem[members], roster.members["config"][members])
+    own, expected = last_epoch[members], last_epoch[members[first]][entry]
+    for at in np.flatnonzero(own != expected)[:1]:
+        mlp = roster.settings.mlp(roster.members["settings"][members[at]])
+        raise ValueError(
+            f"after train_more, {mlp!r} has {expected[at]} epochs in one and {own[at]} in another. "
+            "Train the other on as far, or leave that configuration out of one"
+        )
 
 
 def _require_same_rows(first: Record, other: Record) -> None:

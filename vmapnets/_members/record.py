@@ -15,6 +15,7 @@ from vmapnets._data.seen import UNKNOWN, Seen
 from vmapnets._data.splits import Splits
 from vmapnets._members.architecture import Architecture, architectures_of, widest_architectures
 from vmapnets._members.calibration import Calibration
+from vmapnets._members.saved import without_functions
 from vmapnets._members.selections import selections_of, without_idle_ramps
 from vmapnets._members.state import State
 from vmapnets._members.vectors import Vectors
@@ -161,7 +162,7 @@ class Roster:
         return replace(self, schema=replace(self.schema, keys=None), members=members)
 
     def without_functions(self) -> "Roster":
-        return replace(self, settings=self.settings.without_functions())
+        return replace(self, settings=without_functions(self.settings))
 
     def take(self, members: Ints[MEMBERS]) -> "Roster":
         return replace(self, members=self.members[members])

@@ -144,6 +144,7 @@ def start(
     state = State.fresh(len(roster))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
     if donor:
+        donors.warn_of_target_means(donor, settings)
         donors.give_weights(donor, roster, state, inherited)
     epochs = settings.column("epochs")[roster.members["settings"], None] * np.array([0, 1])
     options = StudyOptions(cv is not None, folds, paired, standardize, split_seed, metric, keep)

@@ -11,7 +11,7 @@ from vmapnets._members.calibration import Calibration
 from vmapnets._members.record import Roster
 from vmapnets._results import forward
 from vmapnets._results.evaluation import Truth
-from vmapnets._results.predictor import Fallback, Predictor, passed_on, rule_of
+from vmapnets._results.predictor import Fallback, PassedOn, Predictor, rule_of
 from vmapnets._settings import checks
 from vmapnets._settings.options import Unknown
 
@@ -49,8 +49,8 @@ def intervals(
     reach = residual * spread
     bounds = np.array([np.maximum(centre - reach, _least(roster)[key, None]), centre + reach])
     if isinstance(unknown, Predictor):
-        rows, some = passed_on(roster, model._weights, X, per)
-        bounds[:, rows] = intervals(unknown, some, None, "error", level)
+        passed = PassedOn.of(roster, model._weights, X, per)
+        passed.fill(bounds, intervals(unknown, passed.X, None, "error", level))
     return bounds
 
 

@@ -4,11 +4,8 @@ from collections.abc import Iterable
 from typing import overload
 
 from vmapnets._members import joined_keys, joined_studies
-from vmapnets._members.record import Record
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.study import Study
-from vmapnets._run.fingerprint import describe_scorer
-from vmapnets._settings.functions import SavedFunction
 
 
 @overload
@@ -36,19 +33,8 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
         raise TypeError(f"concat takes only Studies, or only Ensembles; got {kinds}.")
     try:
         if records:
-            _require_one_scorer(records)
             return Study(joined_studies.joined(records))
         return Ensemble(*joined_keys.joined(networks))
     except ValueError as difference:
         kinds = "Studies" if records else "Ensembles"
         raise ValueError(f"These {kinds} cannot be joined: {difference}.") from None
-
-
-def _require_one_scorer(records: list[Record]) -> None:
-    """Two functions may have one name, as all lambdas do."""
-    live = [r for r in records if r.scorer and not isinstance(r.scorer, SavedFunction)]
-    for record in live[1:]:
-        is_namesake = record.options.metric == live[0].options.metric
-        if is_namesake and describe_scorer(record.scorer) != describe_scorer(live[0].scorer):
-            name = record.options.metric
-            raise ValueError(f"their metric {name!r} differs, in its code or its arguments")

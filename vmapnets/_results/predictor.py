@@ -2,11 +2,23 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import ClassVar, get_args
+from typing import ClassVar, NamedTuple, get_args
 
 import numpy as np
 
-from vmapnets._arrays import COLUMNS, LEVELS, MEMBERS, ROWS, TARGETS, Data, Floats, Ints, N, Values
+from vmapnets._arrays import (
+    COLUMNS,
+    LEVELS,
+    MEMBERS,
+    ROWS,
+    TARGETS,
+    Data,
+    Floats,
+    Ints,
+    Mask,
+    N,
+    Values,
+)
 from vmapnets._data import encodings
 from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import frame_of
@@ -120,11 +132,12 @@ class Predictor:
         metric: object,
         unknown: "Fallback" = "error",
     ) -> dict[str, float]:
-        targets, losses = self._roster.schema.targets, self._roster.losses
+        targets, losses = self._roster.schema.targets, set(self._roster.losses)
+        losses |= set(unknown._roster.losses if isinstance(unknown, Predictor) else ())
         extra = evaluation.metric_of(metric, targets, per_target=False)
         check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
         # A loss's own score is of networks that all have that loss.
-        loss = losses[0] if len(losses) == 1 else loss_of("auto", targets.task)
+        loss = losses.pop() if len(losses) == 1 else loss_of("auto", targets.task)
         std = quantiles = None
         if loss.form == Form.PAIRED:
             values, std = np.moveaxis(
@@ -136,11 +149,11 @@ class Predictor:
         else:
             values = self._ask(Predictor._means, X, per, unknown)[None]
         truth = evaluation.Truth.of(targets, y, sample_weight, values.shape[1])
-        if len(lacking := _unserved(self._roster, self._weights, per, values.shape[1])):
-            lacking = lacking[np.isnan(values[0, lacking]).all(axis=1)]
-        if 0 < len(lacking) < values.shape[1]:
-            checks.warn(f"{len(lacking):,} rows are left out, since their keys have no network.")
-            truth.weight[lacking] = 0
+        lacking = _unserved(self._roster, self._weights, per, values.shape[1])
+        if lacking.any() and not lacking.all() and not isinstance(unknown, Predictor):
+            rows, what = lacking.any(axis=1).sum(), " for some target" * (lacking.shape[1] > 1)
+            checks.warn(f"{rows:,} rows are left out, since their keys have no network{what}.")
+            truth.weight[:] *= ~lacking
         found = evaluation.scores(evaluation.Predicted(values, std, quantiles), truth, loss, extra)
         return {name: float(score[0]) for name, score in found.items()}
 
@@ -148,8 +161,8 @@ class Predictor:
         """`what` is one of the three methods below, which all have a first axis of rows."""
         values = what(self, X, per, rule_of(unknown, self._roster))
         if isinstance(unknown, Predictor):
-            rows, some = passed_on(self._roster, self._weights, X, per)
-            values[rows] = what(unknown, some, None, "error")
+            passed = PassedOn.of(self._roster, self._weights, X, per)
+            passed.fill(values[None], what(unknown, passed.X, None, "error"))
         return values
 
     def _means(self, X: Data, per: Data | None, unknown: Unknown) -> Floats[ROWS, COLUMNS]:
@@ -248,16 +261,29 @@ def rule_of(unknown: Fallback, roster: Roster) -> Unknown:
     return "nan"
 
 
-def passed_on(
-    roster: Roster, weights: Vectors, X: Data, per: Data | None
-) -> tuple[Ints[ROWS], Data]:
-    """The rows for the model that `unknown` names, and those rows of X."""
-    frame = frame_of(X)
-    rows = _unserved(roster, weights, per, len(frame))
-    return rows, frame.take(rows)
+class PassedOn(NamedTuple):
+    """What goes to the model that `unknown` names."""
+
+    rows: Ints[ROWS]
+    X: Data  # those rows
+    cells: Mask[ROWS, TARGETS]  # of their predictions
+
+    @classmethod
+    def of(cls, roster: Roster, weights: Vectors, X: Data, per: Data | None) -> "PassedOn":
+        frame = frame_of(X)
+        cells = _unserved(roster, weights, per, len(frame))
+        rows = np.flatnonzero(cells.any(axis=1))
+        return cls(rows, frame.take(rows), cells[rows])
+
+    def fill(self, values: Floats, answer: Floats) -> None:
+        """`values` is (any, rows, columns, ...), and `answer` fits these rows of it."""
+        cells = self.cells.reshape(self.cells.shape + (1,) * (values.ndim - 3))
+        values[:, self.rows] = np.where(cells, answer, values[:, self.rows])
 
 
-def _unserved(roster: Roster, weights: Vectors, per: Data | None, rows: int) -> Ints[ROWS]:
-    """Those whose key is unknown, or has no network."""
-    served = roster.members["key"][weights.lengths > 0]
-    return np.flatnonzero(~np.isin(forward.row_keys(roster.schema, per, rows), served))
+def _unserved(roster: Roster, weights: Vectors, per: Data | None, rows: int) -> Mask[ROWS, TARGETS]:
+    """Where the key is unknown, or has no network. It has one column unless `per_target`."""
+    schema, members = roster.schema, roster.members[weights.lengths > 0]
+    keys, served = forward.row_keys(schema, per, rows), members["key"]
+    targets = range(schema.targets.width if schema.per_target else 1)
+    return np.column_stack([~np.isin(keys, served[members["target"] == t]) for t in targets])

@@ -31,7 +31,7 @@ from vmapnets._results.greedy import greedy_shares
 from vmapnets._results.importance import importance
 from vmapnets._results.net import Net
 from vmapnets._results.plots import Plots
-from vmapnets._results.predictor import Fallback, Predictor, passed_on, require_made_here, rule_of
+from vmapnets._results.predictor import Fallback, PassedOn, Predictor, require_made_here, rule_of
 from vmapnets._results.refit import refit
 from vmapnets._results.standings import Standings, healthy, leading, report_unranked
 from vmapnets._rules.loss import TaskName
@@ -332,7 +332,7 @@ class Study:
             found = piece.quantiles() if levels else piece.values
             values[slot[piece.members, None], piece.rows, piece.columns] = found
         if isinstance(unknown, Predictor):
-            passed, some = passed_on(roster, self._kept, X, per)
+            passed = PassedOn.of(roster, self._kept, X, per)
             answer = unknown._quantiles if levels else unknown._means
-            values[:, passed] = answer(some, None, "error")
+            passed.fill(values, answer(passed.X, None, "error"))
         return values

@@ -62,10 +62,12 @@ def summary_table(record: Record, standings: Standings, **more: Values[ENTRIES])
 def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
     """A mask in the order of the members, even if it was made from a sorted table."""
     values = np.asarray(mask)
-    if len(values) != members or getattr(mask, "attrs", {}).get("rows") == "configurations":
+    is_of_summary = getattr(mask, "attrs", {}).get("rows") == "configurations"
+    if len(values) != members or is_of_summary:
+        got = "one made from summary()" if is_of_summary else f"{len(values):,}"
         raise IndexError(
             f"A mask must have a value for each of the {members:,} members, as one made from "
-            f"table() has; got {len(values):,} for other rows. For rows of summary(), use "
+            f"table() has; got {got}. For rows of summary(), use "
             "study.table()['config'].isin(rows['config'])."
         )
     if hasattr(mask, "sort_index") and set(mask.index) == set(range(members)):

@@ -13,10 +13,12 @@ class SavedFunction:
     """Stands for a user's function in a file, which holds its name and never its code."""
 
     name: str
+    digest: str = ""  # of its code, after a Python version and a colon. The first release had none
 
-    @classmethod
-    def of(cls, function: Function) -> "SavedFunction":
-        return function if isinstance(function, cls) else cls(function_name(function))
+    def may_be(self, other: "SavedFunction") -> bool:
+        """Only the digests of one Python version compare."""
+        compare = self.digest.partition(":")[0] == other.digest.partition(":")[0]
+        return self.name == other.name and (self.digest == other.digest or not compare)
 
     def __call__(self, *args: object) -> NoReturn:
         raise ValueError(f"The function {self.name!r} was saved by name only and cannot be run.")

@@ -10,6 +10,12 @@ from vmapnets._settings.checks import suggest
 from vmapnets._settings.functions import Function, SavedFunction, function_name
 
 _COLUMNS = ("loss", "rmse", "r2", "log_loss", "accuracy", *SCORE_NAMES)  # of a table anyway
+_SYNONYMS = {
+    "rmse": "neg_root_mean_squared_error",
+    "mse": "neg_mean_squared_error",
+    "mae": "neg_mean_absolute_error",
+    "auc": "roc_auc",
+}
 
 
 def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
@@ -22,14 +28,14 @@ def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
         name = _name(metric)
         return "own_" * (name in _COLUMNS) + name, metric
     if callable(metric):
-        raise TypeError(
+        raise ValueError(
             f"metric must be a scorer, which knows whether higher is better; got the function "
             f"{function_name(metric)!r}. For a function of (y_true, y_pred), pass "
             f"sklearn.metrics.make_scorer({function_name(metric)}), with greater_is_better=False "
             "if it is an error."
         )
     if not isinstance(metric, str) or metric not in get_scorer_names():
-        hint = suggest(metric, get_scorer_names())
+        hint = suggest(_SYNONYMS.get(str(metric), metric), get_scorer_names())
         raise ValueError(
             f"metric must be the name of a scikit-learn scorer; got {metric!r}.{hint} "
             "sklearn.metrics.get_scorer_names() lists them, and make_scorer makes others."
@@ -46,6 +52,10 @@ def description_of(scorer: Any) -> str:
         given["response_method"] = scorer._response_method
     shown = {n: function_name(v) if callable(v) else repr(v) for n, v in sorted(given.items())}
     return f"{_name(scorer)}({', '.join(f'{name}={text}' for name, text in shown.items())})"
+
+
+def function_of(scorer: Any) -> Function:
+    return scorer._score_func
 
 
 def _name(scorer: Any) -> str:

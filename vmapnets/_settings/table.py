@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vmapnets._arrays import MLPS, Ints, N, Values
-from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.mlp import FIELDS, LATER_FIELDS, MLP, from_checked
 
 _Item = TypeVar("_Item", bound=Hashable)
@@ -52,16 +51,6 @@ def groups(*columns: Ints[N]) -> list[Ints[N]]:
     return np.split(np.argsort(code, kind="stable"), np.cumsum(np.bincount(code))[:-1])
 
 
-def _revived(values: list[Any]) -> list[Any]:
-    """A function that a file has by name is taken for the one function of that name, if any."""
-    live: dict[SavedFunction, set[Hashable]] = {}
-    for value in values:
-        if callable(value) and not isinstance(value, SavedFunction):
-            live.setdefault(SavedFunction.of(value), set()).add(value)
-    only = {saved: found.pop() for saved, found in live.items() if len(found) == 1}
-    return [only.get(value, value) for value in values] if only else values
-
-
 def as_mlp(item: object) -> MLP:
     if isinstance(item, MLP):
         return item
@@ -100,7 +89,7 @@ class Settings:
         for name in FIELDS:
             lists = [part.values[name] for part in parts]
             starts = np.cumsum([0, *map(len, lists)])
-            values[name], which = distinct(_revived([value for own in lists for value in own]))
+            values[name], which = distinct([value for own in lists for value in own])
             each = zip(parts, starts, strict=False)
             codes[name] = np.concatenate([which[start + part.codes[name]] for part, start in each])
         return cls(values, codes)
@@ -133,14 +122,6 @@ class Settings:
         """Of the values of these fields, as the function of this name gives them."""
         varying = [name for name in names if len(self.values[name]) > 1]
         return combinations(*(self.codes[name] for name in varying or names[:1]))
-
-    def without_functions(self) -> "Settings":
-        """With the names of the user's functions in their place."""
-        named = {
-            name: [SavedFunction.of(v) if callable(v) else v for v in self.values[name]]
-            for name in ("loss", "optimizer")
-        }
-        return Settings(self.values | named, self.codes)
 
     def converted(self, name: str, convert: Callable[[Any], Hashable]) -> "Settings":
         values, which = distinct(list(map(convert, self.values[name])))
