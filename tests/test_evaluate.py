@@ -136,7 +136,7 @@ def test_a_file_has_a_scorer_by_name_and_a_pickle_or_a_checkpoint_in_full(tmp_pa
 
 
 def test_a_bare_function_or_an_unfit_scorer_is_refused_before_training():
-    with pytest.raises(TypeError, match=r"make_scorer\(f1_score\)"):
+    with pytest.raises(ValueError, match=r"make_scorer\(f1_score\)"):
         vn.plan(MLPS, X, LABELS, metric=metrics.f1_score)
     with pytest.raises(ValueError, match="'f1_score' cannot score this classification task"):
         vn.plan(MLPS, X, LABELS, metric=make_scorer(metrics.f1_score))

@@ -16,12 +16,12 @@ from vmapnets._settings import spaces
 
 # Each may import only those before it.
 LAYERS = ["_arrays", "_atomic", "_rules", "_hashing", "_settings", "_data", "_members", "_engines"]
-LAYERS += ["_plan", "_files", "_run", "_results", "_train", "_check"]
+LAYERS += ["_plan", "_files", "_run", "_export", "_results", "_train", "_check"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_names():
-    classes = ["Ensemble", "Halving", "MLP", "Net", "Quantiles", "Study"]
+    classes = ["Ensemble", "Halving", "MLP", "Net", "Network", "Quantiles", "Study"]
     expected = [*classes, "concat", "grid", "last", "load", "plan", "sample", "train"]
     assert sorted(vn.__all__) == expected
     assert {name for name in vars(vn) if not name.startswith("_")} - {"sklearn"} == set(expected)

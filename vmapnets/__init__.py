@@ -7,6 +7,7 @@ from vmapnets._results.net import Net
 from vmapnets._results.study import Study
 from vmapnets._settings.losses import Quantiles
 from vmapnets._settings.mlp import MLP
+from vmapnets._settings.network import Network
 from vmapnets._settings.options import Halving, last
 from vmapnets._settings.spaces import grid, sample
 from vmapnets._train import plan, train
@@ -18,6 +19,7 @@ __all__ = [
     "Ensemble",
     "Halving",
     "Net",
+    "Network",
     "Quantiles",
     "Study",
     "concat",

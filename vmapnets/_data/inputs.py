@@ -122,6 +122,19 @@ class Inputs:
         _checked(matrix, used, frame, found)
         return matrix
 
+    def encoded(self, X: Data, inputs: Ints[INPUTS]) -> Floats[ROWS, COLUMNS]:
+        """A float64 copy of `matrix`. It has the unread columns too, if they are plain numbers."""
+        frame = frame_of(X)
+        matrix = np.array(self.matrix(frame, inputs), np.float64)
+        places = np.arange(self.width)
+        if self.names is not None and frame.names is not None:
+            position = {name: at for at, name in enumerate(frame.names)}
+            places = np.array([position.get(name, -1) for name in self.names])
+        is_wanted = (places >= 0) & self._is_number & (frame.plain_kinds()[places] != "")
+        is_wanted[self.source[inputs]] = False
+        frame.copy_numbers(places[is_wanted], matrix, np.flatnonzero(is_wanted))
+        return matrix
+
     def precisions(self, frame: Frame) -> Floats[INPUTS]:
         """For each input, the relative step of the type that its column has in this frame."""
         return frame.precisions()[self._find(frame, self.source)]

@@ -43,6 +43,8 @@ class Kinds(NamedTuple):
 
 def own_function_refusal(architecture: Architecture) -> str | None:
     """A user's own function has no number."""
+    if architecture.network:
+        return f"has only MLPs, and cannot run the network {architecture.network.name!r}"
     for name, value in (
         ("loss", architecture.loss.function),
         ("optimizer", architecture.optimizer),

@@ -9,7 +9,7 @@ from vmapnets._arrays import ROWS, TARGETS, Floats
 from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.seen import Seen
 from vmapnets._data.splits import MOST_SPACED, SAMPLE, SAMPLE_ROWS, TEST, TRAIN, Splits
-from vmapnets._files import archive, rosters, values
+from vmapnets._files import archive, functions, rosters, values
 from vmapnets._files.archive import Arrays, Contents, Header, Path
 from vmapnets._files.rosters import exactly
 from vmapnets._members.calibration import Calibration
@@ -29,7 +29,7 @@ _SEEN: dict[str, type] = {"is_complete": bool, "is_redrawn": bool, "chance": flo
 
 
 def dump_networks(kind: str, networks: Networks) -> Contents:
-    """A user's functions go by name, so that even a pickle needs neither them nor JAX."""
+    """A loss or an optimizer goes by name, so that even a pickle needs neither it nor JAX."""
     roster, weights, shares, calibration = networks
     arrays: Arrays = {"shares": shares}
     if calibration:
@@ -37,6 +37,11 @@ def dump_networks(kind: str, networks: Networks) -> Contents:
     rosters.dump_vectors("weights", weights, arrays)
     header = rosters.dump_roster(roster.without_functions(), arrays)
     return archive.stamped({"kind": kind, "calibrated": bool(calibration)} | header, arrays)
+
+
+def save_networks(path: Path, kind: str, networks: Networks) -> None:
+    named = networks._replace(roster=functions.named(networks.roster))
+    archive.write(path, dump_networks(kind, named))
 
 
 def restore_networks(header: Header, arrays: Arrays) -> Networks:
@@ -63,7 +68,8 @@ def _calibration(schema: Schema, arrays: Arrays) -> Calibration:
 
 def save_study(path: Path, record: Record, checkpoint: Header | None = None) -> None:
     scorer = record.scorer and saved_scorer(record.scorer)
-    named = replace(record, roster=record.roster.without_functions(), scorer=scorer)
+    donor = record.donor and record.donor._replace(roster=functions.named(record.donor.roster))
+    named = replace(record, roster=functions.named(record.roster), scorer=scorer, donor=donor)
     archive.write(path, dump_study(named, checkpoint))
 
 

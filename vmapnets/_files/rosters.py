@@ -19,7 +19,7 @@ from vmapnets._members.selections import extras_of
 from vmapnets._members.vectors import Vectors
 from vmapnets._rules.loss import TaskName
 from vmapnets._settings.losses import task_of_losses
-from vmapnets._settings.mlp import CHECKS, FIELDS, MOST_BINS, check_layers
+from vmapnets._settings.mlp import CHECKS, FIELDS, LAYER_FIELDS, MOST_BINS, check_layers
 from vmapnets._settings.table import Settings
 
 
@@ -143,8 +143,8 @@ def _settings(header: Header, arrays: Arrays) -> Settings:
         fits = codes[name].shape == (len(codes["seed"]),) and within(codes[name], len(found[name]))
         require(fits, f"the setting {name}")
     settings = Settings(found, codes)
-    for row in settings.combinations(["hidden", "init_scale"])[0]:
-        check_layers(settings.value("hidden", row), settings.value("init_scale", row))
+    for row in settings.combinations([*LAYER_FIELDS, "network"])[0]:
+        check_layers(settings.mlp(row))
     return settings
 
 

@@ -18,7 +18,7 @@ def _from_version_1(header: dict[str, Json], arrays: dict[str, Values]) -> None:
     is_blank = (arrays["inputs.level"] == IS_MISSING) & (fill == 1).all(axis=0)
     columns = arrays["inputs.source"][is_blank].tolist()
     header["blank"] = [j for j in columns if header["categories"][j] is None]
-    for name in ("init_scale", "warmup", "numbers", "bins", "categories"):
+    for name in ("init_scale", "warmup", "numbers", "bins", "categories", "network"):
         header["settings"][name] = [LATER_FIELDS[name]]
         arrays[f"settings.{name}"] = np.zeros_like(arrays["settings.seed"])
     if header["kind"] == "study":

@@ -16,8 +16,10 @@ import numpy as np
 
 from vmapnets._arrays import LEVELS, Values
 from vmapnets._data.labels import objects
+from vmapnets._settings import checks
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.losses import Quantiles
+from vmapnets._settings.network import Arrays, SavedLayout, SavedNetwork
 
 Json = Any  # a part of a header
 
@@ -55,6 +57,9 @@ def dump(value: Any) -> Json:
     for name, (known, to_text, _) in _FROM_TEXT.items():
         if kind is known:
             return [name, to_text(value)]
+    if isinstance(value, SavedNetwork):
+        layouts = [[widths, *own.arrays, own.probe] for widths, own in value.layouts.items()]
+        return ["network", value.name, value.digest, layouts]
     if isinstance(value, SavedFunction):
         return ["function", value.name, value.digest]
     if isinstance(value, Quantiles):
@@ -80,6 +85,8 @@ def restore(item: Json) -> Any:
         return datetime.timedelta(*parts)
     if kind == "function":
         return SavedFunction(*map(str, parts))
+    if kind == "network":
+        return SavedNetwork(str(parts[0]), str(parts[1]), dict(map(_restore_layout, parts[2])))
     if kind == "quantiles":
         return Quantiles(parts)
     return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)
@@ -90,8 +97,16 @@ def dump_list(values: Iterable[object] | None) -> list[Json] | None:
 
 
 def _in_header(value: object) -> Json:
-    """The package's own classes are spelt out for a pickle too, so that it names none of them."""
-    if value is None or type(value) in (str, int, float, bool, SavedFunction, Quantiles):
+    """The package's own classes are spelt out for a pickle too, but for a live Network."""
+    if value is None or type(value) in (
+        str,
+        int,
+        float,
+        bool,
+        SavedFunction,
+        SavedNetwork,
+        Quantiles,
+    ):
         return dump(value)
     return SimpleNamespace(value=value)
 
@@ -112,6 +127,13 @@ def restore_labels(item: Json, arrays: dict[str, Values]) -> Any:
     if isinstance(item, str):
         return arrays[item].reshape(-1)
     return None if item is None else objects(restore_list(item))
+
+
+def _restore_layout(item: Json) -> tuple[tuple[int, ...], SavedLayout]:
+    widths, paths, shapes, probe = item
+    shapes = tuple(tuple(checks.integer("a shape", n, 0) for n in shape) for shape in shapes)
+    arrays = Arrays(tuple(str(path) for path, _ in zip(paths, shapes, strict=True)), shapes)
+    return tuple(map(int, widths)), SavedLayout(arrays, tuple(map(float, probe)))
 
 
 def _zone(moment: datetime.datetime) -> str | None:

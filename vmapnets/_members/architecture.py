@@ -3,18 +3,23 @@
 import math
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from vmapnets._arrays import MLPS, Ints, N
+from vmapnets._arrays import MLPS, Ints, N, Pytree
 from vmapnets._data.dataset import Schema
 from vmapnets._members.selections import selections_of
 from vmapnets._rules.activations import ActivationName
 from vmapnets._rules.loss import Loss
+from vmapnets._rules.losses import LOSSES
 from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import loss_of
+from vmapnets._settings.network import Arrays, Network, SavedNetwork
 from vmapnets._settings.table import Settings, combinations, distinct
+
+if TYPE_CHECKING:
+    from vmapnets._members.own_network import OwnNetwork
 
 Array = TypeVar("Array", bound=Any)  # of NumPy or JAX
 
@@ -22,7 +27,7 @@ Array = TypeVar("Array", bound=Any)  # of NumPy or JAX
 class Block(NamedTuple):
     """One array of a network, in row order, within the vector of all its parameters."""
 
-    name: Literal["W", "b"]
+    name: str  # "W" or "b"; in a user's Network, its path
     layer: int
     shape: tuple[int, ...]
     start: int
@@ -34,7 +39,7 @@ class Block(NamedTuple):
 
     def view(self, parameters: Array) -> Array:
         """Of (..., parameters), as (..., *shape)."""
-        return parameters[..., self.start : self.end].reshape(*parameters.shape[:-1], *self.shape)
+        return parameters[..., self.start : self.end].reshape(parameters.shape[:-1] + self.shape)
 
 
 @lru_cache(maxsize=2**16)
@@ -47,6 +52,14 @@ def _blocks(widths: tuple[int, ...]) -> tuple[Block, ...]:
     return tuple(blocks)
 
 
+@lru_cache(maxsize=1024)
+def _own_blocks(arrays: Arrays) -> tuple[Block, ...]:
+    blocks: list[Block] = []
+    for path, shape in zip(*arrays, strict=True):
+        blocks.append(Block(path, 0, shape, blocks[-1].end if blocks else 0, len(shape) >= 2))
+    return tuple(blocks)
+
+
 class Architecture(NamedTuple):
     """What about a network is not a number that an engine can take as data."""
 
@@ -54,10 +67,35 @@ class Architecture(NamedTuple):
     activation: ActivationName
     loss: Loss
     optimizer: Literal["adam", "sgd"] | Function
+    network: Network | SavedNetwork | None = None  # with one, there are no hidden widths
 
     @property
     def blocks(self) -> tuple[Block, ...]:
-        return _blocks(self.widths)
+        if self.network is None:
+            return _blocks(self.widths)
+        if isinstance(self.network, Network):
+            return _own_blocks(self.own.arrays)
+        layout = self.network.layouts.get(self.widths)
+        return _own_blocks(layout.arrays) if layout else ()
+
+    @property
+    def own(self) -> "OwnNetwork":
+        """The user's Network, which needs JAX."""
+        if isinstance(self.network, SavedNetwork):
+            raise ValueError(f"The network {self.network.lack()}")
+        from vmapnets._members.own_network import own_network
+
+        return own_network(self.network, self.inputs, self.outputs)
+
+    @property
+    def widest(self) -> int:
+        """About how many values a row needs at once."""
+        return self.own.values if self.network else max(self.widths)
+
+    @property
+    def text(self) -> str:
+        middle = [self.network.name] if self.network else self.widths[1:-1]
+        return "-".join(map(str, (self.inputs, *middle, self.outputs)))
 
     @property
     def matrices(self) -> list[Block]:
@@ -66,7 +104,7 @@ class Architecture(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.blocks[-1].end
+        return blocks[-1].end if (blocks := self.blocks) else 0
 
     @property
     def inputs(self) -> int:
@@ -83,11 +121,25 @@ class Architecture(NamedTuple):
 
     @property
     def is_custom(self) -> bool:
-        return self.loss.function is not None or callable(self.optimizer)
+        return bool(self.loss.function or callable(self.optimizer) or self.network)
+
+    def bare(self) -> "Architecture":
+        """Without what only training depends on."""
+        return self._replace(loss=LOSSES["mse"], optimizer="adam")
+
+    def views(self, parameters: Array) -> list[Array]:
+        """Of each block, into (..., parameters)."""
+        return [block.view(parameters) for block in self.blocks]
+
+    def trainable(self, parameters: Array) -> Pytree:
+        """As an optimizer gets them."""
+        if self.network:
+            return self.own.params(self.views(parameters), with_constants=False)
+        return self.layers(parameters)
 
     def layers(self, parameters: Array) -> list[tuple[Array, Array]]:
-        """Views (W, b) into (..., parameters)."""
-        views = [block.view(parameters) for block in self.blocks]
+        """An MLP's views, as (W, b)."""
+        views = self.views(parameters)
         return list(zip(views[::2], views[1::2], strict=True))
 
 
@@ -97,16 +149,15 @@ def architectures_of(
     """The distinct architectures of these rows of `settings` with so many inputs, and which."""
     targets = 1 if schema.per_target else schema.targets.width
     classes = len(schema.targets.levels[0]) if schema.targets.levels else 0
-    names = ["hidden", "activation", "loss", "optimizer"]
+    names = ["hidden", "activation", "loss", "optimizer", "network"]
     first, code = combinations(settings.combinations(names)[1][rows], inputs)
     found = []
     for row, width in zip(rows[first], inputs[first].tolist(), strict=True):
-        hidden, activation, setting, optimizer = (settings.value(name, row) for name in names)
+        hidden, activation, setting, optimizer, network = (settings.value(n, row) for n in names)
         loss = loss_of(setting, schema.targets.task)
-        widths = width, *hidden, loss.outputs(targets, classes)
-        found.append(
-            Architecture(widths, activation, loss, "adam" if optimizer == "adamw" else optimizer)
-        )
+        widths = width, *(() if network else hidden), loss.outputs(targets, classes)
+        rule: Any = "adam" if optimizer == "adamw" else optimizer
+        found.append(Architecture(widths, activation, loss, rule, network))
     architectures, which = distinct(found)
     return architectures, which[code]
 

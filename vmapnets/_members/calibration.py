@@ -9,8 +9,8 @@ import numpy as np
 from vmapnets._arrays import COLUMNS, LEVELS, ROWS, TARGETS, Floats, Ints, N
 from vmapnets._members.vectors import offsets
 
-_TINY = np.finfo(np.float64).tiny
-_LEAST_SHARE = np.finfo(np.float64).eps  # of a label's two outcomes: 1 - p is no finer
+LEAST_OF_A_CLASS = np.finfo(np.float64).tiny  # the least probability that a temperature acts on
+LEAST_OF_A_LABEL = np.finfo(np.float64).eps  # of its two outcomes: 1 - p is no finer
 _LOG_RANGE, _HALVINGS = 12.0, 32  # of the search for the logarithm of a temperature
 
 
@@ -72,19 +72,22 @@ class Calibration:
             np.where(rank <= self.counts, self._starts + rank - 1, -1)
         ]
 
-    def tempered(self, shares: Floats[ROWS, COLUMNS], key: Ints[ROWS]) -> Floats[ROWS, COLUMNS]:
+    def temperatures(self) -> Floats[LEVELS, TARGETS]:
         temperatures = np.ones(self.counts.shape)
         temperatures[self.counts > 0] = self.values
+        return temperatures
+
+    def tempered(self, shares: Floats[ROWS, COLUMNS], key: Ints[ROWS]) -> Floats[ROWS, COLUMNS]:
         targets = self.counts.shape[1]
-        found = _softmax(_logits(shares, targets) / temperatures[key, :, None])
+        found = _softmax(_logits(shares, targets) / self.temperatures()[key, :, None])
         return found[..., 1] if shares.shape[1] == targets else found[:, 0]
 
 
 def _logits(shares: Floats[ROWS, COLUMNS], targets: int) -> Floats[ROWS, TARGETS, LEVELS]:
     """With a share for each column of y, each is the second of a label's two outcomes."""
     if shares.shape[1] == targets:
-        return np.log(np.maximum(np.stack([1 - shares, shares], axis=-1), _LEAST_SHARE))
-    return np.log(np.maximum(shares, _TINY))[:, None]
+        return np.log(np.maximum(np.stack([1 - shares, shares], axis=-1), LEAST_OF_A_LABEL))
+    return np.log(np.maximum(shares, LEAST_OF_A_CLASS))[:, None]
 
 
 def _softmax(logits: Floats) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 
 from vmapnets._arrays import INPUTS, Floats
 from vmapnets._data import unions
-from vmapnets._data.dataset import Schema, Table
+from vmapnets._data.dataset import Table
 from vmapnets._data.inputs import MEAN
 from vmapnets._data.scaling import Rescaled, rescale, take_scaling
 from vmapnets._data.splits import Splits
@@ -25,7 +25,7 @@ from vmapnets._settings.mlp import MLP
 from vmapnets._settings.table import Settings
 
 # The fields that give weights their meaning.
-_SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories"]
+_SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories", "network"]
 
 
 def donor_of(roster: Roster, weights: Vectors) -> Donor:
@@ -57,9 +57,9 @@ def suited(
         )
     task_of_losses(settings.values["loss"], schema.targets.task)
     settings = settings.converted("inputs", lambda inputs: inputs or model.inputs)
-    shape = _shape(model, schema)
+    shape = _shape(model, donor)
     for row in settings.combinations(_SHAPE)[0]:
-        own = _shape(mlp := settings.mlp(row), schema)
+        own = _shape(mlp := settings.mlp(row), donor)
         if names := [name for name in _SHAPE if own[name] != shape[name]]:
             raise ValueError(
                 f"Each MLP must have the shape of init, which is {_text(model, names, donor)}; got "
@@ -68,20 +68,32 @@ def suited(
     return settings
 
 
-def _shape(mlp: MLP, schema: Schema) -> dict[str, object]:
+def _shape(mlp: MLP, donor: Donor) -> dict[str, object]:
     """Each field of _SHAPE, as far as it matters."""
+    schema = donor.roster.schema
     loss = loss_of(mlp.loss, schema.targets.task)
     return {name: getattr(mlp, name) for name in _SHAPE} | {
         "activation": mlp.activation if mlp.hidden else None,
         "loss": (loss.copies, loss.link, loss.copies > 1 and loss.form),
         "inputs": schema.inputs.columns(tuple(mlp.inputs) if mlp.inputs else None).tolist(),
         "bins": mlp.bins if mlp.numbers == "bins" else None,
+        "network": mlp.network and (mlp.network.name, _arrays(mlp, donor)),
     }
+
+
+def _arrays(mlp: MLP, donor: Donor) -> list[tuple[int, ...]]:
+    """The shapes in its Network, with the donor's inputs and outputs."""
+    theirs = donor.roster.architecture_of(0)
+    own = theirs._replace(widths=(theirs.inputs, theirs.outputs), network=mlp.network)
+    return [block.shape for block in own.blocks]
 
 
 def _text(mlp: MLP, names: list[str], donor: Donor) -> str:
     fields = ", ".join(f"{name}={getattr(mlp, name)!r}" for name in names)
-    if not set(names) <= {"hidden", "activation", "loss"}:  # other inputs are not counted here
+    if mlp.network and "network" in names:
+        return f"{mlp.network!r}, with arrays of the shapes {_arrays(mlp, donor)}"
+    has_other_inputs = not set(names) <= {"hidden", "activation", "loss", "network"}
+    if mlp.network or has_other_inputs:
         return f"a network with {fields}"
     targets, (inputs, *_, classes) = (
         donor.roster.schema.targets,

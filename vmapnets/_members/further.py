@@ -40,10 +40,7 @@ def further(
         raise ValueError("Training on needs at least one member; this study has none.")
     require_functions(record)
     if isinstance(record.scorer, SavedFunction):
-        raise ValueError(
-            f"This study cannot train on: its metric {record.scorer.name} was saved by name only. "
-            "Use refit, or keep the study as a pickle, which holds the scorer."
-        )
+        raise ValueError(f"This study cannot train on: its metric {record.scorer.lack()}")
     if options.keep != "all":
         raise ValueError(
             f"Training on needs the optimizer state, which keep={options.keep!r} dropped. "
@@ -150,10 +147,7 @@ def _new_means(record: Record, table: Table, splits: Splits) -> Means:
 
 def require_functions(record: Record) -> None:
     settings, rows = record.roster.settings, record.roster.members["settings"]
-    for name in ("loss", "optimizer"):
+    for name in ("network", "loss", "optimizer"):
         for code in np.unique(settings.codes[name][rows]):
             if isinstance(function := settings.values[name][code], SavedFunction):
-                raise ValueError(
-                    f"This study cannot train on: its {name} {function.name!r} was saved by name "
-                    "only. Train anew with the function, and use checkpoint= to go on after a stop."
-                )
+                raise ValueError(f"This study cannot train on: its {name} {function.lack()}")

@@ -62,6 +62,15 @@ def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
         rows = row_of[places[before]]
         lost = before[rows < 0]
         is_read = np.isfinite(old.scaling.x_scale[old.members["split"][members, None], lost])
+        shape, matrix = old.architecture_of(first), weights.take(members).matrix()
+        if np.array_equal(rows, np.arange(len(after))):
+            result.put(members, Vectors.of_rows(matrix))
+            continue
+        if shape.network:
+            raise ValueError(
+                f"the network {shape.network.name!r} would need other inputs, since their columns "
+                "have other levels, gaps or places. Train new keys with init= one of the others"
+            )
         if is_read.any():
             inputs = old.schema.inputs
             name = inputs.column_name(inputs.source[lost[is_read.any(axis=0)][0]])
@@ -69,7 +78,6 @@ def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
                 f"they would encode the column {name!r} differently, by its place or by its number "
                 "of levels. Train new keys with init= a network of the others"
             )
-        shape, matrix = old.architecture_of(first), weights.take(members).matrix()
         W = np.zeros((len(members), len(after), shape.widths[1]), np.float32)
         W[:, rows[rows >= 0]] = shape.blocks[0].view(matrix)[:, rows >= 0]
         widened = np.hstack([W.reshape(len(members), -1), matrix[:, shape.blocks[0].end :]])

@@ -13,7 +13,6 @@ from vmapnets._data import labels, unions
 from vmapnets._data.dataset import Schema
 from vmapnets._data.scaling import Scaling
 from vmapnets._data.targets import Targets
-from vmapnets._members import saved
 from vmapnets._members.record import Roster
 from vmapnets._settings.checks import some
 from vmapnets._settings.losses import Quantiles
@@ -66,9 +65,7 @@ def joined_roster(rosters: Sequence[Roster], schema: Schema, scaling: Scaling) -
         parts.append(roster.settings.take(used))
     if not rows:
         raise ValueError("they have no members")
-    live = [function for part in parts for function in saved.live_functions(part)]
-    settings = Settings.joined([saved.revived(part, live) for part in parts])
-    members = np.concatenate(tables)
+    settings, members = Settings.joined(parts), np.concatenate(tables)
     losses = settings.values["loss"]
     if len(losses) > 1 and any(isinstance(loss, Quantiles) for loss in losses):
         raise ValueError(f"Quantiles go with no other loss or levels, and they have {some(losses)}")

@@ -47,7 +47,8 @@ def noise(outputs: Floats, found: Floats, loss: Loss, mean: Floats, scale: Float
     """The standard deviation around the predictions `found`, if the loss has one."""
     if not loss.noise:
         return None
-    spread = loss.noise(found, _by_target(outputs, loss)[..., -1], units(loss, mean, scale)[1])
+    last = _by_target(outputs, loss)[..., -1].astype(np.float64)
+    spread = loss.noise(found, last, units(loss, mean, scale)[1], np)
     return np.where(scale > 0, spread, 0.0)
 
 

@@ -68,6 +68,7 @@ class Recipes:
     censuses: list[Census]  # one for each selection
     init_scales: Sequence[float | tuple[float, ...]] = (1.0,)
     has_tiny_values: bool = False  # some column's spread is too small for float32
+    seeds: Ints[MEMBERS] | None = None  # only where some member has a user's Network
 
     @classmethod
     def of(cls, record: Record, data: Dataset) -> "Recipes":
@@ -114,7 +115,8 @@ class Recipes:
         is_tiny = any(spread.min(initial=1) < LEAST_FLOAT32_SPREAD for spread in spreads)
         scales = roster.settings.values["init_scale"]
         censuses = [Census.of(data.inputs, selection) for selection in roster.selections]
-        return cls(table, roster.architectures, roster.selections, censuses, scales, is_tiny)
+        seeds = column("seed").take(settings) if any(roster.settings.values["network"]) else None
+        return cls(table, roster.architectures, roster.selections, censuses, scales, is_tiny, seeds)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -128,7 +130,10 @@ class Recipes:
         used = _keep_used(range(len(self.selections)), table["selection"])
         selections, censuses = [self.selections[i] for i in used], [self.censuses[i] for i in used]
         scales = _keep_used(self.init_scales, table["init_scale"])
-        return Recipes(table, architectures, selections, censuses, scales, self.has_tiny_values)
+        seeds = None if self.seeds is None else self.seeds.take(members)
+        return Recipes(
+            table, architectures, selections, censuses, scales, self.has_tiny_values, seeds
+        )
 
     def by_architecture(self, value_of: Callable[[Architecture], ArrayLike]) -> Values:
         """A value for each member; `value_of` is called once for each architecture."""

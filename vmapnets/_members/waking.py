@@ -26,6 +26,8 @@ def disconnect(roster: Roster, state: State, rescaled: Rescaled) -> None:
     for group in groups(split, target, which, selection):
         first = group[0]
         architecture = roster.architectures[which[first]]
+        if architecture.network:  # of which it is not known what reads an input or gives an output
+            continue
         factors = np.ones(architecture.size, np.float32)
         shifts = np.zeros_like(factors)
         layers = architecture.layers(factors)

@@ -1,8 +1,10 @@
 """`vn.concat`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import overload
 
+from vmapnets._files.functions import reconciled
 from vmapnets._members import joined_keys, joined_studies
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.study import Study
@@ -31,9 +33,12 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
     if len(given) not in (len(records), len(networks)):
         kinds = " and ".join(dict.fromkeys(type(part).__name__ for part in given))
         raise TypeError(f"concat takes only Studies, or only Ensembles; got {kinds}.")
+    rosters = reconciled([r.roster for r in records] + [n.roster for n in networks])
     try:
         if records:
+            records = [replace(r, roster=own) for r, own in zip(records, rosters, strict=True)]
             return Study(joined_studies.joined(records))
+        networks = [n._replace(roster=own) for n, own in zip(networks, rosters, strict=True)]
         return Ensemble(*joined_keys.joined(networks))
     except ValueError as difference:
         kinds = "Studies" if records else "Ensembles"

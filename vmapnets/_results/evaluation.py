@@ -97,7 +97,7 @@ def _metric(record: Record, metric: object) -> Metric | None:
     if metric is None and isinstance(record.scorer, SavedFunction):
         checks.warn(
             f"The study's metric {record.scorer.name} was saved by name only, and is left out. "
-            "Pass it as metric."
+            "Pass it as metric, or in vn.load(path, functions=[...])."
         )
     elif metric is None:
         metric = record.scorer or record.options.metric

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._arrays import INPUTS, OUTPUTS, Floats, Ints
+from vmapnets._arrays import INPUTS, OUTPUTS, PARAMETERS, Floats, Ints
 from vmapnets._data.inputs import VALUE, Inputs
 from vmapnets._data.scaling import Scaling, finished, standardised
 from vmapnets._members import outputs as meaning
 from vmapnets._members.record import Roster
+from vmapnets._results.forward import raw_outputs
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.as_numpy import value_in_place
 from vmapnets._rules.loss import IDENTITY
@@ -31,8 +32,11 @@ class FastPass(NamedTuple):
     finish: Callable[[Floats], Floats] | None
 
 
-def fast_pass(roster: Roster, params: list[Layer], scaling: Scaling) -> FastPass:
+def fast_pass(roster: Roster, weights: Floats[PARAMETERS], scaling: Scaling) -> FastPass:
     """Of the one member of `roster`."""
+    if (architecture := roster.architecture_of(0)).network:
+        return _of_own_network(roster, weights, scaling)
+    params: list[tuple[Floats, Floats]] = architecture.layers(weights)
     layers: list[Layer] = [(W.astype(np.float64), b.astype(np.float64)) for W, b in params]
     used, inputs, prepare = roster.inputs_used(), roster.schema.inputs, None
     is_plain = np.array_equal(inputs.source[used], np.arange(len(inputs.levels)))
@@ -44,8 +48,21 @@ def fast_pass(roster: Roster, params: list[Layer], scaling: Scaling) -> FastPass
         prepare = partial(_as_inputs, inputs, used, scaling)
     W, b, finish = _head(roster, *layers.pop(), scaling)
     hidden: list[Layer] = [(W.astype(np.float32), b.astype(np.float32)) for W, b in layers]
-    activate = value_in_place(ACTIVATIONS[roster.architecture_of(0).activation])
+    activate = value_in_place(ACTIVATIONS[architecture.activation])
     return FastPass(prepare, hidden, activate, W.astype(np.float32), b, finish)
+
+
+def _of_own_network(roster: Roster, weights: Floats[PARAMETERS], scaling: Scaling) -> FastPass:
+    """All of it runs as the preparation, for a last layer that does nothing."""
+    architecture, used = roster.architecture_of(0), roster.inputs_used()
+
+    def outputs(x: ArrayLike) -> Floats:
+        inputs = _as_inputs(roster.schema.inputs, used, scaling, x)
+        found = raw_outputs(architecture, weights[None], inputs.reshape(-1, len(used)))
+        return found.reshape(*inputs.shape[:-1], architecture.outputs)
+
+    head = _head(roster, np.eye(architecture.outputs), np.zeros(architecture.outputs), scaling)
+    return FastPass(outputs, [], np.asarray, *head)
 
 
 def _head(

@@ -1,4 +1,4 @@
-"""The forward pass of many trained networks, in NumPy."""
+"""The forward pass of many trained networks: MLPs in NumPy, and a user's Network in JAX."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -152,7 +152,7 @@ def pieces(
         columns = slice(target, target + 1) if own_column else slice(None)
         scaling = take_scaling(roster.scaling, int(table["split"][first]), inputs, columns)
         lots = lots_of(members[first], rows)[:, None] if lots_of else None
-        widest, stacked = max(architecture.widths), weights.take(members[group]).matrix()
+        widest, stacked = architecture.widest, weights.take(members[group]).matrix()
         row_step = max(_LEAST_ROWS, _BLOCK_VALUES // widest)
         for start in range(0, len(rows), row_step):
             some_rows = rows[start : start + row_step]
@@ -163,7 +163,7 @@ def pieces(
             for at in range(0, len(group), step):
                 some, loss = members[group[at : at + step]], architecture.loss
                 with np.errstate(all="ignore"):
-                    outputs = _forward(architecture, stacked[at : at + step], x)
+                    outputs = raw_outputs(architecture, stacked[at : at + step], x)
                     values = meaning.predictions(outputs, loss, scaling.y_mean, scaling.y_scale)
                 yield Piece(some, some_rows, columns, values, far, outputs, loss, scaling)
 
@@ -186,10 +186,14 @@ def _read(
     return x if is_far.any() else x.astype(np.float32), is_far
 
 
-def _forward(
+def raw_outputs(
     architecture: Architecture, weights: Floats[MEMBERS, PARAMETERS], x: Floats
 ) -> Floats[MEMBERS, ROWS, OUTPUTS]:
     """`x` is (rows, inputs). Rows run along the last axis meanwhile, which is the long one."""
+    if architecture.network:
+        from vmapnets._engines.stacked import own_outputs
+
+        return own_outputs.outputs(architecture.bare(), weights, x)
     x, activate = x.T, value_in_place(ACTIVATIONS[architecture.activation])
     for layer, (W, b) in enumerate(architecture.layers(weights)):
         x = W.transpose(0, 2, 1) @ (activate(x) if layer else x)

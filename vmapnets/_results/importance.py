@@ -69,7 +69,7 @@ def _features(roster: Roster, fields: list[str]) -> list[Floats[MEMBERS, COLUMNS
     for name in fields:
         aspects = [columns[name]]
         if name == "hidden":  # its natural order goes by depth
-            aspects.append(np.array([max(widths, default=0) for widths in columns[name]]))
+            aspects.append(np.array([max(widths or (), default=0) for widths in columns[name]]))
         own = [tables.natural_levels(column)[1] for column in aspects]
         features.append(np.column_stack(own).astype(np.float32))
     return features

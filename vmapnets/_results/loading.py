@@ -1,22 +1,39 @@
 """Opening a saved file."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from vmapnets._files import archive, records
+from vmapnets._files.functions import checked, revived, revived_scorer
 from vmapnets._results.ensemble import Ensemble
 from vmapnets._results.net import Net
 from vmapnets._results.study import Study
 from vmapnets._rules.stopping import INTERRUPTED, RUNNING
+from vmapnets._settings.functions import Function
+from vmapnets._settings.network import Network
+
+_KINDS: dict[str, type[Net | Ensemble]] = {"net": Net, "ensemble": Ensemble}
 
 
-def load(path: archive.Path) -> Study | Ensemble | Net:
+def load(
+    path: archive.Path, functions: Iterable[Network | Function] | None = None
+) -> Study | Ensemble | Net:
     """The Study, Ensemble or Net that was saved at `path`. A checkpoint opens as a Study.
+
+    A file has your Networks, losses, optimizers and scorer by name only. Pass them as `functions`,
+    and their members predict and train on.
 
     Loading runs no code from the file. One that is cut short, corrupt, foreign or from a newer
     release raises ValueError.
     """
+    given = checked(functions)
     with archive.reading(path) as (header, arrays):
-        if header["kind"] != "study":
-            kinds: dict[str, type[Net | Ensemble]] = {"net": Net, "ensemble": Ensemble}
-            return kinds[header["kind"]](*records.restore_networks(header, arrays))
-        record = records.restore_study(header, arrays)
+        if header["kind"] == "study":
+            record = records.restore_study(header, arrays)
+        else:
+            kind, networks = _KINDS[header["kind"]], records.restore_networks(header, arrays)
+    if header["kind"] != "study":
+        return kind(*networks._replace(roster=revived(networks.roster, given)))
     record.state.status[record.state.status == RUNNING] = INTERRUPTED
-    return Study(record)
+    roster, scorer = revived(record.roster, given), revived_scorer(record.scorer, given)
+    return Study(replace(record, roster=roster, scorer=scorer))

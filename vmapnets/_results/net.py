@@ -1,7 +1,7 @@
 """One trained network."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -9,12 +9,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._arrays import Data, Floats, Values
+from vmapnets._arrays import PARAMETERS, Data, Floats, Pytree, Values
 from vmapnets._data.scaling import Scaling, take_scaling
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors
-from vmapnets._results.fast_pass import FastPass, Layer, fast_pass
+from vmapnets._results.fast_pass import FastPass, fast_pass
 from vmapnets._results.predictor import Distribution, Predictor
 from vmapnets._settings import checks
 from vmapnets._settings.functions import Function
@@ -22,7 +22,7 @@ from vmapnets._settings.mlp import MLP
 
 
 class Net(Predictor):
-    """One trained network, in NumPy alone. A member that failed predicts NaN."""
+    """One trained network. An MLP needs NumPy alone. A member that failed predicts NaN."""
 
     _kind = "net"
 
@@ -49,12 +49,15 @@ class Net(Predictor):
         return self._roster.settings.mlp(self._roster.members["settings"][0])
 
     @property
-    def params(self) -> list[Layer]:
-        """Copies of each layer's `(W, b)`, W being (inputs, outputs). They act on scaled inputs."""
-        weights: Floats = self._weights[0].copy()
-        if not len(weights):
-            weights = np.broadcast_to(np.float32("nan"), self._architecture.size)
-        return self._architecture.layers(weights)
+    def params(self) -> Pytree:
+        """Copies of each layer's `(W, b)`, W being (inputs, outputs). They act on scaled inputs.
+
+        For a Network, its pytree.
+        """
+        architecture, weights = self._architecture, self._own_weights()
+        if architecture.network:
+            return architecture.own.params(architecture.views(weights))
+        return architecture.layers(weights)
 
     @property
     def scaling(self) -> Scaling:
@@ -89,17 +92,11 @@ class Net(Predictor):
         """Its scores on these rows, as in `Study.evaluate`."""
         return self._evaluate(X, y, None, sample_weight, metric)
 
-    def with_params(self, params: Iterable[tuple[ArrayLike, ArrayLike]]) -> "Net":
+    def with_params(self, params: Pytree) -> "Net":
         """A new Net with copies of these weights, which are shaped like `params`."""
-        arrays = [
-            np.asarray(part) for layer in checks.items("params", params) for part in _pair(layer)
-        ]
-        shapes, expected = [a.shape for a in arrays], [b.shape for b in self._architecture.blocks]
-        if shapes != expected:
-            raise ValueError(
-                f"params must hold (W, b) for each layer, of the shapes {_by_layer(expected)}; "
-                f"got {_by_layer(shapes)}."
-            )
+        arrays = (_own_arrays if self._architecture.network else _layer_arrays)(
+            self._architecture, params
+        )
         flat = np.concatenate([array.reshape(-1) for array in arrays])
         if flat.dtype.kind not in "fiub" or not (np.abs(flat) <= np.finfo(np.float32).max).all():
             raise ValueError("params must hold real numbers that are finite in float32.")
@@ -117,8 +114,7 @@ class Net(Predictor):
         return values if finish is None else finish(values)
 
     def __repr__(self) -> str:
-        widths = "-".join(map(str, self._architecture.widths))
-        return f"<Net {widths}, {self._roster.schema.targets.task}: {self.mlp!r}>"
+        return f"<Net {self._architecture.text}, {self._roster.schema.targets.task}: {self.mlp!r}>"
 
     @property
     def _architecture(self) -> Architecture:
@@ -126,7 +122,36 @@ class Net(Predictor):
 
     @cached_property
     def _fast_pass(self) -> FastPass:
-        return fast_pass(self._roster, self.params, self.scaling)
+        return fast_pass(self._roster, self._own_weights(), self.scaling)
+
+    def _own_weights(self) -> Floats[PARAMETERS]:
+        if not len(self._weights[0]):
+            return np.broadcast_to(np.float32("nan"), self._architecture.size)
+        return self._weights[0].copy()
+
+
+def _layer_arrays(architecture: Architecture, params: Pytree) -> list[Values]:
+    arrays = [np.asarray(part) for layer in checks.items("params", params) for part in _pair(layer)]
+    shapes, expected = [a.shape for a in arrays], [block.shape for block in architecture.blocks]
+    if shapes != expected:
+        raise ValueError(
+            f"params must hold (W, b) for each layer, of the shapes {_by_layer(expected)}; "
+            f"got {_by_layer(shapes)}."
+        )
+    return arrays
+
+
+def _own_arrays(architecture: Architecture, params: Pytree) -> list[Values]:
+    from vmapnets._members.own_network import weights_in
+
+    weights = weights_in(architecture.own.network, params)
+    shapes = {path: np.shape(array) for path, array in weights}
+    if list(shapes.items()) != (expected := [(b.name, b.shape) for b in architecture.blocks]):
+        raise ValueError(
+            f"params must be a pytree like net.params, with floats of the shapes {dict(expected)}; "
+            f"got {shapes}."
+        )
+    return [np.asarray(array) for _, array in weights]
 
 
 def _pair(layer: object) -> Sequence[ArrayLike]:

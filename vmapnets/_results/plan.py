@@ -64,8 +64,10 @@ class Plan:
 
 def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
     recipes = planner.recipes.take(np.concatenate([job.members for job in jobs]))
-    group, widths = jobs[0].offers[device].group, {a.widths for a in recipes.architectures}
-    shape = "-".join(map(str, group.describe(device).padded_to or max(widths, key=sum)))
+    group, architectures = jobs[0].offers[device].group, recipes.architectures
+    widths = {architecture.widths for architecture in architectures}
+    largest = max(architectures, key=lambda architecture: sum(architecture.widths))
+    shape = largest._replace(widths=group.describe(device).padded_to or largest.widths).text
     shape = shape if len(widths) == 1 else f"{len(widths)} shapes up to {shape}"
     memory = sum(job.offers[device].bytes for job in jobs)
     reason = _reason(jobs[0], device, planner)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, get_args
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import numpy as np
 
@@ -93,7 +93,32 @@ class Predictor:
 
     def save(self, path: Path) -> None:
         """Write one .npz file, which `vn.load` reads."""
-        archive.write(path, self.__getstate__())
+        records.save_networks(path, self._kind, self._networks)
+
+    def encode(self, X: Data) -> Floats[ROWS, COLUMNS]:
+        """Raw rows as the float64 matrix that `to_jax` reads, with the columns of training.
+
+        Numbers stay as they are, a category is the number of its level, and a gap is NaN.
+        """
+        return self._roster.schema.inputs.encoded(X, self._roster.inputs_used())
+
+    def to_jax(self) -> Callable[[Any], Any]:
+        """A pure function of one encoded row or a batch, for `jit`, `grad` and `vmap`.
+
+        It gives what `predict` does for values, and what `predict_proba` does for classes.
+        """
+        from vmapnets._export.to_jax import as_function
+
+        return as_function(self._networks)
+
+    def to_onnx(self, path: Path) -> None:
+        """Write an ONNX model that takes raw columns by name, or one matrix.
+
+        Its first output is what `predict` gives. This needs the extra `onnx`.
+        """
+        from vmapnets._export.to_onnx import write
+
+        write(self._networks, path)
 
     @property
     def _networks(self) -> Networks:

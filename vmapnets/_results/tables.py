@@ -1,5 +1,6 @@
 """A study as pandas tables."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from vmapnets._members.record import Record, Roster
 from vmapnets._results.standings import Standings, measures
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._settings.functions import function_name
-from vmapnets._settings.mlp import FIELDS
+from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
+from vmapnets._settings.network import Network
 from vmapnets._settings.table import distinct
 
 if TYPE_CHECKING:
@@ -76,13 +78,30 @@ def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
 
 
 def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
-    columns = {}
+    """A member with a Network has no value for the fields that this replaces."""
+    columns, settings, rows = {}, roster.settings, roster.members["settings"]
+    is_own = settings.column("network", bool)[rows]
     for name in FIELDS:
-        values = [function_name(v) if callable(v) else v for v in roster.settings.values[name]]
+        values = settings.values[name]
+        values = _with_names(values) if name in ("loss", "optimizer", "network") else values
         is_numeric = all(isinstance(value, int | float) for value in values)
         distinct = np.array(values) if is_numeric else objects(values)
-        columns[name] = distinct[roster.settings.codes[name][roster.members["settings"]]]
+        columns[name] = distinct[settings.codes[name][rows]]
+        if name in LAYER_FIELDS and is_own.any():
+            columns[name][is_own] = np.nan if is_numeric else None
     return columns
+
+
+def _with_names(values: list[Any]) -> list[object]:
+    """For the user's functions. A second of the same name is "name (2)"."""
+    shown, counts = [], Counter[str]()
+    for value in values:
+        if callable(value) or isinstance(value, Network):
+            name = str(value.name) if isinstance(value, Network) else function_name(value)
+            counts[name] += 1
+            value = name if counts[name] == 1 else f"{name} ({counts[name]})"
+        shown.append(value)
+    return shown
 
 
 def problem_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:

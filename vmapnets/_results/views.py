@@ -10,7 +10,7 @@ from vmapnets._members.record import Networks, Record, Roster
 from vmapnets._results import tables
 from vmapnets._results.standings import Standings
 from vmapnets._rules.stopping import STATUSES
-from vmapnets._settings.mlp import DEFAULTS
+from vmapnets._settings.mlp import DEFAULTS, LAYER_FIELDS
 from vmapnets._settings.table import combinations
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def of_study(record: Record) -> View:
     elif len(summary) > 1:
         heading.append("Best configurations:")
     top = summary.head(_SHOWN_ROWS)
-    fields = _with_hidden(varied_fields(roster) or _changed_fields(roster))
+    fields = _with_shape(roster, varied_fields(roster) or _changed_fields(roster))
     columns = {name: cells(top[name]) for name in (*problems, "config", *fields)}
     columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary, roster)}
     if top["failures"].any():
@@ -55,7 +55,7 @@ def of_ensemble(networks: Networks) -> View:
     top = np.lexsort((-weights, roster.problem[first]))[:_SHOWN_ROWS]
     shown = roster.take(first[top])
     described, fields = tables.problem_columns(shown), tables.field_columns(shown)
-    described |= {name: fields[name] for name in _with_hidden(_changed_fields(roster))}
+    described |= {name: fields[name] for name in _with_shape(roster, _changed_fields(roster))}
     columns = {name: cells(values) for name, values in described.items()}
     columns["nets"] = cells(np.bincount(entry)[top])
     columns["weight"] = [f"{weight:.3f}" for weight in weights[top]]
@@ -116,7 +116,9 @@ def score_text(value: float, digits: int = 4) -> str:
 def varied_fields(roster: Roster) -> list[str]:
     """The settings, other than the seed, in which the members differ."""
     rows, codes = roster.members["settings"], roster.settings.codes
-    return [name for name in DEFAULTS if name != "seed" and np.ptp(codes[name][rows]) > 0]
+    of_mlps = rows[~roster.settings.column("network", bool)[rows]]
+    own = {name: codes[name][of_mlps if name in LAYER_FIELDS else rows] for name in DEFAULTS}
+    return [name for name, found in own.items() if name != "seed" and (found != found[:1]).any()]
 
 
 def _changed_fields(roster: Roster) -> list[str]:
@@ -130,8 +132,14 @@ def _changed_fields(roster: Roster) -> list[str]:
     ]
 
 
-def _with_hidden(fields: list[str]) -> list[str]:
-    return list(dict.fromkeys(["hidden", *fields]))
+def shape_fields(roster: Roster) -> list[str]:
+    """Those that say what kind of network each member is."""
+    is_own = roster.settings.column("network", bool)[roster.members["settings"]]
+    return ["network"] * int(is_own.any()) + ["hidden"] * int(not is_own.all())
+
+
+def _with_shape(roster: Roster, fields: list[str]) -> list[str]:
+    return list(dict.fromkeys([*shape_fields(roster), *fields]))
 
 
 def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:

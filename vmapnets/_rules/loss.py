@@ -72,7 +72,7 @@ class Loss(NamedTuple):
     least: float = -np.inf  # the lowest y that it takes
     # The standard deviation around a prediction in the user's units, from that prediction, the
     # last output of its target, and the unit.
-    noise: Callable[[Floats, Floats, Floats], Floats] | None = None
+    noise: Callable[[Real, Real, Real, Xp], Real] | None = None
     score: Score | None = None
     ranks: bool = False  # members that all have it go by it, and not by RMSE or log loss
     is_robust: bool = False  # outliers hardly move its optimum, and must not set its scale either

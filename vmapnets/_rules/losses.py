@@ -64,12 +64,12 @@ def gaussian(mean: Real, raw: Real, target: Real, xp: Xp) -> tuple[Real, Real, R
     return loss, slope, 0.5 * (1.0 / variance - slope * slope) * soft_slope
 
 
-def _gaussian_noise(mean: Floats, raw: Floats, unit: Floats) -> Floats:
-    return np.sqrt(softplus(raw, np)[0] + _LEAST_VARIANCE, dtype=float) * unit
+def _gaussian_noise(mean: Real, raw: Real, unit: Real, xp: Xp) -> Real:
+    return xp.sqrt(softplus(raw, xp)[0] + _LEAST_VARIANCE) * unit
 
 
-def _poisson_noise(mean: Floats, output: Floats, unit: Floats) -> Floats:
-    return np.sqrt(mean)
+def _poisson_noise(mean: Real, output: Real, unit: Real, xp: Xp) -> Real:
+    return xp.sqrt(mean)
 
 
 def _of_a_density(loss: Floats, unit: Floats) -> Floats:

@@ -4,10 +4,11 @@ import hashlib
 
 from vmapnets._data.encodings import input_names
 from vmapnets._data.matrices import checksum
-from vmapnets._members.digests import describe
 from vmapnets._members.record import Record
 from vmapnets._members.saved import saved_scorer
+from vmapnets._settings.digests import describe
 from vmapnets._settings.mlp import FIELDS, LATER_FIELDS
+from vmapnets._settings.network import Network, as_saved
 from vmapnets._settings.options import Halving
 
 
@@ -23,7 +24,7 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
     # A later field counts only where it is used, so that an older checkpoint keeps its digest.
     fields = [n for n in FIELDS if n not in LATER_FIELDS or values[n] != [LATER_FIELDS[n]]]
     described: tuple[object, ...] = (
-        {name: [describe(v) if callable(v) else v for v in values[name]] for name in fields},
+        {name: list(map(_described, values[name])) for name in fields},
         checksum(*map(roster.settings.codes.get, fields), splits.rows, splits.count),
         record.checksums,
         separate.checksums(None) if separate else None,
@@ -39,3 +40,9 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
         scorer = record.scorer and saved_scorer(record.scorer)
         described += scorer, record.donor and record.donor.checksum()
     return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
+
+
+def _described(value: object) -> object:
+    if isinstance(value, Network):
+        return value.name, as_saved(value).digest
+    return describe(value) if callable(value) else value

@@ -15,13 +15,19 @@ class SavedFunction:
     name: str
     digest: str = ""  # of its code, after a Python version and a colon. The first release had none
 
+    def is_namesake(self, other: object) -> bool:
+        return isinstance(other, SavedFunction) and self.name == other.name
+
     def may_be(self, other: "SavedFunction") -> bool:
         """Only the digests of one Python version compare."""
         compare = self.digest.partition(":")[0] == other.digest.partition(":")[0]
-        return self.name == other.name and (self.digest == other.digest or not compare)
+        return self.is_namesake(other) and (self.digest == other.digest or not compare)
 
     def __call__(self, *args: object) -> NoReturn:
-        raise ValueError(f"The function {self.name!r} was saved by name only and cannot be run.")
+        raise ValueError(self.lack())
+
+    def lack(self) -> str:
+        return f"{self.name!r} was saved by name only. Pass it in vn.load(path, functions=[...])."
 
 
 def function_name(function: Function) -> str:

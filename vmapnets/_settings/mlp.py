@@ -14,10 +14,12 @@ from vmapnets._settings import checks
 from vmapnets._settings.functions import Function
 from vmapnets._settings.functions import SavedFunction as SavedFunction  # for older pickles
 from vmapnets._settings.losses import LossSetting, checked_loss
+from vmapnets._settings.network import Network, checked_network
 
 OptimizerName = Literal["adamw", "adam", "sgd"]
 NumbersName = Literal["standard", "robust", "bins"]
 CategoriesName = Literal["one_hot", "target"]
+LAYER_FIELDS = ("hidden", "activation", "dropout", "init_scale")  # that a Network replaces
 MOST_BINS = 1000
 _LARGEST_SCALE = 1e38  # so that the first weights are finite in float32
 
@@ -72,6 +74,7 @@ class MLP:
         bins: The most bins for a column; ignored unless `numbers` is "bins".
         categories: "one_hot", or "target": a column of over 10 levels becomes the smoothed mean of
             the targets for its level, which for a training row never includes that row.
+        network: A `vn.Network`, in place of `hidden`, `activation`, `dropout` and `init_scale`.
     """
 
     hidden: Widths = (64, 64)  # type: ignore[assignment]
@@ -96,6 +99,7 @@ class MLP:
     numbers: NumbersName = "standard"
     bins: int = 16
     categories: CategoriesName = "one_hot"
+    network: Network | None = None
 
     if not TYPE_CHECKING:  # which would take these for the arguments
 
@@ -109,10 +113,11 @@ class MLP:
             value = getattr(self, name)
             if value is not DEFAULTS[name]:
                 object.__setattr__(self, name, check(name, value))
-        check_layers(self.hidden, self.init_scale)
+        check_layers(self)
 
     def __repr__(self) -> str:
-        changed = [n for n in FIELDS if n == "hidden" or getattr(self, n) != DEFAULTS[n]]
+        first = "hidden" if self.network is None else "network"
+        changed = dict.fromkeys([first, *(n for n in FIELDS if getattr(self, n) != DEFAULTS[n])])
         return f"MLP({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
 
@@ -126,6 +131,7 @@ LATER_FIELDS = {
     "numbers": "standard",
     "bins": 16,
     "categories": "one_hot",
+    "network": None,
 }
 
 # Help and completion would otherwise show the catch-all arguments of __new__.
@@ -155,7 +161,13 @@ def check_name(name: object) -> None:
         raise TypeError(f"MLP has no field {name!r}.{hint} Its fields are {', '.join(FIELDS)}.")
 
 
-def check_layers(hidden: tuple[int, ...], init_scale: float | Sequence[float]) -> None:
+def check_layers(mlp: MLP) -> None:
+    hidden, init_scale = mlp.hidden, mlp.init_scale
+    if mlp.network and (names := [n for n in LAYER_FIELDS if getattr(mlp, n) != DEFAULTS[n]]):
+        raise ValueError(
+            f"{' and '.join(names)} cannot be set beside network, which makes its own layers. To "
+            "try both kinds, add two lists: vn.grid(hidden=...) + vn.grid(network=...)."
+        )
     if isinstance(init_scale, tuple) and len(init_scale) != len(hidden) + 1:
         raise ValueError(
             f"init_scale must be a number, or have one for each layer and the output: "
@@ -241,4 +253,5 @@ CHECKS: dict[str, Callable[[str, object], object]] = {
     "numbers": partial(checks.choice, valid=get_args(NumbersName)),
     "bins": partial(checks.integer, low=1, high=MOST_BINS),
     "categories": partial(checks.choice, valid=get_args(CategoriesName)),
+    "network": _or_none(checked_network),
 }

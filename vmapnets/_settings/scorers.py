@@ -22,9 +22,9 @@ def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
     """What it is called in a table, and the scorer if it is the user's own."""
     if metric is None:
         return None, None
-    from sklearn.metrics import get_scorer, get_scorer_names
+    from sklearn.metrics import get_scorer_names
 
-    if isinstance(metric, type(get_scorer("r2"))):
+    if is_scorer(metric):
         name = _name(metric)
         return "own_" * (name in _COLUMNS) + name, metric
     if callable(metric):
@@ -41,6 +41,10 @@ def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
             "sklearn.metrics.get_scorer_names() lists them, and make_scorer makes others."
         )
     return metric, None
+
+
+def is_scorer(value: object) -> bool:
+    return hasattr(value, "_score_func")
 
 
 def description_of(scorer: Any) -> str:

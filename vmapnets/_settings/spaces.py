@@ -23,6 +23,7 @@ from vmapnets._settings.mlp import (
     check_name,
     from_checked,
 )
+from vmapnets._settings.network import Network
 
 _TUPLE_FIELDS = ("hidden", "betas", "inputs")
 _BYTES_PER_MLP = 200
@@ -69,6 +70,7 @@ class Fields(TypedDict, total=False):
     numbers: Axis[NumbersName]
     bins: Axis[int]
     categories: Axis[CategoriesName]
+    network: Axis[Network | None]
 
 
 def grid(**fields: Unpack[Fields]) -> list[MLP]:
@@ -118,7 +120,7 @@ def sample(
 
 def _make(names: Iterable[str], values: Iterable[object]) -> MLP:
     mlp = from_checked((DEFAULTS | dict(zip(names, values, strict=True))).values())
-    check_layers(mlp.hidden, mlp.init_scale)
+    check_layers(mlp)
     return mlp
 
 

@@ -123,6 +123,10 @@ class Settings:
         varying = [name for name in names if len(self.values[name]) > 1]
         return combinations(*(self.codes[name] for name in varying or names[:1]))
 
+    def with_values(self, name: str, convert: Callable[[Any], object]) -> "Settings":
+        """Values that become equal stay apart, and so do their configurations."""
+        return Settings(self.values | {name: list(map(convert, self.values[name]))}, self.codes)
+
     def converted(self, name: str, convert: Callable[[Any], Hashable]) -> "Settings":
         values, which = distinct(list(map(convert, self.values[name])))
         return Settings(self.values | {name: values}, self.codes | {name: which[self.codes[name]]})

@@ -19,6 +19,7 @@ from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, constants, devices, program, rows
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.trainer import Signals
+from vmapnets._members.own_network import plain_settings
 from vmapnets._rules.stopping import PROGRESS
 
 Name = Literal["first_state", "first_moments", "train", "judge"]
@@ -36,13 +37,7 @@ _BYTES_PER_JUDGED_VALUE = 64  # of a device's memory, so that judging takes a sm
 @contextmanager
 def tracing_for(handle: jax.Device) -> Iterator[None]:
     """Our own settings, for this thread only, whatever the user has chosen for theirs."""
-    with (
-        jax.default_device(handle),
-        jax.enable_x64(False),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        devices.reporting_memory(),
-    ):
+    with jax.default_device(handle), plain_settings(), devices.reporting_memory():
         yield
 
 
@@ -67,8 +62,7 @@ class Programs:
         """`part` has the rows that "judge" will be given."""
         future, is_new = self._entry(name, part)
         if not future.done():
-            shape = "-".join(map(str, self.spec.architecture.widths))
-            with signals.compiling(f"compiling for the shape {shape}"):
+            with signals.compiling(f"compiling for the shape {self.spec.architecture.text}"):
                 if is_new:
                     self._compile(name, part, future)
                 future.result()
@@ -122,7 +116,7 @@ class Programs:
 
     def _judged_rows(self, data: Dataset) -> int:
         """In one call. There are few sizes, since each is a compile."""
-        row = self.tile * max(*self.spec.architecture.widths, data.table.row_bytes // 4)
+        row = self.tile * max(self.spec.architecture.widest, data.table.row_bytes // 4)
         if not self.device.is_gpu:
             return min(bucket(max(16, _CPU_JUDGED_VALUES // row), 1), 256)
         longest = data.splits.count[:, SAMPLE:].max()

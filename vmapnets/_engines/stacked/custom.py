@@ -15,22 +15,19 @@ from vmapnets._engines.stacked.losses import own_losses
 from vmapnets._engines.stacked.spec import bucket
 from vmapnets._members.architecture import Architecture
 from vmapnets._rules.loss import Loss
-from vmapnets._settings.functions import Function, SavedFunction, function_name
+from vmapnets._settings.functions import Function, function_name
 
 
 def check_functions(architecture: Architecture) -> None:
     """Try them on shapes alone, so that a mistake shows before training."""
     optimizer = architecture.optimizer
     weights, rate = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((architecture.size,), ()))
-    for function in (architecture.loss.function, optimizer):
-        if isinstance(function, SavedFunction):
-            function()  # which explains itself
     if architecture.loss.function:
         _check_loss(architecture.loss.function, architecture)
     if callable(optimizer):
 
         def one_update(weights: jax.Array, rate: jax.Array) -> Pytree:
-            params, transformation = architecture.layers(weights), optimizer(rate)
+            params, transformation = architecture.trainable(weights), optimizer(rate)
             return transformation.update(params, transformation.init(params), params)
 
         try:

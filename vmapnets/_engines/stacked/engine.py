@@ -87,15 +87,15 @@ class Stacking:
         cls, spec: ProgramSpec, steps: Floats[MEMBERS], data: Dataset, device: Device, everyone: int
     ) -> "Stacking":
         """`everyone` counts the members of the other stacks too, which want the same cores."""
-        widths, batch, tile = spec.architecture.widths, spec.batch, 1
-        member_bytes = costs.member_bytes(widths, batch, data.table.row_bytes)
+        bulk, batch, tile = costs.Bulk.of(spec.architecture), spec.batch, 1
+        member_bytes = costs.member_bytes(bulk, batch, data.table.row_bytes)
         if not device.is_gpu:
-            in_cache = _TILE_BYTES / costs.cached_bytes(widths, batch)
+            in_cache = _TILE_BYTES / costs.cached_bytes(bulk, batch)
             for_each_thread = max(4, bucket(-(-len(steps) // device.threads), 1))
             in_memory = device.memory / member_bytes
             tile = _power_of_two(min(in_cache, in_memory, for_each_thread, _LARGEST_TILE))
         cores = min(device.threads / everyone, spec.architecture.size * batch / _WORK_FOR_A_CORE)
-        seconds = costs.latency(device, widths), float(costs.member_step(device, widths, batch))
+        seconds = costs.latency(device, bulk), float(costs.member_step(device, bulk, batch))
         return cls(spec, tile, len(steps), float(steps.max()), *seconds, member_bytes, cores)
 
     def cost(

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from vmapnets import _hashing
+from vmapnets._arrays import Pytree
 from vmapnets._engines.stacked.algebra import dense, numbered
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._rules.activations import ACTIVATIONS
 
 Fields = dict[str, Array]  # a record of one member
-Params = list[tuple[Array, Array]]
+Params = Pytree  # as `Architecture.trainable` gives them
 
 
 @cache
@@ -41,6 +42,11 @@ def forward(
     spec: ProgramSpec, params: Params, x: Array, recipe: Fields, row_keys: Array | None
 ) -> Array:
     """(rows, inputs) to (rows, outputs). Dropout is applied if there are `row_keys`."""
+    if spec.architecture.network:
+        keys = None
+        if row_keys is not None:
+            keys = jnp.stack(jnp.broadcast_arrays(recipe["rng_key"], row_keys), axis=1)
+        return spec.architecture.own.forward(jax.tree.leaves(params), x, keys)
     for layer, (W, b) in enumerate(params):
         x = dense(x, W, b)
         if layer == len(params) - 1:

@@ -65,7 +65,7 @@ def flatten(tree: Pytree) -> Array:
 
 
 def initial_moments(architecture: Architecture, weights: Array, rate: Array) -> Pytree:
-    params = architecture.layers(weights)
+    params = architecture.trainable(weights)
     if callable(architecture.optimizer):
         return architecture.optimizer(rate).init(params)
     return optax.tree.zeros_like((params, params))

@@ -13,7 +13,7 @@ class ProgramSpec(NamedTuple):
     lanewise: bool  # the member axis is last, see `algebra`
     padded: bool
     shuffled: bool
-    dropout: bool
+    dropout: bool  # each training row has a key, as a user's Network always gets
     clipped: bool
     scheduled: bool  # the rate changes, by a schedule or a warm-up
     bootstrap: bool

@@ -10,6 +10,7 @@ from vmapnets._data.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import costs
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
+from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
 from vmapnets._settings.table import combinations, distinct, groups
 
@@ -22,8 +23,10 @@ def stacks(
     """Group the members by what cannot be padded, then split each group while that pays."""
     families = distinct(
         [
-            # A user's optimizer may depend on shapes, so its networks are never padded.
-            a if callable(a.optimizer) else a._replace(widths=(len(a.widths), a.outputs))
+            # A user's optimizer or Network may depend on shapes, and so is never padded.
+            a
+            if callable(a.optimizer) or a.network
+            else a._replace(widths=(len(a.widths), a.outputs))
             for a in recipes.architectures
         ]
     )[1]
@@ -36,7 +39,7 @@ def stacks(
         widths = family.by_architecture(lambda architecture: architecture.widths)[first]
         extents = np.column_stack([widths, family["batch_size"][first], longest])
         loads = np.column_stack([np.bincount(kinds), np.bincount(kinds, steps)])
-        for part in _partition(extents, loads, device):
+        for part in _partition(family.architectures[0], extents, loads, device):
             places = np.flatnonzero(np.bincount(part, minlength=len(first))[kinds])
             places = places[np.argsort(-steps[places], kind="stable")]
             own = family if len(places) == len(family) else family.take(places)
@@ -44,15 +47,16 @@ def stacks(
 
 
 def _partition(
-    extents: Floats[KINDS, N], loads: Values[KINDS, N], device: Device
+    example: Architecture, extents: Floats[KINDS, N], loads: Values[KINDS, N], device: Device
 ) -> list[Ints[KINDS]]:
     """`extents` has widths, batch size and steps; `loads` has members and their sum of steps."""
 
     def prefix_costs(order: Ints[KINDS]) -> Floats[KINDS]:
         top, load = np.maximum.accumulate(extents[order]), np.cumsum(loads[order], axis=0)
-        step = costs.member_step(device, top[:, :-2], top[:, -2])
+        bulk = costs.Bulk.of(example) if example.network else costs.Bulk.of_widths(top[:, :-2])
+        step = costs.member_step(device, bulk, top[:, -2])
         if device.is_gpu:  # every member is carried along for as long as the longest
-            return top[:, -1] * (costs.latency(device, top[:, :-2]) + load[:, 0] * step)
+            return top[:, -1] * (costs.latency(device, bulk) + load[:, 0] * step)
         return load[:, 1] * step
 
     done: list[Ints[KINDS]]
@@ -90,7 +94,7 @@ def _spec(
         lanewise=is_narrow and fills_lanes and not architecture.is_custom,
         padded=bool((extents[:, :-2] != widths).any()),
         shuffled=shuffled,
-        dropout=bool(recipes["drop_below"].any()),
+        dropout=bool(recipes["drop_below"].any() or architecture.network),
         clipped=bool(np.isfinite(recipes["clip"]).any()),
         scheduled=bool(recipes["schedule"].any() or recipes["warmup"].any()),
         bootstrap=bool(recipes["bootstrap"].any()),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Ints, Mask, N, Records, Words
-from vmapnets._engines.stacked import padding
+from vmapnets._engines.stacked import devices, padding
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.constants import constants
 from vmapnets._engines.stacked.program import TileState
@@ -76,12 +76,15 @@ class Tiling:
         task, spec, filled = self.task, self.spec, _filled(tile.members, tile.programs.tile)
         begun = task.state.weights.lengths[filled] > 0
         progress = _progress_words(tile, task.state.progress)
-        if task.device.is_gpu and not begun.any():
+        if (task.device.is_gpu or spec.architecture.network) and not begun.any():
             tile.begin(progress)
             return
         recipes, start = task.recipes.take(filled), task.state.take(filled)
         weights = np.zeros((len(filled), spec.architecture.size), np.float32)
-        if not begun.all():
+        if not begun.all() and spec.architecture.network:
+            tile.begin(progress)
+            weights = np.array(devices.fetch(tile.state.weights))
+        elif not begun.all():
             widths = recipes.by_architecture(lambda a: a.widths).astype(np.uint32)
             weights = padding.first_weights(
                 spec, recipes["rng_key"], widths, recipes.init_limits(), np

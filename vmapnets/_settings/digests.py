@@ -4,27 +4,27 @@ import contextlib
 import dis
 import hashlib
 import sys
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from types import CodeType, FunctionType
 
 import numpy as np
 
-from vmapnets._data.matrices import checksum
 from vmapnets._settings.functions import function_name
 
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}:"  # each has its own bytecode
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}:"  # each has its own bytecode
 _DEPTH = 4  # of the functions and values inside a user's function that are looked at
-_LIBRARIES = {"equinox", "flax", "jax", "numpy", "optax", "scipy", "sklearn"}
+_LIBRARIES = {"equinox", "flax", "jax", "numpy", "optax", "scipy", "sklearn", "vmapnets"}
 
 
 def digest(*parts: object) -> str:
     text = repr(describe(parts, is_full=True)).encode(errors="backslashreplace")
-    return PYTHON + hashlib.sha256(text).hexdigest()[:16]
+    return _PYTHON + hashlib.sha256(text).hexdigest()[:16]
 
 
 def describe(value: object, depth: int = _DEPTH, is_full: bool = False) -> object:
-    """If `is_full`, texts, classes and inner functions count too, and a library's code does not.
+    """If `is_full`, texts, lists, classes and inner functions count, and libraries' code not.
 
     The other form is in the digests of checkpoints since the first release, and so cannot change.
     """
@@ -33,14 +33,17 @@ def describe(value: object, depth: int = _DEPTH, is_full: bool = False) -> objec
     if is_full and isinstance(value, str):
         return value
     with contextlib.suppress(TypeError):  # a random key of JAX's
-        if hasattr(type(value), "__array__") and np.asarray(value).dtype.kind in "biuf":
-            return checksum(np.asarray(value).reshape(-1))
+        if hasattr(type(value), "__array__") and (array := np.asarray(value)).dtype.kind in "biuf":
+            return f"{array.size}:{zlib.crc32(array.tobytes()):08x}"
     if isinstance(value, CodeType):
         counted = (int, float, tuple, CodeType) + (str,) * is_full
         constants = [c for c in value.co_consts if isinstance(c, counted)]
         return value.co_code, value.co_names, [describe(c, depth, is_full) for c in constants]
     if isinstance(value, tuple):
         return [describe(item, depth, is_full) for item in value]
+    if is_full and depth and isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [describe(item, depth - 1, is_full) for item in items]
     if not callable(value):
         return None
     parts = _parts(value, is_full) if depth else []

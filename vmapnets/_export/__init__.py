@@ -1,0 +1,1 @@
+"""Trained networks as a function of JAX, or as an ONNX file."""
