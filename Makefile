@@ -53,6 +53,7 @@ gpu:
 	step $(GPU_BENCH) tiny-long micro-long small-long tiny micro small; \
 	step $(GPU_TESTS) -n 8 --dist worksteal -k "not takes_no_gpu_memory"; \
 	step $(GPU_BENCH) mixed medium-long large-long call restart --repeats 1; \
+	step $(GPU_BENCH) networks; \
 	step $(GPU_TESTS) -k takes_no_gpu_memory; \
 	exit $$failed
 

@@ -4,12 +4,12 @@ import argparse
 import os
 from functools import partial
 
-from bench import features, growth, scale
+from bench import features, growth, networks, scale
 from bench.timing import describe_machine, print_head, print_row, train
 from bench.workloads import LONG, WORKLOADS
 
 CONTESTED = {name: workload for name, workload in WORKLOADS.items() if workload.is_contested}
-ON_ANY_DEVICE = {check.__name__: check for check in (scale.call, scale.restart)}
+ON_ANY_DEVICE = {check.__name__: check for check in (scale.call, scale.restart, networks.networks)}
 ON_THE_CPU = {
     check.__name__: check
     for check in (

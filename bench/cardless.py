@@ -18,7 +18,8 @@ from unittest.mock import patch
 import jax
 from jax.experimental import topologies
 
-from bench import resources, traffic
+import vmapnets as vn
+from bench import networks, resources, traffic
 from bench.peers import recipe
 from bench.timing import in_turn, print_head, print_row, train
 from bench.workloads import WORKLOADS, Workload
@@ -80,20 +81,23 @@ def program_report(names: list[str]) -> None:
     print_head("Compiled for an H200, one after another and without autotuning", columns)
     card = _absent_card()
     for workload in map(WORKLOADS.__getitem__, names):
-        programs = _programs(workload)
-        start, ours, judge = (
-            _build(partial(programs.trace, name, VALIDATION, card), OPTIONS["gpu"])
-            for name in ("first_state", "train", "judge")
-        )
+        depth = max(map(len, workload.hidden))
+        programs = _programs([m for m in workload.mlps() if len(m.hidden) == depth], workload)
         theirs = _build(partial(recipe.traced, workload, card), {})
-        seconds = ", ".join(f"{built.seconds:.1f}" for built in (start, ours, judge))
-        print_row(
-            workload.name,
-            ours.step_launches,
-            theirs.step_launches,
-            seconds,
-            f"{theirs.seconds:.1f}",
-        )
+        launches, seconds = _build_ours(programs, card)
+        print_row(workload.name, launches, theirs.step_launches, seconds, f"{theirs.seconds:.1f}")
+    for network in networks.NETWORKS:
+        _, seconds = _build_ours(_programs(networks.mlps(network), networks.WORKLOAD), card)
+        print_row(f"your own `{network.name}`", "-", "-", seconds, "-")
+
+
+def _build_ours(programs: Programs, card: Any) -> tuple[int, str]:
+    """The launches of a step, and the seconds to compile each program."""
+    start, training, judge = (
+        _build(partial(programs.trace, name, VALIDATION, card), OPTIONS["gpu"])
+        for name in ("first_state", "train", "judge")
+    )
+    return training.step_launches, ", ".join(f"{b.seconds:.1f}" for b in (start, training, judge))
 
 
 def _absent_card() -> Any:
@@ -106,8 +110,8 @@ def _absent_card() -> Any:
     return topologies.get_topology_desc(platform="cuda", **options).devices[0]
 
 
-def _programs(workload: Workload) -> Programs:
-    """Those of the deepest stack that a call would open on a GPU. Nothing is compiled or run."""
+def _programs(mlps: list[vn.MLP], workload: Workload) -> Programs:
+    """Those of the first stack that a call would open on a GPU. Nothing is compiled or run."""
 
     class Opened(Exception):
         pass
@@ -115,8 +119,6 @@ def _programs(workload: Workload) -> Programs:
     def stop(programs: Programs) -> None:
         raise Opened(programs)
 
-    depth = max(map(len, workload.hidden))
-    mlps = [mlp for mlp in workload.mlps() if len(mlp.hidden) == depth]
     try:
         with patch.object(Programs, "compile_ahead", stop):
             train(mlps, *workload.data(), **workload.arguments, device=traffic.stand_in_gpu())

@@ -9,6 +9,7 @@ import pytest
 
 import vmapnets as vn
 from bench.traffic import stand_in_gpu, watched
+from tests.networks import GRU, RESIDUAL
 from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._data.splits import VALIDATION
 from vmapnets._engines.stacked import cache, compiled
@@ -115,8 +116,10 @@ def test_a_second_process_with_jaxs_cache_compiles_nothing(tmp_path):
     assert run_python(RESTART, 0.03, 110, **settings).stdout.split() == ["5", "5"]
 
 
-@pytest.mark.parametrize(("hidden", "batch_size"), [((8, 8), 64), ((2,), None)])
-def test_the_programs_lower_for_cuda(monkeypatch, hidden, batch_size):
+@pytest.mark.parametrize(
+    ("model", "batch_size"), [((8, 8), 64), ((2,), None), (RESIDUAL, 64), (GRU, 64)]
+)
+def test_the_programs_lower_for_cuda(monkeypatch, model, batch_size):
     class Opened(Exception):
         pass
 
@@ -126,8 +129,9 @@ def test_the_programs_lower_for_cuda(monkeypatch, hidden, batch_size):
     monkeypatch.setattr(Programs, "compile_ahead", stop)
     x, y = regression(20 if batch_size is None else 200)
     x[0, 0] = np.nan
-    settings = {"activation": "gelu", "dropout": 0.1, "clip_norm": 1, "bootstrap": True}
-    mlps = vn.grid(hidden=[hidden], batch_size=batch_size, seed=range(32), **settings)
+    layers = {"hidden": model, "activation": "gelu", "dropout": 0.1}
+    shape = {"network": model} if isinstance(model, vn.Network) else layers
+    mlps = vn.grid(**shape, batch_size=batch_size, clip_norm=1, bootstrap=True, seed=range(32))
     with pytest.raises(Opened) as opened:
         train(mlps, x, y, device=stand_in_gpu())
     (programs,) = opened.value.args

@@ -118,7 +118,9 @@ class Programs:
         """In one call. There are few sizes, since each is a compile."""
         row = self.tile * max(self.spec.architecture.widest, data.table.row_bytes // 4)
         if not self.device.is_gpu:
-            return min(bucket(max(16, _CPU_JUDGED_VALUES // row), 1), 256)
+            # A Network's `widest` is what its gradient keeps, and judging takes no gradient.
+            least = max(16, 4 * self.spec.batch) if self.spec.architecture.network else 16
+            return min(bucket(max(least, _CPU_JUDGED_VALUES // row), 1), 256)
         longest = data.splits.count[:, SAMPLE:].max()
         enough = next((size for size in (64, 256) if longest <= size), 1024)
         values = int(min(_GPU_JUDGED_VALUES, self.device.memory / _BYTES_PER_JUDGED_VALUE))

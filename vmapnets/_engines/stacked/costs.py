@@ -30,7 +30,8 @@ class Bulk(NamedTuple):
     def of(cls, architecture: Architecture) -> "Bulk":
         if not architecture.network:
             return cls.of_widths(np.array(architecture.widths, float))
-        weights, units = np.array([architecture.size, architecture.own.values], float)
+        # Of each unit, a gradient needs about two values kept: its output and its slope.
+        weights, units = np.array([architecture.size, architecture.own.values / 2])
         return cls(weights, units, len(architecture.blocks))
 
 
