@@ -39,6 +39,10 @@ def classification(rows=120, columns=4, classes=3, seed=0):
 
 
 def flat(net):
+    if net.mlp.network:
+        from jax.flatten_util import ravel_pytree
+
+        return np.asarray(ravel_pytree(net.params)[0])
     return np.concatenate([part.ravel() for layer in net.params for part in layer])
 
 

@@ -14,8 +14,10 @@ import pytest
 from sklearn.metrics import make_scorer, max_error
 
 import vmapnets as vn
+from tests import networks
 from tests.support import assert_same_members, has_gpu, regression, train
 from vmapnets._data import matrices
+from vmapnets._engines.stacked import cache
 from vmapnets._run import remote, task
 from vmapnets._run.run_state import RunState
 
@@ -106,6 +108,23 @@ def test_a_callback_runs_here_and_sees_what_it_would_in_a_local_run(executor):
     assert len(there) == len(here) == 2
     for found, expected in zip(there, here, strict=True):
         assert_same_study(found, expected)
+
+
+@pytest.mark.slow
+def test_a_users_network_trains_as_in_a_local_run(executor):
+    mlps = vn.grid(network=networks.RESIDUAL, epochs=6, seed=range(4))
+    assert_same_study(train(mlps, X, Y, executor=executor), train(mlps, X, Y))
+
+
+@pytest.mark.slow
+def test_a_worker_compiles_once_for_a_network_that_it_cannot_import(dask):
+    def programs():
+        return sum(key.spec.architecture.text == "3-sent-1" for key in cache._programs)
+
+    network = vn.Network(networks.gru_init, lambda *given: networks.gru(*given), "sent")
+    mlps = vn.grid(network=network, epochs=30, patience=None, seed=range(4))
+    assert_same_study(train(mlps, X, Y, executor=dask), train(mlps, X, Y))
+    assert 0 < max(dask.run(programs).values()) <= 3  # to start, to train and to judge
 
 
 def test_an_interrupted_run_goes_on_from_its_checkpoint(executor, tmp_path, monkeypatch):

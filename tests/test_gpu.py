@@ -15,6 +15,7 @@ import pytest
 import vmapnets as vn
 from bench.traffic import stand_in_gpu
 from tests import oracle
+from tests.networks import GRU, RESIDUAL
 from tests.support import (
     assert_same_members,
     classification,
@@ -89,6 +90,13 @@ def test_a_whole_study_agrees_with_the_cpu(gpu):
     np.testing.assert_allclose(
         study.table()["test_log_loss"], cpu.table()["test_log_loss"], rtol=1e-4
     )
+
+
+def test_a_users_networks_agree_with_the_cpu(gpu):
+    mlps = vn.grid(network=[RESIDUAL, GRU], epochs=3, seed=range(5))
+    study = train(mlps, X, Y, device="gpu")
+    assert set(study.table()["device"]) == {"gpu:0"}
+    assert_same_members(study, train(mlps, X, Y), 1e-4)
 
 
 def test_narrow_networks_on_one_batch_agree_with_the_cpu(gpu):

@@ -46,14 +46,11 @@ def in_units(outputs):
 
 
 def test_an_equinox_module_trains_as_in_its_own_loop():
-    net = train(
-        vn.MLP(network=vn.Network.equinox(with_equinox(0.0)), **SETTINGS), X, Y, validation=None
-    )[0]
+    mlp = vn.MLP(network=vn.Network.equinox(with_equinox(0.0)), **SETTINGS)
+    net = train(mlp, X, Y, validation=None)[0]
     module, adam = with_equinox(0.0)(4, 1, jax.random.key(3)), optax.adam(0.05)
-    state, slope = (
-        adam.init(eqx.filter(module, eqx.is_array)),
-        eqx.filter_jit(eqx.filter_grad(error)),
-    )
+    state = adam.init(eqx.filter(module, eqx.is_array))
+    slope = eqx.filter_jit(eqx.filter_grad(error))
     for _ in range(5):
         updates, state = adam.update(slope(module), state)
         module = eqx.apply_updates(module, updates)
@@ -62,9 +59,8 @@ def test_an_equinox_module_trains_as_in_its_own_loop():
 
 
 def test_a_flax_module_with_a_tied_layer_trains_as_in_its_own_loop():
-    net = train(vn.MLP(network=vn.Network.flax(with_flax(0.0)), **SETTINGS), X, Y, validation=None)[
-        0
-    ]
+    mlp = vn.MLP(network=vn.Network.flax(with_flax(0.0)), **SETTINGS)
+    net = train(mlp, X, Y, validation=None)[0]
     module = with_flax(0.0)(4, 1, nnx.Rngs(3))
     optimizer = nnx.Optimizer(module, optax.adam(0.05), wrt=nnx.Param)
     slope = nnx.jit(nnx.grad(lambda module: jnp.mean((module(ROWS) - TARGETS) ** 2)))

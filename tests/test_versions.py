@@ -11,6 +11,7 @@ import pytest
 import vmapnets as vn
 from tests import oracle
 from tests.data import version_1, version_2
+from tests.networks import RESIDUAL
 from tests.support import ROOT, contents, flat
 
 KEPT = ROOT / "tests" / "data"
@@ -86,7 +87,8 @@ def test_an_upgraded_file_holds_all_that_it_held(kind, tmp_path):
     if kind == "study":
         new_arrays["scores"] = new_arrays["scores"][..., :-1]
     later = {"init_scale": [1], "warmup": [0], "numbers": ["standard"], "bins": [16]}
-    header |= {"version": 2, "settings": header["settings"] | later | {"categories": ["one_hot"]}}
+    later |= {"categories": ["one_hot"], "network": [None]}
+    header |= {"version": 2, "settings": header["settings"] | later}
     np.testing.assert_equal({name: new_header[name] for name in header}, header)
     np.testing.assert_equal({name: new_arrays[name] for name in arrays}, arrays)
 
@@ -130,6 +132,15 @@ def test_the_tuned_study_and_the_calibrated_ensemble_of_version_2():
     np.testing.assert_allclose(found, EXPECTED_2["calibrated"], rtol=1e-5)
 
 
+def test_the_users_network_of_version_2_predicts_and_trains_on():
+    frame, y = version_2.shops()
+    study = vn.load(KEPT / "version_2_network.npz", functions=[RESIDUAL])
+    for model in (study, pickle.loads((KEPT / "version_2_network.pickle").read_bytes())):
+        np.testing.assert_allclose(model.predict(frame[:4]), EXPECTED_2["network"], rtol=1e-5)
+    more = study.train_more(frame, y, epochs=20, progress=False)
+    assert more.table()["val_loss"][0] < study.table()["val_loss"][0]
+
+
 def test_the_pickles_of_version_2_predict():
     study, *models, mlp = pickle.loads((KEPT / "version_2.pickle").read_bytes())
     assert mlp == version_2.FORECASTERS["quantiles"]
@@ -139,7 +150,7 @@ def test_the_pickles_of_version_2_predict():
 
 
 @pytest.mark.parametrize(
-    "kind", ["study", "net", "encoded", "tuned", "calibrated", *version_2.FORECASTERS]
+    "kind", ["study", "net", "encoded", "tuned", "calibrated", "network", *version_2.FORECASTERS]
 )
 def test_what_is_written_today_is_still_version_2(kind, tmp_path):
     vn.load(KEPT / f"version_2_{kind}.npz").save(tmp_path / "new.npz")

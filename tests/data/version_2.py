@@ -10,6 +10,7 @@ import pytest
 from sklearn.metrics import make_scorer, mean_pinball_loss
 
 import vmapnets as vn
+from tests.networks import RESIDUAL
 
 
 def rows():
@@ -73,4 +74,8 @@ def make(folder):
     calibrated = tuned.ensemble().calibrate(frame, y[::-1].to_numpy(), per)
     calibrated.save(folder / "version_2_calibrated.npz")
     expected["calibrated"] = np.array(calibrated.predict_interval(frame[:4], 0.8, per[:4])).tolist()
+    study = vn.train(vn.MLP(network=RESIDUAL, epochs=4), frame, y, progress=False)
+    study.save(folder / "version_2_network.npz")
+    expected["network"] = study.predict(frame[:4]).tolist()
+    (folder / "version_2_network.pickle").write_bytes(pickle.dumps(study))
     (folder / "version_2.json").write_text(json.dumps(expected) + "\n")

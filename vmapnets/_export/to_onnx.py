@@ -100,9 +100,7 @@ def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
     if given.dtype is not object:
         column = given.reshape(-1, 1)
         is_level = apply("Equal", column, levels).astype(np.float32)
-        is_new = apply("Equal", column, column).astype(
-            np.float32
-        )  # which wins only if no level does
+        is_new = apply("Equal", column, column).astype(np.float32)  # wins if no level does
         codes = _xp.argmax(_xp.concatenate([is_level, is_new], axis=1), axis=1)
         return _xp.where(_xp.isnan(given), given, codes.astype(np.float64))
     known = {str(level): float(code) for code, level in enumerate(levels)}
@@ -110,10 +108,8 @@ def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
         raise ValueError(f"ONNX takes the column {name!r} as text, in which two levels are alike.")
     known = dict.fromkeys(_GAPS, np.nan) | known
     table = {"keys_strings": list(known), "values_floats": list(known.values())}
-    table_and_default = table | {"default_float": float(len(levels))}
-    return Tensor(np.float32, "ai.onnx.ml.LabelEncoder", [given], table_and_default).astype(
-        np.float64
-    )
+    attributes = table | {"default_float": float(len(levels))}
+    return Tensor(np.float32, "ai.onnx.ml.LabelEncoder", [given], attributes).astype(np.float64)
 
 
 def _outputs(roster: Roster, found: dict[str, Tensor]) -> dict[str, _Port]:
