@@ -237,8 +237,9 @@ REMEMBERED = {}
 
 
 def remembers(params, x, key):
-    REMEMBERED["mean"] = x.mean()
-    return residual(params, x, key)
+    if key is not None:
+        REMEMBERED["mean"] = x.mean()
+    return residual(params, x - REMEMBERED["mean"], key)
 
 
 def counts(params, x, key):
@@ -258,7 +259,7 @@ def until_small(params, x, key):
         (residual_init, lambda p, x, k: None, "got NoneType"),
         (residual_init, lambda p, x, k: (residual(p, x, k), p), "keeps state: it returns a pair"),
         (residual_init, counts, "keeps state: it changes its params"),
-        (residual_init, remembers, "keeps state: it stores a value"),
+        (residual_init, remembers, "keeps state: it reads a value that an earlier call stored"),
         (residual_init, lambda p, x, k: jax.random.normal(k, (1,)), "where key is None"),
         (residual_init, lambda p, x, k: np.tanh(x), "on a row of 4 inputs in training"),
         (residual_init, until_small, "under jax.vmap and jax.grad"),

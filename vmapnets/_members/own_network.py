@@ -135,9 +135,7 @@ def _kept_values(own: OwnNetwork, weights: list[Any], rows: int) -> int:
         return pull, pull(outputs)
 
     x = jax.ShapeDtypeStruct((rows, own.inputs), np.float32)
-    # A tracer that outlives its trace was stored somewhere: in a global, say, or an attribute.
-    with jax.checking_leaks():
-        kept = jax.eval_shape(backward, weights, x, jax.ShapeDtypeStruct((rows, 2), np.uint32))[0]
+    kept = jax.eval_shape(backward, weights, x, jax.ShapeDtypeStruct((rows, 2), np.uint32))[0]
     return sum(leaf.size for leaf in jax.tree.leaves(kept))
 
 
@@ -150,8 +148,9 @@ def _explained(network: Network, when: str) -> Iterator[None]:
         raise TypeError(f"{subject} {fault}.") from None
     except Exception as error:
         how = error.args[0] if isinstance(error, KeepsState) else None
-        if str(error).startswith("Leaked "):
-            how = "it stores a value outside its params as it runs"
+        # JAX's own search for leaks would be set off by a profiler, such as a Dask worker's.
+        if isinstance(error, jax.errors.UnexpectedTracerError):
+            how = "it reads a value that an earlier call stored outside its params"
         if how is None:
             cause = f"{type(error).__name__}: {error}"
             raise TypeError(f"{subject} failed {when}. It raised {cause}") from error
