@@ -127,7 +127,7 @@ def test_a_file_has_a_scorer_by_name_and_a_pickle_or_a_checkpoint_in_full(tmp_pa
     pd.testing.assert_frame_equal(loaded.summary(), call("class 0").summary())
     with pytest.raises(ValueError, match="not a checkpoint of this call"):
         call("class 1")
-    with pytest.raises(ValueError, match=r"cost\(dear='class 0'\) was saved by name only"):
+    with pytest.raises(ValueError, match=r"cost\(dear='class 0'\). was saved by name only"):
         loaded.train_more(X, LABELS, epochs=1)
     with pytest.warns(UserWarning, match="Pass it as metric"):
         assert list(loaded.evaluate(X, LABELS)) == ["log_loss", "accuracy"]

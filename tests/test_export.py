@@ -164,7 +164,9 @@ def test_awkward_names_and_levels(tmp_path):
     "mlps",
     [
         vn.grid(hidden=(5, 4), activation="gelu", numbers=["standard", "robust"], epochs=3),
-        vn.grid(network=[RESIDUAL, GRU], loss="poisson", epochs=1),
+        pytest.param(
+            vn.grid(network=[RESIDUAL, GRU], loss="poisson", epochs=1), marks=pytest.mark.slow
+        ),
     ],
     ids=["mlps", "networks"],
 )

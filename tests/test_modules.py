@@ -45,6 +45,7 @@ def in_units(outputs):
     return np.asarray(outputs)[:, 0] * Y.std() + Y.mean()
 
 
+@pytest.mark.slow
 def test_an_equinox_module_trains_as_in_its_own_loop():
     mlp = vn.MLP(network=vn.Network.equinox(with_equinox(0.0)), **SETTINGS)
     net = train(mlp, X, Y, validation=None)[0]
@@ -58,6 +59,7 @@ def test_an_equinox_module_trains_as_in_its_own_loop():
         np.testing.assert_allclose(predicted, in_units(jax.vmap(module)(ROWS)), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_flax_module_with_a_tied_layer_trains_as_in_its_own_loop():
     mlp = vn.MLP(network=vn.Network.flax(with_flax(0.0)), **SETTINGS)
     net = train(mlp, X, Y, validation=None)[0]
@@ -71,6 +73,7 @@ def test_a_flax_module_with_a_tied_layer_trains_as_in_its_own_loop():
 
 
 @pytest.mark.parametrize(("form", "maker"), [("equinox", with_equinox), ("flax", with_flax)])
+@pytest.mark.slow
 def test_dropout_acts_in_training_alone_and_a_file_comes_back(form, maker, tmp_path):
     network = getattr(vn.Network, form)(maker(0.5))
     params, keys = network.init(jax.random.key(0), 4, 1), jax.random.split(jax.random.key(1), 20)

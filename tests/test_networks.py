@@ -35,7 +35,7 @@ def saved(model, folder, *functions):
     return vn.load(folder / "saved.npz", functions=functions)
 
 
-@pytest.mark.parametrize("network", [RESIDUAL, GRU], ids=repr)
+@pytest.mark.parametrize("network", [RESIDUAL, pytest.param(GRU, marks=pytest.mark.slow)], ids=repr)
 def test_a_member_trains_as_a_plain_loop_does_whatever_its_neighbours(network):
     mlps = vn.grid(network=network, lr=[0.003, 0.03], seed=[1, 2**31 + 5], **SETTINGS)
     others = [replace(mlps[0], batch_size=7, epochs=2, clip_norm=0.1), vn.MLP(hidden=3, epochs=2)]
@@ -74,6 +74,7 @@ def test_training_on_and_a_checkpoint_equal_one_call(study, tmp_path):
         train([replace(m, network=changed) for m in MLPS], X, Y, checkpoint=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_folds_keys_pruning_and_ensembles():
     (x, labels), per = classification(200), np.arange(200) % 2
     mlps = vn.grid(network=GRU, lr=[1e-4, 0.03, 0.05], epochs=12, patience=2, numbers="robust")
@@ -120,6 +121,7 @@ def test_fine_tuning_and_given_params(study, tmp_path):
             train(other, X, Y, init=net)
 
 
+@pytest.mark.slow
 def test_keyed_ensembles_join_if_their_inputs_are_the_same():
     gappy, per = X.copy(), np.zeros(90)
     gappy[0, 0] = np.nan
@@ -175,6 +177,7 @@ def linear(scale):
     )
 
 
+@pytest.mark.slow
 def test_namesakes_keep_apart_in_tables_and_files(tmp_path):
     networks = [linear(1), linear(-3)]
     study = train(vn.grid(network=networks, epochs=2, batch_size=16), X, Y)
@@ -184,6 +187,7 @@ def test_namesakes_keep_apart_in_tables_and_files(tmp_path):
     np.testing.assert_array_equal(loaded.predict(X), study.predict(X))
 
 
+@pytest.mark.slow
 def test_own_losses_optimizers_and_a_scorer_come_back_by_name_or_by_code(tmp_path):
     from sklearn.metrics import make_scorer, max_error
 
@@ -242,6 +246,13 @@ def remembers(params, x, key):
     return residual(params, x - REMEMBERED["mean"], key)
 
 
+def averages(params, x, key):
+    if key is not None:
+        x -= REMEMBERED.get("last", 0)
+        REMEMBERED["last"] = x
+    return residual(params, x, key)
+
+
 def counts(params, x, key):
     params["bias"] += 1
     return residual(params, x, key)
@@ -259,6 +270,7 @@ def until_small(params, x, key):
         (residual_init, lambda p, x, k: None, "got NoneType"),
         (residual_init, lambda p, x, k: (residual(p, x, k), p), "keeps state: it returns a pair"),
         (residual_init, counts, "keeps state: it changes its params"),
+        (residual_init, averages, "keeps state: it reads a value that an earlier call stored"),
         (residual_init, remembers, "keeps state: it reads a value that an earlier call stored"),
         (residual_init, lambda p, x, k: jax.random.normal(k, (1,)), "where key is None"),
         (residual_init, lambda p, x, k: np.tanh(x), "on a row of 4 inputs in training"),

@@ -45,6 +45,7 @@ MLP_DEFAULTS = {
     "numbers": "standard",
     "bins": 16,
     "categories": "one_hot",
+    "network": None,
 }
 TRAIN_DEFAULTS = {
     "task": "auto",

@@ -12,7 +12,7 @@ from vmapnets._data.dataset import Schema
 from vmapnets._members.selections import selections_of
 from vmapnets._rules.activations import ActivationName
 from vmapnets._rules.loss import Loss
-from vmapnets._rules.losses import LOSSES
+from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
 from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import loss_of
 from vmapnets._settings.network import Arrays, Network, SavedNetwork
@@ -125,7 +125,7 @@ class Architecture(NamedTuple):
 
     def bare(self) -> "Architecture":
         """Without what only training depends on."""
-        return self._replace(loss=LOSSES["mse"], optimizer="adam")
+        return self._replace(loss=LOSSES[DEFAULT_LOSSES["regression"]], optimizer="adam")
 
     def views(self, parameters: Array) -> list[Array]:
         """Of each block, into (..., parameters)."""

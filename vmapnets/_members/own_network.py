@@ -16,6 +16,7 @@ from vmapnets._settings.libraries import EquinoxInit, KeepsState
 from vmapnets._settings.network import Arrays, Network
 
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+_READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,10 @@ def own_network(network: Network, inputs: int, outputs: int) -> OwnNetwork:
         own = _from_init(network, inputs, outputs)
         weights = [jax.ShapeDtypeStruct(shape, np.float32) for shape in own.arrays.shapes]
         x = jax.ShapeDtypeStruct((inputs,), np.float32)
-        for key, when in ((_KEY, "in training"), (None, "outside training, where key is None")):
+        training = _KEY, "in training"  # twice, so that it meets whatever it stored
+        for key, when in (training, training, (None, "outside training, where key is None")):
             with _explained(network, f"on a row of {inputs} inputs {when}"):
-                jax.eval_shape(partial(_try_apply, own), weights, x, key)
+                _refuse_leftovers(jax.make_jaxpr(partial(_try_apply, own))(weights, x, key).consts)
         with _explained(network, "under jax.vmap and jax.grad"):
             one, two = (_kept_values(own, weights, rows) for rows in (1, 2))
     return replace(own, values=max(two - one, inputs + outputs))
@@ -112,7 +114,7 @@ def _from_init(network: Network, inputs: int, outputs: int) -> OwnNetwork:
     return found[0]
 
 
-def _try_apply(own: OwnNetwork, weights: list[Array], x: Array, key: Array | None) -> None:
+def _try_apply(own: OwnNetwork, weights: list[Array], x: Array, key: Array | None) -> Array:
     params = own.params(weights)
     before = jax.tree.leaves(params)
     result = own.network.apply(params, x, _as_key(key))
@@ -127,6 +129,13 @@ def _try_apply(own: OwnNetwork, weights: list[Array], x: Array, key: Array | Non
             f"must return floats of the shape (outputs,) for one row, which is ({own.outputs},) "
             f"for this y and loss; got {got}"
         )
+    return result
+
+
+def _refuse_leftovers(constants: list[Any]) -> None:
+    """JAX's own search for leaks would be set off by a profiler, such as a Dask worker's."""
+    if any(isinstance(constant, jax.core.Tracer) for constant in constants):
+        raise KeepsState(_READS_LEFTOVERS)
 
 
 def _kept_values(own: OwnNetwork, weights: list[Any], rows: int) -> int:
@@ -148,9 +157,8 @@ def _explained(network: Network, when: str) -> Iterator[None]:
         raise TypeError(f"{subject} {fault}.") from None
     except Exception as error:
         how = error.args[0] if isinstance(error, KeepsState) else None
-        # JAX's own search for leaks would be set off by a profiler, such as a Dask worker's.
         if isinstance(error, jax.errors.UnexpectedTracerError):
-            how = "it reads a value that an earlier call stored outside its params"
+            how = _READS_LEFTOVERS
         if how is None:
             cause = f"{type(error).__name__}: {error}"
             raise TypeError(f"{subject} failed {when}. It raised {cause}") from error

@@ -84,7 +84,8 @@ def _best_alone(
 ) -> tuple[Ints[MEMBERS], Floats[MEMBERS]]:
     checks.warn(
         f"The loss {loss.name!r} was saved by name only, so it cannot score a mix of networks. "
-        "This ensemble holds the best configuration alone. Pass it to vn.load as functions."
+        "This ensemble holds the best configuration alone. "
+        "Pass it in vn.load(path, functions=[...])."
     )
     chosen = members[Standings.of(record.take(members), None).among(1)]
     return chosen, np.ones(len(chosen))

@@ -10,12 +10,6 @@ from vmapnets._settings.checks import suggest
 from vmapnets._settings.functions import Function, SavedFunction, function_name
 
 _COLUMNS = ("loss", "rmse", "r2", "log_loss", "accuracy", *SCORE_NAMES)  # of a table anyway
-_SYNONYMS = {
-    "rmse": "neg_root_mean_squared_error",
-    "mse": "neg_mean_squared_error",
-    "mae": "neg_mean_absolute_error",
-    "auc": "roc_auc",
-}
 
 
 def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
@@ -35,7 +29,8 @@ def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
             "if it is an error."
         )
     if not isinstance(metric, str) or metric not in get_scorer_names():
-        hint = suggest(_SYNONYMS.get(str(metric), metric), get_scorer_names())
+        meant = (name for name in get_scorer_names() if str(metric) in _short_forms(name))
+        hint = suggest(next(meant, metric), get_scorer_names())
         raise ValueError(
             f"metric must be the name of a scikit-learn scorer; got {metric!r}.{hint} "
             "sklearn.metrics.get_scorer_names() lists them, and make_scorer makes others."
@@ -64,3 +59,9 @@ def function_of(scorer: Any) -> Function:
 
 def _name(scorer: Any) -> str:
     return "neg_" * (scorer._sign < 0) + function_name(scorer._score_func).strip("<>")
+
+
+def _short_forms(name: str) -> tuple[str, str]:
+    """Its initials and its last word, as in rmse and auc."""
+    words = name.removeprefix("neg_").split("_")
+    return "".join(word[0] for word in words), words[-1]
