@@ -5,7 +5,6 @@ import pickle
 import jax
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -39,6 +38,10 @@ def patients():
 OLD, OLD_Y, NEW, NEW_Y = patients()
 
 
+def opened(path):
+    return pytest.importorskip("onnxruntime").InferenceSession(path)
+
+
 def fed(session, rows):
     if isinstance(rows, np.ndarray):
         return {"X": rows}
@@ -49,7 +52,7 @@ def fed(session, rows):
 def through_onnx(model, rows, path):
     model.to_onnx(path)
     onnx.checker.check_model(str(path), full_check=True)
-    session = onnxruntime.InferenceSession(path)
+    session = opened(path)
     names = [port.name for port in session.get_outputs()]
     assert not any(map(len, session.run(None, fed(session, rows[:0]))))
     return dict(zip(names, session.run(None, fed(session, rows)), strict=True))
@@ -61,17 +64,18 @@ def assert_close(found, expected):
 
 
 def assert_exports_match(model, rows, folder):
-    found, expected = through_onnx(model, rows, folder / "model.onnx"), model.predict(rows)
+    expected = model.predict(rows) if model.classes is None else model.predict_proba(rows)
+    assert_close(model.to_jax()(model.encode(rows)), expected)
+    found = through_onnx(model, rows, folder / "model.onnx")
     if model.classes is None:
         assert_close(found["prediction"], expected)
     else:
-        np.testing.assert_array_equal(found["prediction"], expected)
-        assert_close(found["probabilities"], expected := model.predict_proba(rows))
+        np.testing.assert_array_equal(found["prediction"], model.predict(rows))
+        assert_close(found["probabilities"], expected)
     if "std" in found:
         assert_close(found["std"], model.predict_dist(rows).std)
     if "quantiles" in found:
         assert_close(found["quantiles"], model.predict_quantiles(rows))
-    assert_close(model.to_jax()(model.encode(rows)), expected)
     return list(found)
 
 
@@ -139,7 +143,7 @@ def test_any_columns_of_one_key(tmp_path_factory, inputs, numbers, standardize):
 def test_onnx_runtime_needs_nothing_of_the_package(tmp_path):
     model = train(vn.grid(hidden=8, epochs=9, categories="target", seed=[0, 1]), OLD, OLD_Y).best()
     model.to_onnx(path := tmp_path / "model.onnx")
-    feed = fed(onnxruntime.InferenceSession(path), NEW)
+    feed = fed(opened(path), NEW)
     feed["sex"] = np.where(NEW["sex"].isna(), "", feed["sex"])
     (tmp_path / "case").write_bytes(pickle.dumps((feed, model.predict(NEW))))
     code = """
