@@ -8,6 +8,7 @@ import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import expit, logit, softmax
 from sklearn.metrics import log_loss
+from sklearn.model_selection import KFold
 
 import vmapnets as vn
 from tests.support import contents, regression, rewrite, train
@@ -122,3 +123,15 @@ def test_each_key_has_its_own_temperature_and_one_without_rows_has_none():
     assert 0.01 < sure[0, 1] < 0.99  # one row that is right proves little
     with pytest.raises(ValueError, match="is for regression"):
         calibrated.predict_interval(x, per=key)
+
+
+@pytest.mark.parametrize("keys", [None, 2])
+def test_calibrating_on_training_rows_is_a_warning_but_a_folds_test_rows_are_fine(keys):
+    X, y = regression(200)
+    per, folds = keys and np.arange(200) % keys, KFold(2)
+    study = train(vn.MLP(hidden=3, epochs=1), X, y, cv=folds, per=per)
+    with pytest.warns(UserWarning, match="rows were trained on"):
+        study.best().calibrate(X, y, per)
+    study.best().calibrate(X + 0.01, y, per)
+    first = study[study.table()["fold"] == 0].ensemble()
+    first.calibrate(X[:100], y[:100], keys and per[:100])

@@ -111,6 +111,7 @@ def test_slices_join_to_the_whole_and_the_least_that_was_kept_counts():
         joined.best()
 
 
+@pytest.mark.filterwarnings("ignore:.* repeat an MLP")
 def test_a_saved_function_is_taken_for_the_live_one_of_its_name(tmp_path):
     def squared(outputs, targets):
         return ((outputs - targets) ** 2).sum()
@@ -160,6 +161,7 @@ def test_differences_that_codes_and_checksums_would_hide():
         vn.concat([first, second])
 
 
+@pytest.mark.filterwarnings("ignore:.* repeat an MLP")
 def test_scorers_of_one_name_are_told_apart(tmp_path):
     one, two = (train(A[0], X, Y > 5, metric=make_scorer(fbeta_score, beta=b)) for b in (1, 2))
     with pytest.raises(ValueError, match=r"'fbeta_score\(beta=1\)' against 'fbeta_score\(beta=2"):
@@ -172,6 +174,7 @@ def test_scorers_of_one_name_are_told_apart(tmp_path):
             vn.concat([first, two])
 
 
+@pytest.mark.filterwarnings("ignore:.* repeat an MLP")
 def test_saved_losses_of_one_name_stay_two_configurations(tmp_path):
     losses = lambda out, y: ((out - y) ** 2).sum(), lambda out, y: abs(out - y).sum()
     one, two = (train(replace(A[0], loss=loss), X, Y) for loss in losses)

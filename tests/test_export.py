@@ -219,3 +219,28 @@ def test_what_cannot_be_exported_is_explained_and_writes_nothing(tmp_path):
     with pytest.raises(TypeError, match=r"encode\(X\)"):
         keyed[0].to_jax()(pd.DataFrame(X))
     assert not path.exists()
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_dates_as_levels_are_known_however_pandas_writes_them(unit, tmp_path):
+    days = pd.Series(pd.to_datetime(["2020-01-01", "2020-02-01", None] * 20).as_unit(unit))
+    frame = pd.DataFrame({"day": days.astype("category")})
+    net = train(vn.MLP(hidden=(), epochs=2), frame, np.arange(60.0) % 3)[0]
+    net.to_onnx(tmp_path / "model.onnx")
+    for texts in (days.astype(object), days.astype(str)):
+        (found,) = opened(tmp_path / "model.onnx").run(None, {"day": texts.to_numpy(object)})
+        assert_close(found, net.predict(frame))
+
+
+@pytest.mark.parametrize(("x", "y"), [(X, Y + 1e8), (X * 1e-40, Y)])
+def test_what_float32_cannot_hold_is_a_warning_and_right_in_float64(x, y):
+    net = train(vn.MLP(hidden=3, epochs=1), x, y)[0]
+    with pytest.warns(UserWarning, match="float32 cannot hold"):
+        net.to_jax()(x)
+    with jax.enable_x64():
+        assert_close(net.to_jax()(x) - y.mean(), net.predict(x) - y.mean())
+
+
+def test_the_net_of_one_label_has_the_shape_of_its_probabilities():
+    net = train(vn.MLP(hidden=3, epochs=1), X, X[:, :2] > 1, per_target=True)[0]
+    assert_close(net.to_jax()(X), net.predict_proba(X))

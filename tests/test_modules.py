@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import vmapnets as vn
 from tests.support import regression, train
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind a new JAX
 
 X, Y = regression(40)
 ROWS, TARGETS = (jnp.asarray((a - a.mean(0)) / a.std(0)) for a in (X, Y[:, None]))
@@ -99,3 +100,30 @@ def test_dropout_acts_in_training_alone_and_a_file_comes_back(form, maker, tmp_p
 def test_batch_statistics_are_refused(network):
     with pytest.raises(TypeError, match="keeps state.*use layer normalisation"):
         vn.plan(vn.MLP(network=network), X, Y)
+
+
+class Flagged(nnx.Module):
+    def __init__(self, inputs, outputs, *, rngs):
+        self.drop, self.out = nnx.Dropout(0.5, rngs=rngs), nnx.Linear(inputs, outputs, rngs=rngs)
+
+    def __call__(self, x, train=True):
+        return self.out(self.drop(x, deterministic=not train))
+
+
+class Inferring(eqx.Module):
+    out: eqx.nn.Linear
+
+    def __init__(self, inputs, outputs, *, key):
+        self.out = eqx.nn.Linear(inputs, outputs, key=key)
+
+    @eqx.filter_jit
+    def __call__(self, x, key=None, inference=True):
+        return self.out(eqx.nn.Dropout(0.5)(x, key=key, inference=inference))
+
+
+@pytest.mark.parametrize("network", [vn.Network.flax(Flagged), vn.Network.equinox(Inferring)])
+def test_a_class_is_made_by_keyword_and_its_flag_is_set(network):
+    params, keys = network.init(jax.random.key(0), 4, 1), jax.random.split(jax.random.key(1), 20)
+    assert len(np.unique(jax.vmap(lambda key: network.apply(params, ROWS[0], key))(keys))) > 5
+    module = params if isinstance(params, Inferring) else nnx.merge(*params)
+    np.testing.assert_allclose(network.apply(params, ROWS[0], None), module.out(ROWS[0]))

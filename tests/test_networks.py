@@ -3,6 +3,8 @@
 import copy
 import pickle
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -148,8 +150,9 @@ assert "jax" not in sys.modules
     assert "residual" in run_python(code, tmp_path / "saved.npz").stdout
     best = vn.load(tmp_path / "saved.npz", functions=[GRU, RESIDUAL, abs])
     np.testing.assert_array_equal(best.predict(X), study.best().predict(X))
-    assert vn.concat([bare, study]).summary()["members"].tolist() == [4, 4]
-    assert vn.concat([bare, bare]).summary()["members"].tolist() == [4, 4]
+    for other in (study, bare):
+        with pytest.warns(UserWarning, match=r"\(4\) repeat an MLP"):
+            assert vn.concat([bare, other]).summary()["members"].tolist() == [4, 4]
     assert repr(bare[:0]) == "Study of no members"
 
 
@@ -161,6 +164,8 @@ def test_another_network_of_the_saved_name_is_refused(study, tmp_path):
         saved(study, tmp_path, vn.Network(gru_init, gru, "residual"))
     rewritten = vn.Network(residual_init, lambda p, x, key: residual(p, x, key), "residual")
     assert saved(study, tmp_path, rewritten)[0].mlp.network is rewritten
+    with pytest.raises(TypeError, match="'residual' was a Network"):
+        saved(study, tmp_path, residual_init, residual)
     with pytest.raises(TypeError, match="functions must be a list"):
         vn.load(tmp_path / "saved.npz", functions={"residual": RESIDUAL})
     header, arrays = contents(tmp_path / "saved.npz")
@@ -218,10 +223,66 @@ def test_pickles_and_copies_hold_the_network(study):
             np.testing.assert_array_equal(twin.predict(X), model.predict(X))
 
 
-def test_a_network_made_after_its_functions_read_other_values_is_another(monkeypatch):
-    assert vn.Network(gru_init, gru) == GRU
-    monkeypatch.setattr("tests.networks.WIDTH", 2)
-    assert vn.Network(gru_init, gru) != GRU
+def configured(**settings):
+    config = SimpleNamespace(**settings)
+
+    def init(key, inputs, outputs):
+        return {"W": jax.random.normal(key, (inputs, outputs)), "on": np.ones(inputs, bool)}
+
+    def apply(params, x, key):
+        x = x if key is None else x * jax.random.bernoulli(key, config.kept, x.shape)
+        return config.activation((x * params["on"]) @ params["W"])
+
+    return config, partial(vn.Network, init, apply)
+
+
+def test_a_change_to_what_the_functions_read_reaches_only_a_new_network():
+    config, make = configured(kept=1.0, activation=jnp.tanh)
+    old = train(vn.MLP(network=make(), epochs=1), X, Y, validation=None)
+    net, expected = old[0], old[0].predict(X[:5])
+    assert make() == net.mlp.network
+    config.activation = jax.nn.relu
+    np.testing.assert_allclose(net.predict(X)[:5], expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="has changed since it was first used"):
+        train(net.mlp, X, Y)
+    with pytest.raises(ValueError, match="other outputs and arrays"):
+        train(replace(net.mlp, network=make()), X, Y, init=net)
+    new = train(replace(net.mlp, network=make()), X, Y, validation=None)
+    assert new[0].predict(X).min() == pytest.approx(Y.mean())
+    for study in (old, new):
+        assert study.table()["train_rmse"][0] == pytest.approx(study[0].evaluate(X, Y)["rmse"])
+    with pytest.raises(ValueError, match="read-only"):
+        net.params["on"][0] = False
+    with pytest.raises(ValueError, match="is a constant of the Network"):
+        net.with_params(net.params | {"on": np.zeros(4, bool)})
+
+
+def test_a_change_to_what_a_loss_or_an_optimizer_reads_is_compiled_anew():
+    config = SimpleNamespace(loss=1.0, rate=1.0)
+    mlp = vn.MLP(
+        hidden=(),
+        loss=lambda out, y: config.loss * jnp.sum((out - y) ** 2),
+        optimizer=lambda rate: optax.sgd(config.rate * rate),
+        epochs=1,
+    )
+    before = train(mlp, X, Y).table()["val_loss"][0]
+    config.loss, config.rate = 4.0, 0.25  # the same steps
+    assert train(mlp, X, Y).table()["val_loss"][0] == pytest.approx(4 * before, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_namesakes_that_differ_only_in_training_keep_apart(tmp_path):
+    networks = [configured(kept=kept, activation=jnp.tanh)[1]() for kept in (0.9, 0.5)]
+    mlps = vn.grid(network=networks, epochs=1)
+    one, other = train(mlps[0], X, Y, checkpoint=tmp_path / "run"), train(mlps[1], X, Y)
+    with pytest.raises(ValueError, match="not a checkpoint of this call"):
+        train(mlps[1], X, Y, checkpoint=tmp_path / "run")
+    for second in (other, saved(other, tmp_path)):
+        assert len(vn.concat([saved(one, tmp_path), second]).summary()) == 2
+    both = vn.concat([one, other])
+    assert [net.mlp for net in saved(both, tmp_path, *networks[::-1])] == mlps
+    assert saved(both, tmp_path, networks[1])[1].mlp == mlps[1]
+    assert saved(both[1:], tmp_path, networks[1])[0].mlp == mlps[1]
 
 
 def test_layer_fields_beside_a_network_are_refused():
@@ -270,6 +331,7 @@ def until_small(params, x, key):
         (residual_init, lambda p, x, k: None, "got NoneType"),
         (residual_init, lambda p, x, k: (residual(p, x, k), p), "keeps state: it returns a pair"),
         (residual_init, counts, "keeps state: it changes its params"),
+        (residual_init, lambda p, x, k: p["bias"] * np.random.rand(1), "differs from call to call"),
         (residual_init, averages, "keeps state: it reads a value that an earlier call stored"),
         (residual_init, remembers, "keeps state: it reads a value that an earlier call stored"),
         (residual_init, lambda p, x, k: jax.random.normal(k, (1,)), "where key is None"),

@@ -86,6 +86,7 @@ def test_the_manual_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatc
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
     for example in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
-        if "import onnxruntime" in example:
-            pytest.importorskip("onnxruntime")
+        for library in ("onnxruntime", "flax.nnx"):  # which lag behind a new Python or JAX
+            if library.partition(".")[0] in example:
+                pytest.importorskip(library, exc_type=ImportError)
         exec(compile(example, str(page), "exec"), names)

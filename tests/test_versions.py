@@ -121,6 +121,7 @@ def test_the_encodings_of_version_2_predict_and_train_on():
     assert (more.table()["val_loss"] < study.table()["val_loss"]).all()
 
 
+@pytest.mark.filterwarnings("ignore:.* repeat an MLP")
 def test_the_tuned_study_and_the_calibrated_ensemble_of_version_2():
     study, (frame, y) = vn.load(KEPT / "version_2_tuned.npz"), version_2.shops()
     per = np.arange(48) % 2

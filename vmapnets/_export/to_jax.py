@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vmapnets._arrays import COLUMNS, MEMBERS, PARAMETERS, Floats, Ints
+from vmapnets._arrays import MEMBERS, PARAMETERS, Floats, Mask
 from vmapnets._export.prediction import Matrix, predictions, require_whole
 from vmapnets._members.architecture import Architecture
+from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD
 from vmapnets._members.record import Networks, Roster
 from vmapnets._settings import checks
 
 _COARSE = 1e-4  # of a column's scale: a step of float32 beyond this is worth a warning
+_USE_FLOAT64 = "Use float64, with jax.enable_x64()."
 
 
 class _Jax:
@@ -42,24 +44,30 @@ def as_function(networks: Networks) -> Callable[[Any], Array]:
     for architecture in roster.architectures:
         if architecture.network:
             _ = architecture.own  # an error now, if it was saved by name only
-    is_flat = schema.targets.flat and schema.targets.task != "classification"
-    coarse = list(map(schema.inputs.column_name, _coarse_columns(roster)))
+    is_flat = schema.targets.flat and schema.targets.task == "regression"
+    coarse, is_beyond = _beyond_float32(roster)
 
     @jax.jit
     def of_parts(high: Array, low: Array) -> Array:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with (
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            np.errstate(over="ignore"),  # of a scale beyond float32, which has its own warning
+        ):
             matrix = Matrix(*(part.reshape(-1, schema.inputs.width) for part in (high, low)))
             found = next(iter(predictions(networks, matrix, _Jax()).values()))
         return found.reshape(high.shape[:-1] + (() if is_flat else found.shape[1:]))
 
     def predict(x: Any) -> Array:
         x, dtype = _checked(x, schema.inputs.width), jnp.result_type(float)
+        if is_beyond and dtype != np.float64:
+            checks.warn(f"float32 cannot hold y or a column of X well enough. {_USE_FLOAT64}")
         if isinstance(x, np.ndarray):
             return of_parts(high := x.astype(dtype), (x - high).astype(dtype))
         if coarse and x.dtype != np.float64:
             checks.warn(
                 f"{x.dtype} is too coarse for the columns {checks.some(coarse)}, which vary little "
-                "for their size. Use float64, with jax.enable_x64()."
+                f"for their size. {_USE_FLOAT64}"
             )
         return of_parts(x.astype(dtype), jnp.zeros(x.shape, dtype))
 
@@ -78,7 +86,15 @@ def _checked(x: Any, width: int) -> Floats | Array:
     return x
 
 
-def _coarse_columns(roster: Roster) -> Ints[COLUMNS]:
-    used, scaling = roster.inputs_used(), roster.scaling
-    steps = np.finfo(np.float32).eps * np.abs(scaling.x_mean) / scaling.x_spread
-    return np.unique(roster.schema.inputs.source[used[(steps[:, used] > _COARSE).any(axis=0)]])
+def _beyond_float32(roster: Roster) -> tuple[list[object], bool]:
+    """The columns that a float32 argument blurs, and whether any argument would go wrong."""
+    used, scaling, inputs = roster.inputs_used(), roster.scaling, roster.schema.inputs
+    is_coarse = _is_coarse(scaling.x_mean, scaling.x_spread)[:, used].any(axis=0)
+    coarse: list[object] = list(map(inputs.column_name, np.unique(inputs.source[used[is_coarse]])))
+    has_coarse_y = (_is_coarse(scaling.y_mean, scaling.y_spread) & (scaling.y_scale > 0)).any()
+    scales = np.concatenate([scaling.x_scale[:, used], scaling.y_spread], axis=1)
+    return coarse, bool(has_coarse_y or (scales < LEAST_FLOAT32_SPREAD).any())
+
+
+def _is_coarse(mean: Floats, spread: Floats) -> Mask:
+    return np.finfo(np.float32).eps * np.abs(mean) / spread > _COARSE

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 try:
     from onnx import ValueInfoProto, helper
@@ -21,8 +22,8 @@ from vmapnets._settings import checks
 
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8  # which ONNX Runtime has read since 1.13
 _MOST_BYTES = 2**31 - 2**26  # of weights: a file has 2 GiB at most
-# A tensor of text has no gap. The last three are what ONNX Runtime makes of Python's.
-_GAPS = ("", "nan", "None", "<NA>")
+# A tensor of text has no gap. All but the first are what ONNX Runtime makes of Python's.
+_GAPS = ("", "nan", "None", "<NA>", "NaT")
 _xp = Onnx()
 
 
@@ -92,7 +93,8 @@ def _inputs(roster: Roster) -> tuple[dict[str, _Port], Tensor]:
 
 def _are_numbers(labels: Values[LEVELS]) -> bool:
     """That float64 holds exactly."""
-    return all(isinstance(label, Real) and float(label) == label for label in labels.tolist())
+    is_time = labels.dtype.kind in "mM"  # `tolist` makes integers of nanoseconds
+    return not is_time and all(isinstance(x, Real) and float(x) == x for x in labels.tolist())
 
 
 def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
@@ -106,6 +108,9 @@ def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
     known = {str(level): float(code) for code, level in enumerate(levels)}
     if len(known) < len(levels):
         raise ValueError(f"ONNX takes the column {name!r} as text, in which two levels are alike.")
+    if levels.dtype.kind in "mM":  # which pandas writes in two more ways
+        for texts in (map(str, pd.Index(levels)), pd.Index(levels).astype(str)):
+            known |= {text: float(code) for code, text in enumerate(texts)}
     known = dict.fromkeys(_GAPS, np.nan) | known
     table = {"keys_strings": list(known), "values_floats": list(known.values())}
     attributes = table | {"default_float": float(len(levels))}

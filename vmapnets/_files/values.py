@@ -19,7 +19,7 @@ from vmapnets._data.labels import objects
 from vmapnets._settings import checks
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.losses import Quantiles
-from vmapnets._settings.network import Arrays, SavedLayout, SavedNetwork
+from vmapnets._settings.network import Arrays, SavedLayout, SavedNetwork, Traces
 
 Json = Any  # a part of a header
 
@@ -58,7 +58,7 @@ def dump(value: Any) -> Json:
         if kind is known:
             return [name, to_text(value)]
     if isinstance(value, SavedNetwork):
-        layouts = [[widths, *own.arrays, own.probe] for widths, own in value.layouts.items()]
+        layouts = [[w, *own.arrays, own.probe, own.digests] for w, own in value.layouts.items()]
         return ["network", value.name, value.digest, layouts]
     if isinstance(value, SavedFunction):
         return ["function", value.name, value.digest]
@@ -98,15 +98,8 @@ def dump_list(values: Iterable[object] | None) -> list[Json] | None:
 
 def _in_header(value: object) -> Json:
     """The package's own classes are spelt out for a pickle too, but for a live Network."""
-    if value is None or type(value) in (
-        str,
-        int,
-        float,
-        bool,
-        SavedFunction,
-        SavedNetwork,
-        Quantiles,
-    ):
+    own_classes = SavedFunction, SavedNetwork, Quantiles
+    if value is None or type(value) in (str, int, float, bool, *own_classes):
         return dump(value)
     return SimpleNamespace(value=value)
 
@@ -130,10 +123,11 @@ def restore_labels(item: Json, arrays: dict[str, Values]) -> Any:
 
 
 def _restore_layout(item: Json) -> tuple[tuple[int, ...], SavedLayout]:
-    widths, paths, shapes, probe = item
+    widths, paths, shapes, probe, digests = item
     shapes = tuple(tuple(checks.integer("a shape", n, 0) for n in shape) for shape in shapes)
     arrays = Arrays(tuple(str(path) for path, _ in zip(paths, shapes, strict=True)), shapes)
-    return tuple(map(int, widths)), SavedLayout(arrays, tuple(map(float, probe)))
+    layout = SavedLayout(arrays, tuple(map(float, probe)), Traces(*map(str, digests)))
+    return tuple(map(int, widths)), layout
 
 
 def _zone(moment: datetime.datetime) -> str | None:

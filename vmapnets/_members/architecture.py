@@ -15,7 +15,7 @@ from vmapnets._rules.loss import Loss
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
 from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import loss_of
-from vmapnets._settings.network import Arrays, Network, SavedNetwork
+from vmapnets._settings.network import Arrays, Network, SavedNetwork, Traces
 from vmapnets._settings.table import Settings, combinations, distinct
 
 if TYPE_CHECKING:
@@ -85,7 +85,15 @@ class Architecture(NamedTuple):
             raise ValueError(f"The network {self.network.lack()}")
         from vmapnets._members.own_network import own_network
 
+        assert self.network is not None
         return own_network(self.network, self.inputs, self.outputs)
+
+    @property
+    def digests(self) -> Traces:
+        """Of a user's Network, live or saved."""
+        if isinstance(self.network, SavedNetwork):
+            return self.network.layouts[self.widths].digests
+        return self.own.digests
 
     @property
     def widest(self) -> int:

@@ -20,6 +20,7 @@ from vmapnets._members.waking import disconnect
 from vmapnets._rules.loss import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings import checks
+from vmapnets._settings.functions import may_match
 from vmapnets._settings.losses import loss_of, task_of_losses
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.table import Settings
@@ -77,7 +78,7 @@ def _shape(mlp: MLP, donor: Donor) -> dict[str, object]:
         "loss": (loss.copies, loss.link, loss.copies > 1 and loss.form),
         "inputs": schema.inputs.columns(tuple(mlp.inputs) if mlp.inputs else None).tolist(),
         "bins": mlp.bins if mlp.numbers == "bins" else None,
-        "network": mlp.network and (mlp.network.name, _arrays(mlp, donor)),
+        "network": mlp.network and (_arrays(mlp, donor), _predicts_alike(mlp, donor)),
     }
 
 
@@ -88,10 +89,20 @@ def _arrays(mlp: MLP, donor: Donor) -> list[tuple[int, ...]]:
     return [block.shape for block in own.blocks]
 
 
+def _predicts_alike(mlp: MLP, donor: Donor) -> bool:
+    """Whether its Network computes what the donor's does. Dropout may differ."""
+    theirs = donor.roster.architecture_of(0)
+    if not theirs.network:
+        return False
+    own = theirs._replace(network=mlp.network)
+    return may_match(own.digests.predicting, theirs.digests.predicting)
+
+
 def _text(mlp: MLP, names: list[str], donor: Donor) -> str:
     fields = ", ".join(f"{name}={getattr(mlp, name)!r}" for name in names)
     if mlp.network and "network" in names:
-        return f"{mlp.network!r}, with arrays of the shapes {_arrays(mlp, donor)}"
+        other = "" if _predicts_alike(mlp, donor) else " other outputs and"
+        return f"{mlp.network!r}, with{other} arrays of the shapes {_arrays(mlp, donor)}"
     has_other_inputs = not set(names) <= {"hidden", "activation", "loss", "network"}
     if mlp.network or has_other_inputs:
         return f"a network with {fields}"

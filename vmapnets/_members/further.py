@@ -18,6 +18,7 @@ from vmapnets._members.held_out import choose_held_out
 from vmapnets._members.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._members.record import Record
 from vmapnets._members.reuse import seen_after
+from vmapnets._members.saved import require_live
 from vmapnets._members.start import make_splitter
 from vmapnets._members.waking import disconnect
 from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING, is_exhausted
@@ -38,7 +39,7 @@ def further(
     roster, options, schema = record.roster, record.options, record.roster.schema
     if not len(roster):
         raise ValueError("Training on needs at least one member; this study has none.")
-    require_functions(record)
+    require_live(roster.settings, roster.members["settings"])
     if isinstance(record.scorer, SavedFunction):
         raise ValueError(f"This study cannot train on: its metric {record.scorer.lack()}")
     if options.keep != "all":
@@ -143,11 +144,3 @@ def _new_means(record: Record, table: Table, splits: Splits) -> Means:
     rows = table.x, table.y, table.weight
     earlier = Means(roster.scaling.level_means, roster.scaling.level_units)
     return target_means.fit(schema.inputs, schema.targets, *rows, splits, earlier)
-
-
-def require_functions(record: Record) -> None:
-    settings, rows = record.roster.settings, record.roster.members["settings"]
-    for name in ("network", "loss", "optimizer"):
-        for code in np.unique(settings.codes[name][rows]):
-            if isinstance(function := settings.values[name][code], SavedFunction):
-                raise ValueError(f"This study cannot train on: its {name} {function.lack()}")

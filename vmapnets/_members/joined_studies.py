@@ -48,6 +48,11 @@ def joined(records: Sequence[Record]) -> Record:
     scorers = [record.scorer for record in records]
     epochs = np.concatenate([record.epochs for record in records])
     _require_same_epochs(roster, state, epochs[:, 1])
+    if repeated := sum(_distinct(record.roster) for record in records) - _distinct(roster):
+        checks.warn(
+            f"Some members ({repeated:,}) repeat an MLP and its seed from another Study, "
+            "and count twice in means and ensembles. Give a second round other seeds."
+        )
     return replace(
         first,
         roster=roster,
@@ -62,6 +67,13 @@ def joined(records: Sequence[Record]) -> Record:
         run=_run([record.run for record in records]),
         scorer=next((s for s in scorers if not isinstance(s, SavedFunction)), first.scorer),
     )
+
+
+def _distinct(roster: Roster) -> int:
+    """How many members differ in more than their place."""
+    members = roster.members
+    seeds = roster.settings.codes["seed"][members["settings"]]
+    return len(combinations(members["config"], seeds, roster.problem, members["fold"])[0])
 
 
 def _options(records: Sequence[Record]) -> StudyOptions:

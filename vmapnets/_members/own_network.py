@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 
 from vmapnets._arrays import Pytree
+from vmapnets._members.traces import digest_of, trace
 from vmapnets._settings.libraries import EquinoxInit, KeepsState
-from vmapnets._settings.network import Arrays, Network
+from vmapnets._settings.network import Arrays, Network, Traces
 
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 _READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
@@ -29,12 +31,13 @@ class OwnNetwork:
     tree: Any
     constants: dict[int, Any]  # the leaves that are no weights, by their places
     arrays: Arrays
+    jaxprs: Traces  # which run in place of the functions
+    digests: Traces
     values: int = 0  # that the gradient of one row needs kept
 
     def first_weights(self, key: Array) -> list[Array]:
         """Keys come as their two words."""
-        params = self.network.init(_as_key(key), self.inputs, self.outputs)
-        return [jnp.asarray(leaf, jnp.float32) for _, leaf in weights_in(self.network, params)]
+        return jaxpr_as_fun(self.jaxprs.init)(key)
 
     def params(self, weights: Sequence[Any], with_constants: bool = True) -> Pytree:
         """The user's pytree. An optimizer gets it with None for each constant."""
@@ -47,26 +50,47 @@ class OwnNetwork:
         """(rows, inputs) to (rows, outputs), with a key for each row in training."""
 
         def of_row(x: Array, key: Array | None) -> Array:
-            return self.network.apply(self.params(weights), x, _as_key(key)).astype(x.dtype)
+            if x.dtype == np.float64:  # for `to_jax`; the jaxprs are of float32
+                require_unchanged(self.network)
+                return _apply(self, weights, x, key)
+            if key is None:
+                return jaxpr_as_fun(self.jaxprs.predicting)(*weights, x)[0]
+            return jaxpr_as_fun(self.jaxprs.training)(*weights, x, key)[0]
 
-        with jax.default_matmul_precision("highest"):  # not a GPU's default, TF32
+        with _full_precision():
             return jax.vmap(of_row)(x, keys)
 
+    def is_current(self) -> bool:
+        """Whether the functions still compute this."""
+        try:
+            return _traced(self.network, self.inputs, self.outputs).digests == self.digests
+        except TypeError:
+            return False
 
-@lru_cache(maxsize=1024)
+
 def own_network(network: Network, inputs: int, outputs: int) -> OwnNetwork:
     """Whatever would go wrong in training is refused here, in the user's terms."""
-    with plain_settings():
-        own = _from_init(network, inputs, outputs)
-        weights = [jax.ShapeDtypeStruct(shape, np.float32) for shape in own.arrays.shapes]
-        x = jax.ShapeDtypeStruct((inputs,), np.float32)
-        training = _KEY, "in training"  # twice, so that it meets whatever it stored
-        for key, when in (training, training, (None, "outside training, where key is None")):
-            with _explained(network, f"on a row of {inputs} inputs {when}"):
-                _refuse_leftovers(jax.make_jaxpr(partial(_try_apply, own))(weights, x, key).consts)
-        with _explained(network, "under jax.vmap and jax.grad"):
-            one, two = (_kept_values(own, weights, rows) for rows in (1, 2))
-    return replace(own, values=max(two - one, inputs + outputs))
+    traced = network._edition.traced
+    if (inputs, outputs) in traced:
+        return traced[inputs, outputs]
+    require_unchanged(network)
+    own = _traced(network, inputs, outputs)
+    if _traced(network, inputs, outputs).digests != own.digests:
+        with _explained(network, ""):
+            raise KeepsState("it differs from call to call, as with a counter or NumPy's random")
+    with plain_settings(), _explained(network, "under jax.vmap and jax.grad"):
+        one, two = (_kept_values(own, rows) for rows in (1, 2))
+    own = replace(own, values=max(two - one, inputs + outputs))
+    return traced.setdefault((inputs, outputs), own)
+
+
+def require_unchanged(network: Network) -> None:
+    if not network._edition.is_current():
+        raise ValueError(
+            f"The network {network.name!r} has changed since it was first used, through a function "
+            "or a value that it reads. Make a new vn.Network to train it as it is now, or undo the "
+            "change to go on with earlier members."
+        )
 
 
 @contextmanager
@@ -86,35 +110,74 @@ def weights_in(network: Network, params: Pytree) -> list[tuple[str, Any]]:
     return [(jax.tree_util.keystr(path), a) for path, a in leaves if _is_weight(network, a)]
 
 
+def constants_in(network: Network, params: Pytree) -> dict[str, Any]:
+    """Those that are data, by their paths."""
+    leaves = jax.tree.leaves_with_path(params)
+    kept = ((path, a) for path, a in leaves if not (_is_weight(network, a) or callable(a)))
+    return {jax.tree_util.keystr(path): constant for path, constant in kept}
+
+
 class _Unfit(Exception):
     """Its argument goes on from the network's name."""
 
 
-def _from_init(network: Network, inputs: int, outputs: int) -> OwnNetwork:
-    found = []
+def _traced(network: Network, inputs: int, outputs: int) -> OwnNetwork:
+    with plain_settings(), _full_precision():
+        own = _from_init(network, inputs, outputs)
+        weights, x = _weight_shapes(own), jax.ShapeDtypeStruct((inputs,), np.float32)
+        when = f"on a row of {inputs} inputs in training (levels and gaps add inputs)"
+        with _explained(network, when):
+            training = _without_leftovers(trace(partial(_apply, own), weights, x, _KEY))
+        when = f"on a row of {inputs} inputs outside training, where key is None"
+        with _explained(network, when):
+            predicting = _without_leftovers(trace(partial(_apply, own), weights, x, None))
+        jaxprs = Traces(own.jaxprs.init, training, predicting)
+        return replace(own, jaxprs=jaxprs, digests=Traces(*map(digest_of, jaxprs)))
 
-    def look(key: Array) -> None:
+
+def _from_init(network: Network, inputs: int, outputs: int) -> OwnNetwork:
+    """With the first of its jaxprs alone."""
+    found: list[Any] = []
+
+    def first_weights(key: Array) -> list[Array]:
         params = network.init(_as_key(key), inputs, outputs)
         (leaves, tree), weights = jax.tree.flatten_with_path(params), weights_in(network, params)
-        constants = {i: a for i, (_, a) in enumerate(leaves) if not _is_weight(network, a)}
-        for place, leaf in constants.items():
-            if isinstance(leaf, Array):
-                path = jax.tree_util.keystr(leaves[place][0])
-                raise _Unfit(
-                    f"has params{path} of the type {leaf.dtype}, and only real floats can be "
-                    "trained. Make a constant a NumPy array or a Python value"
-                )
+        constants = {
+            place: _constant(jax.tree_util.keystr(path), leaf)
+            for place, (path, leaf) in enumerate(leaves)
+            if not _is_weight(network, leaf)
+        }
         arrays = Arrays(tuple(p for p, _ in weights), tuple(np.shape(a) for _, a in weights))
         if not any(all(shape) for shape in arrays.shapes):
             raise _Unfit("has no weights: it must be a pytree with arrays of floats in it")
-        found.append(OwnNetwork(network, inputs, outputs, tree, constants, arrays))
+        found.extend([tree, constants, arrays])
+        return [jnp.asarray(leaf, jnp.float32) for _, leaf in weights]
 
     with _explained(network, f"while it was made for {inputs} inputs and {outputs} outputs"):
-        jax.eval_shape(look, _KEY)
-    return found[0]
+        jaxprs = Traces(_without_leftovers(trace(first_weights, _KEY)), None, None)
+    tree, constants, arrays = found
+    return OwnNetwork(network, inputs, outputs, tree, constants, arrays, jaxprs, Traces("", "", ""))
 
 
-def _try_apply(own: OwnNetwork, weights: list[Array], x: Array, key: Array | None) -> Array:
+def _constant(path: str, leaf: object) -> object:
+    """All members share it, so an array is a copy that cannot be written to."""
+    if isinstance(leaf, Array):
+        raise _Unfit(
+            f"has params{path} of the type {leaf.dtype}, and only real floats can be trained. "
+            "Make a constant a NumPy array or a Python value"
+        )
+    return np.broadcast_to(leaf.copy(), leaf.shape) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _weight_shapes(own: OwnNetwork) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, np.float32) for shape in own.arrays.shapes]
+
+
+def _full_precision() -> Any:
+    return jax.default_matmul_precision("highest")  # not a GPU's default, TF32
+
+
+def _apply(own: OwnNetwork, weights: Sequence[Array], x: Array, key: Array | None) -> Array:
     params = own.params(weights)
     before = jax.tree.leaves(params)
     result = own.network.apply(params, x, _as_key(key))
@@ -129,22 +192,24 @@ def _try_apply(own: OwnNetwork, weights: list[Array], x: Array, key: Array | Non
             f"must return floats of the shape (outputs,) for one row, which is ({own.outputs},) "
             f"for this y and loss; got {got}"
         )
-    return result
+    return result.astype(x.dtype)
 
 
-def _refuse_leftovers(constants: list[Any]) -> None:
+def _without_leftovers(jaxpr: Any) -> Any:
     """JAX's own search for leaks would be set off by a profiler, such as a Dask worker's."""
-    if any(isinstance(constant, jax.core.Tracer) for constant in constants):
+    if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
         raise KeepsState(_READS_LEFTOVERS)
+    return jaxpr
 
 
-def _kept_values(own: OwnNetwork, weights: list[Any], rows: int) -> int:
+def _kept_values(own: OwnNetwork, rows: int) -> int:
     def backward(weights: list[Array], x: Array, keys: Array) -> Pytree:
         outputs, pull = jax.vjp(lambda weights: own.forward(weights, x, keys), weights)
         return pull, pull(outputs)
 
     x = jax.ShapeDtypeStruct((rows, own.inputs), np.float32)
-    kept = jax.eval_shape(backward, weights, x, jax.ShapeDtypeStruct((rows, 2), np.uint32))[0]
+    keys = jax.ShapeDtypeStruct((rows, 2), np.uint32)
+    kept = jax.eval_shape(backward, _weight_shapes(own), x, keys)[0]
     return sum(leaf.size for leaf in jax.tree.leaves(kept))
 
 

@@ -1,11 +1,15 @@
 """A user's functions as names in a file."""
 
+import numpy as np
+
+from vmapnets._arrays import Ints, N
 from vmapnets._settings.digests import digest
 from vmapnets._settings.functions import Function, SavedFunction, function_name
 from vmapnets._settings.scorers import description_of, function_of
 from vmapnets._settings.table import Settings
 
-SAVED_FIELDS = ("loss", "optimizer")
+SAVED_FIELDS = ("loss", "optimizer")  # which a Net holds by name only
+OWN_FIELDS = (*SAVED_FIELDS, "network")  # which may hold a user's code
 
 
 def saved_function(function: Function) -> SavedFunction:
@@ -25,3 +29,10 @@ def without_functions(settings: Settings) -> Settings:
     for name in SAVED_FIELDS:
         settings = settings.with_values(name, lambda v: saved_function(v) if callable(v) else v)
     return settings
+
+
+def require_live(settings: Settings, rows: Ints[N] | slice = slice(None)) -> None:
+    for name in OWN_FIELDS:
+        for code in np.unique(settings.codes[name][rows]):
+            if isinstance(function := settings.values[name][code], SavedFunction):
+                raise ValueError(f"These members cannot train: their {name} {function.lack()}")

@@ -41,12 +41,13 @@ from vmapnets._members.held_out import choose_held_out
 from vmapnets._members.recipes import has_targets
 from vmapnets._members.record import MEMBER, Donor, Record, Roster
 from vmapnets._members.room import Room
+from vmapnets._members.saved import require_live
 from vmapnets._members.selections import extras_of
 from vmapnets._members.state import State
 from vmapnets._rules.loss import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings import checks
-from vmapnets._settings.functions import Function, SavedFunction
+from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import loss_of
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import (
@@ -93,10 +94,7 @@ def start(
 ) -> tuple[Record, Dataset]:
     by_key = mlps if isinstance(mlps, Mapping) and per is not None else None
     paired, settings = by_key is not None, _settings(mlps, by_key)
-    for name in ("network", "loss", "optimizer"):
-        for function in settings.values[name]:
-            if isinstance(function, SavedFunction):
-                raise ValueError(f"The {name} {function.lack()}")
+    require_live(settings)
     check_aligned(
         X=X, y=y, per=per, groups=groups, sample_weight=sample_weight, validation=validation
     )

@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from vmapnets._arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Mask, N
+from vmapnets._data.dataset import Table
 from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import frame_of
+from vmapnets._data.seen import Seen
 from vmapnets._members.calibration import Calibration
 from vmapnets._members.record import Roster
 from vmapnets._results import forward
@@ -28,6 +30,17 @@ def fitted(model: Predictor, X: Data, y: Data, per: Data | None) -> Calibration:
     return Calibration.of_residuals(np.abs(truth - centre) / spread, key, keys)
 
 
+def warn_if_seen(roster: Roster, seen: Seen, X: Data, y: Data, per: Data | None) -> None:
+    schema = roster.schema
+    table = Table.checked(schema.inputs.encoded(X, roster.inputs_used()), schema.targets.matrix(y))
+    keys, rows = schema.key_codes(per, len(table.x), None), np.arange(len(table.x))
+    if seen.has_some(table, keys, rows):
+        checks.warn(
+            "Some of these rows were trained on, so the calibrated Ensemble will be too sure of "
+            "itself. Calibrate on rows that were kept out of train."
+        )
+
+
 def intervals(
     model: Predictor, X: Data, per: Data | None, unknown: Fallback, level: float
 ) -> Floats[N, ROWS, TARGETS]:
@@ -38,8 +51,8 @@ def intervals(
         raise ValueError("predict_interval is for regression. For classes, use predict_proba.")
     if calibration is None:
         raise ValueError(
-            "predict_interval needs a calibrated Ensemble, as unknown= too. Use the one that "
-            "calibrate(X, y) returns, from rows that it never trained on."
+            "predict_interval needs a calibrated Ensemble: the one that calibrate(X, y) returns, "
+            "from rows that it never trained on. A model for unknown keys must be one too."
         )
     centre, spread = _centre_and_spread(model, X, per, rule)
     key = forward.row_keys(roster.schema, per, len(centre))

@@ -7,6 +7,7 @@ import numpy as np
 
 from vmapnets._arrays import LEVELS, MEMBERS, Data, Floats, Ints, Values
 from vmapnets._data import labels
+from vmapnets._data.seen import Seen
 from vmapnets._members.record import Roster
 from vmapnets._members.vectors import Vectors
 from vmapnets._results import calibrating, forward, views
@@ -18,13 +19,14 @@ from vmapnets._settings.table import combinations
 
 
 class Ensemble(Predictor):
-    """A weighted mean of values or probabilities, in NumPy alone.
+    """A weighted mean of values or probabilities.
 
     If it was trained with `per`, each row goes to the networks of its own key. Other keys are
     an error, unless `unknown` is "nan", or a Net or Ensemble to predict them.
     """
 
     _kind = "ensemble"
+    _seen: Seen | None = None  # its Study's training rows, which a file must not give away
 
     @classmethod
     def _of(
@@ -87,7 +89,10 @@ class Ensemble(Predictor):
         residuals on these rows, from which `predict_interval` takes its widths.
         """
         plain = Ensemble(self._roster, self._weights, self._shares)
-        return Ensemble(*plain._networks._replace(calibration=calibrating.fitted(plain, X, y, per)))
+        calibration = calibrating.fitted(plain, X, y, per)
+        if self._seen:
+            calibrating.warn_if_seen(self._roster, self._seen, X, y, per)
+        return Ensemble(*plain._networks._replace(calibration=calibration))
 
     def evaluate(
         self,

@@ -142,9 +142,14 @@ def _layer_arrays(architecture: Architecture, params: Pytree) -> list[Values]:
 
 
 def _own_arrays(architecture: Architecture, params: Pytree) -> list[Values]:
-    from vmapnets._members.own_network import weights_in
+    from vmapnets._members.own_network import constants_in, weights_in
 
-    weights = weights_in(architecture.own.network, params)
+    own = architecture.own
+    weights, constants = weights_in(own.network, params), constants_in(own.network, params)
+    example = own.params([np.zeros(1)] * len(own.arrays.paths))
+    for path, constant in constants_in(own.network, example).items():
+        if not np.array_equal(constants.get(path, constant), constant):
+            raise ValueError(f"params{path} is a constant of the Network, and cannot be changed.")
     shapes = {path: np.shape(array) for path, array in weights}
     if list(shapes.items()) != (expected := [(b.name, b.shape) for b in architecture.blocks]):
         raise ValueError(

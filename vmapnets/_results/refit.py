@@ -7,8 +7,8 @@ import numpy as np
 from vmapnets._arrays import Data
 from vmapnets._data.frames import check_aligned
 from vmapnets._data.inputs import frame_of
-from vmapnets._members.further import require_functions
 from vmapnets._members.record import Record
+from vmapnets._members.saved import require_live
 from vmapnets._members.start import Owners, start
 from vmapnets._results.standings import healthy, leading
 from vmapnets._run import driver
@@ -18,7 +18,7 @@ from vmapnets._settings.table import groups
 def refit(record: Record, X: Data, y: Data, per: Data | None, sample_weight: Data | None) -> Record:
     roster, options, schema = record.roster, record.options, record.roster.schema
     best = healthy(record, leading(record, None, 1), has_weights=False)
-    require_functions(record.take(best))
+    require_live(roster.settings, roster.members["settings"][best])
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
     frame = frame_of(X)
     schema.key_codes(per, len(frame), "The study has no best configuration for them.")

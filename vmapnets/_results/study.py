@@ -315,7 +315,12 @@ class Study:
 
     def _ensemble(self, members: Ints[MEMBERS], shares: Floats[MEMBERS] | None = None) -> Ensemble:
         shares = np.ones(len(members)) if shares is None else shares
-        return Ensemble._of(self._record.roster, self._kept, members, shares)
+        record = self._record
+        ensemble = Ensemble._of(record.roster, self._kept, members, shares)
+        # The members of one fold have not seen its test rows.
+        if len(np.unique(record.roster.members["fold"][members])) >= record.options.folds:
+            ensemble._seen = record.seen
+        return ensemble
 
     def _values(self, X: Data, per: Data | None, unknown: Fallback, levels: int = 0) -> Floats:
         roster = self._record.roster

@@ -10,6 +10,7 @@ from vmapnets._arrays import ENTRIES, MEMBERS, Data, Ints, Mask, Values
 from vmapnets._data.labels import objects
 from vmapnets._members.ranking import group_means
 from vmapnets._members.record import Record, Roster
+from vmapnets._members.saved import OWN_FIELDS
 from vmapnets._results.standings import Standings, measures
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._settings.functions import function_name
@@ -83,7 +84,7 @@ def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
     is_own = settings.column("network", bool)[rows]
     for name in FIELDS:
         values = settings.values[name]
-        values = _with_names(values) if name in ("loss", "optimizer", "network") else values
+        values = _with_names(values) if name in OWN_FIELDS else values
         is_numeric = all(isinstance(value, int | float) for value in values)
         distinct = np.array(values) if is_numeric else objects(values)
         columns[name] = distinct[settings.codes[name][rows]]

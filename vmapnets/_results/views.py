@@ -42,6 +42,8 @@ def of_study(record: Record) -> View:
     top = summary.head(_SHOWN_ROWS)
     fields = _with_shape(roster, varied_fields(roster) or _changed_fields(roster))
     columns = {name: cells(top[name]) for name in (*problems, "config", *fields)}
+    if "network" in columns:
+        columns["network"] = cells(top["network"].fillna("None"))
     columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary, roster)}
     if top["failures"].any():
         columns["failures"] = cells(top["failures"])

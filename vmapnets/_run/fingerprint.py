@@ -8,7 +8,7 @@ from vmapnets._members.record import Record
 from vmapnets._members.saved import saved_scorer
 from vmapnets._settings.digests import describe
 from vmapnets._settings.mlp import FIELDS, LATER_FIELDS
-from vmapnets._settings.network import Network, as_saved
+from vmapnets._settings.network import Network
 from vmapnets._settings.options import Halving
 
 
@@ -39,10 +39,11 @@ def fingerprint(record: Record, prune: Halving | None) -> str:
     if record.scorer or record.donor:
         scorer = record.scorer and saved_scorer(record.scorer)
         described += scorer, record.donor and record.donor.checksum()
+    described += tuple(a.own.digests for a in roster.architectures if a.network)
     return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
 
 
 def _described(value: object) -> object:
     if isinstance(value, Network):
-        return value.name, as_saved(value).digest
+        return value.name
     return describe(value) if callable(value) else value

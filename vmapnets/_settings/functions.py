@@ -19,15 +19,18 @@ class SavedFunction:
         return isinstance(other, SavedFunction) and self.name == other.name
 
     def may_be(self, other: "SavedFunction") -> bool:
-        """Only the digests of one Python version compare."""
-        compare = self.digest.partition(":")[0] == other.digest.partition(":")[0]
-        return self.is_namesake(other) and (self.digest == other.digest or not compare)
+        return self.is_namesake(other) and may_match(self.digest, other.digest)
 
     def __call__(self, *args: object) -> NoReturn:
         raise ValueError(self.lack())
 
     def lack(self) -> str:
         return f"{self.name!r} was saved by name only. Pass it in vn.load(path, functions=[...])."
+
+
+def may_match(digest: str, other: str) -> bool:
+    """Only digests with one version before their colon compare."""
+    return digest == other or digest.partition(":")[0] != other.partition(":")[0]
 
 
 def function_name(function: Function) -> str:

@@ -28,7 +28,7 @@ class EquinoxInit:
         def is_state(node: object) -> bool:
             return isinstance(node, eqx.nn.StateIndex)
 
-        module = self.make(inputs, outputs, key)
+        module = _made(self.make, inputs, outputs, "key", key)
         if any(map(is_state, jax.tree.leaves(module, is_leaf=is_state))):
             raise KeepsState("it has a layer with an eqx.nn.StateIndex, as BatchNorm does")
         return module
@@ -38,7 +38,7 @@ def equinox(module: Pytree, x: Any, key: Any) -> Any:
     import equinox as eqx
 
     module = eqx.nn.inference_mode(module) if key is None else module
-    return module(x, key=key) if _takes(module, "key") else module(x)
+    return _called(module, x, "key", key)
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,13 @@ class FlaxInit:
         import jax
         from flax import nnx
 
-        module = self.make(inputs, outputs, nnx.Rngs(key))
+        module = _made(self.make, inputs, outputs, "rngs", nnx.Rngs(key))
+        if not isinstance(module, nnx.Module):
+            raise TypeError(f"Flax models must be of nnx.Module; got {type(module).__name__}")
         parts: Any = nnx.split(module, nnx.Param, nnx.RngKey, nnx.RngCount, ...)
         graph, params, keys, counts, rest = parts
         if paths := ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(rest)]:
-            raise KeepsState(f"its {paths[0]} is no nnx.Param")
+            raise KeepsState(f"its {paths[0]} is no nnx.Param (keep a fixed array outside it)")
         keys = jax.tree.map(lambda own: np.zeros((*own.shape, 2), np.uint32), keys)
         counts = jax.tree.map(lambda own: np.zeros(own.shape, np.uint32), counts)
         return graph, params, keys, counts
@@ -72,8 +74,23 @@ def flax(parts: Pytree, x: Any, key: Any) -> Any:
     module = nnx.merge(graph, *jax.tree.map(jax.numpy.asarray, (params, keys, counts)))
     if key is None:
         module.eval()
-    return module(x, rngs=rngs) if _takes(module, "rngs") else module(x)
+    return _called(module, x, "rngs", rngs)
 
 
-def _takes(module: Any, argument: str) -> bool:
-    return argument in inspect.signature(module.__call__).parameters
+def _made(make: Function, inputs: int, outputs: int, name: str, randomness: Any) -> Any:
+    """Both libraries' own layers take their randomness by keyword only."""
+    argument = inspect.signature(make.__init__ if inspect.isclass(make) else make).parameters.get(
+        name
+    )
+    if argument and argument.kind is argument.KEYWORD_ONLY:
+        return make(inputs, outputs, **{name: randomness})
+    return make(inputs, outputs, randomness)
+
+
+def _called(module: Any, x: Any, name: str, randomness: Any) -> Any:
+    """With those arguments that it has. A flag's default would hold in and out of training."""
+    is_training = randomness is not None
+    offered = {name: randomness} | dict.fromkeys(("train", "training", "is_training"), is_training)
+    offered |= dict.fromkeys(("deterministic", "inference"), not is_training)
+    taken = inspect.signature(type(module).__call__).parameters  # the class sees through a jit
+    return module(x, **{flag: value for flag, value in offered.items() if flag in taken})

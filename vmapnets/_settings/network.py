@@ -1,9 +1,11 @@
 """A user's own model, and what stands for it in a file."""
 
+import threading
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +13,48 @@ import numpy as np
 from vmapnets._arrays import Pytree
 from vmapnets._settings import libraries
 from vmapnets._settings.digests import digest
-from vmapnets._settings.functions import Function, SavedFunction, function_name
+from vmapnets._settings.functions import Function, SavedFunction, function_name, may_match
 
-_in_use: "weakref.WeakValueDictionary[str, Network]" = weakref.WeakValueDictionary()
+
+@dataclass(eq=False)
+class Edition:
+    """A pair of functions, for as long as they compute what they did when first traced.
+
+    A notebook may change a helper or a value that they read. Trained members go on with the
+    traces, and the next Network of the same functions gets a new Edition.
+    """
+
+    init: Function
+    apply: Function
+    name: str
+    digest: str  # of their code
+    token: str  # by which a pickle finds it
+    traced: dict[tuple[int, int], Any] = field(default_factory=dict)  # an OwnNetwork by its widths
+
+    def is_current(self) -> bool:
+        return all(own.is_current() for own in list(self.traced.values())[:1])
+
+
+_in_use: weakref.WeakValueDictionary[str, Edition] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def _edition_of(init: Function, apply: Function, name: str, token: str) -> Edition:
+    """A worker gets a notebook's functions anew with each task, and must not compile for each."""
+    with _lock:
+        if (known := _in_use.get(token)) is not None:
+            return known
+        for other in list(_in_use.values()):
+            is_twin = _is_same(init, other.init) and _is_same(apply, other.apply)
+            if is_twin and name == other.name and other.is_current():
+                return other
+        return _in_use.setdefault(token, Edition(init, apply, name, digest(init, apply), token))
+
+
+def _is_same(function: Function, other: Function) -> bool:
+    """These wrappers are made anew at each use. A user's own `==` may mean anything."""
+    is_wrapper = isinstance(function, MethodType | libraries.EquinoxInit | libraries.FlaxInit)
+    return function == other if is_wrapper else function is other
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,28 +69,26 @@ class Network:
         name: What tables and files call it; by default the name of `apply`.
     """
 
-    init: Callable[[Any, int, int], Pytree]
-    apply: Callable[[Pytree, Any, Any], Any]
+    init: Callable[[Any, int, int], Pytree] = field(compare=False)
+    apply: Callable[[Pytree, Any, Any], Any] = field(compare=False)
     name: str | None = None
-    # A notebook may make a new Network of the same functions, after changing what they read.
-    _digest: str = field(init=False)
-    _token: str = field(init=False, compare=False)
+    _edition: Edition = field(init=False)
 
     def __post_init__(self) -> None:
         _require_function("init", "(key, inputs, outputs) -> params", self.init)
         _require_function("apply", "(params, x, key) -> outputs", self.apply)
         if not isinstance(self.name, str | None):
             raise TypeError(f"name must be text or None; got {self.name!r}.")
-        name, code = self.name or function_name(self.apply), digest(self.init, self.apply)
-        vars(self).update(name=name, _digest=code, _token=uuid.uuid4().hex)
-        _in_use[self._token] = self
+        name = self.name or function_name(self.apply)
+        edition = _edition_of(self.init, self.apply, name, uuid.uuid4().hex)
+        vars(self).update(name=name, _edition=edition)
 
     @classmethod
     def equinox(cls, make: Callable[[int, int, Any], Any], name: str | None = None) -> "Network":
         """From a function `(inputs, outputs, key) -> module`, whose module takes one row.
 
-        It is called with `key=` if it has that argument, and is in inference mode outside
-        training. `net.params` is the module.
+        It gets `key=` and a flag such as `inference=` if it takes them, and is in inference mode
+        outside training. `net.params` is the module.
         """
         _require_function("make", "(inputs, outputs, key) -> module", make)
         return cls(libraries.EquinoxInit(make), libraries.equinox, name or function_name(make))
@@ -58,8 +97,8 @@ class Network:
     def flax(cls, make: Callable[[int, int, Any], Any], name: str | None = None) -> "Network":
         """From a function `(inputs, outputs, rngs) -> nnx_module`, whose module takes one row.
 
-        It is called with `rngs=` if it has that argument, and is in `eval()` mode outside
-        training. `nnx.merge(*net.params)` is the module.
+        It gets `rngs=` and a flag such as `train=` if it takes them, and is in `eval()` mode
+        outside training. `nnx.merge(*net.params)` is the module.
         """
         _require_function("make", "(inputs, outputs, rngs) -> module", make)
         return cls(libraries.FlaxInit(make), libraries.flax, name or function_name(make))
@@ -68,15 +107,21 @@ class Network:
         return f"Network({self.name!r})"
 
     def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
-        return _unpickled, (self.init, self.apply, self.name, self._digest, self._token)
+        return _unpickled, (self.init, self.apply, self.name, self._edition.token)
 
 
-def _unpickled(init: Function, apply: Function, name: str, code: str, token: str) -> Network:
-    """A worker gets a notebook's functions anew with each task, and must not compile for each."""
-    if (network := _in_use.get(token)) is None:
-        network = _in_use[token] = object.__new__(Network)
-        vars(network).update(init=init, apply=apply, name=name, _digest=code, _token=token)
+def _unpickled(init: Function, apply: Function, name: str, token: str) -> Network:
+    network, edition = object.__new__(Network), _edition_of(init, apply, name, token)
+    vars(network).update(init=edition.init, apply=edition.apply, name=name, _edition=edition)
     return network
+
+
+class Traces(NamedTuple):
+    """Something of each way in which a Network is called: its jaxpr, or the digest of that."""
+
+    init: Any
+    training: Any
+    predicting: Any
 
 
 class Arrays(NamedTuple):
@@ -89,6 +134,11 @@ class Arrays(NamedTuple):
 class SavedLayout(NamedTuple):
     arrays: Arrays
     probe: tuple[float, ...]  # its outputs for fixed weights and rows, by which it is recognised
+    digests: Traces  # which also tell first weights and dropout apart
+
+    def may_be(self, other: "SavedLayout") -> bool:
+        is_alike = self.arrays == other.arrays and np.allclose(self.probe, other.probe, atol=1e-4)
+        return is_alike and all(map(may_match, self.digests, other.digests))
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,24 +147,15 @@ class SavedNetwork(SavedFunction):
 
     layouts: Mapping[tuple[int, ...], SavedLayout] = field(default_factory=dict, hash=False)
 
-    def is_namesake(self, other: object) -> bool:
-        """One that is seen to compute something else is none."""
-        if not isinstance(other, SavedNetwork) or self.name != other.name:
+    def is_twin(self, other: object) -> bool:
+        """Of the same code, and not seen to compute anything else."""
+        if not isinstance(other, SavedNetwork) or not self.may_be(other):
             return False
-        pairs = ((own, other.layouts.get(widths, own)) for widths, own in self.layouts.items())
-        return all(
-            a.arrays == b.arrays and np.allclose(a.probe, b.probe, atol=1e-4) for a, b in pairs
-        )
+        shared = self.layouts.keys() & other.layouts.keys()
+        return all(self.layouts[widths].may_be(other.layouts[widths]) for widths in shared)
 
     def __repr__(self) -> str:
         return f"SavedNetwork({self.name!r})"
-
-
-def as_saved(network: Network | SavedNetwork) -> SavedNetwork:
-    """A Network's has no layouts yet."""
-    if isinstance(network, SavedNetwork):
-        return network
-    return SavedNetwork(str(network.name), network._digest)
 
 
 def checked_network(name: str, value: object) -> Network | SavedNetwork:

@@ -57,13 +57,9 @@ class StackedEngine:
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
-        for architecture in (a for a in recipes.architectures if a.is_custom):
-            from vmapnets._engines.stacked.custom import check_functions
-
-            check_functions(architecture)
         steps = recipes.planned_steps()
         return [
-            (Stacking.of(spec, steps[members], data, device, len(recipes)), members)
+            (Stacking.of(_checked(spec), steps[members], data, device, len(recipes)), members)
             for spec, members in stacks(recipes, data, device)
         ]
 
@@ -148,6 +144,14 @@ class Stacking:
 
     def _step_seconds(self, tile: int) -> float:
         return self.latency + tile * self.member_step
+
+
+def _checked(spec: ProgramSpec) -> ProgramSpec:
+    if not spec.architecture.is_custom:
+        return spec
+    from vmapnets._engines.stacked.custom import checked_functions
+
+    return spec._replace(traced=checked_functions(spec.architecture))
 
 
 def _power_of_two(most: float) -> int:

@@ -23,6 +23,7 @@ class ProgramSpec(NamedTuple):
     x_direct: bool  # every member reads every column of X, as it is
     y_direct: bool
     encodings: tuple[int, ...]  # those of ROBUST, RAMP and MEAN that some member reads
+    traced: tuple[str, ...] = ()  # digests of a user's loss and optimizer, whose globals may change
 
 
 def bucket(count: int, steps: int = 4) -> int:
