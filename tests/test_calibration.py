@@ -47,7 +47,7 @@ def test_the_widths_are_ranked_residuals_of_each_target_without_gaps(tmp_path):
     X, Y = regression(targets=2)
     ensemble = train([MLP, replace(MLP, seed=1)], X[:80], Y[:80]).ensemble()
     truth = np.where(np.arange(80).reshape(40, 2) == 1, np.nan, Y[80:])
-    calibrated = ensemble.calibrate(X[:40], Y[:40]).calibrate(X[80:], truth)
+    calibrated = ensemble.calibrate(X[80:], Y[:40]).calibrate(X[80:], truth)
     residuals = np.sort(np.abs(truth - ensemble.predict(X[80:])), axis=0)
     widths, centre = residuals[[36, 35], [0, 1]], ensemble.predict(X)  # 0.9 of 41 and of 40
     for each in (saved(calibrated, tmp_path), pickle.loads(pickle.dumps(calibrated))):

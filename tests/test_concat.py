@@ -213,7 +213,7 @@ def test_joined_ensembles_predict_each_key_as_the_last_part_that_has_it(fields, 
     new = new.assign(town=pd.Categorical(new["town"].astype(int) + 5)).iloc[:, ::-1]
     first = train([replace(m, **fields) for m in A], old, y_old, per=old_keys).ensemble()
     second = train(replace(B[-1], **fields), new, y_new, per=new_keys).ensemble()
-    second = second.calibrate(new, y_new, new_keys)
+    second = second.calibrate(new, y_new + 0.1, new_keys)
     joined = saved(vn.concat([first, second]), tmp_path)
     assert joined.keys.tolist() == ["a", "b", "c"] and len(joined) == 6
     rows = pd.concat([old, new], ignore_index=True).astype({"town": "category"})

@@ -124,7 +124,7 @@ def test_a_temperature_brings_back_probabilities_that_float32_cannot_hold(tmp_pa
     x, labels = classification()
     wild = train(vn.MLP(hidden=(), epochs=0, init_scale=100), x, labels).ensemble()
     assert wild.predict_proba(x).min() < 1e-60
-    assert_exports_match(wild.calibrate(x, labels), x, tmp_path)
+    assert_exports_match(wild.calibrate(x + 0.01, labels), x, tmp_path)
 
 
 @settings(max_examples=6)

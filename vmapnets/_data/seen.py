@@ -45,7 +45,8 @@ class Seen:
     def and_training(self, table: Table, keys: Ints[ROWS] | None, splits: Splits) -> "Seen":
         """With these training rows as well."""
         is_trained = np.zeros(len(table.x), bool)
-        is_trained[splits.all_of(TRAIN)] = True
+        for split in range(len(splits)):
+            is_trained[splits.of(split, TRAIN)] = True
         rows, marks, chance, _ = _census(table, keys)
         marks = np.concatenate([self.marks, marks[is_trained[rows]]])
         chance = min(1.0, self.chance + chance)

@@ -152,8 +152,8 @@ def start(
     options = StudyOptions(cv is not None, folds, paired, standardize, split_seed, metric, keep)
     held_out = choose_held_out(roster, data, options)
     checksums = table.checksums(key_codes)
-    can_change_data = not options.cv and options.keep == "all"
-    rows = seen.NOTHING.and_training(table, key_codes, splits) if can_change_data else seen.NOTHING
+    has_weights = options.keep != "scores"
+    rows = seen.NOTHING.and_training(table, key_codes, splits) if has_weights else seen.NOTHING
     parts = splits, separate, held_out, checksums, epochs, rows, run
     return Record(roster, state, options, *parts, column_checksums(frame, x), scorer, donor), data
 
