@@ -64,6 +64,7 @@ def test_the_pickled_study_predicts_and_trains_on(again, tmp_path):
     assert_predicts(more, "study_further", 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.* repeat an MLP")
 def test_the_pickled_study_joins_one_of_today():
     old, new = unpickled("study"), release_1.search()
     joined = vn.concat([old, new])
