@@ -1,6 +1,7 @@
 """What a Study, a Net and an Ensemble show of a finished run."""
 
 import pickle
+import sys
 from dataclasses import fields
 
 import numpy as np
@@ -282,10 +283,9 @@ def test_keep_changes_what_is_held_and_no_result(engine):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_map_of_512_by_512_networks_needs_under_2_gb():
-    pytest.importorskip("resource")
     code = """
-import resource, sys
 import numpy as np
 import vmapnets as vn
 from tests.support import regression, train
@@ -294,8 +294,8 @@ mlps = vn.grid(
 )
 table = train(mlps, *regression(rows=20), keep="scores").table()
 assert len(table) == 512**2 and table["val_rmse"].notna().all()
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(peak if sys.platform == "darwin" else 1024 * peak)
+# getrusage would give the peak of the process that started this one, if that is higher.
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 """
     assert int(run_python(code).stdout) < 2e9
 
