@@ -52,7 +52,7 @@ def _numbers(mlp, name, column, own):
     if "quantile_method" in cutter.get_params():
         cutter.set_params(quantile_method="linear")
     with warnings.catch_warnings(action="ignore"):  # that it drops tied edges
-        edges = cutter.fit(known).bin_edges_[0]
+        edges = np.unique(cutter.fit(known).bin_edges_[0])  # from 1.10 on it keeps the last tie
     return {
         f"{name} (bin {k})": np.interp(filled, edges[k - 1 : k + 1], [0, 1])
         for k in range(1, len(edges))

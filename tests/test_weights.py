@@ -45,7 +45,8 @@ def test_small_batches_converge_to_the_weighted_logistic_fit(engine):
     study = train(
         converging("adam"), x, labels, sample_weight=weight, validation=None, engine=engine
     )
-    expected = LogisticRegression(C=1e9, tol=1e-9).fit(x, labels, weight).predict_proba(x)
+    heavy = 1e9 * weight  # beside which the default penalty is nothing
+    expected = LogisticRegression(tol=1e-9).fit(x, labels, heavy).predict_proba(x)
     np.testing.assert_allclose(study[0].predict_proba(x), expected, atol=0.02)
 
 

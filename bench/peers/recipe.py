@@ -62,7 +62,7 @@ def prepare(
 def traced(workload: Workload, device: Any) -> Any:
     """The program of the deepest stack, with the shared order, for a device that may be absent."""
     stack = max(_stacks(workload, padded=True), key=lambda stack: len(stack.shape))
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     arrays = stack.seeds, stack.widths, *workload.data()
     shapes = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in arrays)
     return _trainer(workload, stack.shape, shared_order=True).trace(*shapes)

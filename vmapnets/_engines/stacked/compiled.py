@@ -84,7 +84,7 @@ class Programs:
         }[name]
         static = (spec, self.judged_rows) if name == "judge" else (spec,)
         function = partial(getattr(program, name), *static)
-        sharding = jax.sharding.SingleDeviceSharding(handle)
+        sharding = jax.sharding.make_single_device_sharding(handle)
         shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
         )
