@@ -161,6 +161,9 @@ class Roster:
         members["key"] = 0
         return replace(self, schema=replace(self.schema, keys=None), members=members)
 
+    def has_own_network(self) -> Mask[MEMBERS]:
+        return self.settings.column("network", bool)[self.members["settings"]]
+
     def without_functions(self) -> "Roster":
         return replace(self, settings=without_functions(self.settings))
 

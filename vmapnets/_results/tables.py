@@ -81,7 +81,7 @@ def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
 def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
     """A member with a Network has no value for the fields that this replaces."""
     columns, settings, rows = {}, roster.settings, roster.members["settings"]
-    is_own = settings.column("network", bool)[rows]
+    is_own = roster.has_own_network()
     for name in FIELDS:
         values = settings.values[name]
         values = _with_names(values) if name in OWN_FIELDS else values

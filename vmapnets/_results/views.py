@@ -118,7 +118,7 @@ def score_text(value: float, digits: int = 4) -> str:
 def varied_fields(roster: Roster) -> list[str]:
     """The settings, other than the seed, in which the members differ."""
     rows, codes = roster.members["settings"], roster.settings.codes
-    of_mlps = rows[~roster.settings.column("network", bool)[rows]]
+    of_mlps = rows[~roster.has_own_network()]
     own = {name: codes[name][of_mlps if name in LAYER_FIELDS else rows] for name in DEFAULTS}
     return [name for name, found in own.items() if name != "seed" and (found != found[:1]).any()]
 
@@ -136,7 +136,7 @@ def _changed_fields(roster: Roster) -> list[str]:
 
 def shape_fields(roster: Roster) -> list[str]:
     """Those that say what kind of network each member is."""
-    is_own = roster.settings.column("network", bool)[roster.members["settings"]]
+    is_own = roster.has_own_network()
     return ["network"] * int(is_own.any()) + ["hidden"] * int(not is_own.all())
 
 
