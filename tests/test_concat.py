@@ -180,7 +180,9 @@ def test_saved_losses_of_one_name_stay_two_configurations(tmp_path):
     one, two = (train(replace(A[0], loss=loss), X, Y) for loss in losses)
     for first, second, configs in [(one, two, [0, 1]), (two, two, [0, 0])]:
         for other in (second, saved(second, tmp_path)):
-            assert vn.concat([saved(first, tmp_path), other]).table()["config"].tolist() == configs
+            table = vn.concat([saved(first, tmp_path), other]).table()
+            assert table["config"].tolist() == configs
+            assert table["loss"].tolist() == ["<lambda>"] * 2
 
 
 def test_a_configuration_is_not_mixed_from_before_and_after_train_more():

@@ -15,7 +15,7 @@ from vmapnets._results.standings import Standings, measures
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._settings.functions import function_name
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
-from vmapnets._settings.network import Network
+from vmapnets._settings.network import Network, SavedNetwork
 from vmapnets._settings.table import distinct
 
 if TYPE_CHECKING:
@@ -94,13 +94,14 @@ def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
 
 
 def _with_names(values: list[Any]) -> list[object]:
-    """For the user's functions. A second of the same name is "name (2)"."""
+    """For the user's functions. A second Network of the same name is "name (2)"."""
     shown, counts = [], Counter[str]()
     for value in values:
-        if callable(value) or isinstance(value, Network):
-            name = str(value.name) if isinstance(value, Network) else function_name(value)
-            counts[name] += 1
+        if isinstance(value, Network | SavedNetwork):
+            counts[name := str(value.name)] += 1
             value = name if counts[name] == 1 else f"{name} ({counts[name]})"
+        elif callable(value):
+            value = function_name(value)
         shown.append(value)
     return shown
 
