@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest lint notebooks bench cardless gpu
+.PHONY: demo test test-slow test-oldest lint notebooks bench cardless gpu gpu-rehearsal
 
 demo: $(VENV)/.core
 	$(BIN)/python -m vmapnets
@@ -37,25 +37,14 @@ cardless:
 	$(MAKE) VENV=$(VENV)-cardless $(VENV)-cardless/.cardless
 	$(VENV)-cardless/bin/python -m bench.cardless
 
-# Installs nothing, so that it works offline. The most telling steps come first, one that fails does
-# not keep the others from running, and whatever is under way after GPU_SECONDS is stopped.
+# Installs nothing, so that it works offline. Whatever is under way after GPU_SECONDS is stopped.
 GPU_SECONDS ?= 470
-GPU_TESTS := $(PYTHON) -m pytest -v -m gpu tests
-GPU_BENCH := $(PYTHON) -u -m bench --device gpu --only
 gpu:
-	@failed=0; end=$$(($$(date +%s) + $(GPU_SECONDS))); \
-	step() { \
-		echo; echo "$$*"; left=$$((end - $$(date +%s))); \
-		if [ $$left -gt 0 ]; then timeout --kill-after=5 $$left "$$@"; else (exit 124); fi; \
-		case $$? in 0) ;; 124 | 137) echo "Out of time."; failed=1 ;; *) failed=1 ;; esac; \
-	}; \
-	step $(PYTHON) -m vmapnets check; \
-	step $(GPU_BENCH) tiny-long micro-long small-long tiny micro small; \
-	step $(GPU_TESTS) -n 8 --dist worksteal -k "not takes_no_gpu_memory"; \
-	step $(GPU_BENCH) mixed medium-long large-long call restart --repeats 1; \
-	step $(GPU_BENCH) networks; \
-	step $(GPU_TESTS) -k takes_no_gpu_memory; \
-	exit $$failed
+	$(PYTHON) -m bench.gpu --seconds $(GPU_SECONDS)
+
+# The same steps on the emulated card, with small workloads. Those that need JAX's GPU fail.
+gpu-rehearsal: $(VENV)/.dev
+	PYTHONPATH=tests/emulation $(BIN)/python -m bench.gpu --seconds 3600 --rehearse
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed." * (sys.version_info < (3, 11)) or 0)'

@@ -2,22 +2,22 @@
 
 import argparse
 import os
-from functools import partial
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
 
-from bench import features, growth, networks, scale
+from bench import contest
 from bench.timing import describe_machine, print_head, print_row, train
 from bench.workloads import LONG, WORKLOADS
 
 CONTESTED = {name: workload for name, workload in WORKLOADS.items() if workload.is_contested}
-ON_ANY_DEVICE = {check.__name__: check for check in (scale.call, scale.restart, networks.networks)}
+# Each of these parts is a function of that name. Its module is imported only if it is chosen.
+ON_ANY_DEVICE = {"call": "scale", "restart": "scale", "networks": "networks"}
 ON_THE_CPU = {
-    check.__name__: check
-    for check in (
-        *(scale.cold, scale.members, scale.threads, scale.memmap, scale.folds),
-        *(features.realistic, features.losses, features.encodings, features.keys),
-        *(features.callbacks, features.prediction, features.moves, features.files),
-        *(growth.growth, growth.refusals, growth.frames),
-    )
+    **dict.fromkeys(["cold", "members", "threads", "memmap", "folds"], "scale"),
+    **dict.fromkeys(["realistic", "losses", "encodings", "keys"], "features"),
+    **dict.fromkeys(["callbacks", "prediction", "moves", "files"], "features"),
+    **dict.fromkeys(["growth", "refusals", "frames"], "growth"),
 }
 
 
@@ -29,25 +29,28 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=[*usual, "long", *LONG, *ON_THE_CPU], metavar="PART"
     )
+    parser.add_argument("--contenders", nargs="+", metavar="NAME", help="time only these")
+    parser.add_argument("--record", type=Path, help="append the contenders' timings to this file")
+    parser.add_argument("--rehearse", action="store_true", help="train two members for one epoch")
     options = parser.parse_args()
     device, repeats = options.device, options.repeats
     parts = options.only or [*usual, *(ON_THE_CPU if device == "cpu" else LONG)]
     parts = [name for part in parts for name in (LONG if part == "long" else [part])]
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
 
-    from bench import contest
-
     print(describe_machine(device), flush=True)
-    train(WORKLOADS["micro"].mlps(), *WORKLOADS["micro"].data())  # compiles the fused kernel
-    if device == "gpu":
-        train(WORKLOADS["micro"].mlps(), *WORKLOADS["micro"].data(), device="gpu", engine="cuda")
     if workloads := [w for part in parts if (w := (CONTESTED | LONG).get(part))]:
-        contest.contest(workloads, device, repeats)
-    checks = ON_THE_CPU | {n: partial(check, device=device) for n, check in ON_ANY_DEVICE.items()}
-    if chosen := [checks[part] for part in parts if part in checks]:
+        if options.rehearse:
+            workloads = [replace(workload.subset(2), epochs=1) for workload in workloads]
+        contest.contest(workloads, device, repeats, options.contenders, options.record)
+    modules = ON_ANY_DEVICE | ON_THE_CPU
+    if chosen := [part for part in parts if part in modules]:
+        if device == "cpu":
+            train(WORKLOADS["micro"].mlps(), *WORKLOADS["micro"].data())  # loads the fused kernel
         print_head("Other figures", ["what", "measured", "target"])
-        for check in chosen:
-            for row in check(repeats):
+        for part in chosen:
+            measure = getattr(import_module(f"bench.{modules[part]}"), part)
+            for row in measure(repeats, *[device] * (part in ON_ANY_DEVICE)):
                 print_row(*row)
     if "spread" in parts:
         contest.spread(device, repeats)

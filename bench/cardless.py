@@ -24,7 +24,8 @@ from bench.peers import recipe
 from bench.timing import in_turn, print_head, print_row, train
 from bench.workloads import WORKLOADS, Workload
 from vmapnets._data.splits import VALIDATION
-from vmapnets._engines.stacked.compiled import OPTIONS, Programs
+from vmapnets._engines.stacked.compiled import Programs
+from vmapnets._engines.stacked.options import GPU_OPTIONS, GRAPHS
 
 # An H200, with the figures of XLA's own list of cards. Under a driver older than 12.3, which is
 # what XLA assumes if it is not told, loops stay out of CUDA graphs.
@@ -94,7 +95,7 @@ def program_report(names: list[str]) -> None:
 def _build_ours(programs: Programs, card: Any) -> tuple[int, str]:
     """The launches of a step, and the seconds to compile each program."""
     start, training, judge = (
-        _build(partial(programs.trace, name, VALIDATION, card), OPTIONS["gpu"])
+        _build(partial(programs.trace, name, VALIDATION, card), GPU_OPTIONS[GRAPHS])
         for name in ("first_state", "train", "judge")
     )
     return training.step_launches, ", ".join(f"{b.seconds:.1f}" for b in (start, training, judge))

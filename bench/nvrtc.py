@@ -33,9 +33,9 @@ class Built(NamedTuple):
     binary: bytes
 
 
-def build(architecture: int) -> Built:
-    """With the options that CuPy passes."""
-    options = [*OPTIONS, "--ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+def build(architecture: int, ours: tuple[str, ...] = OPTIONS) -> Built:
+    """With our options, which by default give all kernels, and those that CuPy adds."""
+    options = [*ours, "--ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
     started = time.perf_counter()
     program = nvrtc.nvrtcCreateProgram(source().encode(), b"kernel.cu", 0, [], [])[1]
     (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

@@ -38,6 +38,14 @@ def call(repeats: int, device: str) -> Rows:
 
 
 def restart(repeats: int, device: str) -> Rows:
+    if device == "gpu":
+        code = _TINY.format(engine="cuda", device=device)
+        seconds = median(in_new_process(code)[0] for _ in range(repeats))
+        yield (
+            "tiny in a new process, cuda, with CuPy's cache filled",
+            f"{seconds:.1f} s",
+            "under 3 s",
+        )
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "JAX_COMPILATION_CACHE_DIR": folder,
@@ -47,14 +55,6 @@ def restart(repeats: int, device: str) -> Rows:
         first, *later = (in_new_process(code, **settings)[0] for _ in range(1 + repeats))
     what = f"tiny in a new process, stacked on the {device.upper()}, with JAX's cache on"
     yield what, f"{median(later):.1f} s; {first:.1f} s while it is empty", ""
-    if device == "gpu":
-        code = _TINY.format(engine="cuda", device=device)
-        seconds = median(in_new_process(code)[0] for _ in range(repeats))
-        yield (
-            "tiny in a new process, cuda, with CuPy's cache filled",
-            f"{seconds:.1f} s",
-            "under 3 s",
-        )
 
 
 def cold(repeats: int) -> Rows:

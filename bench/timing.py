@@ -6,12 +6,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import vmapnets as vn
+from vmapnets._engines.installation import driver, version
 
 
 def train(mlps: Any, X: Any, y: Any, **arguments: Any) -> vn.Study:
@@ -69,9 +69,8 @@ def describe_machine(device: str) -> str:
         names = [line for line in info.read_text().splitlines() if line.startswith("model name")]
         processor = names[0].partition(":")[2].strip() if names else processor
     parts = [f"{os.cpu_count()} cores of {processor}", f"Python {platform.python_version()}"]
-    parts += [f"{name} {version(name)}" for name in ("jax", "numba", "torch", "scikit-learn")]
+    packages = ("jax", "numba", "torch", "scikit-learn")
+    parts += [f"{name} {version(name) or 'missing'}" for name in packages]
     if device == "gpu":
-        import jax
-
-        parts.insert(0, jax.devices("gpu")[0].device_kind)
+        parts = [*(found.cards if (found := driver()) else ["no NVIDIA card"]), *parts]
     return ", ".join(parts)

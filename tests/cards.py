@@ -1,5 +1,6 @@
 """Cards for the tests of the CUDA engine: a real one, and those of `emulation/`."""
 
+import inspect
 import math
 import os
 import shutil
@@ -8,16 +9,18 @@ from dataclasses import replace
 
 import pytest
 
-from tests.emulation import cupy
+from tests.emulation import cupy, pynvml
 from tests.support import ROOT
+from vmapnets._engines import installation
 from vmapnets._engines.contract import Found, Request
 from vmapnets._engines.cuda import card
-from vmapnets._engines.cuda.costs import Paces
 from vmapnets._engines.cuda.engine import CudaEngine
 from vmapnets._engines.device import ANY_GPU, CPU
+from vmapnets._engines.verdicts import Paces
 
+EMULATION = ROOT / "tests" / "emulation"
 # For `run_python`: a process in which `import cupy` gives the emulation.
-EMULATING = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests" / "emulation"), str(ROOT)])}
+EMULATING = {"PYTHONPATH": os.pathsep.join([str(EMULATION), str(ROOT)])}
 
 
 def require_a_compiler():
@@ -34,10 +37,15 @@ def require_a_card():
 def emulate(monkeypatch, cards=1):
     """Returns the machine, which notes the launches and whose free memory may be lowered."""
     require_a_compiler()
+    monkeypatch.syspath_prepend(EMULATION)  # for the self-test's process
     monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
+    monkeypatch.setattr(installation, "driver", inspect.unwrap(installation.driver))  # uncached
+    monkeypatch.setattr(pynvml.machine, "cards", cards)
     monkeypatch.setattr(card, "_found", {})
     monkeypatch.setattr(cupy.machine, "cards", cards)
     monkeypatch.setattr(cupy.machine, "launches", [])
+    monkeypatch.setattr(cupy.machine, "compiled", [])
     return cupy.machine
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 
 # JAX reads this as it starts: two host devices stand in for two GPUs.
 os.environ["XLA_FLAGS"] = (
@@ -12,7 +13,9 @@ from hypothesis import HealthCheck, settings
 
 from tests import cards
 from tests.toy import ToyEngine
+from vmapnets._engines import verdicts
 from vmapnets._engines.table import ENGINES
+from vmapnets._plan import idle_gpu
 
 settings.register_profile(
     "seeded",
@@ -22,6 +25,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Under `-m gpu`, skip a file that needs a missing package, which a GPU's machine may lack."""
+    report = yield
+    missing = re.search(r"No module named '(?!vmapnets|tests|bench)(\w+)'", str(report.longrepr))
+    if report.failed and missing and collector.config.option.markexpr == "gpu":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
+    return report
+
+
+@pytest.fixture(autouse=True)
+def without_memories_of_gpus(monkeypatch):
+    """Each test begins as a new process would, with nothing tallied, told or tested."""
+    monkeypatch.setattr(idle_gpu, "_seconds", 0.0)
+    monkeypatch.setattr(idle_gpu, "_warned", set())
+    monkeypatch.setattr(verdicts, "_in_memory", {})
 
 
 ON_A_CARD = pytest.param("cuda on a card", marks=pytest.mark.gpu)

@@ -14,13 +14,15 @@ def main() -> None:
         "command",
         nargs="?",
         choices=["check"],
-        help="compare the GPU engines with the CPU on this machine, in about three minutes",
+        help="compare the GPU engines with the CPU at length, and print what a bug report needs",
     )
     if parser.parse_args().command:
         from vmapnets._check.report import check
 
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C leaves the verdict as it was
-        sys.exit(check())
+        try:
+            sys.exit(check())
+        except KeyboardInterrupt:  # which leaves the verdicts as they were
+            sys.exit(128 + signal.SIGINT)
     demo()
 
 

@@ -33,6 +33,8 @@ PROPERTIES = {
 machine = SimpleNamespace(
     cards=int(os.environ.get("EMULATED_CARDS", 1)),
     driver=13000,
+    nvrtc=(13, 0),  # None if it is missing
+    compiled=[],  # the options of each module
     free_bytes=PROPERTIES["totalGlobalMem"],
     launches=[],  # (card, kernel, blocks, threads, shared bytes)
 )
@@ -62,6 +64,12 @@ def _device_count():
     if not machine.cards:
         raise CUDARuntimeError(100)
     return machine.cards
+
+
+def _nvrtc_version():
+    if not machine.nvrtc:
+        raise RuntimeError("CuPy failed to load libnvrtc.so.13")
+    return machine.nvrtc
 
 
 def _card():
@@ -138,10 +146,44 @@ def Memory(size):
 
 
 class MemoryPool:
+    """Like CuPy's, it keeps a freed block for the next request, until it runs short of memory.
+
+    Only the bookkeeping is kept. Each request gets new memory, so that a stale read shows.
+    """
+
+    def __init__(self):
+        self._kept, self._used_bytes, self._limit = [], 0, 0
+
     def malloc(self, size):
-        if size > machine.free_bytes:
+        if size in self._kept:
+            self._kept.remove(size)
+            _free(size)
+        if not self._has_room(size):
+            self.free_all_blocks()
+        if not self._has_room(size):
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
-        return MemoryPointer(Memory(size), 0)
+        memory = Memory(size)
+        self._used_bytes += size
+        weakref.finalize(memory, self._keep, size)
+        return MemoryPointer(memory, 0)
+
+    def free_all_blocks(self):
+        while self._kept:
+            _free(self._kept.pop())
+
+    def set_limit(self, size):
+        self._limit = size
+
+    def total_bytes(self):
+        return self._used_bytes + sum(self._kept)
+
+    def _has_room(self, size):
+        return size <= machine.free_bytes and not 0 < self._limit < self.total_bytes() + size
+
+    def _keep(self, size):
+        self._kept.append(size)
+        self._used_bytes -= size
+        machine.free_bytes -= size
 
 
 def _free(size):
@@ -170,9 +212,13 @@ class RawKernel:
 
 class RawModule:
     def __init__(self, *, code, options):
+        """One library has all the kernels. The options decide which of them this module offers."""
         self.library = ctypes.CDLL(built(code, os.environ.get("EMULATED_SANITIZERS")))
+        self.options = options
+        machine.compiled.append(options)
 
     def get_function(self, name):
+        assert f"-DONLY_{name.partition('_')[2].upper()}" in self.options
         return RawKernel(self.library, name)
 
 
@@ -208,6 +254,7 @@ cuda = SimpleNamespace(
     MemoryPool=MemoryPool,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     driver=SimpleNamespace(CUDADriverError=CUDADriverError),
+    nvrtc=SimpleNamespace(getVersion=_nvrtc_version),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         getDeviceCount=_device_count,

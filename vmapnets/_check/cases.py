@@ -1,6 +1,8 @@
 """The studies that are trained on a GPU and on the CPU, and how their results are compared."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import cycle, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import pandas as pd
 
 import vmapnets as vn
 from vmapnets._arrays import MEMBERS, Floats, N
+from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
 
@@ -17,6 +20,7 @@ _USUAL_LIMIT, _RARE_LIMIT, _RARE_SHARE = 1e-3, 3e-2, 0.01
 _SMOOTH_SCORES = ("_loss", "_rmse", "_nll", "_deviance", "_pinball")
 _ACCURACY_SLACK = 0.05  # a row on the border between two classes may fall either way
 _ROWS = 300
+_BLOCKS: dict[str, Any] = {"activation": "tanh", "batch_size": [24, 100, 200], "epochs": 2}
 
 
 class Case(NamedTuple):
@@ -30,47 +34,72 @@ class Case(NamedTuple):
         return vn.train(self.mlps, self.X, self.y, progress=False, **self.arguments, **where)
 
 
-def cases(with_many_shapes: bool) -> Iterator[Case]:
-    """An engine that compiles for each shape gets only the first two."""
+def for_stacked(is_long: bool) -> list[Case]:
+    """Each case costs that engine a compile, so there are few."""
+    X, values = _data()
+    return [_weighted(X, values), _by_key(X, values)] if is_long else [_weighted(X, values)]
+
+
+def for_cuda(variants: list[str], is_long: bool) -> list[Case]:
+    """The cases of a variant need no kernel of the other, on any card."""
+    (X, values), chosen = _data(), []
+    if ON_CHIP in variants:
+        chosen += [_weighted(X, values), _by_key(X, values), _encoded(X, values)]
+        chosen += [*_rules(X, values, is_long), _on_chip(X, values), _one_batch(X, values)]
+    if OFF_CHIP in variants:
+        chosen.append(_off_chip(X, values))
+    if is_long:
+        mlps = vn.grid(hidden=[(64, 64, 64), (130, 128), (1100,)], **_BLOCKS)
+        chosen.append(Case("networks that are partly on the chip", mlps, X, values, {}))
+    return chosen
+
+
+def _data() -> tuple[Floats, Floats]:
     rng = np.random.default_rng(0)
     X = rng.normal(size=(_ROWS, 6))
-    values = np.sin(X @ rng.normal(size=(6, 3))) + 0.1 * rng.normal(size=(_ROWS, 3))
-    labels = values.argmax(axis=1)
-    yield _weighted(X, values, rng.uniform(0.5, 2, _ROWS))
-    yield _by_key(X, labels)
-    if not with_many_shapes:
-        return
-    yield _encoded(X, values)
-    counts = rng.poisson(np.exp(values))
-    targets = {"regression": counts, "classification": labels, "multilabel": values > 0}
-    problems: list[tuple[str, Any, Any]] = [
+    return X, np.sin(X @ rng.normal(size=(6, 3))) + 0.1 * rng.normal(size=(_ROWS, 3))
+
+
+def _rules(X: Floats, values: Floats, every_combination: bool) -> Iterator[Case]:
+    """Without `every_combination`, each activation, loss and optimizer still occurs."""
+    counts = np.random.default_rng(1).poisson(np.exp(values))
+    targets = {"regression": counts, "classification": values.argmax(1), "multilabel": values > 0}
+    problems: list[tuple[str, Any, list[Any]]] = [
         (task, y, [name for name, loss in LOSSES.items() if loss.task == task])
         for task, y in targets.items()
     ]
     # Adam makes a full step of a gradient that is rounding alone. So the levels' slopes must not
     # cancel, and no batch of Adam's is all the rows, over which standardised values sum to zero.
-    quantiles = vn.Quantiles([0.137, 0.471, 0.883])
-    for name, y, losses in [*problems, ("quantiles", values, quantiles)]:
-        mlps = vn.grid(
-            hidden=(9, 6),
-            activation=list(ACTIVATIONS),
-            loss=losses,
-            optimizer=["adamw", "adam", "sgd"],
-            lr=0.01,
-            weight_decay=0.05,
-            batch_size=50,
-            epochs=2,
-        )
+    problems.append(("quantiles", values, [vn.Quantiles([0.137, 0.471, 0.883])]))
+    base = vn.MLP(hidden=(9, 6), lr=0.01, weight_decay=0.05, batch_size=50, epochs=2)
+    for name, y, losses in problems:
+        choices: list[list[Any]] = [list(ACTIVATIONS), losses, ["adamw", "adam", "sgd"]]
+        in_step = islice(zip(*map(cycle, choices), strict=True), max(map(len, choices)))
+        mlps = [
+            replace(base, activation=activation, loss=loss, optimizer=optimizer)
+            for activation, loss, optimizer in (product(*choices) if every_combination else in_step)
+        ]
         yield Case(f"every activation, loss and optimizer for {name}", mlps, X, y, {})
-    hidden = [(), (2,), (16, 16), (33, 17), (64, 64, 64), (130, 128), (260, 250), (1100,)]
-    mlps = vn.grid(hidden=hidden, activation="tanh", batch_size=[24, 100, 200], epochs=2)
-    yield Case("blocks of every size, on the chip and off it", mlps, X.astype("f4"), values, {})
+
+
+def _on_chip(X: Floats, y: Floats) -> Case:
+    mlps = vn.grid(hidden=[(), (2,), (16, 16), (33, 17), (44, 40)], **_BLOCKS)
+    return Case("blocks of every size on the chip", mlps, X.astype("f4"), y, {})
+
+
+def _off_chip(X: Floats, y: Floats) -> Case:
+    mlps = vn.grid(hidden=(260, 250), dropout=0.1, clip_norm=1.0, patience=1, **_BLOCKS)
+    return Case("blocks whose weights are off the chip", mlps, X.astype("f4"), y, {})
+
+
+def _one_batch(X: Floats, y: Floats) -> Case:
     mlps = vn.grid(hidden=[(2, 2), (20,)], optimizer="sgd", lr=0.05, batch_size=None, epochs=9)
     keyed = {"per": np.searchsorted([10, 70], np.arange(_ROWS), "right"), "validation": None}
-    yield Case("one batch of few rows, and of many", mlps, X, values, keyed)
+    return Case("one batch of few rows, and of many", mlps, X, y, keyed)
 
 
-def _weighted(X: Floats, y: Floats, weights: Floats) -> Case:
+def _weighted(X: Floats, y: Floats) -> Case:
+    weights = np.random.default_rng(2).uniform(0.5, 2, _ROWS)
     mlps = vn.grid(
         hidden=[(24, 12), (20, 16)],
         activation="gelu",
@@ -88,8 +117,8 @@ def _weighted(X: Floats, y: Floats, weights: Floats) -> Case:
     return Case(name, mlps, X, y, {"sample_weight": weights})
 
 
-def _by_key(X: Floats, labels: Any) -> Case:
-    rows = np.arange(_ROWS)
+def _by_key(X: Floats, values: Floats) -> Case:
+    rows, labels = np.arange(_ROWS), values.argmax(axis=1)
     frame = pd.DataFrame(X + 1e6).assign(kind=np.array(["a", "b", "c"])[rows % 3])
     frame.iloc[::9, 0] = np.nan
     mlps = vn.grid(hidden=(12,), activation="tanh", lr=[1e-4, 3e-3, 0.03], batch_size=16, epochs=4)

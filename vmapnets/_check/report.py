@@ -1,83 +1,101 @@
-"""Says what the machine has, runs a trial of each GPU engine, and sums up."""
+"""Says what the machine has, runs the long trial of each GPU engine, and sums up."""
 
-import contextlib
 import platform
-import subprocess
-import sys
 from importlib import metadata
 
 import vmapnets as vn
-from vmapnets._check.trial import ABSENT, FAILED, PASSED
-from vmapnets._engines.cuda import card, verdicts
+from vmapnets._engines import installation, self_test, verdicts
+from vmapnets._engines.cuda import card
 from vmapnets._engines.cuda.card import Card
-from vmapnets._engines.cuda.verdicts import Verdict
-from vmapnets._engines.stacked.engine import StackedEngine
+from vmapnets._engines.cuda.source import VARIANTS
+from vmapnets._engines.stacked import options
 from vmapnets._settings.checks import size_text
 
 _PACKAGES = ("numpy", "numba", "jax", "cupy", "nvidia-cuda-nvrtc")  # by how their names begin
-_MOST_SECONDS = 900  # of a trial, which usually takes one or two minutes
 
 
 def check() -> int:
     """Returns the exit status: 0 if some GPU engine was tried, and all that were tried passed."""
-    _say(f"vmapnets {vn.__version__}, Python {platform.python_version()}, {platform.platform()}")
-    _say(_versions())
-    outcomes = [(card.ENGINE, _try_cuda(own)) for own in _one_card_of_each_kind()]
-    outcomes.append((StackedEngine.name, _try(StackedEngine.name, 0)))
+    _say(describe_installation())
+    _say(f"\nThe {card.ENGINE} engine")
+    outcomes = [(card.ENGINE, _try(card.ENGINE, own.index, *VARIANTS)) for own in _kinds_of_card()]
+    outcomes.append((options.ENGINE, _try_stacked()))
     failed, passed = (
-        " and ".join(dict.fromkeys(engine for engine, status in outcomes if status == wanted))
-        for wanted in (FAILED, PASSED)
+        " and ".join(dict.fromkeys(engine for engine, outcome in outcomes if outcome is wanted))
+        for wanted in (False, True)
     )
     if failed:
-        _say(f"\nFAILED: {failed}. Pass device='cpu' for now, and please report all of the above.")
-    else:
         _say(
-            f"\nPassed: {passed}."
-            if passed
-            else "\nNo GPU can be used here. Training runs on the CPU."
+            f"\nFAILED: {failed}. Training leaves out what failed. Please report all of the above."
         )
+    elif passed:
+        _say(f"\nPassed: {passed}.")
+    else:
+        _say("\nNo GPU can be used here. Training runs on the CPU.")
     return int(bool(failed) or not passed)
 
 
-def _versions() -> str:
+def describe_installation() -> str:
+    """Return the lines of a bug report that name the versions, the driver and any conflicts."""
     found = {package.name.lower(): package.version for package in metadata.distributions()}
     names = sorted(name for name in found if name.replace("_", "-").startswith(_PACKAGES))
-    return ", ".join(f"{name} {found[name]}" for name in names)
+    driver = installation.driver()
+    lines = [
+        f"vmapnets {vn.__version__}, Python {platform.python_version()}, {platform.platform()}",
+        ", ".join(f"{name} {found[name]}" for name in names),
+        f"NVIDIA driver {driver.version}: {', '.join(driver.cards)}"
+        if driver
+        else "The NVIDIA driver is missing, or offers no card.",
+    ]
+    lines += [
+        f"{installation.diagnosis(library, 'CONFLICT')}."
+        for library in installation.LIBRARIES
+        if installation.conflict(library)
+    ]
+    return "\n".join(lines)
 
 
-def _one_card_of_each_kind() -> list[Card]:
+def _kinds_of_card() -> list[Card]:
+    """Return one card of each kind, since a verdict holds for all of a kind."""
     try:
         cards = card.cards()
     except card.NoCard as missing:
-        _say(f"\nThe {card.ENGINE} engine\n  Not tried: {missing}.")
+        _indented(f"Not tried: {missing}.")
         return []
     for own in cards:
-        _say(f"gpu:{own.index}: {own.name}, {size_text(own.memory)}, driver for CUDA {own.driver}")
+        _indented(
+            f"gpu:{own.index}: {own.name}, {size_text(own.memory)}, "
+            f"driver for CUDA {own.driver}, NVRTC {own.compiler}"
+        )
     return list({own.name: own for own in reversed(cards)}.values())
 
 
-def _try_cuda(own: Card) -> int:
-    """A trial that passes keeps its own verdict, with the rates that it measured."""
-    outcome = _try(card.ENGINE, own.index)
-    if outcome == FAILED:
-        with contextlib.suppress(OSError):  # then no earlier pass was kept there either
-            verdicts.keep(own, Verdict(passed=False))
-    return outcome
+def _try_stacked() -> bool | None:
+    """XLA's defaults are tried only if our options fail."""
+    passed = None
+    for variant in options.variants():
+        how = "CUDA graphs" if variant == options.GRAPHS else "no options of ours"
+        _say(f"\nThe {options.ENGINE} engine, with {how}")
+        if (passed := _try(options.ENGINE, 0, variant)) is not False:
+            break
+    return passed
 
 
-def _try(engine: str, index: int) -> int:
-    _say(f"\nThe {engine} engine")
-    command = [sys.executable, "-u", "-m", "vmapnets._check.trial", engine, str(index)]
-    try:
-        status = subprocess.run(command, stderr=subprocess.STDOUT, timeout=_MOST_SECONDS).returncode
-    except subprocess.TimeoutExpired:
-        _say(f"  It was stopped after {_MOST_SECONDS} s.")
-        return FAILED
-    if status not in (PASSED, FAILED, ABSENT):
-        _say(f"  Its process died with the status {status}.")
-        return FAILED
-    return status
+def _try(engine: str, index: int, *variants: str) -> bool | None:
+    """Keep the verdict, and return whether it is a pass, or None if there was no test."""
+    subjects, verdict = self_test.run(engine, index, "long", list(variants), _indented)
+    if not verdict.passed:
+        _indented(f"{'Not tried' if verdict.passed is None else 'Failed'}: {verdict.cause}.")
+    if verdict.passed is not None:
+        paths = [verdicts.keep(subject, verdict) for subject in subjects]
+        where = f"is kept in {paths[0].parent}" if paths[0] else "cannot be written to disk"
+        _indented(f"The verdict {where}.")
+    return verdict.passed
+
+
+def _indented(text: str) -> None:
+    _say(f"  {text}")
 
 
 def _say(text: str) -> None:
-    print(text, flush=True)  # in step with what the trials print
+    print(text, flush=True)

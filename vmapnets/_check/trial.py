@@ -1,84 +1,147 @@
-"""Tries one engine on one card. It runs as a process of its own, which a faulty driver may kill."""
+"""Compares one engine on one card with the CPU. `_engines/self_test.py` runs this as a process.
 
+The short trial is the self-test. The long one is for `python -m vmapnets check`: it has more cases,
+and it times the engine.
+"""
+
+import faulthandler
+import json
 import math
-import signal
+import os
 import sys
+import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import vmapnets as vn
 from vmapnets._check import cases, timings
+from vmapnets._check.cases import Case
+from vmapnets._check.numpy_engine import NumpyEngine
+from vmapnets._engines import self_test
 from vmapnets._engines.contract import Request
-from vmapnets._engines.cuda import card, launches, verdicts
-from vmapnets._engines.cuda.verdicts import Verdict
+from vmapnets._engines.cuda import card, launches
+from vmapnets._engines.cuda import engine as cuda_engine
+from vmapnets._engines.device import Device
+from vmapnets._engines.stacked import options
 from vmapnets._engines.table import ENGINES
+from vmapnets._engines.trainer import Signals, Unusable, error_text
+from vmapnets._engines.verdicts import Paces, Subject, Verdict
 
-PASSED, FAILED, ABSENT = 0, 1, 3  # exit statuses. Python's own are 1 and 2
-_ON_THE_CPU: dict[str, Any] = {"engine": "fused", "device": "cpu"}
+# A call that takes longer on the card counts as hung. The stacked engine compiles in each call.
+CALL_SECONDS = {card.ENGINE: 30, options.ENGINE: 120}
 _TIMED_MEMBERS, _TIMED_ON_A_MULTIPROCESSOR = 1000, 8
 
 
-def trial(engine: str, index: int) -> int:
+def main() -> None:
+    engine, index, length, *variants = sys.argv[1:]
+    # The first is reported as a mismatch, and the second is about the test before this one.
+    warnings.filterwarnings("ignore", ".* members diverged|Results may be wrong")
+    _report(verdict=trial(engine, int(index), variants, is_long=length == "long"))
+    os._exit(0)  # a faulty driver could also hang or crash while Python exits
+
+
+def trial(engine: str, index: int, variants: list[str], is_long: bool) -> Verdict:
     found = ENGINES[engine].devices(Request("gpu", math.inf, by_name=True))
     device = next((device for device in found.devices if device.index == index), None)
     if device is None:
-        print(f"  Not tried: {found.why_none or f'it finds no gpu:{index}'}.")
-        return ABSENT
-    if device.handle:
-        print(f"  JAX finds {device.handle.device_kind}.")
-    where, is_cuda = {"engine": engine, "device": device}, engine == card.ENGINE
-    outcomes = [_compare(case, where, is_cuda) for case in cases.cases(with_many_shapes=is_cuda)]
-    if not all(outcomes):
-        return FAILED
-    if not is_cuda:
-        _time(_TIMED_MEMBERS, where)
-        return PASSED
-    own = card.cards()[index]
-    crowded = _time(_TIMED_ON_A_MULTIPROCESSOR * own.chip.multiprocessors, where)
-    paces = timings.paces(own.chip, timings.seconds_a_step(1, **where), crowded)
-    print(
-        f"  Against the planner's estimate: {paces.alone:.2f} times as long for one member, "
-        f"{paces.crowded:.2f} on a full card."
-    )
+        return Verdict(None, cause=found.why_none or f"it finds no gpu:{index}")
     try:
-        print(f"  The verdict is kept in {verdicts.keep(own, Verdict(True, paces))}.")
-    except OSError as error:
-        print(f"  The verdict cannot be kept ({error}), so pass engine='cuda' to use this engine.")
-    return PASSED
+        _report(subjects=_open(engine, device, variants))
+    except Unusable as failure:
+        return Verdict(None, cause=failure.cause.removesuffix("."))
+    try:
+        if engine == card.ENGINE:
+            return _judge(engine, device, cases.for_cuda(variants, is_long), is_long)
+        with patch.object(options, "passed_variant", lambda handle: variants[0]):
+            return _judge(engine, device, cases.for_stacked(is_long), is_long)
+    except MemoryError as error:  # other programs have filled the card
+        return Verdict(None, cause=error_text(error))
+    except Exception as error:
+        traceback.print_exc()
+        if isinstance(error.__cause__, Unusable):
+            return Verdict(False, cause=error.__cause__.cause.removesuffix("."))
+        return Verdict(False, cause=error_text(error))
 
 
-def _compare(case: cases.Case, where: dict[str, Any], must_repeat: bool) -> bool:
-    study = case.train(**where)
-    apart = cases.differences(study, case.train(**_ON_THE_CPU))
+def _open(engine: str, device: Device, variants: list[str]) -> list[Subject]:
+    """Do all that can fail for want of a library or of memory, and return what is being tested."""
+    if device.handle:
+        print(f"JAX finds {device.handle.device_kind}.")
+        return [options.subject(device.handle, variant) for variant in variants]
+    own = card.cards()[device.index or 0]
+    for variant in variants:
+        own.load(variant, Signals())
+    return [cuda_engine.subject(own, variant) for variant in variants]
+
+
+def _judge(engine: str, device: Device, chosen: list[Case], is_long: bool) -> Verdict:
+    wrong = [case.name for case in chosen if not _compare(case, engine, device)]
+    if wrong:
+        return Verdict(False, cause=f"its results differ from the CPU's in the case {wrong[0]!r}")
+    return Verdict(True, _measure(engine, device) if is_long else Paces())
+
+
+def _compare(case: Case, engine: str, device: Device) -> bool:
+    with _deadline(CALL_SECONDS[engine]):
+        study = case.train(engine=engine, device=device)
+        repeats = engine != card.ENGINE or _repeats(case, device, study)
+    with patch.dict(ENGINES, {NumpyEngine.name: NumpyEngine()}):
+        apart = cases.differences(study, case.train(engine=NumpyEngine.name, device="cpu"))
     is_right = cases.agrees(apart)
-    repeats = not must_repeat or _repeats(case, where, study)
-    verdict = "MISMATCH" if not is_right else "ok" if repeats else "DOES NOT REPEAT"
-    print(f"  {verdict}: {case.name} ({len(study)} members, at most {apart.max():.1e} apart)")
+    outcome = "MISMATCH" if not is_right else "ok" if repeats else "DOES NOT REPEAT"
+    print(f"{outcome}: {case.name} ({len(study)} members, at most {apart.max():.1e} apart)")
     if not is_right:
-        print(f"    The furthest from the CPU's: {study[int(apart.argmax())].mlp}")
+        print(f"  The furthest from the CPU's: {study[int(apart.argmax())].mlp}")
     return is_right and repeats
 
 
-def _repeats(case: cases.Case, where: dict[str, Any], study: vn.Study) -> bool:
+def _repeats(case: Case, device: Device, study: vn.Study) -> bool:
     """Bit for bit, with every launch cut short, as those of a long run are."""
     with patch.object(launches, "LAUNCH_SECONDS", 0):
-        return not cases.differences(study, case.train(**where)).any()
+        return not cases.differences(study, case.train(engine=card.ENGINE, device=device)).any()
+
+
+def _measure(engine: str, device: Device) -> Paces:
+    where: dict[str, Any] = {"engine": engine, "device": device}
+    if engine != card.ENGINE:
+        _time(_TIMED_MEMBERS, where)
+        return Paces()
+    chip = card.cards()[device.index or 0].chip
+    crowded = _time(_TIMED_ON_A_MULTIPROCESSOR * chip.multiprocessors, where)
+    with _deadline(CALL_SECONDS[engine]):
+        paces = timings.paces(chip, timings.seconds_a_step(1, **where), crowded)
+    print(
+        f"Against the planner's estimate: {paces.alone:.2f} times as long for one member, "
+        f"{paces.crowded:.2f} on a full card."
+    )
+    return paces
 
 
 def _time(members: int, where: dict[str, Any]) -> float:
     """Returns a member's share of the seconds of a step."""
-    ours, cpu = (timings.seconds_a_step(members, **each) for each in (where, _ON_THE_CPU))
+    with _deadline(CALL_SECONDS[where["engine"]]):
+        ours = timings.seconds_a_step(members, **where)
+    cpu = timings.seconds_a_step(members, device="cpu")
     shape = "-".join(map(str, timings.WIDTHS))
     print(
-        f"  A step of {members:,} networks of {shape} on {timings.BATCH} rows: "
+        f"A step of {members:,} networks of {shape} on {timings.BATCH} rows: "
         f"{ours * 1e6:,.0f} microseconds, and {cpu * 1e6:,.0f} on the CPU."
     )
     return ours / members
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # `train` would take Ctrl-C, and return a Study
-    # The first is reported as a mismatch, and the second is about the check before this one.
-    warnings.filterwarnings("ignore", ".* members diverged|The cuda engine failed")
-    sys.exit(trial(sys.argv[1], int(sys.argv[2])))
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """End this process, and print where it was, if the block takes longer."""
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.dump_traceback_later(self_test.HOST_SECONDS, exit=True)
+
+
+def _report(**fields: object) -> None:
+    print(self_test.REPORT + json.dumps(fields), flush=True)

@@ -5,8 +5,10 @@ from typing import NamedTuple, Protocol
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
+from vmapnets._engines.startup import Startup
 from vmapnets._engines.trainer import Task, Trainer
 from vmapnets._members.recipes import Recipes
+from vmapnets._settings.checks import warn
 
 TOO_LATE = "the CPU is done before a GPU could start and compile"
 
@@ -17,12 +19,27 @@ class Request(NamedTuple):
     kind: str  # "cpu" or "gpu"
     seconds: float  # that the work takes without this engine; infinite if it is needed
     by_name: bool = False  # the user chose this engine
+    # Further seconds that count against a start which serves every later call too: those that the
+    # CPU has trained alone so far, and those that it needs for its own start.
+    credit: float = 0.0
 
 
 class Found(NamedTuple):
     devices: list[Device]
     # For the plan, or for the error where a GPU was required. Beside devices: why one is left out.
     why_none: str = ""
+    is_mendable: bool = False  # a card is there, and `why_none` tells the user how to get it used
+
+    @classmethod
+    def without_objections(cls, objections: dict[Device, str], request: Request) -> "Found":
+        """Leave out the cards that failed a test. If the user named the engine, only warn."""
+        said = list(dict.fromkeys(filter(None, objections.values())))
+        if not request.by_name:
+            usable = [device for device, objection in objections.items() if not objection]
+            return cls(usable, "; ".join(said), bool(said))
+        for objection in said:
+            warn(f"Results may be wrong, since {objection}.")
+        return cls(list(objections))
 
 
 class Cost(NamedTuple):
@@ -66,12 +83,23 @@ class Group(Protocol):
     def grain(self) -> int:
         """Jobs are best cut at multiples of this many members."""
 
+    @property
+    def start_seconds(self) -> float:
+        """How long its engine has yet to prepare on the CPU. It decides only if a GPU is tried."""
+
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
         """Of taking these of its members so many steps further."""
 
     def describe(self, device: Device) -> Description: ...
+
+    def start(self, device: Device, needs_test: bool) -> list[Startup]:
+        """Begin whatever is slow and comes before the first job, and return at once.
+
+        With `needs_test`, that includes the self-test of a card that has no verdict. The device
+        gets no job until all that is returned has ended, and is left out if any of it raises.
+        """
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """So many members are likely to come next: start what takes long, and return at once."""

@@ -1,5 +1,6 @@
 """This machine's vectors and cache folder, known without importing Numba or JAX."""
 
+import glob
 import os
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ def _vector_width() -> int:
 
 # Float32 values in one vector register.
 LANES = _vector_width()
+COMPILING_FOR_THE_CPU = "compiling the CPU kernel, once for this machine (about half a minute)"
 
 
 def round_up(count: int, multiple: int = LANES) -> int:
@@ -30,3 +32,12 @@ def round_up(count: int, multiple: int = LANES) -> int:
 def cache_folder() -> Path:
     home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(home).expanduser() / "vmapnets"
+
+
+def cpu_kernel_file(digest: str) -> Path:
+    return cache_folder() / f"kernel-{digest}.bin"
+
+
+def has_cpu_kernel_file() -> bool:
+    """It may be one of other sources or versions, which only importing Numba would tell."""
+    return bool(glob.glob(cpu_kernel_file("*").name, root_dir=cache_folder()))

@@ -1,8 +1,8 @@
 """The members of one job inside an engine, and what passes between it and the run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
@@ -29,7 +29,33 @@ class OutOfMemory(MemoryError):
 
 
 class Unusable(Exception):
-    """An engine cannot run in this process at all. Its arguments are the name and the cause."""
+    """An engine cannot run on one device or, if none is given, anywhere in this process."""
+
+    def __init__(self, engine: str, cause: str, device: Device | None = None) -> None:
+        super().__init__(engine, cause, device and Device(device.kind, device.index))  # for pickle
+        self.engine, self.cause, self.device = self.args
+
+    def __str__(self) -> str:
+        place = f"on {self.device.name}" if self.device else "here"
+        return f"The {self.engine} engine cannot run {place}: {self.cause}"
+
+
+@contextmanager
+def blaming(engine: str, device: Device) -> Iterator[None]:
+    """Turn any error of an engine on a GPU into Unusable, so that other devices take its work."""
+    try:
+        yield
+    except Exception as error:
+        if not device.is_gpu or isinstance(error, MemoryError):
+            raise
+        cause = error.cause if isinstance(error, Unusable) else f"{error_text(error)}."
+        raise Unusable(engine, cause, device) from error
+
+
+def error_text(error: BaseException) -> str:
+    """Return the error's type and message on one line, to be quoted in a sentence."""
+    words = (word for word in str(error).split() if word.strip("=-"))  # CuPy draws rules
+    return f"{type(error).__name__}: {' '.join(words)}".rstrip(".: ")
 
 
 @dataclass(frozen=True)
@@ -71,6 +97,7 @@ class Judged(NamedTuple):
 class Task:
     """A job as an engine gets it. In `state`, members without weights have not begun."""
 
+    engine: str
     recipes: Recipes
     state: State
     data: Dataset
@@ -80,6 +107,9 @@ class Task:
     # What will be asked once the members have ended. A GPU queues it behind the last round.
     judged_on: list[Rows]
     keep: str
+
+    def blaming(self) -> AbstractContextManager[None]:
+        return blaming(self.engine, self.device)
 
 
 class Trainer(ABC):

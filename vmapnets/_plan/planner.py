@@ -12,16 +12,24 @@ from vmapnets._engines.device import ANY_GPU, CPU, Device
 from vmapnets._engines.table import ENGINES, GENERAL, runs_on_the_cpu
 from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
-from vmapnets._plan import jobs
+from vmapnets._plan import idle_gpu, jobs
 from vmapnets._plan.assignment import NONE, Assignment, accepted
 from vmapnets._plan.hardware import Hardware, Worker
+from vmapnets._plan.idle_gpu import Notice
 from vmapnets._plan.jobs import Job, Offer
-from vmapnets._plan.search import engines_for, search
-from vmapnets._settings.checks import require_memory, size_text, warn
+from vmapnets._plan.search import Failed, Search, engines_for, search
+from vmapnets._settings.checks import require_memory, size_text
 from vmapnets._settings.table import groups
 
 _USABLE_SHARE = 0.8  # of a device's memory; its libraries and programs need some too
 _PIECES_PER_WORKER = 8  # where workers of unknown speeds must meet in the middle of a group
+
+
+class EngineError(RuntimeError, ValueError):
+    """An engine has failed, and nothing else that the call allows can take its work.
+
+    Programs may catch it as either of its bases.
+    """
 
 
 class Planner:
@@ -35,14 +43,17 @@ class Planner:
         hardware: Hardware,
         engine: str,
         scoring_bytes: float = 0,
-        engines: list[Engine] | None = None,
+        failed: Failed = frozenset(),
     ) -> None:
-        """Each thread keeps `scoring_bytes` free. `engines` are those left, if one has failed."""
+        """Each thread keeps `scoring_bytes` free."""
         self.recipes, self.hardware, self.forced = recipes, hardware, engine
-        self.engines = engines or (
-            list(ENGINES.values()) if engine == "auto" else [ENGINES[engine]]
-        )
-        self.scoring_bytes = scoring_bytes
+        allowed = ENGINES.values() if engine == "auto" else [ENGINES[engine]]
+        self.engines = [each for each in allowed if (each.name, None) not in failed]
+        if not self.engines:
+            raise ValueError("No engine is left.")
+        self.scoring_bytes, self._failed = scoring_bytes, failed
+        self.advice: Notice | None = None  # if the user could get an idle card to help
+        self.waits_for_gpu = False  # whether the CPU's time counts towards starting one
         self.no_gpu = ""  # why not, if there may be one
         self._passed_over: dict[str, str] = {}  # by engine, why it leaves a GPU out
         self._require_an_engine()
@@ -61,20 +72,24 @@ class Planner:
         """Those besides the CPU's threads."""
         return [device for device in self.assignments if device != CPU]
 
-    def without(self, failure: Unusable, data: Dataset) -> "Planner":
-        """A plan for the other engines, with a warning; an error if they cannot train everyone."""
-        name, cause = failure.args
-        message = f"The {name} engine cannot run here: {cause}"
-        if not (others := [engine for engine in self.engines if engine.name != name]):
-            raise ValueError(message) from failure
+    @property
+    def needs_tests(self) -> bool:
+        """An engine that the user has not named must pass its self-test before it gets a card."""
+        return self.forced == "auto"
+
+    def without(self, failure: Unusable, data: Dataset) -> tuple["Planner", Notice]:
+        """Return a plan for what is left, and a warning. Raise if that cannot train everyone."""
+        hardware, failed = self.hardware, self._failed | {(failure.engine, failure.device)}
+        if hardware.cpu and hardware.gpus == "required":
+            hardware = replace(hardware, gpus="if useful")
         try:
-            plan = Planner(
-                self.recipes, data, self.hardware, self.forced, self.scoring_bytes, others
-            )
-        except (ValueError, RuntimeError):
-            raise ValueError(message) from failure
-        warn(f"{message} Training goes on without it, and may be slower.")
-        return plan
+            if failed == self._failed:  # in an executor's worker, which makes its own plans
+                raise failure
+            plan = Planner(self.recipes, data, hardware, self.forced, self.scoring_bytes, failed)
+        except (ValueError, RuntimeError, MemoryError, Unusable):
+            raise EngineError(str(failure)) from failure
+        message = f"{failure} Training goes on without it, and may be slower."
+        return plan, Notice(failure.engine, message)
 
     def why_not(self, engine: Engine, member: Ints[MEMBERS]) -> str:
         """Why `engine` does not train this one member on a GPU, if it has said."""
@@ -162,8 +177,8 @@ class Planner:
 
     def _find_devices(self, data: Dataset) -> dict[Device, list[Engine]]:
         """Each with the engines that have it. Optional GPUs are started only if they may help."""
-        gpus, by_name = self.hardware.gpus, self.forced != "auto"
-        named = {d: engines_for(d, self.engines, by_name) for d in self.hardware.named}
+        gpus, by_name, failed = self.hardware.gpus, self.forced != "auto", self._failed
+        named = {d: engines_for(d, self.engines, by_name, failed) for d in self.hardware.named}
         able = [e for e in self.engines if accepted(e, self.recipes, ANY_GPU).any()]
         if gpus == "no" or not (able or gpus == "required"):
             return named
@@ -173,13 +188,35 @@ class Planner:
             # every worker has.
             sure = [engine for engine in able if engine.name == GENERAL] or able
             return {ANY_GPU: sure} if seconds == math.inf else {}
-        request = Request("gpu", seconds, by_name)
-        found = search(able or list(ENGINES.values()), request, self.recipes, data)
+        counts = idle_gpu.LEAST_CALL_SECONDS <= seconds < math.inf
+        earlier = idle_gpu.seconds() if counts else 0.0
+        request = Request("gpu", seconds, by_name, earlier + self._cpu_start_seconds() * counts)
+        found = search(able or list(ENGINES.values()), request, self.recipes, data, failed)
+        self.waits_for_gpu = counts and not found.devices
+        if found.mendable and seconds + earlier >= idle_gpu.WORTH_A_WARNING:
+            self.advice = self._advice(found)
         self._passed_over = found.why_none
         if not found.devices:
             self.no_gpu = found.reasons
             self._require_no_need_of_a_gpu(seconds)
         return named | {d: e for d, e in found.devices.items() if able and d not in named}
+
+    def _advice(self, found: Search) -> Notice | None:
+        """Name the engines that the user can mend, and that would take members that lack a GPU."""
+        lacking = np.ones(len(self.recipes), bool)
+        for engine in {e.name: e for own in found.devices.values() for e in own}.values():
+            lacking &= ~accepted(engine, self.recipes, ANY_GPU)
+        names = [
+            e.name for e in found.mendable if accepted(e, self.recipes, ANY_GPU)[lacking].any()
+        ]
+        if not names:
+            return None
+        causes = ". Also, ".join(found.why_none[name] for name in names)
+        return Notice(
+            names[0],
+            f"A GPU could speed this up, but {causes}. Pass device='cpu' to train on the CPU "
+            "without this warning.",
+        )
 
     def _require_no_need_of_a_gpu(self, cpu_seconds: float) -> None:
         if self.hardware.gpus == "required":
@@ -196,6 +233,10 @@ class Planner:
         if cpu is None or (cpu.group == NONE).any():
             return math.inf
         return float(self.recipes.planned_steps() @ cpu.step_seconds) / self.hardware.threads
+
+    def _cpu_start_seconds(self) -> float:
+        cpu = self.assignments.get(CPU)
+        return max(group.start_seconds for group in cpu.groups) if cpu else 0.0
 
     def _add_device(self, device: Device, engines: list[Engine], data: Dataset) -> None:
         room = _USABLE_SHARE * min(device.memory, self.hardware.memory) - data.nbytes

@@ -34,6 +34,7 @@ class Queue:
     def __init__(self, jobs: list[Job], workers: list[Worker]) -> None:
         self.jobs, self.workers = list(jobs), list(workers)
         self.held: dict[Worker, _Holding] = {}
+        self.absent: set[Worker] = set()  # still starting, so the others do not count on them
         self._is_shared = not all(worker.is_thread for worker in workers)
         # By device, so that the CPU threads learn from each other: seconds taken, and estimated.
         self._timings: dict[Device, tuple[float, float]] = {}
@@ -137,7 +138,7 @@ class Queue:
     def _others_sooner(self, worker: Worker, jobs: list[Job], now: float, limit: float) -> bool:
         """Whether the other workers, each from its own end, would finish `jobs` before `limit`."""
         free: dict[Device, list[float]] = {}  # a heap of when each of its workers is free
-        for other in (other for other in self.workers if other is not worker):
+        for other in (w for w in self.workers if w is not worker and w not in self.absent):
             start = max(now, self.held[other].free_at) if other in self.held else now
             heappush(free.setdefault(other.device, []), start)
         left, begun = list(jobs), set()

@@ -13,38 +13,49 @@ from vmapnets._engines.table import GENERAL
 from vmapnets._members.recipes import Recipes
 from vmapnets._plan.assignment import NONE, Assignment
 
+# The engines that have failed in this run, each with its device, or with None for all devices.
+Failed = frozenset[tuple[str, Device | None]]
+
 
 class Search(NamedTuple):
     devices: dict[Device, list[Engine]]  # each with the engines that have it
     why_none: dict[str, str]  # by engine, as in `Found`
+    mendable: list[Engine]  # those that leave a card out for a reason that the user can mend
 
     @property
     def reasons(self) -> str:
         return "; ".join(dict.fromkeys(filter(None, self.why_none.values())))
 
 
-def search(engines: list[Engine], request: Request, recipes: Recipes, data: Dataset) -> Search:
-    found, has_all = Search({}, {}), False
+def search(
+    engines: list[Engine], request: Request, recipes: Recipes, data: Dataset, failed: Failed
+) -> Search:
+    found, has_all = Search({}, {}, []), False
     for engine in engines:
         if has_all and not _would_gain(engine, found, recipes, data):
             continue
         answer = engine.devices(request)
-        for device in answer.devices:  # engines that share one may differ on how much memory it has
+        usable = [device for device in answer.devices if (engine.name, device) not in failed]
+        for device in usable:  # engines that share one may differ on how much memory it has
             known = next((known for known in found.devices if known == device), device)
             shared = replace(known, memory=min(known.memory, device.memory))
             found.devices[shared] = [*found.devices.pop(known, []), engine]
-        has_all |= bool(answer.devices) and not answer.why_none
+        has_all |= bool(usable) and usable == answer.devices and not answer.why_none
         found.why_none[engine.name] = answer.why_none
+        found.mendable.extend([engine] * answer.is_mendable)
     return found
 
 
-def engines_for(named: Device, engines: list[Engine], by_name: bool) -> list[Engine]:
+def engines_for(
+    named: Device, engines: list[Engine], by_name: bool, failed: Failed
+) -> list[Engine]:
     """Those that may have a device that the user named."""
     request = Request(named.kind, math.inf)
     return [
         engine
         for engine in engines
-        if by_name or engine.name == GENERAL or named in engine.devices(request).devices
+        if (engine.name, named) not in failed
+        and (by_name or engine.name == GENERAL or named in engine.devices(request).devices)
     ]
 
 

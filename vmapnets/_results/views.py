@@ -1,12 +1,14 @@
 """Short text and HTML views: a heading of a line or two, and the top of a table."""
 
 import html
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from vmapnets._members.record import Networks, Record, Roster
+from vmapnets._members.state import State
 from vmapnets._results import tables
 from vmapnets._results.standings import Standings
 from vmapnets._rules.stopping import STATUSES
@@ -32,6 +34,7 @@ def of_study(record: Record) -> View:
     counts = np.bincount(record.state.status, minlength=len(STATUSES))
     ends = ", ".join(f"{n:,} {name}" for name, n in zip(STATUSES, counts, strict=True) if n)
     heading = [f"Study of {plural(len(roster), 'member')} ({_extent(roster)}): {ends}"]
+    heading += _devices(record.state)
 
     summary = tables.summary_table(record, Standings.of(record, None, warn=False))
     if problems := list(tables.problem_columns(roster)):
@@ -155,6 +158,17 @@ def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:
         if summary[names].notna().any(axis=None):
             return names
     return []
+
+
+def _devices(state: State) -> list[str]:
+    """Return a line that says where the members trained last, if any of them has trained."""
+    counts = Counter(zip(state.device.tolist(), state.engine.tolist(), strict=True))
+    places = [
+        f"{device} ({plural(count, 'member')}, {engine} engine)"
+        for (device, engine), count in counts.most_common()
+        if device
+    ]
+    return [f"Trained on {' and '.join(places)}"] if places else []
 
 
 def _extent(roster: Roster) -> str:

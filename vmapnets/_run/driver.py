@@ -11,6 +11,7 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.record import Record
+from vmapnets._plan import idle_gpu
 from vmapnets._plan.hardware import Hardware
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
@@ -102,6 +103,7 @@ def run(
     passed, validates = saver.passed if saver else Passed(), run_state.recipes["val_rows"] > 0
     pruner = Pruner(record, prune, passed, validates) if prune else None
     watcher = Watcher(record, watch, passed, run_state.scoring.keep) if watch else None
+    idle_gpu.warn_once(run_state.planner.advice)
     if saver:
         saver.begin()
     bar = ProgressBar(run_state) if record.run.progress else None
@@ -186,7 +188,8 @@ def _drainer(
             try:
                 return runner.drain(jobs, tick)
             except Unusable as failure:
-                run_state.planner = run_state.planner.without(failure, run_state.data)
+                run_state.planner, notice = run_state.planner.without(failure, run_state.data)
+                idle_gpu.warn_again(notice)
                 run_state.stop[0] = 0
                 runner = LocalRunner(run_state) if executor is None else runner
 

@@ -8,7 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from vmapnets._engines.trainer import OutOfMemory, Signals
+from vmapnets._engines.device import Device
+from vmapnets._engines.startup import Startup
+from vmapnets._engines.trainer import OutOfMemory, Signals, blaming
+from vmapnets._plan import idle_gpu
 from vmapnets._plan.hardware import Worker
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.queue import Queue
@@ -18,6 +21,7 @@ from vmapnets._run.task import Training
 
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
+_STARTUP_POLL_SECONDS = 0.01
 
 
 class LocalRunner:
@@ -30,6 +34,9 @@ class LocalRunner:
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
         self.queue = Queue(jobs, self.workers[: len(self.run_state.planner.devices) + len(jobs)])
         self._require_takers()
+        self.startups = {d: self._start(d, jobs) for d in self.run_state.planner.assignments}
+        # A device that the user named is owed a job, so it takes one and then waits.
+        self.queue.absent = {w for w in self.workers if self.startups[w.device] and not w.named}
         threads = [
             threading.Thread(target=self._work, args=(worker,), name="vmapnets")
             for worker in self.queue.workers
@@ -49,8 +56,32 @@ class LocalRunner:
         if self.errors:
             raise self.errors[0]
 
+    def _start(self, device: Device, jobs: list[Job]) -> list[tuple[str, Startup]]:
+        """Begin the preparations of the engines that have jobs for this device."""
+        startups = []
+        for group in dict.fromkeys(job.offers[device].group for job in jobs if job.offer(device)):
+            with blaming(group.engine, device):
+                begun = group.start(device, self.run_state.planner.needs_tests)
+            startups += [(group.engine, startup) for startup in begun]
+        return startups
+
+    def _wait_until_started(self, worker: Worker) -> bool:
+        """Return False if the run ends first. The preparations then go on for a later call."""
+        for engine, startup in self.startups[worker.device]:
+            with self.run_state.notice(startup.notice), self.turn:
+                while not startup.is_done():
+                    if self.run_state.stop[0] or self.queue.is_done:
+                        return False
+                    self.turn.wait(_STARTUP_POLL_SECONDS)
+            with blaming(engine, worker.device):
+                startup.finish()
+        self.queue.absent.discard(worker)
+        return True
+
     def _work(self, worker: Worker) -> None:
         try:
+            if not worker.named and not self._wait_until_started(worker):
+                return
             while jobs := self._next(worker):
                 try:
                     self._train(worker, jobs)
@@ -71,6 +102,8 @@ class LocalRunner:
         return []
 
     def _train(self, worker: Worker, jobs: list[Job]) -> None:
+        if worker.named and not self._wait_until_started(worker):
+            return
         run_state, members = self.run_state, np.concatenate([job.members for job in jobs])
         recipes, state = run_state.check_out(members)
         steps, snapshot = max(1, recipes.steps_left(state.progress).sum()), run_state.snapshot
@@ -95,6 +128,8 @@ class LocalRunner:
             now = time.monotonic()
             seconds, clock = now - clock, now
             with self.turn:
+                if run_state.planner.waits_for_gpu:
+                    idle_gpu.add(seconds / len(self.queue.workers))
                 return not self.queue.report(worker, done, seconds, now)
 
         group, signals = jobs[0].offers[worker.device].group, Signals(run_state.stop, compiling)
@@ -111,7 +146,9 @@ class LocalRunner:
             jobs = self.queue.upcoming(worker)
         if jobs:
             group = jobs[0].offers[worker.device].group
-            group.warm_up(sum(len(job.members) for job in jobs), self.run_state.data, worker.device)
+            members = sum(len(job.members) for job in jobs)
+            with blaming(group.engine, worker.device):
+                group.warm_up(members, self.run_state.data, worker.device)
 
     def _release(self, worker: Worker, jobs: list[Job]) -> None:
         """What is left of the jobs goes back, to go on from its last hand-in."""

@@ -15,7 +15,7 @@ import uuid
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,10 +24,12 @@ from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Group
 from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable
+from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable, blaming
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.state import State
+from vmapnets._plan import idle_gpu
 from vmapnets._plan.hardware import Hardware
+from vmapnets._plan.idle_gpu import Notice
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
 from vmapnets._run.local import TICK_SECONDS, too_large
@@ -110,33 +112,61 @@ class Leg:
     seconds: float
 
 
-def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> State | None:
+class LegResult(NamedTuple):
+    state: State
+    notices: list[Notice]  # about the worker's GPUs, for the caller's process to warn of
+
+
+def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> LegResult | None:
     """Runs in a worker. Returns None if the data is neither given nor there already."""
     data = parcel if isinstance(parcel, Dataset) else _data_for(token, parcel)
     if data is None:
         return None
-    if on_gpu := _claim_gpu(leg, data):
-        group, device, members = on_gpu
-        try:
-            return _train_some(leg, members, group, device, data)
-        except (OutOfMemory, Unusable):
-            if not leg.on_cpu:
-                raise
-        finally:
-            _gpus_in_use.discard(device)
+    notices: list[Notice] = []
+    planner = None
+    if leg.hardware.gpus != "no":
+        planner = Planner(leg.recipes, data, replace(leg.hardware, threads=1), leg.engine)
+        notices += [planner.advice] if planner.advice else []
+        if state := _train_on_a_gpu(leg, planner, data, notices):
+            return LegResult(state, notices)
     if not leg.on_cpu:
         raise RuntimeError("device='gpu', but a worker's GPU cannot take its job. Pass 'auto'.")
-    return _train(leg, *leg.on_cpu, data)
+    started, state = time.monotonic(), _train(leg, *leg.on_cpu, data)
+    if planner and planner.waits_for_gpu:
+        idle_gpu.add(time.monotonic() - started)
+    return LegResult(state, notices)
 
 
-def _claim_gpu(leg: Leg, data: Dataset) -> tuple[Group, Device, Ints[MEMBERS]] | None:
+def _train_on_a_gpu(
+    leg: Leg, planner: Planner, data: Dataset, notices: list[Notice]
+) -> State | None:
+    """Return None if the leg is left to the CPU. Each failure adds to `notices`."""
+    while claimed := _claim_gpu(leg, planner):
+        group, device, members = claimed
+        try:
+            with blaming(group.engine, device):
+                for startup in group.start(device, planner.needs_tests):
+                    if leg.on_cpu and not startup.is_done():
+                        return None
+                    startup.finish()
+            return _train_some(leg, members, group, device, data)
+        except OutOfMemory:
+            if not leg.on_cpu:
+                raise
+            return None
+        except Unusable as failure:
+            planner, notice = planner.without(failure, data)
+            notices.append(notice)
+        finally:
+            _gpus_in_use.discard(device)
+    return None
+
+
+def _claim_gpu(leg: Leg, planner: Planner) -> tuple[Group, Device, Ints[MEMBERS]] | None:
     """A GPU of this worker that takes the leg whole, if one is free and faster than this thread.
 
     Where there is no other way a busy one will do, and so will one that takes a part at a time.
     """
-    if leg.hardware.gpus == "no":
-        return None
-    planner = Planner(leg.recipes, data, replace(leg.hardware, threads=1), leg.engine)
     if not planner.devices:
         return None
     jobs = planner.jobs(np.arange(len(leg.recipes)), leg.recipes.steps_left(leg.state.progress), 1)
@@ -217,15 +247,17 @@ class RemoteRunner:
     def _take_in(self, job: Job, future: _Future, sent_before: int) -> list[Job]:
         """Returns what is left of the job."""
         try:
-            state = future.result()
+            result = future.result()
         except OutOfMemory:
             if (half := len(job.members) // 2) == 0:
                 raise too_large("A worker's device") from None
             return [job.part(slice(half)), job.part(slice(half, None))]
-        if state is None:
+        if result is None:
             self._parcels_due = max(self._parcels_due, sent_before + 1)
         else:
-            self._hand_in(job, state)
+            self._hand_in(job, result.state)
+            for notice in result.notices:
+                idle_gpu.warn_once(notice)
         is_due = self.run_state.is_due(job.members)
         return [job.part(is_due)] if is_due.any() else []
 

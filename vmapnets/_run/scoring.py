@@ -10,7 +10,7 @@ from vmapnets._arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N, V
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
 from vmapnets._data.totals import targets_at, totals
-from vmapnets._engines.trainer import ERROR, Rows, Trainer
+from vmapnets._engines.trainer import ERROR, Judged, Rows, Trainer
 from vmapnets._members import outputs as meaning
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
@@ -89,7 +89,7 @@ class Scorer:
             if not len(places):
                 continue
             some, rows, metric = members[places], self._summed_rows(part), self.options.metric
-            sums, outputs = trainer.judge(some, rows)
+            sums, outputs = _judged(trainer, some, rows)
             with np.errstate(all="ignore"):
                 found = default_scores(self.recipes.take(some), self.data, part, sums)
                 if metric and metric.needs_predictions:
@@ -100,7 +100,7 @@ class Scorer:
             for name, values in found.items():
                 scores[places, _SCORED_PARTS.index(part), SCORES.index(name)] = values
             if self._held and self._held.part == part and self._held != rows:
-                outputs = trainer.judge(some, self._held).outputs
+                outputs = _judged(trainer, some, self._held).outputs
             if outputs is not None:
                 held_out.put(places, outputs)
         return Scored(scores, faults, held_out)
@@ -115,7 +115,7 @@ class Scorer:
         members = members[np.isinf(scores[:, :, SCORES.index("error")]).any(axis=1)]
         if not len(members):
             return members
-        sums = trainer.judge(members, Rows(SAMPLE)).sums
+        sums = _judged(trainer, members, Rows(SAMPLE)).sums
         return members[~np.isfinite(sums[:, ERROR]).all(axis=1)]
 
     def _summed_rows(self, part: int) -> Rows:
@@ -156,7 +156,7 @@ class Scorer:
         place = np.arange(counts.max())
         is_real = place < counts[:, None]
         outputs = np.zeros((len(members), architecture.outputs, len(place)), np.float32)
-        found = trainer.judge(members, Rows(part, wants_outputs=True)).outputs
+        found = _judged(trainer, members, Rows(part, wants_outputs=True)).outputs
         assert found is not None
         outputs[np.broadcast_to(is_real[:, None], outputs.shape)] = found.flat()
         leaders, which = combinations(split[:, 0], column[:, 0])
@@ -183,3 +183,9 @@ def _runs(
         alike = int((counts[places[:room]] >= longest // 2 - 64).sum())
         yield places[:alike]
         places = places[alike:]
+
+
+def _judged(trainer: Trainer, members: Ints[MEMBERS], rows: Rows) -> Judged:
+    """An error here is the engine's, whereas one elsewhere in scoring may be a user's metric's."""
+    with trainer.task.blaming():
+        return trainer.judge(members, rows)

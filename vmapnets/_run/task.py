@@ -43,11 +43,12 @@ class Training:
         state.device.fill(device.name)
         recipes = _within_history(recipes, state.progress["epoch"], device.memory)
         self.scorer, self.keep = Scorer(recipes, data, scoring), scoring.keep
-        self.trainer = group.open(
-            Task(
-                recipes, state, data, device, signals, ROUND_SECONDS, self.scorer.rows, scoring.keep
-            )
+        rows = self.scorer.rows
+        task = Task(
+            group.engine, recipes, state, data, device, signals, ROUND_SECONDS, rows, scoring.keep
         )
+        with task.blaming():
+            self.trainer = group.open(task)
         self._is_scored = np.zeros(len(state), bool)
         self._scores = np.full_like(state.scores, np.nan)
         self._fault, self._has_overflowed = filled(len(state), ""), np.zeros(len(state), bool)
@@ -57,9 +58,10 @@ class Training:
         """Train round after round, until all have ended or paused or `go_on` says no."""
         trainer = self.trainer
         while trainer.active.any() and not trainer.signals.stop[0]:
-            trainer.advance()
-            self.scorer.prepare()  # while a device works
-            trainer.wait()
+            with trainer.task.blaming():
+                trainer.advance()
+                self.scorer.prepare()  # while a device works
+                trainer.wait()
             if not go_on():
                 break
         return self.settle(final=True)
@@ -74,7 +76,8 @@ class Training:
         if len(members := np.flatnonzero(due & (progress["status"] != DIVERGED))):
             self._score(members)
         self._is_scored |= due
-        state = trainer.state(final)
+        with trainer.task.blaming():
+            state = trainer.state(final)
         state = replace(state, scores=self._scores, fault=self._fault, held_out=self._held_out)
         state = state if final else state.copy()
         state.status[self._has_overflowed] = DIVERGED

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +12,18 @@ import numpy as np
 
 from vmapnets._arrays import Ints, N, Values
 from vmapnets._data import matrices
+from vmapnets._engines import installation
 from vmapnets._engines.cuda.chip import Chip
-from vmapnets._engines.cuda.source import KERNELS, OPTIONS, source
-from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable
+from vmapnets._engines.cuda.source import kernel_names, options, source
+from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable, error_text
 
 ENGINE = "cuda"
+LOADING = "loading the CUDA kernel"
 STREAMS = 8  # as many as the driver keeps apart by default
 # Smaller buffers come from a pool, since the driver is slow to ask. Larger ones go straight back to
 # it, for JAX or another program to use.
 _POOLED_BYTES = 2**23
 _NO_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100  # of cudaError_t
-_EXTRAS = (
-    "this package's extra `cuda` or, for a driver before 580 or a card before Turing, `cuda12`"
-)
-NO_CUPY = f"CuPy is not installed. It comes with {_EXTRAS}"
 
 
 class NoCard(Exception):
@@ -68,28 +67,26 @@ class Buffer:
 
 
 class Card:
-    """It takes none of the card's memory until `prepare`, which comes before any other method.
+    """It takes none of the card's memory until `load`, which comes before any other method.
 
     Copies go on CUDA's default stream, which is ordered with the streams that kernels run on.
     """
 
-    def __init__(self, cupy: Any, index: int) -> None:
+    def __init__(self, cupy: Any, index: int, compiler: str) -> None:
         self.cupy, self.index, self._lock = cupy, index, threading.Lock()
         told = cupy.cuda.runtime.getDeviceProperties(index)
         self.name: str = told["name"].decode()
         self.memory: int = told["totalGlobalMem"]
         self.driver = _version_text(cupy.cuda.runtime.driverGetVersion())
+        self.compiler = compiler  # NVRTC's version
         self.chip = Chip(
             told["multiProcessorCount"],
             told["sharedMemPerBlockOptin"],
             told["sharedMemPerMultiprocessor"],
             told["reservedSharedMemPerBlock"],
         )
+        self.loaded: set[str] = set()  # variants
         self._kernels: dict[str, Any] = {}
-
-    @property
-    def is_ready(self) -> bool:
-        return bool(self._kernels)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -104,26 +101,27 @@ class Card:
                 raise OutOfMemory(str(error)) from None
             raise Unusable(ENGINE, f"{self.name} reports {error}.") from error
 
-    def prepare(self, signals: Signals) -> None:
-        """Compile the kernels, or load them from CuPy's cache on disk."""
-        with self._lock:
-            if self.is_ready:
+    def load(self, variant: str, signals: Signals) -> None:
+        """Compile this variant's kernels, or load them from CuPy's cache on disk."""
+        if variant in self.loaded:  # without waiting for another variant's compile
+            return
+        with signals.compiling(LOADING), self._lock:
+            if variant in self.loaded:
                 return
             try:
-                with (
-                    signals.compiling("loading the CUDA kernel"),
-                    self.cupy.cuda.Device(self.index),
-                ):
-                    module = self.cupy.RawModule(code=source(), options=OPTIONS)
-                    kernels = {name: module.get_function(name) for name in KERNELS}
+                with self.cupy.cuda.Device(self.index):
+                    module = self.cupy.RawModule(code=source(), options=options(variant))
+                    kernels = {name: module.get_function(name) for name in kernel_names(variant)}
                     for kernel in kernels.values():
                         kernel.max_dynamic_shared_size_bytes = self.chip.block_bytes
-                    self._streams = [self.cupy.cuda.Stream() for _ in range(STREAMS)]
-                    self._pool = self.cupy.cuda.MemoryPool()  # the program's own is left alone
-            except Exception as error:  # CuPy has many ways to say that NVRTC is missing
-                cause = f"its kernel does not build or load ({type(error).__name__}: {error})."
-                raise Unusable(ENGINE, cause) from error
-            self._kernels = kernels
+                    if not self.loaded:
+                        self._streams = [self.cupy.cuda.Stream() for _ in range(STREAMS)]
+                        self._pool = self.cupy.cuda.MemoryPool()  # the program's own is left alone
+            except Exception as error:
+                cause = _explained("its kernel does not build or load", error)
+                raise Unusable(ENGINE, f"{cause}.") from error
+            self._kernels |= kernels
+            self.loaded.add(variant)
 
     def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Buffer:
         row_bytes = int(np.prod(shape[1:])) * np.dtype(dtype).itemsize
@@ -131,7 +129,12 @@ class Card:
         with self.in_use():
             if size <= _POOLED_BYTES:
                 return Buffer(self, self._pool.malloc(size), dtype, row_bytes)
-            return Buffer(self, cuda.MemoryPointer(cuda.Memory(size), 0), dtype, row_bytes)
+            try:
+                memory = cuda.Memory(size)
+            except cuda.runtime.CUDARuntimeError:  # the room may be in blocks that the pool keeps
+                self._pool.free_all_blocks()
+                memory = cuda.Memory(size)
+            return Buffer(self, cuda.MemoryPointer(memory, 0), dtype, row_bytes)
 
     def send(self, array: Values, dtype: Any = None) -> Buffer:
         buffer = self.empty(array.shape, array.dtype if dtype is None else dtype)
@@ -157,7 +160,8 @@ class Card:
                 stream.record(self.cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
 
 
-_found: dict[int, list[Card]] = {}  # by process
+# By process: its cards, or why it has none. A failing import is too slow to repeat in each call.
+_found: dict[int, list[Card] | str] = {}
 _lock = threading.Lock()
 
 
@@ -165,52 +169,82 @@ def has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
 
+def why_no_cupy() -> str:
+    symptom = f"CuPy is not installed. It comes with this package's extra `{installation.extra()}`"
+    return installation.diagnosis("cupy", symptom, is_broken=True)
+
+
 def known_cards() -> list[Card]:
     """Those that `cards` has found in this process. This imports nothing."""
-    return _found.get(os.getpid(), [])
+    found = _found.get(os.getpid(), [])
+    return [] if isinstance(found, str) else found
 
 
 def cards() -> list[Card]:
     """At least one, or NoCard."""
     with _lock:
-        if _found and not known_cards():
-            raise NoCard(
-                "CUDA does not work in a process that was forked after it had started. Start "
-                "workers with multiprocessing.get_context('spawn')"
-            )
-        if not _found:
+        if os.getpid() not in _found:
+            if any(isinstance(found, list) for found in _found.values()):
+                raise NoCard(
+                    "CUDA does not work in a process that was forked after it had started. Start "
+                    "workers with multiprocessing.get_context('spawn')"
+                )
+            if not has_cupy():
+                raise NoCard(why_no_cupy())
             _found[os.getpid()] = _find_cards()
-        return known_cards()
+        if isinstance(found := _found[os.getpid()], str):
+            raise NoCard(found)
+        return found
 
 
-def _find_cards() -> list[Card]:
-    if not has_cupy():
-        raise NoCard(NO_CUPY)
+def _find_cards() -> list[Card] | str:
     try:
         import cupy
-    except ImportError as error:
-        raise NoCard(f"CuPy is installed, and fails to import ({str(error).strip()})") from error
-    runtime = cupy.cuda.runtime
+
+        runtime = cupy.cuda.runtime
+    except Exception as error:
+        return _explained("CuPy is installed, and fails to import", error, is_broken=True)
     try:
-        return [Card(cupy, index) for index in range(runtime.getDeviceCount())]
-    except runtime.CUDARuntimeError as error:
-        raise NoCard(_why_no_card(runtime, error)) from None
+        count = runtime.getDeviceCount()
+    except Exception as error:
+        return _why_no_card(runtime, error)
+    try:
+        compiler = ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
+    except Exception as error:  # CuPy has many ways to say that a library is missing
+        symptom = f"CuPy finds no NVRTC, which compiles the kernel ({error_text(error)})"
+        return installation.diagnosis("cupy", symptom)
+    try:
+        return [Card(cupy, index, compiler) for index in range(count)]
+    except Exception as error:
+        return _why_no_card(runtime, error)
 
 
-def _why_no_card(runtime: Any, error: Any) -> str:
-    if error.status == _NO_DEVICE:
+def _why_no_card(runtime: Any, error: Exception) -> str:
+    status = getattr(error, "status", None)
+    if status == _NO_DEVICE:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         hint = "" if hidden is None else f" (CUDA_VISIBLE_DEVICES is {hidden!r})"
         return f"the NVIDIA driver finds no card{hint}"
-    if error.status != _OLD_DRIVER:
-        return f"CUDA does not start ({error})"
+    if status != _OLD_DRIVER:
+        return f"{_explained('CUDA does not start', error)}. Run `nvidia-smi` to check the driver"
     if not (driver := runtime.driverGetVersion()):
         return "there is no NVIDIA driver"
-    return (
+    symptom = (
         f"the NVIDIA driver is for CUDA {_version_text(driver)}, and this CuPy is for "
-        f"{_version_text(runtime.runtimeGetVersion())}. Update the driver, or install CuPy with "
-        f"{_EXTRAS}"
+        f"{_version_text(runtime.runtimeGetVersion())}"
     )
+    return installation.diagnosis("cupy", symptom)
+
+
+def _explained(symptom: str, error: Exception, is_broken: bool = False) -> str:
+    """Quote an error of CuPy's, and add the remedy if the installation is the likely cause."""
+    symptom = f"{symptom} ({error_text(error)})"
+    if isinstance(error, OSError) and error.filename and not isinstance(error, FileNotFoundError):
+        folder = os.path.join(tempfile.gettempdir(), "cupy")
+        return f"{symptom}. Set CUPY_CACHE_DIR to a folder that can be written, such as {folder}"
+    if is_broken or installation.is_unsuitable("cupy"):
+        return installation.diagnosis("cupy", symptom, is_broken)
+    return symptom
 
 
 def _version_text(version: int) -> str:

@@ -1,7 +1,5 @@
 """Estimates of time and memory. `python -m vmapnets check` measures how far off the times are."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints
@@ -9,18 +7,13 @@ from vmapnets._engines.contract import Cost
 from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
 from vmapnets._engines.cuda.layout import Layout, layouts_of, step_cycles
 from vmapnets._engines.cuda.records import MEMBER, READER
+from vmapnets._engines.verdicts import Paces
 from vmapnets._members.recipes import Recipes
 
 START_SECONDS = 1.5  # importing CuPy and opening the card
+SELF_TEST_SECONDS = 6.0  # most of which is compiling the kernels
 JOB_SECONDS = 0.002  # of copies and launches, however little is trained
 _BYTES_PER_WEIGHT = 4 * 5  # the last and the best weights, two moments and a gradient
-
-
-class Paces(NamedTuple):
-    """Real seconds to each estimated one."""
-
-    alone: float = 1.0  # of a member that has the card to itself
-    crowded: float = 1.0  # and on a full card
 
 
 def cost(

@@ -1,30 +1,32 @@
 """The CUDA engine as the planner sees it."""
 
 import math
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import ClassVar
 
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
+from vmapnets._engines import installation, self_test, startup, verdicts
 from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
-from vmapnets._engines.cuda import card, costs, verdicts
+from vmapnets._engines.cuda import card, costs
 from vmapnets._engines.cuda.chip import T4, Chip
-from vmapnets._engines.cuda.costs import Paces
+from vmapnets._engines.cuda.layout import layouts_of
+from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, VARIANTS, source
 from vmapnets._engines.cuda.trainer import CudaTrainer
 from vmapnets._engines.device import Device
 from vmapnets._engines.kinds import own_function_refusal
-from vmapnets._engines.trainer import Task, Trainer
+from vmapnets._engines.startup import Startup
+from vmapnets._engines.trainer import Signals, Task, Trainer, Unusable
+from vmapnets._engines.verdicts import Paces, Subject
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
-from vmapnets._settings.checks import warn
 
 # One chunk of a larger network would outlast a launch, and its offsets could pass 32 bits.
 MOST_WEIGHTS = 2**24
-
-_CHECK = "`python -m vmapnets check`"
-_UNCHECKED = f"the cuda engine waits until {_CHECK} has passed here, or engine='cuda' names it"
 
 
 class CudaEngine:
@@ -33,22 +35,16 @@ class CudaEngine:
     def devices(self, request: Request) -> Found:
         if request.kind == "cpu":
             return Found([])
-        if not card.has_cupy():  # which a plan need not mention
-            return Found([], card.NO_CUPY if request.seconds == math.inf else "")
-        if request.seconds < costs.START_SECONDS and not card.known_cards():
-            return Found([], TOO_LATE)
-        if request.seconds < math.inf and not verdicts.any_is_kept():  # spares CuPy's import
-            return Found([], _UNCHECKED)
+        if request.seconds < math.inf and (answer := _without_importing_cupy(request)):
+            return answer
         try:
-            doubts = {own: _doubt(own) for own in card.cards()}
+            cards = card.cards()
         except card.NoCard as missing:
-            return Found([], str(missing))
-        if request.by_name:
-            for failure in set(doubts.values()) - {"", _UNCHECKED}:
-                warn(f"{failure[0].upper()}{failure[1:]}, so its results may be wrong.")
-            doubts = dict.fromkeys(doubts, "")
-        usable = [Device("gpu", own.index, own.memory) for own in doubts if not doubts[own]]
-        return Found(usable, "; ".join(dict.fromkeys(filter(None, doubts.values()))))
+            return Found([], str(missing), installation.has_card())
+        objections = {
+            Device("gpu", own.index, own.memory): _objection(own, request.by_name) for own in cards
+        }
+        return Found.without_objections(objections, request)
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
         elsewhere = _why_not_on(device)
@@ -59,13 +55,15 @@ class CudaEngine:
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
         """One for all shapes. The slowest members come first, so that their blocks start first."""
         group = self.group_on(device)
+        needed = {layout.block.variant for layout in layouts_of(recipes, group.chip)[0]}
+        group = replace(group, variants=tuple(sorted(needed)))
         alone = group.cost(recipes, recipes.planned_steps(), device).each_alone()
         return [(group, np.argsort(-alone, kind="stable"))]
 
     def group_on(self, device: Device) -> "Blocks":
         for known in card.known_cards():
             if known.index == device.index:
-                verdict = verdicts.of(known)
+                verdict = verdicts.of(subject(known, ON_CHIP))
                 return Blocks(known.index, known.chip, verdict.paces if verdict else Paces())
         return Blocks(0, T4, Paces())  # an executor's worker plans anew, for the card that it has
 
@@ -77,8 +75,10 @@ class Blocks:
     index: int
     chip: Chip
     paces: Paces
+    variants: tuple[str, ...] = ()  # of the kernels that its members need
     engine: ClassVar[str] = CudaEngine.name
     grain: ClassVar[int] = 1
+    start_seconds: ClassVar[float] = 0.0
 
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
@@ -88,20 +88,64 @@ class Blocks:
     def describe(self, device: Device) -> Description:
         return Description("a block of threads for each member, with no compile for each shape")
 
+    def start(self, device: Device, needs_test: bool) -> list[Startup]:
+        own, startups = card.cards()[self.index], []
+        for variant in self.variants:
+            tests = needs_test and verdicts.of(subject(own, variant)) is None
+            if tests or variant not in own.loaded:
+                notice = self_test.NOTICE if tests else card.LOADING
+                prepare = partial(_prepare, own, variant, tests)
+                startups.append(startup.begin((own, variant, tests), notice, prepare))
+        return startups
+
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
-        """The first job loads the kernel, which is all that any needs."""
+        """The kernels that `start` has loaded are all that any job needs."""
 
     def open(self, task: Task) -> Trainer:
-        own = card.cards()[self.index]
-        own.prepare(task.signals)
-        return CudaTrainer(task, own)
+        return CudaTrainer(task, card.cards()[self.index])
 
 
-def _doubt(own: card.Card) -> str:
-    """Why the engine is not picked by itself on this card, if it is not."""
-    if (verdict := verdicts.of(own)) is None:
-        return _UNCHECKED
-    return "" if verdict.passed else f"the cuda engine failed {_CHECK} on {own.name}"
+def subject(own: card.Card, variant: str) -> Subject:
+    software = f"driver for CUDA {own.driver}, NVRTC {own.compiler}"
+    return Subject(card.ENGINE, variant, _code(), own.name, software)
+
+
+@cache
+def _code() -> str:
+    return verdicts.digest(source(), *OPTIONS)
+
+
+def _without_importing_cupy(request: Request) -> Found | None:
+    """Answer a call that can do without a card, if the card is absent or not worth starting."""
+    seconds, has_cupy = request.seconds + request.credit, card.has_cupy()
+    if seconds < costs.START_SECONDS and not card.known_cards():
+        return Found([], TOO_LATE * has_cupy)
+    if not has_cupy:  # which a plan mentions only on a machine with a card
+        return Found([], card.why_no_cupy(), True) if installation.has_card() else Found([])
+    if "cupy" not in sys.modules and not installation.has_card():
+        return Found([], "the NVIDIA driver is missing, or offers no card")
+    is_tested = verdicts.any_is_kept(card.ENGINE, _code())
+    if not is_tested and seconds < costs.START_SECONDS + costs.SELF_TEST_SECONDS:
+        return Found([], TOO_LATE)
+    return None
+
+
+def _objection(own: card.Card, by_name: bool) -> str:
+    """A user who names the engine needs to hear only of a test that it has failed."""
+    for variant in VARIANTS:
+        verdict = verdicts.of(tested := subject(own, variant))
+        if verdict and (verdict.passed is False or not (verdict.passed or by_name)):
+            return verdicts.objection(tested, verdict)
+    return ""
+
+
+def _prepare(own: card.Card, variant: str, tests: bool) -> None:
+    """The test comes first, and leaves the compiled kernels in CuPy's cache for this process."""
+    if tests:
+        verdict = self_test.verdict_on(tested := subject(own, variant), own.index)
+        if cause := verdicts.objection(tested, verdict):
+            raise Unusable(card.ENGINE, f"{cause}.")
+    own.load(variant, Signals())
 
 
 def _refusal(architecture: Architecture) -> str | None:

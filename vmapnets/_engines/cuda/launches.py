@@ -21,7 +21,7 @@ class Launcher:
     def __init__(self, card: Card, blocks: list[Block], which: Ints[MEMBERS]) -> None:
         self._card = card
         self._sizes, size_of = distinct(
-            [(b.is_on_chip, b.threads, b.resident.bit_length()) for b in blocks]
+            [(b.variant, b.threads, b.resident.bit_length()) for b in blocks]
         )
         self._size = size_of[which]
         self._shared_bytes = np.array([b.shared_bytes for b in blocks])[which]
@@ -40,10 +40,9 @@ class Launcher:
         for size, start, blocks, shared_bytes in np.column_stack(
             [sizes, starts, counts, most_bytes]
         ).tolist():
-            is_on_chip, threads, _ = self._sizes[size]
-            kernel = f"{job}_{'on' if is_on_chip else 'off'}_chip"
+            variant, threads, _ = self._sizes[size]
             first = sent.address + start * MEMBER.itemsize
-            launches.append(Launch(kernel, first, blocks, threads, shared_bytes))
+            launches.append(Launch(f"{job}_{variant}", first, blocks, threads, shared_bytes))
             load += blocks / card.chip.resident(threads, shared_bytes) / card.chip.multiprocessors
         # Blocks that find no room wait for others to end, and so do launches that share a stream.
         turns = max(math.ceil(load), math.ceil(len(launches) / STREAMS))

@@ -32,6 +32,7 @@ from vmapnets._engines.cuda.records import (
     WARP,
     WEIGHTS,
 )
+from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP
 from vmapnets._engines.cuda.work import Work, quads
 from vmapnets._engines.host import round_up
 from vmapnets._engines.kinds import Kinds
@@ -57,9 +58,9 @@ class Block(NamedTuple):
     update_work: Work
 
     @property
-    def is_on_chip(self) -> bool:
-        """Whether all that the products read is."""
-        return self.regions_on_chip > WEIGHTS
+    def variant(self) -> str:
+        """The kernels that it needs, which depend on whether the products read only the chip."""
+        return ON_CHIP if self.regions_on_chip > WEIGHTS else OFF_CHIP
 
 
 class Layout(NamedTuple):

@@ -20,7 +20,9 @@ from vmapnets._rules.encodings import ramp, squash
 from vmapnets._rules.loss import Form
 from vmapnets._rules.stopping import DIVERGED, Progress
 
-KERNELS = ("train_on_chip", "train_off_chip", "judge_on_chip", "judge_off_chip")
+# Each variant of the kernels is compiled, and tested on a card, only once some member needs it.
+ON_CHIP, OFF_CHIP = VARIANTS = ("on_chip", "off_chip")
+JOBS = ("train", "judge")
 # CuPy adds `--ftz=true`. Divisions and roots are good to two units in the last place, and unlike
 # exact ones they have no branch to a slow path.
 OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
@@ -31,6 +33,14 @@ _C_TYPES = {"u1": "unsigned char", "u4": "unsigned", "i4": "int", "f4": "float",
 _KINDS_OF_INPUT = ("VALUE", "IS_MISSING", "ROBUST", "RAMP", "MEAN")
 _HASHES = ("weight_draw", "centred", "order_key", "round_keys", "swap", "resampled")
 _DROPOUT = ("dropout_row_key", "dropout_unit_key", "dropout_draw")
+
+
+def options(variant: str) -> tuple[str, ...]:
+    return (*OPTIONS, f"-DONLY_{variant.upper()}")
+
+
+def kernel_names(variant: str) -> list[str]:
+    return [f"{job}_{variant}" for job in JOBS]
 
 
 @cache

@@ -22,6 +22,8 @@ class CudaTrainer(Trainer):
         super().__init__(task)
         self.card, self.sizes = card, self.recipes.sizes()
         layouts, which = layouts_of(self.recipes, card.chip)
+        for variant in sorted({layout.block.variant for layout in layouts}):
+            card.load(variant, task.signals)
         self.launcher = Launcher(card, [layout.block for layout in layouts], which)
         self.constants = Constants(card, self.recipes, self.data, layouts, which)
         self.records, self.buffers = self.constants.records, dict[str, Buffer]()

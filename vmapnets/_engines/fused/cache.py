@@ -12,6 +12,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import llvmlite
@@ -24,7 +25,7 @@ from vmapnets._atomic import replacing
 from vmapnets._engines.fused.kernel import run
 from vmapnets._engines.fused.layout import JOB, TABLE
 from vmapnets._engines.fused.simd import Context
-from vmapnets._engines.host import LANES, cache_folder
+from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, cpu_kernel_file
 from vmapnets._engines.trainer import Signals
 
 _ROOT = Path(__file__).parents[3]
@@ -47,7 +48,6 @@ def sources() -> dict[Path, bytes]:
 # Read on import, so that it is the code which this process would compile.
 _SOURCE = b"".join(sources().values())
 _SIGNATURE = types.none(numba.from_dtype(JOB)[::1], numba.from_dtype(TABLE)[::1])
-_MESSAGE = "compiling the CPU kernel, once for this machine (about half a minute)"
 _lock = threading.Lock()
 
 
@@ -55,7 +55,8 @@ def kernel(signals: Signals) -> Callable[..., None]:
     with _lock:
         if not run.overloads:
             with contextlib.ExitStack() as notices:
-                run._cache = _Cache(lambda: notices.enter_context(signals.compiling(_MESSAGE)))
+                notice = partial(signals.compiling, COMPILING_FOR_THE_CPU)
+                run._cache = _Cache(lambda: notices.enter_context(notice()))
                 try:
                     run.compile(_SIGNATURE)
                 finally:
@@ -68,7 +69,7 @@ def cache_file() -> Path:
     target = run.targetctx.codegen().magic_tuple()
     versions = sys.version, numba.__version__, llvmlite.__version__, LANES, target
     digest = hashlib.sha256(repr(versions).encode() + _SOURCE)
-    return cache_folder() / f"kernel-{digest.hexdigest()[:24]}.bin"
+    return cpu_kernel_file(digest.hexdigest()[:24])
 
 
 class _Cache(caching.NullCache):

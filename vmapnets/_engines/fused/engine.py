@@ -1,21 +1,24 @@
 """The fused engine as the planner sees it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import ClassVar
 
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints, Mask
 from vmapnets._data.dataset import Dataset
+from vmapnets._engines import startup
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.fused.layout import lay_out, weights_in_a_row
 from vmapnets._engines.fused.reading import Reading, shapes_of
-from vmapnets._engines.host import LANES
+from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, has_cpu_kernel_file
 from vmapnets._engines.kinds import own_function_refusal
-from vmapnets._engines.trainer import Task, Trainer, Unusable
+from vmapnets._engines.startup import Startup
+from vmapnets._engines.trainer import Signals, Task, Trainer, Unusable
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
 
@@ -26,6 +29,9 @@ _LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
 # Other networks gain about a fifth while a pack's weights stay in the first-level cache. That is
 # lost where members stop early and leave lanes idle, or where too few packs leave threads idle.
 _CACHED_WEIGHTS, _MANY_PACKS = 8000, 64
+_COMPILE_SECONDS = 15.0
+
+_is_loaded = False  # the kernel, in this process
 
 
 class FusedEngine:
@@ -64,6 +70,10 @@ class Packing:
     def grain(self) -> int:
         return LANES if self.lanewise else 1
 
+    @property
+    def start_seconds(self) -> float:
+        return 0.0 if _is_loaded or has_cpu_kernel_file() else _COMPILE_SECONDS
+
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
@@ -86,19 +96,33 @@ class Packing:
         lanes = ", and small enough for a member in each vector lane" * self.lanewise
         return Description(f"cheapest on the CPU, with no compile for each shape{lanes}")
 
+    def start(self, device: Device, needs_test: bool) -> list[Startup]:
+        """While the kernel compiles, the threads hold no jobs that a GPU could be training."""
+        if not self.start_seconds:
+            return []
+        return [startup.begin(self.engine, COMPILING_FOR_THE_CPU, partial(_kernel, Signals()))]
+
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """The first job loads the kernel, which is all that any needs."""
 
     def open(self, task: Task) -> Trainer:
-        try:  # the kernel is built with parts of Numba that are not public
-            from vmapnets._engines.fused import cache
-            from vmapnets._engines.fused.trainer import FusedTrainer
+        kernel = _kernel(task.signals)
+        from vmapnets._engines.fused.trainer import FusedTrainer
 
-            kernel = cache.kernel(task.signals)
-        except Exception as error:
-            cause = f"its kernel does not build ({type(error).__name__}: {error})."
-            raise Unusable(self.engine, cause) from error
         return FusedTrainer(task, kernel, self.lanewise)
+
+
+def _kernel(signals: Signals) -> Callable[..., None]:
+    global _is_loaded
+    try:  # the kernel is built with parts of Numba that are not public
+        from vmapnets._engines.fused import cache
+
+        kernel = cache.kernel(signals)
+    except Exception as error:
+        cause = f"its kernel does not build ({type(error).__name__}: {error})."
+        raise Unusable(FusedEngine.name, cause) from error
+    _is_loaded = True
+    return kernel
 
 
 @lru_cache(maxsize=2**16)

@@ -15,8 +15,7 @@ from vmapnets._arrays import Pytree
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.splits import SAMPLE, VALIDATION
 from vmapnets._engines.device import Device
-from vmapnets._engines.host import LANES
-from vmapnets._engines.stacked import cache, constants, devices, program, rows
+from vmapnets._engines.stacked import cache, constants, devices, options, program, rows
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.trainer import Signals
 from vmapnets._members.own_network import plain_settings
@@ -24,11 +23,6 @@ from vmapnets._rules.stopping import PROGRESS
 
 Name = Literal["first_state", "first_moments", "train", "judge"]
 
-OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_cpu_prefer_vector_width": 32 * max(8, LANES)},  # XLA stops at 256 bits by itself
-    # A whole loop is launched as one CUDA graph, so the host is not asked at each turn.
-    "gpu": {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"},
-}
 # Values of a layer in one call of the judging program: a GPU's memory, and a CPU's cache.
 _GPU_JUDGED_VALUES, _CPU_JUDGED_VALUES = 2**26, 2**17
 _BYTES_PER_JUDGED_VALUE = 64  # of a device's memory, so that judging takes a small share of it
@@ -110,7 +104,7 @@ class Programs:
         try:
             with tracing_for(self.handle):
                 lowered = self.trace(name, part, self.handle).lower()
-                future.set_result(_with_options(lowered, OPTIONS.get(self.handle.platform)))
+                future.set_result(_with_options(lowered, options.for_device(self.handle)))
         except BaseException as error:
             future.set_exception(error)
 
@@ -133,9 +127,9 @@ def _execute(compiled: Compiled, *arguments: Pytree) -> Pytree:
         return compiled(*arguments)
 
 
-def _with_options(lowered: Lowered, options: dict[str, Any] | None) -> Compiled:
+def _with_options(lowered: Lowered, chosen: dict[str, Any]) -> Compiled:
     try:
-        return lowered.compile(options)
+        return lowered.compile(chosen or None)
     except jax.errors.JaxRuntimeError as error:
         if "option" not in str(error):
             raise

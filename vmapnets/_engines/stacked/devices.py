@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from vmapnets._arrays import Pytree
+from vmapnets._engines import installation
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.stacked import forks
 from vmapnets._engines.trainer import OutOfMemory
@@ -60,10 +61,10 @@ def why_no_gpu() -> str:
     if platforms := os.environ.get("JAX_PLATFORMS"):
         causes.insert(0, f"JAX_PLATFORMS is {platforms!r}")
     said = "; ".join(cause.strip().rstrip(".") for cause in causes if cause)
-    return (
-        f"JAX has a GPU back end, and finds no GPU with it ({said}). Check the driver with "
-        "nvidia-smi: one before 580, or a card before Turing, needs this package's extra `cuda12`"
-    )
+    symptom = f"JAX has a GPU back end, and finds no GPU with it ({said})"
+    if installation.has_card() or installation.conflict("jax"):
+        return installation.diagnosis("jax", symptom)
+    return f"{symptom}. Run `nvidia-smi` to check the driver"
 
 
 def handle(device: Device) -> jax.Device:

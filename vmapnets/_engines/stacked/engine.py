@@ -2,21 +2,25 @@
 
 import importlib.util
 import math
+import os
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
+from vmapnets._engines import installation, self_test, startup, verdicts
 from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.host import LANES
-from vmapnets._engines.stacked import cache, costs, forks
+from vmapnets._engines.stacked import cache, costs, forks, options
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.stacked.stacks import stacks
-from vmapnets._engines.trainer import Task, Trainer
+from vmapnets._engines.startup import Startup
+from vmapnets._engines.trainer import Task, Trainer, error_text
 from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
 
 # A tile stays about in a core's own caches, which are larger where the vectors are wider.
@@ -24,11 +28,6 @@ _TILE_BYTES, _LARGEST_TILE = 4.5e6 if LANES == 16 else 1.6e6, 256
 # XLA gives a product another core for each so many multiplications, and uses this share of it.
 _WORK_FOR_A_CORE, _SHARE_OF_A_CORE = 2e7, 0.8
 
-_NO_BACK_END = (
-    "JAX finds no GPU, since it has no back end for one. For an NVIDIA card, `pip install "
-    "'jax[cuda13]'` (this package's extra `cuda`) or, for a driver before 580 or a card before "
-    "Turing, 'jax[cuda12]' (the extra `cuda12`)"
-)
 _TOO_SMALL = (
     f"reads the data as float32, in which a column of X or y that varies by under "
     f"{LEAST_FLOAT32_SPREAD:g} is lost unless you multiply it first"
@@ -36,20 +35,31 @@ _TOO_SMALL = (
 
 
 class StackedEngine:
-    name = "stacked"
+    name = options.ENGINE
 
     def devices(self, request: Request) -> Found:
         if request.kind == "cpu":
             return Found([CPU] if request.seconds > costs.CPU_COMPILE_SECONDS else [])
-        if not _has_gpu_back_end():  # which a plan need not mention
-            return Found([], _NO_BACK_END if request.seconds == math.inf else "")
         start = costs.GPU_START_SECONDS + costs.GPU_COMPILE_SECONDS
+        if not _has_gpu_back_end():  # which a plan mentions only if a card would have helped
+            is_mendable = request.seconds >= start and _may_have_a_card()
+            is_told = is_mendable or request.seconds == math.inf
+            return Found([], _why_no_back_end() if is_told else "", is_mendable)
+        if request.seconds >= start and not request.by_name:
+            is_tested = verdicts.any_is_kept(self.name, options.CODE)
+            start += 0 if is_tested or installation.conflict("jax") else costs.GPU_SELF_TEST_SECONDS
         if request.seconds < start and not cache.has_gpu_programs():
             return Found([], TOO_LATE)
-        from vmapnets._engines.stacked import devices
+        try:
+            from vmapnets._engines.stacked import devices
 
-        found = list(map(Device.of_jax, devices.gpus()))
-        return Found(found, "" if found else devices.why_no_gpu())
+            objections = {Device.of_jax(gpu): options.objection(gpu) for gpu in devices.gpus()}
+            if not objections:
+                return Found([], devices.why_no_gpu(), _may_have_a_card())
+        except Exception as error:
+            symptom = f"JAX does not start ({error_text(error)})"
+            return Found([], installation.diagnosis("jax", symptom), _may_have_a_card())
+        return Found.without_objections(objections, request)
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
         return [_TOO_SMALL if recipes.has_tiny_values else None] * len(recipes.architectures)
@@ -77,6 +87,7 @@ class Stacking:
     member_bytes: float
     cores: float  # that XLA keeps busy with one member on the CPU
     engine: ClassVar[str] = StackedEngine.name
+    start_seconds: ClassVar[float] = 0.0  # its compiles are in the cost of each stack
 
     @classmethod
     def of(
@@ -110,6 +121,17 @@ class Stacking:
         if device != CPU:
             reason = "the device's end of the queue, where the large stacks are"
         return Description(reason, self.spec.architecture.widths)
+
+    def start(self, device: Device, needs_test: bool) -> list[Startup]:
+        if not (needs_test and device.is_gpu):
+            return []
+        from vmapnets._engines.stacked import devices
+
+        handle = devices.handle(device)
+        if handle.platform != "gpu" or options.is_tested(handle):
+            return []
+        test = partial(options.test, handle, handle.id)
+        return [startup.begin((self.engine, handle.id), self_test.NOTICE, test)]
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         from vmapnets._engines.stacked.compiled import Programs
@@ -156,6 +178,19 @@ def _checked(spec: ProgramSpec) -> ProgramSpec:
 
 def _power_of_two(most: float) -> int:
     return 2 ** int(np.log2(max(most, 1)))
+
+
+def _may_have_a_card() -> bool:
+    """Return whether JAX could use a card here, and the user has not told it to leave it alone."""
+    is_wanted = os.environ.get("JAX_PLATFORMS") != "cpu"
+    return is_wanted and installation.jax_supports_cuda() and installation.has_card()
+
+
+def _why_no_back_end() -> str:
+    symptom = "JAX finds no GPU, since it has no back end for one"
+    if not installation.jax_supports_cuda():
+        return f"{symptom}. Its CUDA back end is for Linux only, which includes WSL on Windows"
+    return installation.diagnosis("jax", symptom)
 
 
 def _has_gpu_back_end() -> bool:

@@ -1,0 +1,129 @@
+"""Looks at the NVIDIA driver and the installed GPU packages, and words the command that mends them.
+
+Nothing here opens a card, starts a process, or imports CuPy or JAX.
+"""
+
+import os
+import sys
+from functools import cache
+from importlib import metadata
+from typing import Literal, NamedTuple, get_args
+
+Library = Literal["cupy", "jax"]
+LIBRARIES: tuple[Library, ...] = get_args(Library)
+
+_PACKAGES: dict[Library, tuple[str, ...]] = {
+    "cupy": ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x"),
+    "jax": ("jax-cuda12-plugin", "jax-cuda12-pjrt", "jax-cuda13-plugin", "jax-cuda13-pjrt"),
+}
+_SIGNS_OF_CUDA_12 = ("cupy-cuda12x", "jax-cuda12-plugin", "nvidia-cuda-runtime-cu12")
+_TURING = (7, 5)  # the oldest compute capability that CUDA 13 builds for
+
+
+class Driver(NamedTuple):
+    version: str
+    cuda: int  # the newest CUDA that it runs, such as 12040 for 12.4
+    cards: list[str]
+    oldest_capability: tuple[int, int]
+
+
+@cache
+def driver() -> Driver | None:
+    """Return None unless the NVIDIA driver answers and has a card."""
+    import pynvml as nvml
+
+    try:
+        nvml.nvmlInit()
+        try:
+            cards = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
+            found = Driver(
+                nvml.nvmlSystemGetDriverVersion(),
+                nvml.nvmlSystemGetCudaDriverVersion(),
+                list(map(nvml.nvmlDeviceGetName, cards)),
+                min(map(nvml.nvmlDeviceGetCudaComputeCapability, cards), default=_TURING),
+            )
+        finally:
+            nvml.nvmlShutdown()
+    except nvml.NVMLError:
+        return None
+    return found if cards else None
+
+
+def has_card() -> bool:
+    """Return whether there is an NVIDIA card that the user has not hidden on purpose."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()[:1] in ("", "-")
+    return not is_hidden and driver() is not None
+
+
+def jax_supports_cuda() -> bool:
+    return sys.platform == "linux"
+
+
+@cache
+def version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def conflict(library: Library) -> str:
+    """Name the library's packages that do not go together, or return ""."""
+    installed = _installed(library)
+    builds = [name for name in installed if not name.endswith("-pjrt")]
+    if len(builds) > 1:
+        return f"{' and '.join(builds)} are installed together, and only one of them may be"
+    stale = [name for name in installed if library == "jax" and version(name) != version("jaxlib")]
+    if stale:
+        return f"{stale[0]} {version(stale[0])} does not match jaxlib {version('jaxlib')}"
+    return ""
+
+
+def is_unsuitable(library: Library) -> bool:
+    """Return whether the library's packages conflict, or are for a CUDA that is too new here."""
+    is_too_new = _needs_cuda_12() and any("cuda13" in name for name in _installed(library))
+    return is_too_new or bool(conflict(library))
+
+
+def extra() -> str:
+    """Return the name of this package's extra that suits the machine."""
+    return "cuda12" if _cuda_major() == 12 else "cuda"
+
+
+def remedy(library: Library, is_broken: bool = False) -> str:
+    """Return a sentence, without its full stop, with the commands that give a working library.
+
+    `is_broken` says that a package is damaged even if it is the right one.
+    """
+    if (found := driver()) and found.cuda < 12000:
+        return f"Update the NVIDIA driver from {found.version} to 525 or later"
+    major, installed = _cuda_major(), _installed(library)
+    unwanted = [name for name in installed if f"cuda{major}" not in name]
+    if library == "cupy":
+        wanted = f"cupy-cuda{major}x[ctk]>=14"
+        # CuPy's builds share their files, so removing one of them damages the others.
+        unwanted = installed if unwanted or is_broken else []
+    else:
+        wanted = f"jax[cuda{major}]=={version('jax')}"
+    removal = f"`pip uninstall -y {' '.join(unwanted)}`, then " if unwanted else ""
+    return f'Run {removal}`pip install "{wanted}"`, and restart Python'
+
+
+def diagnosis(library: Library, symptom: str, is_broken: bool = False) -> str:
+    """Return the symptom, then the conflict of packages if there is one, and then the remedy."""
+    cause = f": {found}" if (found := conflict(library)) else ""
+    return f"{symptom}{cause}. {remedy(library, is_broken)}"
+
+
+def _installed(library: Library) -> list[str]:
+    return list(filter(version, _PACKAGES[library]))
+
+
+def _cuda_major() -> int:
+    """CUDA 12 is the choice where the machine needs it, or where other packages use it already."""
+    return 12 if _needs_cuda_12() or any(map(version, _SIGNS_OF_CUDA_12)) else 13
+
+
+def _needs_cuda_12() -> bool:
+    found = driver()
+    return found is not None and (found.cuda < 13000 or found.oldest_capability < _TURING)
