@@ -5,18 +5,23 @@ import math
 import os
 import shutil
 import sys
+import time
+from concurrent.futures import wait
 from dataclasses import replace
 
 import pytest
 
 from tests.emulation import cupy, pynvml
 from tests.support import ROOT
-from vmapnets._engines import installation
+from vmapnets._engines import installation, startup, verdicts
 from vmapnets._engines.contract import Found, Request
 from vmapnets._engines.cuda import card
-from vmapnets._engines.cuda.engine import CudaEngine
+from vmapnets._engines.cuda.engine import CudaEngine, subject
+from vmapnets._engines.cuda.source import VARIANTS
 from vmapnets._engines.device import ANY_GPU, CPU
+from vmapnets._engines.host import cache_folder
 from vmapnets._engines.verdicts import Paces
+from vmapnets._run.task import Training
 
 EMULATION = ROOT / "tests" / "emulation"
 # For `run_python`: a process in which `import cupy` gives the emulation.
@@ -47,6 +52,65 @@ def emulate(monkeypatch, cards=1):
     monkeypatch.setattr(cupy.machine, "launches", [])
     monkeypatch.setattr(cupy.machine, "compiled", [])
     return cupy.machine
+
+
+def keep(verdict, index=0):
+    """Keep a verdict on all of the card's kernels, and return the file of the first variant."""
+    paths = [verdicts.keep(subject(card.cards()[index], name), verdict) for name in VARIANTS]
+    return paths[0]
+
+
+def wait_for_startups():
+    """Return once the self-tests and compiles that have outlasted their calls are over."""
+    wait([begun.future for begun in list(startup._begun.values())])
+
+
+def hold_the_threads(monkeypatch, until):
+    """Make each CPU job wait for a condition. Return a list of whether it held as each began."""
+    run, seen = Training.run, []
+
+    def held(self, go_on):
+        if not self.trainer.task.device.is_gpu:
+            seen.append(until())
+            while not until() and not self.trainer.signals.stop[0]:
+                time.sleep(0.01)
+        return run(self, go_on)
+
+    monkeypatch.setattr(Training, "run", held)
+    return seen
+
+
+def in_every_process(code, folder):
+    """Return an environment in which a new Python finds the emulated cards and runs `code`."""
+    require_a_compiler()
+    (site := folder / "site").mkdir(exist_ok=True)
+    (site / "sitecustomize.py").write_text(code)
+    (cache := folder / "vmapnets").mkdir(exist_ok=True)
+    for kernel in cache_folder().glob("kernel-*"):  # which spares the CPU kernel's compile
+        shutil.copy(kernel, cache)
+    path = os.pathsep.join([str(site), EMULATING["PYTHONPATH"]])
+    return {"PYTHONPATH": path, "NUMBA_CACHE_DIR": str(folder), "JAX_PLATFORMS": "cpu"}
+
+
+def with_faults(*faults):
+    """Return code that replaces each right piece of the kernel's source with a wrong one."""
+    return f"""
+import cupy
+built = cupy.built
+def wrongly(code, sanitizers):
+    for right, wrong in {faults}:
+        assert right in code
+        code = code.replace(right, wrong)
+    return built(code, sanitizers)
+cupy.built = wrongly
+"""
+
+
+def fail_with(error):
+    def failing(*arguments, **named):
+        raise error
+
+    return failing
 
 
 class AsTheCpu(CudaEngine):

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import cards
 from tests.toy import ToyEngine
-from vmapnets._engines import verdicts
+from vmapnets._engines import startup, verdicts
 from vmapnets._engines.table import ENGINES
 from vmapnets._plan import idle_gpu
 
@@ -43,6 +43,28 @@ def without_memories_of_gpus(monkeypatch):
     monkeypatch.setattr(idle_gpu, "_seconds", 0.0)
     monkeypatch.setattr(idle_gpu, "_warned", set())
     monkeypatch.setattr(verdicts, "_in_memory", {})
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """A machine with CuPy and an emulated card, which has never been tested, and no GPU for JAX."""
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr("vmapnets._engines.stacked.engine._has_gpu_back_end", lambda: False)
+    yield cards.emulate(monkeypatch)
+    cards.wait_for_startups()
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """The arguments of each self-test's process."""
+    started, child_python = [], startup.child_python
+
+    def noting(code, *arguments):
+        started.append(arguments)
+        return child_python(code, *arguments)
+
+    monkeypatch.setattr(startup, "child_python", noting)
+    return started
 
 
 ON_A_CARD = pytest.param("cuda on a card", marks=pytest.mark.gpu)

@@ -10,15 +10,16 @@ import pytest
 import vmapnets as vn
 from bench.traffic import stand_in_gpu
 from tests import cards
+from tests.cards import keep
 from tests.emulation import cupy
 from tests.support import assert_same_members, regression, run_python, train
+from vmapnets._engines import verdicts
 from vmapnets._engines.contract import Found
-from vmapnets._engines.cuda import card, engine, verdicts
-from vmapnets._engines.cuda.costs import Paces
-from vmapnets._engines.cuda.verdicts import Verdict
+from vmapnets._engines.cuda import card, engine
 from vmapnets._engines.device import ANY_GPU, Device
 from vmapnets._engines.stacked.engine import StackedEngine
 from vmapnets._engines.table import ENGINES
+from vmapnets._engines.verdicts import Paces, Verdict
 
 X, Y = regression(200, 6)
 FEW = vn.grid(hidden=[(3,), (20, 9)], activation="tanh", epochs=2)
@@ -30,15 +31,8 @@ def own_loss(prediction, target):
 
 
 @pytest.fixture
-def machine(monkeypatch, tmp_path):
-    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr("vmapnets._engines.stacked.engine._has_gpu_back_end", lambda: False)
-    return cards.emulate(monkeypatch)
-
-
-@pytest.fixture
 def checked(machine):
-    return verdicts.keep(card.cards()[0], Verdict(True))
+    return keep(Verdict(True))
 
 
 class OnAStandIn(StackedEngine):
@@ -62,21 +56,13 @@ def planned(mlps, **arguments):
     return vn.plan(mlps, X, Y, threads=1, **arguments).table()
 
 
-def test_auto_waits_for_the_check_and_the_plan_says_so(machine):
-    table = planned(LONG)
-    assert set(table["engine"]) == {"fused"}
-    assert table["reason"].str.contains("until `python -m vmapnets check` has passed").all()
-    assert not card.known_cards()
-    assert set(planned(LONG, engine="cuda")["engine"]) == {"cuda"}
+def test_a_plan_counts_on_an_untested_card_and_tests_nothing(machine, stacked, children):
+    assert set(planned(LONG, device="gpu")["engine"]) == {"cuda"}
+    assert "cuda" in set(planned(LONG * 5)["engine"])
+    assert not children and not machine.compiled
 
 
-def test_until_then_a_gpu_is_the_stacked_engines(stacked):
-    table = planned(LONG, device="gpu")
-    assert set(table["engine"]) == {"stacked"}
-    assert table["reason"].str.contains("python -m vmapnets check").all()
-
-
-def test_after_the_check_cuda_has_the_card_and_jax_is_not_started(checked, stacked):
+def test_cuda_has_the_card_and_jax_is_not_started(checked, stacked):
     assert set(planned(LONG, device="gpu")["engine"]) == {"cuda"}
     assert set(planned(LONG)["engine"]) == {"cuda", "fused"}
     assert stacked.asked == 0
@@ -94,6 +80,7 @@ def test_cuda_and_the_threads_drain_one_queue(checked, machine, monkeypatch):
 def test_a_card_that_cuda_leaves_out_is_still_the_stacked_engines(checked, monkeypatch):
     cards.emulate(monkeypatch, cards=2)
     card.cards()[1].name = "of another kind"
+    keep(Verdict(False), index=1)
     both = [Device("gpu", index, memory=1e9) for index in range(2)]
     monkeypatch.setattr(StackedEngine, "devices", lambda self, request: Found(both))
     huge = vn.grid(hidden=(32, 32), epochs=50_000, patience=None, seed=range(300))
@@ -108,28 +95,33 @@ def test_a_short_call_does_not_import_cupy(checked, monkeypatch):
     assert not card.known_cards()
 
 
-@pytest.mark.parametrize("change", ["failed", "driver", "card", "source", "damaged", "absurd"])
-def test_a_verdict_holds_only_for_its_card_driver_and_source(checked, machine, monkeypatch, change):
-    assert "cuda" in set(planned(LONG)["engine"])
-    if change == "failed":
-        verdicts.keep(card.cards()[0], Verdict(False))
-    elif change == "driver":
+@pytest.mark.parametrize("change", ["driver", "nvrtc", "card", "source", "damaged", "absurd"])
+def test_a_verdict_holds_only_for_its_card_software_and_source(machine, monkeypatch, change):
+    def verdict():
+        monkeypatch.setattr(card, "_found", {})
+        return verdicts.of(engine.subject(card.cards()[0], "on_chip"))
+
+    path = keep(Verdict(True))
+    assert verdict().passed
+    if change == "driver":
         monkeypatch.setattr(machine, "driver", 13010)
+    elif change == "nvrtc":
+        monkeypatch.setattr(machine, "nvrtc", (13, 1))
     elif change == "card":
         monkeypatch.setitem(cupy.PROPERTIES, "name", b"another")
     elif change == "source":
-        monkeypatch.setattr(verdicts, "source", lambda: "another")
+        monkeypatch.setattr(engine, "source", lambda: "another")
+        monkeypatch.setattr(engine, "_code", engine._code.__wrapped__)
     elif change == "damaged":
-        checked.write_bytes(checked.read_bytes()[:30])
+        path.write_bytes(path.read_bytes()[:30])
     else:
-        checked.write_text(json.dumps({"passed": True, "paces": {"alone": -1, "crowded": 0}}))
-    monkeypatch.setattr(card, "_found", {})
-    assert set(planned(LONG)["engine"]) == {"fused"}
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"paces": [-1, 0]}))
+    assert verdict() is None
 
 
 def test_the_planner_goes_by_the_measured_rates(machine):
     def on_the_card(pace):
-        verdicts.keep(card.cards()[0], Verdict(True, Paces(pace, pace)))
+        keep(Verdict(True, Paces(pace, pace)))
         return planned(LONG).query("engine == 'cuda'")["members"].sum()
 
     assert on_the_card(0.001) == len(LONG)
@@ -161,9 +153,9 @@ def test_an_error_says_why_neither_cuda_nor_jax_can_take_a_member(checked):
         planned(FEW, engine="cuda", memory=1000)
 
 
-def test_a_failed_check_is_told_in_the_plan_and_to_whoever_names_cuda(machine):
-    verdicts.keep(card.cards()[0], Verdict(False))
-    failed = "cuda engine failed `python -m vmapnets check` on an emulated card"
+def test_a_failed_test_is_told_in_the_plan_and_to_whoever_names_cuda(machine):
+    keep(Verdict(False))
+    failed = "cuda engine failed its test on an emulated card"
     assert planned(LONG)["reason"].str.contains(failed).all()
     with pytest.warns(UserWarning, match=failed):
         assert set(train(FEW, X, Y, engine="cuda", device="gpu").table()["engine"]) == {"cuda"}
@@ -201,31 +193,6 @@ def test_cuda_says_what_is_missing(machine, monkeypatch, lack, words, chosen, de
         train(FEW, X, Y, engine=chosen, device=device)
 
 
-def fail_with(error):
-    def failing(*arguments, **named):
-        raise error
-
-    return failing
-
-
-@pytest.mark.parametrize(
-    ("place", "name", "error"),
-    [
-        (cupy.RawModule, "__init__", OSError("libnvrtc.so.13 is missing")),
-        (cupy.Event, "synchronize", cupy.CUDARuntimeError(702)),
-    ],
-)
-def test_when_cuda_fails_auto_warns_and_goes_on(machine, monkeypatch, place, name, error):
-    verdicts.keep(card.cards()[0], Verdict(True, Paces(1e-6, 1e-6)))
-    monkeypatch.setattr(place, name, fail_with(error))
-    mlps = vn.grid(hidden=(32, 32), epochs=30, seed=range(30))
-    with pytest.warns(UserWarning, match=f"The cuda engine cannot run here: .*{error}"):
-        study = train(mlps, X, Y, device="auto")
-    assert_same_members(study, train(mlps, X, Y), 1e-4)
-    with pytest.raises(ValueError, match=f"The cuda engine cannot run here: .*{error}"):
-        train(FEW, X, Y, engine="cuda", device="gpu")
-
-
 def test_a_forked_process_is_told_why_it_has_no_card(machine, monkeypatch):
     monkeypatch.setattr(card, "_found", {-1: card.cards()})
     with pytest.raises(RuntimeError, match="forked after it had started"):
@@ -248,8 +215,9 @@ def test_a_worker_may_share_a_job_between_cuda_and_the_stacked_engine(
 AUTO = """
 import sys, types, vmapnets as vn
 from tests.support import *
-from vmapnets._engines.cuda import card, verdicts
-verdicts.keep(card.cards()[0], verdicts.Verdict(True))
+from tests import cards
+from vmapnets._engines.verdicts import Verdict
+keep(verdicts.Verdict(True))
 sys.modules["jax_plugins"] = types.ModuleType("jax_plugins")  # as with the extra `cuda`
 long = vn.grid(hidden=[(8,), (32, 32)], epochs=50_000, seed=range(500))
 print(*sorted(set(vn.plan(long, *regression()).table()["engine"])))

@@ -6,6 +6,7 @@ import operator
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 
@@ -18,8 +19,7 @@ from tests.emulation import cupy
 from tests.support import ROOT, has_gpu, regression, run_python, train
 from vmapnets._check import cases
 from vmapnets._engines.cuda import card
-from vmapnets._engines.cuda.source import KERNELS, source
-from vmapnets._engines.host import cache_folder
+from vmapnets._engines.cuda.source import VARIANTS, kernel_names, options, source
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -30,11 +30,12 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_nvrtc_builds_the_cuda_kernels_with_no_spills_and_tight_products(architecture):
     from bench import nvrtc
 
-    built = nvrtc.build(architecture)
-    assert {name: used.spilled_bytes for name, used in built.usage.items()} == dict.fromkeys(
-        KERNELS, 0
-    )
-    assert max(used.registers for used in built.usage.values()) <= 128  # as `Chip` assumes
+    builds = {variant: nvrtc.build(architecture, options(variant)) for variant in VARIANTS}
+    for variant, built in builds.items():
+        spills = {name: used.spilled_bytes for name, used in built.usage.items()}
+        assert spills == dict.fromkeys(kernel_names(variant), 0)
+        assert max(used.registers for used in built.usage.values()) <= 128  # as `Chip` assumes
+    built = builds["on_chip"]
     shares = nvrtc.multiply_add_shares(built.binary, "train_on_chip")
     assert len(shares) == 3 and min(shares) >= 0.7
     for loop in nvrtc.product_loops(nvrtc.disassembly(built.binary, "train_on_chip")):
@@ -74,12 +75,44 @@ def test_the_cuda_kernel_is_clean_under_the_sanitizers(sanitizers, library):
     assert "Sanitizer" not in found.stderr
 
 
+def why_not_sanitized(command):
+    """Return why the tool cannot watch even a trivial use of the card, as in some sandboxes."""
+    if not shutil.which(command[0]):
+        return f"needs {command[0]}"
+    trivial = "import cupy; cupy.cuda.Memory(1)"
+    found = subprocess.run(
+        [*command, sys.executable, "-c", trivial], capture_output=True, text=True
+    )
+    is_refused = found.returncode or "not supported" in found.stdout.lower()
+    return f"{command[0]} refuses this device: {found.stdout}" if is_refused else ""
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (None, "needs"),
+        ("echo 'Error: Device not supported'", "refuses"),
+        ("exit 9", "refuses"),
+        ("echo 'ERROR SUMMARY: 0 errors'", "^$"),
+    ],
+)
+def test_a_sanitizer_that_is_missing_or_refuses_the_device_is_told_apart(tmp_path, script, cause):
+    tool = tmp_path / "compute-sanitizer"
+    if script:
+        tool.write_text(f"#!/bin/sh\n{script}\n")
+        tool.chmod(0o700)
+    assert re.search(cause, why_not_sanitized([str(tool)]))
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_the_cuda_kernel_is_clean_under_compute_sanitizer(tool):
     cards.require_a_card()
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"]
+    if cause := why_not_sanitized(command):
+        pytest.skip(cause)
     found = subprocess.run(
         [*command, sys.executable, "-m", "tests.workout"], cwd=ROOT, capture_output=True, text=True
     )
@@ -95,7 +128,7 @@ def test_all_that_stands_in_for_cupy_is_in_the_real_one_for_cuda():
             assert operator.attrgetter(f"{name}.{part}")(real.cuda)
     for name in ("Device", "Event", "Stream", "MemoryPool", "MemoryPointer"):
         methods = {n for n, v in vars(getattr(cupy, name)).items() if inspect.isfunction(v)}
-        assert methods - {"drain"} <= set(dir(getattr(real.cuda, name)))
+        assert methods - {"drain", "_has_room", "_keep"} <= set(dir(getattr(real.cuda, name)))
     assert all(
         f"{argument} (bool)" in real.cuda.Event.__doc__ for argument in ("block", "disable_timing")
     )
@@ -111,43 +144,27 @@ def test_the_real_cupy_says_why_there_is_no_card_for_cuda():
 
 def check(tmp_path, before="", **environment):
     """The status, the output and the verdicts. Each process of the check runs `before` first."""
-    cards.require_a_compiler()
-    (tmp_path / "sitecustomize.py").write_text(before)
-    path = os.pathsep.join([str(tmp_path), cards.EMULATING["PYTHONPATH"]])
-    (folder := tmp_path / "vmapnets").mkdir(exist_ok=True)
-    for kernel in cache_folder().glob("kernel-*"):  # which spares its compile
-        (folder / kernel.name).write_bytes(kernel.read_bytes())
-    environment |= {"PYTHONPATH": path, "NUMBA_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    environment |= cards.in_every_process(before, tmp_path)
     found = subprocess.run(
         [sys.executable, "-m", "vmapnets", "check"],
         env=os.environ | environment,
         capture_output=True,
         text=True,
     )
-    kept = [json.loads(file.read_text()) for file in folder.glob("check-*.json")]
+    kept = [json.loads(file.read_text()) for file in tmp_path.glob("*/check-*.json")]
     return found.returncode, found.stdout, kept
 
 
 @pytest.mark.slow
 def test_the_check_passes_on_cuda_and_keeps_its_verdict_and_rates(tmp_path):
-    status, output, (kept,) = check(tmp_path, EMULATED_CARDS="2")
+    status, output, (kept, _) = check(tmp_path, EMULATED_CARDS="2")
     assert status == 0, output
     assert "gpu:1: an emulated card, 4.3 GB, driver for CUDA 13.0" in output
-    assert output.count("  ok: ") == 9 and "on the CPU." in output
+    assert output.count("  ok: ") == 11 and "on the CPU." in output
     assert output.endswith("Passed: cuda.\n")
-    assert kept["passed"] and kept["paces"]["crowded"] > 1
+    assert kept["passed"] and kept["paces"][1] > 1
 
 
-WRONG = """
-import cupy
-built = cupy.built
-def wrongly(code, sanitizers):
-    for right, wrong in {faults}:
-        assert right in code
-        code = code.replace(right, wrong)
-    return built(code, sanitizers)
-cupy.built = wrongly
-"""
 # Each with the start of the case that must find it. Those of one list do not hide each other.
 FAULTS = [
     [
@@ -164,7 +181,7 @@ FAULTS = [
 @pytest.mark.slow
 @pytest.mark.parametrize("faults", FAULTS, ids=["training", "outputs", "history"])
 def test_the_check_fails_where_cuda_computes_something_else(tmp_path, faults):
-    status, output, (kept,) = check(tmp_path, WRONG.format(faults=[f[1:] for f in faults]))
+    status, output, (kept, _) = check(tmp_path, cards.with_faults(*(f[1:] for f in faults)))
     assert status == 1 and not kept["passed"] and "FAILED: cuda." in output
     failed = re.findall("(?:MISMATCH|DOES NOT REPEAT): (.*)", output)
     assert all(any(name.startswith(case) for name in failed) for case, *_ in faults), output
@@ -173,7 +190,7 @@ def test_the_check_fails_where_cuda_computes_something_else(tmp_path, faults):
 @pytest.mark.slow
 def test_the_check_outlives_a_crash_in_cuda(tmp_path):
     crash = "import cupy, os; cupy.Event.synchronize = lambda self: os.kill(os.getpid(), 9)"
-    status, output, (kept,) = check(tmp_path, crash)
+    status, output, (kept, _) = check(tmp_path, crash)
     assert status == 1 and not kept["passed"] and "died with the status -9" in output
 
 

@@ -6,6 +6,7 @@ Those that take `gpu` also run on a CPU device that is planned for and driven as
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import jax
 import numpy as np
@@ -161,8 +162,9 @@ def test_an_executors_worker_uses_its_gpu(gpu):
 
 def test_the_checks_trial_passes(gpu, monkeypatch, capsys):
     monkeypatch.setattr(trial, "_TIMED_MEMBERS", 8)
-    assert trial.trial("stacked", 0) == trial.PASSED
-    assert capsys.readouterr().out.count("  ok: ") == 2
+    monkeypatch.setattr(trial, "_deadline", nullcontext)  # which would end this process
+    assert trial.trial("stacked", 0, ["graphs"], is_long=True).passed
+    assert capsys.readouterr().out.count("ok: ") == 2
 
 
 def test_data_too_large_for_the_gpu(gpu):

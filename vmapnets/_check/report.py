@@ -1,6 +1,7 @@
 """Says what the machine has, runs the long trial of each GPU engine, and sums up."""
 
 import platform
+import re
 from importlib import metadata
 
 import vmapnets as vn
@@ -11,7 +12,7 @@ from vmapnets._engines.cuda.source import VARIANTS
 from vmapnets._engines.stacked import options
 from vmapnets._settings.checks import size_text
 
-_PACKAGES = ("numpy", "numba", "jax", "cupy", "nvidia-cuda-nvrtc")  # by how their names begin
+_PACKAGES = re.compile(r"(numpy|numba|jax|jaxlib|cupy|nvidia.cuda.nvrtc)([-_].*)?")
 
 
 def check() -> int:
@@ -38,14 +39,14 @@ def check() -> int:
 def describe_installation() -> str:
     """Return the lines of a bug report that name the versions, the driver and any conflicts."""
     found = {package.name.lower(): package.version for package in metadata.distributions()}
-    names = sorted(name for name in found if name.replace("_", "-").startswith(_PACKAGES))
+    names = sorted(filter(_PACKAGES.fullmatch, found))
     driver = installation.driver()
     lines = [
         f"vmapnets {vn.__version__}, Python {platform.python_version()}, {platform.platform()}",
         ", ".join(f"{name} {found[name]}" for name in names),
         f"NVIDIA driver {driver.version}: {', '.join(driver.cards)}"
         if driver
-        else "The NVIDIA driver is missing, or offers no card.",
+        else f"No GPU: {installation.NO_CARD}.",
     ]
     lines += [
         f"{installation.diagnosis(library, 'CONFLICT')}."

@@ -11,12 +11,20 @@ from typing import Literal, NamedTuple, get_args
 
 Library = Literal["cupy", "jax"]
 LIBRARIES: tuple[Library, ...] = get_args(Library)
+NO_CARD = "the NVIDIA driver is missing, or offers no card"
 
 _PACKAGES: dict[Library, tuple[str, ...]] = {
     "cupy": ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x"),
     "jax": ("jax-cuda12-plugin", "jax-cuda12-pjrt", "jax-cuda13-plugin", "jax-cuda13-pjrt"),
 }
-_SIGNS_OF_CUDA_12 = ("cupy-cuda12x", "jax-cuda12-plugin", "nvidia-cuda-runtime-cu12")
+# Packages that show which CUDA an environment uses, the most telling first. The runtime comes last,
+# since an environment that has moved to CUDA 13 may keep the older one too, as Colab's does.
+_SIGNS_OF_CUDA = (
+    {12: "cupy-cuda12x", 13: "cupy-cuda13x"},
+    {12: "jax-cuda12-plugin", 13: "jax-cuda13-plugin"},
+    {12: "cudf-cu12", 13: "cudf-cu13"},
+    {12: "nvidia-cuda-runtime-cu12", 13: "nvidia-cuda-runtime"},
+)
 _TURING = (7, 5)  # the oldest compute capability that CUDA 13 builds for
 
 
@@ -120,8 +128,13 @@ def _installed(library: Library) -> list[str]:
 
 
 def _cuda_major() -> int:
-    """CUDA 12 is the choice where the machine needs it, or where other packages use it already."""
-    return 12 if _needs_cuda_12() or any(map(version, _SIGNS_OF_CUDA_12)) else 13
+    """Return the CUDA that the machine needs, else the one that other packages use, else 13."""
+    if _needs_cuda_12():
+        return 12
+    for packages in _SIGNS_OF_CUDA:
+        if len(majors := [major for major, name in packages.items() if version(name)]) == 1:
+            return majors[0]
+    return 13
 
 
 def _needs_cuda_12() -> bool:

@@ -171,6 +171,8 @@ def has_cupy() -> bool:
 
 def why_no_cupy() -> str:
     symptom = f"CuPy is not installed. It comes with this package's extra `{installation.extra()}`"
+    if not installation.driver():  # so no command would help
+        return f"{installation.NO_CARD}, and {symptom}"
     return installation.diagnosis("cupy", symptom, is_broken=True)
 
 

@@ -123,7 +123,7 @@ def _without_importing_cupy(request: Request) -> Found | None:
     if not has_cupy:  # which a plan mentions only on a machine with a card
         return Found([], card.why_no_cupy(), True) if installation.has_card() else Found([])
     if "cupy" not in sys.modules and not installation.has_card():
-        return Found([], "the NVIDIA driver is missing, or offers no card")
+        return Found([], installation.NO_CARD)
     is_tested = verdicts.any_is_kept(card.ENGINE, _code())
     if not is_tested and seconds < costs.START_SECONDS + costs.SELF_TEST_SECONDS:
         return Found([], TOO_LATE)

@@ -190,7 +190,7 @@ def _why_no_back_end() -> str:
     symptom = "JAX finds no GPU, since it has no back end for one"
     if not installation.jax_supports_cuda():
         return f"{symptom}. Its CUDA back end is for Linux only, which includes WSL on Windows"
-    return installation.diagnosis("jax", symptom)
+    return installation.diagnosis("jax", symptom) if installation.driver() else symptom
 
 
 def _has_gpu_back_end() -> bool:
