@@ -10,8 +10,8 @@ import zipfile
 import pytest
 
 import vmapnets as vn
+from tests import cards
 from tests.support import ROOT, run_python
-from vmapnets._engines.cuda.source import source
 from vmapnets._settings import spaces
 
 # Each may import only those before it.
@@ -49,29 +49,56 @@ def test_imports_run_one_way():
                     assert LAYERS.index(other) <= LAYERS.index(own), f"{path} imports {other}"
 
 
-@pytest.mark.slow
-def test_a_wheel_has_the_cuda_source_and_runs_the_demo_outside_the_checkout(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
-        cwd=ROOT,
-        check=True,
-    )
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+@pytest.fixture
+def from_a_wheel(tmp_path):
+    """Code that leaves the checkout, and imports the package from a wheel that was just built."""
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    code = """
-import os, runpy, sys
-os.chdir(site := sys.argv.pop())
-sys.path[0] = site
-import vmapnets
-assert vmapnets.__file__.startswith(site)
-from vmapnets._engines.cuda.source import source
-print(source())
-runpy.run_module("vmapnets", run_name="__main__")
+        wheel.extractall(site := str(tmp_path / "wheel"))
+    return f"""
+import os, sys
+os.chdir({site!r})
+sys.path[0] = {site!r}
+import vmapnets as vn
+assert vn.__file__.startswith({site!r})
 """
-    output = run_python(code, tmp_path / "site", PYTHONPATH="").stdout
-    assert source() in output and "STEP void forward" in output
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_the_demo(from_a_wheel):
+    code = from_a_wheel + "import runpy; runpy.run_module('vmapnets', run_name='__main__')"
+    output = run_python(code, PYTHONPATH="").stdout
     assert "Training 1000 networks" in output
     assert float(re.search(r"unseen rows: ([\d.]+)%", output)[1]) > 95
+
+
+ON_THE_CARD_AND_THE_CPU = """
+import warnings
+from functools import partial
+warnings.simplefilter("error", UserWarning)
+vn.grid, vn.train = partial(vn.grid, epochs={epochs}), partial(vn.train, device="gpu")
+{example}
+on_the_cpu = vn.train(mlps, X[:400], y[:400], device="cpu")
+assert abs(best.predict(X) / on_the_cpu.best().predict(X) - 1).max() < 1e-3
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def test_a_wheel_trains_the_readmes_example_on_an_untested_card(from_a_wheel, tmp_path, kind):
+    if kind == "real":
+        cards.require_a_card()
+        epochs, environment = 20, {"NUMBA_CACHE_DIR": str(tmp_path)}
+    else:
+        epochs, environment = 1, cards.in_every_process("", tmp_path)
+    code = ON_THE_CARD_AND_THE_CPU.format(epochs=epochs, example=examples(PAGES[0])[0])
+    output = run_python(from_a_wheel + code, **environment).stdout
+    assert re.search(r"Trained on gpu:\d \(1,?000 members, cuda engine\)\n", output)
 
 
 def test_docstring_examples():
@@ -85,7 +112,7 @@ def test_the_manual_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatc
     text, names = page.read_text(), {"__name__": "__main__"}
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
-    for example in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
+    for example in examples(page):
         for library in ("onnxruntime", "flax.nnx"):  # which lag behind a new Python or JAX
             if library.partition(".")[0] in example:
                 pytest.importorskip(library, exc_type=ImportError)
