@@ -72,7 +72,10 @@ def handle(device: Device) -> jax.Device:
     forks.require_threads()
     if device == CPU:
         return _cpu(device.threads)
-    return device.handle or next(gpu for gpu in gpus() if gpu.id == device.index)
+    found = device.handle or next((gpu for gpu in gpus() if gpu.id == device.index), None)
+    if found is None:
+        raise RuntimeError(f"JAX does not find {device.name}")
+    return found
 
 
 @contextmanager
