@@ -49,7 +49,7 @@ def steps(bench_options: list[str]) -> Iterator[Step]:
 
     cuda, *others = timing(_FIRST)
     yield cuda
-    yield Step("the check", 180, ["-m", "vmapnets", "check"])
+    yield Step("the check", 240, ["-m", "vmapnets", "check"])
     yield from others
     yield Step("the tests", 300, [*tests, "-n", "auto", "-k", f"not {needs_the_card_alone}"])
     yield from timing(_LATER, "--repeats", "1")

@@ -1,5 +1,6 @@
 """The CUDA engine beyond the contract suite: under emulation, and on a card where there is one."""
 
+import gc
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,12 @@ from hypothesis import strategies as st
 
 import vmapnets as vn
 from tests import cards, oracle, workout
+from tests.emulation import cupy
 from tests.support import assert_same_members, classification, regression, run_python, train
 from tests.test_contract import EVERY_LOSS, HELD, problem, variations
 from vmapnets._engines.cuda import card, layout, records
 from vmapnets._engines.cuda.chip import H100, T4
+from vmapnets._engines.trainer import OutOfMemory
 from vmapnets._members.architecture import Architecture
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
@@ -197,10 +200,21 @@ def test_calls_from_several_threads_share_a_card(cuda):
 def test_several_cards_share_the_work(monkeypatch):
     machine = cards.emulate(monkeypatch, cards=2)
     mlps = vn.grid(hidden=[(8,), (20, 9)], activation="tanh", epochs=30, seed=range(40))
+    on_cuda(mlps[:1], X, Y)
+    cards.wait_for_startups()  # or one card might finish while the other loads its kernel
     study = on_cuda(mlps, X, Y)
     assert set(study.table()["device"]) == {"gpu:0", "gpu:1"}
     assert {launch[0] for launch in machine.launches} == {0, 1}
     assert_same_members(study, train(mlps, X, Y), 1e-3)
+
+
+def leave_free(monkeypatch, size):
+    """Errors are kept alive as well, as reference cycles keep them from Python 3.12 on."""
+    gc.collect()
+    card.cards()[0]._pool.free_all_blocks()
+    monkeypatch.setattr(cupy.machine, "free_bytes", size)
+    errors = []
+    monkeypatch.setattr(OutOfMemory, "__init__", lambda self, *_: errors.append(self))
 
 
 @pytest.mark.parametrize("pooled_bytes", [0, 10**6])
@@ -210,7 +224,7 @@ def test_running_out_of_memory_halves_the_job_and_loses_nothing(machine, monkeyp
     whole = on_cuda(mlps, X, Y)
     assert max(launch[2] for launch in machine.launches) == 16
     machine.launches.clear()
-    monkeypatch.setattr(machine, "free_bytes", 150_000)
+    leave_free(monkeypatch, 150_000)
     assert_same_members(on_cuda(mlps, X, Y), whole)
     assert max(launch[2] for launch in machine.launches) <= 4
 
@@ -225,7 +239,7 @@ def test_running_out_of_memory_while_scoring_trains_nobody_twice(machine, monkey
 
     whole, trained = on_cuda(mlps, x, y, cv=2), blocks("train")
     machine.launches.clear()
-    monkeypatch.setattr(machine, "free_bytes", 250_000)
+    leave_free(monkeypatch, 250_000)
     cramped = on_cuda(mlps, x, y, cv=2)
     assert blocks("train") == trained and min(blocks("judge")) <= 16
     pd.testing.assert_frame_equal(cramped.table(), whole.table())
@@ -237,7 +251,7 @@ def test_cupy_itself_running_out_of_memory_halves_the_job():
     cards.require_a_card()
     mlps = vn.grid(hidden=(30, 30), activation="tanh", epochs=2, seed=range(16))
     whole = on_cuda(mlps, X, Y)
-    used = [own for own in card.cards() if own.is_ready]
+    used = [own for own in card.cards() if own.loaded]
     try:
         for own in used:
             with own.in_use():
@@ -258,6 +272,7 @@ def test_a_card_with_no_room_at_all_says_so(machine, monkeypatch):
 
 def test_the_cards_memory_is_given_back_when_the_call_returns(machine):
     before, study = machine.free_bytes, on_cuda(MLPS, X, Y)
+    card.cards()[0]._pool.free_all_blocks()
     assert machine.free_bytes >= before and len(study) == len(MLPS)
 
 

@@ -217,7 +217,7 @@ import sys, types, vmapnets as vn
 from tests.support import *
 from tests import cards
 from vmapnets._engines.verdicts import Verdict
-keep(verdicts.Verdict(True))
+cards.keep(Verdict(True))
 sys.modules["jax_plugins"] = types.ModuleType("jax_plugins")  # as with the extra `cuda`
 long = vn.grid(hidden=[(8,), (32, 32)], epochs=50_000, seed=range(500))
 print(*sorted(set(vn.plan(long, *regression()).table()["engine"])))

@@ -17,12 +17,13 @@ from vmapnets._engines import self_test, verdicts
 from vmapnets._engines.cuda import costs
 from vmapnets._engines.cuda.engine import Blocks
 from vmapnets._engines.cuda.trainer import CudaTrainer
+from vmapnets._engines.device import Device
 from vmapnets._engines.self_test import Outcome
 from vmapnets._engines.stacked import options
 from vmapnets._engines.stacked.engine import Stacking
 from vmapnets._engines.stacked.trainer import StackedTrainer
 from vmapnets._engines.table import ENGINES
-from vmapnets._engines.trainer import Unusable
+from vmapnets._engines.trainer import OutOfMemory, Unusable
 from vmapnets._engines.verdicts import Paces, Verdict
 from vmapnets._plan import idle_gpu
 
@@ -132,6 +133,21 @@ def test_a_card_that_fails_leaves_the_other_one_working(machine, monkeypatch):
     assert_same_members(study, train(MLPS, X, Y), 1e-4)
 
 
+@pytest.mark.parametrize("uses_an_executor", [False, True])
+def test_a_card_that_another_program_has_filled_is_told_of(
+    passed, machine, monkeypatch, uses_an_executor
+):
+    monkeypatch.setattr(costs, "JOB_SECONDS", 0)
+    train(MLPS, X, Y, device="gpu")
+    monkeypatch.setattr(CudaTrainer, "__init__", cards.fail_with(OutOfMemory()))
+    with pytest.raises(MemoryError, match="another program"):
+        train(MLPS, X, Y, device="gpu")
+    with ThreadPoolExecutor(1) as pool, pytest.warns(UserWarning, match="another program"):
+        where = {"executor": pool} if uses_an_executor else {"threads": 1}
+        study = train(MLPS, X, Y, device="auto", **where)
+    assert_same_members(study, train(MLPS, X, Y), 1e-4)
+
+
 def after_the_startups(method):
     return lambda self: (cards.wait_for_startups(), method(self))
 
@@ -184,6 +200,19 @@ def test_a_card_on_which_jax_fails_with_its_own_defaults_is_left_out(outcomes):
     assert "vmapnets check" in options.objection(CARD)
 
 
+def test_a_card_that_has_failed_is_left_out_even_if_the_user_names_it(outcomes, monkeypatch):
+    verdicts.keep(options.subject(CARD, "defaults"), Verdict(False, cause="it crashed"))
+    monkeypatch.setattr("vmapnets._engines.stacked.devices.handle", lambda device: CARD)
+    with pytest.raises(RuntimeError, match="stacked engine failed its test on a card"):
+        train(MLPS, X, Y, device=stand_in_gpu())
+
+
+def test_naming_both_the_engine_and_a_card_that_has_failed_warns(machine):
+    cards.keep(Verdict(False, cause="it hung"))
+    with pytest.warns(UserWarning, match="Results may be wrong, since .*it hung"):
+        train(MLPS, X, Y, engine="cuda", device=Device("gpu", 0, memory=1e9))
+
+
 @pytest.mark.parametrize(
     ("flags", "has_graphs"),
     [
@@ -194,9 +223,11 @@ def test_a_card_on_which_jax_fails_with_its_own_defaults_is_left_out(outcomes):
     ],
 )
 def test_the_users_xla_flags_win(outcomes, monkeypatch, flags, has_graphs):
-    verdicts.keep(options.subject(CARD, "graphs"), Verdict(True))
     monkeypatch.setenv("XLA_FLAGS", flags)
+    verdicts.keep(options.subject(CARD, "graphs"), Verdict(True))
     assert bool(options.for_device(CARD)) == has_graphs
+    monkeypatch.setenv("XLA_FLAGS", "")
+    assert not options.is_tested(CARD)
 
 
 def test_the_users_xla_flags_win_on_the_cpu_too(monkeypatch):

@@ -74,6 +74,13 @@ def test_no_command_is_offered_where_there_is_no_driver(without_cupy, monkeypatc
     assert not commands(str(caught.value))
 
 
+@pytest.mark.parametrize("query", [name for name in vars(pynvml) if name.startswith("nvml")])
+@pytest.mark.parametrize("error", [pynvml.NVMLError("unknown"), UnicodeError("a garbled name")])
+def test_a_driver_that_answers_wrongly_still_has_a_card(installed, monkeypatch, query, error):
+    monkeypatch.setattr(pynvml, query, cards.fail_with(error))
+    assert len(installation.driver().cards) == 1 and installation.extra() == "cuda"
+
+
 def test_an_executors_workers_warn_through_the_caller(without_cupy):
     with ThreadPoolExecutor(2) as pool:
         assert "CuPy is not installed" in warning(executor=pool)
@@ -125,7 +132,7 @@ def test_what_only_jax_can_train_gets_the_command_for_jax(installed, monkeypatch
     monkeypatch.setattr("vmapnets._engines.stacked.costs.GPU_START_SECONDS", -100)
     with pytest.warns(UserWarning, match="JAX finds no GPU") as caught:
         train(vn.MLP(hidden=(), loss=own_loss, epochs=1), X, Y, device="auto")
-    assert commands(str(caught[0].message)) == ['pip install "jax[cuda13]==0.10.2"']
+    assert commands(str(caught[0].message)) == ['pip install "jax[cuda13]"']
 
 
 @pytest.mark.parametrize("reason", ["cpu", "short", "hidden", "no driver", "no card"])
@@ -154,7 +161,7 @@ def test_nobody_is_warned_who_would_gain_nothing(without_cupy, monkeypatch, reas
 def test_the_report_names_plug_ins_that_do_not_go_together(installed, packages, cause, expected):
     installed |= packages
     line = describe_installation().splitlines()[-1]
-    assert cause in line and commands(line) == [*expected, 'pip install "jax[cuda12]==0.10.2"']
+    assert cause in line and commands(line) == [*expected, 'pip install "jax[cuda12]"']
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def test_a_back_end_that_does_not_start_is_reported_with_its_cause(platforms, tm
     assert len(errors) == 2 and device == "cpu"
     for error in errors:
         assert "has a GPU back end" in error and "the driver is too old" in error
-        assert ("JAX_PLATFORMS is 'cuda'" in error) == bool(platforms) and "cuda12" in error
+        assert ("JAX_PLATFORMS is 'cuda'" in error) == bool(platforms)
+        assert "Run `nvidia-smi`" in error or "Run `pip" in error
 
 
 def test_there_is_an_extra_for_each_cuda():

@@ -13,7 +13,7 @@ import pytest
 
 import vmapnets as vn
 from tests import cards
-from tests.emulation import cupy
+from tests.emulation import cupy, pynvml
 from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._engines import self_test, startup, verdicts
 from vmapnets._engines.cuda import card, costs
@@ -38,7 +38,6 @@ def tempting(machine, monkeypatch):
     """A card that is large and quick to start, so that a short call is long enough to gain."""
     monkeypatch.setitem(cupy.PROPERTIES, "multiProcessorCount", 400)
     monkeypatch.setattr(costs, "START_SECONDS", 0)
-    monkeypatch.setattr(costs, "SELF_TEST_SECONDS", 0)
     return machine
 
 
@@ -94,7 +93,7 @@ def test_short_calls_come_to_use_the_card_once_they_have_paid_for_its_start(
     assert idle_gpu.seconds() == 0  # a call that may not use a GPU does not count
     train(MANY, X, Y, device="auto")
     assert idle_gpu.seconds() > 0 and not card.known_cards()
-    idle_gpu.add(costs.START_SECONDS + costs.SELF_TEST_SECONDS)
+    idle_gpu.add(costs.START_SECONDS)
     train(MANY, X, Y, device="auto")
     cards.wait_for_startups()
     machine.launches.clear()
@@ -164,6 +163,31 @@ def test_a_test_that_cannot_run_blames_no_result_and_is_not_kept(
         train(FEW, X, Y, device="gpu")
     assert not verdicts.cache_folder().exists()
     assert set(train(FEW, X, Y, device="gpu", engine="cuda").table()["engine"]) == {"cuda"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_a_test_that_someone_kills_is_not_held_against_the_card(monkeypatch):
+    report = self_test.REPORT + json.dumps({"subjects": [list("abcde")]})
+    monkeypatch.setattr(
+        self_test, "_CHILD", f"import os; print({report!r}); os.kill(os.getpid(), 9)"
+    )
+    subjects, found = self_test.run("cuda", 0, "short", [])
+    assert subjects and found.passed is None
+
+
+def test_a_test_that_cannot_run_leaves_the_kernels_that_have_passed(machine, monkeypatch):
+    verdicts.keep(subject(card.cards()[0], "on_chip"), Verdict(True))
+    monkeypatch.setattr(self_test, "run", lambda *_: Outcome([], Verdict(None, cause="it is busy")))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="could not be tested .*it is busy"):
+            train(vn.MLP(hidden=(300, 300), epochs=1), X[:30], Y[:30], device="gpu")
+        assert set(train(FEW, X, Y, device="gpu").table()["engine"]) == {"cuda"}
+
+
+def test_a_new_driver_is_tested_anew(machine, monkeypatch):
+    cards.keep(Verdict(False, cause="it hung"))
+    monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", lambda: "newer")
+    assert verdict() is None
 
 
 def test_a_verdict_that_cannot_be_written_lasts_for_the_process(machine, passing, monkeypatch):
@@ -236,6 +260,35 @@ print(bool(cupy.machine.launches))
 def test_a_long_call_with_default_arguments_comes_to_use_an_untested_card(tmp_path):
     found = run_python(PRELUDE + UNTIL_THE_CARD_TRAINS, **cards.in_every_process("", tmp_path))
     assert found.stdout.split()[-1] == "True" and kept(tmp_path) == [True]
+
+
+SHORTER_THAN_THE_TEST = """
+from vmapnets._engines.cuda import costs
+import cupy
+costs.START_SECONDS, cupy.PROPERTIES["multiProcessorCount"] = 0, 400
+train(vn.grid(hidden=(32, 32), epochs=30, patience=None, seed=range(40)), X, y, device="auto")
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_before_the_test_still_leaves_a_verdict(tmp_path):
+    slowly = "import sys, time; time.sleep(10 * ('short' in sys.orig_argv))"
+    found = run_python(PRELUDE + SHORTER_THAN_THE_TEST, **cards.in_every_process(slowly, tmp_path))
+    assert "vmapnets is still testing the GPU" in found.stderr and kept(tmp_path) == [True]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_fork_inherits_no_lock_that_a_preparation_holds():
+    code = """
+import os, threading, time
+from vmapnets._engines import startup
+(lock := threading.Lock()).acquire()
+startup.begin("key", "", lambda: (time.sleep(0.3), lock.release()))
+if not os.fork():
+    os._exit(lock.locked())
+print(os.wait()[1])
+"""
+    assert run_python(code).stdout == "0\n"
 
 
 HANGING = "import cupy, time; cupy.Event.synchronize = lambda self: time.sleep(1000)"

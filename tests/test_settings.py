@@ -344,7 +344,7 @@ def test_a_missing_gpu_is_an_error_that_says_what_to_install():
     if jax.default_backend() != "cpu":
         pytest.skip("this machine has a GPU")
     for device in ("gpu", ["cpu", "gpu"]):
-        with pytest.raises(RuntimeError, match=r"pip install 'jax\[cuda"):
+        with pytest.raises(RuntimeError, match=r"extra `cuda|`pip install|no NVIDIA driver"):
             train(SMALL, X, Y, device=device)
 
 

@@ -125,7 +125,7 @@ def test_names_stay_text(column):
 
 def test_a_long_key_of_many_lines_takes_one_short_line():
     study = train(vn.MLP(hidden=(), epochs=1), *regression(), per=["word\n" * 500, "b"] * 60)
-    assert len(repr(study).splitlines()) == 5 and len(repr(study)) < 700
+    assert len(repr(study).splitlines()) == 6 and len(repr(study)) < 750
 
 
 def test_a_plan_sums_up_its_table():

@@ -15,9 +15,17 @@ class NVMLError(Exception):
     pass
 
 
+class NVMLError_LibraryNotFound(NVMLError):
+    pass
+
+
+class NVMLError_DriverNotLoaded(NVMLError):
+    pass
+
+
 def nvmlInit():
     if not machine.driver:
-        raise NVMLError("NVML Shared Library Not Found")
+        raise NVMLError_LibraryNotFound("NVML Shared Library Not Found")
 
 
 def nvmlShutdown():

@@ -3,11 +3,13 @@
 Nothing here opens a card, starts a process, or imports CuPy or JAX.
 """
 
+import contextlib
 import os
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import metadata
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 Library = Literal["cupy", "jax"]
 LIBRARIES: tuple[Library, ...] = get_args(Library)
@@ -27,6 +29,8 @@ _SIGNS_OF_CUDA = (
 )
 _TURING = (7, 5)  # the oldest compute capability that CUDA 13 builds for
 
+_T = TypeVar("_T")
+
 
 class Driver(NamedTuple):
     version: str
@@ -37,24 +41,36 @@ class Driver(NamedTuple):
 
 @cache
 def driver() -> Driver | None:
-    """Return None unless the NVIDIA driver answers and has a card."""
+    """Return None if there is no NVIDIA driver, or if it has no card.
+
+    A driver that answers wrongly may still run CUDA, so what it does not tell rules nothing out.
+    """
     import pynvml as nvml
 
-    try:
-        nvml.nvmlInit()
+    def of_each_card(query: Callable[[Any], _T], default: _T) -> list[_T]:
+        def of_card(index: int) -> _T:
+            return query(nvml.nvmlDeviceGetHandleByIndex(index))
+
+        count = _answer(nvml.nvmlDeviceGetCount, 1)
+        return [_answer(partial(of_card, index), default) for index in range(count)]
+
+    with contextlib.suppress(Exception):
         try:
-            cards = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
-            found = Driver(
-                nvml.nvmlSystemGetDriverVersion(),
-                nvml.nvmlSystemGetCudaDriverVersion(),
-                list(map(nvml.nvmlDeviceGetName, cards)),
-                min(map(nvml.nvmlDeviceGetCudaComputeCapability, cards), default=_TURING),
-            )
-        finally:
-            nvml.nvmlShutdown()
-    except nvml.NVMLError:
-        return None
-    return found if cards else None
+            nvml.nvmlInit()
+        except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded):
+            return None
+    found = Driver(
+        _answer(nvml.nvmlSystemGetDriverVersion, "of unknown version"),
+        _answer(nvml.nvmlSystemGetCudaDriverVersion, 13000),
+        of_each_card(nvml.nvmlDeviceGetName, "a card of unknown name"),
+        min(of_each_card(nvml.nvmlDeviceGetCudaComputeCapability, _TURING), default=_TURING),
+    )
+    _answer(nvml.nvmlShutdown, None)
+    return found if found.cards else None
+
+
+def driver_version() -> str | None:
+    return found.version if (found := driver()) else None
 
 
 def has_card() -> bool:
@@ -112,7 +128,7 @@ def remedy(library: Library, is_broken: bool = False) -> str:
         # CuPy's builds share their files, so removing one of them damages the others.
         unwanted = installed if unwanted or is_broken else []
     else:
-        wanted = f"jax[cuda{major}]=={version('jax')}"
+        wanted = f"jax[cuda{major}]"  # pip keeps the JAX that is there, if it has such a plug-in
     removal = f"`pip uninstall -y {' '.join(unwanted)}`, then " if unwanted else ""
     return f'Run {removal}`pip install "{wanted}"`, and restart Python'
 
@@ -140,3 +156,11 @@ def _cuda_major() -> int:
 def _needs_cuda_12() -> bool:
     found = driver()
     return found is not None and (found.cuda < 13000 or found.oldest_capability < _TURING)
+
+
+def _answer(query: Callable[[], _T], default: _T) -> _T:
+    """Not every fault is an NVMLError: some drivers for WSL give names that are not UTF-8."""
+    try:
+        return query()
+    except Exception:
+        return default

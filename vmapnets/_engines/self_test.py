@@ -5,7 +5,6 @@ of JSON: the subjects, once the card is open and the test begins, and at the end
 """
 
 import json
-import signal
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -18,6 +17,7 @@ REPORT = "vmapnets reports: "  # precedes a report's JSON
 # The child ends itself when a part of its work takes too long. This limit is for all that does not
 # run on the card: imports, compiling, and the CPU's side of a comparison.
 HOST_SECONDS = 300
+_SENT_BY_OTHERS = (9, 15)  # SIGKILL and SIGTERM, as from a user or a system that is short of memory
 
 _CHILD = f"""
 import faulthandler, signal
@@ -68,7 +68,7 @@ def run(
     if "verdict" in reported:
         passed, paces, cause = reported["verdict"]
         return Outcome(subjects, Verdict(passed, Paces(*paces), cause))
-    is_to_blame = bool(subjects) and status != -signal.SIGTERM
+    is_to_blame = bool(subjects) and -status not in _SENT_BY_OTHERS
     return Outcome(subjects, Verdict(False if is_to_blame else None, cause=_death(status, lines)))
 
 

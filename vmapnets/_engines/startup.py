@@ -1,6 +1,6 @@
 """Runs an engine's slow preparations in the background, so that other devices can train meanwhile.
 
-A preparation may outlast the call that began it, and then serves a later call.
+A preparation may outlast the call that began it, and then serves a later call or process.
 """
 
 import atexit
@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 
@@ -37,7 +37,8 @@ class Exiting(Exception):
 
 _begun: dict[Hashable, Startup] = {}
 _children: set[subprocess.Popen[str]] = set()
-_lock, _is_exiting = threading.Lock(), False
+_lock = threading.Lock()
+_is_exiting = _is_hurried = False
 
 
 def begin(key: Hashable, notice: str, prepare: Callable[[], object]) -> Startup:
@@ -90,15 +91,36 @@ def child_python(code: str, *arguments: str) -> Iterator[subprocess.Popen[str]]:
         raise Exiting
 
 
+def hurry_the_exit() -> None:
+    """After Ctrl-C, Python will end the child processes as it exits, and not wait for them."""
+    global _is_hurried
+    _is_hurried = True
+
+
+def _wait_for_all(seconds: float | None = None) -> list[Startup]:
+    """Return those that are still under way after `seconds`."""
+    begun = list(_begun.values())
+    wait([startup.future for startup in begun], seconds)
+    return [startup for startup in begun if not startup.is_done()]
+
+
 @atexit.register
 def _at_exit() -> None:
-    """A thread that is inside a compiler while Python exits could crash it, so wait for each."""
+    """Let the preparations finish, or a script that is shorter than they are would never gain.
+
+    Threads are waited for in any case: one that is inside a compiler could crash Python's exit.
+    """
     global _is_exiting
+    with suppress(KeyboardInterrupt):
+        if not _is_hurried and (unfinished := _wait_for_all(1)):
+            notices = " and ".join(dict.fromkeys(startup.notice for startup in unfinished))
+            print(f"vmapnets is still {notices}.", file=sys.stderr, flush=True)
+            _wait_for_all()
     with _lock:
         _is_exiting = True
     for child in list(_children):
         child.kill()
-    wait([startup.future for startup in _begun.values()])
+    _wait_for_all()
 
 
 def _forget_the_parents() -> None:
@@ -110,4 +132,5 @@ def _forget_the_parents() -> None:
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_the_parents)
+    # A process that was forked during a compile would inherit the compiler's locks, and hang.
+    os.register_at_fork(before=_wait_for_all, after_in_child=_forget_the_parents)

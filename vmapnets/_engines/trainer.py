@@ -1,5 +1,6 @@
 """The members of one job inside an engine, and what passes between it and the run."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,6 +27,17 @@ VectorName = Literal["weights", "best", "moments"]
 
 class OutOfMemory(MemoryError):
     """The device cannot hold this many members at once."""
+
+    def free_arrays(self) -> None:
+        """Free what the failed attempt holds on the device, so that a smaller one can fit.
+
+        From Python 3.12 on, the frames of an error that a context manager has translated are in a
+        reference cycle, and would keep their arrays until the next garbage collection.
+        """
+        error: BaseException | None = self
+        while error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
 
 
 class Unusable(Exception):

@@ -17,7 +17,7 @@ class Subject(NamedTuple):
 
     engine: str
     variant: str  # one of the engine's ways to build its programs
-    code: str  # identifies our own code, and is known without opening the card
+    code: str  # a digest of our own code
     card: str
     software: str  # the versions of the driver and the compiler
 
@@ -49,13 +49,9 @@ def of(subject: Subject) -> Verdict | None:
     return _in_memory.get(subject)
 
 
-def any_is_kept(engine: str, code: str) -> bool:
-    """Return whether this code has a verdict on some card, without opening a card to see which."""
-    if any((subject.engine, subject.code) == (engine, code) for subject in list(_in_memory)):
-        return True
-    with contextlib.suppress(OSError):
-        return any(cache_folder().glob(f"check-{engine}-{code}-*.json"))
-    return False
+def has_passed(subject: Subject) -> bool:
+    verdict = of(subject)
+    return bool(verdict and verdict.passed)
 
 
 def keep(subject: Subject, verdict: Verdict) -> Path | None:
@@ -90,4 +86,4 @@ def digest(*texts: str) -> str:
 
 
 def _path(subject: Subject) -> Path:
-    return cache_folder() / f"check-{subject.engine}-{subject.code}-{digest(*subject)}.json"
+    return cache_folder() / f"check-{subject.engine}-{digest(*subject)}.json"

@@ -9,13 +9,13 @@ LEAST_CALL_SECONDS = 0.01
 WORTH_A_WARNING = 1.5  # seconds on the CPU, which is what starting a working GPU takes
 
 _seconds = 0.0
-_warned: set[str] = set()  # names of engines
+_warned: set[str] = set()  # topics
 
 
 class Notice(NamedTuple):
-    """A warning that an engine is left out."""
+    """A warning that a GPU is left out."""
 
-    engine: str
+    topic: str  # the name of an engine, or "memory"
     message: str
 
 
@@ -30,11 +30,11 @@ def add(more_seconds: float) -> None:
 
 
 def warn_once(notice: Notice | None) -> None:
-    """Warn, unless this process has already warned about that engine."""
-    if notice and notice.engine not in _warned:
+    """Warn, unless this process has already warned on that topic."""
+    if notice and notice.topic not in _warned:
         warn_again(notice)
 
 
 def warn_again(notice: Notice) -> None:
-    _warned.add(notice.engine)
+    _warned.add(notice.topic)
     warn(notice.message)

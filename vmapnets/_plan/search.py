@@ -49,13 +49,16 @@ def search(
 def engines_for(
     named: Device, engines: list[Engine], by_name: bool, failed: Failed
 ) -> list[Engine]:
-    """Those that may have a device that the user named."""
-    request = Request(named.kind, math.inf)
+    """Those that may have a device that the user named.
+
+    Even an engine that is sure to have it is asked, so that it can warn of a test that it failed.
+    """
+    request = Request(named.kind, math.inf, by_name)
     return [
         engine
         for engine in engines
         if (engine.name, named) not in failed
-        and (by_name or engine.name == GENERAL or named in engine.devices(request).devices)
+        and (named in engine.devices(request).devices or by_name or engine.name == GENERAL)
     ]
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
+from vmapnets._engines import startup
 from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.record import Record
@@ -134,7 +135,7 @@ def run(
             record.state.shed("scores")
         is_done = not (status == RUNNING).any()
     except KeyboardInterrupt:
-        pass
+        startup.hurry_the_exit()
     finally:
         _despite_ctrl_c(close)
         if saver:

@@ -13,6 +13,7 @@ from vmapnets._engines.startup import Startup
 from vmapnets._engines.trainer import OutOfMemory, Signals, blaming
 from vmapnets._plan import idle_gpu
 from vmapnets._plan.hardware import Worker
+from vmapnets._plan.idle_gpu import Notice
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.queue import Queue
 from vmapnets._rules.stopping import RUNNING
@@ -22,6 +23,7 @@ from vmapnets._run.task import Training
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
 _STARTUP_POLL_SECONDS = 0.01
+_WHO_HOLDS_IT = "`nvidia-smi` shows whether another program holds a GPU's memory."
 
 
 class LocalRunner:
@@ -30,6 +32,7 @@ class LocalRunner:
         self.workers = run_state.planner.workers()
         self.slots = len(self.workers)
         self.errors: list[BaseException] = []
+        self.notice: Notice | None = None
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
         self.queue = Queue(jobs, self.workers[: len(self.run_state.planner.devices) + len(jobs)])
@@ -55,6 +58,7 @@ class LocalRunner:
             raise
         if self.errors:
             raise self.errors[0]
+        idle_gpu.warn_once(self.notice)
 
     def _start(self, device: Device, jobs: list[Job]) -> list[tuple[str, Startup]]:
         """Begin the preparations of the engines that have jobs for this device."""
@@ -85,7 +89,8 @@ class LocalRunner:
             while jobs := self._next(worker):
                 try:
                     self._train(worker, jobs)
-                except OutOfMemory:
+                except OutOfMemory as error:
+                    error.free_arrays()
                     self._halve_memory(worker, jobs)
                 finally:
                     self._release(worker, jobs)
@@ -174,10 +179,17 @@ class LocalRunner:
             worker.most_bytes = size / 2
             if sum(len(job.members) for job in jobs) == 1:
                 worker.device = replace(worker.device, memory=size - 1)
+                if worker.device.is_gpu:
+                    self.notice = found_full(worker.device.name)
 
 
 def too_large(device_name: str) -> MemoryError:
     return MemoryError(
         f"{device_name} is out of memory with the data and a single member. Use a smaller network "
-        "or batch_size, or device='auto', which falls back to the CPU."
+        f"or batch_size, or device='auto', which falls back to the CPU. {_WHO_HOLDS_IT}"
     )
+
+
+def found_full(device_name: str) -> Notice:
+    message = f"{device_name} is out of memory, so some members train elsewhere. {_WHO_HOLDS_IT}"
+    return Notice("memory", message)

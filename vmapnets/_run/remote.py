@@ -32,7 +32,7 @@ from vmapnets._plan.hardware import Hardware
 from vmapnets._plan.idle_gpu import Notice
 from vmapnets._plan.jobs import Job
 from vmapnets._plan.planner import Planner
-from vmapnets._run.local import TICK_SECONDS, too_large
+from vmapnets._run.local import TICK_SECONDS, found_full, too_large
 from vmapnets._run.run_state import RunState
 from vmapnets._run.scoring import ScoringOptions
 from vmapnets._run.task import Training
@@ -150,9 +150,11 @@ def _train_on_a_gpu(
                         return None
                     startup.finish()
             return _train_some(leg, members, group, device, data)
-        except OutOfMemory:
+        except OutOfMemory as error:
+            error.free_arrays()
             if not leg.on_cpu:
                 raise
+            notices.append(found_full("A worker's GPU"))
             return None
         except Unusable as failure:
             planner, notice = planner.without(failure, data)

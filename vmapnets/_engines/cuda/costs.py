@@ -11,7 +11,6 @@ from vmapnets._engines.verdicts import Paces
 from vmapnets._members.recipes import Recipes
 
 START_SECONDS = 1.5  # importing CuPy and opening the card
-SELF_TEST_SECONDS = 6.0  # most of which is compiling the kernels
 JOB_SECONDS = 0.002  # of copies and launches, however little is trained
 _BYTES_PER_WEIGHT = 4 * 5  # the last and the best weights, two moments and a gradient
 

@@ -91,7 +91,7 @@ class Blocks:
     def start(self, device: Device, needs_test: bool) -> list[Startup]:
         own, startups = card.cards()[self.index], []
         for variant in self.variants:
-            tests = needs_test and verdicts.of(subject(own, variant)) is None
+            tests = needs_test and not verdicts.has_passed(subject(own, variant))
             if tests or variant not in own.loaded:
                 notice = self_test.NOTICE if tests else card.LOADING
                 prepare = partial(_prepare, own, variant, tests)
@@ -106,7 +106,7 @@ class Blocks:
 
 
 def subject(own: card.Card, variant: str) -> Subject:
-    software = f"driver for CUDA {own.driver}, NVRTC {own.compiler}"
+    software = f"driver {installation.driver_version()} for CUDA {own.driver}, NVRTC {own.compiler}"
     return Subject(card.ENGINE, variant, _code(), own.name, software)
 
 
@@ -124,17 +124,16 @@ def _without_importing_cupy(request: Request) -> Found | None:
         return Found([], card.why_no_cupy(), True) if installation.has_card() else Found([])
     if "cupy" not in sys.modules and not installation.has_card():
         return Found([], installation.NO_CARD)
-    is_tested = verdicts.any_is_kept(card.ENGINE, _code())
-    if not is_tested and seconds < costs.START_SECONDS + costs.SELF_TEST_SECONDS:
-        return Found([], TOO_LATE)
     return None
 
 
 def _objection(own: card.Card, by_name: bool) -> str:
-    """A user who names the engine needs to hear only of a test that it has failed."""
-    for variant in VARIANTS:
-        verdict = verdicts.of(tested := subject(own, variant))
-        if verdict and (verdict.passed is False or not (verdict.passed or by_name)):
+    """A test that could not be run counts only if the engine is unnamed and has passed no other."""
+    subjects = [subject(own, variant) for variant in VARIANTS]
+    is_trusted = by_name or any(map(verdicts.has_passed, subjects))
+    for tested in subjects:
+        verdict = verdicts.of(tested)
+        if verdict and (verdict.passed is False or not is_trusted):
             return verdicts.objection(tested, verdict)
     return ""
 

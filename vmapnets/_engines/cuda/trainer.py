@@ -42,7 +42,8 @@ class CudaTrainer(Trainer):
         """In halves if the outputs do not fit, since halving the job would train it again."""
         try:
             return self._judge(members, rows)
-        except OutOfMemory:
+        except OutOfMemory as error:
+            error.free_arrays()
             if len(members) == 1:
                 raise
         sums, outputs = zip(

@@ -10,7 +10,6 @@ from vmapnets._members.architecture import Architecture
 
 CPU_COMPILE_SECONDS, GPU_COMPILE_SECONDS = 5.0, 10.0
 GPU_START_SECONDS = 2.0  # importing JAX and opening the card
-GPU_SELF_TEST_SECONDS = 15.0  # the same again in another process, and a compile
 LEAST_CHUNK = 32  # rows that are validated at a time
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines import installation, self_test, startup, verdicts
+from vmapnets._engines import installation, self_test, startup
 from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.host import LANES
@@ -45,9 +45,6 @@ class StackedEngine:
             is_mendable = request.seconds >= start and _may_have_a_card()
             is_told = is_mendable or request.seconds == math.inf
             return Found([], _why_no_back_end() if is_told else "", is_mendable)
-        if request.seconds >= start and not request.by_name:
-            is_tested = verdicts.any_is_kept(self.name, options.CODE)
-            start += 0 if is_tested or installation.conflict("jax") else costs.GPU_SELF_TEST_SECONDS
         if request.seconds < start and not cache.has_gpu_programs():
             return Found([], TOO_LATE)
         try:
@@ -128,7 +125,10 @@ class Stacking:
         from vmapnets._engines.stacked import devices
 
         handle = devices.handle(device)
-        if handle.platform != "gpu" or options.is_tested(handle):
+        if handle.platform != "gpu":
+            return []
+        if options.is_tested(handle):
+            options.require_no_objection(handle)
             return []
         test = partial(options.test, handle, handle.id)
         return [startup.begin((self.engine, handle.id), self_test.NOTICE, test)]

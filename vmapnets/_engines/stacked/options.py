@@ -19,7 +19,7 @@ GPU_OPTIONS: dict[str, dict[str, Any]] = {
     GRAPHS: {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"},
     DEFAULTS: {},
 }
-CODE = verdicts.digest(repr(GPU_OPTIONS))
+_CODE = verdicts.digest(repr(GPU_OPTIONS))
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 32 * max(8, LANES)}  # XLA stops at 256 bits
 
 
@@ -35,17 +35,15 @@ def variants() -> list[str]:
 
 
 def subject(handle: "jax.Device", variant: str) -> Subject:
-    driver = installation.driver()
     software = (
         f"jaxlib {installation.version('jaxlib')}, {handle.client.platform_version}, "
-        f"driver {driver and driver.version}"
+        f"driver {installation.driver_version()}, XLA_FLAGS {os.environ.get('XLA_FLAGS', '')!r}"
     )
-    return Subject(ENGINE, variant, CODE, handle.device_kind, software)
+    return Subject(ENGINE, variant, _CODE, handle.device_kind, software)
 
 
 def passed_variant(handle: "jax.Device") -> str | None:
-    kept = {variant: verdicts.of(subject(handle, variant)) for variant in variants()}
-    return next((variant for variant, verdict in kept.items() if verdict and verdict.passed), None)
+    return next((name for name in variants() if verdicts.has_passed(subject(handle, name))), None)
 
 
 def objection(handle: "jax.Device") -> str:
@@ -68,6 +66,10 @@ def test(handle: "jax.Device", index: int) -> None:
     for variant in variants():
         if self_test.verdict_on(subject(handle, variant), index).passed:
             return
+    require_no_objection(handle)
+
+
+def require_no_objection(handle: "jax.Device") -> None:
     if cause := objection(handle):
         raise Unusable(ENGINE, f"{cause}.")
 
