@@ -114,7 +114,7 @@ def _absent_card() -> Any:
 def _programs(mlps: list[vn.MLP], workload: Workload) -> Programs:
     """Those of the first stack that a call would open on a GPU. Nothing is compiled or run."""
 
-    class Opened(Exception):
+    class Opened(BaseException):  # an Exception would be taken for a fault of the card
         pass
 
     def stop(programs: Programs) -> None:

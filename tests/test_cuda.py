@@ -322,7 +322,8 @@ print(*set(study.table()["engine"]), *set(study.table()["device"]))
 @pytest.mark.slow
 def test_dask_workers_train_on_cuda():
     cards.require_a_compiler()
-    assert run_python(ON_DASK, **cards.EMULATING).stdout.split() == ["cuda", "gpu:0"]
+    unwatched = {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}  # the stand-in has no gauges
+    assert run_python(ON_DASK, **cards.EMULATING, **unwatched).stdout.split() == ["cuda", "gpu:0"]
 
 
 def layout_of(widths, batch, chip):

@@ -189,9 +189,9 @@ def test_the_check_fails_where_cuda_computes_something_else(tmp_path, faults):
 
 @pytest.mark.slow
 def test_the_check_outlives_a_crash_in_cuda(tmp_path):
-    crash = "import cupy, os; cupy.Event.synchronize = lambda self: os.kill(os.getpid(), 9)"
+    crash = "import cupy, os; cupy.Event.synchronize = lambda self: os.abort()"
     status, output, (kept, _) = check(tmp_path, crash)
-    assert status == 1 and not kept["passed"] and "died with the status -9" in output
+    assert status == 1 and not kept["passed"] and "died with the status -6" in output
 
 
 @pytest.mark.slow

@@ -98,9 +98,9 @@ def test_pruning_and_a_checkpoint_go_on_in_the_other_gpu_engine(
     passed, monkeypatch, tmp_path, uses_an_executor
 ):
     arguments = {"prune": vn.Halving(2, 2), "cv": 2}
-    # Each case has a shape of its own, or the stacked engine would start with its programs ready.
-    hidden = (8,) * (2 + uses_an_executor)
-    mlps = vn.grid(hidden=hidden, activation="tanh", epochs=6, lr=[1e-4, 1e-3, 1e-2, 3e-2])
+    # With programs that another test has compiled, the stacked engine would be the first choice.
+    monkeypatch.setattr("vmapnets._engines.stacked.cache.tiles", lambda spec, device: set())
+    mlps = vn.grid(hidden=(8,), activation="tanh", epochs=6, lr=[1e-4, 1e-3, 1e-2, 3e-2])
     expected = train(mlps, X, Y, **arguments)
     monkeypatch.setitem(ENGINES, "stacked", WithStandIn())
     monkeypatch.setattr("vmapnets._engines.stacked.devices.gpus", lambda: jax.devices("cpu"))

@@ -120,7 +120,7 @@ def test_a_second_process_with_jaxs_cache_compiles_nothing(tmp_path):
     ("model", "batch_size"), [((8, 8), 64), ((2,), None), (RESIDUAL, 64), (GRU, 64)]
 )
 def test_the_programs_lower_for_cuda(monkeypatch, model, batch_size):
-    class Opened(Exception):
+    class Opened(BaseException):  # an Exception would be taken for a fault of the card
         pass
 
     def stop(programs):
