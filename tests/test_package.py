@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import os
 import re
 import subprocess
 import sys
@@ -94,6 +95,7 @@ def test_a_wheel_trains_the_readmes_example_on_an_untested_card(from_a_wheel, tm
     if kind == "real":
         cards.require_a_card()
         epochs, environment = 20, {"NUMBA_CACHE_DIR": str(tmp_path)}
+        environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")  # as a rehearsal sets it
     else:
         epochs, environment = 1, cards.in_every_process("", tmp_path)
     code = ON_THE_CARD_AND_THE_CPU.format(epochs=epochs, example=examples(PAGES[0])[0])
