@@ -154,18 +154,21 @@ def _ours(workload: Workload, where: dict[str, str]) -> Callable[[], Any]:
     # The fused and cuda kernels serve every shape, so only JAX's compiles count in `mixed`.
     micro = WORKLOADS["micro"].subset(2)
     train(micro.mlps(), *micro.data(), **where)
-    return partial(_afresh, run)
+    return _afresh(run)
 
 
-def _afresh(run: Callable[[], Any]) -> Any:
-    """Run without the programs that JAX compiled earlier."""
+def _afresh(run: Callable[[], Any]) -> Callable[[], Any]:
+    """Return a call that runs without the programs that JAX compiled earlier."""
     import jax
 
     from vmapnets._engines.stacked import cache
 
-    cache.clear()
-    jax.clear_caches()
-    return run()
+    def without_programs() -> Any:
+        cache.clear()
+        jax.clear_caches()
+        return run()
+
+    return without_programs
 
 
 def _peers(workload: Workload, device: Device) -> dict[str, Contender]:
