@@ -67,7 +67,9 @@ def contest(
     for workload, field in fields.items():
         timings = []
         # Compiling is what `mixed` is about, so there nothing is warm.
-        timed = in_turn(runs[workload], repeats, warm=workload.name != "mixed")
+        is_warm = workload.name != "mixed"
+        calls = {name: run if is_warm else _afresh(run) for name, run in runs[workload].items()}
+        timed = in_turn(calls, repeats, warm=is_warm)
         for name, (seconds, result) in timed.items():
             is_ours, share = name in _OURS[device], field[name].share
             loss = float(result.table()["train_loss"].mean() if is_ours else result)
@@ -149,12 +151,11 @@ def contenders(workload: Workload, device: Device) -> dict[str, Contender]:
 
 def _ours(workload: Workload, where: dict[str, str]) -> Callable[[], Any]:
     run = partial(train, workload.mlps(), *workload.data(), **where)
-    if workload.name != "mixed":
-        return run
-    # The fused and cuda kernels serve every shape, so only JAX's compiles count in `mixed`.
-    micro = WORKLOADS["micro"].subset(2)
-    train(micro.mlps(), *micro.data(), **where)
-    return _afresh(run)
+    if workload.name == "mixed":
+        # The fused and cuda kernels serve every shape, so only JAX's compiles count there.
+        micro = WORKLOADS["micro"].subset(2)
+        train(micro.mlps(), *micro.data(), **where)
+    return run
 
 
 def _afresh(run: Callable[[], Any]) -> Callable[[], Any]:
