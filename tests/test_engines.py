@@ -107,7 +107,9 @@ def executor(request):
 
 def test_a_card_that_is_full_leaves_its_work_to_the_threads(register, executor):
     register(engine := Cramped(CARD, 1e-12))
-    assert_same_members(train(MLPS, X, Y, device="auto", executor=executor), train(MLPS, X, Y))
+    with pytest.warns(UserWarning, match="out of memory, so some members train elsewhere"):
+        study = train(MLPS, X, Y, device="auto", executor=executor)
+    assert_same_members(study, train(MLPS, X, Y))
     assert engine.tried
 
 
