@@ -25,6 +25,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+ORDER = list(ENGINES)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,6 +44,12 @@ def without_memories_of_gpus(monkeypatch):
     monkeypatch.setattr(idle_gpu, "_seconds", 0.0)
     monkeypatch.setattr(idle_gpu, "_warned", set())
     monkeypatch.setattr(verdicts, "_in_memory", {})
+
+
+@pytest.fixture(autouse=True)
+def engines_in_order():
+    """The order is one of preference, and `monkeypatch` puts a deleted engine back at the end."""
+    ENGINES.update({name: ENGINES.pop(name) for name in ORDER})
 
 
 @pytest.fixture
