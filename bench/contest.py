@@ -66,10 +66,10 @@ def contest(
         _compile_side_by_side([own for w, own in runs.items() if w.name != "mixed"])
     for workload, field in fields.items():
         timings = []
-        # Compiling is what `mixed` is about, so there nothing is warm.
-        is_warm = workload.name != "mixed"
-        calls = {name: run if is_warm else _afresh(run) for name, run in runs[workload].items()}
-        timed = in_turn(calls, repeats, warm=is_warm)
+        if workload.name == "mixed":  # which is about compiling, so nothing is warm
+            timed = in_turn(runs[workload], repeats, warm=False, before_each=_forget_programs)
+        else:
+            timed = in_turn(runs[workload], repeats)
         for name, (seconds, result) in timed.items():
             is_ours, share = name in _OURS[device], field[name].share
             loss = float(result.table()["train_loss"].mean() if is_ours else result)
@@ -158,18 +158,14 @@ def _ours(workload: Workload, where: dict[str, str]) -> Callable[[], Any]:
     return run
 
 
-def _afresh(run: Callable[[], Any]) -> Callable[[], Any]:
-    """Return a call that runs without the programs that JAX compiled earlier."""
+def _forget_programs() -> None:
+    """Make JAX compile anew whatever it has compiled so far."""
     import jax
 
     from vmapnets._engines.stacked import cache
 
-    def without_programs() -> Any:
-        cache.clear()
-        jax.clear_caches()
-        return run()
-
-    return without_programs
+    cache.clear()
+    jax.clear_caches()
 
 
 def _peers(workload: Workload, device: Device) -> dict[str, Contender]:

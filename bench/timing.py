@@ -20,14 +20,21 @@ def train(mlps: Any, X: Any, y: Any, **arguments: Any) -> vn.Study:
 
 
 def in_turn(
-    runs: Mapping[str, Callable[[], Any]], repeats: int, warm: bool = True
+    runs: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    warm: bool = True,
+    before_each: Callable[[], None] = lambda: None,
 ) -> dict[str, tuple[float, Any]]:
-    """Each run's median seconds and last result. They take turns, to share the noise."""
+    """Each run's median seconds and last result. They take turns, to share the noise.
+
+    `before_each` is not timed.
+    """
     times: dict[str, list[float]] = {name: [] for name in runs}
     results = {}
     for turn in range(repeats + warm):
         for name, run in runs.items():
             results.pop(name, None)
+            before_each()
             started = time.perf_counter()
             results[name] = run()
             times[name] += [time.perf_counter() - started] * (turn >= warm)
