@@ -27,6 +27,7 @@ _SIGNS_OF_CUDA = (
     {12: "cudf-cu12", 13: "cudf-cu13"},
     {12: "nvidia-cuda-runtime-cu12", 13: "nvidia-cuda-runtime"},
 )
+_CUDA_13 = 13000  # as the driver numbers it
 _TURING = (7, 5)  # the oldest compute capability that CUDA 13 builds for
 
 _T = TypeVar("_T")
@@ -61,7 +62,7 @@ def driver() -> Driver | None:
             return None
     found = Driver(
         _answer(nvml.nvmlSystemGetDriverVersion, "of unknown version"),
-        _answer(nvml.nvmlSystemGetCudaDriverVersion, 13000),
+        _answer(nvml.nvmlSystemGetCudaDriverVersion, _CUDA_13),
         of_each_card(nvml.nvmlDeviceGetName, "a card of unknown name"),
         min(of_each_card(nvml.nvmlDeviceGetCudaComputeCapability, _TURING), default=_TURING),
     )
@@ -155,7 +156,7 @@ def _cuda_major() -> int:
 
 def _needs_cuda_12() -> bool:
     found = driver()
-    return found is not None and (found.cuda < 13000 or found.oldest_capability < _TURING)
+    return found is not None and (found.cuda < _CUDA_13 or found.oldest_capability < _TURING)
 
 
 def _answer(query: Callable[[], _T], default: _T) -> _T:

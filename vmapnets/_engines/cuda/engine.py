@@ -128,7 +128,11 @@ def _without_importing_cupy(request: Request) -> Found | None:
 
 
 def _objection(own: card.Card, by_name: bool) -> str:
-    """A test that could not be run counts only if the engine is unnamed and has passed no other."""
+    """Return what speaks against this card, or "" if nothing does.
+
+    A failed test always counts. One that could not be run is overlooked if the user named the
+    engine, or if another variant of the kernel has passed on the card.
+    """
     subjects = [subject(own, variant) for variant in VARIANTS]
     is_trusted = by_name or any(map(verdicts.has_passed, subjects))
     for tested in subjects:
