@@ -15,6 +15,7 @@
 #define __shared__
 #define __forceinline__ inline
 #define __launch_bounds__(threads, blocks)
+#define __builtin_assume(fact)
 // So that `extern Quad shared_memory[]` declares a pointer, to exactly what the launch asked for.
 #define shared_memory (*block_memory)
 
@@ -32,7 +33,7 @@ static Index blockIdx, blockDim;
 namespace emulation {
 
 constexpr unsigned LANES = 32, MOST_THREADS = 1024;
-constexpr unsigned KEPT_SHUFFLES = 64;  // far more than one lane can be ahead of another
+constexpr unsigned KEPT_SHUFFLES = 256;  // more than one lane can be ahead of another
 
 struct Lane {
   unsigned shuffles, barriers;
@@ -74,19 +75,39 @@ static float __uint_as_float(unsigned bits) {
   return x;
 }
 
-static float __shfl_xor_sync(unsigned mask, float x, unsigned apart) {
+// Offers these bits to the warp, and returns a function that waits for those of another lane.
+static auto exchange(unsigned mask, uint32_t bits) {
   using namespace emulation;
-  if (mask != ~0u || apart >= LANES) fail("a shuffle must be of a whole warp, and within it");
+  if (mask != ~0u) fail("a shuffle or a vote must be of a whole warp");
   const uint64_t number = ++lanes[threadIdx.x].shuffles;
-  uint32_t bits;
-  std::memcpy(&bits, &x, sizeof bits);
   lanes[threadIdx.x].offered[number % KEPT_SHUFFLES].store(number << 32 | bits,
                                                            std::memory_order_relaxed);
-  const auto& partner = lanes[threadIdx.x ^ apart].offered[number % KEPT_SHUFFLES];
-  while (partner.load(std::memory_order_relaxed) >> 32 != number) let_others_run();
-  return __uint_as_float((uint32_t)partner.load(std::memory_order_relaxed));
+  return [number, warp = lanes + threadIdx.x / LANES * LANES](unsigned lane) {
+    if (lane >= LANES) fail("a shuffle must stay within its warp");
+    const auto& offered = warp[lane].offered[number % KEPT_SHUFFLES];
+    while (offered.load(std::memory_order_relaxed) >> 32 != number) let_others_run();
+    return (uint32_t)offered.load(std::memory_order_relaxed);
+  };
 }
 
+__attribute__((noinline)) static float __shfl_sync(unsigned mask, float x, unsigned lane) {
+  uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return __uint_as_float(exchange(mask, bits)(lane));
+}
+
+static float __shfl_xor_sync(unsigned mask, float x, unsigned apart) {
+  return __shfl_sync(mask, x, threadIdx.x % emulation::LANES ^ apart);
+}
+
+__attribute__((noinline)) static unsigned __ballot_sync(unsigned mask, bool vote) {
+  const auto of_lane = exchange(mask, vote);
+  unsigned votes = 0;
+  for (unsigned lane = 0; lane < emulation::LANES; ++lane) votes |= of_lane(lane) << lane;
+  return votes;
+}
+
+static unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
 static float __fdividef(float a, float b) { return a / b; }
 
 static long long clock64() {

@@ -9,6 +9,7 @@ EMULATED_CARDS is their number, and EMULATED_SANITIZERS goes to the compiler's `
 import ctypes
 import hashlib
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -34,7 +35,7 @@ machine = SimpleNamespace(
     cards=int(os.environ.get("EMULATED_CARDS", 1)),
     driver=13000,
     nvrtc=(13, 0),  # None if it is missing
-    compiled=[],  # the options of each module
+    compiled=[],  # the variant of each module
     free_bytes=PROPERTIES["totalGlobalMem"],
     launches=[],  # (card, kernel, blocks, threads, shared bytes)
 )
@@ -196,29 +197,26 @@ class RawKernel:
         self.max_dynamic_shared_size_bytes = _UNASKED_SHARED_BYTES
 
     def __call__(self, grid, block, args, *, shared_mem):
-        (blocks,), (threads,), (members, cycles) = grid, block, args
+        (blocks,), (threads,), (records, count, cycles) = grid, block, args
         assert self.card == _card() == _current.stream.card
         assert blocks > 0 and 0 < threads <= _MOST_THREADS and threads % 32 == 0
         limit = PROPERTIES["sharedMemPerBlockOptin"]
         assert shared_mem <= self.max_dynamic_shared_size_bytes <= limit
-        assert (type(members), type(cycles)) == (np.uint64, np.uint32)
+        assert list(map(type, args)) == [np.uint64, np.uint32, np.uint32]
         machine.launches.append((self.card, self.name, blocks, threads, shared_mem))
-        resident = min(_MOST_THREADS // threads, limit // shared_mem)
+        resident = min(_MOST_THREADS // threads, limit // max(1, shared_mem))
         at_once = min(blocks, resident * PROPERTIES["multiProcessorCount"])
-        kernel, first = self.library[self.name], ctypes.c_void_p(int(members))
-        given = kernel, blocks, threads, shared_mem, first, int(cycles), at_once
+        kernel, first = self.library[self.name], ctypes.c_void_p(int(records))
+        given = kernel, blocks, threads, shared_mem, first, int(count), int(cycles), at_once
         _current.stream.waiting.append(lambda: self.library.launch(*given))
 
 
 class RawModule:
     def __init__(self, *, code, options):
-        """One library has all the kernels. The options decide which of them this module offers."""
         self.library = ctypes.CDLL(built(code, os.environ.get("EMULATED_SANITIZERS")))
-        self.options = options
-        machine.compiled.append(options)
+        machine.compiled.append(re.search(r"NAMED\(job\) job##_(\w+)", code)[1])
 
     def get_function(self, name):
-        assert f"-DONLY_{name.partition('_')[2].upper()}" in self.options
         return RawKernel(self.library, name)
 
 

@@ -19,11 +19,11 @@ Quad shared_memory[];
 
 namespace emulation {
 
-using Kernel = void (*)(const Member*, unsigned);
+using Kernel = void (*)(const void*, unsigned, unsigned);
 
 static Kernel kernel;
-static const Member* members;
-static unsigned cycles;
+static const void* records;
+static unsigned count, cycles;
 
 static void fail(const char* why) {
   std::fprintf(stderr, "Emulated CUDA: %s.\n", why);
@@ -40,7 +40,7 @@ struct WithoutDenormals {
 };
 
 static void run_thread() {
-  kernel(members, cycles);
+  kernel(records, count, cycles);
   ended.fetch_add(1, std::memory_order_relaxed);
 }
 
@@ -113,9 +113,10 @@ static void run_block() {
 // `at_once` blocks would run side by side on the card. The clock is as much faster, so that a
 // launch lasts as long as it would there.
 extern "C" void launch(emulation::Kernel kernel, unsigned blocks, unsigned threads,
-                       unsigned shared_bytes, const Member* members, unsigned cycles,
-                       unsigned at_once) {
-  emulation::kernel = kernel, emulation::members = members, emulation::cycles = cycles;
+                       unsigned shared_bytes, const void* records, unsigned count,
+                       unsigned cycles, unsigned at_once) {
+  emulation::kernel = kernel, emulation::records = records;
+  emulation::count = count, emulation::cycles = cycles;
   emulation::cycles_a_nanosecond = 1.5 * at_once;
   blockDim.x = threads;
   void* memory = std::aligned_alloc(alignof(Quad), shared_bytes);

@@ -37,5 +37,5 @@ def seconds_a_step(members: int, **where: Any) -> float:
 def paces(chip: Chip, alone: float, crowded: float) -> Paces:
     """From the seconds of one member's step: by itself, and as its share of a full card."""
     architecture = Architecture(WIDTHS, "relu", LOSSES[DEFAULT_LOSSES["regression"]], "adam")
-    estimates = step_seconds([lay_out(architecture, BATCH, chip)], np.arange(1), BATCH, chip)
+    estimates = step_seconds([lay_out(architecture, BATCH, chip).block], np.arange(1), BATCH, chip)
     return Paces(alone / float(estimates[0][0]), crowded / float(estimates[1][0]))

@@ -14,7 +14,7 @@ from vmapnets._arrays import Ints, N, Values
 from vmapnets._data import matrices
 from vmapnets._engines import installation
 from vmapnets._engines.cuda.chip import Chip
-from vmapnets._engines.cuda.source import kernel_names, options, source
+from vmapnets._engines.cuda.source import OPTIONS, Kernel
 from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable, error_text
 
 ENGINE = "cuda"
@@ -31,8 +31,10 @@ class NoCard(Exception):
 
 
 class Launch(NamedTuple):
-    kernel: str
-    members: int  # the address of the first MEMBER
+    kernel: Kernel
+    job: str
+    address: int  # of the first record, such as a MEMBER
+    records: int
     blocks: int
     threads: int
     shared_bytes: int
@@ -85,8 +87,7 @@ class Card:
             told["sharedMemPerMultiprocessor"],
             told["reservedSharedMemPerBlock"],
         )
-        self.loaded: set[str] = set()  # variants
-        self._kernels: dict[str, Any] = {}
+        self.loaded: dict[Kernel, dict[str, Any]] = {}  # the function of each job
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -101,27 +102,26 @@ class Card:
                 raise OutOfMemory(str(error)) from None
             raise Unusable(ENGINE, f"{self.name} reports {error}.") from error
 
-    def load(self, variant: str, signals: Signals) -> None:
-        """Compile this variant's kernels, or load them from CuPy's cache on disk."""
-        if variant in self.loaded:  # without waiting for another variant's compile
+    def load(self, kernel: Kernel, signals: Signals) -> None:
+        """Compile the kernel, or load it from CuPy's cache on disk."""
+        if kernel in self.loaded:  # without waiting for another kernel's compile
             return
         with signals.compiling(LOADING), self._lock:
-            if variant in self.loaded:
+            if kernel in self.loaded:
                 return
             try:
                 with self.cupy.cuda.Device(self.index):
-                    module = self.cupy.RawModule(code=source(), options=options(variant))
-                    kernels = {name: module.get_function(name) for name in kernel_names(variant)}
-                    for kernel in kernels.values():
-                        kernel.max_dynamic_shared_size_bytes = self.chip.block_bytes
+                    module = self.cupy.RawModule(code=kernel.text(), options=OPTIONS)
+                    functions = {job: module.get_function(kernel.name(job)) for job in kernel.jobs}
+                    for function in functions.values():
+                        function.max_dynamic_shared_size_bytes = self.chip.block_bytes
                     if not self.loaded:
                         self._streams = [self.cupy.cuda.Stream() for _ in range(STREAMS)]
                         self._pool = self.cupy.cuda.MemoryPool()  # the program's own is left alone
             except Exception as error:
                 cause = _explained("its kernel does not build or load", error)
                 raise Unusable(ENGINE, f"{cause}.") from error
-            self._kernels |= kernels
-            self.loaded.add(variant)
+            self.loaded[kernel] = functions
 
     def empty(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Buffer:
         row_bytes = int(np.prod(shape[1:])) * np.dtype(dtype).itemsize
@@ -150,10 +150,10 @@ class Card:
         with self.in_use():
             for number, launch in enumerate(launches):
                 with streams[number % STREAMS]:
-                    self._kernels[launch.kernel](
+                    self.loaded[launch.kernel][launch.job](
                         (launch.blocks,),
                         (launch.threads,),
-                        (np.uint64(launch.members), np.uint32(cycles)),
+                        (np.uint64(launch.address), np.uint32(launch.records), np.uint32(cycles)),
                         shared_mem=launch.shared_bytes,
                     )
             for stream in streams:

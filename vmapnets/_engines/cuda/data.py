@@ -1,22 +1,99 @@
-"""The data on a card. It is sent once, and stays for as long as its Dataset lives."""
+"""The data on a card. It is sent once, and stays for as long as its Dataset lives.
+
+The kernel computes in float32 alone. A matrix that needs more is sent as float64, and the card
+replaces each value by a *pair* of floats that add up to it, which keeps 48 bits. Before that it
+subtracts the column's centre and multiplies by a power of two, so that neither a large mean nor a
+tiny or huge spread uses those bits up.
+"""
 
 import threading
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints, Records
+from vmapnets._arrays import COLUMNS, INPUTS, MEMBERS, SPLITS, Floats, Ints, Mask, Records, Values
 from vmapnets._data.dataset import Dataset, Table
-from vmapnets._engines.cuda.card import Buffer, Card
-from vmapnets._engines.cuda.records import ROW_LIST
+from vmapnets._data.inputs import VALUE, is_flag
+from vmapnets._data.scaling import target_unit
+from vmapnets._engines.cuda.card import Buffer, Card, Launch
+from vmapnets._engines.cuda.records import DOUBLES, MOST_THREADS, ROW_LIST
+from vmapnets._engines.cuda.source import Kernel
+from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
+
+_PIECE_VALUES = 2**16  # that one block turns into pairs
+
+
+class Units(NamedTuple):
+    """The card holds `(value - centre) * factor` for each value of a column."""
+
+    centre: Floats[COLUMNS]
+    factor: Floats[COLUMNS]
+
+
+class _Statistics(NamedTuple):
+    """The means and scales that a matrix is read with, and the column that each belongs to."""
+
+    mean: Floats[SPLITS, INPUTS]
+    scale: Floats[SPLITS, INPUTS]
+    column: Ints[INPUTS]
+
+    def suit_float32(self) -> bool:
+        """The kernel reads a denormal as zero, and its differences must not overflow."""
+        least, most = LEAST_FLOAT32_SPREAD, 1 / LEAST_FLOAT32_SPREAD
+        scale = self.scale[np.isfinite(self.scale)]
+        return not ((scale < least) | (scale > most)).any() and not (abs(self.mean) > most).any()
+
+    def units(self, columns: int) -> Units:
+        """The centre is the mean nearest to zero, so that it harms no split with a smaller one."""
+        centre, column = np.zeros(columns), np.broadcast_to(self.column, self.mean.shape)
+        nearest, least, most = np.full((3, columns), np.nan)
+        np.fmin.at(nearest, column, abs(self.mean))
+        is_nearest = abs(self.mean) == nearest[column]
+        centre[column[is_nearest]] = self.mean[is_nearest]
+        exponent = np.frexp(np.where(np.isfinite(self.scale), self.scale, 1))[1].astype(float)
+        np.fmin.at(least, column, exponent)
+        np.fmax.at(most, column, exponent)
+        return Units(centre, np.exp2(-np.nan_to_num((least + most) // 2).clip(-1000, 1000)))
+
+
+def _statistics(data: Dataset) -> dict[str, _Statistics]:
+    scaling, numbers = data.scaling, ~is_flag(data.inputs.level)
+    mean, scale = scaling.x_mean[:, numbers], scaling.x_scale[:, numbers]
+    targets = np.arange(scaling.y_mean.shape[1])  # none for labels
+    return {
+        "x": _Statistics(mean, scale, data.inputs.source[numbers]),
+        "y": _Statistics(scaling.y_mean, target_unit(scaling.y_scale), targets),
+    }
+
+
+def needs_pairs(data: Dataset) -> list[bool]:
+    """Return whether X does, and whether y does. Separate validation rows are held alike."""
+    tables = [data.table, data.separate or data.table]
+    return [
+        any(getattr(table, name).itemsize == 8 for table in tables) or not own.suit_float32()
+        for name, own in _statistics(data).items()
+    ]
+
+
+def encodes(recipes: Recipes, data: Dataset) -> Mask[MEMBERS]:
+    """Return whether each member has an input that is not a plain number."""
+    is_encoded = data.inputs.level != VALUE
+    return np.array([is_encoded[own].any() for own in recipes.selections])[recipes["selection"]]
 
 
 class CardData:
-    """It holds no reference to its Dataset."""
+    """It holds no reference to its Dataset. `kernel` is any general one that is loaded."""
 
-    def __init__(self, data: Dataset, card: Card, has_tiny_values: bool) -> None:
-        self._widens = has_tiny_values  # the kernel reads a denormal float32 as zero
-        self._card, self._starts = card, data.splits.start
+    def __init__(self, data: Dataset, card: Card, kernel: Kernel) -> None:
+        self._card, self._kernel, self._starts = card, kernel, data.splits.start
+        self.units = {  # of those of "x" and "y" that are held as pairs
+            name: own.units(getattr(data.table, name).shape[1])
+            for (name, own), is_paired in zip(
+                _statistics(data).items(), needs_pairs(data), strict=True
+            )
+            if is_paired
+        }
         self._buffers: list[Buffer] = []
         self._rows = card.send(data.splits.rows)
         self._lots = self._means = None
@@ -39,22 +116,34 @@ class CardData:
         """A ROW_LIST that lacks only its rows."""
         record = np.zeros(1, ROW_LIST)
         for name, matrix in (("x", table.x), ("y", table.y)):
-            is_double = self._widens or matrix.itemsize == 8
-            self._buffers.append(self._card.send(matrix, np.float64 if is_double else np.float32))
-            record[name] = self._buffers[-1].address, matrix.shape[1], is_double
+            units = self.units.get(name)
+            sent = self._send_pairs(matrix, units) if units else self._card.send(matrix, np.float32)
+            self._buffers.append(sent)
+            record[name] = sent.address, matrix.shape[1] * (2 if units else 1), bool(units)
         if table.weight is not None:
             self._buffers.append(self._card.send(table.weight))
             record["weights"] = self._buffers[-1].address
         return record
+
+    def _send_pairs(self, matrix: Values, units: Units) -> Buffer:
+        card, (rows, columns) = self._card, matrix.shape
+        sent, sent_units = card.send(matrix, np.float64), card.send(np.column_stack(units))
+        starts = np.arange(0, rows, max(1, _PIECE_VALUES // columns))
+        pieces = np.zeros(len(starts), DOUBLES)
+        pieces["values"], pieces["units"] = sent.at(starts), sent_units.address
+        pieces["count"], pieces["columns"] = np.diff(starts, append=rows) * columns, columns
+        records, count = card.send(pieces), len(pieces)
+        card.run([Launch(self._kernel, "split", records.address, count, count, MOST_THREADS, 0)], 0)
+        return sent
 
 
 _sent: weakref.WeakKeyDictionary[Dataset, dict[Card, CardData]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def on_card(data: Dataset, card: Card, has_tiny_values: bool) -> CardData:
+def on_card(data: Dataset, card: Card, kernel: Kernel) -> CardData:
     with _lock:
         by_card = _sent.setdefault(data, {})
         if card not in by_card:
-            by_card[card] = CardData(data, card, has_tiny_values)
+            by_card[card] = CardData(data, card, kernel)
         return by_card[card]

@@ -4,6 +4,7 @@ import math
 import sys
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import groupby
 from typing import ClassVar
 
 import numpy as np
@@ -12,10 +13,10 @@ from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import installation, self_test, startup, verdicts
 from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
-from vmapnets._engines.cuda import card, costs
+from vmapnets._engines.cuda import card, costs, shaped
 from vmapnets._engines.cuda.chip import T4, Chip
-from vmapnets._engines.cuda.layout import layouts_of
-from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, VARIANTS, source
+from vmapnets._engines.cuda.layout import lay_out, shapes_of
+from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, VARIANTS, Kernel, source
 from vmapnets._engines.cuda.trainer import CudaTrainer
 from vmapnets._engines.device import Device
 from vmapnets._engines.kinds import own_function_refusal
@@ -55,8 +56,10 @@ class CudaEngine:
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
         """One for all shapes. The slowest members come first, so that their blocks start first."""
         group = self.group_on(device)
-        needed = {layout.block.variant for layout in layouts_of(recipes, group.chip)[0]}
-        group = replace(group, variants=tuple(sorted(needed)))
+        own = shaped.choose(recipes, data, group.chip)
+        blocks = [lay_out(*shape, group.chip).block for shape in shapes_of(recipes)[0]]
+        needed = {block.kernel for block in [*blocks, *dict(own).values()]}
+        group = replace(group, kernels=tuple(sorted(needed)), own_blocks=own)
         alone = group.cost(recipes, recipes.planned_steps(), device).each_alone()
         return [(group, np.argsort(-alone, kind="stable"))]
 
@@ -70,12 +73,13 @@ class CudaEngine:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Members of any shapes on one card, with a block of threads each."""
+    """Members of any shapes on one card, each with a block of threads or a part of one."""
 
     index: int
     chip: Chip
     paces: Paces
-    variants: tuple[str, ...] = ()  # of the kernels that its members need
+    kernels: tuple[Kernel, ...] = ()  # that its members need
+    own_blocks: shaped.Shaped = ()
     engine: ClassVar[str] = CudaEngine.name
     grain: ClassVar[int] = 1
     start_seconds: ClassVar[float] = 0.0
@@ -83,26 +87,32 @@ class Blocks:
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
-        return costs.cost(recipes, steps, self.chip, self.paces)
+        return costs.cost(recipes, steps, self.chip, self.paces, self.own_blocks)
 
     def describe(self, device: Device) -> Description:
-        return Description("a block of threads for each member, with no compile for each shape")
+        if not (count := len(self.own_blocks)):
+            return Description("a block of threads for each member, with no compile for each shape")
+        shapes = "one shape" if count == 1 else f"each of {count} shapes"
+        return Description(
+            f"a block of threads for each member, and a kernel compiled for {shapes}"
+        )
 
     def start(self, device: Device, needs_test: bool) -> list[Startup]:
         own, startups = card.cards()[self.index], []
-        for variant in self.variants:
+        for variant, alike in groupby(self.kernels, lambda kernel: kernel.variant):
             tests = needs_test and not verdicts.has_passed(subject(own, variant))
-            if tests or variant not in own.loaded:
+            kernels = tuple(alike)
+            if tests or not own.loaded.keys() >= set(kernels):
                 notice = self_test.NOTICE if tests else card.LOADING
-                prepare = partial(_prepare, own, variant, tests)
-                startups.append(startup.begin((own, variant, tests), notice, prepare))
+                prepare = partial(_prepare, own, kernels, tests)
+                startups.append(startup.begin((own, kernels, tests), notice, prepare))
         return startups
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """The kernels that `start` has loaded are all that any job needs."""
 
     def open(self, task: Task) -> Trainer:
-        return CudaTrainer(task, card.cards()[self.index])
+        return CudaTrainer(task, card.cards()[self.index], self.own_blocks)
 
 
 def subject(own: card.Card, variant: str) -> Subject:
@@ -142,13 +152,14 @@ def _objection(own: card.Card, by_name: bool) -> str:
     return ""
 
 
-def _prepare(own: card.Card, variant: str, tests: bool) -> None:
+def _prepare(own: card.Card, kernels: tuple[Kernel, ...], tests: bool) -> None:
     """The test comes first, and leaves the compiled kernels in CuPy's cache for this process."""
     if tests:
-        verdict = self_test.verdict_on(tested := subject(own, variant), own.index)
+        verdict = self_test.verdict_on(tested := subject(own, kernels[0].variant), own.index)
         if cause := verdicts.objection(tested, verdict):
             raise Unusable(card.ENGINE, f"{cause}.")
-    own.load(variant, Signals())
+    for kernel in kernels:
+        own.load(kernel, Signals())
 
 
 def _refusal(architecture: Architecture) -> str | None:

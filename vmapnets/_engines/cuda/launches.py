@@ -21,9 +21,10 @@ class Launcher:
     def __init__(self, card: Card, blocks: list[Block], which: Ints[MEMBERS]) -> None:
         self._card = card
         self._sizes, size_of = distinct(
-            [(b.variant, b.threads, b.resident.bit_length()) for b in blocks]
+            [(b.kernel, b.threads, b.members, b.resident.bit_length()) for b in blocks]
         )
         self._size = size_of[which]
+        self._resident = np.array([b.resident for b in blocks])[which]
         self._shared_bytes = np.array([b.shared_bytes for b in blocks])[which]
 
     def run(
@@ -36,14 +37,15 @@ class Launcher:
             self._size[members], return_index=True, return_counts=True
         )
         most_bytes = np.maximum.reduceat(self._shared_bytes[members], starts)
+        fewest = np.minimum.reduceat(self._resident[members], starts)
         launches, load = [], 0.0
-        for size, start, blocks, shared_bytes in np.column_stack(
-            [sizes, starts, counts, most_bytes]
+        for size, start, count, shared_bytes, resident in np.column_stack(
+            [sizes, starts, counts, most_bytes, fewest]
         ).tolist():
-            variant, threads, _ = self._sizes[size]
-            first = sent.address + start * MEMBER.itemsize
-            launches.append(Launch(f"{job}_{variant}", first, blocks, threads, shared_bytes))
-            load += blocks / card.chip.resident(threads, shared_bytes) / card.chip.multiprocessors
+            kernel, threads, each, _ = self._sizes[size]
+            first, blocks = sent.address + start * MEMBER.itemsize, -(-count // each)
+            launches.append(Launch(kernel, job, first, count, blocks, threads, shared_bytes))
+            load += blocks / resident / card.chip.multiprocessors
         # Blocks that find no room wait for others to end, and so do launches that share a stream.
         turns = max(math.ceil(load), math.ceil(len(launches) / STREAMS))
         cycles = int(min(seconds, LAUNCH_SECONDS) * CYCLES_A_SECOND / turns)

@@ -1,14 +1,15 @@
 """Where a network lies in a block's memory, and how large the block is.
 
-There are four regions. The leading ones lie in shared memory, and any others off chip.
+There are two regions, which lie in shared memory as far as they fit, and otherwise off chip.
 
-- values: the LAYER records; the inputs; each hidden layer's values; each layer's gradient, the
-  last of which starts out as the outputs; and the targets. All are [unit][row of the chunk].
-- weights: each layer's W as [input][unit], and then all biases.
-- gradient, and the two moments: as the weights.
+- values: copies of the LAYER and READER records, the window of row numbers, and then arrays of
+  [unit][row of the chunk]: ones, row weights, dropout keys, inputs, targets, each hidden layer's
+  values, and each layer's gradient, the last of which starts out as the outputs.
+- weights: each layer's W as [input][unit], then all biases, and then a narrow head's W as
+  [unit][input].
 
-Units, inputs and rows are padded to whole quads. A layout goes by the member and the card alone,
-so a member rounds alike in any company.
+The gradient and the moments are always off chip. Units, inputs and rows are padded to whole quads.
+A layout goes by the member and the card alone, so its neighbours never change it.
 """
 
 from collections.abc import Iterator
@@ -18,80 +19,86 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints
+from vmapnets._arrays import MEMBERS, Ints
 from vmapnets._engines.cuda import work
 from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.records import (
-    GRADIENT,
     HEADER,
     LAYER,
     MOST_CHUNK,
     MOST_THREADS,
     NETWORK,
     QUAD,
+    READER,
+    REGIONS,
+    ROWS_AHEAD,
+    TILE_GROUP,
     WARP,
-    WEIGHTS,
+    divisor,
 )
-from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP
-from vmapnets._engines.cuda.work import Work, quads
+from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
+from vmapnets._engines.cuda.work import Counts, Work, quads
 from vmapnets._engines.host import round_up
 from vmapnets._engines.kinds import Kinds
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
 from vmapnets._settings.table import combinations
 
-_HEADER_FLOATS = round_up(HEADER.itemsize // 4, QUAD)
-_CHUNKS = (MOST_CHUNK, 32, 16)  # with fewer rows, a step would be mostly barriers
-_THREADS = (WARP, 64, 128, 256, MOST_THREADS)
-_BATCH_CLASSES = np.array([8, 16, 32, MOST_CHUNK])  # a batch is laid out as the next of these
+_LEAST_CHUNK = 8  # or the rows that a member is judged on would take too many chunks
+_THREADS = (WARP, 64, 96, 128, 192, 256, 384, MOST_THREADS)
+_KEPT_OF_A_TILE = 3 * QUAD * QUAD  # floats: its gradient and two moments
+
+# What members must have in common to share a layout: an architecture, and a batch as `shapes_of`
+# rounds it.
+Shape = tuple[Architecture, int]
 
 
 class Block(NamedTuple):
-    """One way to give a member a block."""
+    """One way to give members a block of threads."""
 
-    chunk: int  # rows at a time
-    regions_on_chip: int
-    shared_bytes: int
+    kernel: Kernel
     threads: int
+    shared_bytes: int
     resident: int  # such blocks on a multiprocessor
+    chunk: int  # rows at a time
     chunk_work: Work
     update_work: Work
-
-    @property
-    def variant(self) -> str:
-        """The kernels that it needs, which depend on whether the products read only the chip."""
-        return ON_CHIP if self.regions_on_chip > WEIGHTS else OFF_CHIP
+    members: int = 1
 
 
 class Layout(NamedTuple):
-    block: Block
+    block: Block  # of the general kernel
     network: tuple[Any, ...]  # the fields of NETWORK
-    layers: list[tuple[int, ...]]  # and of each LAYER
+    layers: list[tuple[Any, ...]]  # and of each LAYER
     off_chip_floats: int
 
 
-def layouts_of(recipes: Recipes, chip: Chip) -> tuple[list[Layout], Ints[MEMBERS]]:
-    """The distinct ones, and which each member has."""
-    batch_class = np.searchsorted(_BATCH_CLASSES[:-1], recipes["batch_size"])
-    first, which = combinations(recipes["architecture"], batch_class)
-    pairs = zip(recipes["architecture"][first], _BATCH_CLASSES[batch_class[first]], strict=True)
-    return [lay_out(recipes.architectures[a], int(batch), chip) for a, batch in pairs], which
+def shapes_of(recipes: Recipes) -> tuple[list[Shape], Ints[MEMBERS]]:
+    """Return the distinct shapes, and which each member has.
+
+    A long batch counts as one of the equal chunks that it is cut into.
+    """
+    batch = recipes["batch_size"].astype(np.int64)
+    rows = QUAD * quads(-(-batch // -(-batch // MOST_CHUNK)))
+    first, which = combinations(recipes["architecture"], rows)
+    pairs = zip(recipes["architecture"][first], rows[first].tolist(), strict=True)
+    return [(recipes.architectures[a], count) for a, count in pairs], which
 
 
 @lru_cache(maxsize=2**14)
 def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
-    widths = architecture.widths
-    floats = sum(_padded(i) * _odd_quads(o) + _padded(o) for i, o in pairwise(widths))
-    block = _quickest(list(_blocks(architecture, batch, floats, chip)), batch)
-    values, count = _Values(architecture, block.chunk), block.regions_on_chip
-    sizes = _region_sizes(values, floats)
-    *on_chip, _ = accumulate(sizes[:count], initial=_HEADER_FLOATS)
-    *off_chip, off_chip_floats = accumulate(sizes[count:], initial=0)
-    biases = floats - sum(map(_padded, widths[1:]))
-    layers = _layers(architecture, values, biases)
+    widths, counts = architecture.widths, Counts.of(architecture)
+    block, on_chip = _quickest(list(_blocks(architecture, batch, chip)), batch)
+    values = _Values(architecture, block.chunk, block.threads)
+    kept_singles = round_up(counts.tiles, TILE_GROUP) * _KEPT_OF_A_TILE
+    kept_end, sizes = kept_singles + QUAD * counts.singles, [values.end, _weights_end(counts)]
+    *starts, _ = accumulate(sizes[:on_chip], initial=_header_floats(block.threads))
+    *more_starts, off_chip_floats = accumulate(sizes[on_chip:], initial=kept_end)
+    values_start, weights_start = starts + more_starts
+    singles_at = sizes[1] - counts.singles
     network = _fields(
         NETWORK,
-        depth=len(layers),
+        depth=len(widths) - 1,
         inputs=architecture.inputs,
         outputs=architecture.outputs,
         targets=architecture.targets,
@@ -99,76 +106,117 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
         **Kinds.of(architecture)._asdict(),
         chunk=block.chunk,
         pitch=values.pitch,
-        inputs_at=values.below[0],
-        outputs_at=values.delta[-1],
-        targets_at=values.targets,
-        values_end=values.end,
-        floats=floats,
-        biases=biases,
-        gradient_tiles=sum(quads(i) * quads(o) for i, o in pairwise(widths)),
-        regions_on_chip=count,
-        starts=on_chip + off_chip,
+        **values.places,
+        singles_at=singles_at,
+        biases=sum(map(_padded, widths[1:])),
+        weights_end=sizes[1],
+        gradient_tiles=counts.tiles,
+        kept_singles=kept_singles,
+        kept_end=kept_end,
+        regions_on_chip=on_chip,
+        values_start=values_start,
+        weights_start=weights_start,
+        chunk_rows=divisor(block.chunk),
+        band=divisor(2 * quads(block.chunk)),
+        threads_a_quad=divisor(block.threads // quads(block.chunk)),
     )
+    layers = _layers(architecture, values, singles_at, counts.has_narrow_head)
     return Layout(block, network, layers, off_chip_floats)
 
 
 class _Values:
-    """Where each matrix begins in the region of values."""
+    """Where each part of the region of values begins."""
 
-    def __init__(self, architecture: Architecture, chunk: int) -> None:
-        widths, self.pitch = architecture.widths, _odd_quads(chunk)
-        depth = len(widths) - 1
-        units = [*map(_padded, widths[:-1]), *map(_padded, widths[1:]), architecture.targets]
-        records = _padded(depth * LAYER.itemsize // 4)
-        *starts, self.targets, self.end = accumulate(
-            (count * self.pitch for count in units), initial=records
-        )
+    def __init__(self, architecture: Architecture, chunk: int, threads: int) -> None:
+        (inputs, *units), targets = map(_padded, architecture.widths), architecture.targets
+        self.pitch, depth = _odd_quads(chunk), len(units)
+        arrays = [1, 1, 1, inputs + targets, *units[:-1], *units]
+        sizes = [
+            depth * LAYER.itemsize // 4,
+            (architecture.inputs + targets) * READER.itemsize // 4,
+            _window_floats(threads),
+            *(count * self.pitch for count in arrays),
+        ]
+        readers, window, ones, row_weights, row_keys, *starts, self.end = accumulate(sizes)
         self.below, self.delta = starts[:depth], starts[depth:]
-        self.above = [*self.below[1:], self.delta[-1]]
+        self.places = {
+            "readers_at": readers,
+            "window_at": window,
+            "ones_at": ones,
+            "row_weights_at": row_weights,
+            "row_keys_at": row_keys,
+            "inputs_at": self.below[0],
+            "deltas_at": self.delta[0],
+            "outputs_at": self.delta[-1],
+            "values_end": self.end,
+        }
 
 
-def _region_sizes(values: _Values, floats: int) -> list[int]:
-    return [values.end, floats, floats, 2 * floats]
+def _window_floats(threads: int) -> int:
+    """Each place of the window has four bytes for a row, and one for its lot."""
+    return ROWS_AHEAD * threads * 5 // 4
 
 
-def _blocks(architecture: Architecture, batch: int, floats: int, chip: Chip) -> Iterator[Block]:
-    """For each chunk, as many regions on chip as fit; or fewer, so that more blocks do."""
-    for chunk in (rows for rows in _CHUNKS if rows <= max(batch, _CHUNKS[-1])):
-        sizes = _region_sizes(_Values(architecture, chunk), floats)
-        ends = (4 * end for end in accumulate(sizes, initial=_HEADER_FLOATS))
-        fitting = [end for end in ends if end <= chip.block_bytes]
-        for count in range(min(len(fitting) - 1, GRADIENT), len(fitting)):
-            of_a_chunk = work.of_a_chunk(architecture.widths, min(batch, chunk), count)
-            of_an_update = work.of_an_update(floats, count)
-            for threads in _THREADS:
-                resident = chip.resident(threads, fitting[count])
-                works = of_a_chunk.work(threads), of_an_update.work(threads)
-                yield Block(chunk, count, fitting[count], threads, resident, *works)
+def _header_floats(threads: int) -> int:
+    """The header is followed by a quad of sums for each warp."""
+    return HEADER.itemsize // 4 + QUAD * threads // WARP
 
 
-def _quickest(blocks: list[Block], batch: int) -> Block:
+def _weights_end(counts: Counts) -> int:
+    tiled = counts.layers[: len(counts.layers) - counts.has_narrow_head]
+    return sum(QUAD * below * _odd_quads(QUAD * above) for below, above in tiled) + counts.singles
+
+
+def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tuple[Block, int]]:
+    """Yield each block that is worth a look, and how many regions it has on chip."""
+    counts = Counts.of(architecture)
+    weights = _weights_end(counts)
+    # Below 16 rows, a step would be mostly barriers.
+    parts = (parts for parts in (1, 2, 4) if parts == 1 or batch >= 16 * parts)
+    for chunk in (max(_padded(-(-batch // each)), _LEAST_CHUNK) for each in parts):
+        values = _Values(architecture, chunk, 0).end
+        for threads in _THREADS:
+            sizes = _header_floats(threads), values + _window_floats(threads), weights
+            *_, shared_bytes = ends = [
+                4 * n for n in accumulate(sizes) if 4 * n <= chip.block_bytes
+            ]
+            on_chip = len(ends) - 1
+            kernel = Kernel(ON_CHIP if on_chip == len(REGIONS) else OFF_CHIP)
+            resident = chip.resident(threads, shared_bytes)
+            works = work.of_a_block(counts, chunk, threads, len(REGIONS) - on_chip)
+            yield Block(kernel, threads, shared_bytes, resident, chunk, *works), on_chip
+            if threads >= counts.most_tiles(chunk):
+                break
+
+
+def _quickest(choices: list[tuple[Block, int]], batch: int) -> tuple[Block, int]:
     """Most studies fill the card, so the time on a full one counts twice as much as that alone."""
-    alone, crowded = step_cycles(blocks, np.arange(len(blocks)), batch)
-    return blocks[np.argmin(alone * crowded**2)]
+    alone, crowded = step_cycles([block for block, _ in choices], np.arange(len(choices)), batch)
+    return choices[np.argmin(alone * crowded**2)]
 
 
 def step_cycles(
     blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int
-) -> tuple[Floats[MEMBERS], Floats[MEMBERS]]:
-    """As `work.cycles` gives them, for members with these blocks."""
-    rows = [(*b.chunk_work, *b.update_work, b.chunk, b.resident) for b in blocks]
-    chunk_work, update_work, (chunk, resident) = (
-        np.array(rows, float).take(which, 0).T.reshape(3, 2, -1)
-    )
-    path, total = np.ceil(batch / chunk) * chunk_work + update_work
-    return work.cycles(path, total, resident)
+) -> tuple[Any, Any]:
+    """Return the cycles of each member's step: by itself, and on a full multiprocessor."""
+    rows = [(*b.chunk_work, *b.update_work, b.chunk, b.resident, b.members) for b in blocks]
+    *works, chunk, resident, members = np.array(rows, float).take(which, 0).T
+    path, total = np.ceil(batch / chunk) * np.array(works[:2]) + works[2:]
+    alone, crowded = work.cycles(path, total, resident)
+    return alone, crowded / members
 
 
-def _layers(architecture: Architecture, values: _Values, biases: int) -> list[tuple[int, ...]]:
+def _layers(
+    architecture: Architecture, values: _Values, biases: int, has_narrow_head: bool
+) -> list[tuple[Any, ...]]:
     layers, weights, tiles = [], 0, 0
-    for W in architecture.matrices:
-        inputs, outputs = W.shape
-        stride, tiles_end = _odd_quads(outputs), tiles + quads(inputs) * quads(outputs)
+    above = [*values.below[1:], values.delta[-1]]
+    for number, (inputs, outputs) in enumerate(pairwise(architecture.widths)):
+        stride, band = _odd_quads(outputs), 2 * quads(inputs)
+        tiles_end = tiles + quads(inputs) * quads(outputs)
+        if has_narrow_head and number == len(above) - 1:
+            weights, tiles_end = biases + _padded(outputs), tiles
+            stride = band = _padded(inputs)
         layer = _fields(
             LAYER,
             inputs=inputs,
@@ -176,12 +224,13 @@ def _layers(architecture: Architecture, values: _Values, biases: int) -> list[tu
             weights=weights,
             stride=stride,
             biases=biases,
-            below=values.below[W.layer],
-            above=values.above[W.layer],
-            delta=values.delta[W.layer],
-            saved=W.start,
+            below=values.below[number],
+            above=above[number],
+            delta=values.delta[number],
             tiles_start=tiles,
             tiles_end=tiles_end,
+            band=divisor(band),
+            saved=architecture.blocks[2 * number].start,
         )
         layers.append(layer)
         weights += _padded(inputs) * stride
@@ -191,6 +240,7 @@ def _layers(architecture: Architecture, values: _Values, biases: int) -> list[tu
 
 
 def _fields(record: np.dtype, **values: Any) -> tuple[Any, ...]:
+    values["padding"] = 0
     return tuple(values[name] for name in record.names or ())
 
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from vmapnets._arrays import MEMBERS, Ints, Records, Values
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import VALUE
+from vmapnets._data.inputs import VALUE, is_flag
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.cuda.card import Buffer, Card
-from vmapnets._engines.cuda.data import on_card
+from vmapnets._engines.cuda.data import Units, encodes, on_card
 from vmapnets._engines.cuda.layout import Layout
 from vmapnets._engines.cuda.records import LAYER, MEMBER, NETWORK, READER
 from vmapnets._engines.inputs import MemberInputs, inputs_by_width
@@ -31,7 +31,7 @@ class Constants:
         which: Ints[MEMBERS],
     ) -> None:
         self._card, self._buffers = card, list[Buffer]()
-        self.data, everyone = on_card(data, card, recipes.has_tiny_values), np.arange(len(recipes))
+        self.data, everyone = on_card(data, card, layouts[0].block.kernel), np.arange(len(recipes))
         self.records = records = np.zeros(len(recipes), MEMBER)
         records["recipe"] = self._send(recipes.table).at(everyone)
         records["limits"] = self._send(recipes.init_limits()).at(everyone)
@@ -41,11 +41,13 @@ class Constants:
         records["levels"] = self._lists(levels, np.dtype("f4"))[recipes["architecture"]]
         records["training"] = self.data.row_lists(recipes["split"], TRAIN)
         records["judged"] = self.data.row_lists(recipes["split"], VALIDATION)
+        records["encodes"] = encodes(recipes, data)
         for beta in ("beta1", "beta2"):
             records[f"log_{beta}"] = np.log(np.maximum(recipes[beta], _LEAST_BETA), dtype=float)
         for members, inputs in inputs_by_width(recipes, data):
-            records["x_readers"][members] = self._send(_x_readers(inputs)).at(inputs.row)
-            of_all_targets = self._send(_y_readers(inputs)).at(inputs.row)
+            of_x = _x_readers(inputs, self.data.units.get("x"))
+            records["x_readers"][members] = self._send(of_x).at(inputs.row)
+            of_all_targets = self._send(_y_readers(inputs, self.data.units.get("y"))).at(inputs.row)
             skipped = recipes["target"][members].astype(np.int64)
             records["y_readers"][members] = of_all_targets + READER.itemsize * skipped
 
@@ -59,19 +61,31 @@ class Constants:
         return sent.at(offsets(np.array(list(map(len, lists)))))
 
 
-def _x_readers(inputs: MemberInputs) -> Records:
-    return _readers(
-        inputs.x_mean, inputs.x_factor, inputs.x_fill, inputs.source, inputs.level, inputs.means
+def _x_readers(inputs: MemberInputs, units: Units | None) -> Records:
+    """A flag's reader first gives the column's own value, which the kernel then tests."""
+    flags = is_flag(inputs.level)
+    mean, factor = np.where(flags, 0, inputs.x_mean), np.where(flags, 1, inputs.x_factor)
+    readers = _readers(mean, factor, inputs.source, units)
+    readers["fill"], readers["flag"] = (
+        np.where(flags, np.nan, inputs.x_fill),
+        inputs.x_factor * flags,
     )
+    readers["level"], readers["means"] = inputs.level, inputs.means
+    return readers
 
 
-def _y_readers(inputs: MemberInputs) -> Records:
-    columns = np.arange(inputs.y_mean.shape[1])
-    return _readers(inputs.y_mean, inputs.y_factor, np.nan, columns, VALUE, 0)
+def _y_readers(inputs: MemberInputs, units: Units | None) -> Records:
+    readers = _readers(inputs.y_mean, inputs.y_factor, np.arange(inputs.y_mean.shape[1]), units)
+    readers["fill"], readers["level"] = np.nan, VALUE
+    return readers
 
 
-def _readers(mean: Values, *others: Values | float) -> Records:
+def _readers(mean: Values, factor: Values, column: Ints, units: Units | None) -> Records:
+    """Given `units`, the matrix is held in those, as pairs."""
     readers = np.zeros(mean.shape, READER)
-    for name, values in zip(READER.names or (), (mean, *others), strict=True):
-        readers[name] = values
+    if units:
+        mean = (mean - units.centre[column]) * units.factor[column]
+        factor, column = factor / units.factor[column], 2 * column
+    readers["mean_high"], readers["factor"], readers["source"] = mean, factor, column
+    readers["mean_low"] = mean - readers["mean_high"]
     return readers

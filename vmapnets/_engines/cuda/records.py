@@ -11,12 +11,25 @@ from vmapnets._rules.stopping import PROGRESS
 
 QUAD, WARP = 4, 32  # floats in one load, and threads that shuffle together
 MOST_THREADS, MOST_CHUNK = 512, 64
-REGIONS = ("values", "weights", "gradient", "moments")  # in the order of their claim to the chip
-VALUES, WEIGHTS, GRADIENT, MOMENTS = range(len(REGIONS))
+ROWS_AHEAD = 2  # that each thread of a block looks up at once
+TILE_GROUP = 8  # tiles whose quads lie side by side off chip, and so fill a line of the cache
+REGIONS = ("values", "weights")  # in the order of their claim to the chip
+# What a kernel for a shape leaves out unless one of its members uses it.
+FEATURES = (
+    *("SHUFFLING", "LONG_BATCHES", "VALIDATION", "BOOTSTRAP", "DROPOUT", "CLIPPING"),
+    *("SCHEDULE", "DECAY", "ENCODINGS", "PAIRS"),
+)
 
 
 def _record(*fields: tuple[Any, ...]) -> np.dtype:
     return np.dtype(list(fields), align=True)
+
+
+def _in_quads(*fields: tuple[Any, ...]) -> np.dtype:
+    """A record that is aligned and padded so that the kernel can load it a quad at a time."""
+    spare = -_record(*fields).itemsize % (4 * QUAD)
+    padding = [("padding", "u1", (spare,))] if spare else []
+    return np.dtype([*fields, *padding], align=True, metadata={"alignment": 4 * QUAD})
 
 
 def _counts(*names: str) -> list[tuple[str, str]]:
@@ -28,35 +41,54 @@ def _pointers(**targets: str) -> list[tuple[str, np.dtype]]:
     return [(name, np.dtype("i8", metadata={"target": kind})) for name, kind in targets.items()]
 
 
-LAYER = _record(
+DIVISOR = _record(*_counts("value", "inverse"))
+
+
+def divisor(value: int) -> tuple[int, int]:
+    return value, (2**32 - 1) // value
+
+
+LAYER = _in_quads(
     *_counts("inputs", "outputs"),
-    *_counts("weights", "stride", "biases"),  # in the region of weights, and in those like it
+    *_counts("weights", "stride", "biases"),  # in the region of weights
     *_counts("below", "above", "delta"),  # in that of values: before and after it, and the gradient
+    *_counts(
+        "tiles_start", "tiles_end"
+    ),  # its share of the gradient's tiles. A narrow head has none
+    ("band", DIVISOR),  # the tiles in a band of those; for a narrow head, its stride
     *_counts("saved"),  # where its W, and then its b, lie in a vector of a State
-    *_counts("tiles_start", "tiles_end"),  # its share of the tiles of the gradient
 )
 
-NETWORK = _record(
-    *_counts("depth", "inputs", "outputs", "targets", "parameters"),
-    *_counts(*Kinds._fields),
+NETWORK = _in_quads(
+    *_counts("depth", "inputs", "outputs", "targets"),
     *_counts("chunk", "pitch"),  # rows at a time, and floats from one unit's values to the next's
-    *_counts("inputs_at", "outputs_at", "targets_at", "values_end"),
-    *_counts("floats", "biases"),  # the size of the weights with their padding, and its last part
-    *_counts("gradient_tiles", "regions_on_chip"),
-    ("starts", "u4", (len(REGIONS),)),  # in shared memory, or in the member's `off_chip`
+    ("band", DIVISOR),  # the tiles in a band of a layer's values
+    ("chunk_rows", DIVISOR),
+    ("threads_a_quad", DIVISOR),  # that read the same four rows of the data
+    *_counts("parameters", *Kinds._fields),
+    # Places in the region of values, and in that of weights: see layout.py.
+    *_counts("readers_at", "window_at", "ones_at", "row_weights_at", "row_keys_at"),
+    *_counts("inputs_at", "deltas_at", "outputs_at", "values_end"),
+    *_counts("singles_at", "biases", "weights_end"),  # the first `biases` singles are biases
+    *_counts("gradient_tiles"),
+    *_counts("kept_singles", "kept_end"),  # places among the gradient and moments, off chip
+    *_counts("regions_on_chip"),
+    *_counts("values_start", "weights_start"),  # in shared memory, or in the member's `off_chip`
 )
 
 # How one input or target is worked out from a row: see `MemberInputs`.
-READER = _record(
-    ("mean", "f8"),
-    ("factor", "f8"),
-    ("fill", "f4"),
-    ("source", "i4"),
+READER = _in_quads(
+    *((name, "f4") for name in ("mean_high", "mean_low", "factor", "fill")),
+    ("source", "u4"),  # in floats from the row's start
     ("level", "i4"),
     ("means", "i4"),
+    ("flag", "f4"),  # the value of a flag that is set
 )
 
-MATRIX = _record(*_pointers(values="const void"), *_counts("columns", "is_double"))
+MATRIX = _record(*_pointers(values="const float"), *_counts("pitch", "has_pairs"))
+
+# Whole rows of a float64 matrix, and each column's centre and factor: see data.py.
+DOUBLES = _record(*_pointers(values="double", units="const double"), *_counts("count", "columns"))
 
 ROW_LIST = _record(
     *_pointers(rows="const unsigned", weights="const float"),  # no weights if 0
@@ -81,26 +113,24 @@ MEMBER = _record(
     ("judged", ROW_LIST),  # to validate on, or to score on
     *_counts("judged_count", "judged_taken", "history_start"),
     *_counts("begun"),  # 0 until it has weights
+    *_counts("encodes"),  # 0 if all its inputs are plain numbers
     ("log_beta1", "f4"),
     ("log_beta2", "f4"),
 )
 
-# The start of a block's shared memory.
-HEADER = _record(
-    ("rows", "u4", (MOST_CHUNK,)),
-    ("row_weights", "f4", (MOST_CHUNK,)),
-    ("row_keys", "u4", (MOST_CHUNK,)),
-    ("lots", "u1", (MOST_CHUNK,)),
-    ("round_keys", "u4", (3 * SHUFFLE_ROUNDS,)),
-    ("warp_sums", "f4", (QUAD * MOST_THREADS // WARP,)),
-    ("member", MEMBER),
-    ("recipe", RECIPE),
+# What a team copies to the start of shared memory.
+HEADER = _in_quads(
     ("network", NETWORK),
+    ("round_keys", "u4", (3 * SHUFFLE_ROUNDS,)),
+    ("recipe", RECIPE),
+    ("member", MEMBER),
 )
 
 STRUCTS: dict[str, np.dtype] = {
     "Recipe": RECIPE,
     "Progress": PROGRESS,
+    "Divisor": DIVISOR,
+    "Doubles": DOUBLES,
     "Layer": LAYER,
     "Network": NETWORK,
     "Reader": READER,

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from vmapnets._rules.loss import Form
 from vmapnets._rules.stopping import DIVERGED, Progress
 
 # Each variant of the kernels is compiled, and tested on a card, only once some member needs it.
-ON_CHIP, OFF_CHIP = VARIANTS = ("on_chip", "off_chip")
-JOBS = ("train", "judge")
+# The first two are the general kernel, for which a network's shape is data.
+ON_CHIP, OFF_CHIP, SHAPED = VARIANTS = ("on_chip", "off_chip", "shaped")
 # CuPy adds `--ftz=true`. Divisions and roots are good to two units in the last place, and unlike
 # exact ones they have no branch to a slow path.
 OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
@@ -33,19 +33,69 @@ _C_TYPES = {"u1": "unsigned char", "u4": "unsigned", "i4": "int", "f4": "float",
 _KINDS_OF_INPUT = ("VALUE", "IS_MISSING", "ROBUST", "RAMP", "MEAN")
 _HASHES = ("weight_draw", "centred", "order_key", "round_keys", "swap", "resampled")
 _DROPOUT = ("dropout_row_key", "dropout_unit_key", "dropout_draw")
+# These take a few instructions, so the kernel has a copy of them for each value of a tile.
+_SHORT_ACTIVATIONS = ("relu", "leaky_relu", "identity")
 
 
-def options(variant: str) -> tuple[str, ...]:
-    return (*OPTIONS, f"-DONLY_{variant.upper()}")
+class Kernel(NamedTuple):
+    """What is compiled in one go."""
+
+    variant: str
+    shape: str = ""  # the definitions that make it a constant
+    features: tuple[str, ...] = records.FEATURES
+
+    @property
+    def jobs(self) -> tuple[str, ...]:
+        return ("train",) if self.variant == SHAPED else ("train", "judge", "split")
+
+    def name(self, job: str) -> str:
+        return f"{job}_{self.variant}"
+
+    def with_features(self, features: list[str]) -> "Kernel":
+        return self._replace(features=tuple(features))
+
+    def text(self) -> str:
+        """All in one string, since CuPy names a cached kernel after that."""
+        mask = sum(1 << records.FEATURES.index(name) for name in self.features)
+        head = _defines(
+            IS_SHAPED=int(self.variant == SHAPED), ON_CHIP=int(self.variant != OFF_CHIP)
+        )
+        # These bounds leave each thread of the general kernel 128 registers.
+        shape = self.shape or _team(records.MOST_THREADS, 1)
+        return f"#define NAMED(job) job##_{self.variant}\n{head}{shape}{_defines(FEATURES=mask)}{source()}"
 
 
-def kernel_names(variant: str) -> list[str]:
-    return [f"{job}_{variant}" for job in JOBS]
+def shaped_kernel(
+    network: tuple[Any, ...], layers: list[tuple[Any, ...]], team: int, resident: int
+) -> Kernel:
+    """`team` threads train a member, and so many blocks should fit a multiprocessor."""
+    shape = _defines(NETWORK=_braced(network), LAYERS=_braced(layers))
+    return Kernel(SHAPED, shape + _team(team, resident))
+
+
+def _team(threads: int, resident: int) -> str:
+    return _defines(
+        TEAM=threads,
+        IN_REGISTERS=int(threads < records.WARP),
+        BLOCK_THREADS=max(threads, records.WARP),
+        RESIDENT_BLOCKS=resident,
+    )
+
+
+def _defines(**values: object) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in values.items())
+
+
+def _braced(value: Any) -> str:
+    """Return nested sequences of whole numbers as an initializer of C."""
+    if isinstance(value, tuple | list | np.ndarray):
+        return "{" + ", ".join(map(_braced, value)) + "}"
+    return f"{int(value)}u"
 
 
 @cache
 def source() -> str:
-    """All in one string, since CuPy names a cached kernel after that alone."""
+    """Return the text that all kernels have in common."""
 
     def included(match: re.Match[str]) -> str:
         name = match[1]
@@ -71,13 +121,15 @@ def _generated() -> str:
 
 def _constants() -> list[str]:
     counts = {
-        **{name: getattr(records, name) for name in ("QUAD", "WARP", "MOST_THREADS")},
+        **{name: getattr(records, name) for name in ("QUAD", "WARP", "ROWS_AHEAD", "TILE_GROUP")},
+        **{name: place for place, name in enumerate(records.FEATURES)},
         **{name: getattr(trainer, name) for name in ("ERROR", "RIGHT", "LOSS")},
         **{name.upper(): place for place, name in enumerate(records.REGIONS)},
         **{name.upper(): place for place, name in enumerate(TASKS)},
         **{form.name: form.value for form in Form},
         "SUMS": len(trainer.SUMS),
         "ACTIVATIONS": len(ACTIVATIONS),
+        "SHORT_ACTIVATIONS": sum(1 << list(ACTIVATIONS).index(a) for a in _SHORT_ACTIVATIONS),
         "SHUFFLE_ROUNDS": _hashing.SHUFFLE_ROUNDS,
         "LOTS": LOTS,
         "DIVERGED": DIVERGED,
@@ -95,12 +147,13 @@ def _struct(name: str, dtype: Any) -> str:
         for field in dtype.names
     ]
     size = f'static_assert(sizeof({name}) == {dtype.itemsize}, "as in records.py");'
-    return "\n".join([f"struct {name} {{", *lines, "};", size])
+    alignment = f"alignas({dtype.metadata['alignment']}) " if dtype.metadata else ""
+    return "\n".join([f"struct {alignment}{name} {{", *lines, "};", size])
 
 
 def _c_type(dtype: np.dtype) -> str:
-    if dtype.metadata:
-        return f"{dtype.metadata['target']}*"
     if dtype.names:
         return next(name for name, known in records.STRUCTS.items() if known == dtype)
+    if dtype.metadata:
+        return f"{dtype.metadata['target']}*"
     return _C_TYPES[dtype.str[1:]]

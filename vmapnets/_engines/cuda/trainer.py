@@ -7,9 +7,10 @@ import numpy as np
 from vmapnets._arrays import MEMBERS, Ints, Mask
 from vmapnets._engines.cuda.card import Buffer, Card
 from vmapnets._engines.cuda.launches import Launcher
-from vmapnets._engines.cuda.layout import layouts_of
+from vmapnets._engines.cuda.layout import lay_out, shapes_of
 from vmapnets._engines.cuda.members import Constants
 from vmapnets._engines.cuda.records import SWEEP
+from vmapnets._engines.cuda.shaped import Shaped, blocks_of
 from vmapnets._engines.trainer import SUMS, Judged, OutOfMemory, Rows, Task, Trainer, VectorName
 from vmapnets._members.state import State, copied, has_best, words
 from vmapnets._members.vectors import Vectors, offsets
@@ -18,13 +19,17 @@ _COPIES: dict[VectorName, int] = {"weights": 1, "best": 1, "moments": 2}  # of a
 
 
 class CudaTrainer(Trainer):
-    def __init__(self, task: Task, card: Card) -> None:
+    def __init__(self, task: Task, card: Card, shaped: Shaped) -> None:
         super().__init__(task)
         self.card, self.sizes = card, self.recipes.sizes()
-        layouts, which = layouts_of(self.recipes, card.chip)
-        for variant in sorted({layout.block.variant for layout in layouts}):
-            card.load(variant, task.signals)
-        self.launcher = Launcher(card, [layout.block for layout in layouts], which)
+        shapes, which = shapes_of(self.recipes)
+        layouts = [lay_out(*shape, card.chip) for shape in shapes]
+        general = [layout.block for layout in layouts]  # which judge every member
+        training = blocks_of(shapes, card.chip, shaped)
+        for kernel in sorted({block.kernel for block in general + training}):
+            card.load(kernel, task.signals)
+        self.judging = Launcher(card, general, which)
+        self.training = Launcher(card, training, which) if shaped else self.judging
         self.constants = Constants(card, self.recipes, self.data, layouts, which)
         self.records, self.buffers = self.constants.records, dict[str, Buffer]()
         self._send_state(np.array([p.off_chip_floats for p in layouts])[which])
@@ -66,7 +71,7 @@ class CudaTrainer(Trainer):
             outputs = card.empty((lengths.sum(),))
             records["outputs"] = outputs.at(offsets(lengths))
         while len(due := np.flatnonzero(sweeps["done"] < taken)):
-            self.launcher.run("judge", records.take(due), members[due], self.task.round_seconds)
+            self.judging.run("judge", records.take(due), members[due], self.task.round_seconds)
             sent_sweeps.read(sweeps)
         if not rows.wants_outputs:
             return Judged(sent_sums.read(sums), None)
@@ -88,7 +93,7 @@ class CudaTrainer(Trainer):
 
     def _train(self, chosen: Mask[MEMBERS]) -> None:
         if len(members := np.flatnonzero(chosen)):
-            self.launcher.run("train", self.records.take(members), members, self.task.round_seconds)
+            self.training.run("train", self.records.take(members), members, self.task.round_seconds)
             self.buffers["progress"].read(self.progress)
             self.records["begun"][members] = 1
 

@@ -1,7 +1,7 @@
 """An estimate of a block's work, by which its size is chosen and its time foretold.
 
-The instructions are counted in the disassembly. What they cost in cycles is reasoned from NVIDIA's
-published figures, and has not been measured.
+The instructions are counted in the disassembly. Their cycles are fitted to a simulation of the
+machine code, and have not been measured on a card.
 """
 
 from itertools import pairwise
@@ -9,63 +9,69 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._engines.cuda.records import GRADIENT, MOMENTS, QUAD, VALUES, WARP, WEIGHTS
+from vmapnets._engines.cuda.records import QUAD, WARP
+from vmapnets._members.architecture import Architecture
 
-_TURN = 83  # of a product's loop, for four terms
-_FORWARD_TILE, _BACKWARD_TILE, _GRADIENT_TILE = 220, 80, 90  # outside that loop
-_ROW, _READ_QUAD, _TARGET, _UPDATED_QUAD = 210, 90, 80, 84
-_EVERY_THREAD_A_CHUNK, _EVERY_THREAD_A_LAYER, _EVERY_THREAD_A_STEP = 300, 60, 200
-# A quad that is off chip counts as so many instructions more, for each load or store of it.
-_OFF_CHIP_QUAD = 20
+_TURN, _OFF_CHIP_TURN = 80, 40  # of a product's loop, and its extra for each region off chip
+_TILE, _UPDATED_TILE = 100, 330  # outside that loop
+_ROW, _READ_QUAD, _TARGET, _SINGLE, _SINGLE_TURN = 140, 50, 80, 70, 8
+_A_CHUNK, _A_LAYER, _A_STEP = 300, 50, 150  # that every thread takes
+_SHAPED_SHARE = 0.7  # of all that, which a kernel for the shape has left
 # A warp alone waits for its own results, and a multiprocessor seldom fills its four issue slots.
-_CYCLES_ON_A_PATH, _ISSUED_A_CYCLE = 2.5, 2.4
+_CYCLES_ON_A_PATH, _ISSUED_A_CYCLE = 3.0, 2.6
 
 
 class Work(NamedTuple):
-    path: int  # instructions of the busiest warp
-    total: int  # and of all warps
+    path: float  # instructions of the busiest warp
+    total: float  # and of all warps
+
+    def shaped(self) -> "Work":
+        return Work(self.path * _SHAPED_SHARE, self.total * _SHAPED_SHARE)
 
 
-class Phases(NamedTuple):
-    shared_out: list[tuple[int, int]]  # how many pieces, and the instructions of each
-    every_thread: int
+class Counts(NamedTuple):
+    """What a network's work depends on. The kernel's `memory.cuh` explains tiles and singles."""
 
-    def work(self, threads: int) -> Work:
-        path, total = self.every_thread, self.every_thread * threads // WARP
-        for pieces, each in self.shared_out:
-            path += -(-pieces // threads) * each
-            total += -(-pieces // WARP) * each
-        return Work(path, total)
+    layers: list[tuple[int, int]]  # quads of inputs and of outputs
+    has_narrow_head: bool
+    targets: int
+    tiles: int
+    singles: int
+
+    @classmethod
+    def of(cls, architecture: Architecture) -> "Counts":
+        layers, outputs = list(pairwise(map(quads, architecture.widths))), architecture.outputs
+        head = layers[-1][0] * (outputs < QUAD)
+        tiles = sum(below * above for below, above in layers) - head
+        singles = QUAD * (sum(above for _, above in layers) + head * outputs)
+        return cls(layers, outputs < QUAD, architecture.targets, tiles, singles)
+
+    def most_tiles(self, rows: int) -> int:
+        return max(self.tiles, *(quads(rows) * max(layer) for layer in self.layers))
 
 
-def quads(count: int) -> int:
+def quads(count: Any) -> Any:
     return -(-count // QUAD)
 
 
-def of_a_chunk(widths: tuple[int, ...], rows: int, regions_on_chip: int) -> Phases:
-    layers, across = list(pairwise(map(quads, widths))), quads(rows)
-    values, weights, gradient = (
-        QUAD * _OFF_CHIP_QUAD * (region >= regions_on_chip)
-        for region in (VALUES, WEIGHTS, GRADIENT)
-    )
-    turn = _TURN + values + weights
-    gradient_tile = across * (_TURN + 2 * values) + _GRADIENT_TILE + 2 * gradient
-    shared_out = [
-        (rows, _ROW),
-        (across * widths[0], _READ_QUAD),
-        *((above * across, below * turn + _FORWARD_TILE) for below, above in layers),
-        (rows * widths[-1], _TARGET),
-        *((below * across, above * turn + _BACKWARD_TILE) for below, above in layers[1:]),
-        (sum(below * above for below, above in layers), gradient_tile),
+def of_a_block(counts: Counts, rows: int, threads: int, regions_off_chip: int) -> list[Work]:
+    """Return the work of a chunk, and that of an update."""
+    layers, across, turn = counts.layers, quads(rows), _TURN + _OFF_CHIP_TURN * regions_off_chip
+    tiled = layers[: len(layers) - counts.has_narrow_head]
+    chunk = [  # how many pieces are shared out, and the instructions of each
+        (threads, _A_CHUNK + _A_LAYER * len(layers)),
+        (rows, _ROW + counts.has_narrow_head * layers[-1][0] * _SINGLE_TURN),
+        (across * QUAD * layers[0][0], _READ_QUAD),
+        *((above * across, below * turn + _TILE) for below, above in tiled),
+        (rows * counts.targets, _TARGET),
+        *((below * across, above * turn + _TILE) for below, above in layers[1:]),
+        (counts.tiles, across * turn + _TILE),
+        (counts.singles, across * _SINGLE_TURN + _SINGLE),
     ]
-    return Phases(shared_out, _EVERY_THREAD_A_CHUNK + _EVERY_THREAD_A_LAYER * len(layers))
-
-
-def of_an_update(floats: int, regions_on_chip: int) -> Phases:
-    moved = {WEIGHTS: 2, GRADIENT: 1, MOMENTS: 4}  # quads, for each of the weights
-    off_chip = sum(count for region, count in moved.items() if region >= regions_on_chip)
-    each = _UPDATED_QUAD + _OFF_CHIP_QUAD * off_chip
-    return Phases([(floats // QUAD, each)], _EVERY_THREAD_A_STEP)
+    return [
+        Work(*(sum(-(-count // by) * each for count, each in phases) for by in (threads, WARP)))
+        for phases in (chunk, [(threads, _A_STEP), (counts.tiles, _UPDATED_TILE)])
+    ]
 
 
 def cycles(path: Any, total: Any, resident: Any) -> tuple[Any, Any]:
@@ -73,3 +79,9 @@ def cycles(path: Any, total: Any, resident: Any) -> tuple[Any, Any]:
     issuing = total / _ISSUED_A_CYCLE
     alone = np.maximum(path * _CYCLES_ON_A_PATH, issuing)
     return alone, np.maximum(issuing, alone / resident)
+
+
+def in_registers(parameters: int, rows: int, lanes: int) -> list[Work]:
+    """As `of_a_block`, for a warp whose teams have so many lanes, each with so many rows."""
+    chunk, update = _A_STEP + rows * (_ROW + 4 * parameters), _A_STEP + 16 * parameters / lanes
+    return [Work(chunk, chunk), Work(update, update)]

@@ -1,4 +1,7 @@
-// The CUDA engine's kernels. A block of threads takes one member through many steps.
+// The CUDA engine's kernels. A team of threads takes one member through many steps.
+//
+// A team is a whole block, which keeps its network in shared memory, or a few lanes of a warp,
+// which keep theirs in registers. Each kind has its own passes, and all else serves both.
 //
 // Every sum has a fixed order and there are no atomics, so a call repeats bit for bit. Threads
 // learn of each other's work only through barriers and shuffles: a warp need not move as one.
@@ -6,39 +9,40 @@
 #define RULE static __device__ __forceinline__
 #define STEP static __device__ __forceinline__
 
-#include "generated.h"  // constants, records, rules and hashes: see source.py
+#include "generated.h"  // constants, records, rules, hashes and the shape: see source.py
 
-#include "block.cuh"
-#include "transfer.cuh"
-#include "gather.cuh"
-#include "products.cuh"
-#include "passes.cuh"
+#include "shape.cuh"
+#include "team.cuh"
+#include "rows.cuh"
 #include "losses.cuh"
 #include "update.cuh"
-#include "train.cuh"
-#include "judge.cuh"
 
-// The bounds leave each thread 128 registers. A block ends once it has run for `cycles`.
-#define KERNEL extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
-
-// With values and weights known to be in shared memory, products use its shorter addresses. Most
-// calls need only these two kernels, and so the host compiles one pair at a time.
-#ifndef ONLY_OFF_CHIP
-KERNEL train_on_chip(const Member* members, unsigned cycles) {
-  train<true>(members[blockIdx.x], cycles);
-}
-
-KERNEL judge_on_chip(const Member* members, unsigned cycles) {
-  judge<true>(members[blockIdx.x], cycles);
-}
+#if IN_REGISTERS
+#include "registers.cuh"
+#else
+#include "block/memory.cuh"
+#include "block/gather.cuh"
+#include "block/products.cuh"
+#include "block/passes.cuh"
+#include "block/gradient.cuh"
 #endif
 
-#ifndef ONLY_ON_CHIP
-KERNEL train_off_chip(const Member* members, unsigned cycles) {
-  train<false>(members[blockIdx.x], cycles);
+#include "train.cuh"
+
+// A block ends once it has run for `cycles`.
+#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)
+
+KERNEL NAMED(train)(const Member* members, unsigned count, unsigned cycles) {
+  train_member(members, count, cycles);
 }
 
-KERNEL judge_off_chip(const Member* members, unsigned cycles) {
-  judge<false>(members[blockIdx.x], cycles);
+// The work that is done once in a call is not worth compiling for a shape.
+#if !IS_SHAPED
+#include "block/judge.cuh"
+
+KERNEL NAMED(judge)(const Member* members, unsigned, unsigned cycles) {
+  judge_member(members[blockIdx.x], cycles);
 }
+
+KERNEL NAMED(split)(const Doubles* pieces, unsigned, unsigned) { split(pieces[blockIdx.x]); }
 #endif

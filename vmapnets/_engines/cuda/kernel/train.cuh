@@ -2,7 +2,10 @@
 //
 // A *sweep* is the chunks of one batch, or of one validation. A launch may end inside one, so that
 // no batch is too long for it. Each thread holds its own copy of the progress and of the sweep,
-// and all the copies are alike.
+// and all the copies in a team are alike.
+//
+// `Net` is the team's network, from registers.cuh or from the folder `block`. Either defines
+// `open_net`, `each_parameter`, `gather`, `take_chunk`, `keep_gradient` and `descend`.
 
 STEP bool is_active(const Progress& progress) {
   bool active;
@@ -10,117 +13,130 @@ STEP bool is_active(const Progress& progress) {
   return active;
 }
 
-// The rows of the sweep that is due. Validation follows an epoch's last batch.
-STEP unsigned sweep_rows(const Progress& progress) {
-  const Recipe& own = recipe();
-  if (progress.batch == own.batches) return own.val_rows;
-  return least(own.batch_size, own.rows - progress.batch * own.batch_size);
-}
+STEP unsigned val_rows() { return may_use(VALIDATION) ? recipe().val_rows : 0; }
 
 STEP bool is_inside_a_step(const Progress& progress, const Sweep& sweep) {
-  return sweep.done > 0 && progress.batch < recipe().batches;
+  return may_use(LONG_BATCHES) && sweep.done > 0 && progress.batch < recipe().batches;
 }
 
-STEP void take_up(const Block& block, const Progress& progress, const Sweep& sweep) {
-  if (member().begun) {
-    load(block, block.weights, member().weights);
-    load(block, first_moments(), member().moments);
-    load(block, second_moments(), member().moments + network().parameters);
-  } else {
-    draw_weights(block);
-  }
-  if (is_inside_a_step(progress, sweep)) load(block, gradient_region(), member().gradient);
+STEP void take_up(Net& net, const Progress& progress, const Sweep& sweep) {
+  const Member& own = member();
+  const bool has_gradient = is_inside_a_step(progress, sweep);
+  each_parameter(net, [&](const Parameter& it) INLINED {
+    it.weight = own.begun ? off_chip(own.weights)[it.saved] : first_weight(it.saved);
+    if (!own.begun) return;
+    it.first = off_chip(own.moments)[it.saved];
+    it.second = off_chip(own.moments)[network().parameters + it.saved];
+    if (has_gradient) it.gradient = off_chip(own.gradient)[it.saved];
+  });
   prepare_shuffle(progress.epoch);
   __syncthreads();
 }
 
-STEP void put_down(const Block& block, const Progress& progress, const Sweep& sweep) {
-  save(block, block.weights, member().weights);
-  save(block, first_moments(), member().moments);
-  save(block, second_moments(), member().moments + network().parameters);
-  if (is_inside_a_step(progress, sweep)) save(block, gradient_region(), member().gradient);
-  if (threadIdx.x == 0) *member().progress = progress, *member().sweep = sweep;
+STEP void put_down(Net& net, const Progress& progress, const Sweep& sweep) {
+  const Member& own = member();
+  const bool has_gradient = is_inside_a_step(progress, sweep);
+  each_parameter(net, [&](const Parameter& it) INLINED {
+    off_chip(own.weights)[it.saved] = it.weight;
+    off_chip(own.moments)[it.saved] = it.first;
+    off_chip(own.moments)[network().parameters + it.saved] = it.second;
+    if (has_gradient) off_chip(own.gradient)[it.saved] = it.gradient;
+  });
+  if (rank() == 0) *off_chip(own.progress) = progress, *off_chip(own.sweep) = sweep;
 }
 
-// Takes the sweep's next rows through the network. `is_gathered` if they are there already.
-STEP void take_chunk(const Block& block, const Progress& progress, Sweep& sweep, unsigned rows,
-                     bool is_gathered) {
-  const bool training = progress.batch < recipe().batches;
-  const bool drops = training && recipe().drop_below > 0;
-  const unsigned first = (training ? progress.batch * recipe().batch_size : 0) + sweep.done;
-  if (drops) {
-    SHARED_OUT(at, padded(rows)) {
-      rule_dropout_row_key(recipe().rng_key, progress.epoch, first + at, header().row_keys + at);
+// Validation follows an epoch's last batch. A member that is not active gets no rows.
+STEP Chunk next_chunk(const Progress& progress, const Sweep& sweep, bool active) {
+  const Recipe& own = recipe();
+  const bool is_training = progress.batch < own.batches;
+  const unsigned start = is_training ? progress.batch * own.batch_size : 0;
+  const unsigned all = is_training ? least(own.batch_size, own.rows - start) : val_rows();
+  const unsigned left = active ? all - sweep.done : 0;
+  const bool is_whole = !may_use(LONG_BATCHES) && is_training;
+  return {start + sweep.done,    least(left, network().chunk), progress.epoch,
+          active && is_training, is_whole || sweep.done == 0,  is_whole || left <= network().chunk};
+}
+
+// Adds a training chunk to the gradient, and takes a step if it is the last of its batch. Without
+// clipping, that chunk's gradient goes straight into the weights and is never stored.
+STEP void learn(Net& net, const Chunk& chunk, Progress& progress, const Sweep& sweep) {
+  const bool ends = chunk.is_training && chunk.is_last;
+  const bool moves = ends && sweep.weight > 0.0f;  // a batch of no weight changes nothing
+  const bool clips = may_use(CLIPPING) && is_finite(recipe().clip);
+  float scale = 1.0f / (sweep.counted * recipe().mean_weight);
+  const bool keeps = may_use(LONG_BATCHES) ? clips || !chunk.is_last : clips;
+  if (any_team(keeps)) {
+    const float squares = keep_gradient(net, chunk, scale);
+    if (any_team(clips && moves)) {
+      __syncthreads();
+      const float norm = sqrtf(team_sum({{squares}}).at[0]);
+      if (norm > recipe().clip) scale *= recipe().clip / norm;
     }
   }
-  if (drops || !is_gathered) {
-    gather(block, training ? member().training : member().judged, rows,
-           [=](unsigned at) { return training ? training_slot(first + at) : first + at; });
+  if (any_team(moves)) {
+    float poison = 0.0f;
+    if (moves) {
+      progress.updates += 1;
+      progress.loss_sum += sweep.loss;
+      progress.weight_sum += sweep.weight;
+      poison = descend(net, chunk, step_of(progress, scale), clips) + progress.loss_sum * 0.0f;
+    }
+    if (any_thread(poison != 0.0f)) progress.status = DIVERGED;
   }
-  forward(block, rows, drops);
-  add_losses(block, rows, sweep);
-  if (training) {
-    backward(block, rows);
-    add_weight_gradients(block, rows, sweep.done == 0);
-    add_bias_gradients(block, rows, sweep.done == 0);
-  }
-  sweep.done += rows;
-}
-
-// A batch of no weight changes nothing.
-STEP void close_step(const Block& block, Progress& progress, const Sweep& sweep) {
-  if (sweep.weight > 0.0f) {
-    progress.updates += 1;
-    progress.loss_sum += sweep.loss;
-    progress.weight_sum += sweep.weight;
-    const bool is_sound = update(block, progress, sweep.counted * recipe().mean_weight);
-    if (!is_sound || !is_finite(progress.loss_sum)) progress.status = DIVERGED;
-  }
-  progress.batch += 1;
+  progress.batch += ends;
 }
 
 // Keeps the best weights, writes the history and decides whether the member stops.
-STEP void close_epoch(const Block& block, Progress& progress, const Sweep& validation) {
-  const unsigned closed = progress.epoch - member().history_start;
+STEP void close_epoch(Net& net, Progress& progress, const Sweep& validation) {
+  const Member& own = member();
+  const unsigned closed = progress.epoch - own.history_start;
   const float val_loss = validation.loss / validation.weight;  // NaN where there are no rows
   float train_loss;
   bool is_best;
-  rule_close_epoch(FIELDS_OF_PROGRESS(progress), true, val_loss, recipe().patience,
+  rule_close_epoch(FIELDS_OF_PROGRESS(progress), true, val_loss, val_rows() ? recipe().patience : 0,
                    recipe().last_epoch, FIELDS_OF_PROGRESS(&progress), &train_loss, &is_best);
-  if (threadIdx.x == 0) {
-    member().train_losses[closed] = train_loss;
-    if (recipe().val_rows) member().val_losses[closed] = val_loss;
+  if (rank() == 0) {
+    off_chip(own.train_losses)[closed] = train_loss;
+    if (val_rows()) off_chip(own.val_losses)[closed] = val_loss;
   }
-  if (is_best) save(block, block.weights, member().best);
+  if (is_best) {
+    each_parameter(net, [&](const Parameter& it) INLINED {
+      off_chip(own.best)[it.saved] = it.weight;
+    });
+  }
   prepare_shuffle(progress.epoch);
 }
 
-template <bool ON_CHIP>
-STEP void train(const Member& given, unsigned cycles) {
+STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
   const Timer timer = start_timer(cycles);
-  Progress progress = *given.progress;
-  Sweep sweep = *given.sweep;
-  const Block block = open_block<ON_CHIP>(given, true);
-  take_up(block, progress, sweep);
+  // The last warp may have teams to spare. They read the last member, and write nothing.
+  const unsigned place = IN_REGISTERS ? (blockIdx.x * WARP + threadIdx.x) / TEAM : blockIdx.x;
+  const bool is_spare = IN_REGISTERS && place >= count;
+  fill_header(members[is_spare ? count - 1 : place]);
+  Progress progress = *off_chip(member().progress);
+  Sweep sweep = *off_chip(member().sweep);
+  Net net = open_net(true);
+  take_up(net, progress, sweep);
   // With one chunk of rows in all, it is read once.
-  const bool has_one_chunk =
-      recipe().batches == 1 && recipe().rows <= network().chunk && recipe().val_rows == 0;
+  const bool has_one_chunk = !shuffles() && recipe().rows <= network().chunk && !val_rows();
   bool is_gathered = false;
-  while (is_active(progress)) {
-    const unsigned left = sweep_rows(progress) - sweep.done;
-    if (left > 0) {
-      take_chunk(block, progress, sweep, least(left, network().chunk), is_gathered);
-      is_gathered = has_one_chunk;
+  for (bool active; any_team(active = !is_spare && is_active(progress));) {
+    const Chunk chunk = next_chunk(progress, sweep, active);
+    if (any_team(chunk.rows > 0)) {
+      if (chunk.rows > 0 && !is_gathered) gather(net, chunk), is_gathered = has_one_chunk;
+      add_to_sweep(take_chunk(net, chunk), sweep);
+      sweep.done += chunk.rows;
     }
-    if (left <= network().chunk) {
-      if (progress.batch < recipe().batches) {
-        close_step(block, progress, sweep);
-      } else {
-        close_epoch(block, progress, sweep);
+    if (any_team(chunk.is_training)) learn(net, chunk, progress, sweep);
+    if (active && chunk.is_last) {
+      if (chunk.is_training) sweep = Sweep{};
+      const bool is_validated = !chunk.is_training || !val_rows();
+      if (is_validated && progress.batch == recipe().batches && progress.status != DIVERGED) {
+        close_epoch(net, progress, sweep);
       }
       sweep = Sweep{};
     }
     if (has_run_out(timer)) break;
   }
-  put_down(block, progress, sweep);
+  if (!is_spare) put_down(net, progress, sweep);
 }

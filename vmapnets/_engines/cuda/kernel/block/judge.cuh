@@ -22,32 +22,32 @@ STEP unsigned likeliest(const Outputs& logits) {
 }
 
 // Whether the row has some label, and none that is predicted wrongly.
-STEP bool is_all_right(const Block& block, unsigned row) {
+STEP bool is_all_right(const Net& net, unsigned row) {
   bool has_any = false, is_right = true;
 #pragma unroll 1
   for (unsigned label = 0; label < network().targets; ++label) {
-    const float truth = truth_of(block, label, row);
+    const float truth = truth_of(net, label, row);
     if (truth != truth) continue;
     has_any = true;
-    is_right &= (outputs_of(block, label, row)[0] > 0.0f) == (truth > 0.0f);
+    is_right &= (outputs_of(net, label, row)[0] > 0.0f) == (truth > 0.0f);
   }
   return has_any && is_right;
 }
 
-STEP Terms terms_of(const Block& block, unsigned target, unsigned row) {
-  const Network& net = network();
-  const Outputs outputs = outputs_of(block, target, row);
-  const float truth = truth_of(block, target, row), weight = weight_of(truth, row);
-  if (net.sorts) sort(outputs);
+STEP Terms terms_of(const Net& net, unsigned target, unsigned row) {
+  const Network& shape = network();
+  const Outputs outputs = outputs_of(net, target, row);
+  const float truth = truth_of(net, target, row), weight = weight_of(truth, row_weights_of(net)[row]);
+  if (shape.sorts) sort(outputs);
   const float loss = loss_of<false>(outputs, truth, weight);
   float error = loss, right = 0.0f, unused;
-  if (net.form == SOFTMAX) {
+  if (shape.form == SOFTMAX) {
     right = (float)likeliest(outputs) == truth ? weight : 0.0f;
-  } else if (net.task == MULTILABEL) {
+  } else if (shape.task == MULTILABEL) {
     rule_logistic(outputs[0], truth, 0.0f, &error, &unused);
-    right = target == 0 && is_all_right(block, row) ? header().row_weights[row] : 0.0f;
+    right = target == 0 && is_all_right(net, row) ? row_weights_of(net)[row] : 0.0f;
   } else {
-    rule_link(net.link, outputs[net.middle], &error);
+    rule_link(shape.link, outputs[shape.middle], &error);
     error = (error - truth) * (error - truth);
   }
   Terms terms;
@@ -57,8 +57,8 @@ STEP Terms terms_of(const Block& block, unsigned target, unsigned row) {
   return terms;
 }
 
-STEP void write_outputs(const Block& block, unsigned target, unsigned row, unsigned done) {
-  const Outputs outputs = outputs_of(block, target, row);
+STEP void write_outputs(const Net& net, unsigned target, unsigned row, unsigned done) {
+  const Outputs outputs = outputs_of(net, target, row);
 #pragma unroll 1
   for (unsigned copy = 0; copy < outputs.count; ++copy) {
     const unsigned long long unit = copy * network().targets + target;
@@ -67,45 +67,43 @@ STEP void write_outputs(const Block& block, unsigned target, unsigned row, unsig
 }
 
 // A warp takes a target. A chunk is summed in float32, and the chunks in float64.
-STEP void add_sums(const Block& block, unsigned rows, unsigned done) {
+STEP void add_sums(const Net& net, unsigned rows, unsigned done) {
   const unsigned targets = network().targets, lane = threadIdx.x % WARP;
 #pragma unroll 1
   for (unsigned target = threadIdx.x / WARP; target < targets; target += blockDim.x / WARP) {
     Terms sums{};
 #pragma unroll 1
     for (unsigned row = lane; row < rows; row += WARP) {
-      if (member().outputs) write_outputs(block, target, row, done);
-      const Terms terms = terms_of(block, target, row);
-#pragma unroll
-      for (unsigned i = 0; i < SUMS; ++i) sums.at[i] += terms.at[i];
+      if (member().outputs) write_outputs(net, target, row, done);
+      const Terms terms = terms_of(net, target, row);
+      EACH(i, SUMS) sums.at[i] += terms.at[i];
     }
-#pragma unroll
-    for (unsigned i = 0; i < SUMS; ++i) {
-      const float sum = warp_sum(sums.at[i]);
+    EACH(i, SUMS) {
+      const float sum = lane_sum<WARP>(sums.at[i]);
       if (lane == 0) member().sums[i * targets + target] += (double)sum;
     }
   }
 }
 
 // On `judged_taken` evenly spaced rows of the `judged_count` in the list.
-template <bool ON_CHIP>
-STEP void judge(const Member& given, unsigned cycles) {
+STEP void judge_member(const Member& given, unsigned cycles) {
   const Timer timer = start_timer(cycles);
   unsigned done = given.sweep->done;
-  const Block block = open_block<ON_CHIP>(given, false);
+  fill_header(given);
+  Net net = open_net(false);
   const bool has_best = is_finite(member().progress->best_loss);
-  load(block, block.weights, has_best ? member().best : member().weights);
+  const float* kept = has_best ? member().best : member().weights;
+  each_parameter(net, [&](const Parameter& it) INLINED { it.weight = kept[it.saved]; });
   const unsigned count = member().judged_count, taken = member().judged_taken;
   while (done < taken) {
-    const unsigned rows = least(taken - done, network().chunk);
-    gather(block, member().judged, rows, [=](unsigned at) {
-      unsigned slot;
-      rule_spaced_position(done + at, count, taken, &slot);
-      return slot;
+    const Chunk chunk = {done, least(taken - done, network().chunk)};
+    look_ahead(net, chunk, taken, [&](unsigned(&slots)[ROWS_AHEAD]) INLINED {
+      EACH(i, ROWS_AHEAD) rule_spaced_position(slots[i], count, taken, &slots[i]);
     });
-    forward(block, rows, false);
-    add_sums(block, rows, done);
-    done += rows;
+    read_rows(net, chunk);
+    forward(net, chunk);
+    add_sums(net, chunk.rows, done);
+    done += chunk.rows;
     if (has_run_out(timer)) break;
   }
   if (threadIdx.x == 0) member().sweep->done = done;

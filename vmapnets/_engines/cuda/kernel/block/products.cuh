@@ -23,12 +23,10 @@ template <Grain GRAIN>
 STEP Tile next_terms(Operand<GRAIN>& operand) {
   Tile terms;
   const float* from = operand.from;
-#pragma unroll
-  for (unsigned i = 0; i < QUAD; ++i) {
+  EACH(i, QUAD) {
     const Quad loaded = quad(from);
     from += operand.apart;
-#pragma unroll
-    for (unsigned j = 0; j < QUAD; ++j) {
+    EACH(j, QUAD) {
       (GRAIN == ALONG_THE_TILE ? terms.row[i].at[j] : terms.row[j].at[i]) = loaded.at[j];
     }
   }
@@ -36,21 +34,20 @@ STEP Tile next_terms(Operand<GRAIN>& operand) {
   return terms;
 }
 
+STEP void add_outer_product(Tile& sums, const Quad& left, const Quad& right) {
+  EACH(i, QUAD) EACH(j, QUAD) sums.row[i].at[j] += left.at[i] * right.at[j];
+}
+
+// Unrolling lets the next loads overlap the arithmetic. In the general kernel it would spill
+// registers, and more than this would outgrow the instruction cache.
+constexpr int UNROLLED_TURNS = IS_SHAPED ? 4 : 1;
+
 // Adds a sum of `terms` products, padded to a quad. `left` gives the rows of the tile.
 template <Grain LEFT, Grain RIGHT>
 STEP void multiply_add(Tile& sums, Operand<LEFT> left, Operand<RIGHT> right, unsigned terms) {
-#pragma unroll 1  // more would spill registers
+#pragma unroll UNROLLED_TURNS
   for (unsigned turns = quads(terms); turns > 0; --turns) {
     const Tile a = next_terms(left), b = next_terms(right);
-#pragma unroll
-    for (unsigned term = 0; term < QUAD; ++term) {
-#pragma unroll
-      for (unsigned i = 0; i < QUAD; ++i) {
-#pragma unroll
-        for (unsigned j = 0; j < QUAD; ++j) {
-          sums.row[i].at[j] += a.row[term].at[i] * b.row[term].at[j];
-        }
-      }
-    }
+    EACH(term, QUAD) add_outer_product(sums, a.row[term], b.row[term]);
   }
 }

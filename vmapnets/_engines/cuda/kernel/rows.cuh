@@ -1,0 +1,95 @@
+// Which rows a member takes next, and how a value of the data becomes an input or a target.
+
+// The rows that go through the network together. They are part of a batch, of the validation rows,
+// or of those that a member is judged on.
+struct Chunk {
+  unsigned first, rows;  // positions in the epoch's order, or among those other rows
+  unsigned epoch;
+  bool is_training, is_first, is_last;  // the last two are within its batch or validation
+};
+
+STEP bool shuffles() { return may_use(SHUFFLING) && recipe().batches > 1; }
+STEP bool drops(const Chunk& chunk) {
+  return may_use(DROPOUT) && chunk.is_training && recipe().drop_below > 0;
+}
+
+// The keys of an epoch's row order. They are first read after the next barrier.
+STEP void prepare_shuffle(unsigned epoch) {
+  if (!shuffles()) return;
+  SHARED_OUT(round, SHUFFLE_ROUNDS) {
+    unsigned key, *keys = header().round_keys + 3 * round;
+    rule_order_key(recipe().rng_key, epoch, &key);
+    rule_round_keys(key, round, recipe().rows, keys, keys + 1, keys + 2);
+  }
+}
+
+// Turns positions in an epoch into places in the list of training rows. Each round of the shuffle
+// waits for the one before, so a thread takes several positions through it side by side.
+template <unsigned COUNT>
+STEP void to_training_slots(unsigned (&slots)[COUNT]) {
+  const unsigned rows = recipe().rows;
+  if (shuffles()) {
+#pragma unroll 4
+    for (unsigned round = 0; round < SHUFFLE_ROUNDS; ++round) {
+      const unsigned* keys = header().round_keys + 3 * round;
+      EACH(i, COUNT) rule_swap(slots[i], keys[0], keys[1], keys[2], rows, &slots[i]);
+    }
+  }
+  if (may_use(BOOTSTRAP) && recipe().bootstrap) {
+    EACH(i, COUNT) rule_resampled(recipe().rng_key, slots[i], rows, &slots[i]);
+  }
+}
+
+STEP const RowList& list_of(const Chunk& chunk) {
+  return chunk.is_training || !may_use(VALIDATION) ? member().training : member().judged;
+}
+
+STEP float weight_in(const RowList& list, unsigned row) {
+  return list.weights ? off_chip(list.weights)[row] : 1.0f;
+}
+
+// Most cards take 32 to 64 times as long over a float64 operation as over a float32 one. So each
+// float64 of the data is replaced once, in place, by two floats that add up to it: see data.py.
+struct alignas(8) Pair {
+  float high, low;
+};
+
+STEP void split(const Doubles& piece) {
+  SHARED_OUT(index, piece.count) {
+    const double* unit = piece.units + index % piece.columns * 2;
+    const double value = (piece.values[index] - unit[0]) * unit[1];
+    const float high = (float)value, low = (float)(value - (double)high);
+    reinterpret_cast<Pair*>(piece.values)[index] = {high, is_finite(high) ? low : 0.0f};
+  }
+}
+
+STEP Pair fetch(const Matrix& matrix, unsigned row, const Reader& reader) {
+  const float* value = off_chip(matrix.values + reader.source + (unsigned long long)row * matrix.pitch);
+  return {value[0], may_use(PAIRS) && matrix.has_pairs ? value[1] : 0.0f};
+}
+
+// The high parts cancel exactly where a value is near the mean. A missing value becomes the
+// reader's fill, which for a target is NaN.
+STEP float scaled(const Pair& value, const Reader& reader) {
+  const float low = may_use(PAIRS) ? value.low - reader.mean_low : -reader.mean_low;
+  const float centred = ((value.high - reader.mean_high) + low) * reader.factor;
+  return centred == centred ? centred : reader.fill;
+}
+
+// The last step of any input but a plain number. A flag's scaled value is that of its column.
+STEP float encoded(float value, const Reader& reader, const RowList& list, unsigned lot) {
+  if (reader.level == IS_MISSING) return value != value ? reader.flag : 0.0f;
+  if (reader.level >= 0) return value == (float)reader.level ? reader.flag : 0.0f;
+  if (reader.level == ROBUST) rule_squash(value, &value);
+  if (reader.level == RAMP) rule_ramp(value, &value);
+  if (reader.level != MEAN) return value;
+  return off_chip(list.means)[reader.means + (int)value * (int)(LOTS + 1) + (int)lot];
+}
+
+STEP void drop_out(unsigned row_key, unsigned unit_key, float& value, float& slope) {
+  unsigned draw;
+  rule_dropout_draw(row_key, unit_key, &draw);
+  const bool is_kept = draw >= recipe().drop_below;
+  value = is_kept ? value * recipe().keep_scale : 0.0f;
+  slope = is_kept ? slope * recipe().keep_scale : 0.0f;
+}

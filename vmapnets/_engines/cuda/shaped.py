@@ -1,0 +1,113 @@
+"""Kernels that are compiled for one shape: which shapes of a call get one, and what it is like.
+
+The choice goes by the call and the card alone. If it looked at what is compiled already, or at
+measured speeds, the same call could round differently the next time.
+"""
+
+import os
+from functools import lru_cache
+
+import numpy as np
+
+from vmapnets._arrays import MEMBERS, Ints
+from vmapnets._data.dataset import Dataset
+from vmapnets._engines.cuda import work
+from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
+from vmapnets._engines.cuda.data import encodes, needs_pairs
+from vmapnets._engines.cuda.layout import Block, Shape, lay_out, shapes_of, step_cycles
+from vmapnets._engines.cuda.records import FEATURES, HEADER, NETWORK, WARP
+from vmapnets._engines.cuda.source import ON_CHIP, shaped_kernel
+from vmapnets._members.architecture import Architecture
+from vmapnets._members.recipes import Recipes
+
+SETTING = "VMAPNETS_CUDA_SHAPES"
+COMPILE_SECONDS = 1.0
+_LEAST_SHARE = 1 / 16  # of a call's members, so that a search over many shapes compiles none
+_MOST_LAYERS = 4  # each has code of its own, and a step should fit the instruction cache
+# What a lane's 255 registers hold: all the weights and their gradient, the lane's share of those
+# and of the moments, one row's way through the network, and the columns of all its rows.
+_MOST_PARAMETERS, _MOST_OWNED, _MOST_UNITS, _MOST_COLUMNS, _MOST_ROWS = 64, 8, 20, 32, 4
+_REGISTER_WARPS = 8  # on a multiprocessor, at 255 registers a thread
+
+# The blocks of the shapes that have kernels of their own. It is a tuple so that it can be hashed.
+Shaped = tuple[tuple[Shape, Block], ...]
+
+
+def choose(recipes: Recipes, data: Dataset, chip: Chip) -> Shaped:
+    setting = os.environ.get(SETTING) or "auto"
+    if setting not in ("auto", "always", "never"):
+        raise ValueError(f"{SETTING} must be 'auto', 'always' or 'never'; got {setting!r}.")
+    if setting == "never":
+        return ()
+    shapes, which = shapes_of(recipes)
+    least = _LEAST_SHARE * len(recipes) * (setting == "auto")
+    chosen = []
+    for number in np.flatnonzero(np.bincount(which) >= least):
+        shape, members = shapes[number], np.flatnonzero(which == number)
+        if setting == "always" or _saved_seconds(shape, recipes, members, chip) > COMPILE_SECONDS:
+            if block := block_for(*shape, chip):
+                features = _features(recipes.take(members), data, block.chunk)
+                chosen.append((shape, block._replace(kernel=block.kernel.with_features(features))))
+    return tuple(chosen)
+
+
+def blocks_of(shapes: list[Shape], chip: Chip, shaped: Shaped) -> list[Block]:
+    """Return the block that the members of each shape train in."""
+    own = dict(shaped)
+    return [own.get(shape) or lay_out(*shape, chip).block for shape in shapes]
+
+
+def _saved_seconds(shape: Shape, recipes: Recipes, members: Ints[MEMBERS], chip: Chip) -> float:
+    """Members that run side by side with others get only their share of the time they save."""
+    if not (block := block_for(*shape, chip)):
+        return 0.0
+    steps, batch = recipes.planned_steps()[members], recipes["batch_size"][members]
+    cycles = []
+    for each in (lay_out(*shape, chip).block, block):
+        alone, crowded = step_cycles([each], np.zeros(len(members), int), batch)
+        longest = (alone * steps).max() * len(members) / len(recipes)
+        cycles.append(max(longest, crowded @ steps / chip.multiprocessors))
+    return (cycles[0] - cycles[1]) / CYCLES_A_SECOND
+
+
+@lru_cache(maxsize=2**10)
+def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | None:
+    """Return the shape's own block, with every feature, or None if it can have none."""
+    general, network, layers, _ = lay_out(architecture, batch, chip)
+    if general.kernel.variant != ON_CHIP or len(layers) > _MOST_LAYERS:
+        return None
+    if not _fits_registers(architecture):
+        kernel = shaped_kernel(network, layers, general.threads, general.resident)
+        works = general.chunk_work.shaped(), general.update_work.shaped()
+        return general._replace(kernel=kernel, chunk_work=works[0], update_work=works[1])
+    most_rows = min(_MOST_ROWS, _MOST_COLUMNS // (architecture.inputs + architecture.targets))
+    needed = max(batch / most_rows, architecture.size / _MOST_OWNED)
+    lanes = next((lanes for lanes in (4, 8) if lanes >= needed), 16)
+    rows = min(most_rows, -(-batch // lanes))
+    record = np.array(network, NETWORK)
+    record["chunk"] = chunk = lanes * rows
+    kernel, members = shaped_kernel(record.item(), layers, lanes, 1), WARP // lanes
+    works = work.in_registers(architecture.size, rows, lanes)
+    return Block(kernel, WARP, members * HEADER.itemsize, _REGISTER_WARPS, chunk, *works, members)
+
+
+def _fits_registers(architecture: Architecture) -> bool:
+    return architecture.size <= _MOST_PARAMETERS and sum(architecture.widths) <= _MOST_UNITS
+
+
+def _features(recipes: Recipes, data: Dataset, chunk: int) -> list[str]:
+    """Return those of FEATURES that any of these members uses."""
+    clips = np.isfinite(recipes["clip"])
+    uses = {
+        "SHUFFLING": recipes["batches"] > 1,
+        "LONG_BATCHES": recipes["batch_size"] > chunk,
+        "VALIDATION": recipes["val_rows"],
+        "BOOTSTRAP": recipes["bootstrap"],
+        "DROPOUT": recipes["drop_below"],
+        "CLIPPING": clips,
+        "SCHEDULE": (recipes["schedule"], recipes["warmup"]),
+        "DECAY": (recipes["penalty"], recipes["decay"]),
+        "ENCODINGS": encodes(recipes, data),
+        "PAIRS": needs_pairs(data),
+    }
+    return [name for name in FEATURES if np.any(uses[name])]
