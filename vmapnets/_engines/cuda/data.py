@@ -119,7 +119,7 @@ class CardData:
             units = self.units.get(name)
             sent = self._send_pairs(matrix, units) if units else self._card.send(matrix, np.float32)
             self._buffers.append(sent)
-            record[name] = sent.address, matrix.shape[1] * (2 if units else 1), bool(units)
+            record[name] = sent.address, matrix.shape[1] * (8 if units else 4), bool(units)
         if table.weight is not None:
             self._buffers.append(self._card.send(table.weight))
             record["weights"] = self._buffers[-1].address

@@ -3,7 +3,7 @@
 There are two regions, which lie in shared memory as far as they fit, and otherwise off chip.
 
 - values: copies of the LAYER and READER records, the window of row numbers, and then arrays of
-  [unit][row of the chunk]: ones, row weights, dropout keys, inputs, targets, each hidden layer's
+  [unit][row of the chunk]: ones, dropout keys, targets, inputs, each hidden layer's
   values, and each layer's gradient, the last of which starts out as the outputs.
 - weights: each layer's W as [input][unit], then all biases, and then a narrow head's W as
   [unit][input].
@@ -23,7 +23,7 @@ from vmapnets._arrays import MEMBERS, Ints
 from vmapnets._engines.cuda import work
 from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.records import (
-    HEADER,
+    HEADER_FLOATS,
     LAYER,
     MOST_CHUNK,
     MOST_THREADS,
@@ -92,7 +92,7 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
     values = _Values(architecture, block.chunk, block.threads)
     kept_singles = round_up(counts.tiles, TILE_GROUP) * _KEPT_OF_A_TILE
     kept_end, sizes = kept_singles + QUAD * counts.singles, [values.end, _weights_end(counts)]
-    *starts, _ = accumulate(sizes[:on_chip], initial=_header_floats(block.threads))
+    *starts, _ = accumulate(sizes[:on_chip], initial=HEADER_FLOATS)
     *more_starts, off_chip_floats = accumulate(sizes[on_chip:], initial=kept_end)
     values_start, weights_start = starts + more_starts
     singles_at = sizes[1] - counts.singles
@@ -116,6 +116,8 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
         regions_on_chip=on_chip,
         values_start=values_start,
         weights_start=weights_start,
+        tiled_layers=len(widths) - 1 - counts.has_narrow_head,
+        units_at_once=QUAD * (block.threads // quads(block.chunk)),
         chunk_rows=divisor(block.chunk),
         band=divisor(2 * quads(block.chunk)),
         threads_a_quad=divisor(block.threads // quads(block.chunk)),
@@ -130,22 +132,21 @@ class _Values:
     def __init__(self, architecture: Architecture, chunk: int, threads: int) -> None:
         (inputs, *units), targets = map(_padded, architecture.widths), architecture.targets
         self.pitch, depth = _odd_quads(chunk), len(units)
-        arrays = [1, 1, 1, inputs + targets, *units[:-1], *units]
+        arrays = [1, 1, targets, inputs, *units[:-1], *units]
         sizes = [
             depth * LAYER.itemsize // 4,
             (architecture.inputs + targets) * READER.itemsize // 4,
             _window_floats(threads),
             *(count * self.pitch for count in arrays),
         ]
-        readers, window, ones, row_weights, row_keys, *starts, self.end = accumulate(sizes)
+        readers, window, ones, row_keys, targets_at, *starts, self.end = accumulate(sizes)
         self.below, self.delta = starts[:depth], starts[depth:]
         self.places = {
             "readers_at": readers,
             "window_at": window,
             "ones_at": ones,
-            "row_weights_at": row_weights,
             "row_keys_at": row_keys,
-            "inputs_at": self.below[0],
+            "targets_at": targets_at,
             "deltas_at": self.delta[0],
             "outputs_at": self.delta[-1],
             "values_end": self.end,
@@ -153,13 +154,8 @@ class _Values:
 
 
 def _window_floats(threads: int) -> int:
-    """Each place of the window has four bytes for a row, and one for its lot."""
-    return ROWS_AHEAD * threads * 5 // 4
-
-
-def _header_floats(threads: int) -> int:
-    """The header is followed by a quad of sums for each warp."""
-    return HEADER.itemsize // 4 + QUAD * threads // WARP
+    """Each place of the window has four bytes for a row, four for its weight, and one for its lot."""
+    return ROWS_AHEAD * threads * 9 // 4
 
 
 def _weights_end(counts: Counts) -> int:
@@ -176,7 +172,7 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
     for chunk in (max(_padded(-(-batch // each)), _LEAST_CHUNK) for each in parts):
         values = _Values(architecture, chunk, 0).end
         for threads in _THREADS:
-            sizes = _header_floats(threads), values + _window_floats(threads), weights
+            sizes = HEADER_FLOATS, values + _window_floats(threads), weights
             *_, shared_bytes = ends = [
                 4 * n for n in accumulate(sizes) if 4 * n <= chip.block_bytes
             ]

@@ -86,6 +86,6 @@ def _readers(mean: Values, factor: Values, column: Ints, units: Units | None) ->
     if units:
         mean = (mean - units.centre[column]) * units.factor[column]
         factor, column = factor / units.factor[column], 2 * column
-    readers["mean_high"], readers["factor"], readers["source"] = mean, factor, column
+    readers["mean_high"], readers["factor"], readers["offset"] = mean, factor, 4 * column
     readers["mean_low"] = mean - readers["mean_high"]
     return readers

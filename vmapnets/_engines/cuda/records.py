@@ -62,13 +62,15 @@ LAYER = _in_quads(
 NETWORK = _in_quads(
     *_counts("depth", "inputs", "outputs", "targets"),
     *_counts("chunk", "pitch"),  # rows at a time, and floats from one unit's values to the next's
+    *_counts("tiled_layers"),  # all but a narrow head
+    *_counts("units_at_once"),  # of which the block's threads have a tile for every row
     ("band", DIVISOR),  # the tiles in a band of a layer's values
     ("chunk_rows", DIVISOR),
     ("threads_a_quad", DIVISOR),  # that read the same four rows of the data
     *_counts("parameters", *Kinds._fields),
     # Places in the region of values, and in that of weights: see layout.py.
-    *_counts("readers_at", "window_at", "ones_at", "row_weights_at", "row_keys_at"),
-    *_counts("inputs_at", "deltas_at", "outputs_at", "values_end"),
+    *_counts("readers_at", "window_at", "ones_at", "row_keys_at"),
+    *_counts("targets_at", "deltas_at", "outputs_at", "values_end"),
     *_counts("singles_at", "biases", "weights_end"),  # the first `biases` singles are biases
     *_counts("gradient_tiles"),
     *_counts("kept_singles", "kept_end"),  # places among the gradient and moments, off chip
@@ -79,13 +81,13 @@ NETWORK = _in_quads(
 # How one input or target is worked out from a row: see `MemberInputs`.
 READER = _in_quads(
     *((name, "f4") for name in ("mean_high", "mean_low", "factor", "fill")),
-    ("source", "u4"),  # in floats from the row's start
+    ("offset", "u4"),  # in bytes from the row's start
     ("level", "i4"),
     ("means", "i4"),
     ("flag", "f4"),  # the value of a flag that is set
 )
 
-MATRIX = _record(*_pointers(values="const float"), *_counts("pitch", "has_pairs"))
+MATRIX = _record(*_pointers(values="const char"), *_counts("row_bytes", "has_pairs"))
 
 # Whole rows of a float64 matrix, and each column's centre and factor: see data.py.
 DOUBLES = _record(*_pointers(values="double", units="const double"), *_counts("count", "columns"))
@@ -125,6 +127,9 @@ HEADER = _in_quads(
     ("recipe", RECIPE),
     ("member", MEMBER),
 )
+
+# In a block of one team, the header is followed by a quad of sums for each warp.
+HEADER_FLOATS = HEADER.itemsize // 4 + QUAD * MOST_THREADS // WARP
 
 STRUCTS: dict[str, np.dtype] = {
     "Recipe": RECIPE,

@@ -33,8 +33,6 @@ _C_TYPES = {"u1": "unsigned char", "u4": "unsigned", "i4": "int", "f4": "float",
 _KINDS_OF_INPUT = ("VALUE", "IS_MISSING", "ROBUST", "RAMP", "MEAN")
 _HASHES = ("weight_draw", "centred", "order_key", "round_keys", "swap", "resampled")
 _DROPOUT = ("dropout_row_key", "dropout_unit_key", "dropout_draw")
-# These take a few instructions, so the kernel has a copy of them for each value of a tile.
-_SHORT_ACTIVATIONS = ("relu", "leaky_relu", "identity")
 
 
 class Kernel(NamedTuple):
@@ -129,7 +127,8 @@ def _constants() -> list[str]:
         **{form.name: form.value for form in Form},
         "SUMS": len(trainer.SUMS),
         "ACTIVATIONS": len(ACTIVATIONS),
-        "SHORT_ACTIVATIONS": sum(1 << list(ACTIVATIONS).index(a) for a in _SHORT_ACTIVATIONS),
+        "RELU": list(ACTIVATIONS).index("relu"),
+        "HEADER_FLOATS": records.HEADER_FLOATS,
         "SHUFFLE_ROUNDS": _hashing.SHUFFLE_ROUNDS,
         "LOTS": LOTS,
         "DIVERGED": DIVERGED,

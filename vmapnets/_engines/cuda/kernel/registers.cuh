@@ -51,10 +51,7 @@ STEP void gather(Net& net, const Chunk& chunk) {
   unsigned slots[OWN_ROWS], rows[OWN_ROWS];
   EACH(i, OWN_ROWS) slots[i] = chunk.first + least(own_row(i), chunk.rows - 1);
   if (chunk.is_training) to_training_slots(slots);
-  EACH(i, OWN_ROWS) {
-    rows[i] = off_chip(list.rows)[slots[i]];
-    net.row_weights[i] = weight_in(list, rows[i]);
-  }
+  look_up(list, slots, rows, net.row_weights);
   EACH(column, INPUTS + TARGETS) {
     const bool is_input = column < INPUTS;
     const Reader* readers = off_chip(is_input ? member().x_readers : member().y_readers);
@@ -76,7 +73,7 @@ struct Row {
 };
 
 STEP void forward(const float* weights, const Chunk& chunk, unsigned position, Row& row) {
-  each_layer([&](unsigned number) INLINED {
+  each_layer(DEPTH, [&](unsigned number) INLINED {
     const Layer it = layer(number);
     const float* W = weights + it.saved;
     EACH(unit, it.outputs) {
@@ -89,7 +86,7 @@ STEP void forward(const float* weights, const Chunk& chunk, unsigned position, R
     EACH(unit, it.outputs) {
       rule_activation(network().activation, slopes[unit], &values[unit], &slopes[unit]);
     }
-    if (!drops(chunk)) return;
+    if (!chunk.drops) return;
     unsigned row_key, unit_key;
     rule_dropout_row_key(recipe().rng_key, chunk.epoch, position, &row_key);
     EACH(unit, it.outputs) {
@@ -100,7 +97,7 @@ STEP void forward(const float* weights, const Chunk& chunk, unsigned position, R
 }
 
 STEP void backward(const float* weights, Row& row, float* gradient) {
-  each_layer([&](unsigned from_the_top) INLINED {
+  each_layer(DEPTH, [&](unsigned from_the_top) INLINED {
     const unsigned number = DEPTH - 1 - from_the_top;
     const Layer it = layer(number);
     const float* delta = row.delta[number];

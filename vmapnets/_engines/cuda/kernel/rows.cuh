@@ -5,13 +5,11 @@
 struct Chunk {
   unsigned first, rows;  // positions in the epoch's order, or among those other rows
   unsigned epoch;
-  bool is_training, is_first, is_last;  // the last two are within its batch or validation
+  bool is_training, drops;
+  bool is_first, is_last;  // of its batch, or of the validation
 };
 
 STEP bool shuffles() { return may_use(SHUFFLING) && recipe().batches > 1; }
-STEP bool drops(const Chunk& chunk) {
-  return may_use(DROPOUT) && chunk.is_training && recipe().drop_below > 0;
-}
 
 // The keys of an epoch's row order. They are first read after the next barrier.
 STEP void prepare_shuffle(unsigned epoch) {
@@ -44,8 +42,11 @@ STEP const RowList& list_of(const Chunk& chunk) {
   return chunk.is_training || !may_use(VALIDATION) ? member().training : member().judged;
 }
 
-STEP float weight_in(const RowList& list, unsigned row) {
-  return list.weights ? off_chip(list.weights)[row] : 1.0f;
+template <unsigned COUNT>
+STEP void look_up(const RowList& list, const unsigned (&slots)[COUNT], unsigned (&rows)[COUNT],
+                  float (&weights)[COUNT]) {
+  EACH(i, COUNT) rows[i] = __ldg(list.rows + slots[i]), weights[i] = 1.0f;
+  if (list.weights) EACH(i, COUNT) weights[i] = __ldg(list.weights + rows[i]);
 }
 
 // Most cards take 32 to 64 times as long over a float64 operation as over a float32 one. So each
@@ -64,13 +65,14 @@ STEP void split(const Doubles& piece) {
 }
 
 STEP Pair fetch(const Matrix& matrix, unsigned row, const Reader& reader) {
-  const float* value = off_chip(matrix.values + reader.source + (unsigned long long)row * matrix.pitch);
-  return {value[0], may_use(PAIRS) && matrix.has_pairs ? value[1] : 0.0f};
+  const char* column = matrix.values + reader.offset;
+  const auto value = reinterpret_cast<const float*>(column + 1ull * row * matrix.row_bytes);
+  return {__ldg(value), may_use(PAIRS) && matrix.has_pairs ? __ldg(value + 1) : 0.0f};
 }
 
 // The high parts cancel exactly where a value is near the mean. A missing value becomes the
 // reader's fill, which for a target is NaN.
-STEP float scaled(const Pair& value, const Reader& reader) {
+STEP float scaled(Pair value, Reader reader) {
   const float low = may_use(PAIRS) ? value.low - reader.mean_low : -reader.mean_low;
   const float centred = ((value.high - reader.mean_high) + low) * reader.factor;
   return centred == centred ? centred : reader.fill;

@@ -12,6 +12,10 @@ extern __shared__ Quad shared_memory[];
 #define EACH(index, count) _Pragma("unroll") for (unsigned index = 0; index < (count); ++index)
 #define INLINED __attribute__((always_inline))
 
+STEP constexpr unsigned quads(unsigned count) { return (count + QUAD - 1) / QUAD; }
+STEP constexpr unsigned padded(unsigned count) { return quads(count) * QUAD; }
+STEP constexpr unsigned least(unsigned a, unsigned b) { return a < b ? a : b; }
+
 // Whether any member of this kernel uses the feature. The general kernel has them all.
 STEP constexpr bool may_use(unsigned feature) { return FEATURES >> feature & 1; }
 
@@ -30,12 +34,12 @@ STEP constexpr Layer layer_of(const Layer*, unsigned number) {
   return layers[number];
 }
 
-// Calls visit(number) for each layer. Recursion makes the number a constant before the compiler
+// Calls visit(number) for so many layers. Recursion makes the number a constant before the compiler
 // decides how to unroll the loops inside.
 template <unsigned NUMBER = 0, class Visit>
-STEP void each_layer(Visit visit) {
-  visit(NUMBER);
-  if constexpr (NUMBER + 1 < network().depth) each_layer<NUMBER + 1>(visit);
+STEP void each_layer(unsigned count, Visit visit) {
+  if (NUMBER < count) visit(NUMBER);
+  if constexpr (NUMBER + 1 < network().depth) each_layer<NUMBER + 1>(count, visit);
 }
 
 // Loops over a row's outputs are unrolled, so that an array of them can stay in registers.
@@ -48,9 +52,9 @@ STEP unsigned team_size() { return blockDim.x; }
 STEP Layer layer_of(const Layer* layers, unsigned number) { return layers[number]; }
 
 template <class Visit>
-STEP void each_layer(Visit visit) {
+STEP void each_layer(unsigned count, Visit visit) {
 #pragma unroll 1
-  for (unsigned number = 0; number < network().depth; ++number) visit(number);
+  for (unsigned number = 0; number < count; ++number) visit(number);
 }
 
 constexpr int UNROLLED_OUTPUTS = 1;
@@ -65,9 +69,5 @@ struct Quotient {
 STEP Quotient divide(unsigned x, const Divisor& by) {
   if (IS_SHAPED) return {x / by.value, x % by.value};
   const unsigned whole = __umulhi(x, by.inverse), rest = x - whole * by.value;  // at most 1 short
-  return rest < by.value ? Quotient{whole, rest} : Quotient{whole + 1, rest - by.value};
+  return {whole + (rest >= by.value), least(rest, rest - by.value)};
 }
-
-STEP constexpr unsigned quads(unsigned count) { return (count + QUAD - 1) / QUAD; }
-STEP constexpr unsigned padded(unsigned count) { return quads(count) * QUAD; }
-STEP constexpr unsigned least(unsigned a, unsigned b) { return a < b ? a : b; }

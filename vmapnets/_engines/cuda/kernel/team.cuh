@@ -5,10 +5,22 @@
 
 STEP const Member& member() { return header().member; }
 STEP const Recipe& recipe() { return header().recipe; }
-STEP unsigned rank() { return IN_REGISTERS ? threadIdx.x % TEAM : threadIdx.x; }
 
-STEP Quad& quad(float* address) { return *reinterpret_cast<Quad*>(address); }
-STEP Quad quad(const float* address) { return *reinterpret_cast<const Quad*>(address); }
+STEP unsigned rank() {
+  __builtin_assume(threadIdx.x < BLOCK_THREADS);
+  return IN_REGISTERS ? threadIdx.x % TEAM : threadIdx.x;
+}
+
+// These go through CUDA's own type, since the compiler may split the copy of a struct in four.
+STEP Quad quad(const float* address) {
+  const float4 four = *reinterpret_cast<const float4*>(address);
+  return {{four.x, four.y, four.z, four.w}};
+}
+
+STEP void store(float* address, const Quad& it) {
+  *reinterpret_cast<float4*>(address) = make_float4(it.at[0], it.at[1], it.at[2], it.at[3]);
+}
+
 STEP bool is_finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000u); }
 
 // A pointer that was read from a record could point anywhere. This tells the compiler that it is
@@ -80,7 +92,7 @@ STEP Quad team_sum(Quad sums) {
   float* of_warps = reinterpret_cast<float*>(&header() + 1);
   sum_and_deal<QUAD, 1>(sums.at);
   const float own = lane_sum<WARP, QUAD>(sums.at[0]);
-  if (threadIdx.x % WARP < QUAD) of_warps[threadIdx.x / WARP * QUAD + threadIdx.x % WARP] = own;
+  if (rank() % WARP < QUAD) of_warps[rank() / WARP * QUAD + rank() % WARP] = own;
   __syncthreads();
   sums = quad(of_warps);
 #pragma unroll(IS_SHAPED ? QUAD : 1)

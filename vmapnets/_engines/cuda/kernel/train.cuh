@@ -47,14 +47,18 @@ STEP void put_down(Net& net, const Progress& progress, const Sweep& sweep) {
 
 // Validation follows an epoch's last batch. A member that is not active gets no rows.
 STEP Chunk next_chunk(const Progress& progress, const Sweep& sweep, bool active) {
-  const Recipe& own = recipe();
+  const Recipe own = recipe();
   const bool is_training = progress.batch < own.batches;
   const unsigned start = is_training ? progress.batch * own.batch_size : 0;
   const unsigned all = is_training ? least(own.batch_size, own.rows - start) : val_rows();
   const unsigned left = active ? all - sweep.done : 0;
   const bool is_whole = !may_use(LONG_BATCHES) && is_training;
-  return {start + sweep.done,    least(left, network().chunk), progress.epoch,
-          active && is_training, is_whole || sweep.done == 0,  is_whole || left <= network().chunk};
+  Chunk chunk = {start + sweep.done, least(left, network().chunk), progress.epoch};
+  chunk.is_training = active && is_training;
+  chunk.drops = may_use(DROPOUT) && is_training & (own.drop_below > 0);
+  chunk.is_first = is_whole || sweep.done == 0;
+  chunk.is_last = is_whole || left <= network().chunk;
+  return chunk;
 }
 
 // Adds a training chunk to the gradient, and takes a step if it is the last of its batch. Without

@@ -12,8 +12,22 @@ STEP unsigned* window_rows(const Net& net) {
   return reinterpret_cast<unsigned*>(net.values + network().window_at);
 }
 
+STEP float* window_weights(const Net& net) {
+  return net.values + network().window_at + window_size();
+}
+
 STEP unsigned char* window_lots(const Net& net) {
-  return reinterpret_cast<unsigned char*>(window_rows(net) + window_size());
+  return reinterpret_cast<unsigned char*>(window_weights(net) + window_size());
+}
+
+// Past the chunk's end, its last row is repeated with no weight.
+STEP unsigned window_place(const Net& net, const Chunk& chunk, unsigned row) {
+  return chunk.first + window_size() - net.window_end + least(row, chunk.rows - 1);
+}
+
+STEP float row_weight(const Net& net, const Chunk& chunk, unsigned row) {
+  const float weight = window_weights(net)[window_place(net, chunk, row)];
+  return row < chunk.rows ? weight : 0.0f;
 }
 
 // Moves the window to the chunk unless it is inside already. The list has `count` positions, and
@@ -28,64 +42,56 @@ STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_sl
     unsigned slots[ROWS_AHEAD], rows[ROWS_AHEAD];
     EACH(i, ROWS_AHEAD) slots[i] = least(chunk.first + at + i, count - 1);
     to_slots(slots);
-    EACH(i, ROWS_AHEAD) rows[i] = off_chip(list.rows)[slots[i]];
+    float weights[ROWS_AHEAD];
+    look_up(list, slots, rows, weights);
     if (may_use(ENCODINGS) && list.lots) {
       EACH(i, ROWS_AHEAD) window_lots(net)[at + i] = off_chip(list.lots)[slots[i]];
     }
-    EACH(i, ROWS_AHEAD) window_rows(net)[at + i] = rows[i];
+    EACH(i, ROWS_AHEAD) window_rows(net)[at + i] = rows[i], window_weights(net)[at + i] = weights[i];
   }
   __syncthreads();
 }
 
-// Fills the whole chunk, where the last row is repeated with no weight, and ends in a barrier.
+// Fills the whole chunk with its targets and inputs, and ends in a barrier.
 // A thread reads a quad of rows. Its neighbours read the next columns of the same rows, which lie
 // in the same sectors of the cache.
 STEP void read_rows(const Net& net, const Chunk& chunk) {
-  const Network& shape = network();
+  const Network shape = network();
   const RowList& list = list_of(chunk);
   const Quotient place = divide(rank(), shape.threads_a_quad);
   const unsigned row = place.whole * QUAD, apart = shape.threads_a_quad.value;
-  const unsigned skipped = chunk.first + window_size() - net.window_end;
-  const unsigned inputs = shape.inputs, columns = inputs + shape.targets;
-  if (row < shape.chunk) {
-    unsigned places[QUAD], rows[QUAD];
-    Quad row_weights;
-    EACH(i, QUAD) {
-      places[i] = skipped + least(row + i, chunk.rows - 1);
-      rows[i] = window_rows(net)[places[i]];
-      row_weights.at[i] = row + i < chunk.rows ? weight_in(list, rows[i]) : 0.0f;
-    }
+  const unsigned columns = row < shape.chunk ? shape.targets + shape.inputs : 0;
+  float* values = net.values + shape.targets_at + row;
+  unsigned rows[QUAD];
+  EACH(i, QUAD) rows[i] = window_rows(net)[window_place(net, chunk, row + i)];
 #pragma unroll 1
-    for (unsigned first = place.rest; first < columns; first += COLUMNS_AT_ONCE * apart) {
-      Pair fetched[COLUMNS_AT_ONCE][QUAD];
-      EACH(k, COLUMNS_AT_ONCE) {
-        const unsigned column = least(first + k * apart, columns - 1);
-        const Matrix matrix = column < inputs ? list.x : list.y;
-        EACH(i, QUAD) fetched[k][i] = fetch(matrix, rows[i], readers_of(net)[column]);
-      }
-      EACH(k, COLUMNS_AT_ONCE) {
-        const unsigned column = first + k * apart;
-        if (column >= columns) break;
-        Quad values;
-        EACH(i, QUAD) values.at[i] = scaled(fetched[k][i], readers_of(net)[column]);
-        const unsigned unit = column < inputs ? column : column - inputs + padded(inputs);
-        quad(net.values + shape.inputs_at + unit * shape.pitch + row) = values;
-      }
+  for (unsigned first = place.rest; first < columns; first += COLUMNS_AT_ONCE * apart) {
+    Reader readers[COLUMNS_AT_ONCE];
+    Pair fetched[COLUMNS_AT_ONCE][QUAD];
+    EACH(k, COLUMNS_AT_ONCE) {
+      const unsigned column = least(first + k * apart, columns - 1);
+      const Matrix matrix = column < shape.targets ? list.y : list.x;
+      readers[k] = readers_of(net)[column];
+      EACH(i, QUAD) fetched[k][i] = fetch(matrix, rows[i], readers[k]);
     }
-    if (place.rest == 0) quad(row_weights_of(net) + row) = row_weights;
-    if (may_use(ENCODINGS) && member().encodes) {
+    EACH(k, COLUMNS_AT_ONCE) {
+      Quad four;
+      EACH(i, QUAD) four.at[i] = scaled(fetched[k][i], readers[k]);
+      if (first + k * apart < columns) store(values + (first + k * apart) * shape.pitch, four);
+    }
+  }
+  if (may_use(ENCODINGS) && member().encodes) {
 #pragma unroll 1
-      for (unsigned input = place.rest; input < inputs; input += apart) {
-        const Reader reader = readers_of(net)[input];
-        if (reader.level == VALUE) continue;
-        Quad& stored = quad(net.values + shape.inputs_at + input * shape.pitch + row);
-        Quad values = stored;
-        EACH(i, QUAD) {
-          const unsigned lot = reader.level == MEAN ? window_lots(net)[places[i]] : 0;
-          values.at[i] = encoded(values.at[i], reader, list, lot);
-        }
-        stored = values;
+    for (unsigned column = place.rest; column < columns; column += apart) {
+      const Reader reader = readers_of(net)[column];
+      if (reader.level == VALUE) continue;
+      Quad four = quad(values + column * shape.pitch);
+      EACH(i, QUAD) {
+        const unsigned at = window_place(net, chunk, row + i);
+        const unsigned lot = reader.level == MEAN ? window_lots(net)[at] : 0;
+        four.at[i] = encoded(four.at[i], reader, list, lot);
       }
+      store(values + column * shape.pitch, four);
     }
   }
   __syncthreads();

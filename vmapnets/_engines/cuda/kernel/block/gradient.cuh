@@ -21,9 +21,9 @@ STEP WeightTile weight_tile(const Net& net, unsigned tile) {
              apart * layer.stride};
   };
   if (IS_SHAPED) {
-    each_layer([&](unsigned number) INLINED {
+    each_layer(network().tiled_layers, [&](unsigned number) INLINED {
       const Layer layer = layer_of(net, number);
-      if (!is_narrow(layer) && tile >= layer.tiles_start) in_layer(layer);
+      if (tile >= layer.tiles_start) in_layer(layer);
     });
   } else {
     unsigned number = 0;
@@ -38,36 +38,48 @@ STEP unsigned summed_rows(const Chunk& chunk) { return IS_SHAPED ? network().chu
 
 STEP Tile kept_tile(unsigned tile, Kept kind) {
   Tile kept;
-  EACH(i, QUAD) kept.row[i] = kept_of_tile(tile, kind, i);
+  EACH(i, QUAD) kept.row[i] = quad(kept_of_tile(tile, kind, i));
   return kept;
 }
 
-// The deltas of all layers lie end to end, and so do their biases. A bias has inputs of one.
+// The deltas of all layers lie end to end, and so do their biases. A bias has inputs of one. So a
+// quad of singles multiplies one row of `values` with four others. Its four lanes each take every
+// fourth quad of the chunk, and end with the sum of one single.
 STEP float gradient_of_single(const Net& net, const Chunk& chunk, unsigned single) {
-  const Network& shape = network();
-  const float *below = net.values + shape.ones_at;
-  const float *delta = net.values + shape.deltas_at + single * shape.pitch;
-  if (single >= shape.biases) {
-    const Layer head = layer_of(net, shape.depth - 1);
-    const Quotient at = divide(single - shape.biases, head.band);
-    below = net.values + head.below + at.rest * shape.pitch;
-    delta = net.values + head.delta + at.whole * shape.pitch;
-  }
+  const Network shape = network();
+  const Layer head = layer_of(net, shape.depth - 1);
+  const unsigned first = single / QUAD * QUAD;
+  const Quotient in_head = divide(first - shape.biases, head.band);
+  const bool is_bias = first < shape.biases;
+  const float* one = net.values + (is_bias ? shape.ones_at : head.delta + in_head.whole * shape.pitch);
+  const float* four = net.values + (is_bias ? shape.deltas_at : head.below) +
+                      (is_bias ? first : in_head.rest) * shape.pitch;
   Quad sums{};
-#pragma unroll(IS_SHAPED ? 8 : 2)
-  for (unsigned row = 0; row < summed_rows(chunk); row += QUAD) {
-    const Quad a = quad(below + row), b = quad(delta + row);
-    EACH(i, QUAD) sums.at[i] += a.at[i] * b.at[i];
+#pragma unroll(IS_SHAPED ? QUAD : 1)
+  for (unsigned done = 0; done < summed_rows(chunk); done += QUAD * QUAD) {
+    const unsigned row = done + rank() % QUAD * QUAD;
+    if (row >= shape.chunk) continue;
+    const Quad shared = quad(one + row);
+    EACH(i, QUAD) {
+      const Quad own = quad(four + i * shape.pitch + row);
+      EACH(j, QUAD) sums.at[i] += shared.at[j] * own.at[j];
+    }
   }
-  return (sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]);
+  sum_and_deal<QUAD, 1>(sums.at);
+  return sums.at[0];
 }
 
-// The singles are dealt out from the last thread down, since those have the fewest tiles.
-#define EACH_SINGLE(single)                                                                  \
-  _Pragma("unroll 1") for (unsigned single = (team_size() - WARP - rank() / WARP * WARP) +   \
-                                             rank() % WARP;                                  \
-                           single < network().weights_end - network().singles_at;            \
-                           single += team_size())
+// Calls visit(single, whether it is the thread's own) in whole warps, since they shuffle. The last
+// warp comes first, since it has the fewest tiles.
+template <class Visit>
+STEP void each_single(Visit visit) {
+  const unsigned count = network().weights_end - network().singles_at;
+#pragma unroll 1
+  for (unsigned first = team_size() - WARP - rank() / WARP * WARP; first < count; first += team_size()) {
+    const unsigned single = first + rank() % WARP;
+    visit(least(single, count - 1), single < count);
+  }
+}
 
 // Adds the chunk to the kept gradient. Returns the thread's share of the squared length of that
 // gradient times `scale`.
@@ -77,16 +89,16 @@ STEP float keep_gradient(const Net& net, const Chunk& chunk, float scale) {
     const WeightTile it = weight_tile(net, tile);
     Tile sums = chunk.is_first ? Tile{} : kept_tile(tile, GRADIENT);
     multiply_add(sums, it.below, it.delta, summed_rows(chunk));
-    EACH(i, QUAD) kept_of_tile(tile, GRADIENT, i) = sums.row[i];
+    EACH(i, QUAD) store(kept_of_tile(tile, GRADIENT, i), sums.row[i]);
     if (!may_use(CLIPPING) || !chunk.is_last) continue;
     EACH(i, QUAD) EACH(j, QUAD) squares += (sums.row[i].at[j] * scale) * (sums.row[i].at[j] * scale);
   }
-  EACH_SINGLE(single) {
-    float& kept = kept_of_single(single).at[GRADIENT];
-    const float sum = (chunk.is_first ? 0.0f : kept) + gradient_of_single(net, chunk, single);
-    kept = sum;
-    squares += (sum * scale) * (sum * scale);
-  }
+  each_single([&](unsigned single, bool is_own) INLINED {
+    float& kept = kept_of_single(single)[GRADIENT];
+    float sum = is_own && !chunk.is_first ? kept : 0.0f;
+    sum += gradient_of_single(net, chunk, single);
+    if (is_own) kept = sum, squares += (sum * scale) * (sum * scale);
+  });
   return squares;
 }
 
@@ -110,18 +122,19 @@ STEP float descend(const Net& net, const Chunk& chunk, const Step& step, bool is
     };
     is_adam ? update_tile(true) : update_tile(false);
     EACH(i, QUAD) {
-      quad(it.weights + i * it.apart) = weights.row[i];
-      kept_of_tile(tile, FIRST, i) = first.row[i];
-      kept_of_tile(tile, SECOND, i) = second.row[i];
+      store(it.weights + i * it.apart, weights.row[i]);
+      store(kept_of_tile(tile, FIRST, i), first.row[i]);
+      store(kept_of_tile(tile, SECOND, i), second.row[i]);
     }
   }
-  EACH_SINGLE(single) {
-    Quad kept = kept_of_single(single);
+  each_single([&](unsigned single, bool is_own) INLINED {
+    Quad kept = is_own ? quad(kept_of_single(single)) : Quad{};
     float sum = is_kept ? 0.0f : gradient_of_single(net, chunk, single);
+    if (!is_own) return;
     if (has_kept) sum += kept.at[GRADIENT];
     poison += update(step, is_adam, single >= network().biases, sum,
                      net.weights[network().singles_at + single], kept.at[FIRST], kept.at[SECOND]);
-    kept_of_single(single) = kept;
-  }
+    store(kept_of_single(single), kept);
+  });
   return poison;
 }

@@ -34,10 +34,10 @@ STEP bool is_all_right(const Net& net, unsigned row) {
   return has_any && is_right;
 }
 
-STEP Terms terms_of(const Net& net, unsigned target, unsigned row) {
+STEP Terms terms_of(const Net& net, unsigned target, unsigned row, float row_weight) {
   const Network& shape = network();
   const Outputs outputs = outputs_of(net, target, row);
-  const float truth = truth_of(net, target, row), weight = weight_of(truth, row_weights_of(net)[row]);
+  const float truth = truth_of(net, target, row), weight = weight_of(truth, row_weight);
   if (shape.sorts) sort(outputs);
   const float loss = loss_of<false>(outputs, truth, weight);
   float error = loss, right = 0.0f, unused;
@@ -45,7 +45,7 @@ STEP Terms terms_of(const Net& net, unsigned target, unsigned row) {
     right = (float)likeliest(outputs) == truth ? weight : 0.0f;
   } else if (shape.task == MULTILABEL) {
     rule_logistic(outputs[0], truth, 0.0f, &error, &unused);
-    right = target == 0 && is_all_right(net, row) ? row_weights_of(net)[row] : 0.0f;
+    right = target == 0 && is_all_right(net, row) ? row_weight : 0.0f;
   } else {
     rule_link(shape.link, outputs[shape.middle], &error);
     error = (error - truth) * (error - truth);
@@ -67,15 +67,15 @@ STEP void write_outputs(const Net& net, unsigned target, unsigned row, unsigned 
 }
 
 // A warp takes a target. A chunk is summed in float32, and the chunks in float64.
-STEP void add_sums(const Net& net, unsigned rows, unsigned done) {
+STEP void add_sums(const Net& net, const Chunk& chunk) {
   const unsigned targets = network().targets, lane = threadIdx.x % WARP;
 #pragma unroll 1
   for (unsigned target = threadIdx.x / WARP; target < targets; target += blockDim.x / WARP) {
     Terms sums{};
 #pragma unroll 1
-    for (unsigned row = lane; row < rows; row += WARP) {
-      if (member().outputs) write_outputs(net, target, row, done);
-      const Terms terms = terms_of(net, target, row);
+    for (unsigned row = lane; row < chunk.rows; row += WARP) {
+      if (member().outputs) write_outputs(net, target, row, chunk.first);
+      const Terms terms = terms_of(net, target, row, row_weight(net, chunk, row));
       EACH(i, SUMS) sums.at[i] += terms.at[i];
     }
     EACH(i, SUMS) {
@@ -102,7 +102,7 @@ STEP void judge_member(const Member& given, unsigned cycles) {
     });
     read_rows(net, chunk);
     forward(net, chunk);
-    add_sums(net, chunk.rows, done);
+    add_sums(net, chunk);
     done += chunk.rows;
     if (has_run_out(timer)) break;
   }

@@ -5,6 +5,7 @@
 
 struct Net {
   float *values, *weights;
+  unsigned first_unit, own_row;  // of the thread's tiles of values: see `each_tile`
   unsigned window_end;  // the first position whose row has not been looked up: see gather.cuh
 };
 
@@ -22,22 +23,19 @@ STEP Reader* readers_of(const Net& net) {
   return reinterpret_cast<Reader*>(net.values + network().readers_at);
 }
 
-STEP float* row_weights_of(const Net& net) { return net.values + network().row_weights_at; }
-
 // The gradient and the two moments of a parameter are touched once in a step, by one thread, so
 // they stay off chip and leave their room to other members.
 enum Kept { GRADIENT, FIRST, SECOND, KEPT_KINDS };
 
 // The same quad of neighbouring tiles lies side by side, so that a warp reads whole lines.
-STEP Quad& kept_of_tile(unsigned tile, Kept kind, unsigned row) {
-  Quad* group = reinterpret_cast<Quad*>(off_chip(member().off_chip)) +
-                (tile / TILE_GROUP * TILE_GROUP * KEPT_KINDS * QUAD + tile % TILE_GROUP);
-  return group[(kind * QUAD + row) * TILE_GROUP];
+STEP float* kept_of_tile(unsigned tile, Kept kind, unsigned row) {
+  const unsigned first = tile / TILE_GROUP * TILE_GROUP * KEPT_KINDS * QUAD + tile % TILE_GROUP;
+  return off_chip(member().off_chip) + first * QUAD + (kind * QUAD + row) * TILE_GROUP * QUAD;
 }
 
 // A single has one quad, which `Kept` indexes.
-STEP Quad& kept_of_single(unsigned single) {
-  return quad(off_chip(member().off_chip) + (network().kept_singles + single * QUAD));
+STEP float* kept_of_single(unsigned single) {
+  return off_chip(member().off_chip) + (network().kept_singles + single * QUAD);
 }
 
 // A tile's first unit, and its place along the other side: a quad of rows, or an input.
@@ -51,8 +49,8 @@ struct Place {
 STEP Place place_of(unsigned tile, const Divisor& tiles_in_a_band, unsigned units) {
   const Quotient band = divide(tile, tiles_in_a_band);
   const unsigned first = band.whole * 2 * QUAD;
-  if (first + QUAD >= units) return {first, band.rest};  // the last band may be one quad wide
-  return {first + band.rest % 2 * QUAD, band.rest / 2};
+  const unsigned is_wide = first + QUAD < units;  // the last band may be one quad wide
+  return {first + (band.rest & is_wide) * QUAD, band.rest >> is_wide};
 }
 
 // The inverse of `place_of`.
@@ -78,11 +76,11 @@ STEP void each_parameter(const Net& net, Visit visit) {
       if (input == layer.inputs) at = layer.biases + unit;
       float* kept;
       if (at >= network().singles_at) {
-        kept = kept_of_single(at - network().singles_at).at;
+        kept = kept_of_single(at - network().singles_at);
       } else {
         const unsigned across = quads(layer.inputs), row = input / across;
         const unsigned tile = tile_at({unit, input - row * across}, layer.band, layer.outputs);
-        kept = kept_of_tile(layer.tiles_start + tile, GRADIENT, row).at + unit % QUAD;
+        kept = kept_of_tile(layer.tiles_start + tile, GRADIENT, row) + unit % QUAD;
         apart = QUAD * TILE_GROUP * QUAD;
       }
       visit(Parameter{net.weights[at], kept[GRADIENT * apart], kept[FIRST * apart],
@@ -92,24 +90,29 @@ STEP void each_parameter(const Net& net, Visit visit) {
 }
 
 STEP void fill(float* from, unsigned floats, float x) {
-  SHARED_OUT(index, floats / QUAD) quad(from + index * QUAD) = {{x, x, x, x}};
+  SHARED_OUT(index, floats / QUAD) store(from + index * QUAD, {{x, x, x, x}});
 }
 
 // Zeroes the regions, and copies the records that a step reads. Padding then stays zero: no value
 // is written to it, so its gradient is zero, and no optimizer moves it.
 STEP Net open_net(bool is_training) {
   const Network& shape = network();
-  const Net net = {region(VALUES, shape.values_start), region(WEIGHTS, shape.weights_start), 0};
+  // Threads that are left over by whole quads of units get no tiles of values.
+  const Place own = place_of(rank(), shape.band, shape.units_at_once);
+  const bool has_tiles = rank() < shape.units_at_once / QUAD * (shape.chunk / QUAD);
+  const Net net = {region(VALUES, ON_CHIP ? HEADER_FLOATS : shape.values_start),
+                   region(WEIGHTS, shape.weights_start), has_tiles ? own.unit : ~0u,
+                   own.along * QUAD, 0};
   SHARED_OUT(number, IS_SHAPED ? 0 : shape.depth) {
     reinterpret_cast<Layer*>(net.values)[number] = off_chip(member().layers)[number];
   }
   SHARED_OUT(column, shape.inputs + shape.targets) {
-    const Reader* reader = column < shape.inputs ? member().x_readers + column
-                                                 : member().y_readers + (column - shape.inputs);
+    const Reader* reader = column < shape.targets ? member().y_readers + column
+                                                  : member().x_readers + (column - shape.targets);
     readers_of(net)[column] = *off_chip(reader);
   }
   fill(net.values + shape.ones_at, shape.pitch, 1.0f);
-  fill(net.values + shape.inputs_at, shape.values_end - shape.inputs_at, 0.0f);
+  fill(net.values + shape.targets_at, shape.values_end - shape.targets_at, 0.0f);
   fill(net.weights, shape.weights_end, 0.0f);
   if (is_training) fill(off_chip(member().off_chip), shape.kept_end, 0.0f);
   __syncthreads();

@@ -45,9 +45,10 @@ constexpr int UNROLLED_TURNS = IS_SHAPED ? 4 : 1;
 // Adds a sum of `terms` products, padded to a quad. `left` gives the rows of the tile.
 template <Grain LEFT, Grain RIGHT>
 STEP void multiply_add(Tile& sums, Operand<LEFT> left, Operand<RIGHT> right, unsigned terms) {
+  unsigned turns = quads(terms);
 #pragma unroll UNROLLED_TURNS
-  for (unsigned turns = quads(terms); turns > 0; --turns) {
+  do {
     const Tile a = next_terms(left), b = next_terms(right);
     EACH(term, QUAD) add_outer_product(sums, a.row[term], b.row[term]);
-  }
+  } while (--turns);
 }
