@@ -107,18 +107,13 @@ __attribute__((noinline)) static unsigned __ballot_sync(unsigned mask, bool vote
   return votes;
 }
 
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
-
-static float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-
 template <class Value>
 static Value __ldg(const Value* address) {
   return *address;
 }
 
 static unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
+#define __expf expf
 static float __fdividef(float a, float b) { return a / b; }
 
 static long long clock64() {

@@ -91,7 +91,7 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
     block, on_chip = _quickest(list(_blocks(architecture, batch, chip)), batch)
     values = _Values(architecture, block.chunk, block.threads)
     kept_singles = round_up(counts.tiles, TILE_GROUP) * _KEPT_OF_A_TILE
-    kept_end, sizes = kept_singles + QUAD * counts.singles, [values.end, _weights_end(counts)]
+    kept_end, sizes = kept_singles + QUAD * round_up(counts.singles, 2 * block.threads), [values.end, _weights_end(counts)]
     *starts, _ = accumulate(sizes[:on_chip], initial=HEADER_FLOATS)
     *more_starts, off_chip_floats = accumulate(sizes[on_chip:], initial=kept_end)
     values_start, weights_start = starts + more_starts

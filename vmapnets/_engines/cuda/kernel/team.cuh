@@ -11,16 +11,8 @@ STEP unsigned rank() {
   return IN_REGISTERS ? threadIdx.x % TEAM : threadIdx.x;
 }
 
-// These go through CUDA's own type, since the compiler may split the copy of a struct in four.
-STEP Quad quad(const float* address) {
-  const float4 four = *reinterpret_cast<const float4*>(address);
-  return {{four.x, four.y, four.z, four.w}};
-}
-
-STEP void store(float* address, const Quad& it) {
-  *reinterpret_cast<float4*>(address) = make_float4(it.at[0], it.at[1], it.at[2], it.at[3]);
-}
-
+STEP Quad quad(const float* address) { return *reinterpret_cast<const Quad*>(address); }
+STEP void store(float* address, const Quad& it) { *reinterpret_cast<Quad*>(address) = it; }
 STEP bool is_finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000u); }
 
 // A pointer that was read from a record could point anywhere. This tells the compiler that it is

@@ -77,7 +77,7 @@ STEP void read_rows(const Net& net, const Chunk& chunk) {
     EACH(k, COLUMNS_AT_ONCE) {
       Quad four;
       EACH(i, QUAD) four.at[i] = scaled(fetched[k][i], readers[k]);
-      if (first + k * apart < columns) store(values + (first + k * apart) * shape.pitch, four);
+      if (first + k * apart < columns) put(values + (first + k * apart) * shape.pitch, four);
     }
   }
   if (may_use(ENCODINGS) && member().encodes) {
@@ -91,7 +91,7 @@ STEP void read_rows(const Net& net, const Chunk& chunk) {
         const unsigned lot = reader.level == MEAN ? window_lots(net)[at] : 0;
         four.at[i] = encoded(four.at[i], reader, list, lot);
       }
-      store(values + column * shape.pitch, four);
+      put(values + column * shape.pitch, four);
     }
   }
   __syncthreads();

@@ -42,18 +42,20 @@ STEP Tile kept_tile(unsigned tile, Kept kind) {
   return kept;
 }
 
+STEP unsigned singles() { return network().weights_end - network().singles_at; }
+
 // The deltas of all layers lie end to end, and so do their biases. A bias has inputs of one. So a
 // quad of singles multiplies one row of `values` with four others. Its four lanes each take every
 // fourth quad of the chunk, and end with the sum of one single.
-STEP float gradient_of_single(const Net& net, const Chunk& chunk, unsigned single) {
-  const Network shape = network();
-  const Layer head = layer_of(net, shape.depth - 1);
-  const unsigned first = single / QUAD * QUAD;
-  const Quotient in_head = divide(first - shape.biases, head.band);
+STEP float gradient_of_single(const Net& net, const Chunk& chunk, const Layer& head, unsigned single) {
+  const Network& shape = network();
+  const unsigned first = least(single, singles() - 1) / QUAD * QUAD;
   const bool is_bias = first < shape.biases;
-  const float* one = net.values + (is_bias ? shape.ones_at : head.delta + in_head.whole * shape.pitch);
-  const float* four = net.values + (is_bias ? shape.deltas_at : head.below) +
-                      (is_bias ? first : in_head.rest) * shape.pitch;
+  const Quotient in_head = divide(first - shape.biases, head.band);
+  const unsigned one_at = is_bias ? shape.ones_at : head.delta + in_head.whole * shape.pitch;
+  const unsigned four_at = is_bias ? shape.deltas_at + first * shape.pitch
+                                   : head.below + in_head.rest * shape.pitch;
+  const float *one = net.values + one_at, *four = net.values + four_at;
   Quad sums{};
 #pragma unroll(IS_SHAPED ? QUAD : 1)
   for (unsigned done = 0; done < summed_rows(chunk); done += QUAD * QUAD) {
@@ -69,15 +71,26 @@ STEP float gradient_of_single(const Net& net, const Chunk& chunk, unsigned singl
   return sums.at[0];
 }
 
-// Calls visit(single, whether it is the thread's own) in whole warps, since they shuffle. The last
-// warp comes first, since it has the fewest tiles.
+// Calls visit(single, its gradient in this chunk, its kept quad), and stores that quad again. Whole
+// warps go through the loop, since they shuffle. The last comes first: it has the fewest tiles.
 template <class Visit>
-STEP void each_single(Visit visit) {
-  const unsigned count = network().weights_end - network().singles_at;
+STEP void each_single(const Net& net, const Chunk& chunk, bool wants_gradient, Visit visit) {
+  constexpr unsigned AT_ONCE = IS_SHAPED ? 2 : 1;
+  const Layer head = layer_of(net, network().depth - 1);
+  const unsigned count = singles(), warp = team_size() - WARP - rank() / WARP * WARP;
+  float* kept_singles = kept_of_single(0);
 #pragma unroll 1
-  for (unsigned first = team_size() - WARP - rank() / WARP * WARP; first < count; first += team_size()) {
-    const unsigned single = first + rank() % WARP;
-    visit(least(single, count - 1), single < count);
+  for (unsigned first = warp; first < count; first += AT_ONCE * team_size()) {
+    Quad kept[AT_ONCE];
+    float sums[AT_ONCE] = {};
+    const auto single = [&](unsigned k) INLINED { return first + k * team_size() + rank() % WARP; };
+    const auto exists = [&](unsigned k) INLINED { return k == 0 || count > team_size(); };
+    EACH(k, AT_ONCE) if (exists(k)) kept[k] = quad(kept_singles + single(k) * QUAD);
+    EACH(k, AT_ONCE) if (exists(k) && wants_gradient) sums[k] = gradient_of_single(net, chunk, head, single(k));
+    EACH(k, AT_ONCE) if (exists(k) && single(k) < count) {
+      visit(single(k), sums[k], kept[k]);
+      store(kept_singles + single(k) * QUAD, kept[k]);
+    }
   }
 }
 
@@ -93,11 +106,10 @@ STEP float keep_gradient(const Net& net, const Chunk& chunk, float scale) {
     if (!may_use(CLIPPING) || !chunk.is_last) continue;
     EACH(i, QUAD) EACH(j, QUAD) squares += (sums.row[i].at[j] * scale) * (sums.row[i].at[j] * scale);
   }
-  each_single([&](unsigned single, bool is_own) INLINED {
-    float& kept = kept_of_single(single)[GRADIENT];
-    float sum = is_own && !chunk.is_first ? kept : 0.0f;
-    sum += gradient_of_single(net, chunk, single);
-    if (is_own) kept = sum, squares += (sum * scale) * (sum * scale);
+  each_single(net, chunk, true, [&](unsigned, float sum, Quad& kept) INLINED {
+    if (!chunk.is_first) sum += kept.at[GRADIENT];
+    kept.at[GRADIENT] = sum;
+    squares += (sum * scale) * (sum * scale);
   });
   return squares;
 }
@@ -122,19 +134,16 @@ STEP float descend(const Net& net, const Chunk& chunk, const Step& step, bool is
     };
     is_adam ? update_tile(true) : update_tile(false);
     EACH(i, QUAD) {
-      store(it.weights + i * it.apart, weights.row[i]);
+      put(it.weights + i * it.apart, weights.row[i]);
       store(kept_of_tile(tile, FIRST, i), first.row[i]);
       store(kept_of_tile(tile, SECOND, i), second.row[i]);
     }
   }
-  each_single([&](unsigned single, bool is_own) INLINED {
-    Quad kept = is_own ? quad(kept_of_single(single)) : Quad{};
-    float sum = is_kept ? 0.0f : gradient_of_single(net, chunk, single);
-    if (!is_own) return;
+  float* weights = net.weights + network().singles_at;
+  const unsigned biases = network().biases;
+  each_single(net, chunk, !is_kept, [&](unsigned single, float sum, Quad& kept) INLINED {
     if (has_kept) sum += kept.at[GRADIENT];
-    poison += update(step, is_adam, single >= network().biases, sum,
-                     net.weights[network().singles_at + single], kept.at[FIRST], kept.at[SECOND]);
-    store(kept_of_single(single), kept);
+    poison += update(step, is_adam, single >= biases, sum, weights[single], kept.at[FIRST], kept.at[SECOND]);
   });
   return poison;
 }

@@ -14,6 +14,17 @@ STEP float* region(unsigned which, unsigned start) {
   return (is_on_chip ? shared_memory[0].at : member().off_chip) + start;
 }
 
+// Stores a quad in a region. Left to itself, NVRTC splits many of these into four stores, which
+// then collide in the banks of shared memory.
+STEP void put(float* address, const Quad& it) {
+#if ON_CHIP && defined(__CUDA_ARCH__)
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"((unsigned)__cvta_generic_to_shared(address)),
+               "f"(it.at[0]), "f"(it.at[1]), "f"(it.at[2]), "f"(it.at[3]) : "memory");
+#else
+  store(address, it);
+#endif
+}
+
 // The values begin with copies of the layers' records and of the readers.
 STEP Layer layer_of(const Net& net, unsigned number) {
   return layer_of(reinterpret_cast<const Layer*>(net.values), number);

@@ -54,8 +54,8 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
       rule_dropout_unit_key(number, unit + i, &unit_key);
       EACH(j, QUAD) drop_out(row_keys[j], unit_key, values.at[j], slopes.at[j]);
     }
-    store(above + i * pitch, values);
-    store(delta + i * pitch, slopes);
+    put(above + i * pitch, values);
+    put(delta + i * pitch, slopes);
   };
   // ReLU is short enough to unroll, and leaves the padding zero.
   if ((network().activation == RELU) & !chunk.drops) {
@@ -111,7 +111,7 @@ STEP void forward(const Net& net, const Chunk& chunk) {
                    Operand<ALONG_THE_TILE>{below, pitch}, layer.inputs);
       if (number + 1 < depth) return activate(net, chunk, number, layer, unit, sums);
       float* outputs = net.values + layer.delta + unit * pitch + net.own_row;
-      EACH(i, QUAD) store(outputs + i * pitch, sums.row[i]);
+      EACH(i, QUAD) put(outputs + i * pitch, sums.row[i]);
     });
     __syncthreads();
   });
@@ -143,7 +143,7 @@ STEP void backward_through(const Net& net, const Layer& layer) {
     }
     EACH(i, QUAD) {
       EACH(j, QUAD) sums.row[i].at[j] *= factors.row[i].at[j];
-      store(slopes + i * pitch, sums.row[i]);
+      put(slopes + i * pitch, sums.row[i]);
     }
   });
   __syncthreads();
