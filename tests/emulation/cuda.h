@@ -75,6 +75,12 @@ static float __uint_as_float(unsigned bits) {
   return x;
 }
 
+static unsigned __float_as_uint(float x) {
+  unsigned bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+
 // Offers these bits to the warp, and returns a function that waits for those of another lane.
 static auto exchange(unsigned mask, uint32_t bits) {
   using namespace emulation;
@@ -91,9 +97,7 @@ static auto exchange(unsigned mask, uint32_t bits) {
 }
 
 __attribute__((noinline)) static float __shfl_sync(unsigned mask, float x, unsigned lane) {
-  uint32_t bits;
-  std::memcpy(&bits, &x, sizeof bits);
-  return __uint_as_float(exchange(mask, bits)(lane));
+  return __uint_as_float(exchange(mask, __float_as_uint(x))(lane));
 }
 
 static float __shfl_xor_sync(unsigned mask, float x, unsigned apart) {

@@ -111,6 +111,7 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
         biases=sum(map(_padded, widths[1:])),
         weights_end=sizes[1],
         gradient_tiles=counts.tiles,
+        threads_for_singles=counts.threads_for_singles(block.threads),
         kept_singles=kept_singles,
         kept_end=kept_end,
         regions_on_chip=on_chip,

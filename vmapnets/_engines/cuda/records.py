@@ -72,7 +72,7 @@ NETWORK = _in_quads(
     *_counts("readers_at", "window_at", "ones_at", "row_keys_at"),
     *_counts("targets_at", "deltas_at", "outputs_at", "values_end"),
     *_counts("singles_at", "biases", "weights_end"),  # the first `biases` singles are biases
-    *_counts("gradient_tiles"),
+    *_counts("gradient_tiles", "threads_for_singles"),
     *_counts("kept_singles", "kept_end"),  # places among the gradient and moments, off chip
     *_counts("regions_on_chip"),
     *_counts("values_start", "weights_start"),  # in shared memory, or in the member's `off_chip`

@@ -46,6 +46,11 @@ class Counts(NamedTuple):
         singles = QUAD * (sum(above for _, above in layers) + head * outputs)
         return cls(layers, outputs < QUAD, architecture.targets, tiles, singles)
 
+    def threads_for_singles(self, threads: int) -> int:
+        """Warps that have a tile less than the others take all singles, if that keeps them no longer."""
+        idle = -self.tiles % threads // WARP * WARP
+        return idle if self.singles <= 4 * idle else threads
+
     def most_tiles(self, rows: int) -> int:
         return max(self.tiles, *(quads(rows) * max(layer) for layer in self.layers))
 

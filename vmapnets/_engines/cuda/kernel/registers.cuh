@@ -91,7 +91,7 @@ STEP void forward(const float* weights, const Chunk& chunk, unsigned position, R
     rule_dropout_row_key(recipe().rng_key, chunk.epoch, position, &row_key);
     EACH(unit, it.outputs) {
       rule_dropout_unit_key(number, unit, &unit_key);
-      drop_out(row_key, unit_key, values[unit], slopes[unit]);
+      drop_out(dropout(), row_key, unit_key, values[unit], slopes[unit]);
     }
   });
 }

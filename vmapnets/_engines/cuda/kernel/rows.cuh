@@ -88,10 +88,17 @@ STEP float encoded(float value, const Reader& reader, const RowList& list, unsig
   return off_chip(list.means)[reader.means + (int)value * (int)(LOTS + 1) + (int)lot];
 }
 
-STEP void drop_out(unsigned row_key, unsigned unit_key, float& value, float& slope) {
+struct Dropout {
+  unsigned below;
+  float scale;
+};
+
+STEP Dropout dropout() { return {recipe().drop_below, recipe().keep_scale}; }
+
+STEP void drop_out(const Dropout& how, unsigned row_key, unsigned unit_key, float& value,
+                   float& slope) {
   unsigned draw;
   rule_dropout_draw(row_key, unit_key, &draw);
-  const bool is_kept = draw >= recipe().drop_below;
-  value = is_kept ? value * recipe().keep_scale : 0.0f;
-  slope = is_kept ? slope * recipe().keep_scale : 0.0f;
+  value = draw >= how.below ? value * how.scale : 0.0f;
+  slope = draw >= how.below ? slope * how.scale : 0.0f;
 }

@@ -72,19 +72,20 @@ STEP float gradient_of_single(const Net& net, const Chunk& chunk, const Layer& h
 }
 
 // Calls visit(single, its gradient in this chunk, its kept quad), and stores that quad again. Whole
-// warps go through the loop, since they shuffle. The last comes first: it has the fewest tiles.
+// warps go through the loop, since they shuffle. They are the last ones, which have the fewest tiles.
 template <class Visit>
 STEP void each_single(const Net& net, const Chunk& chunk, bool wants_gradient, Visit visit) {
   constexpr unsigned AT_ONCE = IS_SHAPED ? 2 : 1;
   const Layer head = layer_of(net, network().depth - 1);
-  const unsigned count = singles(), warp = team_size() - WARP - rank() / WARP * WARP;
+  const unsigned count = singles(), threads = network().threads_for_singles;
+  const unsigned warp = team_size() - WARP - rank() / WARP * WARP;
   float* kept_singles = kept_of_single(0);
 #pragma unroll 1
-  for (unsigned first = warp; first < count; first += AT_ONCE * team_size()) {
+  for (unsigned first = warp < threads ? warp : count; first < count; first += AT_ONCE * threads) {
     Quad kept[AT_ONCE];
     float sums[AT_ONCE] = {};
-    const auto single = [&](unsigned k) INLINED { return first + k * team_size() + rank() % WARP; };
-    const auto exists = [&](unsigned k) INLINED { return k == 0 || count > team_size(); };
+    const auto single = [&](unsigned k) INLINED { return first + k * threads + rank() % WARP; };
+    const auto exists = [&](unsigned k) INLINED { return k == 0 || count > threads; };
     EACH(k, AT_ONCE) if (exists(k)) kept[k] = quad(kept_singles + single(k) * QUAD);
     EACH(k, AT_ONCE) if (exists(k) && wants_gradient) sums[k] = gradient_of_single(net, chunk, head, single(k));
     EACH(k, AT_ONCE) if (exists(k) && single(k) < count) {

@@ -6,9 +6,8 @@
 // A *narrow head* is a last layer of fewer than four outputs, which would leave most of each tile
 // empty. Its weights lie as [unit][input], and it has products of its own.
 
-STEP unsigned* row_keys_of(const Net& net) {
-  return reinterpret_cast<unsigned*>(net.values + network().row_keys_at);
-}
+// The rows' dropout keys are kept as the bits of floats.
+STEP float* row_keys_of(const Net& net) { return net.values + network().row_keys_at; }
 
 STEP Outputs outputs_of(const Net& net, unsigned target, unsigned row) {
   return outputs_of(net.values + network().outputs_at + row, network().pitch, target);
@@ -45,29 +44,31 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
   const unsigned pitch = network().pitch;
   float* above = net.values + layer.above + unit * pitch + net.own_row;
   float* delta = net.values + layer.delta + unit * pitch + net.own_row;
-  const auto finish = [&](unsigned rule, unsigned i, Quad values, bool drops) INLINED {
-    Quad slopes;
-    EACH(j, QUAD) rule_activation(rule, values.at[j], &values.at[j], &slopes.at[j]);
-    if (drops) {
-      const unsigned* row_keys = row_keys_of(net) + net.own_row;
-      unsigned unit_key;
-      rule_dropout_unit_key(number, unit + i, &unit_key);
-      EACH(j, QUAD) drop_out(row_keys[j], unit_key, values.at[j], slopes.at[j]);
-    }
-    put(above + i * pitch, values);
-    put(delta + i * pitch, slopes);
-  };
   // ReLU is short enough to unroll, and leaves the padding zero.
   if ((network().activation == RELU) & !chunk.drops) {
-    EACH(i, QUAD) finish(RELU, i, sums.row[i], false);
+    EACH(i, QUAD) {
+      Quad values, slopes;
+      EACH(j, QUAD) rule_relu(sums.row[i].at[j], &values.at[j], &slopes.at[j]);
+      put(above + i * pitch, values), put(delta + i * pitch, slopes);
+    }
     return;
   }
+  const Quad row_keys = quad(row_keys_of(net) + net.own_row);
+  const Dropout how = dropout();
   with_activation([&](unsigned rule) INLINED {
     // A loop cannot index registers, so the tile's rows move up in each turn.
 #pragma unroll 1
-    for (unsigned i = 0; i < least(QUAD, layer.outputs - unit); ++i) {
-      finish(rule, i, sums.row[0], chunk.drops);
-      EACH(k, QUAD - 1) sums.row[k] = sums.row[k + 1];
+    for (const unsigned end = least(unit + QUAD, layer.outputs); unit < end; ++unit) {
+      Quad values, slopes;
+      EACH(j, QUAD) rule_activation(rule, sums.row[0].at[j], &values.at[j], &slopes.at[j]);
+      EACH(i, QUAD - 1) sums.row[i] = sums.row[i + 1];
+      if (chunk.drops) {
+        unsigned unit_key;
+        rule_dropout_unit_key(number, unit, &unit_key);
+        EACH(j, QUAD) drop_out(how, __float_as_uint(row_keys.at[j]), unit_key, values.at[j], slopes.at[j]);
+      }
+      put(above, values), put(delta, slopes);
+      above += pitch, delta += pitch;
     }
   });
 }
@@ -162,7 +163,9 @@ STEP void backward(const Net& net) {
 STEP Quad take_chunk(const Net& net, const Chunk& chunk) {
   if (chunk.drops) {
     SHARED_OUT(row, network().chunk) {
-      rule_dropout_row_key(recipe().rng_key, chunk.epoch, chunk.first + row, row_keys_of(net) + row);
+      unsigned key;
+      rule_dropout_row_key(recipe().rng_key, chunk.epoch, chunk.first + row, &key);
+      row_keys_of(net)[row] = __uint_as_float(key);
     }
     __syncthreads();
   }
