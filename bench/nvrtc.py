@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from vmapnets._engines.cuda.source import OPTIONS, source
+from vmapnets._engines.cuda.source import OPTIONS, Kernel
 
 ARCHITECTURES = (75, 80, 86, 89, 90, 120)
 
@@ -33,11 +33,11 @@ class Built(NamedTuple):
     binary: bytes
 
 
-def build(architecture: int, ours: tuple[str, ...] = OPTIONS) -> Built:
-    """With our options, which by default give all kernels, and those that CuPy adds."""
-    options = [*ours, "--ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+def build(architecture: int, kernel: Kernel) -> Built:
+    """Compile with our options and those that CuPy adds."""
+    options = [*OPTIONS, "--ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v"]
     started = time.perf_counter()
-    program = nvrtc.nvrtcCreateProgram(source().encode(), b"kernel.cu", 0, [], [])[1]
+    program = nvrtc.nvrtcCreateProgram(kernel.text().encode(), b"kernel.cu", 0, [], [])[1]
     (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
     seconds = time.perf_counter() - started
     log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])

@@ -3,7 +3,7 @@
 There are two regions, which lie in shared memory as far as they fit, and otherwise off chip.
 
 - values: copies of the LAYER and READER records, the window of row numbers, and then arrays of
-  [unit][row of the chunk]: ones, dropout keys, targets, inputs, each hidden layer's
+  [unit][row of the chunk]: ones, dropout keys, inputs, targets, each hidden layer's
   values, and each layer's gradient, the last of which starts out as the outputs.
 - weights: each layer's W as [input][unit], then all biases, and then a narrow head's W as
   [unit][input].
@@ -133,21 +133,22 @@ class _Values:
     def __init__(self, architecture: Architecture, chunk: int, threads: int) -> None:
         (inputs, *units), targets = map(_padded, architecture.widths), architecture.targets
         self.pitch, depth = _odd_quads(chunk), len(units)
-        arrays = [1, 1, targets, inputs, *units[:-1], *units]
+        arrays = [1, 1, inputs + targets, *units[:-1], *units]
         sizes = [
             depth * LAYER.itemsize // 4,
             (architecture.inputs + targets) * READER.itemsize // 4,
             _window_floats(threads),
             *(count * self.pitch for count in arrays),
         ]
-        readers, window, ones, row_keys, targets_at, *starts, self.end = accumulate(sizes)
+        readers, window, ones, row_keys, *starts, self.end = accumulate(sizes)
         self.below, self.delta = starts[:depth], starts[depth:]
         self.places = {
             "readers_at": readers,
             "window_at": window,
             "ones_at": ones,
             "row_keys_at": row_keys,
-            "targets_at": targets_at,
+            "inputs_at": self.below[0],
+            "targets_at": self.below[0] + inputs * self.pitch,
             "deltas_at": self.delta[0],
             "outputs_at": self.delta[-1],
             "values_end": self.end,

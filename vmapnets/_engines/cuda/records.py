@@ -70,7 +70,7 @@ NETWORK = _in_quads(
     *_counts("parameters", *Kinds._fields),
     # Places in the region of values, and in that of weights: see layout.py.
     *_counts("readers_at", "window_at", "ones_at", "row_keys_at"),
-    *_counts("targets_at", "deltas_at", "outputs_at", "values_end"),
+    *_counts("inputs_at", "targets_at", "deltas_at", "outputs_at", "values_end"),
     *_counts("singles_at", "biases", "weights_end"),  # the first `biases` singles are biases
     *_counts("gradient_tiles", "threads_for_singles"),
     *_counts("kept_singles", "kept_end"),  # places among the gradient and moments, off chip
@@ -126,6 +126,7 @@ HEADER = _in_quads(
     ("round_keys", "u4", (3 * SHUFFLE_ROUNDS,)),
     ("recipe", RECIPE),
     ("member", MEMBER),
+    ("progress", PROGRESS),  # as of the last epoch's end
 )
 
 # In a block of one team, the header is followed by a quad of sums for each warp.

@@ -15,7 +15,7 @@ from vmapnets._engines.cuda import work
 from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
 from vmapnets._engines.cuda.data import encodes, needs_pairs
 from vmapnets._engines.cuda.layout import Block, Shape, lay_out, shapes_of, step_cycles
-from vmapnets._engines.cuda.records import FEATURES, HEADER, NETWORK, WARP
+from vmapnets._engines.cuda.records import FEATURES, HEADER, MOST_THREADS, NETWORK, WARP
 from vmapnets._engines.cuda.source import ON_CHIP, shaped_kernel
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
@@ -27,6 +27,7 @@ _MOST_LAYERS = 4  # each has code of its own, and a step should fit the instruct
 # What a lane's 255 registers hold: all the weights and their gradient, the lane's share of those
 # and of the moments, one row's way through the network, and the columns of all its rows.
 _MOST_PARAMETERS, _MOST_OWNED, _MOST_UNITS, _MOST_COLUMNS, _MOST_ROWS = 64, 8, 20, 32, 4
+_ROOMY_THREADS = 384  # on a multiprocessor, at 168 registers a thread
 _REGISTER_WARPS = 8  # on a multiprocessor, at 255 registers a thread
 
 # The blocks of the shapes that have kernels of their own. It is a tuple so that it can be hashed.
@@ -77,9 +78,13 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
     if general.kernel.variant != ON_CHIP or len(layers) > _MOST_LAYERS:
         return None
     if not _fits_registers(architecture):
-        kernel = shaped_kernel(network, layers, general.threads, general.resident)
+        # Unless shared memory has room for all the warps that 128 registers allow, they get 168.
+        resident = general.resident
+        if resident * general.threads < MOST_THREADS:
+            resident = max(1, min(resident, _ROOMY_THREADS // general.threads))
+        kernel = shaped_kernel(network, layers, general.threads, resident)
         works = general.chunk_work.shaped(), general.update_work.shaped()
-        return general._replace(kernel=kernel, chunk_work=works[0], update_work=works[1])
+        return general._replace(kernel=kernel, resident=resident, chunk_work=works[0], update_work=works[1])
     most_rows = min(_MOST_ROWS, _MOST_COLUMNS // (architecture.inputs + architecture.targets))
     needed = max(batch / most_rows, architecture.size / _MOST_OWNED)
     lanes = next((lanes for lanes in (4, 8) if lanes >= needed), 16)

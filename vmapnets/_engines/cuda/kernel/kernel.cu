@@ -9,6 +9,7 @@
 #define RULE static __device__ __forceinline__
 #define STEP static __device__ __forceinline__
 
+#include "functions.cuh"
 #include "generated.h"  // constants, records, rules, hashes and the shape: see source.py
 
 #include "shape.cuh"

@@ -116,7 +116,6 @@ STEP void backward(const float* weights, Row& row, float* gradient) {
 
 // Returns the chunk's sums, and adds its gradient to the owners'.
 STEP Quad take_chunk(Net& net, const Chunk& chunk) {
-  if (may_use(SHUFFLING)) __syncthreads();  // after which the epoch's keys may be replaced
   float weights[PARAMETERS], gradient[TEAM * OWNED] = {};
   EACH(i, PARAMETERS) {
     weights[i] = __shfl_sync(~0u, net.weights[i % OWNED], threadIdx.x - rank() + i / OWNED);

@@ -37,6 +37,7 @@ STEP void copy_record(Record& to, const Record& from) {
 STEP void fill_header(const Member& given) {
   copy_record(header().member, given);
   copy_record(header().recipe, *given.recipe);
+  copy_record(header().progress, *given.progress);
   if (!IS_SHAPED) copy_record(header().network, *given.network);
   __syncthreads();
 }
@@ -44,7 +45,7 @@ STEP void fill_header(const Member& given) {
 // `is_so` must be the same in all threads of a team.
 STEP bool any_team(bool is_so) { return IN_REGISTERS ? __ballot_sync(~0u, is_so) != 0 : is_so; }
 
-// For a team that is a block, this is a barrier too.
+// Whether it is so in any thread of the team. For a team that is a block, this is a barrier too.
 STEP bool any_thread(bool is_so) {
   if (!IN_REGISTERS) return __syncthreads_or(is_so);
   return __ballot_sync(~0u, is_so) >> (threadIdx.x - rank()) << (WARP - TEAM) % WARP;
@@ -74,10 +75,12 @@ STEP void sum_and_deal(float* sums) {
   }
 }
 
-// The totals over the team. In a block it is a barrier, and there must be another between two calls.
+// The totals of three numbers over the team. In a block this is a barrier, and there must be
+// another between two calls.
 STEP Quad team_sum(Quad sums) {
-  if constexpr (IN_REGISTERS) {
-    EACH(i, QUAD) sums.at[i] = lane_sum<TEAM>(sums.at[i]);
+  if constexpr (TEAM <= WARP) {
+    if (!IN_REGISTERS) __syncthreads();
+    EACH(i, QUAD - 1) sums.at[i] = lane_sum<TEAM>(sums.at[i]);
     return sums;
   }
   // The warps' sums follow the header.

@@ -13,6 +13,15 @@ STEP bool is_active(const Progress& progress) {
   return active;
 }
 
+// What changes only at an epoch's end is kept in the header, which frees five registers.
+STEP Progress completed(Progress progress) {
+  const Progress& kept = header().progress;
+  progress.best_loss = kept.best_loss, progress.stale = kept.stale;
+  progress.kept_epoch = kept.kept_epoch;
+  progress.train_loss = kept.train_loss, progress.val_loss = kept.val_loss;
+  return progress;
+}
+
 STEP unsigned val_rows() { return may_use(VALIDATION) ? recipe().val_rows : 0; }
 
 STEP bool is_inside_a_step(const Progress& progress, const Sweep& sweep) {
@@ -42,7 +51,7 @@ STEP void put_down(Net& net, const Progress& progress, const Sweep& sweep) {
     off_chip(own.moments)[network().parameters + it.saved] = it.second;
     if (has_gradient) off_chip(own.gradient)[it.saved] = it.gradient;
   });
-  if (rank() == 0) *off_chip(own.progress) = progress, *off_chip(own.sweep) = sweep;
+  if (rank() == 0) *off_chip(own.progress) = completed(progress), *off_chip(own.sweep) = sweep;
 }
 
 // Validation follows an epoch's last batch. A member that is not active gets no rows.
@@ -100,6 +109,7 @@ STEP void close_epoch(Net& net, Progress& progress, const Sweep& validation) {
   rule_close_epoch(FIELDS_OF_PROGRESS(progress), true, val_loss, val_rows() ? recipe().patience : 0,
                    recipe().last_epoch, FIELDS_OF_PROGRESS(&progress), &train_loss, &is_best);
   if (rank() == 0) {
+    header().progress = progress;
     off_chip(own.train_losses)[closed] = train_loss;
     if (val_rows()) off_chip(own.val_losses)[closed] = val_loss;
   }
@@ -117,7 +127,7 @@ STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
   const unsigned place = IN_REGISTERS ? (blockIdx.x * WARP + threadIdx.x) / TEAM : blockIdx.x;
   const bool is_spare = IN_REGISTERS && place >= count;
   fill_header(members[is_spare ? count - 1 : place]);
-  Progress progress = *off_chip(member().progress);
+  Progress progress = header().progress;
   Sweep sweep = *off_chip(member().sweep);
   Net net = open_net(true);
   take_up(net, progress, sweep);
@@ -132,14 +142,15 @@ STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
       sweep.done += chunk.rows;
     }
     if (any_team(chunk.is_training)) learn(net, chunk, progress, sweep);
-    if (active && chunk.is_last) {
-      if (chunk.is_training) sweep = Sweep{};
-      const bool is_validated = !chunk.is_training || !val_rows();
-      if (is_validated && progress.batch == recipe().batches && progress.status != DIVERGED) {
-        close_epoch(net, progress, sweep);
-      }
-      sweep = Sweep{};
+    // Without validation rows, an epoch closes in the same turn as its last step.
+    const bool closes = active & (progress.status != DIVERGED) & (progress.batch == recipe().batches) &
+                        (chunk.is_training ? !val_rows() : chunk.is_last);
+    if (any_team(closes)) {
+      progress = completed(progress);
+      __syncthreads();
+      if (closes) close_epoch(net, progress, chunk.is_training ? Sweep{} : sweep);
     }
+    if (active && chunk.is_last) sweep = Sweep{};
     if (has_run_out(timer)) break;
   }
   if (!is_spare) put_down(net, progress, sweep);

@@ -30,27 +30,19 @@ STEP float rate_of(const Progress& progress) {
   return own.lr * rise * share;
 }
 
-// What one step does to every parameter. `scale` turns a batch's sum into its gradient.
+// What a step does to every parameter, beyond its recipe. `scale` turns a sum into the gradient.
 struct Step {
-  float scale, penalty, shrink, rate, beta1, share, beta2, epsilon;
+  float scale, rate, shrink, epsilon;
 };
 
-// Returns 1 - exp(x) for a negative x, to six digits, in a third of the instructions of `expm1f`.
-STEP float one_less_exp(float x) {
-  const float series = -x * (1.0f + x * (0.5f + x * (1.0f / 6 + x * (1.0f / 24 + x * (1.0f / 120 + x * (1.0f / 720))))));
-  return x > -0.25f ? series : 1.0f - __expf(x);
-}
-
 STEP Step step_of(const Progress& progress, float scale) {
-  const Recipe& own = recipe();
   const float rate = rate_of(progress);
-  Step step = {scale, own.penalty, rate * own.decay, rate, own.beta1, 1.0f, own.beta2, 0.0f};
+  Step step = {scale, rate, rate * recipe().decay, 0.0f};
   if (!network().sgd) {
     // The bias corrections go into the rate and epsilon, which saves two divisions a weight.
     const float count = (float)progress.updates;
     const float root = sqrtf(one_less_exp(count * member().log_beta2));
     step.rate *= root / one_less_exp(count * member().log_beta1);
-    step.share = 1.0f - own.beta1;
     step.epsilon = ADAM_EPSILON * root;
   }
   return step;
@@ -59,11 +51,12 @@ STEP Step step_of(const Progress& progress, float scale) {
 // Returns zero, or NaN if the weight is no longer finite. Biases do not decay.
 STEP float update(const Step& step, bool is_adam, bool decays, float sum, float& weight,
                   float& first, float& second) {
+  const float penalty = recipe().penalty, beta1 = recipe().beta1, beta2 = recipe().beta2;
   float gradient = sum * step.scale;
-  if (may_use(DECAY) && decays) gradient += step.penalty * weight, weight -= step.shrink * weight;
-  float change = first = step.beta1 * first + step.share * gradient;
+  if (may_use(DECAY) && decays) gradient += penalty * weight, weight -= step.shrink * weight;
+  float change = first = beta1 * first + (is_adam ? 1.0f - beta1 : 1.0f) * gradient;
   if (is_adam) {
-    second = step.beta2 * second + (1.0f - step.beta2) * gradient * gradient;
+    second = beta2 * second + (1.0f - beta2) * gradient * gradient;
     change = __fdividef(change, sqrtf(second) + step.epsilon);
   }
   weight -= step.rate * change;

@@ -52,7 +52,7 @@ STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_sl
   __syncthreads();
 }
 
-// Fills the whole chunk with its targets and inputs, and ends in a barrier.
+// Fills the whole chunk with its inputs and targets, and ends in a barrier.
 // A thread reads a quad of rows. Its neighbours read the next columns of the same rows, which lie
 // in the same sectors of the cache.
 STEP void read_rows(const Net& net, const Chunk& chunk) {
@@ -61,7 +61,7 @@ STEP void read_rows(const Net& net, const Chunk& chunk) {
   const Quotient place = divide(rank(), shape.threads_a_quad);
   const unsigned row = place.whole * QUAD, apart = shape.threads_a_quad.value;
   const unsigned columns = row < shape.chunk ? shape.targets + shape.inputs : 0;
-  float* values = net.values + shape.targets_at + row;
+  float* values = net.values + shape.inputs_at + row;
   unsigned rows[QUAD];
   EACH(i, QUAD) rows[i] = window_rows(net)[window_place(net, chunk, row + i)];
 #pragma unroll 1
@@ -70,19 +70,21 @@ STEP void read_rows(const Net& net, const Chunk& chunk) {
     Pair fetched[COLUMNS_AT_ONCE][QUAD];
     EACH(k, COLUMNS_AT_ONCE) {
       const unsigned column = least(first + k * apart, columns - 1);
-      const Matrix matrix = column < shape.targets ? list.y : list.x;
+      const Matrix matrix = column < shape.inputs ? list.x : list.y;
       readers[k] = readers_of(net)[column];
       EACH(i, QUAD) fetched[k][i] = fetch(matrix, rows[i], readers[k]);
     }
     EACH(k, COLUMNS_AT_ONCE) {
       Quad four;
       EACH(i, QUAD) four.at[i] = scaled(fetched[k][i], readers[k]);
-      if (first + k * apart < columns) put(values + (first + k * apart) * shape.pitch, four);
+      const unsigned column = first + k * apart;
+      const unsigned unit = column < shape.inputs ? column : column + -shape.inputs % QUAD;
+      if (column < columns) put(values + unit * shape.pitch, four);
     }
   }
-  if (may_use(ENCODINGS) && member().encodes) {
+  if (may_use(ENCODINGS) && member().encodes && columns > 0) {
 #pragma unroll 1
-    for (unsigned column = place.rest; column < columns; column += apart) {
+    for (unsigned column = place.rest; column < shape.inputs; column += apart) {
       const Reader reader = readers_of(net)[column];
       if (reader.level == VALUE) continue;
       Quad four = quad(values + column * shape.pitch);

@@ -115,16 +115,22 @@ STEP float keep_gradient(const Net& net, const Chunk& chunk, float scale) {
   return squares;
 }
 
+// Moments that are asked for before the product arrive during it, but they take 32 registers. Wide
+// addresses or unrolled loops leave no room for that in 128, and then other warps fill the wait.
+constexpr bool FETCHES_MOMENTS_EARLY =
+    IS_SHAPED ? BLOCK_THREADS * RESIDENT_BLOCKS < MOST_THREADS : ON_CHIP;
+
 // Takes a step, with the chunk added to the kept gradient unless `is_kept` says that it has been.
-// The moments are asked for first, so that they arrive during the product.
 STEP float descend(const Net& net, const Chunk& chunk, const Step& step, bool is_kept) {
   const bool has_kept = is_kept || !chunk.is_first, is_adam = !network().sgd;
   float poison = 0.0f;
   SHARED_OUT(tile, network().gradient_tiles) {
     Tile sums = has_kept ? kept_tile(tile, GRADIENT) : Tile{};
-    Tile first = kept_tile(tile, FIRST), second = kept_tile(tile, SECOND);
+    Tile first, second;
+    if (FETCHES_MOMENTS_EARLY) first = kept_tile(tile, FIRST), second = kept_tile(tile, SECOND);
     const WeightTile it = weight_tile(net, tile);
     if (!is_kept) multiply_add(sums, it.below, it.delta, summed_rows(chunk));
+    if (!FETCHES_MOMENTS_EARLY) first = kept_tile(tile, FIRST), second = kept_tile(tile, SECOND);
     Tile weights;
     EACH(i, QUAD) weights.row[i] = quad(it.weights + i * it.apart);
     const auto update_tile = [&](bool with_adam) INLINED {

@@ -118,12 +118,12 @@ STEP Net open_net(bool is_training) {
     reinterpret_cast<Layer*>(net.values)[number] = off_chip(member().layers)[number];
   }
   SHARED_OUT(column, shape.inputs + shape.targets) {
-    const Reader* reader = column < shape.targets ? member().y_readers + column
-                                                  : member().x_readers + (column - shape.targets);
+    const Reader* reader = column < shape.inputs ? member().x_readers + column
+                                                 : member().y_readers + (column - shape.inputs);
     readers_of(net)[column] = *off_chip(reader);
   }
   fill(net.values + shape.ones_at, shape.pitch, 1.0f);
-  fill(net.values + shape.targets_at, shape.values_end - shape.targets_at, 0.0f);
+  fill(net.values + shape.inputs_at, shape.values_end - shape.inputs_at, 0.0f);
   fill(net.weights, shape.weights_end, 0.0f);
   if (is_training) fill(off_chip(member().off_chip), shape.kept_end, 0.0f);
   __syncthreads();

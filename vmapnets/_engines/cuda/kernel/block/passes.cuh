@@ -37,6 +37,10 @@ STEP void with_activation(Visit visit) {
   }
 }
 
+// ReLU is short enough to unroll, and leaves the padding zero. Without dropout its slopes need not
+// be stored, since they are the same at its values as at its arguments.
+STEP bool is_plain_relu(const Chunk& chunk) { return (network().activation == RELU) & !chunk.drops; }
+
 // Takes a hidden layer's sums from their registers to its values, in `above`, and to their slopes,
 // in `delta`.
 STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const Layer& layer,
@@ -44,12 +48,11 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
   const unsigned pitch = network().pitch;
   float* above = net.values + layer.above + unit * pitch + net.own_row;
   float* delta = net.values + layer.delta + unit * pitch + net.own_row;
-  // ReLU is short enough to unroll, and leaves the padding zero.
-  if ((network().activation == RELU) & !chunk.drops) {
+  if (is_plain_relu(chunk)) {
     EACH(i, QUAD) {
-      Quad values, slopes;
-      EACH(j, QUAD) rule_relu(sums.row[i].at[j], &values.at[j], &slopes.at[j]);
-      put(above + i * pitch, values), put(delta + i * pitch, slopes);
+      Quad values, unused;
+      EACH(j, QUAD) rule_relu(sums.row[i].at[j], &values.at[j], &unused.at[j]);
+      put(above + i * pitch, values);
     }
     return;
   }
@@ -123,14 +126,16 @@ STEP void forward(const Net& net, const Chunk& chunk) {
 
 // Turns the slopes of the layer before this one into its `delta`, and ends in a barrier.
 template <bool IS_NARROW>
-STEP void backward_through(const Net& net, const Layer& layer) {
+STEP void backward_through(const Net& net, const Chunk& chunk, const Layer& layer) {
   const unsigned pitch = network().pitch;
   const float* weights = net.weights + layer.weights;
   float* delta = net.values + layer.delta + net.own_row;
+  float* earlier_delta = delta - padded(layer.inputs) * pitch;
+  const bool is_relu = is_plain_relu(chunk);
+  const float* slopes = is_relu ? net.values + layer.below + net.own_row : earlier_delta;
   each_tile(net, layer.inputs, [&](unsigned input) INLINED {
-    float* slopes = delta - (padded(layer.inputs) - input) * pitch;
     Tile sums{}, factors;
-    EACH(i, QUAD) factors.row[i] = quad(slopes + i * pitch);
+    EACH(i, QUAD) factors.row[i] = quad(slopes + (input + i) * pitch);
     if (IS_NARROW) {
       unsigned unit = 0;
 #pragma unroll(IS_SHAPED ? QUAD : 1)
@@ -143,19 +148,23 @@ STEP void backward_through(const Net& net, const Layer& layer) {
                    Operand<ALONG_THE_TILE>{delta, pitch}, layer.outputs);
     }
     EACH(i, QUAD) {
-      EACH(j, QUAD) sums.row[i].at[j] *= factors.row[i].at[j];
-      put(slopes + i * pitch, sums.row[i]);
+      EACH(j, QUAD) {
+        float slope = factors.row[i].at[j], unused;
+        if (is_relu) rule_relu(slope, &unused, &slope);
+        sums.row[i].at[j] *= slope;
+      }
+      put(earlier_delta + (input + i) * pitch, sums.row[i]);
     }
   });
   __syncthreads();
 }
 
-STEP void backward(const Net& net) {
+STEP void backward(const Net& net, const Chunk& chunk) {
   const unsigned tiled = network().tiled_layers;
   if (tiled == 0) return;
-  if (tiled < network().depth) backward_through<true>(net, layer_of(net, tiled));
+  if (tiled < network().depth) backward_through<true>(net, chunk, layer_of(net, tiled));
   each_layer(tiled - 1, [&](unsigned from_the_top) INLINED {
-    backward_through<false>(net, layer_of(net, tiled - 1 - from_the_top));
+    backward_through<false>(net, chunk, layer_of(net, tiled - 1 - from_the_top));
   });
 }
 
@@ -177,6 +186,6 @@ STEP Quad take_chunk(const Net& net, const Chunk& chunk) {
     add_loss(outputs_of(net, target, row), truth_of(net, target, row), row_weight(net, chunk, row), sums);
   }
   sums = team_sum(sums);
-  if (chunk.is_training) backward(net);
+  if (chunk.is_training) backward(net, chunk);
   return sums;
 }

@@ -40,7 +40,7 @@ STEP void add_outer_product(Tile& sums, const Quad& left, const Quad& right) {
 
 // Unrolling lets the next loads overlap the arithmetic. In the general kernel it would spill
 // registers, and more than this would outgrow the instruction cache.
-constexpr int UNROLLED_TURNS = IS_SHAPED ? 2 : 1;
+constexpr int UNROLLED_TURNS = IS_SHAPED ? 4 : 1;
 
 // Adds a sum of `terms` products, padded to a quad. `left` gives the rows of the tile.
 template <Grain LEFT, Grain RIGHT>
