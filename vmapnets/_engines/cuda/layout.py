@@ -89,9 +89,12 @@ def shapes_of(recipes: Recipes) -> tuple[list[Shape], Ints[MEMBERS]]:
 def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
     widths, counts = architecture.widths, Counts.of(architecture)
     block, on_chip = _quickest(list(_blocks(architecture, batch, chip)), batch)
-    values = _Values(architecture, block.chunk, block.threads)
+    values = _Values(architecture, block.chunk)
     kept_singles = round_up(counts.tiles, TILE_GROUP) * _KEPT_OF_A_TILE
-    kept_end, sizes = kept_singles + QUAD * round_up(counts.singles, 2 * block.threads), [values.end, _weights_end(counts)]
+    kept_end, sizes = (
+        kept_singles + QUAD * round_up(counts.singles, 2 * block.threads),
+        [values.end, _weights_end(counts)],
+    )
     *starts, _ = accumulate(sizes[:on_chip], initial=HEADER_FLOATS)
     *more_starts, off_chip_floats = accumulate(sizes[on_chip:], initial=kept_end)
     values_start, weights_start = starts + more_starts
@@ -117,6 +120,7 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
         regions_on_chip=on_chip,
         values_start=values_start,
         weights_start=weights_start,
+        window_size=values.window,
         tiled_layers=len(widths) - 1 - counts.has_narrow_head,
         units_at_once=QUAD * (block.threads // quads(block.chunk)),
         chunk_rows=divisor(block.chunk),
@@ -130,14 +134,15 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
 class _Values:
     """Where each part of the region of values begins."""
 
-    def __init__(self, architecture: Architecture, chunk: int, threads: int) -> None:
+    def __init__(self, architecture: Architecture, chunk: int) -> None:
         (inputs, *units), targets = map(_padded, architecture.widths), architecture.targets
         self.pitch, depth = _odd_quads(chunk), len(units)
+        self.window = ROWS_AHEAD * round_up(chunk, WARP)
         arrays = [1, 1, inputs + targets, *units[:-1], *units]
         sizes = [
             depth * LAYER.itemsize // 4,
             (architecture.inputs + targets) * READER.itemsize // 4,
-            _window_floats(threads),
+            self.window * 9 // 4,  # four bytes for a row, four for its weight, and one for its lot
             *(count * self.pitch for count in arrays),
         ]
         readers, window, ones, row_keys, *starts, self.end = accumulate(sizes)
@@ -155,11 +160,6 @@ class _Values:
         }
 
 
-def _window_floats(threads: int) -> int:
-    """Each place of the window has four bytes for a row, four for its weight, and one for its lot."""
-    return ROWS_AHEAD * threads * 9 // 4
-
-
 def _weights_end(counts: Counts) -> int:
     tiled = counts.layers[: len(counts.layers) - counts.has_narrow_head]
     return sum(QUAD * below * _odd_quads(QUAD * above) for below, above in tiled) + counts.singles
@@ -172,14 +172,12 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
     # Below 16 rows, a step would be mostly barriers.
     parts = (parts for parts in (1, 2, 4) if parts == 1 or batch >= 16 * parts)
     for chunk in (max(_padded(-(-batch // each)), _LEAST_CHUNK) for each in parts):
-        values = _Values(architecture, chunk, 0).end
-        for threads in _THREADS:
-            sizes = HEADER_FLOATS, values + _window_floats(threads), weights
-            *_, shared_bytes = ends = [
-                4 * n for n in accumulate(sizes) if 4 * n <= chip.block_bytes
-            ]
-            on_chip = len(ends) - 1
-            kernel = Kernel(ON_CHIP if on_chip == len(REGIONS) else OFF_CHIP)
+        values = _Values(architecture, chunk).end
+        sizes = accumulate([HEADER_FLOATS, values, weights])
+        *_, shared_bytes = ends = [4 * end for end in sizes if 4 * end <= chip.block_bytes]
+        on_chip = len(ends) - 1
+        kernel = Kernel(ON_CHIP if on_chip == len(REGIONS) else OFF_CHIP)
+        for threads in (count for count in _THREADS if count >= chunk):
             resident = chip.resident(threads, shared_bytes)
             works = work.of_a_block(counts, chunk, threads, len(REGIONS) - on_chip)
             yield Block(kernel, threads, shared_bytes, resident, chunk, *works), on_chip

@@ -11,7 +11,7 @@ from vmapnets._rules.stopping import PROGRESS
 
 QUAD, WARP = 4, 32  # floats in one load, and threads that shuffle together
 MOST_THREADS, MOST_CHUNK = 512, 64
-ROWS_AHEAD = 2  # that each thread of a block looks up at once
+ROWS_AHEAD = 3  # that each thread of a block looks up at once
 TILE_GROUP = 8  # tiles whose quads lie side by side off chip, and so fill a line of the cache
 REGIONS = ("values", "weights")  # in the order of their claim to the chip
 # What a kernel for a shape leaves out unless one of its members uses it.
@@ -62,6 +62,7 @@ LAYER = _in_quads(
 NETWORK = _in_quads(
     *_counts("depth", "inputs", "outputs", "targets"),
     *_counts("chunk", "pitch"),  # rows at a time, and floats from one unit's values to the next's
+    *_counts("window_size"),  # rows that are looked up at once
     *_counts("tiled_layers"),  # all but a narrow head
     *_counts("units_at_once"),  # of which the block's threads have a tile for every row
     ("band", DIVISOR),  # the tiles in a band of a layer's values

@@ -84,7 +84,9 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
             resident = max(1, min(resident, _ROOMY_THREADS // general.threads))
         kernel = shaped_kernel(network, layers, general.threads, resident)
         works = general.chunk_work.shaped(), general.update_work.shaped()
-        return general._replace(kernel=kernel, resident=resident, chunk_work=works[0], update_work=works[1])
+        return general._replace(
+            kernel=kernel, resident=resident, chunk_work=works[0], update_work=works[1]
+        )
     most_rows = min(_MOST_ROWS, _MOST_COLUMNS // (architecture.inputs + architecture.targets))
     needed = max(batch / most_rows, architecture.size / _MOST_OWNED)
     lanes = next((lanes for lanes in (4, 8) if lanes >= needed), 16)

@@ -119,7 +119,10 @@ def _generated() -> str:
 
 def _constants() -> list[str]:
     counts = {
-        **{name: getattr(records, name) for name in ("QUAD", "WARP", "MOST_THREADS", "ROWS_AHEAD", "TILE_GROUP")},
+        **{
+            name: getattr(records, name)
+            for name in ("QUAD", "WARP", "MOST_THREADS", "ROWS_AHEAD", "TILE_GROUP")
+        },
         **{name: place for place, name in enumerate(records.FEATURES)},
         **{name: getattr(trainer, name) for name in ("ERROR", "RIGHT", "LOSS")},
         **{name.upper(): place for place, name in enumerate(records.REGIONS)},

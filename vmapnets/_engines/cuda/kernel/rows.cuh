@@ -27,7 +27,7 @@ template <unsigned COUNT>
 STEP void to_training_slots(unsigned (&slots)[COUNT]) {
   const unsigned rows = recipe().rows;
   if (shuffles()) {
-#pragma unroll 4
+#pragma unroll 2
     for (unsigned round = 0; round < SHUFFLE_ROUNDS; ++round) {
       const unsigned* keys = header().round_keys + 3 * round;
       EACH(i, COUNT) rule_swap(slots[i], keys[0], keys[1], keys[2], rows, &slots[i]);

@@ -114,9 +114,8 @@ STEP void close_epoch(Net& net, Progress& progress, const Sweep& validation) {
     if (val_rows()) off_chip(own.val_losses)[closed] = val_loss;
   }
   if (is_best) {
-    each_parameter(net, [&](const Parameter& it) INLINED {
-      off_chip(own.best)[it.saved] = it.weight;
-    });
+    float* best = off_chip(own.best);
+    each_parameter(net, [=](const Parameter& it) INLINED { best[it.saved] = it.weight; });
   }
   prepare_shuffle(progress.epoch);
 }
@@ -131,13 +130,13 @@ STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
   Sweep sweep = *off_chip(member().sweep);
   Net net = open_net(true);
   take_up(net, progress, sweep);
-  // With one chunk of rows in all, it is read once.
+  // With one chunk of rows in all, it is read once, unless dropout needs new keys for it.
   const bool has_one_chunk = !shuffles() && recipe().rows <= network().chunk && !val_rows();
   bool is_gathered = false;
   for (bool active; any_team(active = !is_spare && is_active(progress));) {
     const Chunk chunk = next_chunk(progress, sweep, active);
     if (any_team(chunk.rows > 0)) {
-      if (chunk.rows > 0 && !is_gathered) gather(net, chunk), is_gathered = has_one_chunk;
+      if (chunk.rows > 0 && !is_gathered) gather(net, chunk), is_gathered = has_one_chunk && !chunk.drops;
       add_to_sweep(take_chunk(net, chunk), sweep);
       sweep.done += chunk.rows;
     }

@@ -1,12 +1,17 @@
 // From positions in a list of rows to a chunk's scaled inputs, targets and row weights.
 //
-// To find a row takes a long chain of arithmetic and then a load. So all threads look up rows
-// together, a *window* of several chunks ahead, and most chunks find theirs waiting.
+// To find a row takes a long chain of arithmetic and then a load. So rows are looked up a
+// *window* of several chunks ahead, and most chunks find theirs waiting.
 
 // As many loads as this times four are under way in a thread before it waits for the first.
+#if IS_SHAPED
+constexpr unsigned COLUMNS_AT_ONCE =
+    least(3, (network().inputs + network().targets - 1) / network().threads_a_quad.value + 1);
+#else
 constexpr unsigned COLUMNS_AT_ONCE = 3;
+#endif
 
-STEP unsigned window_size() { return ROWS_AHEAD * team_size(); }
+STEP unsigned window_size() { return network().window_size; }
 
 STEP unsigned* window_rows(const Net& net) {
   return reinterpret_cast<unsigned*>(net.values + network().window_at);
@@ -38,7 +43,7 @@ STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_sl
   net.window_end = chunk.first + window_size();
   const RowList& list = list_of(chunk);
   const unsigned at = ROWS_AHEAD * rank();
-  if (chunk.first + at < count) {
+  if (at < window_size() && chunk.first + at < count) {
     unsigned slots[ROWS_AHEAD], rows[ROWS_AHEAD];
     EACH(i, ROWS_AHEAD) slots[i] = least(chunk.first + at + i, count - 1);
     to_slots(slots);
@@ -99,10 +104,18 @@ STEP void read_rows(const Net& net, const Chunk& chunk) {
   __syncthreads();
 }
 
+// The rows' dropout keys are kept as the bits of floats.
+STEP float* row_keys_of(const Net& net) { return net.values + network().row_keys_at; }
+
 STEP void gather(Net& net, const Chunk& chunk) {
   const unsigned count = chunk.is_training ? recipe().rows : recipe().val_rows;
   look_ahead(net, chunk, count, [&](unsigned(&slots)[ROWS_AHEAD]) INLINED {
     if (chunk.is_training) to_training_slots(slots);
   });
+  SHARED_OUT(row, chunk.drops ? network().chunk : 0) {
+    unsigned key;
+    rule_dropout_row_key(recipe().rng_key, chunk.epoch, chunk.first + row, &key);
+    row_keys_of(net)[row] = __uint_as_float(key);
+  }
   read_rows(net, chunk);
 }

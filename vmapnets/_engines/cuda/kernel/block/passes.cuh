@@ -6,9 +6,6 @@
 // A *narrow head* is a last layer of fewer than four outputs, which would leave most of each tile
 // empty. Its weights lie as [unit][input], and it has products of its own.
 
-// The rows' dropout keys are kept as the bits of floats.
-STEP float* row_keys_of(const Net& net) { return net.values + network().row_keys_at; }
-
 STEP Outputs outputs_of(const Net& net, unsigned target, unsigned row) {
   return outputs_of(net.values + network().outputs_at + row, network().pitch, target);
 }
@@ -57,7 +54,7 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
     return;
   }
   const Quad row_keys = quad(row_keys_of(net) + net.own_row);
-  const Dropout how = dropout();
+  const Dropout how = chunk.drops ? dropout() : Dropout{0, 1.0f};
   with_activation([&](unsigned rule) INLINED {
     // A loop cannot index registers, so the tile's rows move up in each turn.
 #pragma unroll 1
@@ -65,7 +62,8 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
       Quad values, slopes;
       EACH(j, QUAD) rule_activation(rule, sums.row[0].at[j], &values.at[j], &slopes.at[j]);
       EACH(i, QUAD - 1) sums.row[i] = sums.row[i + 1];
-      if (chunk.drops) {
+      // Where it can be had without a branch, the hash overlaps the activation.
+      if (IS_SHAPED ? may_use(DROPOUT) : chunk.drops) {
         unsigned unit_key;
         rule_dropout_unit_key(number, unit, &unit_key);
         EACH(j, QUAD) drop_out(how, __float_as_uint(row_keys.at[j]), unit_key, values.at[j], slopes.at[j]);
@@ -170,14 +168,6 @@ STEP void backward(const Net& net, const Chunk& chunk) {
 
 // Returns the chunk's sums. A training chunk leaves every layer's `delta` for the gradient.
 STEP Quad take_chunk(const Net& net, const Chunk& chunk) {
-  if (chunk.drops) {
-    SHARED_OUT(row, network().chunk) {
-      unsigned key;
-      rule_dropout_row_key(recipe().rng_key, chunk.epoch, chunk.first + row, &key);
-      row_keys_of(net)[row] = __uint_as_float(key);
-    }
-    __syncthreads();
-  }
   forward(net, chunk);
   Quad sums{};
   SHARED_OUT(index, network().targets * network().chunk) {

@@ -38,9 +38,21 @@ STEP void add_outer_product(Tile& sums, const Quad& left, const Quad& right) {
   EACH(i, QUAD) EACH(j, QUAD) sums.row[i].at[j] += left.at[i] * right.at[j];
 }
 
-// Unrolling lets the next loads overlap the arithmetic. In the general kernel it would spill
-// registers, and more than this would outgrow the instruction cache.
-constexpr int UNROLLED_TURNS = IS_SHAPED ? 4 : 1;
+// Unrolling lets a turn's loads overlap the arithmetic of the turn before. In the general kernel it
+// would spill registers, and in a larger shape the step would outgrow the instruction cache.
+STEP constexpr int unrolled_turns() {
+#if IS_SHAPED
+  unsigned turns = 0;
+  for (unsigned number = 0; number < network().tiled_layers; ++number) {
+    turns += quads(layer_of(nullptr, number).inputs);
+  }
+  return turns <= 8 ? 4 : 2;
+#else
+  return 1;
+#endif
+}
+
+constexpr int UNROLLED_TURNS = unrolled_turns();
 
 // Adds a sum of `terms` products, padded to a quad. `left` gives the rows of the tile.
 template <Grain LEFT, Grain RIGHT>
