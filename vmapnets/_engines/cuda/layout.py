@@ -91,10 +91,9 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
     block, on_chip = _quickest(list(_blocks(architecture, batch, chip)), batch)
     values = _Values(architecture, block.chunk)
     kept_singles = round_up(counts.tiles, TILE_GROUP) * _KEPT_OF_A_TILE
-    kept_end, sizes = (
-        kept_singles + QUAD * round_up(counts.singles, 2 * block.threads),
-        [values.end, _weights_end(counts)],
-    )
+    # Warps load the quads of two rounds of singles before they ask which of those exist.
+    kept_end = kept_singles + 2 * QUAD * round_up(counts.singles, WARP)
+    sizes = [values.end, _weights_end(counts)]
     *starts, _ = accumulate(sizes[:on_chip], initial=HEADER_FLOATS)
     *more_starts, off_chip_floats = accumulate(sizes[on_chip:], initial=kept_end)
     values_start, weights_start = starts + more_starts
@@ -122,6 +121,7 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
         weights_start=weights_start,
         window_size=values.window,
         tiled_layers=len(widths) - 1 - counts.has_narrow_head,
+        splits_head=counts.splits_head(block.chunk, block.threads),
         units_at_once=QUAD * (block.threads // quads(block.chunk)),
         chunk_rows=divisor(block.chunk),
         band=divisor(2 * quads(block.chunk)),

@@ -64,6 +64,7 @@ NETWORK = _in_quads(
     *_counts("chunk", "pitch"),  # rows at a time, and floats from one unit's values to the next's
     *_counts("window_size"),  # rows that are looked up at once
     *_counts("tiled_layers"),  # all but a narrow head
+    *_counts("splits_head"),  # 1 if its forward product is shared out by outputs and not by tiles
     *_counts("units_at_once"),  # of which the block's threads have a tile for every row
     ("band", DIVISOR),  # the tiles in a band of a layer's values
     ("chunk_rows", DIVISOR),

@@ -121,7 +121,7 @@ def _constants() -> list[str]:
     counts = {
         **{
             name: getattr(records, name)
-            for name in ("QUAD", "WARP", "MOST_THREADS", "ROWS_AHEAD", "TILE_GROUP")
+            for name in ("QUAD", "WARP", "MOST_THREADS", "MOST_CHUNK", "ROWS_AHEAD", "TILE_GROUP")
         },
         **{name: place for place, name in enumerate(records.FEATURES)},
         **{name: getattr(trainer, name) for name in ("ERROR", "RIGHT", "LOSS")},

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._engines.cuda.records import QUAD, WARP
+from vmapnets._engines.host import round_up
 from vmapnets._members.architecture import Architecture
 
 _TURN, _OFF_CHIP_TURN = 80, 40  # of a product's loop, and its extra for each region off chip
@@ -34,6 +35,7 @@ class Counts(NamedTuple):
 
     layers: list[tuple[int, int]]  # quads of inputs and of outputs
     has_narrow_head: bool
+    outputs: int
     targets: int
     tiles: int
     singles: int
@@ -44,12 +46,15 @@ class Counts(NamedTuple):
         head = layers[-1][0] * (outputs < QUAD)
         tiles = sum(below * above for below, above in layers) - head
         singles = QUAD * (sum(above for _, above in layers) + head * outputs)
-        return cls(layers, outputs < QUAD, architecture.targets, tiles, singles)
+        return cls(layers, outputs < QUAD, outputs, architecture.targets, tiles, singles)
 
     def threads_for_singles(self, threads: int) -> int:
         """Warps that have a tile less than the others take all singles, if that keeps them no longer."""
         idle = -self.tiles % threads // WARP * WARP
         return idle if self.singles <= 4 * idle else threads
+
+    def splits_head(self, rows: int, threads: int) -> bool:
+        return self.has_narrow_head or self.outputs * round_up(rows, WARP) <= QUAD * threads
 
     def most_tiles(self, rows: int) -> int:
         return max(self.tiles, *(quads(rows) * max(layer) for layer in self.layers))

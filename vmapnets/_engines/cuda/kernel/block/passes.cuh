@@ -74,34 +74,38 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
   });
 }
 
-// Four lanes share a quad of rows. Each takes every fourth quad of inputs, and ends with one row.
-STEP void forward_narrow(const Net& net, const Layer& layer) {
-  const unsigned pitch = network().pitch, chunk = network().chunk;
-  __builtin_assume(layer.outputs > 0);
-  SHARED_OUT(row, (chunk + WARP - 1) / WARP * WARP) {
+// The product of a head that has too few tiles to keep the threads busy. Four lanes share one output
+// of a quad of rows. Each takes every fourth quad of inputs, and ends with one row. An output takes
+// whole warps, since they shuffle.
+STEP void forward_by_outputs(const Net& net, const Layer& layer) {
+  static_assert(MOST_CHUNK == 2 * WARP);
+  const unsigned pitch = network().pitch, chunk = network().chunk, takes_two = chunk > WARP;
+  const unsigned units_apart = is_narrow(layer) ? layer.stride : 1;
+  const unsigned inputs_apart = is_narrow(layer) ? 1 : layer.stride;
+  SHARED_OUT(index, layer.outputs * WARP << takes_two) {
+    const unsigned unit = index / WARP >> takes_two, row = index - (unit * WARP << takes_two);
     const float* below = net.values + layer.below + least(row, chunk - 1) / QUAD * QUAD;
-#pragma unroll(IS_SHAPED ? QUAD : 1)
-    for (unsigned unit = 0; unit < layer.outputs; ++unit) {
-      const float* weights = net.weights + layer.weights + unit * layer.stride;
-      const float bias = net.weights[layer.biases + unit];
-      Quad sums{};
-#pragma unroll 1
-      for (unsigned input = row % QUAD * QUAD; input < layer.inputs; input += QUAD * QUAD) {
-        const Quad four = quad(weights + input);
-        EACH(i, QUAD) {
-          const Quad values = quad(below + (input + i) * pitch);
-          EACH(j, QUAD) sums.at[j] += four.at[i] * values.at[j];
-        }
+    const float* weights = net.weights + layer.weights + unit * units_apart;
+    const float bias = net.weights[layer.biases + unit];
+    Quad sums{};
+#pragma unroll(IS_SHAPED ? 2 : 1)
+    for (unsigned done = 0; done < layer.inputs; done += QUAD * QUAD) {
+      const unsigned input = done + row % QUAD * QUAD;
+      if (input >= layer.inputs) continue;
+      EACH(i, QUAD) {
+        const Quad values = quad(below + (input + i) * pitch);
+        EACH(j, QUAD) sums.at[j] += weights[(input + i) * inputs_apart] * values.at[j];
       }
-      sum_and_deal<QUAD, 1>(sums.at);
-      if (row < chunk) net.values[layer.delta + unit * pitch + row] = sums.at[0] + bias;
     }
+    sum_and_deal<QUAD, 1>(sums.at);
+    if (row < chunk) net.values[layer.delta + unit * pitch + row] = sums.at[0] + bias;
   }
 }
 
 // Leaves the outputs in the last layer's `delta`, and ends in a barrier.
 STEP void forward(const Net& net, const Chunk& chunk) {
-  const unsigned pitch = network().pitch, depth = network().depth, tiled = network().tiled_layers;
+  const unsigned pitch = network().pitch, depth = network().depth;
+  const unsigned tiled = depth - network().splits_head;
   each_layer(tiled, [&](unsigned number) INLINED {
     const Layer layer = layer_of(net, number);
     const float* below = net.values + layer.below + net.own_row;
@@ -118,7 +122,7 @@ STEP void forward(const Net& net, const Chunk& chunk) {
     __syncthreads();
   });
   if (tiled == depth) return;
-  forward_narrow(net, layer_of(net, depth - 1));
+  forward_by_outputs(net, layer_of(net, depth - 1));
   __syncthreads();
 }
 

@@ -38,29 +38,24 @@ STEP void add_outer_product(Tile& sums, const Quad& left, const Quad& right) {
   EACH(i, QUAD) EACH(j, QUAD) sums.row[i].at[j] += left.at[i] * right.at[j];
 }
 
-// Unrolling lets a turn's loads overlap the arithmetic of the turn before. In the general kernel it
-// would spill registers, and in a larger shape the step would outgrow the instruction cache.
-STEP constexpr int unrolled_turns() {
-#if IS_SHAPED
-  unsigned turns = 0;
-  for (unsigned number = 0; number < network().tiled_layers; ++number) {
-    turns += quads(layer_of(nullptr, number).inputs);
+template <Grain LEFT, Grain RIGHT>
+STEP void take_turns(Tile& sums, Operand<LEFT>& left, Operand<RIGHT>& right, unsigned turns) {
+  EACH(turn, turns) {
+    const Tile a = next_terms(left), b = next_terms(right);
+    EACH(term, QUAD) add_outer_product(sums, a.row[term], b.row[term]);
   }
-  return turns <= 8 ? 4 : 2;
-#else
-  return 1;
-#endif
 }
-
-constexpr int UNROLLED_TURNS = unrolled_turns();
 
 // Adds a sum of `terms` products, padded to a quad. `left` gives the rows of the tile.
 template <Grain LEFT, Grain RIGHT>
 STEP void multiply_add(Tile& sums, Operand<LEFT> left, Operand<RIGHT> right, unsigned terms) {
-  unsigned turns = quads(terms);
-#pragma unroll UNROLLED_TURNS
-  do {
-    const Tile a = next_terms(left), b = next_terms(right);
-    EACH(term, QUAD) add_outer_product(sums, a.row[term], b.row[term]);
-  } while (--turns);
+  // Unrolling lets a turn's loads overlap the arithmetic of the turn before. In the general kernel
+  // it would spill registers, and more than this would outgrow the instruction cache.
+  const unsigned turns = quads(terms);
+  const unsigned at_once = !IS_SHAPED || turns == 1 ? 1 : turns % 4 == 0 ? 4 : turns % 3 == 0 ? 3 : 2;
+  unsigned rounds = turns / at_once;
+#pragma unroll 1
+  do take_turns(sums, left, right, at_once);
+  while (--rounds);
+  take_turns(sums, left, right, turns % at_once);
 }
