@@ -42,7 +42,8 @@ STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_sl
   if (chunk.first > 0 && chunk.first + chunk.rows <= net.window_end) return;
   net.window_end = chunk.first + window_size();
   const RowList& list = list_of(chunk);
-  const unsigned at = ROWS_AHEAD * rank();
+  // The last threads do this, since the first have the losses to work out.
+  const unsigned at = ROWS_AHEAD * (team_size() - 1 - rank());
   if (at < window_size() && chunk.first + at < count) {
     unsigned slots[ROWS_AHEAD], rows[ROWS_AHEAD];
     EACH(i, ROWS_AHEAD) slots[i] = least(chunk.first + at + i, count - 1);

@@ -75,8 +75,8 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
 }
 
 // The product of a head that has too few tiles to keep the threads busy. Four lanes share one output
-// of a quad of rows. Each takes every fourth quad of inputs, and ends with one row. An output takes
-// whole warps, since they shuffle.
+// of a quad of rows. Each takes every fourth pair of inputs, which keeps them in different banks, and
+// ends with one row. An output takes whole warps, since they shuffle.
 STEP void forward_by_outputs(const Net& net, const Layer& layer) {
   static_assert(MOST_CHUNK == 2 * WARP);
   const unsigned pitch = network().pitch, chunk = network().chunk, takes_two = chunk > WARP;
@@ -88,11 +88,11 @@ STEP void forward_by_outputs(const Net& net, const Layer& layer) {
     const float* weights = net.weights + layer.weights + unit * units_apart;
     const float bias = net.weights[layer.biases + unit];
     Quad sums{};
-#pragma unroll(IS_SHAPED ? 2 : 1)
-    for (unsigned done = 0; done < layer.inputs; done += QUAD * QUAD) {
-      const unsigned input = done + row % QUAD * QUAD;
+#pragma unroll(IS_SHAPED ? 4 : 2)
+    for (unsigned done = 0; done < layer.inputs; done += 2 * QUAD) {
+      const unsigned input = done + 2 * (row % QUAD);
       if (input >= layer.inputs) continue;
-      EACH(i, QUAD) {
+      EACH(i, 2) {
         const Quad values = quad(below + (input + i) * pitch);
         EACH(j, QUAD) sums.at[j] += weights[(input + i) * inputs_apart] * values.at[j];
       }
