@@ -1,5 +1,6 @@
 """What a card's multiprocessors can hold, which is all that planning knows of it."""
 
+from bisect import bisect
 from typing import NamedTuple
 
 from vmapnets._engines.host import round_up
@@ -7,6 +8,7 @@ from vmapnets._engines.host import round_up
 CYCLES_A_SECOND = 1.5e9  # cards run at between half and twice this
 # Every card since 2012 has 65,536 registers in a multiprocessor, and a thread takes up to 128.
 _RESIDENT_THREADS = 512
+_ISSUED_A_CYCLE = 1.6, 2.4, 2.9
 _SHARED_GRAIN = 256  # bytes; the coarsest that any card hands out shared memory in
 
 
@@ -15,6 +17,15 @@ class Chip(NamedTuple):
     block_bytes: int  # of shared memory, at most
     multiprocessor_bytes: int
     reserved_bytes: int  # that the driver adds to each block's
+
+    @property
+    def issued_a_cycle(self) -> float:
+        """Return how many instructions a full multiprocessor issues, for this kernel.
+
+        The size of its shared memory tells the kinds apart: Turing, with half the float32 lanes;
+        later consumer cards; and those for data centres, whose shared memory is quicker.
+        """
+        return _ISSUED_A_CYCLE[bisect([2**16, 2**17], self.multiprocessor_bytes - 1)]
 
     def resident(self, threads: int, shared_bytes: int) -> int:
         """How many such blocks run at once on a multiprocessor."""

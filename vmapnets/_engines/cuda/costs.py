@@ -38,5 +38,5 @@ def step_seconds(
     blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int, chip: Chip
 ) -> tuple[Floats[MEMBERS], Floats[MEMBERS]]:
     """Of a member by itself, and as its share of a full card."""
-    alone, crowded = step_cycles(blocks, which, batch)
+    alone, crowded = step_cycles(blocks, which, batch, chip)
     return alone / CYCLES_A_SECOND, crowded / CYCLES_A_SECOND / chip.multiprocessors

@@ -37,7 +37,8 @@ from vmapnets._engines.cuda.records import (
     divisor,
 )
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
-from vmapnets._engines.cuda.work import Counts, Work, quads
+from vmapnets._engines.cuda.tiling import Tiling, quads
+from vmapnets._engines.cuda.work import Work
 from vmapnets._engines.host import round_up
 from vmapnets._engines.kinds import Kinds
 from vmapnets._members.architecture import Architecture
@@ -45,7 +46,7 @@ from vmapnets._members.recipes import Recipes
 from vmapnets._settings.table import combinations
 
 _LEAST_CHUNK = 8  # or the rows that a member is judged on would take too many chunks
-_THREADS = (WARP, 64, 96, 128, 192, 256, 384, MOST_THREADS)
+_THREADS = (WARP, 64, 128, 256, MOST_THREADS)
 _KEPT_OF_A_TILE = 3 * QUAD * QUAD  # floats: its gradient and two moments
 
 # What members must have in common to share a layout: an architecture, and a batch as `shapes_of`
@@ -76,7 +77,7 @@ class Layout(NamedTuple):
 def shapes_of(recipes: Recipes) -> tuple[list[Shape], Ints[MEMBERS]]:
     """Return the distinct shapes, and which each member has.
 
-    A long batch counts as one of the equal chunks that it is cut into.
+    A long batch tiling as one of the equal chunks that it is cut into.
     """
     batch = recipes["batch_size"].astype(np.int64)
     rows = QUAD * quads(-(-batch // -(-batch // MOST_CHUNK)))
@@ -87,17 +88,17 @@ def shapes_of(recipes: Recipes) -> tuple[list[Shape], Ints[MEMBERS]]:
 
 @lru_cache(maxsize=2**14)
 def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
-    widths, counts = architecture.widths, Counts.of(architecture)
-    block, on_chip = _quickest(list(_blocks(architecture, batch, chip)), batch)
+    widths, tiling = architecture.widths, Tiling.of(architecture)
+    block, on_chip = _quickest(list(_blocks(architecture, batch, chip)), batch, chip)
     values = _Values(architecture, block.chunk)
-    kept_singles = round_up(counts.tiles, TILE_GROUP) * _KEPT_OF_A_TILE
+    kept_singles = round_up(tiling.tiles, TILE_GROUP) * _KEPT_OF_A_TILE
     # Warps load the quads of two rounds of singles before they ask which of those exist.
-    kept_end = kept_singles + 2 * QUAD * round_up(counts.singles, WARP)
-    sizes = [values.end, _weights_end(counts)]
+    kept_end = kept_singles + 2 * QUAD * round_up(tiling.singles, WARP)
+    sizes = [values.end, _weights_end(tiling)]
     *starts, _ = accumulate(sizes[:on_chip], initial=HEADER_FLOATS)
     *more_starts, off_chip_floats = accumulate(sizes[on_chip:], initial=kept_end)
     values_start, weights_start = starts + more_starts
-    singles_at = sizes[1] - counts.singles
+    singles_at = sizes[1] - tiling.singles
     network = _fields(
         NETWORK,
         depth=len(widths) - 1,
@@ -112,22 +113,22 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
         singles_at=singles_at,
         biases=sum(map(_padded, widths[1:])),
         weights_end=sizes[1],
-        gradient_tiles=counts.tiles,
-        threads_for_singles=counts.threads_for_singles(block.threads),
+        gradient_tiles=tiling.tiles,
+        threads_for_singles=tiling.threads_for_singles(block.threads),
         kept_singles=kept_singles,
         kept_end=kept_end,
         regions_on_chip=on_chip,
         values_start=values_start,
         weights_start=weights_start,
         window_size=values.window,
-        tiled_layers=len(widths) - 1 - counts.has_narrow_head,
-        splits_head=counts.splits_head(block.chunk, block.threads),
+        tiled_layers=len(tiling.tiled),
+        splits_head=tiling.splits_head(block.chunk, block.threads),
         units_at_once=QUAD * (block.threads // quads(block.chunk)),
         chunk_rows=divisor(block.chunk),
         band=divisor(2 * quads(block.chunk)),
         threads_a_quad=divisor(block.threads // quads(block.chunk)),
     )
-    layers = _layers(architecture, values, singles_at, counts.has_narrow_head)
+    layers = _layers(architecture, values, singles_at, len(tiling.tiled))
     return Layout(block, network, layers, off_chip_floats)
 
 
@@ -160,15 +161,15 @@ class _Values:
         }
 
 
-def _weights_end(counts: Counts) -> int:
-    tiled = counts.layers[: len(counts.layers) - counts.has_narrow_head]
-    return sum(QUAD * below * _odd_quads(QUAD * above) for below, above in tiled) + counts.singles
+def _weights_end(tiling: Tiling) -> int:
+    strides = (below * _odd_quads(QUAD * above) for below, above in tiling.tiled)
+    return QUAD * sum(strides) + tiling.singles
 
 
 def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tuple[Block, int]]:
     """Yield each block that is worth a look, and how many regions it has on chip."""
-    counts = Counts.of(architecture)
-    weights = _weights_end(counts)
+    tiling = Tiling.of(architecture)
+    weights = _weights_end(tiling)
     # Below 16 rows, a step would be mostly barriers.
     parts = (parts for parts in (1, 2, 4) if parts == 1 or batch >= 16 * parts)
     for chunk in (max(_padded(-(-batch // each)), _LEAST_CHUNK) for each in parts):
@@ -179,38 +180,40 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
         kernel = Kernel(ON_CHIP if on_chip == len(REGIONS) else OFF_CHIP)
         for threads in (count for count in _THREADS if count >= chunk):
             resident = chip.resident(threads, shared_bytes)
-            works = work.of_a_block(counts, chunk, threads, len(REGIONS) - on_chip)
+            works = work.of_a_block(tiling, chunk, threads, len(REGIONS) - on_chip)
             yield Block(kernel, threads, shared_bytes, resident, chunk, *works), on_chip
-            if threads >= counts.most_tiles(chunk):
+            if threads >= tiling.most_pieces(chunk):
                 break
 
 
-def _quickest(choices: list[tuple[Block, int]], batch: int) -> tuple[Block, int]:
-    """Most studies fill the card, so the time on a full one counts twice as much as that alone."""
-    alone, crowded = step_cycles([block for block, _ in choices], np.arange(len(choices)), batch)
+def _quickest(choices: list[tuple[Block, int]], batch: int, chip: Chip) -> tuple[Block, int]:
+    """Most studies fill the card, so the time on a full one tiling twice as much as that alone."""
+    alone, crowded = step_cycles(
+        [block for block, _ in choices], np.arange(len(choices)), batch, chip
+    )
     return choices[np.argmin(alone * crowded**2)]
 
 
 def step_cycles(
-    blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int
+    blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int, chip: Chip
 ) -> tuple[Any, Any]:
     """Return the cycles of each member's step: by itself, and on a full multiprocessor."""
     rows = [(*b.chunk_work, *b.update_work, b.chunk, b.resident, b.members) for b in blocks]
     *works, chunk, resident, members = np.array(rows, float).take(which, 0).T
     path, total = np.ceil(batch / chunk) * np.array(works[:2]) + works[2:]
-    alone, crowded = work.cycles(path, total, resident)
+    alone, crowded = work.cycles(path, total, resident, chip.issued_a_cycle)
     return alone, crowded / members
 
 
 def _layers(
-    architecture: Architecture, values: _Values, biases: int, has_narrow_head: bool
+    architecture: Architecture, values: _Values, biases: int, tiled_layers: int
 ) -> list[tuple[Any, ...]]:
     layers, weights, tiles = [], 0, 0
     above = [*values.below[1:], values.delta[-1]]
     for number, (inputs, outputs) in enumerate(pairwise(architecture.widths)):
         stride, band = _odd_quads(outputs), 2 * quads(inputs)
         tiles_end = tiles + quads(inputs) * quads(outputs)
-        if has_narrow_head and number == len(above) - 1:
+        if number == tiled_layers:  # a narrow head
             weights, tiles_end = biases + _padded(outputs), tiles
             stride = band = _padded(inputs)
         layer = _fields(

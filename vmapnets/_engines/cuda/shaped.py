@@ -65,7 +65,7 @@ def _saved_seconds(shape: Shape, recipes: Recipes, members: Ints[MEMBERS], chip:
     steps, batch = recipes.planned_steps()[members], recipes["batch_size"][members]
     cycles = []
     for each in (lay_out(*shape, chip).block, block):
-        alone, crowded = step_cycles([each], np.zeros(len(members), int), batch)
+        alone, crowded = step_cycles([each], np.zeros(len(members), int), batch, chip)
         longest = (alone * steps).max() * len(members) / len(recipes)
         cycles.append(max(longest, crowded @ steps / chip.multiprocessors))
     return (cycles[0] - cycles[1]) / CYCLES_A_SECOND
