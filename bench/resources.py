@@ -4,55 +4,72 @@ from functools import cache
 
 from bench import nvrtc
 from bench.timing import print_head, print_row
-from bench.workloads import Workload
-from vmapnets._engines.cuda.chip import H100, T4
+from bench.workloads import Hidden, Workload
+from vmapnets._engines.cuda.chip import H100, T4, Chip
 from vmapnets._engines.cuda.layout import Block, lay_out
-from vmapnets._engines.cuda.records import MOST_CHUNK, REGIONS, WARP
+from vmapnets._engines.cuda.records import MOST_CHUNK, QUAD
+from vmapnets._engines.cuda.shaped import block_for
+from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
+from vmapnets._engines.host import round_up
 from vmapnets._members.architecture import Architecture
 from vmapnets._rules.losses import LOSSES
 
 _CARDS = {"T4": (T4, 75), "H100": (H100, 90)}
-_TRAINING = ("train_on_chip", "train_off_chip")
+_GENERAL = Kernel(ON_CHIP), Kernel(OFF_CHIP)
 
 _built = cache(nvrtc.build)
 
 
 def compiler_report() -> None:
-    columns = ["target", "seconds", "registers: on chip, off chip", "bytes spilled"]
+    columns = ["target", "seconds: on chip, off chip", "registers", "bytes spilled"]
     columns += ["multiply-adds in the products' loops: on chip", "off chip"]
-    print_head("The CUDA engine, as NVRTC builds it", columns)
+    print_head("The general CUDA kernel, as NVRTC builds it", columns)
     for architecture in nvrtc.ARCHITECTURES:
-        built = _built(architecture)
-        shares = (nvrtc.multiply_add_shares(built.binary, kernel) for kernel in _TRAINING)
+        builds = {kernel.name("train"): _built(architecture, kernel) for kernel in _GENERAL}
+        shares = (nvrtc.multiply_add_shares(built.binary, name) for name, built in builds.items())
         print_row(
             f"sm_{architecture}",
-            f"{built.seconds:.1f}",
-            ", ".join(str(built.usage[kernel].registers) for kernel in _TRAINING),
-            sum(usage.spilled_bytes for usage in built.usage.values()),
+            ", ".join(f"{built.seconds:.1f}" for built in builds.values()),
+            ", ".join(str(built.usage[name].registers) for name, built in builds.items()),
+            sum(usage.spilled_bytes for built in builds.values() for usage in built.usage.values()),
             *(", ".join(f"{share:.0%}" for share in each) for each in shares),
         )
 
 
 def block_report(workloads: list[Workload]) -> None:
-    columns = ["workload", "card", "threads", "registers", "shared KiB", "rows at a time"]
-    print_head("The CUDA engine's blocks", [*columns, "off chip", "resident blocks (warps)"])
+    columns = ["workload", "card", "kernel", "threads a member", "rows at a time", "shared KiB"]
+    columns += ["resident members", "registers", "bytes spilled", "seconds to compile"]
+    print_head("The CUDA engine's blocks", columns)
     for workload in workloads:
         by_size = sorted(workload.hidden, key=workload.flops_per_row)
         shown = {", its median": by_size[len(by_size) // 2], ", its largest": by_size[-1]}
         for which, hidden in shown.items() if len(workload.shapes) > 1 else [("", by_size[0])]:
-            widths = workload.inputs, *hidden, workload.outputs
-            architecture = Architecture(widths, "relu", LOSSES["mse"], "adam")
             for name, (chip, target) in _CARDS.items():
-                block = lay_out(architecture, min(workload.batch, MOST_CHUNK), chip).block
-                print_row(workload.name + which, name, *_cells(block, target))
+                for block in _blocks(workload, hidden, chip):
+                    print_row(workload.name + which, name, *_cells(block, target))
+
+
+def _blocks(workload: Workload, hidden: Hidden, chip: Chip) -> list[Block]:
+    """Return the general kernel's block, and that of a kernel for the shape if there can be one."""
+    widths = workload.inputs, *hidden, workload.outputs
+    batch = round_up(min(workload.batch, MOST_CHUNK), QUAD)
+    shape = Architecture(widths, "relu", LOSSES["mse"], "adam"), batch
+    blocks = [lay_out(*shape, chip).block]
+    if len(workload.shapes) == 1 and (own := block_for(*shape, chip)):
+        uses = {"SHUFFLING": workload.steps > 1, "LONG_BATCHES": workload.batch > own.chunk}
+        features = [name for name, is_used in uses.items() if is_used]
+        blocks.append(own._replace(kernel=own.kernel.with_features(features)))
+    return blocks
 
 
 def _cells(block: Block, target: int) -> tuple[object, ...]:
+    built = _built(target, block.kernel)
     return (
-        block.threads,
-        _built(target).usage[_TRAINING[not block.is_on_chip]].registers,
-        f"{block.shared_bytes / 1024:.1f}",
+        block.kernel.variant,
+        block.threads // block.members,
         block.chunk,
-        ", ".join(REGIONS[block.regions_on_chip :]) or "nothing",
-        f"{block.resident} ({block.resident * block.threads // WARP})",
+        f"{block.shared_bytes / block.members / 1024:.1f}",
+        block.resident * block.members,
+        *built.usage[block.kernel.name("train")],
+        f"{built.seconds:.1f}",
     )

@@ -74,6 +74,11 @@ def children(monkeypatch):
     return started
 
 
+@pytest.fixture(params=["emulated", pytest.param("on a card", marks=pytest.mark.gpu)])
+def cuda(request, monkeypatch):
+    cards.emulate(monkeypatch) if request.param == "emulated" else cards.require_a_card()
+
+
 ON_A_CARD = pytest.param("cuda on a card", marks=pytest.mark.gpu)
 
 

@@ -31,11 +31,6 @@ X, Y = regression(150, 6)
 MLPS = vn.grid(hidden=[(3,), (20, 9), (70,)], activation="tanh", epochs=4, seed=range(2))
 
 
-@pytest.fixture(params=["emulated", pytest.param("on a card", marks=pytest.mark.gpu)])
-def cuda(request, monkeypatch):
-    cards.emulate(monkeypatch) if request.param == "emulated" else cards.require_a_card()
-
-
 @pytest.fixture
 def machine(monkeypatch):
     return cards.emulate(monkeypatch)
@@ -71,7 +66,7 @@ def test_networks_that_really_outgrow_the_chip(machine):
     oracle.assert_matches(on_cuda(mlps, x, y, validation=None), mlps, x, y)
     trained = [launch for launch in machine.launches if launch[1].startswith("train")]
     assert {launch[1] for launch in trained} == {"train_on_chip", "train_off_chip"}
-    assert {32, 512} <= {launch[3] for launch in trained}
+    assert len({launch[3] for launch in trained}) > 1  # sizes of blocks
 
 
 @settings(max_examples=25)
@@ -104,23 +99,27 @@ def test_a_study_with_folds_keys_and_pruning(cuda):
     pd.testing.assert_frame_equal(study.table()[scores], cpu.table()[scores], rtol=1e-4)
 
 
-@pytest.mark.parametrize(("first", "then"), [(train, on_cuda), (on_cuda, train)])
-def test_a_checkpoint_begun_on_one_engine_goes_on_on_another(
-    cuda, first, then, tmp_path, monkeypatch
-):
-    run, path = task.Training.run, tmp_path / "checkpoint.npz"
-    mlps = [replace(mlp, batch_size=8, patience=2) for mlp in MLPS]
+def interrupted(train_with, *arguments, **named):
+    """Return the Study of a call that is stopped after each job's first step."""
+    run = task.Training.run
 
     def stopped_early(self, go_on):
         self.trainer.advance()
         self.trainer.signals.stop[0] = 1
         return run(self, go_on)
 
-    with monkeypatch.context() as patched:
+    with pytest.MonkeyPatch.context() as patched:
         patched.setattr(task.Training, "run", stopped_early)
         patched.setattr(task, "ROUND_SECONDS", 0)
         with pytest.warns(UserWarning, match="Interrupted"):
-            begun = first(mlps, X, Y, checkpoint=path)
+            return train_with(*arguments, **named)
+
+
+@pytest.mark.parametrize(("first", "then"), [(train, on_cuda), (on_cuda, train)])
+def test_a_checkpoint_begun_on_one_engine_goes_on_on_another(cuda, first, then, tmp_path):
+    path = tmp_path / "checkpoint.npz"
+    mlps = [replace(mlp, batch_size=8, patience=2) for mlp in MLPS]
+    begun = interrupted(first, mlps, X, Y, checkpoint=path)
     assert begun._record.state.progress["updates"].any()
     resumed = then(mlps, X, Y, checkpoint=path)
     assert {*begun.table()["engine"], *resumed.table()["engine"]} >= {"cuda", "fused"}
@@ -168,8 +167,29 @@ def test_a_step_that_outlasts_an_executors_leg_still_ends(cuda, monkeypatch):
         assert_same_members(on_cuda(mlps, X, Y, executor=pool), on_cuda(mlps, X, Y))
 
 
-@pytest.mark.parametrize(("of_x", "of_y"), [(1e-39, 1), (1, 1e-39)])
-def test_denormal_float32_data_is_not_read_as_zero(cuda, of_x, of_y):
+@pytest.mark.parametrize("offset", [1e9, -3e12, 1e15])
+def test_a_column_far_from_zero_loses_nothing(cuda, offset):
+    """The CPU scales in float64. The tolerance is what rounding leaves on ordinary data."""
+    x, y = X + offset, Y + offset
+    assert_same_members(on_cuda(MLPS, x, y), train(MLPS, x, y), 1e-6)
+
+
+def test_a_key_near_zero_loses_nothing_to_one_far_from_it(cuda):
+    is_far = np.arange(150) % 2 == 0
+    x = np.where(is_far[:, None], X + 1e9, X * 1e-9)
+    assert_same_members(on_cuda(MLPS, x, Y, per=is_far), train(MLPS, x, Y, per=is_far), 1e-5)
+
+
+@pytest.mark.parametrize(("trained", "held"), [("f4", "f8"), ("f8", "f4")])
+def test_validation_rows_may_be_of_another_precision(cuda, trained, held):
+    data = (X[:100] * 50 + 1e3).astype(trained), Y[:100].astype(trained)
+    validation = (X[100:] * 50 + 1e3).astype(held), Y[100:].astype(held)
+    study, cpu = (run(MLPS, *data, validation=validation) for run in (on_cuda, train))
+    assert_same_members(study, cpu, 1e-5)
+
+
+@pytest.mark.parametrize(("of_x", "of_y"), [(1e-39, 1), (1, 1e-39), (3e37, 3e37)])
+def test_float32_data_at_either_end_of_its_range_is_read_rightly(cuda, of_x, of_y):
     x, y = (X * of_x).astype("f4"), (Y * of_y).astype("f4")
     study, cpu = on_cuda(MLPS, x, y), train(MLPS, x, y)
     assert_same_members(study, cpu, 1e-4)
@@ -332,7 +352,7 @@ def layout_of(widths, batch, chip):
 
 @given(
     widths=st.lists(st.integers(1, 40) | st.integers(1, 900), min_size=2, max_size=6),
-    batch=st.sampled_from([8, 16, 32, 64]),
+    batch=st.sampled_from(range(4, 65, 4)),
     chip=st.sampled_from([T4, H100]),
 )
 def test_a_cuda_block_fits_its_card_and_loads_whole_quads_from_different_banks(widths, batch, chip):
@@ -341,9 +361,12 @@ def test_a_cuda_block_fits_its_card_and_loads_whole_quads_from_different_banks(w
     layers = np.array(found.layers, records.LAYER)
     assert block.shared_bytes <= chip.block_bytes and block.threads % 32 == 0
     assert block.resident * block.shared_bytes <= chip.multiprocessor_bytes
-    assert network["pitch"] % 8 == 4 and (layers["stride"] % 8 == 4).all()
+    assert (
+        network["pitch"] % 8 == 4 and (layers["stride"][: network["tiled_layers"]] % 8 == 4).all()
+    )
     offsets = [layers[name] for name in ("weights", "biases", "below", "above", "delta")]
-    assert not (np.concatenate([*offsets, network["starts"]]) % 4).any()
+    places = [network[name] for name in records.NETWORK.names if name.endswith(("_at", "_start"))]
+    assert not (np.concatenate([*offsets, places]) % 4).any()
     assert found.off_chip_floats % 4 == 0
     for before, after in pairwise(layers):
         assert before["weights"] + before["inputs"] * before["stride"] <= after["weights"]

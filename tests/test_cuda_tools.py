@@ -18,9 +18,13 @@ from tests import cards
 from tests.emulation import cupy
 from tests.support import ROOT, has_gpu, regression, run_python, train
 from vmapnets._check import cases
-from vmapnets._engines.cuda import card
-from vmapnets._engines.cuda.source import VARIANTS, kernel_names, options, source
+from vmapnets._engines.cuda import card, shaped
+from vmapnets._engines.cuda.chip import H100, T4
+from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
+from vmapnets._members.architecture import Architecture
+from vmapnets._rules.losses import LOSSES
 
+FLOAT64 = r"\b(DADD|DFMA|F2F\.F32\.F64)"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -30,17 +34,40 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_nvrtc_builds_the_cuda_kernels_with_no_spills_and_tight_products(architecture):
     from bench import nvrtc
 
-    builds = {variant: nvrtc.build(architecture, options(variant)) for variant in VARIANTS}
+    builds = {
+        variant: nvrtc.build(architecture, Kernel(variant)) for variant in (ON_CHIP, OFF_CHIP)
+    }
     for variant, built in builds.items():
         spills = {name: used.spilled_bytes for name, used in built.usage.items()}
-        assert spills == dict.fromkeys(kernel_names(variant), 0)
+        assert spills == {f"{job}_{variant}": 0 for job in ("train", "judge", "split")}
         assert max(used.registers for used in built.usage.values()) <= 128  # as `Chip` assumes
+        listing = nvrtc.disassembly(built.binary, f"train_{variant}")
+        assert not re.search(FLOAT64, listing)
     built = builds["on_chip"]
     shares = nvrtc.multiply_add_shares(built.binary, "train_on_chip")
-    assert len(shares) == 3 and min(shares) >= 0.7
+    assert len(shares) == 4 and min(shares) >= 0.7
     for loop in nvrtc.product_loops(nvrtc.disassembly(built.binary, "train_on_chip")):
         loads = [name for name in loop if name.startswith("LD")]
         assert len(loads) == 8 and all("LDS" in name and "128" in name for name in loads)
+
+
+@on_linux
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
+def test_nvrtc_builds_cuda_kernels_for_a_shape_with_every_feature_and_no_spills(architecture):
+    from bench import nvrtc
+
+    chip = H100 if architecture in (80, 90) else T4  # which decides how many registers there are
+    for widths, activation, loss in [
+        ((6, 4, 4, 2), "gelu", "gaussian"),
+        ((16, 32, 30, 1), "relu", "mse"),
+    ]:
+        block = shaped.block_for(Architecture(widths, activation, LOSSES[loss], "adam"), 64, chip)
+        built = nvrtc.build(architecture, block.kernel)
+        used = built.usage["train_shaped"]
+        assert used.spilled_bytes == 0
+        assert used.registers * block.threads * block.resident <= 2**16
+        assert not re.search(r"\b(LDL|STL)", nvrtc.disassembly(built.binary, "train_shaped"))
 
 
 def sanitized(sanitizers, library, code="from tests.workout import main; main()"):
@@ -50,7 +77,6 @@ def sanitized(sanitizers, library, code="from tests.workout import main; main()"
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in (library, "libstdc++.so")
     ]
-    cupy.built(source(), sanitizers)
     environment = cards.EMULATING | {
         "EMULATED_SANITIZERS": sanitizers,
         "ASAN_OPTIONS": "detect_leaks=0",
@@ -157,10 +183,10 @@ def check(tmp_path, before="", **environment):
 
 @pytest.mark.slow
 def test_the_check_passes_on_cuda_and_keeps_its_verdict_and_rates(tmp_path):
-    status, output, (kept, _) = check(tmp_path, EMULATED_CARDS="2")
+    status, output, (kept, *_) = check(tmp_path, EMULATED_CARDS="2")
     assert status == 0, output
     assert "gpu:1: an emulated card, 4.3 GB, driver for CUDA 13.0" in output
-    assert output.count("  ok: ") == 11 and "on the CPU." in output
+    assert output.count("  ok: ") == 13 and "on the CPU." in output
     assert output.endswith("Passed: cuda.\n")
     assert kept["passed"] and kept["paces"][1] > 1
 
@@ -168,20 +194,21 @@ def test_the_check_passes_on_cuda_and_keeps_its_verdict_and_rates(tmp_path):
 # Each with the start of the case that must find it. Those of one list do not hide each other.
 FAULTS = [
     [
-        ("weights, dropout", "is_kept ? slopes.at[i] *", "true ? slopes.at[i] *"),
+        ("weights, dropout", "draw >= how.below ? slope *", "true ? slope *"),
         ("classes", "terms.at[RIGHT] = right", "terms.at[RIGHT] = 0 * right"),
         ("one batch", "is_gathered = false", "is_gathered = has_one_chunk"),
-        ("blocks", "(is_inside_a_step(progress, sweep)) load", "(false) load"),
+        ("blocks", "(has_gradient) it.gradient =", "(false) it.gradient ="),
     ],
     [("blocks", "done + row] = outputs[copy]", "done + row] = 0")],
     [("blocks", "[closed] = train_loss", "[closed] = 7")],
+    [("kernels for one shape", "gradient[at] += row.below", "gradient[at] = row.below")],
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("faults", FAULTS, ids=["training", "outputs", "history"])
+@pytest.mark.parametrize("faults", FAULTS, ids=["training", "outputs", "history", "registers"])
 def test_the_check_fails_where_cuda_computes_something_else(tmp_path, faults):
-    status, output, (kept, _) = check(tmp_path, cards.with_faults(*(f[1:] for f in faults)))
+    status, output, (kept, *_) = check(tmp_path, cards.with_faults(*(f[1:] for f in faults)))
     assert status == 1 and not kept["passed"] and "FAILED: cuda." in output
     failed = re.findall("(?:MISMATCH|DOES NOT REPEAT): (.*)", output)
     assert all(any(name.startswith(case) for name in failed) for case, *_ in faults), output
@@ -190,7 +217,7 @@ def test_the_check_fails_where_cuda_computes_something_else(tmp_path, faults):
 @pytest.mark.slow
 def test_the_check_outlives_a_crash_in_cuda(tmp_path):
     crash = "import cupy, os; cupy.Event.synchronize = lambda self: os.abort()"
-    status, output, (kept, _) = check(tmp_path, crash)
+    status, output, (kept, *_) = check(tmp_path, crash)
     assert status == 1 and not kept["passed"] and "died with the status -6" in output
 
 

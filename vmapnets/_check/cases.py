@@ -1,16 +1,19 @@
 """The studies that are trained on a GPU and on the CPU, and how their results are compared."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import cycle, islice, product
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 
 import vmapnets as vn
 from vmapnets._arrays import MEMBERS, Floats, N
-from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP
+from vmapnets._engines.cuda import shaped
+from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, SHAPED
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
 
@@ -29,9 +32,11 @@ class Case(NamedTuple):
     X: Any
     y: Any
     arguments: dict[str, Any]
+    compiles_shapes: str = "never"
 
     def train(self, **where: Any) -> vn.Study:
-        return vn.train(self.mlps, self.X, self.y, progress=False, **self.arguments, **where)
+        with patch.dict(os.environ, {shaped.SETTING: self.compiles_shapes}):
+            return vn.train(self.mlps, self.X, self.y, progress=False, **self.arguments, **where)
 
 
 def for_stacked(is_long: bool) -> list[Case]:
@@ -41,13 +46,15 @@ def for_stacked(is_long: bool) -> list[Case]:
 
 
 def for_cuda(variants: list[str], is_long: bool) -> list[Case]:
-    """The cases of a variant need no kernel of the other, on any card."""
+    """On any card, the cases of a variant need no other, but for ON_CHIP to judge a SHAPED one."""
     (X, values), chosen = _data(), []
     if ON_CHIP in variants:
         chosen += [_weighted(X, values), _by_key(X, values), _encoded(X, values)]
         chosen += [*_rules(X, values, is_long), _on_chip(X, values), _one_batch(X, values)]
     if OFF_CHIP in variants:
         chosen.append(_off_chip(X, values))
+    if SHAPED in variants:
+        chosen += _shaped(X, values)
     if is_long:
         mlps = vn.grid(hidden=[(64, 64, 64), (130, 128), (1100,)], **_BLOCKS)
         chosen.append(Case("networks that are partly on the chip", mlps, X, values, {}))
@@ -90,6 +97,17 @@ def _on_chip(X: Floats, y: Floats) -> Case:
 def _off_chip(X: Floats, y: Floats) -> Case:
     mlps = vn.grid(hidden=(260, 250), dropout=0.1, clip_norm=1.0, patience=1, **_BLOCKS)
     return Case("blocks whose weights are off the chip", mlps, X.astype("f4"), y, {})
+
+
+def _shaped(X: Floats, values: Floats) -> Iterator[Case]:
+    """Each shape costs a compile, so there are two with most features, and two with few."""
+    for case, small, larger in (
+        (_weighted(X[:, :3], values), (3,), (20, 13)),
+        (_by_key(X[:, :2], values), (2, 2), (12,)),
+    ):
+        mlps = [replace(mlp, hidden=hidden) for hidden in (small, larger) for mlp in case.mlps[:16]]
+        name = f"kernels for one shape, with {case.name}"
+        yield case._replace(name=name, mlps=mlps, compiles_shapes="always")
 
 
 def _one_batch(X: Floats, y: Floats) -> Case:

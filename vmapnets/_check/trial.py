@@ -22,8 +22,9 @@ from vmapnets._check.cases import Case
 from vmapnets._check.numpy_engine import NumpyEngine
 from vmapnets._engines import self_test
 from vmapnets._engines.contract import Request
-from vmapnets._engines.cuda import card, launches
+from vmapnets._engines.cuda import card, launches, shaped
 from vmapnets._engines.cuda import engine as cuda_engine
+from vmapnets._engines.cuda.source import ON_CHIP, SHAPED, Kernel
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import options
 from vmapnets._engines.table import ENGINES
@@ -39,6 +40,9 @@ def main() -> None:
     engine, index, length, *variants = sys.argv[1:]
     # The first is reported as a mismatch, and the second is about the test before this one.
     warnings.filterwarnings("ignore", ".* members diverged|Results may be wrong")
+    os.environ[shaped.SETTING] = (
+        "never"  # the general kernel is timed, and a case may ask otherwise
+    )
     _report(verdict=trial(engine, int(index), variants, is_long=length == "long"))
     os._exit(0)  # a faulty driver could also hang or crash while Python exits
 
@@ -73,7 +77,7 @@ def _open(engine: str, device: Device, variants: list[str]) -> list[Subject]:
         return [options.subject(device.handle, variant) for variant in variants]
     own = card.cards()[device.index or 0]
     for variant in variants:
-        own.load(variant, Signals())
+        own.load(Kernel(ON_CHIP if variant == SHAPED else variant), Signals())
     return [cuda_engine.subject(own, variant) for variant in variants]
 
 

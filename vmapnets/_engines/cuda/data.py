@@ -1,9 +1,9 @@
 """The data on a card. It is sent once, and stays for as long as its Dataset lives.
 
 The kernel computes in float32 alone. A matrix that needs more is sent as float64, and the card
-replaces each value by a *pair* of floats that add up to it, which keeps 48 bits. Before that it
-subtracts the column's centre and multiplies by a power of two, so that neither a large mean nor a
-tiny or huge spread uses those bits up.
+replaces each value by a *pair* of floats that add up to it, which keeps 48 of its 53 bits. Where
+the last five matter, it first subtracts a round number near the column's mean. It also multiplies
+by a power of two, which brings a tiny or huge spread within float32's range.
 """
 
 import threading
@@ -22,6 +22,7 @@ from vmapnets._engines.cuda.source import Kernel
 from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
 
 _PIECE_VALUES = 2**16  # that one block turns into pairs
+_FAR_FROM_ZERO = 2**20  # scales. Nearer to zero, a pair is more exact than the scaled float32
 
 
 class Units(NamedTuple):
@@ -45,12 +46,17 @@ class _Statistics(NamedTuple):
         return not ((scale < least) | (scale > most)).any() and not (abs(self.mean) > most).any()
 
     def units(self, columns: int) -> Units:
-        """The centre is the mean nearest to zero, so that it harms no split with a smaller one."""
+        """Return units that hardly depend on the statistics, or one split would affect another.
+
+        The centre is near the mean that is nearest to zero, and so harms no split with a small one.
+        """
         centre, column = np.zeros(columns), np.broadcast_to(self.column, self.mean.shape)
         nearest, least, most = np.full((3, columns), np.nan)
         np.fmin.at(nearest, column, abs(self.mean))
-        is_nearest = abs(self.mean) == nearest[column]
-        centre[column[is_nearest]] = self.mean[is_nearest]
+        is_far = np.isin(self.column, column[abs(self.mean) > _FAR_FROM_ZERO * self.scale])
+        chosen = is_far & (abs(self.mean) == nearest[column])
+        digits, power = np.frexp(self.mean[chosen])
+        centre[column[chosen]] = np.ldexp(np.round(digits * 2**8), power - 8)
         exponent = np.frexp(np.where(np.isfinite(self.scale), self.scale, 1))[1].astype(float)
         np.fmin.at(least, column, exponent)
         np.fmax.at(most, column, exponent)

@@ -93,9 +93,7 @@ class Blocks:
         if not (count := len(self.own_blocks)):
             return Description("a block of threads for each member, with no compile for each shape")
         shapes = "one shape" if count == 1 else f"each of {count} shapes"
-        return Description(
-            f"a block of threads for each member, and a kernel compiled for {shapes}"
-        )
+        return Description(f"a kernel is compiled for {shapes}, where that pays or was asked for")
 
     def start(self, device: Device, needs_test: bool) -> list[Startup]:
         own, startups = card.cards()[self.index], []

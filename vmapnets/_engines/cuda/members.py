@@ -63,7 +63,7 @@ class Constants:
 
 def _x_readers(inputs: MemberInputs, units: Units | None) -> Records:
     """A flag's reader first gives the column's own value, which the kernel then tests."""
-    flags = is_flag(inputs.level)
+    flags = is_flag(inputs.level.ravel()).reshape(inputs.level.shape)
     mean, factor = np.where(flags, 0, inputs.x_mean), np.where(flags, 1, inputs.x_factor)
     readers = _readers(mean, factor, inputs.source, units)
     readers["fill"], readers["flag"] = (

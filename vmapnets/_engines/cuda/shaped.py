@@ -6,6 +6,7 @@ measured speeds, the same call could round differently the next time.
 
 import os
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -45,10 +46,10 @@ def choose(recipes: Recipes, data: Dataset, chip: Chip) -> Shaped:
     chosen = []
     for number in np.flatnonzero(np.bincount(which) >= least):
         shape, members = shapes[number], np.flatnonzero(which == number)
-        if setting == "always" or _saved_seconds(shape, recipes, members, chip) > COMPILE_SECONDS:
-            if block := block_for(*shape, chip):
-                features = _features(recipes.take(members), data, block.chunk)
-                chosen.append((shape, block._replace(kernel=block.kernel.with_features(features))))
+        block = block_for(*shape, chip)
+        if block and (setting == "always" or _pays(shape, block, recipes, members, chip)):
+            features = _features(recipes.take(members), data, block.chunk)
+            chosen.append((shape, block._replace(kernel=block.kernel.with_features(features))))
     return tuple(chosen)
 
 
@@ -58,17 +59,15 @@ def blocks_of(shapes: list[Shape], chip: Chip, shaped: Shaped) -> list[Block]:
     return [own.get(shape) or lay_out(*shape, chip).block for shape in shapes]
 
 
-def _saved_seconds(shape: Shape, recipes: Recipes, members: Ints[MEMBERS], chip: Chip) -> float:
-    """Members that run side by side with others get only their share of the time they save."""
-    if not (block := block_for(*shape, chip)):
-        return 0.0
+def _pays(shape: Shape, block: Block, recipes: Recipes, members: Ints[MEMBERS], chip: Chip) -> bool:
+    """Members that run side by side with others count only their share of the time they save."""
     steps, batch = recipes.planned_steps()[members], recipes["batch_size"][members]
     cycles = []
     for each in (lay_out(*shape, chip).block, block):
         alone, crowded = step_cycles([each], np.zeros(len(members), int), batch, chip)
         longest = (alone * steps).max() * len(members) / len(recipes)
         cycles.append(max(longest, crowded @ steps / chip.multiprocessors))
-    return (cycles[0] - cycles[1]) / CYCLES_A_SECOND
+    return (cycles[0] - cycles[1]) / CYCLES_A_SECOND > COMPILE_SECONDS
 
 
 @lru_cache(maxsize=2**10)
@@ -84,9 +83,7 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
             resident = max(1, min(resident, _ROOMY_THREADS // general.threads))
         kernel = shaped_kernel(network, layers, general.threads, resident)
         works = general.chunk_work.shaped(), general.update_work.shaped()
-        return general._replace(
-            kernel=kernel, resident=resident, chunk_work=works[0], update_work=works[1]
-        )
+        return Block(kernel, general.threads, general.shared_bytes, resident, general.chunk, *works)
     most_rows = min(_MOST_ROWS, _MOST_COLUMNS // (architecture.inputs + architecture.targets))
     needed = max(batch / most_rows, architecture.size / _MOST_OWNED)
     lanes = next((lanes for lanes in (4, 8) if lanes >= needed), 16)
@@ -104,14 +101,13 @@ def _fits_registers(architecture: Architecture) -> bool:
 
 def _features(recipes: Recipes, data: Dataset, chunk: int) -> list[str]:
     """Return those of FEATURES that any of these members uses."""
-    clips = np.isfinite(recipes["clip"])
-    uses = {
+    uses: dict[str, Any] = {
         "SHUFFLING": recipes["batches"] > 1,
         "LONG_BATCHES": recipes["batch_size"] > chunk,
         "VALIDATION": recipes["val_rows"],
         "BOOTSTRAP": recipes["bootstrap"],
         "DROPOUT": recipes["drop_below"],
-        "CLIPPING": clips,
+        "CLIPPING": np.isfinite(recipes["clip"]),
         "SCHEDULE": (recipes["schedule"], recipes["warmup"]),
         "DECAY": (recipes["penalty"], recipes["decay"]),
         "ENCODINGS": encodes(recipes, data),

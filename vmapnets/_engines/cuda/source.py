@@ -55,12 +55,11 @@ class Kernel(NamedTuple):
     def text(self) -> str:
         """All in one string, since CuPy names a cached kernel after that."""
         mask = sum(1 << records.FEATURES.index(name) for name in self.features)
-        head = _defines(
-            IS_SHAPED=int(self.variant == SHAPED), ON_CHIP=int(self.variant != OFF_CHIP)
-        )
+        is_shaped, is_on_chip = int(self.variant == SHAPED), int(self.variant != OFF_CHIP)
+        head = _defines(IS_SHAPED=is_shaped, ON_CHIP=is_on_chip, FEATURES=mask)
         # These bounds leave each thread of the general kernel 128 registers.
         shape = self.shape or _team(records.MOST_THREADS, 1)
-        return f"#define NAMED(job) job##_{self.variant}\n{head}{shape}{_defines(FEATURES=mask)}{source()}"
+        return f"#define NAMED(job) job##_{self.variant}\n{head}{shape}{source()}"
 
 
 def shaped_kernel(

@@ -27,7 +27,7 @@ class Work(NamedTuple):
         return Work(self.path * _SHAPED_PATH, self.total * _SHAPED_TOTAL)
 
 
-def of_a_block(tiling: Tiling, rows: int, threads: int, regions_off_chip: int) -> list[Work]:
+def of_a_block(tiling: Tiling, rows: int, threads: int, regions_off_chip: int) -> tuple[Work, Work]:
     """Return the work of a chunk, and that of an update."""
     layers, across, turn = tiling.layers, quads(rows), _TURN + _OFF_CHIP_TURN * regions_off_chip
     splits = tiling.splits_head(rows, threads)
@@ -43,22 +43,24 @@ def of_a_block(tiling: Tiling, rows: int, threads: int, regions_off_chip: int) -
         (tiling.tiles, across * turn + _TILE),
         (tiling.singles, across * _SHORT_TURN + _SINGLE),
     ]
-    return [
-        Work(*(sum(-(-count // by) * each for count, each in phases) for by in (threads, WARP)))
-        for phases in (chunk, [(threads, _A_STEP), (tiling.tiles, _UPDATED_TILE)])
-    ]
+    update = [(threads, _A_STEP), (tiling.tiles, _UPDATED_TILE)]
+    return _shared_out(chunk, threads), _shared_out(update, threads)
 
 
-def in_registers(parameters: int, rows: int, lanes: int) -> list[Work]:
+def _shared_out(phases: list[tuple[int, int]], threads: int) -> Work:
+    return Work(*(sum(-(-count // by) * each for count, each in phases) for by in (threads, WARP)))
+
+
+def in_registers(parameters: int, rows: int, lanes: int) -> tuple[Work, Work]:
     """As `of_a_block`, for a warp whose teams have so many lanes, each with so many rows."""
     chunk, update = rows * (_SINGLE + 3 * parameters), _A_STEP + 25 * parameters / lanes
-    return [Work(count * _SHAPED_PATH, count) for count in (chunk, update)]
+    return Work(chunk, chunk), Work(update, update)
 
 
 def cycles(path: Any, total: Any, resident: Any, issued_a_cycle: float) -> tuple[Any, Any]:
     """That a block takes alone, and that each takes of a full multiprocessor. Numbers or arrays.
 
-    Warps fill each other's waits only in part, so the two limits add up as the legs of a right triangle.
+    Warps fill each other's waits only in part, so the time is somewhat above both limits.
     """
     waiting, issuing = path * _CYCLES_ON_A_PATH, total / issued_a_cycle
     return np.hypot(waiting, issuing), np.hypot(waiting / resident, issuing)
