@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest lint notebooks bench cardless gpu gpu-rehearsal
+.PHONY: demo test test-slow test-shapes test-oldest lint notebooks bench cardless gpu gpu-rehearsal
 
 demo: $(VENV)/.core
 	$(BIN)/python -m vmapnets
@@ -13,7 +13,12 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
-# The same tests, in an environment with each dependency at the floor that pyproject.toml gives it.
+# The contract suite on the cuda engine, with a kernel compiled for each of its hundreds of shapes.
+test-shapes: $(VENV)/.dev
+	VMAPNETS_CUDA_SHAPES=always $(BIN)/python -m pytest -n 2 --dist worksteal -k cuda \
+		--ignore-glob='tests/test_cuda*'
+
+# The quick tests, in an environment with each dependency at the floor that pyproject.toml gives it.
 # It has CuPy as well, which `dev` lacks since it would clash with that of the extra `cuda12`.
 test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest

@@ -230,7 +230,7 @@ def built(code, sanitizers):
         options += ["-O1", "-g", "-DREAL_THREADS", "-pthread"]
         options += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     else:
-        options += ["-O3"]
+        options += ["-O1" if "IS_SHAPED 1" in code else "-O3"]  # those are many, and run briefly
     digest = hashlib.sha256(repr([text, options]).encode()).hexdigest()[:24]
     folder = Path(tempfile.gettempdir()) / f"vmapnets-emulation-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
