@@ -15,8 +15,8 @@ from vmapnets._engines.cuda.source import OPTIONS, Kernel
 ARCHITECTURES = (75, 80, 86, 89, 90, 120)
 
 _USAGE = re.compile(
-    r"Function properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads\n"
-    r".*?Used (\d+) registers"
+    r"Function properties for (\w+)\n.*?(\d+) bytes stack frame, "
+    r"(\d+) bytes spill stores, (\d+) bytes spill loads\n.*?Used (\d+) registers"
 )
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+ )?([\w.]+)(.*);")
 _PRODUCT = 64  # multiply-adds in one turn of a tile's loop
@@ -25,6 +25,7 @@ _PRODUCT = 64  # multiply-adds in one turn of a tile's loop
 class Usage(NamedTuple):
     registers: int
     spilled_bytes: int
+    stack_bytes: int
 
 
 class Built(NamedTuple):
@@ -47,8 +48,8 @@ def build(architecture: int, kernel: Kernel) -> Built:
     binary = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, binary)
     usage = {
-        name: Usage(int(registers), int(stores) + int(loads))
-        for name, stores, loads, registers in _USAGE.findall(log.decode())
+        name: Usage(int(registers), int(stores) + int(loads), int(stack))
+        for name, stack, stores, loads, registers in _USAGE.findall(log.decode())
     }
     return Built(seconds, usage, binary)
 

@@ -70,6 +70,6 @@ def _cells(block: Block, target: int) -> tuple[object, ...]:
         block.chunk,
         f"{block.shared_bytes / block.members / 1024:.1f}",
         block.resident * block.members,
-        *built.usage[block.kernel.name("train")],
+        *built.usage[block.kernel.name("train")][:2],
         f"{built.seconds:.1f}",
     )

@@ -67,7 +67,7 @@ def test_nvrtc_builds_cuda_kernels_for_a_shape_with_every_feature_and_no_spills(
         used = built.usage["train_shaped"]
         assert used.spilled_bytes == 0
         assert used.registers * block.threads * block.resident <= 2**16
-        assert not re.search(r"\b(LDL|STL)", nvrtc.disassembly(built.binary, "train_shaped"))
+        assert used.stack_bytes <= 32  # which CUDA's sine takes. More would be an array of ours
 
 
 def sanitized(sanitizers, library, code="from tests.workout import main; main()"):

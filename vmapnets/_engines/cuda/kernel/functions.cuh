@@ -1,5 +1,5 @@
-// Two functions that a step spends much of its time in. Each is good to six digits, with fewer
-// instructions than CUDA's own. Near zero, where the exponential would cancel, they are polynomials.
+// Two functions that a step spends much of its time in. Each is good to six digits, and is shorter
+// than CUDA's own. Near zero, where the exponential would cancel, they are polynomials.
 
 // Returns 1 - exp(x) for a negative x.
 STEP float one_less_exp(float x) {

@@ -140,7 +140,7 @@ STEP Quad take_chunk(Net& net, const Chunk& chunk) {
 // The gradient is kept already. This returns the lane's share of its squared length.
 STEP float keep_gradient(Net& net, const Chunk&, float scale) {
   float squares = 0.0f;
-  EACH(i, OWNED) squares += (net.gradient[i] * scale) * (net.gradient[i] * scale);
+  EACH(i, OWNED) squares += square(net.gradient[i] * scale);
   return squares;
 }
 

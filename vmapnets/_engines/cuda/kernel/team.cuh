@@ -13,6 +13,7 @@ STEP unsigned rank() {
 
 STEP Quad quad(const float* address) { return *reinterpret_cast<const Quad*>(address); }
 STEP void store(float* address, const Quad& it) { *reinterpret_cast<Quad*>(address) = it; }
+STEP float square(float x) { return x * x; }
 STEP bool is_finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000u); }
 
 // A pointer that was read from a record could point anywhere. This tells the compiler that it is

@@ -14,7 +14,7 @@ STEP bool is_active(const Progress& progress) {
 }
 
 // What changes only at an epoch's end is kept in the header, which frees five registers.
-STEP Progress completed(Progress progress) {
+STEP Progress with_epoch_fields(Progress progress) {
   const Progress& kept = header().progress;
   progress.best_loss = kept.best_loss, progress.stale = kept.stale;
   progress.kept_epoch = kept.kept_epoch;
@@ -51,7 +51,9 @@ STEP void put_down(Net& net, const Progress& progress, const Sweep& sweep) {
     off_chip(own.moments)[network().parameters + it.saved] = it.second;
     if (has_gradient) off_chip(own.gradient)[it.saved] = it.gradient;
   });
-  if (rank() == 0) *off_chip(own.progress) = completed(progress), *off_chip(own.sweep) = sweep;
+  if (rank() > 0) return;
+  *off_chip(own.progress) = with_epoch_fields(progress);
+  *off_chip(own.sweep) = sweep;
 }
 
 // Validation follows an epoch's last batch. A member that is not active gets no rows.
@@ -136,16 +138,19 @@ STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
   for (bool active; any_team(active = !is_spare && is_active(progress));) {
     const Chunk chunk = next_chunk(progress, sweep, active);
     if (any_team(chunk.rows > 0)) {
-      if (chunk.rows > 0 && !is_gathered) gather(net, chunk), is_gathered = has_one_chunk && !chunk.drops;
+      if (chunk.rows > 0 && !is_gathered) {
+        gather(net, chunk);
+        is_gathered = has_one_chunk && !chunk.drops;
+      }
       add_to_sweep(take_chunk(net, chunk), sweep);
       sweep.done += chunk.rows;
     }
     if (any_team(chunk.is_training)) learn(net, chunk, progress, sweep);
     // Without validation rows, an epoch closes in the same turn as its last step.
-    const bool closes = active & (progress.status != DIVERGED) & (progress.batch == recipe().batches) &
-                        (chunk.is_training ? !val_rows() : chunk.is_last);
+    const bool is_trained = (progress.status != DIVERGED) & (progress.batch == recipe().batches);
+    const bool closes = active & is_trained & (chunk.is_training ? !val_rows() : chunk.is_last);
     if (any_team(closes)) {
-      progress = completed(progress);
+      progress = with_epoch_fields(progress);
       __syncthreads();
       if (closes) close_epoch(net, progress, chunk.is_training ? Sweep{} : sweep);
     }

@@ -53,7 +53,10 @@ STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_sl
     if (may_use(ENCODINGS) && list.lots) {
       EACH(i, ROWS_AHEAD) window_lots(net)[at + i] = off_chip(list.lots)[slots[i]];
     }
-    EACH(i, ROWS_AHEAD) window_rows(net)[at + i] = rows[i], window_weights(net)[at + i] = weights[i];
+    EACH(i, ROWS_AHEAD) {
+      window_rows(net)[at + i] = rows[i];
+      window_weights(net)[at + i] = weights[i];
+    }
   }
   __syncthreads();
 }

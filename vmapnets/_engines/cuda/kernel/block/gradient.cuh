@@ -47,7 +47,8 @@ STEP unsigned singles() { return network().weights_end - network().singles_at; }
 // The deltas of all layers lie end to end, and so do their biases. A bias has inputs of one. So a
 // quad of singles multiplies one row of `values` with four others. Its four lanes each take every
 // fourth quad of the chunk, and end with the sum of one single.
-STEP float gradient_of_single(const Net& net, const Chunk& chunk, const Layer& head, unsigned single) {
+STEP float gradient_of_single(const Net& net, const Chunk& chunk, const Layer& head,
+                              unsigned single) {
   const Network& shape = network();
   const unsigned first = least(single, singles() - 1) / QUAD * QUAD;
   const bool is_bias = first < shape.biases;
@@ -72,10 +73,10 @@ STEP float gradient_of_single(const Net& net, const Chunk& chunk, const Layer& h
 }
 
 // Calls visit(single, its gradient in this chunk, its kept quad), and stores that quad again. Whole
-// warps go through the loop, since they shuffle. They are the last ones, which have the fewest tiles.
+// warps go through the loop, since they shuffle. The last come first: they have the fewest tiles.
 template <class Visit>
 STEP void each_single(const Net& net, const Chunk& chunk, bool wants_gradient, Visit visit) {
-  constexpr unsigned AT_ONCE = IS_SHAPED ? 2 : 1;
+  constexpr unsigned AT_ONCE = IS_SHAPED ? 2 : 1;  // so that one single's waits overlap another's
   const Layer head = layer_of(net, network().depth - 1);
   const unsigned count = singles(), threads = network().threads_for_singles;
   const unsigned warp = team_size() - WARP - rank() / WARP * WARP;
@@ -86,9 +87,14 @@ STEP void each_single(const Net& net, const Chunk& chunk, bool wants_gradient, V
     float sums[AT_ONCE] = {};
     const auto single = [&](unsigned k) INLINED { return first + k * threads + rank() % WARP; };
     const auto exists = [&](unsigned k) INLINED { return k == 0 || count > threads; };
-    EACH(k, AT_ONCE) if (exists(k)) kept[k] = quad(kept_singles + single(k) * QUAD);
-    EACH(k, AT_ONCE) if (exists(k) && wants_gradient) sums[k] = gradient_of_single(net, chunk, head, single(k));
-    EACH(k, AT_ONCE) if (exists(k) && single(k) < count) {
+    EACH(k, AT_ONCE) {
+      if (exists(k)) kept[k] = quad(kept_singles + single(k) * QUAD);
+    }
+    EACH(k, AT_ONCE) {
+      if (exists(k) && wants_gradient) sums[k] = gradient_of_single(net, chunk, head, single(k));
+    }
+    EACH(k, AT_ONCE) {
+      if (!exists(k) || single(k) >= count) continue;
       visit(single(k), sums[k], kept[k]);
       store(kept_singles + single(k) * QUAD, kept[k]);
     }
@@ -105,12 +111,12 @@ STEP float keep_gradient(const Net& net, const Chunk& chunk, float scale) {
     multiply_add(sums, it.below, it.delta, summed_rows(chunk));
     EACH(i, QUAD) store(kept_of_tile(tile, GRADIENT, i), sums.row[i]);
     if (!may_use(CLIPPING) || !chunk.is_last) continue;
-    EACH(i, QUAD) EACH(j, QUAD) squares += (sums.row[i].at[j] * scale) * (sums.row[i].at[j] * scale);
+    EACH(i, QUAD) EACH(j, QUAD) squares += square(sums.row[i].at[j] * scale);
   }
   each_single(net, chunk, true, [&](unsigned, float sum, Quad& kept) INLINED {
     if (!chunk.is_first) sum += kept.at[GRADIENT];
     kept.at[GRADIENT] = sum;
-    squares += (sum * scale) * (sum * scale);
+    squares += square(sum * scale);
   });
   return squares;
 }
@@ -150,7 +156,8 @@ STEP float descend(const Net& net, const Chunk& chunk, const Step& step, bool is
   const unsigned biases = network().biases;
   each_single(net, chunk, !is_kept, [&](unsigned single, float sum, Quad& kept) INLINED {
     if (has_kept) sum += kept.at[GRADIENT];
-    poison += update(step, is_adam, single >= biases, sum, weights[single], kept.at[FIRST], kept.at[SECOND]);
+    poison += update(step, is_adam, single >= biases, sum, weights[single], kept.at[FIRST],
+                     kept.at[SECOND]);
   });
   return poison;
 }

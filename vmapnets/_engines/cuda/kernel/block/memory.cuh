@@ -18,8 +18,11 @@ STEP float* region(unsigned which, unsigned start) {
 // then collide in the banks of shared memory.
 STEP void put(float* address, const Quad& it) {
 #if ON_CHIP && defined(__CUDA_ARCH__)
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"((unsigned)__cvta_generic_to_shared(address)),
-               "f"(it.at[0]), "f"(it.at[1]), "f"(it.at[2]), "f"(it.at[3]) : "memory");
+  const unsigned place = __cvta_generic_to_shared(address);
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(place), "f"(it.at[0]), "f"(it.at[1]), "f"(it.at[2]), "f"(it.at[3])
+               : "memory");
 #else
   store(address, it);
 #endif

@@ -36,7 +36,9 @@ STEP void with_activation(Visit visit) {
 
 // ReLU is short enough to unroll, and leaves the padding zero. Without dropout its slopes need not
 // be stored, since they are the same at its values as at its arguments.
-STEP bool is_plain_relu(const Chunk& chunk) { return (network().activation == RELU) & !chunk.drops; }
+STEP bool is_plain_relu(const Chunk& chunk) {
+  return (network().activation == RELU) & !chunk.drops;
+}
 
 // Takes a hidden layer's sums from their registers to its values, in `above`, and to their slopes,
 // in `delta`.
@@ -66,7 +68,9 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
       if (IS_SHAPED ? may_use(DROPOUT) : chunk.drops) {
         unsigned unit_key;
         rule_dropout_unit_key(number, unit, &unit_key);
-        EACH(j, QUAD) drop_out(how, __float_as_uint(row_keys.at[j]), unit_key, values.at[j], slopes.at[j]);
+        EACH(j, QUAD) {
+          drop_out(how, __float_as_uint(row_keys.at[j]), unit_key, values.at[j], slopes.at[j]);
+        }
       }
       put(above, values), put(delta, slopes);
       above += pitch, delta += pitch;
@@ -74,9 +78,9 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
   });
 }
 
-// The product of a head that has too few tiles to keep the threads busy. Four lanes share one output
-// of a quad of rows. Each takes every fourth pair of inputs, which keeps them in different banks, and
-// ends with one row. An output takes whole warps, since they shuffle.
+// The product of a head that has too few tiles to keep the threads busy. Four lanes share one
+// output of a quad of rows. Each takes every fourth pair of inputs, which keeps them in different
+// banks, and ends with one row. An output takes whole warps, since they shuffle.
 STEP void forward_by_outputs(const Net& net, const Layer& layer) {
   static_assert(MOST_CHUNK == 2 * WARP);
   const unsigned pitch = network().pitch, chunk = network().chunk, takes_two = chunk > WARP;
@@ -177,7 +181,8 @@ STEP Quad take_chunk(const Net& net, const Chunk& chunk) {
   SHARED_OUT(index, network().targets * network().chunk) {
     const Quotient at = divide(index, network().chunk_rows);
     const unsigned target = at.whole, row = at.rest;
-    add_loss(outputs_of(net, target, row), truth_of(net, target, row), row_weight(net, chunk, row), sums);
+    const float weight = row_weight(net, chunk, row);
+    add_loss(outputs_of(net, target, row), truth_of(net, target, row), weight, sums);
   }
   sums = team_sum(sums);
   if (chunk.is_training) backward(net, chunk);

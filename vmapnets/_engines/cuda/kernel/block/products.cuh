@@ -52,10 +52,12 @@ STEP void multiply_add(Tile& sums, Operand<LEFT> left, Operand<RIGHT> right, uns
   // Unrolling lets a turn's loads overlap the arithmetic of the turn before. In the general kernel
   // it would spill registers, and more than this would outgrow the instruction cache.
   const unsigned turns = quads(terms);
-  const unsigned at_once = !IS_SHAPED || turns == 1 ? 1 : turns % 4 == 0 ? 4 : turns % 3 == 0 ? 3 : 2;
+  const unsigned unrolled = turns % 4 == 0 ? 4 : turns % 3 == 0 ? 3 : least(turns, 2);
+  const unsigned at_once = IS_SHAPED ? unrolled : 1;
   unsigned rounds = turns / at_once;
 #pragma unroll 1
-  do take_turns(sums, left, right, at_once);
-  while (--rounds);
+  do {
+    take_turns(sums, left, right, at_once);
+  } while (--rounds);
   take_turns(sums, left, right, turns % at_once);
 }
