@@ -3,6 +3,7 @@
 import gc
 import pickle
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise, product
@@ -28,6 +29,7 @@ from vmapnets._run import task
 from vmapnets._settings.default_space import Widths, default_space
 
 X, Y = regression(150, 6)
+IS_FIRST, IS_GAP = np.arange(150) % 2 == 0, np.arange(150) % 7 == 0
 MLPS = vn.grid(hidden=[(3,), (20, 9), (70,)], activation="tanh", epochs=4, seed=range(2))
 
 
@@ -175,9 +177,39 @@ def test_a_column_far_from_zero_loses_nothing(cuda, offset):
 
 
 def test_a_key_near_zero_loses_nothing_to_one_far_from_it(cuda):
-    is_far = np.arange(150) % 2 == 0
-    x = np.where(is_far[:, None], X + 1e9, X * 1e-9)
-    assert_same_members(on_cuda(MLPS, x, Y, per=is_far), train(MLPS, x, Y, per=is_far), 1e-5)
+    x = np.where(IS_FIRST[:, None], X + 1e9, X * 1e-9)
+    assert_same_members(on_cuda(MLPS, x, Y, per=IS_FIRST), train(MLPS, x, Y, per=IS_FIRST), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        np.where(IS_FIRST, X[:, 0] + 1e13, np.nan),
+        np.where(IS_FIRST, X[:, 0] * 1e-80, 0.5),
+        np.where(IS_GAP, np.nan, np.sign(X[:, 0].round()) * 3e38),
+    ],
+    ids=["far, and missing under a key", "tiny, and constant under a key", "huge, with gaps"],
+)
+def test_an_extreme_column_is_read_as_on_the_cpu(cuda, column):
+    x = np.column_stack([column, X[:, 1:]])
+    assert_same_members(on_cuda(MLPS, x, Y, per=IS_FIRST), train(MLPS, x, Y, per=IS_FIRST), 1e-5)
+
+
+@pytest.mark.parametrize("other", [X + 1e13, X * 1e-80], ids=["mean", "spread"])
+def test_keys_too_unlike_for_pairs_of_floats_are_refused(cuda, other):
+    with pytest.raises(RuntimeError, match="differs by too many orders of magnitude between keys"):
+        on_cuda(MLPS, np.where(IS_FIRST[:, None], X, other), Y, per=IS_FIRST)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.2])
+def test_an_overflow_in_a_validation_row_does_not_reach_training(cuda, dropout):
+    x, is_held = X * 0.01, np.arange(150) >= 130
+    x[-1, 1] = 3e38
+    mlp = vn.MLP(hidden=(6,), activation="relu", dropout=dropout, epochs=3, patience=None)
+    with warnings.catch_warnings(action="ignore"):  # about that row
+        study, cpu = (run(mlp, x, Y, validation=is_held) for run in (on_cuda, train))
+    np.testing.assert_allclose(study.history["train_loss"], cpu.history["train_loss"], rtol=1e-5)
+    assert np.isfinite(study.history["train_loss"]).all()
 
 
 @pytest.mark.parametrize(("trained", "held"), [("f4", "f8"), ("f8", "f4")])

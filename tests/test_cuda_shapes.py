@@ -1,5 +1,6 @@
 """The cuda engine's kernels for one shape: what they compute, and which calls get them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,8 +13,9 @@ from tests.support import assert_same_members, regression, train
 from tests.test_contract import EVERY_LOSS, HELD, problem
 from tests.test_cuda import interrupted, on_cuda
 from tests.workout import compiling_shapes
-from vmapnets._engines import self_test
+from vmapnets._engines import self_test, verdicts
 from vmapnets._engines.cuda import card, shaped
+from vmapnets._engines.cuda.engine import subject
 from vmapnets._engines.verdicts import Paces, Verdict
 from vmapnets._rules.activations import ACTIVATIONS
 
@@ -162,6 +164,25 @@ def test_the_choice_goes_by_neither_what_is_compiled_nor_what_was_measured(machi
     machine.launches.clear()
     assert_same_members(on_cuda(SHORT, X, Y), before)
     assert "train_shaped" not in {launch[1] for launch in machine.launches}
+
+
+def test_an_executors_workers_do_not_choose_by_the_members_that_they_happen_to_get(
+    machine, monkeypatch
+):
+    monkeypatch.setattr(shaped, "COMPILE_SECONDS", 0)
+    assert "compiled for one shape" in reason(SHORT)
+    with ThreadPoolExecutor(1) as pool:
+        study = on_cuda(SHORT, X, Y, executor=pool, prune=vn.Halving(1, 2))
+    assert_same_members(study, never(SHORT, X, Y, prune=vn.Halving(1, 2)))
+
+
+def test_a_card_that_fails_with_shapes_is_used_again_without_them(machine):
+    cards.keep(Verdict(True))
+    verdicts.keep(subject(card.cards()[0], "shaped"), Verdict(False))
+    with pytest.raises(RuntimeError, match="failed its test"):
+        train(SHORT, X, Y, device="gpu")
+    with compiling_shapes("never"):
+        assert set(train(SHORT, X, Y, device="gpu").table()["engine"]) == {"cuda"}
 
 
 def test_a_card_is_tested_once_for_all_shapes(machine, monkeypatch):

@@ -101,11 +101,12 @@ def _off_chip(X: Floats, y: Floats) -> Case:
 
 def _shaped(X: Floats, values: Floats) -> Iterator[Case]:
     """Each shape costs a compile, so there are two with most features, and two with few."""
-    for case, small, larger in (
-        (_weighted(X[:, :3], values), (3,), (20, 13)),
-        (_by_key(X[:, :2], values), (2, 2), (12,)),
-    ):
-        mlps = [replace(mlp, hidden=hidden) for hidden in (small, larger) for mlp in case.mlps[:16]]
+    weighted, by_key = _weighted(X[:, :3], values), _by_key(X[:, :2], values)
+    # The smaller networks are in registers, and their batches give teams of 16 lanes and of 4.
+    for case, shapes, rows in ((weighted, [(3,), (20, 13)], 40), (by_key, [(2, 2), (12,)], 16)):
+        mlps = [
+            replace(m, hidden=shape, batch_size=rows) for shape in shapes for m in case.mlps[:16]
+        ]
         name = f"kernels for one shape, with {case.name}"
         yield case._replace(name=name, mlps=mlps, compiles_shapes="always")
 

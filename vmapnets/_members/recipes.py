@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -69,6 +69,7 @@ class Recipes:
     init_scales: Sequence[float | tuple[float, ...]] = (1.0,)
     has_tiny_values: bool = False  # some column's spread is too small for float32
     seeds: Ints[MEMBERS] | None = None  # only where some member has a user's Network
+    is_part_of_a_call: bool = False  # in an executor's worker, which never sees the other members
 
     @classmethod
     def of(cls, record: Record, data: Dataset) -> "Recipes":
@@ -131,8 +132,14 @@ class Recipes:
         selections, censuses = [self.selections[i] for i in used], [self.censuses[i] for i in used]
         scales = _keep_used(self.init_scales, table["init_scale"])
         seeds = None if self.seeds is None else self.seeds.take(members)
-        return Recipes(
-            table, architectures, selections, censuses, scales, self.has_tiny_values, seeds
+        return replace(
+            self,
+            table=table,
+            architectures=architectures,
+            selections=selections,
+            censuses=censuses,
+            init_scales=scales,
+            seeds=seeds,
         )
 
     def by_architecture(self, value_of: Callable[[Architecture], ArrayLike]) -> Values:

@@ -125,7 +125,8 @@ def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> LegResult |
     notices: list[Notice] = []
     planner = None
     if leg.hardware.gpus != "no":
-        planner = Planner(leg.recipes, data, replace(leg.hardware, threads=1), leg.engine)
+        recipes = replace(leg.recipes, is_part_of_a_call=True)
+        planner = Planner(recipes, data, replace(leg.hardware, threads=1), leg.engine)
         notices += [planner.advice] if planner.advice else []
         if state := _train_on_a_gpu(leg, planner, data, notices):
             return LegResult(state, notices)

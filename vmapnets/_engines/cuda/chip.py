@@ -6,7 +6,8 @@ from typing import NamedTuple
 from vmapnets._engines.host import round_up
 
 CYCLES_A_SECOND = 1.5e9  # cards run at between half and twice this
-# Every card since 2012 has 65,536 registers in a multiprocessor, and a thread takes up to 128.
+# Every card since 2012 has 65,536 registers in a multiprocessor, and a thread of the general kernel
+# takes up to 128.
 _RESIDENT_THREADS = 512
 _ISSUED_A_CYCLE = 1.6, 2.4, 2.9
 _SHARED_GRAIN = 256  # bytes; the coarsest that any card hands out shared memory in

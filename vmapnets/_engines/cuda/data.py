@@ -15,14 +15,20 @@ import numpy as np
 from vmapnets._arrays import COLUMNS, INPUTS, MEMBERS, SPLITS, Floats, Ints, Mask, Records, Values
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.inputs import VALUE, is_flag
-from vmapnets._data.scaling import target_unit
-from vmapnets._engines.cuda.card import Buffer, Card, Launch
+from vmapnets._engines.cuda.card import ENGINE, Buffer, Card, Launch
 from vmapnets._engines.cuda.records import DOUBLES, MOST_THREADS, ROW_LIST
 from vmapnets._engines.cuda.source import Kernel
+from vmapnets._engines.trainer import Unusable
 from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
 
 _PIECE_VALUES = 2**16  # that one block turns into pairs
 _FAR_FROM_ZERO = 2**20  # scales. Nearer to zero, a pair is more exact than the scaled float32
+_TOO_FAR = 2**32  # scales from the centre, where a pair would be off by 1e-5 of a scale
+_MOST_OCTAVES = 180  # between a column's scales. Float32 spans 253, and a pair takes 48 of them
+_TOO_UNLIKE = (
+    "a column of X or y differs by too many orders of magnitude between keys or folds. Centre and "
+    "scale it within each key."
+)
 
 
 class Units(NamedTuple):
@@ -36,7 +42,9 @@ class _Statistics(NamedTuple):
     """The means and scales that a matrix is read with, and the column that each belongs to."""
 
     mean: Floats[SPLITS, INPUTS]
-    scale: Floats[SPLITS, INPUTS]
+    scale: Floats[
+        SPLITS, INPUTS
+    ]  # infinite where the split's training rows are constant or missing
     column: Ints[INPUTS]
 
     def suit_float32(self) -> bool:
@@ -49,17 +57,23 @@ class _Statistics(NamedTuple):
         """Return units that hardly depend on the statistics, or one split would affect another.
 
         The centre is near the mean that is nearest to zero, and so harms no split with a small one.
+        Raise Unusable if a column's splits are so unlike that no units serve them all.
         """
-        centre, column = np.zeros(columns), np.broadcast_to(self.column, self.mean.shape)
-        nearest, least, most = np.full((3, columns), np.nan)
-        np.fmin.at(nearest, column, abs(self.mean))
-        is_far = np.isin(self.column, column[abs(self.mean) > _FAR_FROM_ZERO * self.scale])
-        chosen = is_far & (abs(self.mean) == nearest[column])
-        digits, power = np.frexp(self.mean[chosen])
+        varies = np.isfinite(self.scale)
+        mean, scale = self.mean[varies], self.scale[varies]
+        column = np.broadcast_to(self.column, varies.shape)[varies]
+        centre, (nearest, least, most) = np.zeros(columns), np.full((3, columns), np.nan)
+        np.fmin.at(nearest, column, abs(mean))
+        is_far = np.isin(column, column[abs(mean) > _FAR_FROM_ZERO * scale])
+        chosen = is_far & (abs(mean) == nearest[column])
+        digits, power = np.frexp(mean[chosen])
         centre[column[chosen]] = np.ldexp(np.round(digits * 2**8), power - 8)
-        exponent = np.frexp(np.where(np.isfinite(self.scale), self.scale, 1))[1].astype(float)
-        np.fmin.at(least, column, exponent)
-        np.fmax.at(most, column, exponent)
+        np.fmin.at(least, column, np.log2(scale))
+        np.fmax.at(most, column, np.log2(scale))
+        # A value that is within a 32nd of the centre has only 48 bits left, and so loses none.
+        is_rounded = abs(mean - centre[column]) > np.maximum(_TOO_FAR * scale, abs(mean) / 32)
+        if is_rounded.any() or (most - least > _MOST_OCTAVES).any():
+            raise Unusable(ENGINE, _TOO_UNLIKE)
         return Units(centre, np.exp2(-np.nan_to_num((least + most) // 2).clip(-1000, 1000)))
 
 
@@ -67,9 +81,10 @@ def _statistics(data: Dataset) -> dict[str, _Statistics]:
     scaling, numbers = data.scaling, ~is_flag(data.inputs.level)
     mean, scale = scaling.x_mean[:, numbers], scaling.x_scale[:, numbers]
     targets = np.arange(scaling.y_mean.shape[1])  # none for labels
+    y_scale = np.where(scaling.y_scale > 0, scaling.y_scale, np.inf)
     return {
         "x": _Statistics(mean, scale, data.inputs.source[numbers]),
-        "y": _Statistics(scaling.y_mean, target_unit(scaling.y_scale), targets),
+        "y": _Statistics(scaling.y_mean, y_scale, targets),
     }
 
 

@@ -16,7 +16,7 @@ from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group
 from vmapnets._engines.cuda import card, costs, shaped
 from vmapnets._engines.cuda.chip import T4, Chip
 from vmapnets._engines.cuda.layout import lay_out, shapes_of
-from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, VARIANTS, Kernel, source
+from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, SHAPED, VARIANTS, Kernel, source
 from vmapnets._engines.cuda.trainer import CudaTrainer
 from vmapnets._engines.device import Device
 from vmapnets._engines.kinds import own_function_refusal
@@ -141,7 +141,8 @@ def _objection(own: card.Card, by_name: bool) -> str:
     A failed test always counts. One that could not be run is overlooked if the user named the
     engine, or if another variant of the kernel has passed on the card.
     """
-    subjects = [subject(own, variant) for variant in VARIANTS]
+    usable = (name for name in VARIANTS if name != SHAPED or shaped.asked_for() != "never")
+    subjects = [subject(own, variant) for variant in usable]
     is_trusted = by_name or any(map(verdicts.has_passed, subjects))
     for tested in subjects:
         verdict = verdicts.of(tested)

@@ -9,7 +9,7 @@ There are two regions, which lie in shared memory as far as they fit, and otherw
   [unit][input].
 
 The gradient and the moments are always off chip. Units, inputs and rows are padded to whole quads.
-A layout goes by the member and the card alone, so its neighbours never change it.
+A layout goes by the member and the card alone. `shaped.py` may give it a kernel of its own.
 """
 
 from collections.abc import Iterator
@@ -77,7 +77,7 @@ class Layout(NamedTuple):
 def shapes_of(recipes: Recipes) -> tuple[list[Shape], Ints[MEMBERS]]:
     """Return the distinct shapes, and which each member has.
 
-    A long batch tiling as one of the equal chunks that it is cut into.
+    A long batch counts as one of the equal chunks that it is cut into.
     """
     batch = recipes["batch_size"].astype(np.int64)
     rows = QUAD * quads(-(-batch // -(-batch // MOST_CHUNK)))
@@ -187,7 +187,7 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
 
 
 def _quickest(choices: list[tuple[Block, int]], batch: int, chip: Chip) -> tuple[Block, int]:
-    """Most studies fill the card, so the time on a full one tiling twice as much as that alone."""
+    """Most studies fill the card, so the time on a full one counts twice as much as that alone."""
     alone, crowded = step_cycles(
         [block for block, _ in choices], np.arange(len(choices)), batch, chip
     )

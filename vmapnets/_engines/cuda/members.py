@@ -6,7 +6,7 @@ import numpy as np
 
 from vmapnets._arrays import MEMBERS, Ints, Records, Values
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import VALUE, is_flag
+from vmapnets._data.inputs import IS_MISSING, VALUE, is_flag
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.cuda.card import Buffer, Card
 from vmapnets._engines.cuda.data import Units, encodes, on_card
@@ -70,6 +70,12 @@ def _x_readers(inputs: MemberInputs, units: Units | None) -> Records:
         np.where(flags, np.nan, inputs.x_fill),
         inputs.x_factor * flags,
     )
+    of_gaps = inputs.level == IS_MISSING  # they test only for NaN, and so must make none
+    readers["mean_high"][of_gaps], readers["mean_low"][of_gaps], readers["factor"][of_gaps] = (
+        0,
+        0,
+        1,
+    )
     readers["level"], readers["means"] = inputs.level, inputs.means
     return readers
 
@@ -84,8 +90,9 @@ def _readers(mean: Values, factor: Values, column: Ints, units: Units | None) ->
     """Given `units`, the matrix is held in those, as pairs."""
     readers = np.zeros(mean.shape, READER)
     if units:
-        mean = (mean - units.centre[column]) * units.factor[column]
+        mean = np.where(factor != 0, mean - units.centre[column], 0) * units.factor[column]
         factor, column = factor / units.factor[column], 2 * column
-    readers["mean_high"], readers["factor"], readers["offset"] = mean, factor, 4 * column
+    with np.errstate(over="ignore"):  # of the readers of gaps, which are then replaced
+        readers["mean_high"], readers["factor"], readers["offset"] = mean, factor, 4 * column
     readers["mean_low"] = mean - readers["mean_high"]
     return readers

@@ -22,7 +22,7 @@ from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
 
 SETTING = "VMAPNETS_CUDA_SHAPES"
-COMPILE_SECONDS = 1.0
+COMPILE_SECONDS = 2.0
 _LEAST_SHARE = 1 / 16  # of a call's members, so that a search over many shapes compiles none
 _MOST_LAYERS = 4  # each has code of its own, and a step should fit the instruction cache
 # What a lane's 255 registers hold: all the weights and their gradient, the lane's share of those
@@ -35,11 +35,17 @@ _REGISTER_WARPS = 8  # on a multiprocessor, at 255 registers a thread
 Shaped = tuple[tuple[Shape, Block], ...]
 
 
-def choose(recipes: Recipes, data: Dataset, chip: Chip) -> Shaped:
+def asked_for() -> str:
     setting = os.environ.get(SETTING) or "auto"
     if setting not in ("auto", "always", "never"):
         raise ValueError(f"{SETTING} must be 'auto', 'always' or 'never'; got {setting!r}.")
-    if setting == "never":
+    return setting
+
+
+def choose(recipes: Recipes, data: Dataset, chip: Chip) -> Shaped:
+    """An executor's worker does not choose, since which members it sees depends on timing."""
+    setting = asked_for()
+    if setting == "never" or (setting == "auto" and recipes.is_part_of_a_call):
         return ()
     shapes, which = shapes_of(recipes)
     least = _LEAST_SHARE * len(recipes) * (setting == "auto")
@@ -96,7 +102,9 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
 
 
 def _fits_registers(architecture: Architecture) -> bool:
-    return architecture.size <= _MOST_PARAMETERS and sum(architecture.widths) <= _MOST_UNITS
+    """Each unit of each row has its own copy of the activation, and the sine's code is too long."""
+    is_small = architecture.size <= _MOST_PARAMETERS and sum(architecture.widths) <= _MOST_UNITS
+    return is_small and architecture.activation != "sine"
 
 
 def _features(recipes: Recipes, data: Dataset, chunk: int) -> list[str]:

@@ -53,7 +53,7 @@ STEP float loss_of(const Outputs& outputs, float truth, float weight) {
   }
   const float share = 1.0f / outputs.count;
   EACH_OUTPUT(copy, outputs) {
-    const float level = net.sorts ? off_chip(member().levels)[copy] : 0.0f;
+    const float level = net.sorts ? in_global(member().levels)[copy] : 0.0f;
     rule_pointwise_loss(net.rule, outputs[copy], truth, level, &other, &slope);
     if (SLOPES) outputs[copy] = weighted(slope * share, weight);
     loss += other;

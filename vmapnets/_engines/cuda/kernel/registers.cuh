@@ -54,12 +54,12 @@ STEP void gather(Net& net, const Chunk& chunk) {
   look_up(list, slots, rows, net.row_weights);
   EACH(column, INPUTS + TARGETS) {
     const bool is_input = column < INPUTS;
-    const Reader* readers = off_chip(is_input ? member().x_readers : member().y_readers);
+    const Reader* readers = in_global(is_input ? member().x_readers : member().y_readers);
     const Reader reader = readers[is_input ? column : column - INPUTS];
     EACH(i, OWN_ROWS) {
       float value = scaled(fetch(is_input ? list.x : list.y, rows[i], reader), reader);
       if (may_use(ENCODINGS) && is_input) {
-        value = encoded(value, reader, list, list.lots ? off_chip(list.lots)[slots[i]] : 0);
+        value = encoded(value, reader, list, list.lots ? in_global(list.lots)[slots[i]] : 0);
       }
       net.columns[i][column] = value;
     }

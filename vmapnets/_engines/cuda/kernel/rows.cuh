@@ -9,6 +9,7 @@ struct Chunk {
   bool is_first, is_last;  // of its batch, or of the validation
 };
 
+STEP bool has_dropout() { return may_use(DROPOUT) && recipe().drop_below > 0; }
 STEP bool shuffles() { return may_use(SHUFFLING) && recipe().batches > 1; }
 
 // The keys of an epoch's row order. They are first read after the next barrier.
@@ -85,7 +86,7 @@ STEP float encoded(float value, const Reader& reader, const RowList& list, unsig
   if (reader.level == ROBUST) rule_squash(value, &value);
   if (reader.level == RAMP) rule_ramp(value, &value);
   if (reader.level != MEAN) return value;
-  return off_chip(list.means)[reader.means + (int)value * (int)(LOTS + 1) + (int)lot];
+  return in_global(list.means)[reader.means + (int)value * (int)(LOTS + 1) + (int)lot];
 }
 
 struct Dropout {

@@ -19,7 +19,7 @@ STEP bool is_finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000u); }
 // A pointer that was read from a record could point anywhere. This tells the compiler that it is
 // not into shared memory, so that accesses through it need not keep their order with those.
 template <class Value>
-STEP Value* off_chip(Value* pointer) {
+STEP Value* in_global(Value* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
 }
@@ -49,7 +49,8 @@ STEP bool any_team(bool is_so) { return IN_REGISTERS ? __ballot_sync(~0u, is_so)
 // Whether it is so in any thread of the team. For a team that is a block, this is a barrier too.
 STEP bool any_thread(bool is_so) {
   if (!IN_REGISTERS) return __syncthreads_or(is_so);
-  return __ballot_sync(~0u, is_so) >> (threadIdx.x - rank()) << (WARP - TEAM) % WARP;
+  const unsigned lanes_of_the_team = (1u << TEAM % WARP) - 1;
+  return (__ballot_sync(~0u, is_so) >> (threadIdx.x - rank())) & lanes_of_the_team;
 }
 
 // Adds up a number over groups of so many lanes. Every lane of a group gets the same bits, since

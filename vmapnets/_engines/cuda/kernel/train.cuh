@@ -15,10 +15,10 @@ STEP bool is_active(const Progress& progress) {
 
 // What changes only at an epoch's end is kept in the header, which frees five registers.
 STEP Progress with_epoch_fields(Progress progress) {
-  const Progress& kept = header().progress;
-  progress.best_loss = kept.best_loss, progress.stale = kept.stale;
-  progress.kept_epoch = kept.kept_epoch;
-  progress.train_loss = kept.train_loss, progress.val_loss = kept.val_loss;
+  const Progress& last = header().progress;
+  progress.best_loss = last.best_loss, progress.stale = last.stale;
+  progress.kept_epoch = last.kept_epoch;
+  progress.train_loss = last.train_loss, progress.val_loss = last.val_loss;
   return progress;
 }
 
@@ -32,11 +32,11 @@ STEP void take_up(Net& net, const Progress& progress, const Sweep& sweep) {
   const Member& own = member();
   const bool has_gradient = is_inside_a_step(progress, sweep);
   each_parameter(net, [&](const Parameter& it) INLINED {
-    it.weight = own.begun ? off_chip(own.weights)[it.saved] : first_weight(it.saved);
+    it.weight = own.begun ? in_global(own.weights)[it.saved] : first_weight(it.saved);
     if (!own.begun) return;
-    it.first = off_chip(own.moments)[it.saved];
-    it.second = off_chip(own.moments)[network().parameters + it.saved];
-    if (has_gradient) it.gradient = off_chip(own.gradient)[it.saved];
+    it.first = in_global(own.moments)[it.saved];
+    it.second = in_global(own.moments)[network().parameters + it.saved];
+    if (has_gradient) it.gradient = in_global(own.gradient)[it.saved];
   });
   prepare_shuffle(progress.epoch);
   __syncthreads();
@@ -46,14 +46,14 @@ STEP void put_down(Net& net, const Progress& progress, const Sweep& sweep) {
   const Member& own = member();
   const bool has_gradient = is_inside_a_step(progress, sweep);
   each_parameter(net, [&](const Parameter& it) INLINED {
-    off_chip(own.weights)[it.saved] = it.weight;
-    off_chip(own.moments)[it.saved] = it.first;
-    off_chip(own.moments)[network().parameters + it.saved] = it.second;
-    if (has_gradient) off_chip(own.gradient)[it.saved] = it.gradient;
+    in_global(own.weights)[it.saved] = it.weight;
+    in_global(own.moments)[it.saved] = it.first;
+    in_global(own.moments)[network().parameters + it.saved] = it.second;
+    if (has_gradient) in_global(own.gradient)[it.saved] = it.gradient;
   });
   if (rank() > 0) return;
-  *off_chip(own.progress) = with_epoch_fields(progress);
-  *off_chip(own.sweep) = sweep;
+  *in_global(own.progress) = with_epoch_fields(progress);
+  *in_global(own.sweep) = sweep;
 }
 
 // Validation follows an epoch's last batch. A member that is not active gets no rows.
@@ -66,7 +66,7 @@ STEP Chunk next_chunk(const Progress& progress, const Sweep& sweep, bool active)
   const bool is_whole = !may_use(LONG_BATCHES) && is_training;
   Chunk chunk = {start + sweep.done, least(left, network().chunk), progress.epoch};
   chunk.is_training = active && is_training;
-  chunk.drops = may_use(DROPOUT) && is_training & (own.drop_below > 0);
+  chunk.drops = is_training & has_dropout();
   chunk.is_first = is_whole || sweep.done == 0;
   chunk.is_last = is_whole || left <= network().chunk;
   return chunk;
@@ -112,11 +112,11 @@ STEP void close_epoch(Net& net, Progress& progress, const Sweep& validation) {
                    recipe().last_epoch, FIELDS_OF_PROGRESS(&progress), &train_loss, &is_best);
   if (rank() == 0) {
     header().progress = progress;
-    off_chip(own.train_losses)[closed] = train_loss;
-    if (val_rows()) off_chip(own.val_losses)[closed] = val_loss;
+    in_global(own.train_losses)[closed] = train_loss;
+    if (val_rows()) in_global(own.val_losses)[closed] = val_loss;
   }
   if (is_best) {
-    float* best = off_chip(own.best);
+    float* best = in_global(own.best);
     each_parameter(net, [=](const Parameter& it) INLINED { best[it.saved] = it.weight; });
   }
   prepare_shuffle(progress.epoch);
@@ -129,7 +129,7 @@ STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
   const bool is_spare = IN_REGISTERS && place >= count;
   fill_header(members[is_spare ? count - 1 : place]);
   Progress progress = header().progress;
-  Sweep sweep = *off_chip(member().sweep);
+  Sweep sweep = *in_global(member().sweep);
   Net net = open_net(true);
   take_up(net, progress, sweep);
   // With one chunk of rows in all, it is read once, unless dropout needs new keys for it.
@@ -140,7 +140,7 @@ STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
     if (any_team(chunk.rows > 0)) {
       if (chunk.rows > 0 && !is_gathered) {
         gather(net, chunk);
-        is_gathered = has_one_chunk && !chunk.drops;
+        is_gathered = has_one_chunk && !has_dropout();
       }
       add_to_sweep(take_chunk(net, chunk), sweep);
       sweep.done += chunk.rows;

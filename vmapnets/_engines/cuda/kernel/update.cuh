@@ -8,7 +8,7 @@ struct Parameter {
 
 // The biases begin at zero.
 STEP float first_weight(unsigned saved) {
-  const Layer* layers = off_chip(member().layers);
+  const Layer* layers = in_global(member().layers);
   unsigned number = network().depth - 1, draw;
 #pragma unroll 1
   while (saved < layers[number].saved) --number;
@@ -17,7 +17,7 @@ STEP float first_weight(unsigned saved) {
   rule_weight_draw(recipe().rng_key, number, index, &draw);
   rule_centred((float)draw, &unit);
   const bool is_bias = index >= layers[number].inputs * layers[number].outputs;
-  return is_bias ? 0.0f : unit * off_chip(member().limits)[number];
+  return is_bias ? 0.0f : unit * in_global(member().limits)[number];
 }
 
 STEP float rate_of(const Progress& progress) {

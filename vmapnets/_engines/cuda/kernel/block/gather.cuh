@@ -3,7 +3,7 @@
 // To find a row takes a long chain of arithmetic and then a load. So rows are looked up a
 // *window* of several chunks ahead, and most chunks find theirs waiting.
 
-// As many loads as this times four are under way in a thread before it waits for the first.
+// A thread asks for four rows of this many columns before it waits for any of them.
 #if IS_SHAPED
 constexpr unsigned COLUMNS_AT_ONCE =
     least(3, (network().inputs + network().targets - 1) / network().threads_a_quad.value + 1);
@@ -51,7 +51,7 @@ STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_sl
     float weights[ROWS_AHEAD];
     look_up(list, slots, rows, weights);
     if (may_use(ENCODINGS) && list.lots) {
-      EACH(i, ROWS_AHEAD) window_lots(net)[at + i] = off_chip(list.lots)[slots[i]];
+      EACH(i, ROWS_AHEAD) window_lots(net)[at + i] = in_global(list.lots)[slots[i]];
     }
     EACH(i, ROWS_AHEAD) {
       window_rows(net)[at + i] = rows[i];

@@ -44,12 +44,12 @@ enum Kept { GRADIENT, FIRST, SECOND, KEPT_KINDS };
 // The same quad of neighbouring tiles lies side by side, so that a warp reads whole lines.
 STEP float* kept_of_tile(unsigned tile, Kept kind, unsigned row) {
   const unsigned first = tile / TILE_GROUP * TILE_GROUP * KEPT_KINDS * QUAD + tile % TILE_GROUP;
-  return off_chip(member().off_chip) + first * QUAD + (kind * QUAD + row) * TILE_GROUP * QUAD;
+  return in_global(member().off_chip) + first * QUAD + (kind * QUAD + row) * TILE_GROUP * QUAD;
 }
 
 // A single has one quad, which `Kept` indexes.
 STEP float* kept_of_single(unsigned single) {
-  return off_chip(member().off_chip) + (network().kept_singles + single * QUAD);
+  return in_global(member().off_chip) + (network().kept_singles + single * QUAD);
 }
 
 // A tile's first unit, and its place along the other side: a quad of rows, or an input.
@@ -82,7 +82,7 @@ template <class Visit>
 STEP void each_parameter(const Net& net, Visit visit) {
 #pragma unroll 1
   for (unsigned number = 0; number < network().depth; ++number) {
-    const Layer layer = off_chip(member().layers)[number];
+    const Layer layer = in_global(member().layers)[number];
     SHARED_OUT(index, (layer.inputs + 1) * layer.outputs) {
       const unsigned input = index / layer.outputs, unit = index % layer.outputs;
       unsigned at = layer.weights + input * layer.stride + unit, apart = 1;
@@ -107,8 +107,8 @@ STEP void fill(float* from, unsigned floats, float x) {
   SHARED_OUT(index, floats / QUAD) store(from + index * QUAD, {{x, x, x, x}});
 }
 
-// Zeroes the regions, and copies the records that a step reads. Padding then stays zero: no value
-// is written to it, so its gradient is zero, and no optimizer moves it.
+// Zeroes the regions, and copies the records that a step reads. Padding then stays zero: its
+// values are zero, and so is its gradient, and no optimizer moves it.
 STEP Net open_net(bool is_training) {
   const Network& shape = network();
   // Threads that are left over by whole quads of units get no tiles of values.
@@ -118,17 +118,17 @@ STEP Net open_net(bool is_training) {
                    region(WEIGHTS, shape.weights_start), has_tiles ? own.unit : ~0u,
                    own.along * QUAD, 0};
   SHARED_OUT(number, IS_SHAPED ? 0 : shape.depth) {
-    reinterpret_cast<Layer*>(net.values)[number] = off_chip(member().layers)[number];
+    reinterpret_cast<Layer*>(net.values)[number] = in_global(member().layers)[number];
   }
   SHARED_OUT(column, shape.inputs + shape.targets) {
     const Reader* reader = column < shape.inputs ? member().x_readers + column
                                                  : member().y_readers + (column - shape.inputs);
-    readers_of(net)[column] = *off_chip(reader);
+    readers_of(net)[column] = *in_global(reader);
   }
   fill(net.values + shape.ones_at, shape.pitch, 1.0f);
   fill(net.values + shape.inputs_at, shape.values_end - shape.inputs_at, 0.0f);
   fill(net.weights, shape.weights_end, 0.0f);
-  if (is_training) fill(off_chip(member().off_chip), shape.kept_end, 0.0f);
+  if (is_training) fill(in_global(member().off_chip), shape.kept_end, 0.0f);
   __syncthreads();
   return net;
 }

@@ -34,11 +34,10 @@ STEP void with_activation(Visit visit) {
   }
 }
 
-// ReLU is short enough to unroll, and leaves the padding zero. Without dropout its slopes need not
-// be stored, since they are the same at its values as at its arguments.
-STEP bool is_plain_relu(const Chunk& chunk) {
-  return (network().activation == RELU) & !chunk.drops;
-}
+// ReLU is short enough to unroll. Its slopes need not be stored, since they are the same at its
+// values as at its arguments. That path writes the padding too, where an infinite input leaves NaN
+// until the next chunk. So a member takes it for every chunk or for none.
+STEP bool is_plain_relu() { return (network().activation == RELU) & !has_dropout(); }
 
 // Takes a hidden layer's sums from their registers to its values, in `above`, and to their slopes,
 // in `delta`.
@@ -47,7 +46,7 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
   const unsigned pitch = network().pitch;
   float* above = net.values + layer.above + unit * pitch + net.own_row;
   float* delta = net.values + layer.delta + unit * pitch + net.own_row;
-  if (is_plain_relu(chunk)) {
+  if (is_plain_relu()) {
     EACH(i, QUAD) {
       Quad values, unused;
       EACH(j, QUAD) rule_relu(sums.row[i].at[j], &values.at[j], &unused.at[j]);
@@ -83,11 +82,12 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
 // banks, and ends with one row. An output takes whole warps, since they shuffle.
 STEP void forward_by_outputs(const Net& net, const Layer& layer) {
   static_assert(MOST_CHUNK == 2 * WARP);
-  const unsigned pitch = network().pitch, chunk = network().chunk, takes_two = chunk > WARP;
+  const unsigned pitch = network().pitch, chunk = network().chunk;
+  const unsigned doubled = chunk > WARP;  // an output takes `WARP << doubled` threads
   const unsigned units_apart = is_narrow(layer) ? layer.stride : 1;
   const unsigned inputs_apart = is_narrow(layer) ? 1 : layer.stride;
-  SHARED_OUT(index, layer.outputs * WARP << takes_two) {
-    const unsigned unit = index / WARP >> takes_two, row = index - (unit * WARP << takes_two);
+  SHARED_OUT(index, layer.outputs * (WARP << doubled)) {
+    const unsigned unit = (index / WARP) >> doubled, row = index & ((WARP << doubled) - 1);
     const float* below = net.values + layer.below + least(row, chunk - 1) / QUAD * QUAD;
     const float* weights = net.weights + layer.weights + unit * units_apart;
     const float bias = net.weights[layer.biases + unit];
@@ -132,12 +132,12 @@ STEP void forward(const Net& net, const Chunk& chunk) {
 
 // Turns the slopes of the layer before this one into its `delta`, and ends in a barrier.
 template <bool IS_NARROW>
-STEP void backward_through(const Net& net, const Chunk& chunk, const Layer& layer) {
+STEP void backward_through(const Net& net, const Layer& layer) {
   const unsigned pitch = network().pitch;
   const float* weights = net.weights + layer.weights;
   float* delta = net.values + layer.delta + net.own_row;
   float* earlier_delta = delta - padded(layer.inputs) * pitch;
-  const bool is_relu = is_plain_relu(chunk);
+  const bool is_relu = is_plain_relu();
   const float* slopes = is_relu ? net.values + layer.below + net.own_row : earlier_delta;
   each_tile(net, layer.inputs, [&](unsigned input) INLINED {
     Tile sums{}, factors;
@@ -165,12 +165,12 @@ STEP void backward_through(const Net& net, const Chunk& chunk, const Layer& laye
   __syncthreads();
 }
 
-STEP void backward(const Net& net, const Chunk& chunk) {
+STEP void backward(const Net& net) {
   const unsigned tiled = network().tiled_layers;
   if (tiled == 0) return;
-  if (tiled < network().depth) backward_through<true>(net, chunk, layer_of(net, tiled));
+  if (tiled < network().depth) backward_through<true>(net, layer_of(net, tiled));
   each_layer(tiled - 1, [&](unsigned from_the_top) INLINED {
-    backward_through<false>(net, chunk, layer_of(net, tiled - 1 - from_the_top));
+    backward_through<false>(net, layer_of(net, tiled - 1 - from_the_top));
   });
 }
 
@@ -185,6 +185,6 @@ STEP Quad take_chunk(const Net& net, const Chunk& chunk) {
     add_loss(outputs_of(net, target, row), truth_of(net, target, row), weight, sums);
   }
   sums = team_sum(sums);
-  if (chunk.is_training) backward(net, chunk);
+  if (chunk.is_training) backward(net);
   return sums;
 }
