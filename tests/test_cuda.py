@@ -389,8 +389,8 @@ def layout_of(widths, batch, chip):
 )
 def test_a_cuda_block_fits_its_card_and_loads_whole_quads_from_different_banks(widths, batch, chip):
     found = layout_of(widths, batch, chip)
-    block, network = found.block, np.array([found.network], records.NETWORK)[0]
-    layers = np.array(found.layers, records.LAYER)
+    block, network = found.block, found.network[0]
+    layers = found.layers
     assert block.shared_bytes <= chip.block_bytes and block.threads % 32 == 0
     assert block.resident * block.shared_bytes <= chip.multiprocessor_bytes
     assert (

@@ -7,8 +7,7 @@ import numpy as np
 
 import vmapnets as vn
 from vmapnets._engines.cuda.chip import Chip
-from vmapnets._engines.cuda.costs import step_seconds
-from vmapnets._engines.cuda.layout import lay_out
+from vmapnets._engines.cuda.layout import lay_out, step_seconds
 from vmapnets._engines.verdicts import Paces
 from vmapnets._members.architecture import Architecture
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES

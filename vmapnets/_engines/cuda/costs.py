@@ -4,8 +4,8 @@ import numpy as np
 
 from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._engines.contract import Cost
-from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
-from vmapnets._engines.cuda.layout import Block, lay_out, shapes_of, step_cycles
+from vmapnets._engines.cuda.chip import Chip
+from vmapnets._engines.cuda.layout import lay_out, shapes_of, step_seconds
 from vmapnets._engines.cuda.records import MEMBER, READER
 from vmapnets._engines.cuda.shaped import Shaped, blocks_of
 from vmapnets._engines.verdicts import Paces
@@ -25,18 +25,11 @@ def cost(
 ) -> Cost:
     """A job lasts as long as its slowest member, or as all of them sharing the card."""
     shapes, which = shapes_of(recipes)
-    blocks = blocks_of(shapes, chip, shaped)
+    layouts = [lay_out(*shape, chip) for shape in shapes]
+    blocks = blocks_of(shapes, [layout.block for layout in layouts], shaped)
     by_itself, crowded = step_seconds(blocks, which, recipes["batch_size"], chip)
     alone, share = JOB_SECONDS + paces.alone * steps * by_itself, paces.crowded * steps * crowded
-    off_chip = np.array([lay_out(*shape, chip).off_chip_floats for shape in shapes])[which]
+    off_chip = np.array([layout.off_chip_floats for layout in layouts])[which]
     readers = READER.itemsize * recipes.by_architecture(lambda a: a.inputs + a.targets)
     sizes = _BYTES_PER_WEIGHT * recipes.sizes() + 4 * off_chip + readers + MEMBER.itemsize
     return Cost(0.0, JOB_SECONDS, share, sizes, alone=alone).with_the_slowest()
-
-
-def step_seconds(
-    blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int, chip: Chip
-) -> tuple[Floats[MEMBERS], Floats[MEMBERS]]:
-    """Of a member by itself, and as its share of a full card."""
-    alone, crowded = step_cycles(blocks, which, batch, chip)
-    return alone / CYCLES_A_SECOND, crowded / CYCLES_A_SECOND / chip.multiprocessors

@@ -77,24 +77,26 @@ class _Statistics(NamedTuple):
         return Units(centre, np.exp2(-np.nan_to_num((least + most) // 2).clip(-1000, 1000)))
 
 
-def _statistics(data: Dataset) -> dict[str, _Statistics]:
+def _of_pairs(data: Dataset) -> dict[str, _Statistics]:
+    """Return those of "x" and "y" that need pairs. Separate validation rows are held alike."""
     scaling, numbers = data.scaling, ~is_flag(data.inputs.level)
     mean, scale = scaling.x_mean[:, numbers], scaling.x_scale[:, numbers]
     targets = np.arange(scaling.y_mean.shape[1])  # none for labels
     y_scale = np.where(scaling.y_scale > 0, scaling.y_scale, np.inf)
-    return {
+    both = {
         "x": _Statistics(mean, scale, data.inputs.source[numbers]),
         "y": _Statistics(scaling.y_mean, y_scale, targets),
     }
-
-
-def needs_pairs(data: Dataset) -> list[bool]:
-    """Return whether X does, and whether y does. Separate validation rows are held alike."""
     tables = [data.table, data.separate or data.table]
-    return [
-        any(getattr(table, name).itemsize == 8 for table in tables) or not own.suit_float32()
-        for name, own in _statistics(data).items()
-    ]
+    return {
+        name: own
+        for name, own in both.items()
+        if any(getattr(table, name).itemsize == 8 for table in tables) or not own.suit_float32()
+    }
+
+
+def needs_pairs(data: Dataset) -> bool:
+    return bool(_of_pairs(data))
 
 
 def encodes(recipes: Recipes, data: Dataset) -> Mask[MEMBERS]:
@@ -107,15 +109,13 @@ class CardData:
     """It holds no reference to its Dataset. `kernel` is any general one that is loaded."""
 
     def __init__(self, data: Dataset, card: Card, kernel: Kernel) -> None:
-        self._card, self._kernel, self._starts = card, kernel, data.splits.start
+        self._card, self._starts = card, data.splits.start
         self.units = {  # of those of "x" and "y" that are held as pairs
             name: own.units(getattr(data.table, name).shape[1])
-            for (name, own), is_paired in zip(
-                _statistics(data).items(), needs_pairs(data), strict=True
-            )
-            if is_paired
+            for name, own in _of_pairs(data).items()
         }
         self._buffers: list[Buffer] = []
+        self._doubles: list[Records] = []
         self._rows = card.send(data.splits.rows)
         self._lots = self._means = None
         if data.lots is not None:
@@ -124,6 +124,9 @@ class CardData:
         distinct = {id(table): table for table in tables}
         sent = {key: self._send(table) for key, table in distinct.items()}
         self._by_part = [sent[id(table)] for table in tables]
+        if self._doubles:
+            records, count = card.send(np.concatenate(self._doubles)), sum(map(len, self._doubles))
+            card.run([Launch(kernel, "split", records.address, count, count, MOST_THREADS, 0)], 0)
 
     def row_lists(self, splits: Ints[MEMBERS], part: int) -> Records[MEMBERS]:
         lists = self._by_part[part].repeat(len(splits))
@@ -147,14 +150,15 @@ class CardData:
         return record
 
     def _send_pairs(self, matrix: Values, units: Units) -> Buffer:
+        """Send it as float64, and note its pieces for the launch that turns them into pairs."""
         card, (rows, columns) = self._card, matrix.shape
         sent, sent_units = card.send(matrix, np.float64), card.send(np.column_stack(units))
         starts = np.arange(0, rows, max(1, _PIECE_VALUES // columns))
         pieces = np.zeros(len(starts), DOUBLES)
         pieces["values"], pieces["units"] = sent.at(starts), sent_units.address
         pieces["count"], pieces["columns"] = np.diff(starts, append=rows) * columns, columns
-        records, count = card.send(pieces), len(pieces)
-        card.run([Launch(self._kernel, "split", records.address, count, count, MOST_THREADS, 0)], 0)
+        self._buffers.append(sent_units)
+        self._doubles.append(pieces)
         return sent
 
 

@@ -15,7 +15,7 @@ from vmapnets._engines import installation, self_test, startup, verdicts
 from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
 from vmapnets._engines.cuda import card, costs, shaped
 from vmapnets._engines.cuda.chip import T4, Chip
-from vmapnets._engines.cuda.layout import lay_out, shapes_of
+from vmapnets._engines.cuda.layout import lay_out, shapes_of, step_seconds
 from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, SHAPED, VARIANTS, Kernel, source
 from vmapnets._engines.cuda.trainer import CudaTrainer
 from vmapnets._engines.device import Device
@@ -56,12 +56,13 @@ class CudaEngine:
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
         """One for all shapes. The slowest members come first, so that their blocks start first."""
         group = self.group_on(device)
-        own = shaped.choose(recipes, data, group.chip)
-        blocks = [lay_out(*shape, group.chip).block for shape in shapes_of(recipes)[0]]
+        chip, (shapes, which) = group.chip, shapes_of(recipes)
+        blocks = [lay_out(*shape, chip).block for shape in shapes]
+        seconds = step_seconds(blocks, which, recipes["batch_size"], chip) * recipes.planned_steps()
+        own = shaped.choose(recipes, data, chip, shapes, which, seconds)
         needed = {block.kernel for block in [*blocks, *dict(own).values()]}
         group = replace(group, kernels=tuple(sorted(needed)), own_blocks=own)
-        alone = group.cost(recipes, recipes.planned_steps(), device).each_alone()
-        return [(group, np.argsort(-alone, kind="stable"))]
+        return [(group, np.argsort(-seconds[0], kind="stable"))]
 
     def group_on(self, device: Device) -> "Blocks":
         for known in card.known_cards():

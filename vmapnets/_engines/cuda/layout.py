@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints
+from vmapnets._arrays import LAYERS, MEMBERS, Floats, Ints, N, Records
 from vmapnets._engines.cuda import work
-from vmapnets._engines.cuda.chip import Chip
+from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
 from vmapnets._engines.cuda.records import (
     HEADER_FLOATS,
     LAYER,
@@ -69,8 +69,8 @@ class Block(NamedTuple):
 
 class Layout(NamedTuple):
     block: Block  # of the general kernel
-    network: tuple[Any, ...]  # the fields of NETWORK
-    layers: list[tuple[Any, ...]]  # and of each LAYER
+    network: Records  # one NETWORK
+    layers: Records[LAYERS]  # and a LAYER for each
     off_chip_floats: int
 
 
@@ -129,7 +129,7 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
         threads_a_quad=divisor(block.threads // quads(block.chunk)),
     )
     layers = _layers(architecture, values, singles_at, len(tiling.tiled))
-    return Layout(block, network, layers, off_chip_floats)
+    return Layout(block, np.array([network], NETWORK), np.array(layers, LAYER), off_chip_floats)
 
 
 class _Values:
@@ -188,21 +188,21 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
 
 def _quickest(choices: list[tuple[Block, int]], batch: int, chip: Chip) -> tuple[Block, int]:
     """Most studies fill the card, so the time on a full one counts twice as much as that alone."""
-    alone, crowded = step_cycles(
+    alone, crowded = step_seconds(
         [block for block, _ in choices], np.arange(len(choices)), batch, chip
     )
     return choices[np.argmin(alone * crowded**2)]
 
 
-def step_cycles(
+def step_seconds(
     blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int, chip: Chip
-) -> tuple[Any, Any]:
-    """Return the cycles of each member's step: by itself, and on a full multiprocessor."""
+) -> Floats[N, MEMBERS]:
+    """Return two rows: the time of each member's step by itself, and its share of a full card."""
     rows = [(*b.chunk_work, *b.update_work, b.chunk, b.resident, b.members) for b in blocks]
     *works, chunk, resident, members = np.array(rows, float).take(which, 0).T
     path, total = np.ceil(batch / chunk) * np.array(works[:2]) + works[2:]
     alone, crowded = work.cycles(path, total, resident, chip.issued_a_cycle)
-    return alone, crowded / members
+    return np.array([alone, crowded / members / chip.multiprocessors]) / CYCLES_A_SECOND
 
 
 def _layers(

@@ -1,7 +1,5 @@
 """Sends a job's constants to the card, and tells each member's block where its own lie."""
 
-import itertools
-
 import numpy as np
 
 from vmapnets._arrays import MEMBERS, Ints, Records, Values
@@ -11,7 +9,7 @@ from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.cuda.card import Buffer, Card
 from vmapnets._engines.cuda.data import Units, encodes, on_card
 from vmapnets._engines.cuda.layout import Layout
-from vmapnets._engines.cuda.records import LAYER, MEMBER, NETWORK, READER
+from vmapnets._engines.cuda.records import MEMBER, READER
 from vmapnets._engines.inputs import MemberInputs, inputs_by_width
 from vmapnets._members.recipes import Recipes
 from vmapnets._members.vectors import offsets
@@ -35,10 +33,10 @@ class Constants:
         self.records = records = np.zeros(len(recipes), MEMBER)
         records["recipe"] = self._send(recipes.table).at(everyone)
         records["limits"] = self._send(recipes.init_limits()).at(everyone)
-        records["network"] = self._send(np.array([p.network for p in layouts], NETWORK)).at(which)
-        records["layers"] = self._lists([p.layers for p in layouts], LAYER)[which]
-        levels = [list(a.loss.levels) for a in recipes.architectures]
-        records["levels"] = self._lists(levels, np.dtype("f4"))[recipes["architecture"]]
+        records["network"] = self._lists([p.network for p in layouts])[which]
+        records["layers"] = self._lists([p.layers for p in layouts])[which]
+        levels = [np.array(a.loss.levels, "f4") for a in recipes.architectures]
+        records["levels"] = self._lists(levels)[recipes["architecture"]]
         records["training"] = self.data.row_lists(recipes["split"], TRAIN)
         records["judged"] = self.data.row_lists(recipes["split"], VALIDATION)
         records["encodes"] = encodes(recipes, data)
@@ -55,10 +53,11 @@ class Constants:
         self._buffers.append(self._card.send(array))
         return self._buffers[-1]
 
-    def _lists(self, lists: list[list], dtype: np.dtype) -> Ints:
+    def _lists(self, arrays: list[Values]) -> Ints:
         """Sends them end to end, and returns the address of each."""
-        sent = self._send(np.array(list(itertools.chain(*lists)), dtype))
-        return sent.at(offsets(np.array(list(map(len, lists)))))
+        parts = [array.tobytes() for array in arrays]  # NumPy is slow to join records
+        sent = self._send(np.frombuffer(b"".join(parts), np.uint8))
+        return sent.at(offsets(np.array(list(map(len, parts)))))
 
 
 def _x_readers(inputs: MemberInputs, units: Units | None) -> Records:

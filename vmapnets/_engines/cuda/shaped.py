@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints
+from vmapnets._arrays import MEMBERS, Floats, Ints, N
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.cuda import work
-from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
+from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.data import encodes, needs_pairs
-from vmapnets._engines.cuda.layout import Block, Shape, lay_out, shapes_of, step_cycles
-from vmapnets._engines.cuda.records import FEATURES, HEADER, MOST_THREADS, NETWORK, WARP
+from vmapnets._engines.cuda.layout import Block, Shape, lay_out, step_seconds
+from vmapnets._engines.cuda.records import FEATURES, HEADER, MOST_THREADS, WARP
 from vmapnets._engines.cuda.source import ON_CHIP, shaped_kernel
 from vmapnets._members.architecture import Architecture
 from vmapnets._members.recipes import Recipes
@@ -42,38 +42,44 @@ def asked_for() -> str:
     return setting
 
 
-def choose(recipes: Recipes, data: Dataset, chip: Chip) -> Shaped:
-    """An executor's worker does not choose, since which members it sees depends on timing."""
+def choose(
+    recipes: Recipes,
+    data: Dataset,
+    chip: Chip,
+    shapes: list[Shape],
+    which: Ints[MEMBERS],
+    seconds: Floats[N, MEMBERS],
+) -> Shaped:
+    """`seconds` is as from `step_seconds`, but for the whole training, in the general kernel.
+
+    An executor's worker does not choose, since which members it sees depends on timing.
+    """
     setting = asked_for()
-    if setting == "never" or (setting == "auto" and recipes.is_part_of_a_call):
+    is_too_short = max(seconds[0].max(), seconds[1].sum()) < COMPILE_SECONDS
+    if setting == "never" or (setting == "auto" and (is_too_short or recipes.is_part_of_a_call)):
         return ()
-    shapes, which = shapes_of(recipes)
     least = _LEAST_SHARE * len(recipes) * (setting == "auto")
     chosen = []
     for number in np.flatnonzero(np.bincount(which) >= least):
-        shape, members = shapes[number], np.flatnonzero(which == number)
-        block = block_for(*shape, chip)
-        if block and (setting == "always" or _pays(shape, block, recipes, members, chip)):
-            features = _features(recipes.take(members), data, block.chunk)
-            chosen.append((shape, block._replace(kernel=block.kernel.with_features(features))))
+        members, block = np.flatnonzero(which == number), block_for(*shapes[number], chip)
+        if block is None:
+            continue
+        own = recipes.take(members)
+        quicker = step_seconds([block], np.zeros_like(members), own["batch_size"], chip)
+        # Members that run side by side with others count only their share of the time they take.
+        before, after = (
+            max(alone.max() * len(members) / len(recipes), crowded.sum())
+            for alone, crowded in (seconds[:, members], quicker * own.planned_steps())
+        )
+        if setting == "always" or before - after > COMPILE_SECONDS:
+            kernel = block.kernel.with_features(_features(own, data, block.chunk))
+            chosen.append((shapes[number], block._replace(kernel=kernel)))
     return tuple(chosen)
 
 
-def blocks_of(shapes: list[Shape], chip: Chip, shaped: Shaped) -> list[Block]:
+def blocks_of(shapes: list[Shape], general: list[Block], shaped: Shaped) -> list[Block]:
     """Return the block that the members of each shape train in."""
-    own = dict(shaped)
-    return [own.get(shape) or lay_out(*shape, chip).block for shape in shapes]
-
-
-def _pays(shape: Shape, block: Block, recipes: Recipes, members: Ints[MEMBERS], chip: Chip) -> bool:
-    """Members that run side by side with others count only their share of the time they save."""
-    steps, batch = recipes.planned_steps()[members], recipes["batch_size"][members]
-    cycles = []
-    for each in (lay_out(*shape, chip).block, block):
-        alone, crowded = step_cycles([each], np.zeros(len(members), int), batch, chip)
-        longest = (alone * steps).max() * len(members) / len(recipes)
-        cycles.append(max(longest, crowded @ steps / chip.multiprocessors))
-    return (cycles[0] - cycles[1]) / CYCLES_A_SECOND > COMPILE_SECONDS
+    return list(map(dict(shaped).get, shapes, general)) if shaped else general
 
 
 @lru_cache(maxsize=2**10)
@@ -94,9 +100,9 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
     needed = max(batch / most_rows, architecture.size / _MOST_OWNED)
     lanes = next((lanes for lanes in (4, 8) if lanes >= needed), 16)
     rows = min(most_rows, -(-batch // lanes))
-    record = np.array(network, NETWORK)
+    record = network.copy()
     record["chunk"] = chunk = lanes * rows
-    kernel, members = shaped_kernel(record.item(), layers, lanes, 1), WARP // lanes
+    kernel, members = shaped_kernel(record, layers, lanes, 1), WARP // lanes
     works = work.in_registers(architecture.size, rows, lanes)
     return Block(kernel, WARP, members * HEADER.itemsize, _REGISTER_WARPS, chunk, *works, members)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets import _hashing
+from vmapnets._arrays import Records
 from vmapnets._data import inputs
 from vmapnets._data.splits import spaced_position
 from vmapnets._data.target_means import LOTS
@@ -62,11 +63,9 @@ class Kernel(NamedTuple):
         return f"#define NAMED(job) job##_{self.variant}\n{head}{shape}{source()}"
 
 
-def shaped_kernel(
-    network: tuple[Any, ...], layers: list[tuple[Any, ...]], team: int, resident: int
-) -> Kernel:
+def shaped_kernel(network: Records, layers: Records, team: int, resident: int) -> Kernel:
     """`team` threads train a member, and so many blocks should fit a multiprocessor."""
-    shape = _defines(NETWORK=_braced(network), LAYERS=_braced(layers))
+    shape = _defines(NETWORK=_braced(network.item()), LAYERS=_braced(layers.tolist()))
     return Kernel(SHAPED, shape + _team(team, resident))
 
 

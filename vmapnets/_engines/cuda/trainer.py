@@ -25,7 +25,7 @@ class CudaTrainer(Trainer):
         shapes, which = shapes_of(self.recipes)
         layouts = [lay_out(*shape, card.chip) for shape in shapes]
         general = [layout.block for layout in layouts]  # which judge every member
-        training = blocks_of(shapes, card.chip, shaped)
+        training = blocks_of(shapes, general, shaped)
         for kernel in sorted({block.kernel for block in general + training}):
             card.load(kernel, task.signals)
         self.judging = Launcher(card, general, which)
