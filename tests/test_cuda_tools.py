@@ -194,7 +194,7 @@ def test_the_check_passes_on_cuda_and_keeps_its_verdict_and_rates(tmp_path):
 # Each with the start of the case that must find it. Those of one list do not hide each other.
 FAULTS = [
     [
-        ("weights, dropout", "draw >= how.below ? slope *", "true ? slope *"),
+        ("weights, dropout", "slope *= factor", "slope *= how.scale"),
         ("classes", "terms.at[RIGHT] = right", "terms.at[RIGHT] = 0 * right"),
         ("one batch", "is_gathered = false", "is_gathered = has_one_chunk"),
         ("blocks", "(has_gradient) it.gradient =", "(false) it.gradient ="),

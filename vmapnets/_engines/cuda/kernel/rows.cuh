@@ -100,6 +100,7 @@ STEP void drop_out(const Dropout& how, unsigned row_key, unsigned unit_key, floa
                    float& slope) {
   unsigned draw;
   rule_dropout_draw(row_key, unit_key, &draw);
-  value = draw >= how.below ? value * how.scale : 0.0f;
-  slope = draw >= how.below ? slope * how.scale : 0.0f;
+  const float factor = draw >= how.below ? how.scale : 0.0f;
+  value *= factor;
+  slope *= factor;
 }

@@ -112,14 +112,14 @@ STEP void read_rows(const Net& net, const Chunk& chunk) {
 STEP float* row_keys_of(const Net& net) { return net.values + network().row_keys_at; }
 
 STEP void gather(Net& net, const Chunk& chunk) {
-  const unsigned count = chunk.is_training ? recipe().rows : recipe().val_rows;
-  look_ahead(net, chunk, count, [&](unsigned(&slots)[ROWS_AHEAD]) INLINED {
-    if (chunk.is_training) to_training_slots(slots);
-  });
   SHARED_OUT(row, chunk.drops ? network().chunk : 0) {
     unsigned key;
     rule_dropout_row_key(recipe().rng_key, chunk.epoch, chunk.first + row, &key);
     row_keys_of(net)[row] = __uint_as_float(key);
   }
+  const unsigned count = chunk.is_training ? recipe().rows : recipe().val_rows;
+  look_ahead(net, chunk, count, [&](unsigned(&slots)[ROWS_AHEAD]) INLINED {
+    if (chunk.is_training) to_training_slots(slots);
+  });
   read_rows(net, chunk);
 }

@@ -82,7 +82,7 @@ template <class Visit>
 STEP void each_parameter(const Net& net, Visit visit) {
 #pragma unroll 1
   for (unsigned number = 0; number < network().depth; ++number) {
-    const Layer layer = in_global(member().layers)[number];
+    const Layer layer = reinterpret_cast<const Layer*>(net.values)[number];
     SHARED_OUT(index, (layer.inputs + 1) * layer.outputs) {
       const unsigned input = index / layer.outputs, unit = index % layer.outputs;
       unsigned at = layer.weights + input * layer.stride + unit, apart = 1;
@@ -117,7 +117,7 @@ STEP Net open_net(bool is_training) {
   const Net net = {region(VALUES, ON_CHIP ? HEADER_FLOATS : shape.values_start),
                    region(WEIGHTS, shape.weights_start), has_tiles ? own.unit : ~0u,
                    own.along * QUAD, 0};
-  SHARED_OUT(number, IS_SHAPED ? 0 : shape.depth) {
+  SHARED_OUT(number, shape.depth) {
     reinterpret_cast<Layer*>(net.values)[number] = in_global(member().layers)[number];
   }
   SHARED_OUT(column, shape.inputs + shape.targets) {
