@@ -137,17 +137,22 @@ STEP float descend(const Net& net, const Chunk& chunk, const Step& step, bool is
     const WeightTile it = weight_tile(net, tile);
     if (!is_kept) multiply_add(sums, it.below, it.delta, summed_rows(chunk));
     if (!FETCHES_MOMENTS_EARLY) first = kept_tile(tile, FIRST), second = kept_tile(tile, SECOND);
-    Tile weights;
-    EACH(i, QUAD) weights.row[i] = quad(it.weights + i * it.apart);
+    // Weights that are off chip go a row at a time, since all four at once would spill registers.
+    constexpr unsigned AT_ONCE = ON_CHIP ? QUAD : 1;
     const auto update_tile = [&](bool with_adam) INLINED {
-      EACH(i, QUAD) EACH(j, QUAD) {
-        poison += update(step, with_adam, true, sums.row[i].at[j], weights.row[i].at[j],
-                         first.row[i].at[j], second.row[i].at[j]);
+      EACH(part, QUAD / AT_ONCE) {
+        const unsigned top = part * AT_ONCE;
+        Quad weights[AT_ONCE];
+        EACH(i, AT_ONCE) weights[i] = quad(it.weights + (top + i) * it.apart);
+        EACH(i, AT_ONCE) EACH(j, QUAD) {
+          poison += update(step, with_adam, true, sums.row[top + i].at[j], weights[i].at[j],
+                           first.row[top + i].at[j], second.row[top + i].at[j]);
+        }
+        EACH(i, AT_ONCE) put(it.weights + (top + i) * it.apart, weights[i]);
       }
     };
     is_adam ? update_tile(true) : update_tile(false);
     EACH(i, QUAD) {
-      put(it.weights + i * it.apart, weights.row[i]);
       store(kept_of_tile(tile, FIRST, i), first.row[i]);
       store(kept_of_tile(tile, SECOND, i), second.row[i]);
     }
