@@ -259,7 +259,8 @@ print(bool(cupy.machine.launches))
 @pytest.mark.slow
 def test_a_long_call_with_default_arguments_comes_to_use_an_untested_card(tmp_path):
     found = run_python(PRELUDE + UNTIL_THE_CARD_TRAINS, **cards.in_every_process("", tmp_path))
-    assert found.stdout.split()[-1] == "True" and kept(tmp_path) == [True]
+    assert found.stdout.split()[-1] == "True"
+    assert kept(tmp_path) == [True, True]  # so long a call gets a kernel for its shape too
 
 
 SHORTER_THAN_THE_TEST = """
