@@ -46,7 +46,7 @@ def for_stacked(is_long: bool) -> list[Case]:
 
 
 def for_cuda(variants: list[str], is_long: bool) -> list[Case]:
-    """On any card, the cases of a variant need no other, but for ON_CHIP to judge a SHAPED one."""
+    """A variant's cases need no other variant, except that ON_CHIP scores what SHAPED trains."""
     (X, values), chosen = _data(), []
     if ON_CHIP in variants:
         chosen += [_weighted(X, values), _by_key(X, values), _encoded(X, values)]

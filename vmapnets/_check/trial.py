@@ -40,9 +40,8 @@ def main() -> None:
     engine, index, length, *variants = sys.argv[1:]
     # The first is reported as a mismatch, and the second is about the test before this one.
     warnings.filterwarnings("ignore", ".* members diverged|Results may be wrong")
-    os.environ[shaped.SETTING] = (
-        "never"  # the general kernel is timed, and a case may ask otherwise
-    )
+    # The timings are of the general kernel. A case that tests a shape's kernel overrides this.
+    os.environ[shaped.SETTING] = "never"
     _report(verdict=trial(engine, int(index), variants, is_long=length == "long"))
     os._exit(0)  # a faulty driver could also hang or crash while Python exits
 

@@ -42,9 +42,7 @@ class _Statistics(NamedTuple):
     """The means and scales that a matrix is read with, and the column that each belongs to."""
 
     mean: Floats[SPLITS, INPUTS]
-    scale: Floats[
-        SPLITS, INPUTS
-    ]  # infinite where the split's training rows are constant or missing
+    scale: Floats[SPLITS, INPUTS]  # infinite where the training rows are constant or missing
     column: Ints[INPUTS]
 
     def suit_float32(self) -> bool:
@@ -77,8 +75,11 @@ class _Statistics(NamedTuple):
         return Units(centre, np.exp2(-np.nan_to_num((least + most) // 2).clip(-1000, 1000)))
 
 
-def _of_pairs(data: Dataset) -> dict[str, _Statistics]:
-    """Return those of "x" and "y" that need pairs. Separate validation rows are held alike."""
+def _paired_matrices(data: Dataset) -> dict[str, _Statistics]:
+    """Return the statistics of "x" and of "y", each only if it has to be held as pairs.
+
+    Separate validation rows are held in the same way as the training rows.
+    """
     scaling, numbers = data.scaling, ~is_flag(data.inputs.level)
     mean, scale = scaling.x_mean[:, numbers], scaling.x_scale[:, numbers]
     targets = np.arange(scaling.y_mean.shape[1])  # none for labels
@@ -96,7 +97,7 @@ def _of_pairs(data: Dataset) -> dict[str, _Statistics]:
 
 
 def needs_pairs(data: Dataset) -> bool:
-    return bool(_of_pairs(data))
+    return bool(_paired_matrices(data))
 
 
 def encodes(recipes: Recipes, data: Dataset) -> Mask[MEMBERS]:
@@ -112,7 +113,7 @@ class CardData:
         self._card, self._starts = card, data.splits.start
         self.units = {  # of those of "x" and "y" that are held as pairs
             name: own.units(getattr(data.table, name).shape[1])
-            for name, own in _of_pairs(data).items()
+            for name, own in _paired_matrices(data).items()
         }
         self._buffers: list[Buffer] = []
         self._doubles: list[Records] = []

@@ -64,17 +64,12 @@ def _x_readers(inputs: MemberInputs, units: Units | None) -> Records:
     """A flag's reader first gives the column's own value, which the kernel then tests."""
     flags = is_flag(inputs.level.ravel()).reshape(inputs.level.shape)
     mean, factor = np.where(flags, 0, inputs.x_mean), np.where(flags, 1, inputs.x_factor)
-    readers = _readers(mean, factor, inputs.source, units)
-    readers["fill"], readers["flag"] = (
-        np.where(flags, np.nan, inputs.x_fill),
-        inputs.x_factor * flags,
-    )
-    of_gaps = inputs.level == IS_MISSING  # they test only for NaN, and so must make none
-    readers["mean_high"][of_gaps], readers["mean_low"][of_gaps], readers["factor"][of_gaps] = (
-        0,
-        0,
-        1,
-    )
+    # An is-missing flag tests the value as it is stored, since scaling it could overflow to NaN.
+    tests_for_nan = inputs.level == IS_MISSING
+    readers = _readers(mean, np.where(tests_for_nan, 0, factor), inputs.source, units)
+    readers["factor"][tests_for_nan] = 1
+    readers["fill"] = np.where(flags, np.nan, inputs.x_fill)
+    readers["flag"] = inputs.x_factor * flags
     readers["level"], readers["means"] = inputs.level, inputs.means
     return readers
 
@@ -86,12 +81,11 @@ def _y_readers(inputs: MemberInputs, units: Units | None) -> Records:
 
 
 def _readers(mean: Values, factor: Values, column: Ints, units: Units | None) -> Records:
-    """Given `units`, the matrix is held in those, as pairs."""
+    """Given `units`, the matrix is held in those, as pairs. A factor of 0 gets a mean of 0."""
     readers = np.zeros(mean.shape, READER)
     if units:
         mean = np.where(factor != 0, mean - units.centre[column], 0) * units.factor[column]
         factor, column = factor / units.factor[column], 2 * column
-    with np.errstate(over="ignore"):  # of the readers of gaps, which are then replaced
-        readers["mean_high"], readers["factor"], readers["offset"] = mean, factor, 4 * column
+    readers["mean_high"], readers["factor"], readers["offset"] = mean, factor, 4 * column
     readers["mean_low"] = mean - readers["mean_high"]
     return readers
