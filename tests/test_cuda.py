@@ -62,13 +62,14 @@ def test_blocks_of_several_warps_on_the_chip_and_off_it(cuda, threads, regions, 
 
 
 def test_networks_that_really_outgrow_the_chip(machine):
-    hidden = [(2,), (40, 40), (64, 64), (128, 128), (700,)]
+    hidden = [(2,), (40, 40), (64, 64), (128, 128), (700,), (200, 200)]
     mlps = vn.grid(hidden=hidden, activation="tanh", batch_size=70, epochs=1)
+    mlps = [*mlps, replace(mlps[0], batch_size=32)]
     x, y = regression(100, 9, 2)
     oracle.assert_matches(on_cuda(mlps, x, y, validation=None), mlps, x, y)
     trained = [launch for launch in machine.launches if launch[1].startswith("train")]
     assert {launch[1] for launch in trained} == {"train_on_chip", "train_off_chip"}
-    assert len({launch[3] for launch in trained}) > 1  # sizes of blocks
+    assert {32, 512} <= {launch[3] for launch in trained}
 
 
 @settings(max_examples=25)
@@ -393,9 +394,8 @@ def test_a_cuda_block_fits_its_card_and_loads_whole_quads_from_different_banks(w
     layers = found.layers
     assert block.shared_bytes <= chip.block_bytes and block.threads % 32 == 0
     assert block.resident * block.shared_bytes <= chip.multiprocessor_bytes
-    assert (
-        network["pitch"] % 8 == 4 and (layers["stride"][: network["tiled_layers"]] % 8 == 4).all()
-    )
+    assert network["pitch"] % 8 == 4
+    assert (layers["stride"][: network["tiled_layers"]] % 8 == 4).all()
     offsets = [layers[name] for name in ("weights", "biases", "below", "above", "delta")]
     places = [network[name] for name in records.NETWORK.names if name.endswith(("_at", "_start"))]
     assert not (np.concatenate([*offsets, places]) % 4).any()
