@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.data import release_1_more
+from tests.data.release_1 import more as release_1_more
 from tests.support import ROOT, assert_same_members, train
 from vmapnets._data import seen
 from vmapnets._data.splits import TRAIN, VALIDATION
@@ -124,7 +124,7 @@ def test_edited_rows_are_recognised_by_their_targets():
 
 
 def test_a_study_from_before_rows_were_recorded_warns():
-    study = vn.load(ROOT / "tests" / "data" / "version_1_bagged.npz")
+    study = vn.load(ROOT / "tests" / "data" / "version_1/bagged.npz")
     x = release_1_more.X
     with pytest.warns(UserWarning, match="without a record.*out-of-bag"):
         study.predict_held_out(x)

@@ -109,7 +109,7 @@ jax.devices("cpu")  # JAX itself would have moved to another name
 del umath.__cpu_features__, jaxlib.xla_client.make_cpu_client, numba.core.codegen.JITCodeLibrary
 from tests.support import *
 X, y = regression(60, 3)
-print(len(vn.load(ROOT / "tests/data/version_1_ensemble.npz")) > 0)
+print(len(vn.load(ROOT / "tests/data/version_1/ensemble.npz")) > 0)
 with warnings.catch_warnings(record=True) as caught:
     print(*train(vn.MLP((), epochs=1), X, y).table()[["engine", "status"]].iloc[0])
 print(*(w.message for w in caught if w.category is UserWarning))

@@ -9,16 +9,17 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.data import release_1, release_1_more, version_1
+from tests.data import release_1, version_1
+from tests.data.release_1 import more as release_1_more
 from tests.support import ROOT
 
 KEPT = ROOT / "tests" / "data"
-EXPECTED = json.loads((KEPT / "release_1.json").read_text())
+EXPECTED = json.loads((KEPT / "release_1/expected.json").read_text())
 FRAME, LABELS, PER, _ = version_1.rows()
 
 
 def unpickled(name):
-    return pickle.loads((KEPT / f"release_1_{name}.pickle").read_bytes())
+    return pickle.loads((KEPT / f"release_1/{name}.pickle").read_bytes())
 
 
 def assert_predicts(model, name, tolerance=1e-5):
@@ -36,13 +37,13 @@ def assert_is_the_search(study, tolerance):
 
 
 def test_the_checkpoint_goes_on_to_the_unbroken_result(engine, tmp_path):
-    path = shutil.copy(KEPT / "release_1_checkpoint.npz", tmp_path)
+    path = shutil.copy(KEPT / "release_1/checkpoint.npz", tmp_path)
     assert {"interrupted", "pruned"} <= set(vn.load(path).table()["status"])
     assert_is_the_search(release_1.search(checkpoint=path, engine=engine), 1e-3)
 
 
 def test_a_checkpoint_with_rows_of_no_weight_goes_on_as_it_was_split_and_scaled(tmp_path):
-    path = shutil.copy(KEPT / "release_1_weighted_checkpoint.npz", tmp_path)
+    path = shutil.copy(KEPT / "release_1/weighted_checkpoint.npz", tmp_path)
     expected = vn.load(path).predict(release_1_more.X)
     with pytest.raises(ValueError, match="not a checkpoint of this call"):
         release_1_more.weighted(checkpoint=path, split_seed=1)

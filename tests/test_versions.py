@@ -15,13 +15,13 @@ from tests.networks import RESIDUAL
 from tests.support import ROOT, contents, flat
 
 KEPT = ROOT / "tests" / "data"
-EXPECTED = json.loads((KEPT / "version_1.json").read_text())
-EXPECTED_2 = json.loads((KEPT / "version_2.json").read_text())
+EXPECTED = json.loads((KEPT / "version_1/expected.json").read_text())
+EXPECTED_2 = json.loads((KEPT / "version_2/expected.json").read_text())
 
 
 def by_the_oracle(net, member, epochs):
     """A member of the kept study, trained on by hand from the numbers in its file."""
-    (frame, y, _, weight), (_, file) = version_1.rows(), contents(KEPT / "version_1_study.npz")
+    (frame, y, _, weight), (_, file) = version_1.rows(), contents(KEPT / "version_1/study.npz")
     columns = {"größe": frame["größe"], 7: frame[7], "7 is missing": frame[7].isna()}
     columns |= {f"colour={c}": frame["colour"] == c for c in set(frame["colour"])}
     x, scaling = np.array([columns[name] for name in net.input_names], float).T, net.scaling
@@ -48,7 +48,7 @@ def by_the_oracle(net, member, epochs):
 
 
 def test_the_study_of_version_1_opens_predicts_and_trains_on():
-    study, (frame, y, per, weight) = vn.load(KEPT / "version_1_study.npz"), version_1.rows()
+    study, (frame, y, per, weight) = vn.load(KEPT / "version_1/study.npz"), version_1.rows()
     assert study.classes.tolist() == ["low", "μέσο", "高"]
     found = study.predict_proba(frame[:6], per[:6])
     np.testing.assert_allclose(found, np.array(EXPECTED["study"], float), atol=1e-5)
@@ -71,7 +71,7 @@ def test_the_study_of_version_1_opens_predicts_and_trains_on():
 
 def test_the_ensemble_and_net_of_version_1_open_and_predict():
     frame, _, per, _ = version_1.rows()
-    ensemble, net = (vn.load(KEPT / f"version_1_{name}.npz") for name in ("ensemble", "net"))
+    ensemble, net = (vn.load(KEPT / f"version_1/{name}.npz") for name in ("ensemble", "net"))
     found = ensemble.predict_proba(frame[:6], per[:6])
     np.testing.assert_allclose(found, EXPECTED["ensemble"], atol=1e-5)
     spread = net.predict_dist(frame[:6])
@@ -81,8 +81,8 @@ def test_the_ensemble_and_net_of_version_1_open_and_predict():
 
 @pytest.mark.parametrize("kind", ["study", "ensemble", "net"])
 def test_an_upgraded_file_holds_all_that_it_held(kind, tmp_path):
-    header, arrays = contents(KEPT / f"version_1_{kind}.npz")
-    vn.load(KEPT / f"version_1_{kind}.npz").save(tmp_path / "new.npz")
+    header, arrays = contents(KEPT / f"version_1/{kind}.npz")
+    vn.load(KEPT / f"version_1/{kind}.npz").save(tmp_path / "new.npz")
     new_header, new_arrays = contents(tmp_path / "new.npz")
     if kind == "study":
         new_arrays["scores"] = new_arrays["scores"][..., :-1]
@@ -95,7 +95,7 @@ def test_an_upgraded_file_holds_all_that_it_held(kind, tmp_path):
 
 def test_the_files_of_version_2_open_and_predict():
     frame, y = version_2.rows()
-    study, net = (vn.load(KEPT / f"version_2_{kind}.npz") for kind in ("study", "net"))
+    study, net = (vn.load(KEPT / f"version_2/{kind}.npz") for kind in ("study", "net"))
     expected = EXPECTED_2["study"]
     np.testing.assert_allclose(study.predict(frame[:4]), expected, rtol=1e-5)
     np.testing.assert_allclose(net.predict(frame[:4].assign(note="late")), expected[0], rtol=1e-5)
@@ -107,7 +107,7 @@ def test_the_files_of_version_2_open_and_predict():
 
 @pytest.mark.parametrize("name", version_2.FORECASTERS)
 def test_the_forecasters_of_version_2_predict_and_train_on(name):
-    study, frame = vn.load(KEPT / f"version_2_{name}.npz"), version_2.rows()[0]
+    study, frame = vn.load(KEPT / f"version_2/{name}.npz"), version_2.rows()[0]
     assert study[0].mlp == version_2.FORECASTERS[name]
     np.testing.assert_allclose(version_2.forecasts(study), EXPECTED_2[name], rtol=1e-5)
     more = study.train_more(frame, frame["size"].round(), epochs=20, progress=False)
@@ -115,7 +115,7 @@ def test_the_forecasters_of_version_2_predict_and_train_on(name):
 
 
 def test_the_encodings_of_version_2_predict_and_train_on():
-    study, (frame, y) = vn.load(KEPT / "version_2_encoded.npz"), version_2.shops()
+    study, (frame, y) = vn.load(KEPT / "version_2/encoded.npz"), version_2.shops()
     np.testing.assert_allclose(study.predict(frame[:4]), EXPECTED_2["encoded"], rtol=1e-5)
     more = study.train_more(frame, y, epochs=20, progress=False)
     assert (more.table()["val_loss"] < study.table()["val_loss"]).all()
@@ -123,27 +123,27 @@ def test_the_encodings_of_version_2_predict_and_train_on():
 
 @pytest.mark.filterwarnings("ignore:.* repeat an MLP")
 def test_the_tuned_study_and_the_calibrated_ensemble_of_version_2():
-    study, (frame, y) = vn.load(KEPT / "version_2_tuned.npz"), version_2.shops()
+    study, (frame, y) = vn.load(KEPT / "version_2/tuned.npz"), version_2.shops()
     per = np.arange(48) % 2
     np.testing.assert_allclose(study.predict(frame[:4], per[:4]), EXPECTED_2["tuned"], rtol=1e-5)
     # This is refused unless the donor and the scorer are recognised.
-    joined = vn.concat([study, version_2.tuning(vn.load(KEPT / "version_2_encoded.npz")[1])])
+    joined = vn.concat([study, version_2.tuning(vn.load(KEPT / "version_2/encoded.npz")[1])])
     assert len(joined.train_more(frame, y, per=per, epochs=1, progress=False)) == 4
-    found = vn.load(KEPT / "version_2_calibrated.npz").predict_interval(frame[:4], 0.8, per[:4])
+    found = vn.load(KEPT / "version_2/calibrated.npz").predict_interval(frame[:4], 0.8, per[:4])
     np.testing.assert_allclose(found, EXPECTED_2["calibrated"], rtol=1e-5)
 
 
 def test_the_users_network_of_version_2_predicts_and_trains_on():
     frame, y = version_2.shops()
-    study = vn.load(KEPT / "version_2_network.npz", functions=[RESIDUAL])
-    for model in (study, pickle.loads((KEPT / "version_2_network.pickle").read_bytes())):
+    study = vn.load(KEPT / "version_2/network.npz", functions=[RESIDUAL])
+    for model in (study, pickle.loads((KEPT / "version_2/network.pickle").read_bytes())):
         np.testing.assert_allclose(model.predict(frame[:4]), EXPECTED_2["network"], rtol=1e-5)
     more = study.train_more(frame, y, epochs=20, progress=False)
     assert more.table()["val_loss"][0] < study.table()["val_loss"][0]
 
 
 def test_the_pickles_of_version_2_predict():
-    study, *models, mlp = pickle.loads((KEPT / "version_2.pickle").read_bytes())
+    study, *models, mlp = pickle.loads((KEPT / "version_2/models.pickle").read_bytes())
     assert mlp == version_2.FORECASTERS["quantiles"]
     for model in (study[0], *models):
         found = model.predict_quantiles(version_2.rows()[0][:4])
@@ -154,7 +154,7 @@ def test_the_pickles_of_version_2_predict():
     "kind", ["study", "net", "encoded", "tuned", "calibrated", "network", *version_2.FORECASTERS]
 )
 def test_what_is_written_today_is_still_version_2(kind, tmp_path):
-    vn.load(KEPT / f"version_2_{kind}.npz").save(tmp_path / "new.npz")
+    vn.load(KEPT / f"version_2/{kind}.npz").save(tmp_path / "new.npz")
     np.testing.assert_equal(
-        contents(tmp_path / "new.npz"), contents(KEPT / f"version_2_{kind}.npz")
+        contents(tmp_path / "new.npz"), contents(KEPT / f"version_2/{kind}.npz")
     )

@@ -17,7 +17,7 @@ def weighted(**more):
 
 
 def make(folder):
-    weighted(checkpoint=Path(folder) / "release_1_weighted_checkpoint.npz")
+    weighted(checkpoint=Path(folder) / "weighted_checkpoint.npz")
     mlp = vn.MLP(hidden=3, epochs=1, bootstrap=True)
     bagged = vn.train(mlp, X, X[:, 0], validation=None, progress=False)
-    bagged.train_more(X, X[:, 0], epochs=1).save(Path(folder) / "version_1_bagged.npz")
+    bagged.train_more(X, X[:, 0], epochs=1).save(Path(folder) / "bagged.npz")

@@ -55,7 +55,7 @@ def make(folder):
     targets = np.c_[frame["größe"] * 2, weight]
     net = vn.train(GAUSSIAN, frame, targets, progress=False)[0]
     for name, thing in (("study", study), ("ensemble", ensemble), ("net", net)):
-        thing.save(Path(folder) / f"version_1_{name}.npz")
+        thing.save(Path(folder) / f"{name}.npz")
     spread = net.predict_dist(frame[:6])
     expected = {
         "table": plain(study.table()),
@@ -65,4 +65,4 @@ def make(folder):
         "ensemble": ensemble.predict_proba(frame[:6], per[:6]).tolist(),
         "net": [spread.mean.tolist(), spread.std.tolist()],
     }
-    (Path(folder) / "version_1.json").write_text(json.dumps(expected) + "\n")
+    (Path(folder) / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -1,6 +1,6 @@
 """The calls behind the kept checkpoint and pickles, which release 949a0ea made.
 
-Like the files of `version_1.py`, whose rows they use, they are never made again.
+Like the files of `version_1`, whose rows they use, they are never made again.
 """
 
 import json
@@ -59,7 +59,7 @@ def make_checkpoint(path):
 
 def make(folder):
     folder, (frame, y, per, weight) = Path(folder), rows()
-    make_checkpoint(folder / "release_1_checkpoint.npz")
+    make_checkpoint(folder / "checkpoint.npz")
     study = search()
     things = {
         "study": study,
@@ -70,7 +70,7 @@ def make(folder):
         ),
     }
     for name, thing in things.items():
-        (folder / f"release_1_{name}.pickle").write_bytes(pickle.dumps(thing, 4))
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(thing, 4))
     further = study.train_more(frame, y, epochs=2, per=per)
     spread = things["net"].predict_dist(frame[:6])
     expected = {
@@ -82,4 +82,4 @@ def make(folder):
         "net": [spread.mean.tolist(), spread.std.tolist()],
         "estimator": things["estimator"].predict_proba(frame[:6].rename(columns=str)).tolist(),
     }
-    (folder / "release_1.json").write_text(json.dumps(expected) + "\n")
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
