@@ -11,7 +11,7 @@ from vmapnets._engines.cuda.records import MOST_CHUNK, QUAD
 from vmapnets._engines.cuda.shaped import block_for
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
 from vmapnets._engines.host import round_up
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 from vmapnets._rules.losses import LOSSES
 
 _CARDS = {"T4": (T4, 75), "H100": (H100, 90)}

@@ -21,7 +21,7 @@ from vmapnets._engines.cuda.source import VARIANTS
 from vmapnets._engines.device import ANY_GPU, CPU
 from vmapnets._engines.host import cache_folder
 from vmapnets._engines.verdicts import Paces
-from vmapnets._run.task import Training
+from vmapnets._run.job_run import JobRun
 
 EMULATION = ROOT / "tests" / "emulation"
 # For `run_python`: a process in which `import cupy` gives the emulation.
@@ -67,16 +67,16 @@ def wait_for_startups():
 
 def hold_the_threads(monkeypatch, until):
     """Make each CPU job wait for a condition. Return a list of whether it held as each began."""
-    run, seen = Training.run, []
+    run, seen = JobRun.run, []
 
     def held(self, go_on):
-        if not self.trainer.task.device.is_gpu:
+        if not self.trainer.job_spec.device.is_gpu:
             seen.append(until())
             while not until() and not self.trainer.signals.stop[0]:
                 time.sleep(0.01)
         return run(self, go_on)
 
-    monkeypatch.setattr(Training, "run", held)
+    monkeypatch.setattr(JobRun, "run", held)
     return seen
 
 

@@ -15,7 +15,7 @@ from tests import cards
 from tests.toy import ToyEngine
 from vmapnets._engines import startup, verdicts
 from vmapnets._engines.table import ENGINES
-from vmapnets._plan import idle_gpu
+from vmapnets._run.planning import idle_gpu
 
 settings.register_profile(
     "seeded",

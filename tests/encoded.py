@@ -9,9 +9,9 @@ from sklearn.preprocessing import KBinsDiscretizer, RobustScaler, TargetEncoder
 
 import vmapnets as vn
 from tests import oracle
-from vmapnets import _hashing
+from vmapnets._rules import hashing
 
-LOTS = 5
+INNER_FOLDS = 5
 
 
 def table(rows=90, levels=23, seed=0):
@@ -62,12 +62,18 @@ def _numbers(mlp, name, column, own):
 def _means(column, target, own, weight):
     """Whole weights count as so many copies of a row, once the smoothing is in their unit."""
     levels, own = column.fillna("gap").to_numpy(object)[:, None], np.flatnonzero(own)
-    lots, found = (
-        _hashing.training_lot(np.arange(len(own), dtype="u4"), LOTS),
+    inner_folds, found = (
+        hashing.inner_fold_at(np.arange(len(own), dtype="u4"), INNER_FOLDS),
         np.zeros(len(target)),
     )
     others = np.setdiff1d(np.arange(len(target)), own)
-    parts = [(own, others), *((own[lots != lot], own[lots == lot]) for lot in range(LOTS))]
+    parts = [
+        (own, others),
+        *(
+            (own[inner_folds != inner_fold], own[inner_folds == inner_fold])
+            for inner_fold in range(INNER_FOLDS)
+        ),
+    ]
     for fitted, rows in parts:
         if len(rows):
             copies = fitted.repeat(weight[fitted].astype(int))

@@ -12,7 +12,7 @@ import numpy as np
 
 import vmapnets as vn
 from tests.support import regression, train
-from vmapnets._run import checkpoint, local, task
+from vmapnets._run import checkpoint, job_run, local
 
 X, Y = regression(90, 3)
 _SHARED = {"batch_size": 8, "dropout": 0.1, "epochs": 12, "schedule": "cosine"}
@@ -44,7 +44,7 @@ def before_each_round(name, action):
         from vmapnets._engines.stacked.trainer import StackedTrainer as Trainer
     else:
         from vmapnets._engines.fused.trainer import FusedTrainer as Trainer
-    task.ROUND_SECONDS = 0
+    job_run.ROUND_SECONDS = 0
     advance, one_at_a_time = Trainer.advance, threading.Lock()
 
     def preceded(self):

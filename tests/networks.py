@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import vmapnets as vn
-from vmapnets import _hashing
+from vmapnets._rules import hashing
 
 WIDTH = 6
 
@@ -61,11 +61,11 @@ def alone(mlp, X, y):
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    state, own = optimizer.init(params), _hashing.seed_keys([mlp.seed])
+    state, own = optimizer.init(params), hashing.seed_keys([mlp.seed])
     places = np.arange(len(x), dtype=np.uint32)
     for epoch in range(mlp.epochs):
-        order = _hashing.row_order(own, epoch, len(x))[0]
-        words = np.c_[own.repeat(len(x)), _hashing.dropout_row_key(own, np.uint32(epoch), places)]
+        order = hashing.row_order(own, epoch, len(x))[0]
+        words = np.c_[own.repeat(len(x)), hashing.dropout_row_key(own, np.uint32(epoch), places)]
         for at in range(0, len(x), mlp.batch_size):
             batch = slice(at, at + mlp.batch_size)
             params, state = step(params, state, order[batch], words[batch])

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import special
 
-from vmapnets import _hashing
+from vmapnets._rules import hashing
 
 ACTIVATIONS = {
     "relu": lambda z: z * (z.real > 0),
@@ -87,7 +87,7 @@ class Start:
 def initial_params(key, widths, init_scale):
     params, scales = [], np.broadcast_to(init_scale, len(widths) - 1)
     for layer, shape in enumerate(pairwise(widths)):
-        unit = _hashing.initial_weight(key, layer, np.arange(np.prod(shape), dtype=np.uint32))
+        unit = hashing.initial_weight(key, layer, np.arange(np.prod(shape), dtype=np.uint32))
         limit = np.sqrt(6 / sum(shape)) * scales[layer]
         params += [unit.reshape(shape) * limit, np.zeros(shape[1])]
     return params
@@ -96,9 +96,9 @@ def initial_params(key, widths, init_scale):
 def batches(mlp, key, epoch, rows):
     """The positions and the rows of each batch of an epoch."""
     size = mlp.batch_size or rows
-    order = _hashing.row_order(key, epoch, rows)[0] if size < rows else np.arange(rows)
+    order = hashing.row_order(key, epoch, rows)[0] if size < rows else np.arange(rows)
     if mlp.bootstrap:
-        order = _hashing.resampled(key, order.astype(np.uint32), np.uint32(rows))
+        order = hashing.resampled(key, order.astype(np.uint32), np.uint32(rows))
     for start in range(0, rows, size):
         yield np.arange(start, min(rows, start + size)), order[start : start + size]
 
@@ -131,7 +131,7 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None, encode=None):
         y = y / np.nanmean(y[~held], axis=0)
     elif "entropy" not in str(loss):
         y = (y - np.nanmean(y[~held], axis=0)) / np.nanstd(y[~held], axis=0)
-    key = _hashing.seed_keys(np.array([mlp.seed]))
+    key = hashing.seed_keys(np.array([mlp.seed]))
     params = initial_params(key, (X.shape[1], *mlp.hidden, outputs), mlp.init_scale)
     zeros = [np.zeros_like(p) for p in params]
     return train_on(mlp, Start(params, zeros, zeros), X, y, loss, weight, held)
@@ -140,7 +140,7 @@ def train(mlp, X, y, *, loss="mse", weight=None, validation=None, encode=None):
 def train_on(mlp, start, X, y, loss, weight, held):
     """`mlp.epochs` further, on scaled rows."""
     weight, y = weight[:, None] * ~np.isnan(y), np.nan_to_num(y)
-    key, act = _hashing.seed_keys(np.array([mlp.seed])), ACTIVATIONS[mlp.activation]
+    key, act = hashing.seed_keys(np.array([mlp.seed])), ACTIVATIONS[mlp.activation]
     params, outputs = start.params, len(start.params[-1])
     mean_weight = weight[~held][weight[~held] > 0].mean()
 
@@ -149,11 +149,11 @@ def train_on(mlp, start, X, y, loss, weight, held):
         for layer in range(len(mlp.hidden)):
             z, mask = values[-1] @ params[2 * layer] + params[2 * layer + 1], 1
             if row_keys is not None and mlp.dropout:
-                units = _hashing.dropout_unit_key(
+                units = hashing.dropout_unit_key(
                     np.uint32([layer]), np.arange(z.shape[1], dtype="u4")
                 )
                 mask = (
-                    _hashing.dropout_draw(row_keys[:, None], units) >= int(mlp.dropout * 2**32)
+                    hashing.dropout_draw(row_keys[:, None], units) >= int(mlp.dropout * 2**32)
                 ) / (1 - mlp.dropout)
             values.append(act(z) * mask)
             slopes.append(slope(act, z) * mask)
@@ -181,7 +181,7 @@ def train_on(mlp, start, X, y, loss, weight, held):
             if not weight[rows].any():
                 continue
             value, grads = evaluate(
-                rows, _hashing.dropout_row_key(key, epoch, positions.astype("u4"))
+                rows, hashing.dropout_row_key(key, epoch, positions.astype("u4"))
             )
             total = total + value * weight[rows].sum()
             count = count + weight[rows].sum()

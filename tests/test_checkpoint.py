@@ -15,7 +15,7 @@ import pytest
 import vmapnets as vn
 from tests import killing
 from tests.support import ROOT, assert_same_members, regression, run_python, train
-from vmapnets._run import checkpoint, task
+from vmapnets._run import checkpoint, job_run
 
 X, Y = regression(60, 3)
 MLPS = vn.grid(hidden=4, lr=[0.01, 0.03], epochs=6)
@@ -61,7 +61,7 @@ def test_kills_change_only_rounding_on_the_stacked_engine(path):
 def test_a_finished_call_trains_nothing_again(path, monkeypatch):
     first = train(MLPS, X, Y, prune=vn.Halving(2, 2), checkpoint=path)
     assert_same_members(vn.load(path), first)
-    monkeypatch.delattr(task.Training, "run")
+    monkeypatch.delattr(job_run.JobRun, "run")
     again = train(MLPS, X, Y, prune=vn.Halving(2, 2.0), checkpoint=str(path), threads=1)
     pd.testing.assert_frame_equal(again.table(), first.table())
 
@@ -139,7 +139,7 @@ def test_a_changed_function_is_another_call(name, path, monkeypatch):
     def start(number):
         train(vn.MLP(hidden=(), loss=LOSSES[name](number)), X, Y, checkpoint=path)
 
-    monkeypatch.setattr(task.Training, "__init__", interrupt)  # spares a compile
+    monkeypatch.setattr(job_run.JobRun, "__init__", interrupt)  # spares a compile
     for _ in range(2):
         with pytest.warns(UserWarning, match="Interrupted"):
             start(1)
@@ -148,7 +148,7 @@ def test_a_changed_function_is_another_call(name, path, monkeypatch):
 
 
 def test_a_path_that_cannot_be_written_is_an_error_before_training(tmp_path, monkeypatch):
-    monkeypatch.delattr(task.Training, "run")
+    monkeypatch.delattr(job_run.JobRun, "run")
     with pytest.raises(FileNotFoundError, match="folder does not exist"):
         train(MLPS, X, Y, checkpoint=tmp_path / "absent" / "checkpoint.npz")
 

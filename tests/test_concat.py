@@ -85,8 +85,8 @@ def test_studies_of_any_columns_and_encodings_join_and_know_their_data(mlps):
 
 
 def test_studies_of_other_sizes_keep_the_held_out_rows_of_the_one_call(monkeypatch):
-    monkeypatch.setattr("vmapnets._members.held_out._VALUES", 100)
-    monkeypatch.setattr("vmapnets._members.held_out._RANGE", (4, 1000))
+    monkeypatch.setattr("vmapnets._state.record._VALUES", 100)
+    monkeypatch.setattr("vmapnets._state.record._RANGE", (4, 1000))
     parts = A[:1], A[1:], B
     *studies, whole = (train(mlps, X, Y, cv=2) for mlps in (*parts, A + B))
     assert len({study._record.held_out.most for study in studies}) == 3

@@ -9,10 +9,10 @@ import pytest
 import vmapnets as vn
 from tests import oracle
 from tests.support import assert_same_members, flat, regression, train
-from vmapnets import _hashing
+from vmapnets._rules import hashing
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
-from vmapnets._run import task
+from vmapnets._run import job_run
 
 EVERY_LOSS = [*LOSSES, vn.Quantiles([0.2, 0.5, 0.9])]
 ROWS = 47
@@ -134,7 +134,7 @@ def test_linear_model_agrees_with_plain_optax(engine, rising):
         return optax.apply_updates(params, updates), state
 
     params = study[1].params[0]
-    state, key = optimizer.init(params), _hashing.seed_keys(np.array([0]))
+    state, key = optimizer.init(params), hashing.seed_keys(np.array([0]))
     for epoch in range(8):
         for _, rows in oracle.batches(mlp, key, epoch, 40):
             params, state = step(params, state, X[rows], y[rows])
@@ -186,7 +186,7 @@ def test_members_stop_on_their_own_and_keep_their_best_weights(engine):
 
 def test_the_length_of_a_round_changes_nothing(engine, monkeypatch):
     whole = stopping_study(engine)[0]
-    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", 0)
     assert_same_members(whole, stopping_study(engine)[0])
 
 

@@ -22,10 +22,10 @@ from tests.test_contract import EVERY_LOSS, HELD, problem, variations
 from vmapnets._engines.cuda import card, layout, records
 from vmapnets._engines.cuda.chip import H100, T4
 from vmapnets._engines.trainer import OutOfMemory
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
-from vmapnets._run import task
+from vmapnets._run import job_run
 from vmapnets._settings.default_space import Widths, default_space
 
 X, Y = regression(150, 6)
@@ -104,7 +104,7 @@ def test_a_study_with_folds_keys_and_pruning(cuda):
 
 def interrupted(train_with, *arguments, **named):
     """Return the Study of a call that is stopped after each job's first step."""
-    run = task.Training.run
+    run = job_run.JobRun.run
 
     def stopped_early(self, go_on):
         self.trainer.advance()
@@ -112,8 +112,8 @@ def interrupted(train_with, *arguments, **named):
         return run(self, go_on)
 
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(task.Training, "run", stopped_early)
-        patched.setattr(task, "ROUND_SECONDS", 0)
+        patched.setattr(job_run.JobRun, "run", stopped_early)
+        patched.setattr(job_run, "ROUND_SECONDS", 0)
         with pytest.warns(UserWarning, match="Interrupted"):
             return train_with(*arguments, **named)
 
@@ -156,14 +156,14 @@ def test_a_launch_may_end_inside_a_batch_a_validation_or_a_judging(cuda, monkeyp
     x, y = regression(700, 3)
     mlps = vn.grid(hidden=(5,), batch_size=[None, 150], dropout=0.1, epochs=3, patience=1)
     whole = on_cuda(mlps, x, y)
-    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", 0)
     in_pieces = on_cuda(mlps, x, y)
     assert_same_members(in_pieces, whole)
     pd.testing.assert_frame_equal(in_pieces.table(), whole.table(), check_exact=True)
 
 
 def test_a_step_that_outlasts_an_executors_leg_still_ends(cuda, monkeypatch):
-    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", 0)
     monkeypatch.setattr("vmapnets._run.remote.LEG_SECONDS", 0)
     mlps = vn.grid(hidden=[(5,), (9,)], batch_size=None, epochs=2)
     with ThreadPoolExecutor(1) as pool:
@@ -285,7 +285,7 @@ def test_running_out_of_memory_halves_the_job_and_loses_nothing(machine, monkeyp
 def test_running_out_of_memory_while_scoring_trains_nobody_twice(machine, monkeypatch):
     x, y = regression(4000, 2)
     mlps = vn.grid(hidden=(2,), batch_size=None, epochs=1, seed=range(16))
-    monkeypatch.setattr(task, "ROUND_SECONDS", 0)  # so that the count of launches repeats
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", 0)  # so that the count of launches repeats
 
     def blocks(job):
         return [launch[2] for launch in machine.launches if launch[1].startswith(job)]

@@ -204,7 +204,7 @@ def test_a_worker_may_share_a_job_between_cuda_and_the_stacked_engine(
     checked, stacked, monkeypatch
 ):
     monkeypatch.setattr(engine, "MOST_WEIGHTS", 35)
-    monkeypatch.setattr("vmapnets._plan.planner._PIECES_PER_WORKER", 1)
+    monkeypatch.setattr("vmapnets._run.planning.planner._PIECES_PER_WORKER", 1)
     mlps = vn.grid(hidden=[(4,), (5,)], activation="tanh", epochs=2)
     with ThreadPoolExecutor(1) as pool:
         study = train(mlps, X, Y, device="gpu", executor=pool)

@@ -21,7 +21,7 @@ from vmapnets._check import cases
 from vmapnets._engines.cuda import card, shaped
 from vmapnets._engines.cuda.chip import H100, T4
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 from vmapnets._rules.losses import LOSSES
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -17,9 +17,9 @@ from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._data import matrices
 from vmapnets._engines.fused import trainer as fused
 from vmapnets._engines.stacked import devices
-from vmapnets._engines.stacked.tile import Tile
-from vmapnets._plan import jobs
-from vmapnets._run import task
+from vmapnets._engines.stacked.tiles import Tile
+from vmapnets._run import job_run
+from vmapnets._run.planning import jobs
 
 X, Y = regression(200)
 STACK = vn.grid(hidden=(18, 18), activation="tanh", epochs=4, seed=range(24))
@@ -32,7 +32,7 @@ def hosts():
 @pytest.mark.slow
 def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
     monkeypatch.setattr(jobs, "JOB_SECONDS", 0)
-    steps, run = Counter(), task.Training.run
+    steps, run = Counter(), job_run.JobRun.run
 
     def counting(self, go_on):
         state = run(self, go_on)
@@ -42,7 +42,7 @@ def test_two_devices_and_the_threads_drain_one_queue(monkeypatch):
         )
         return state
 
-    monkeypatch.setattr(task.Training, "run", counting)
+    monkeypatch.setattr(job_run.JobRun, "run", counting)
     study = train(STACK, X, Y, device=[*hosts(), "cpu"], threads=2)
     assert set(study.table()["device"]) == {"cpu:0", "cpu:1", "cpu"}
     assert list(steps.values()) == [4 * 3] * len(STACK)
@@ -66,7 +66,7 @@ def failing_above(monkeypatch, largest, after=0):
 
 @pytest.mark.slow
 def test_out_of_memory_halves_the_stack_and_loses_nothing(monkeypatch):
-    monkeypatch.setattr(task, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", 0)
     sizes = failing_above(monkeypatch, 8, after=2)
     study = train(STACK, X, Y, device=hosts()[0], threads=1)
     assert sizes[0] > 8 >= sizes[-1]
@@ -104,7 +104,7 @@ def test_a_memory_cap_cuts_the_work_into_parts(hidden, tolerance):
 
 
 def test_the_plan_trains_nothing_and_gives_reasons(monkeypatch):
-    monkeypatch.setattr(task, "Training", None)
+    monkeypatch.setattr(job_run, "JobRun", None)
     mlps = [*STACK, vn.MLP(optimizer=optax.lion), *vn.grid(hidden=2, seed=range(64))]
     table = vn.plan(mlps, X, Y, device="cpu").table()
     assert list(table) == ["engine", "device", "shape", "members", "memory", "reason"]

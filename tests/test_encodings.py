@@ -14,7 +14,7 @@ import vmapnets as vn
 from tests import encoded, oracle
 from tests.encoded import every_encoding
 from tests.support import assert_same_members, flat, train
-from vmapnets._data import quantiles
+from vmapnets._data.encode import quantiles
 
 FRAME, Y = encoded.table()
 HELD, WEIGHT = np.arange(90) % 4 == 0, 1.0 + np.arange(90) % 3

@@ -18,7 +18,7 @@ from tests import networks
 from tests.support import assert_same_members, has_gpu, regression, train
 from vmapnets._data import matrices
 from vmapnets._engines.stacked import cache
-from vmapnets._run import remote, task
+from vmapnets._run import job_run, remote
 from vmapnets._run.run_state import RunState
 
 X, Y = regression(90, 3)
@@ -29,7 +29,7 @@ SHORT_ROUND = 2.7e-4
 
 
 def shorten_rounds():
-    task.ROUND_SECONDS = SHORT_ROUND
+    job_run.ROUND_SECONDS = SHORT_ROUND
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def executor(request):
 @pytest.fixture(autouse=True)
 def legs_of_one_round(monkeypatch):
     monkeypatch.setattr(remote, "LEG_SECONDS", 0)
-    monkeypatch.setattr(task, "ROUND_SECONDS", SHORT_ROUND)
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", SHORT_ROUND)
 
 
 def after_results(monkeypatch, count, action):
@@ -101,8 +101,8 @@ def test_the_study_is_that_of_a_local_run(executor, given, capsys):
 
 
 def test_a_callback_runs_here_and_sees_what_it_would_in_a_local_run(executor):
-    donor, here, there = train(MLPS[0], X, Y)[0], [], []
-    given = RICH | {"init": donor, "every": 8, "metric": make_scorer(max_error)}
+    pretrained, here, there = train(MLPS[0], X, Y)[0], [], []
+    given = RICH | {"init": pretrained, "every": 8, "metric": make_scorer(max_error)}
     study = train(MLPS[:8], X, Y, executor=executor, callback=there.append, **given)
     assert_same_study(study, train(MLPS[:8], X, Y, callback=here.append, **given))
     assert len(there) == len(here) == 2
@@ -221,7 +221,7 @@ def test_a_users_loss_runs_in_the_stacked_engine(threads):
 
 
 def test_an_error_in_a_worker_is_raised_at_home(threads, monkeypatch):
-    monkeypatch.setattr(task.Training, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(job_run.JobRun, "run", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(MLPS, X, Y, executor=threads)
 

@@ -26,7 +26,7 @@ from tests.support import (
     run_python,
     train,
 )
-from vmapnets import _atomic
+from vmapnets._util import atomic as _atomic
 
 X, Y = regression(60, 3)
 LABELS = classification(60, 3)[1]

@@ -86,7 +86,7 @@ class Guarded(trainer.FusedTrainer):
 def check_bounds():
     """A store outside a buffer kills a canary, and a load from outside spoils the result."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "GAP", 64)
+        patch.setattr(layout, "MISSING_LEVEL", 64)
         patch.setattr(layout, "lay_out", layout.lay_out.__wrapped__)
         patch.setattr(trainer, "FusedTrainer", Guarded)
         shapes = [(), (1,), (3, 2), (7, 17), (15, 16, 33), (129,), (5, 200), (260, 9)]

@@ -107,7 +107,7 @@ def test_narrow_networks_on_one_batch_agree_with_the_cpu(gpu):
 
 
 def test_scores_and_held_out_outputs_of_many_rows_agree_with_the_cpu(gpu, monkeypatch):
-    monkeypatch.setattr("vmapnets._members.held_out._RANGE", (1024, 1024))
+    monkeypatch.setattr("vmapnets._state.record._RANGE", (1024, 1024))
     x, y = regression(5000, 3, 2)
     mlps = vn.grid(hidden=(6,), activation="tanh", loss="gaussian", epochs=2, seed=range(3))
     arguments = {"validation": (x[:1100], y[:1100]), "cv": 2, "metric": "neg_mean_absolute_error"}

@@ -25,7 +25,7 @@ from vmapnets._engines.stacked.trainer import StackedTrainer
 from vmapnets._engines.table import ENGINES
 from vmapnets._engines.trainer import OutOfMemory, Unusable
 from vmapnets._engines.verdicts import Paces, Verdict
-from vmapnets._plan import idle_gpu
+from vmapnets._run.planning import idle_gpu
 
 X, Y = regression(120, 4)
 MLPS = vn.grid(hidden=(8,), activation="tanh", epochs=6, patience=None, seed=range(8))
@@ -43,7 +43,7 @@ def fail_on_the_gpu(monkeypatch, place, name, error, after=0):
     method, calls = getattr(place, name), itertools.count()
 
     def failing(self, *arguments, **named):
-        is_cpu = hasattr(self, "task") and not self.task.device.is_gpu
+        is_cpu = hasattr(self, "task") and not self.job_spec.device.is_gpu
         if not is_cpu and next(calls) >= after:
             raise error
         return method(self, *arguments, **named)

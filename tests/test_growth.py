@@ -13,10 +13,10 @@ from sklearn.model_selection import LeaveOneOut
 import vmapnets as vn
 from bench.traffic import stand_in_gpu
 from tests.support import assert_same_members, regression, train
-from vmapnets._data import columns
+from vmapnets._data.read import columns
 from vmapnets._engines.fused import trainer as fused
-from vmapnets._run import task
-from vmapnets._settings import checks
+from vmapnets._run import job_run
+from vmapnets._util import checks
 
 RNG = np.random.default_rng(0)
 X, Y = regression(100, 3)
@@ -45,8 +45,8 @@ def test_epochs_that_are_never_run_take_no_memory():
 def test_room_for_the_history_changes_no_result(engine, monkeypatch):
     mlps = vn.grid(hidden=4, lr=0.03, epochs=[7, 40], patience=[3, None], schedule="cosine")
     whole = train(mlps, X, Y, engine=engine)
-    monkeypatch.setattr(task, "_HISTORY_VALUES", 0)
-    monkeypatch.setattr(task, "_FEWEST_EPOCHS", 2)
+    monkeypatch.setattr(job_run, "_HISTORY_VALUES", 0)
+    monkeypatch.setattr(job_run, "_FEWEST_EPOCHS", 2)
     study = train(mlps, X, Y, engine=engine)
     assert_same_members(study, whole, 1e-6)
     pd.testing.assert_frame_equal(study.table(), whole.table(), rtol=1e-5)

@@ -9,8 +9,8 @@ import pytest
 import vmapnets as vn
 from tests.data.release_1 import more as release_1_more
 from tests.support import ROOT, assert_same_members, train
-from vmapnets._data import seen
-from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._data import seen_rows as seen
+from vmapnets._data.split.splits import TRAIN, VALIDATION
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(200, 30)), RNG.normal(size=200)  # noise: no honest R² is above zero

@@ -18,7 +18,7 @@ MLP = vn.MLP(hidden=5, lr=0.02, epochs=6)
 
 
 @pytest.fixture(scope="module")
-def donor():
+def pretrained():
     return train(MLP, *regression(200))[0]
 
 
@@ -46,10 +46,13 @@ def test_fine_tuning_with_the_donors_target_means_warns():
         train(net.mlp, *shops(), init=net)
 
 
-def test_each_key_trains_as_the_oracle_does_from_the_donors_weights(engine, donor):
+def test_each_key_trains_as_the_oracle_does_from_the_donors_weights(engine, pretrained):
     mlp = replace(MLP, loss="huber", batch_size=16, epochs=3, seed=4)
-    study = train(mlp, X + 1, Y, init=donor, per=KEYS, validation=None, engine=engine)
-    scaling, parts = donor.scaling, [p.astype(float) for layer in donor.params for p in layer]
+    study = train(mlp, X + 1, Y, init=pretrained, per=KEYS, validation=None, engine=engine)
+    scaling, parts = (
+        pretrained.scaling,
+        [p.astype(float) for layer in pretrained.params for p in layer],
+    )
     x, y = (
         (X + 1 - scaling.x_mean) / scaling.x_scale,
         (Y[:, None] - scaling.y_mean) / scaling.y_scale,
@@ -77,17 +80,19 @@ def test_a_column_that_was_constant_for_the_donor_is_learned():
     assert study.table()["val_r2"][1] > 0.8
 
 
-def test_refit_starts_from_the_donor_too(donor, tmp_path):
+def test_refit_starts_from_the_donor_too(pretrained, tmp_path):
     mlp = replace(MLP, patience=None, epochs=2)
-    refitted = saved(train(mlp, X, Y, init=donor), tmp_path).refit(X, Y)
-    expected = train(mlp, X, Y, init=donor, validation=None)[0]
+    refitted = saved(train(mlp, X, Y, init=pretrained), tmp_path).refit(X, Y)
+    expected = train(mlp, X, Y, init=pretrained, validation=None)[0]
     np.testing.assert_array_equal(flat(refitted.nets[0]), flat(expected))
 
 
-def test_a_checkpoint_knows_its_donor(donor, tmp_path):
-    first, again = (train(MLP, X, Y, init=donor, checkpoint=tmp_path / "run") for _ in range(2))
+def test_a_checkpoint_knows_its_donor(pretrained, tmp_path):
+    first, again = (
+        train(MLP, X, Y, init=pretrained, checkpoint=tmp_path / "run") for _ in range(2)
+    )
     assert_same_members(first, again)
-    for other in (None, donor.with_params([(2 * W, b) for W, b in donor.params])):
+    for other in (None, pretrained.with_params([(2 * W, b) for W, b in pretrained.params])):
         with pytest.raises(ValueError, match="not a checkpoint of this call"):
             train(MLP, X, Y, init=other, checkpoint=tmp_path / "run")
 
@@ -105,9 +110,9 @@ def test_a_checkpoint_knows_its_donor(donor, tmp_path):
         ({}, {"X": X[:, :3]}, "must have 4 columns"),
     ],
 )
-def test_another_shape_is_refused_with_both_shown(donor, fields, arguments, message):
+def test_another_shape_is_refused_with_both_shown(pretrained, fields, arguments, message):
     with pytest.raises(ValueError, match=message):
-        train([MLP, replace(MLP, **fields)], **{"X": X, "y": Y} | arguments, init=donor)
+        train([MLP, replace(MLP, **fields)], **{"X": X, "y": Y} | arguments, init=pretrained)
 
 
 def test_init_is_one_trained_net():
@@ -119,21 +124,23 @@ def test_init_is_one_trained_net():
         train(MLP, X, Y, init=study[1])
 
 
-def test_with_params_makes_a_new_net_of_copies(donor):
-    before, (W, b), last = donor.predict(X), *donor.params
+def test_with_params_makes_a_new_net_of_copies(pretrained):
+    before, (W, b), last = pretrained.predict(X), *pretrained.params
     W[0] = 0
-    net = donor.with_params([(W.tolist(), b), last])
-    hidden = np.maximum((X - donor.scaling.x_mean) / donor.scaling.x_scale @ W + b, 0)
-    expected = (hidden @ last[0] + last[1])[:, 0] * donor.scaling.y_scale + donor.scaling.y_mean
+    net = pretrained.with_params([(W.tolist(), b), last])
+    hidden = np.maximum((X - pretrained.scaling.x_mean) / pretrained.scaling.x_scale @ W + b, 0)
+    expected = (hidden @ last[0] + last[1])[
+        :, 0
+    ] * pretrained.scaling.y_scale + pretrained.scaling.y_mean
     b += 1
     np.testing.assert_allclose([net.predict(X), net(X)], [expected] * 2, atol=1e-4)
-    np.testing.assert_array_equal(donor.predict(X), before)
+    np.testing.assert_array_equal(pretrained.predict(X), before)
     with pytest.raises(ValueError, match=r"\(\(4, 5\), \(5,\)\).*got \[\(\(5, 4\)"):
-        donor.with_params([(W.T, b), last])
+        pretrained.with_params([(W.T, b), last])
     with pytest.raises(ValueError, match="finite"):
-        donor.with_params([(W, b + np.nan), last])
+        pretrained.with_params([(W, b + np.nan), last])
     with pytest.raises(TypeError, match=r"list of \(W, b\)"):
-        donor.with_params([W, b, *last])
+        pretrained.with_params([W, b, *last])
 
 
 @pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist, pd.DataFrame, pl.DataFrame])

@@ -15,7 +15,7 @@ from tests.support import ROOT, assert_same_members, regression, train
 from vmapnets._check.report import describe_installation
 from vmapnets._engines import installation, verdicts
 from vmapnets._engines.verdicts import Verdict
-from vmapnets._plan import idle_gpu
+from vmapnets._run.planning import idle_gpu
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

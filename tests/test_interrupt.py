@@ -12,8 +12,8 @@ import pytest
 
 import vmapnets as vn
 from tests.support import assert_same_members, flat, regression, train
-from vmapnets._members.state import State
-from vmapnets._run import checkpoint, local, remote, task
+from vmapnets._run import checkpoint, job_run, local, remote
+from vmapnets._state.state import State
 
 X, Y = regression(80, 3)
 SHARED = {"hidden": 4, "batch_size": 8, "patience": None, "dropout": 0.1}
@@ -25,10 +25,10 @@ def ctrl_c(monkeypatch):
     """`ctrl_c(n)` sends a real SIGINT after the n-th round, each round being a step or a few."""
     # A shell starts its background jobs with the signal ignored.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    monkeypatch.setattr(task, "ROUND_SECONDS", 2.7e-6)
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", 2.7e-6)
     monkeypatch.setattr(local, "GRACE_SECONDS", 120)
 
-    real_run = task.Training.run
+    real_run = job_run.JobRun.run
 
     def after(rounds):
         count = itertools.count(1)
@@ -43,7 +43,7 @@ def ctrl_c(monkeypatch):
 
             return real_run(self, after_a_round)
 
-        monkeypatch.setattr(task.Training, "run", run)
+        monkeypatch.setattr(job_run.JobRun, "run", run)
 
     yield after
     signal.signal(signal.SIGINT, earlier)

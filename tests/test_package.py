@@ -16,8 +16,9 @@ from tests.support import ROOT, run_python
 from vmapnets._settings import spaces
 
 # Each may import only those before it.
-LAYERS = ["_arrays", "_atomic", "_rules", "_hashing", "_settings", "_data", "_members", "_engines"]
-LAYERS += ["_plan", "_files", "_run", "_export", "_results", "_train", "_check"]
+LAYERS = ["_util", "_rules", "_settings", "_data", "_model", "_state", "_engines", "_scoring"]
+LAYERS += ["_io", "_run", "_operations", "_analysis", "_display", "_predictor", "_net"]
+LAYERS += ["_ensemble", "_study", "_load", "_concat", "_train", "_check"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -10,9 +10,9 @@ import vmapnets as vn
 from tests.support import ROOT, has_gpu, regression, run_python
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.trainer import OutOfMemory
-from vmapnets._plan import hardware
-from vmapnets._plan.hardware import available_threads
-from vmapnets._settings import checks
+from vmapnets._run.planning import hardware
+from vmapnets._run.planning.hardware import available_threads
+from vmapnets._util import checks
 
 X, Y = regression(60, 3)
 

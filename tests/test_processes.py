@@ -8,8 +8,8 @@ import pytest
 
 import vmapnets as vn
 from tests.support import assert_same_members, contents, regression, rewrite, run_python, train
-from vmapnets._members.state import State
-from vmapnets._run import checkpoint, driver, task
+from vmapnets._run import checkpoint, driver, job_run
+from vmapnets._state.state import State
 
 X, Y = regression(60, 3)
 MLPS = vn.grid(hidden=3, epochs=3, batch_size=8, seed=range(2))
@@ -82,7 +82,7 @@ def test_a_worker_forked_after_jax_has_run_names_the_way_out(started):
 def test_of_two_runs_on_one_checkpoint_the_later_writer_stands_back(
     is_same_call, tmp_path, monkeypatch
 ):
-    path, run, rival = tmp_path / "run.npz", task.Training.run, MLPS if is_same_call else MLPS[:1]
+    path, run, rival = tmp_path / "run.npz", job_run.JobRun.run, MLPS if is_same_call else MLPS[:1]
 
     def with_a_rival(self, go_on):
         monkeypatch.undo()
@@ -92,7 +92,7 @@ def test_of_two_runs_on_one_checkpoint_the_later_writer_stands_back(
         return run(self, go_on)
 
     monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 1e9)
-    monkeypatch.setattr(task.Training, "run", with_a_rival)
+    monkeypatch.setattr(job_run.JobRun, "run", with_a_rival)
     with pytest.warns(UserWarning, match="another run has written") as caught:
         study = train(MLPS, X, Y, checkpoint=path, threads=1)
     assert len(caught) == 1

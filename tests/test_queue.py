@@ -8,9 +8,9 @@ import pytest
 
 from vmapnets._engines.contract import Cost
 from vmapnets._engines.device import CPU, Device
-from vmapnets._plan.hardware import Worker
-from vmapnets._plan.jobs import Job, Offer
-from vmapnets._plan.queue import Queue
+from vmapnets._run.planning.hardware import Worker
+from vmapnets._run.planning.jobs import Job, Offer
+from vmapnets._run.planning.queue import Queue
 
 ROUND = 0.2
 GPUS = [Device("gpu", index) for index in range(2)]

@@ -17,16 +17,15 @@ from vmapnets._engines.fused import cache, rules, xp
 from vmapnets._engines.fused.compiling import entry
 from vmapnets._engines.fused.memory import floats, load, store
 from vmapnets._engines.host import LANES
-from vmapnets._rules import as_c, language
+from vmapnets._rules import language
+from vmapnets._rules import translation as as_c
 from vmapnets._rules.activations import ACTIVATIONS
-from vmapnets._rules.as_numpy import value_in_place
 from vmapnets._rules.language import Real, Xp
-from vmapnets._rules.loss import Form
-from vmapnets._rules.losses import LOSSES, RULES
-from vmapnets._rules.tracing import Trace
+from vmapnets._rules.losses import LOSSES, RULES, LossKind
+from vmapnets._rules.translation import Trace, value_in_place
 
 PACKAGE = ROOT / "vmapnets"
-WITH_SLOPES = [*ACTIVATIONS.values(), *RULES[Form.POINTWISE], *RULES[Form.PAIRED]]
+WITH_SLOPES = [*ACTIVATIONS.values(), *RULES[LossKind.POINTWISE], *RULES[LossKind.PAIRED]]
 # Up to the hundreds, where a sine is only as good as its reduction of the angle.
 Z = np.r_[np.linspace(-8, 8, 1600), np.linspace(-900, 900, 4800)].astype(np.float32)
 

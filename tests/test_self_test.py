@@ -20,7 +20,7 @@ from vmapnets._engines.cuda import card, costs
 from vmapnets._engines.cuda.engine import subject
 from vmapnets._engines.self_test import Outcome
 from vmapnets._engines.verdicts import Verdict
-from vmapnets._plan import idle_gpu
+from vmapnets._run.planning import idle_gpu
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -11,9 +11,9 @@ import pytest
 import vmapnets as vn
 from tests import oracle
 from tests.support import assert_same_members, classification, flat, regression, train
-from vmapnets import _hashing
 from vmapnets._engines.stacked import member, rows
 from vmapnets._engines.stacked.trainer import StackedTrainer
+from vmapnets._rules import hashing
 
 
 def test_new_rates_seeds_and_row_counts_compile_nothing(monkeypatch):
@@ -55,7 +55,7 @@ def test_ended_members_stop_costing_time(monkeypatch):
         lambda self, *rest: tiles.append(running_tiles(self)) or original(self, *rest),
     )
     monkeypatch.setattr("vmapnets._engines.stacked.engine._LARGEST_TILE", 4)
-    monkeypatch.setattr("vmapnets._plan.jobs.shortest_job", lambda total, threads: 1e9)
+    monkeypatch.setattr("vmapnets._run.planning.jobs.shortest_job", lambda total, threads: 1e9)
     X, y = regression(40)
     mlps = vn.grid(hidden=4, seed=range(4), optimizer="sgd", lr=[0.01, 1e30, 1e31, 1e32], epochs=50)
     with pytest.warns(UserWarning, match="12 of 16 members diverged"):
@@ -162,7 +162,7 @@ def test_a_users_optimizer_agrees_with_plain_optax(optimizer):
 
     state = transformation.init(params)
     for epoch in range(5):
-        for _, batch in oracle.batches(mlp, _hashing.seed_keys(np.array([0])), epoch, 32):
+        for _, batch in oracle.batches(mlp, hashing.seed_keys(np.array([0])), epoch, 32):
             params, state = step(params, state, X[batch], y[batch])
     np.testing.assert_allclose(
         flat(study[0]), np.concatenate([np.ravel(p) for p in jax.tree.leaves(params)]), atol=1e-4

@@ -11,11 +11,11 @@ import vmapnets as vn
 from bench.traffic import stand_in_gpu, watched
 from tests.networks import GRU, RESIDUAL
 from tests.support import assert_same_members, regression, run_python, train
-from vmapnets._data.splits import VALIDATION
+from vmapnets._data.split.splits import VALIDATION
 from vmapnets._engines.stacked import cache, compiled
 from vmapnets._engines.stacked.compiled import Programs
-from vmapnets._engines.stacked.tile import Tile
-from vmapnets._run import task
+from vmapnets._engines.stacked.tiles import Tile
+from vmapnets._run import job_run
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +53,7 @@ def test_hundreds_of_epochs_go_in_a_call_which_reuses_the_memory_of_the_one_befo
 
 
 def test_a_snapshot_is_not_overwritten_by_the_rounds_after_it(monkeypatch):
-    snapshots, run = [], task.Training.run
+    snapshots, run = [], job_run.JobRun.run
 
     def with_snapshots(self, go_on):
         def look():
@@ -64,8 +64,8 @@ def test_a_snapshot_is_not_overwritten_by_the_rounds_after_it(monkeypatch):
         return run(self, look)
 
     whole = on_gpu()
-    monkeypatch.setattr(task, "ROUND_SECONDS", 1e-4)
-    monkeypatch.setattr(task.Training, "run", with_snapshots)
+    monkeypatch.setattr(job_run, "ROUND_SECONDS", 1e-4)
+    monkeypatch.setattr(job_run.JobRun, "run", with_snapshots)
     assert_same_members(on_gpu(), whole)
     assert len(snapshots) > 10
     for weights, as_they_were in snapshots:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import vmapnets as vn
 from tests.support import assert_same_members, flat, regression, train
-from vmapnets._members.vectors import Vectors
+from vmapnets._model.vectors import Vectors
 
 VECTOR = st.lists(st.integers(-9, 9).map(float), max_size=4)
 

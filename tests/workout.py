@@ -22,7 +22,7 @@ from vmapnets._engines.cuda.records import HEADER_FLOATS
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
 from vmapnets._engines.cuda.tiling import Tiling
 from vmapnets._engines.table import ENGINES
-from vmapnets._run import task
+from vmapnets._run import job_run
 
 # Threads; regions on chip; and a round's seconds, where 0 ends a launch after every chunk.
 WAYS = [(32, 2, 1), (64, 2, 0), (128, 2, 1), (64, 1, 1), (96, 0, 0)]
@@ -80,7 +80,7 @@ def compare(mlps, x, y, **arguments):
 
 
 def workout(threads, regions_on_chip, round_seconds):
-    with blocks_of(threads, regions_on_chip), patch.object(task, "ROUND_SECONDS", round_seconds):
+    with blocks_of(threads, regions_on_chip), patch.object(job_run, "ROUND_SECONDS", round_seconds):
         for x, y, changes in PROBLEMS:
             mlps = [replace(BASE, **change) for change in changes]
             compare(mlps, x, y, validation=HELD, sample_weight=WEIGHT)
@@ -97,7 +97,7 @@ def shaped_workout(hidden):
     ]
     mlps = [replace(BASE, hidden=hidden, batch_size=18, **change) for change in changes]
     labels, keys = X.argmax(axis=1) % 3, np.arange(90) < 35
-    with compiling_shapes("always"), patch.object(task, "ROUND_SECONDS", 0):
+    with compiling_shapes("always"), patch.object(job_run, "ROUND_SECONDS", 0):
         compare(
             mlps, WITH_GAPS[[0, "kind"]], VALUES, validation=HELD, sample_weight=WEIGHT, per=keys
         )

@@ -1,15 +1,15 @@
 """Train thousands of small MLPs at once, each as it would train alone."""
 
-from vmapnets._results.concat import concat
-from vmapnets._results.ensemble import Ensemble
-from vmapnets._results.loading import load
-from vmapnets._results.net import Net
-from vmapnets._results.study import Study
+from vmapnets._concat import concat
+from vmapnets._ensemble import Ensemble
+from vmapnets._load import load
+from vmapnets._net import Net
 from vmapnets._settings.losses import Quantiles
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.network import Network
 from vmapnets._settings.options import Halving, last
 from vmapnets._settings.spaces import grid, sample
+from vmapnets._study import Study
 from vmapnets._train import plan, train
 
 __version__ = "0.1.0"

@@ -9,22 +9,19 @@ from typing import Any, Literal, ParamSpec, get_args
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Data, Mask
 from vmapnets._data.dataset import Dataset
+from vmapnets._display import tables
+from vmapnets._display.plan import Plan
 from vmapnets._engines.table import ENGINES, EngineName
-from vmapnets._members.donors import donor_of
-from vmapnets._members.record import Record
-from vmapnets._members.start import MLPs, start
-from vmapnets._results import tables
-from vmapnets._results.net import Net
-from vmapnets._results.plan import Plan
-from vmapnets._results.study import Study
-from vmapnets._rules.loss import TaskName
+from vmapnets._net import Net
+from vmapnets._operations.fine_tuning import donor_of
+from vmapnets._operations.prepare import MLPs, start
+from vmapnets._rules.losses import TaskName
 from vmapnets._run import driver
 from vmapnets._run.checkpoint import Checkpoint
+from vmapnets._run.pauses import Callback
 from vmapnets._run.run_state import RunState
-from vmapnets._run.watching import Watch
-from vmapnets._settings import checks
+from vmapnets._scoring.metrics import checked_metric
 from vmapnets._settings.functions import Function
 from vmapnets._settings.options import (
     CrossValidation,
@@ -35,7 +32,11 @@ from vmapnets._settings.options import (
     RunOptions,
     Validation,
 )
-from vmapnets._settings.scorers import checked_metric
+from vmapnets._state.record import Record
+from vmapnets._study import Study
+from vmapnets._util import checks
+from vmapnets._util.arrays import MEMBERS, Data, Mask
+from vmapnets._util.memory import byte_count
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -145,12 +146,12 @@ def _start(
     callback: Callable[[Study], Data | None] | None,
     every: int,
     **of_study: Any,
-) -> tuple[Record, Dataset, Watch | None]:
+) -> tuple[Record, Dataset, Callback | None]:
     """Checks the arguments of `train`. Those not named here decide the result: see `start`."""
     run = RunOptions(
         device,
         None if threads is None else checks.integer("threads", threads, 1, 4096),
-        None if memory is None else checks.byte_count("memory", memory),
+        None if memory is None else byte_count("memory", memory),
         checks.flag("progress", progress),
         checks.choice("engine", engine, ["auto", *ENGINES]),
     )
@@ -170,10 +171,12 @@ def _start(
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of a Study, or None; got {callback!r}.")
     every = checks.integer("every", every, 1)
-    watch = None if callback is None else Watch(partial(_ask, callback), every)
+    watch = None if callback is None else Callback(partial(_ask, callback), every)
     of_study["metric"], scorer = checked_metric(of_study["metric"])
-    donor = None if init is None else donor_of(init._roster, init._weights)
-    return *start(**of_study, scorer=scorer, run=run, donor=donor, is_watched=bool(watch)), watch
+    pretrained = None if init is None else donor_of(init._roster, init._weights)
+    return *start(
+        **of_study, scorer=scorer, run=run, pretrained=pretrained, has_callback=bool(watch)
+    ), watch
 
 
 def _ask(callback: Callable[[Study], Data | None], record: Record) -> Mask[MEMBERS]:
@@ -190,8 +193,8 @@ def _ask(callback: Callable[[Study], Data | None], record: Record) -> Mask[MEMBE
 
 
 def _planned(
-    record: Record, data: Dataset, watch: Watch | None, prune: Halving | None, executor: Executor
+    record: Record, data: Dataset, watch: Callback | None, prune: Halving | None, executor: Executor
 ) -> RunState:
-    run_state = driver.prepare(record, data, executor, is_watched=bool(watch))
+    run_state = driver.prepare(record, data, executor, has_callback=bool(watch))
     driver.check_validation_rows(record, run_state.recipes, prune)
     return run_state

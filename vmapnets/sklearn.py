@@ -12,20 +12,20 @@ from sklearn.utils import Tags, assert_all_finite, check_array, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from vmapnets._arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
-from vmapnets._data import encodings, target_means
-from vmapnets._data.folds import is_users_splitter
-from vmapnets._data.frames import Frame, check_aligned, without_masks
-from vmapnets._data.inputs import VALUE, Inputs
-from vmapnets._data.targets import Targets
-from vmapnets._results.ensemble import Ensemble
-from vmapnets._results.study import Study
-from vmapnets._rules.loss import TaskName
+from vmapnets._data.encode import encodings, target_means
+from vmapnets._data.read.frames import Frame, check_aligned, without_masks
+from vmapnets._data.read.inputs import VALUE, Inputs
+from vmapnets._data.read.targets import Targets
+from vmapnets._data.split.folds import is_users_splitter
+from vmapnets._ensemble import Ensemble
+from vmapnets._rules.losses import TaskName
 from vmapnets._settings.default_space import Widths, default_space
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import CrossValidation, Devices
 from vmapnets._settings.table import as_mlp
+from vmapnets._study import Study
 from vmapnets._train import train
+from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
 
 __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 

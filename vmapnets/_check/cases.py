@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 import vmapnets as vn
-from vmapnets._arrays import MEMBERS, Floats, N
 from vmapnets._engines.cuda import shaped
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, SHAPED
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
+from vmapnets._util.arrays import MEMBERS, Floats, N
 
 # Rounding alone leaves members about 1e-6 apart. Once in a while it puts a row on the other side
 # of a kink, such as ReLU's, so one member, or one in a hundred, may be further off.

@@ -9,12 +9,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from vmapnets import _hashing
-from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
-from vmapnets._data.splits import TRAIN, VALIDATION, spaced
-from vmapnets._data.target_means import LOTS
+from vmapnets._data.encode.target_means import INNER_FOLDS
+from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
+from vmapnets._data.split.splits import TRAIN, VALIDATION, spaced
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.inputs import member_inputs
@@ -24,21 +22,21 @@ from vmapnets._engines.trainer import (
     LOSS,
     RIGHT,
     SUMS,
+    JobSpec,
     Judged,
     Rows,
-    Task,
     Trainer,
     VectorName,
 )
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.vectors import Vectors
-from vmapnets._rules import stopping
+from vmapnets._model.vectors import Vectors
+from vmapnets._rules import hashing, stopping
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
-from vmapnets._rules.loss import Form, Loss
-from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
+from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
 from vmapnets._rules.schedules import SCHEDULES, stage
 from vmapnets._rules.stopping import DIVERGED
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Floats, Ints
 
 STEP_SECONDS = 1e-4
 
@@ -82,20 +80,20 @@ class NumpyEngine:
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """There is nothing to compile."""
 
-    def open(self, task: Task) -> Trainer:
-        return NumpyTrainer(task)
+    def open(self, job_spec: JobSpec) -> Trainer:
+        return NumpyTrainer(job_spec)
 
 
 class NumpyTrainer(Trainer):
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
+    def __init__(self, job_spec: JobSpec) -> None:
+        super().__init__(job_spec)
         self.inputs = member_inputs(self.recipes, self.data)
         self.limits = self.recipes.init_limits()
         self.members = [Member(self, number) for number in range(len(self.recipes))]
 
     def advance(self) -> None:
         with np.errstate(all="ignore"):
-            for _ in range(1 + int(self.task.round_seconds / STEP_SECONDS)):
+            for _ in range(1 + int(self.job_spec.round_seconds / STEP_SECONDS)):
                 if self.signals.stop[0] or not self.active.any():
                     return
                 for number in np.flatnonzero(self.active):
@@ -112,14 +110,14 @@ class NumpyTrainer(Trainer):
 
 def losses_and_slopes(loss: Loss, outputs: Floats, y: Floats) -> tuple[Floats, Floats]:
     """Return the losses, (rows, targets), and their slopes, (rows, outputs)."""
-    if loss.form == Form.SOFTMAX:
+    if loss.kind == LossKind.SOFTMAX:
         shifted = outputs - outputs.max(axis=1, keepdims=True)
         is_label = y == np.arange(outputs.shape[1])
         logs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
         return -(logs * is_label).sum(axis=1, keepdims=True), np.exp(logs) - is_label
     assert loss.rule  # which only the softmax and a user's function lack
     copies = np.split(outputs, loss.copies, axis=1)
-    if loss.form == Form.PAIRED:
+    if loss.kind == LossKind.PAIRED:
         losses, *slopes = loss.rule(*copies, y, np)
         return losses, np.hstack(slopes)
     losses, slopes = loss.rule(np.array(copies), y, np.reshape(loss.levels or 0, (-1, 1, 1)), np)
@@ -137,7 +135,7 @@ class Member:
         if not len(self.weights):
             self.weights = np.zeros(self.architecture.size, "f4")
             for layer, (W, _) in enumerate(self.architecture.layers(self.weights)):
-                unit = _hashing.initial_weight(self.key, layer, np.arange(W.size, dtype="u4"))
+                unit = hashing.initial_weight(self.key, layer, np.arange(W.size, dtype="u4"))
                 W[:] = unit.reshape(W.shape) * trainer.limits[number, layer]
         if not len(self.moments):
             self.moments = np.zeros(2 * len(self.weights), "f4")
@@ -152,9 +150,15 @@ class Member:
         scaled = np.where(level == RAMP, ramp(scaled, np), scaled)
         scaled = np.where(level == ROBUST, squash(scaled, np), scaled)
         if (is_mean := level == MEAN).any():
-            assert data.lots is not None
-            lots = replace(data.splits, rows=data.lots).of(self.recipe["split"], part)[slots, None]
-            places = how.means[own][is_mean] + scaled[:, is_mean].astype(int) * (LOTS + 1) + lots
+            assert data.inner_folds is not None
+            inner_folds = replace(data.splits, rows=data.inner_folds).of(
+                self.recipe["split"], part
+            )[slots, None]
+            places = (
+                how.means[own][is_mean]
+                + scaled[:, is_mean].astype(int) * (INNER_FOLDS + 1)
+                + inner_folds
+            )
             scaled[:, is_mean] = data.scaling.level_means.flat[places]
         is_on = np.where(level == IS_MISSING, np.isnan(x), x == level)
         columns = self.recipe["target"] + np.arange(self.architecture.targets)
@@ -173,8 +177,8 @@ class Member:
             z, kept = values[-1] @ hidden_W + hidden_b, 1
             if row_keys is not None:
                 units = np.arange(z.shape[1], dtype="u4")
-                unit_keys = _hashing.dropout_unit_key(np.array([layer], "u4"), units)
-                draw = _hashing.dropout_draw(row_keys[:, None], unit_keys)
+                unit_keys = hashing.dropout_unit_key(np.array([layer], "u4"), units)
+                draw = hashing.dropout_draw(row_keys[:, None], unit_keys)
                 kept = (draw >= self.recipe["drop_below"]) * self.recipe["keep_scale"]
             value, slope = activation(z, np)
             values.append(value * kept)
@@ -191,10 +195,10 @@ class Member:
         if recipe["batches"] > 1:
             slots = self.row_order()[positions]
         if recipe["bootstrap"]:
-            slots = _hashing.resampled(self.key, slots.astype("u4"), recipe["rows"])
+            slots = hashing.resampled(self.key, slots.astype("u4"), recipe["rows"])
         x, y, weight = self.read(TRAIN, slots)
         if weight.any():
-            row_keys = _hashing.dropout_row_key(self.key, progress["epoch"], positions.astype("u4"))
+            row_keys = hashing.dropout_row_key(self.key, progress["epoch"], positions.astype("u4"))
             loss, gradient = self.loss_and_gradient(x, y, weight.astype(float), row_keys)
             self.update(gradient / (np.count_nonzero(weight) * float(recipe["mean_weight"])))
             progress["loss_sum"] += loss
@@ -206,7 +210,7 @@ class Member:
     def row_order(self) -> Ints:
         epoch = self.progress["epoch"]
         if self.ordered_epoch != epoch:
-            self.order = _hashing.row_order(self.key, epoch, self.recipe["rows"])[0]
+            self.order = hashing.row_order(self.key, epoch, self.recipe["rows"])[0]
             self.ordered_epoch = epoch
         return self.order
 

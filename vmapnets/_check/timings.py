@@ -9,7 +9,7 @@ import vmapnets as vn
 from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.layout import lay_out, step_seconds
 from vmapnets._engines.verdicts import Paces
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
 
 WIDTHS, BATCH, _BATCHES = (16, 32, 32, 1), 64, 8

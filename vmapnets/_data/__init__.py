@@ -1,1 +1,1 @@
-"""From frames and arrays to one matrix, lists of row numbers and scalings."""
+"""Turns the user's frames and arrays into one matrix, lists of row numbers and scalings."""

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import (
+from vmapnets._data import matrices
+from vmapnets._data.encode import target_means
+from vmapnets._data.encode.scaling import Scaling
+from vmapnets._data.read import labels, weights
+from vmapnets._data.read.frames import Frame, check_aligned, one_column
+from vmapnets._data.read.inputs import Inputs
+from vmapnets._data.read.targets import Targets
+from vmapnets._data.split.splits import TRAIN, VALIDATION, Splits
+from vmapnets._util import checks
+from vmapnets._util.arrays import (
     COLUMNS,
     LEVELS,
     ROWS,
@@ -18,13 +27,6 @@ from vmapnets._arrays import (
     Mask,
     Values,
 )
-from vmapnets._data import labels, matrices, target_means, weights
-from vmapnets._data.frames import Frame, check_aligned, one_column
-from vmapnets._data.inputs import Inputs
-from vmapnets._data.scaling import Scaling
-from vmapnets._data.splits import TRAIN, VALIDATION, Splits
-from vmapnets._data.targets import Targets
-from vmapnets._settings import checks
 
 
 @dataclass(frozen=True)
@@ -105,22 +107,22 @@ class Dataset:
     """A member's data is a list of row numbers and a scaling applied as rows are gathered."""
 
     table: Table
-    separate: Table | None  # (X_val, y_val), which validation rows then count in
+    validation_data: Table | None  # (X_val, y_val), which validation rows then count in
     inputs: Inputs
     splits: Splits
     scaling: Scaling
 
     def table_of(self, part: int) -> Table:
-        return self.separate if part == VALIDATION and self.separate else self.table
+        return self.validation_data if part == VALIDATION and self.validation_data else self.table
 
     @cached_property
-    def lots(self) -> Ints[ROWS] | None:
+    def inner_folds(self) -> Ints[ROWS] | None:
         """For each place in `splits.rows`, which target means its row reads, if there are any."""
-        return target_means.lots_of(self.splits) if self.scaling.level_means.size else None
+        return target_means.inner_folds_of(self.splits) if self.scaling.level_means.size else None
 
     @property
     def nbytes(self) -> int:
-        tables = [self.table, self.separate] if self.separate else [self.table]
+        tables = [self.table, self.validation_data] if self.validation_data else [self.table]
         return (
             self.splits.rows.nbytes
             + self.scaling.level_means.nbytes
@@ -153,7 +155,7 @@ def column_checksums(frame: Frame, x: Floats[ROWS, COLUMNS]) -> Ints[COLUMNS]:
     return matrices.column_checksums(x) if frame.array is None else np.zeros(0, np.uint64)
 
 
-def separate_validation(validation: Any, schema: Schema) -> Table | None:
+def read_validation_data(validation: Any, schema: Schema) -> Table | None:
     """The rows of `validation=(X_val, y_val)`; None for its other forms."""
     is_pair = isinstance(validation, tuple | list) and len(validation) == 2
     if not is_pair or np.isscalar(validation[0]):
@@ -177,5 +179,5 @@ def labelled_rows(what: str, given: Data, rows: int) -> tuple[Values[LEVELS], In
     levels, codes = labels.factorize(one_column(what, given, rows))
     if (codes < 0).any():
         raise ValueError(f"{what} is missing in row {codes.argmin()}. Fill it in, or drop the row.")
-    labels.warn_of_twins(what, levels)
+    labels.warn_of_lookalikes(what, levels)
     return levels, codes

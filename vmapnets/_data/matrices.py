@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vmapnets import _hashing
-from vmapnets._arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
-from vmapnets._settings import checks
+from vmapnets._rules import hashing
+from vmapnets._util.arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
+from vmapnets._util.memory import require_memory
 
 _CHUNK_VALUES = 2**18
 _LARGE_BYTES = 2**26
@@ -64,7 +64,7 @@ def blank(rows: int, width: int) -> Floats[ROWS, COLUMNS]:
 
 
 def _require_room(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
-    checks.require_memory(
+    require_memory(
         f"A matrix of the data, of shape {shape},",
         math.prod(shape) * np.dtype(dtype).itemsize,
         "Pass a float32 array or memmap with contiguous rows, which is read where it lies.",
@@ -104,7 +104,7 @@ def column_checksums(matrix: Floats[ROWS, COLUMNS]) -> Ints[COLUMNS]:
     sums = np.zeros(matrix.shape[1], np.uint64)
     for rows in chunks(*matrix.shape):
         bits = matrix[rows].astype(np.float64, copy=False).view(np.uint64)
-        halves = _hashing.mix(np.arange(2 * rows.start, 2 * rows.stop).astype(np.uint32))
+        halves = hashing.mix(np.arange(2 * rows.start, 2 * rows.stop).astype(np.uint32))
         # A whole number's low bits are all zero, and a product carries nothing downwards.
         sums += (halves.view(np.uint64) | np.uint64(1)) @ (bits ^ (bits >> np.uint64(32)))
     return sums

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import SPLITS, TARGETS, Floats, Ints
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.scaling import target_unit
+from vmapnets._data.encode.scaling import target_unit
+from vmapnets._util.arrays import SPLITS, TARGETS, Floats, Ints
 
 
 class Totals(NamedTuple):

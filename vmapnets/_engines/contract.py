@@ -2,13 +2,13 @@
 
 from typing import NamedTuple, Protocol
 
-from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import Task, Trainer
-from vmapnets._members.recipes import Recipes
-from vmapnets._settings.checks import warn
+from vmapnets._engines.trainer import JobSpec, Trainer
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Floats, Ints
+from vmapnets._util.checks import warn
 
 TOO_LATE = "the CPU is done before a GPU could start and compile"
 
@@ -104,7 +104,7 @@ class Group(Protocol):
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """So many members are likely to come next: start what takes long, and return at once."""
 
-    def open(self, task: Task) -> Trainer: ...
+    def open(self, job_spec: JobSpec) -> Trainer: ...
 
 
 class Engine(Protocol):

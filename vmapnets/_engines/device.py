@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from vmapnets._settings import checks
+from vmapnets._util.memory import machine_memory
 
 if TYPE_CHECKING:
     import jax
@@ -22,7 +22,7 @@ class Device:
 
     @classmethod
     def of_jax(cls, handle: "jax.Device") -> "Device":
-        memory = (handle.memory_stats() or {}).get("bytes_limit") or checks.machine_memory()
+        memory = (handle.memory_stats() or {}).get("bytes_limit") or machine_memory()
         return cls(handle.platform, handle.id, memory, handle=handle)
 
     @property

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N, Values
-from vmapnets._data import target_means
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import MEAN, RAMP, ROBUST, VALUE
-from vmapnets._data.scaling import target_unit
+from vmapnets._data.encode import target_means
+from vmapnets._data.encode.scaling import target_unit
+from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.host import round_up
-from vmapnets._members.recipes import Recipes
 from vmapnets._rules.encodings import ramp
-from vmapnets._settings.table import combinations, distinct, groups
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N, Values
+from vmapnets._util.grouping import combinations, distinct, groups
 
 
 class MemberInputs(NamedTuple):
@@ -21,7 +21,7 @@ class MemberInputs(NamedTuple):
 
     An input that is no flag is scaled, and then finished as its `level` says. Padded inputs are
     values with a factor of zero. A target mean lies in the flat `level_means` at `means`, plus
-    LOTS + 1 times its scaled value, plus its row's lot.
+    INNER_FOLDS + 1 times its scaled value, plus its row's lot.
     """
 
     row: Ints[MEMBERS]

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple, get_args
 
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 from vmapnets._rules.activations import ACTIVATIONS
-from vmapnets._rules.loss import TaskName
-from vmapnets._rules.losses import LINKS, RULES
+from vmapnets._rules.losses import LINKS, RULES, TaskName
 from vmapnets._settings.functions import function_name
 
 TASKS = get_args(TaskName)
@@ -30,8 +29,8 @@ class Kinds(NamedTuple):
         return cls(
             list(ACTIVATIONS).index(architecture.activation),
             TASKS.index(loss.task),
-            loss.form,
-            RULES[loss.form].index(loss.rule) if loss.rule else 0,
+            loss.kind,
+            RULES[loss.kind].index(loss.rule) if loss.rule else 0,
             LINKS.index(loss.link.value),
             loss.copies,
             loss.middle,
@@ -41,7 +40,7 @@ class Kinds(NamedTuple):
         )
 
 
-def own_function_refusal(architecture: Architecture) -> str | None:
+def custom_function_refusal(architecture: Architecture) -> str | None:
     """A user's own function has no number."""
     if architecture.network:
         return f"has only MLPs, and cannot run the network {architecture.network.name!r}"

@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from vmapnets._arrays import EPOCHS, MEMBERS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.device import Device
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import State, copied, has_best
-from vmapnets._members.vectors import Vectors
+from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import RUNNING, is_active
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.state import State, copied, has_best
+from vmapnets._util.arrays import EPOCHS, MEMBERS, TARGETS, Floats, Ints, Mask, N
 
 ALL_ROWS = 2**31 - 1
 _SPARE_VALUES = 2**16  # that a result may keep alive, rather than be copied
@@ -106,7 +106,7 @@ class Judged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task:
+class JobSpec:
     """A job as an engine gets it. In `state`, members without weights have not begun."""
 
     engine: str
@@ -131,10 +131,10 @@ class Trainer(ABC):
     of a round changes no result.
     """
 
-    def __init__(self, task: Task) -> None:
-        self.task, self.recipes, self.data = task, task.recipes, task.data
-        self.start, self.signals = task.state, task.signals
-        self.progress = copied(task.state.progress)
+    def __init__(self, job_spec: JobSpec) -> None:
+        self.job_spec, self.recipes, self.data = job_spec, job_spec.recipes, job_spec.data
+        self.start, self.signals = job_spec.state, job_spec.signals
+        self.progress = copied(job_spec.state.progress)
         epochs = (self.recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]).max()
         # (train and validation, members, epochs since `start`), for the engine to fill in.
         self.losses = np.empty((2, len(self.progress), max(1, epochs)), np.float32)
@@ -186,9 +186,9 @@ class Trainer(ABC):
     def wanted_vectors(self, has_best: Mask[MEMBERS], goes_on: Mask[MEMBERS]) -> list[VectorName]:
         """The columns that must come back, given what `keep` asks for."""
         best: list[VectorName] = ["best"] if has_best.any() else []
-        if self.task.keep == "all" or goes_on.any():
+        if self.job_spec.keep == "all" or goes_on.any():
             return [*best, "weights", "moments"]
-        if self.task.keep == "weights":
+        if self.job_spec.keep == "weights":
             return best if has_best.all() else [*best, "weights"]
         return []
 

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from vmapnets._atomic import replacing
 from vmapnets._engines.host import cache_folder
+from vmapnets._util.atomic import replacing
 
 CHECK = "`python -m vmapnets check`"
 

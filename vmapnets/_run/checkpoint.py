@@ -1,5 +1,6 @@
 """Writes a run to a file every few seconds, and lets the same call go on from it."""
 
+import hashlib
 import os
 import time
 from dataclasses import asdict, replace
@@ -7,18 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from vmapnets import _atomic
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.splits import TRAIN, VALIDATION
-from vmapnets._files import records
-from vmapnets._members.consistency import check_run
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.record import Record
-from vmapnets._run.controller import Passed
-from vmapnets._run.fingerprint import fingerprint
+from vmapnets._data.encode.encodings import input_names
+from vmapnets._data.matrices import checksum
+from vmapnets._data.split.splits import TRAIN, VALIDATION
+from vmapnets._io import format
+from vmapnets._model.custom.identity import saved_scorer
+from vmapnets._run.pauses import PausesPassed
 from vmapnets._run.run_state import RunState
-from vmapnets._settings import checks
+from vmapnets._settings.functions import describe
+from vmapnets._settings.mlp import FIELDS, LATER_FIELDS
+from vmapnets._settings.network import Network
 from vmapnets._settings.options import Halving
+from vmapnets._state.consistency import check_run
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.record import Record
+from vmapnets._util import atomic, checks
 
 INTERVAL_SECONDS = 3.0
 _TIME_SHARE = 0.02  # of the run, at most, goes to writing
@@ -31,7 +36,7 @@ class Checkpoint:
     def __init__(
         self, path: str | os.PathLike[str], record: Record, data: Dataset, prune: Halving | None
     ) -> None:
-        self.path, self.record, self.data, self.passed = Path(path), record, data, Passed()
+        self.path, self.record, self.data, self.passed = Path(path), record, data, PausesPassed()
         self.call = fingerprint(record, prune)
         self._due, self._asked = time.monotonic() + INTERVAL_SECONDS, False
         self._stamp, self._has_warned = _stamp(self.path), False
@@ -42,7 +47,7 @@ class Checkpoint:
         """A path that cannot be written is an error before training."""
         if not self._stamp:
             self._write(self.record)
-        _atomic.remove_drafts(self.path)
+        atomic.remove_drafts(self.path)
 
     def tick(self, run_state: RunState) -> None:
         now = time.monotonic()
@@ -70,13 +75,13 @@ class Checkpoint:
         if _stamp(self.path) not in (None, self._stamp):
             raise FileExistsError(f"another run has written to {str(self.path)!r}")
         try:
-            records.save_study(self.path, record, {"call": self.call} | asdict(self.passed))
+            format.save_study(self.path, record, {"call": self.call} | asdict(self.passed))
         finally:  # Ctrl-C may come after the file is in place
             self._stamp = _stamp(self.path)
 
     def _resume(self, prune: Halving | None) -> None:
         """Members go on with the scaling and the rows that they began with."""
-        saved, mark = records.load_checkpoint(self.path)
+        saved, mark = format.load_checkpoint(self.path)
         if saved is None:
             raise self._foreign("by save()")
         fresh, members = self.record, saved.roster.members
@@ -96,7 +101,11 @@ class Checkpoint:
             raise self._foreign("with other data, MLPs or arguments")
         data.check_rows()
         check_run(roster, saved.state, Recipes.of(record, data))
-        self.record, self.data, self.passed = record, data, Passed(mark["rung"], mark["watched"])
+        self.record, self.data, self.passed = (
+            record,
+            data,
+            PausesPassed(mark["rung"], mark["watched"]),
+        )
 
     def _foreign(self, cause: str) -> ValueError:
         return ValueError(
@@ -111,7 +120,7 @@ def _was_split_otherwise(saved: Record, fresh: Record, data: Dataset) -> bool:
         return False
     splits = data.splits
     shared = (np.isin(splits.of(s, VALIDATION), splits.of(s, TRAIN)) for s in range(len(splits)))
-    return data.table.counted is not None or (not data.separate and any(map(np.any, shared)))
+    return data.table.counted is not None or (not data.validation_data and any(map(np.any, shared)))
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -121,3 +130,43 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_mtime_ns
+
+
+# MERGED: A digest of a call, by which its checkpoint is known.
+
+
+def fingerprint(record: Record, prune: Halving | None) -> str:
+    """Of everything that decides the result. Where it runs does not."""
+    roster, options, splits, validation_data = (
+        record.roster,
+        record.options,
+        record.splits,
+        record.validation_data,
+    )
+    schema, values = roster.schema, roster.settings.values
+    # A later field counts only where it is used, so that an older checkpoint keeps its digest.
+    fields = [n for n in FIELDS if n not in LATER_FIELDS or values[n] != [LATER_FIELDS[n]]]
+    described: tuple[object, ...] = (
+        {name: list(map(_described, values[name])) for name in fields},
+        checksum(*map(roster.settings.codes.get, fields), splits.rows, splits.count),
+        record.checksums,
+        validation_data.checksums(None) if validation_data else None,
+        (input_names(schema.inputs), schema.targets.task, schema.per_target),
+        [
+            None if labels is None else labels.tolist()
+            for labels in (schema.keys, *schema.targets.levels)
+        ],
+        (options.paired, options.standardize, options.metric, options.keep),
+        prune and (prune.min_epochs, float(prune.factor)),
+    )
+    if record.scorer or record.pretrained:
+        scorer = record.scorer and saved_scorer(record.scorer)
+        described += scorer, record.pretrained and record.pretrained.checksum()
+    described += tuple(a.own.digests for a in roster.architectures if a.network)
+    return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
+
+
+def _described(value: object) -> object:
+    if isinstance(value, Network):
+        return value.name
+    return describe(value) if callable(value) else value

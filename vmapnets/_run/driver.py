@@ -10,25 +10,23 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import startup
 from vmapnets._engines.trainer import Unusable
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.record import Record
-from vmapnets._plan import idle_gpu
-from vmapnets._plan.hardware import Hardware
-from vmapnets._plan.jobs import Job
-from vmapnets._plan.planner import Planner
 from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, PRUNED, RUNNING
 from vmapnets._run import remote
 from vmapnets._run.checkpoint import Checkpoint
-from vmapnets._run.controller import Controller, Passed
-from vmapnets._run.halving import Pruner
 from vmapnets._run.local import LocalRunner
-from vmapnets._run.metrics import Metric
+from vmapnets._run.pauses import Callback, CallbackPauses, Controller, PausesPassed, Pruner
+from vmapnets._run.planning import idle_gpu
+from vmapnets._run.planning.hardware import Hardware
+from vmapnets._run.planning.jobs import Job
+from vmapnets._run.planning.planner import Planner
 from vmapnets._run.progress import ProgressBar
 from vmapnets._run.run_state import RunState
 from vmapnets._run.scoring import ScoringOptions
-from vmapnets._run.watching import Watch, Watcher
-from vmapnets._settings import checks
+from vmapnets._scoring.metrics import Metric
 from vmapnets._settings.options import Executor, Halving
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.record import Record
+from vmapnets._util import checks
 
 
 class Runner(Protocol):
@@ -41,7 +39,7 @@ class Runner(Protocol):
 
 
 def prepare(
-    record: Record, data: Dataset, executor: Executor = None, is_watched: bool = False
+    record: Record, data: Dataset, executor: Executor = None, has_callback: bool = False
 ) -> RunState:
     """Plan the run. Whatever cannot be trained is refused here."""
     options, schema, recipes = record.options, record.roster.schema, Recipes.of(record, data)
@@ -59,7 +57,7 @@ def prepare(
         if options.metric is not None
         else None
     )
-    keep = "weights" if is_watched and options.keep == "scores" else options.keep
+    keep = "weights" if has_callback and options.keep == "scores" else options.keep
     scoring = ScoringOptions(metric, record.held_out.part, record.held_out.most, keep)
     planner = Planner(
         recipes, data, hardware, record.run.engine, scoring.scoring_bytes(recipes, data)
@@ -96,14 +94,14 @@ def run(
     prune: Halving | None = None,
     executor: Executor = None,
     saver: Checkpoint | None = None,
-    watch: Watch | None = None,
+    watch: Callback | None = None,
 ) -> None:
     """Train, changing `record.state` in place."""
     status = record.state.status
     diverged_before = int((status == DIVERGED).sum())
-    passed, validates = saver.passed if saver else Passed(), run_state.recipes["val_rows"] > 0
+    passed, validates = saver.passed if saver else PausesPassed(), run_state.recipes["val_rows"] > 0
     pruner = Pruner(record, prune, passed, validates) if prune else None
-    watcher = Watcher(record, watch, passed, run_state.scoring.keep) if watch else None
+    watcher = CallbackPauses(record, watch, passed, run_state.scoring.keep) if watch else None
     idle_gpu.warn_once(run_state.planner.advice)
     if saver:
         saver.begin()

@@ -11,14 +11,14 @@ import numpy as np
 from vmapnets._engines.device import Device
 from vmapnets._engines.startup import Startup
 from vmapnets._engines.trainer import OutOfMemory, Signals, blaming
-from vmapnets._plan import idle_gpu
-from vmapnets._plan.hardware import Worker
-from vmapnets._plan.idle_gpu import Notice
-from vmapnets._plan.jobs import Job
-from vmapnets._plan.queue import Queue
 from vmapnets._rules.stopping import RUNNING
+from vmapnets._run.job_run import JobRun
+from vmapnets._run.planning import idle_gpu
+from vmapnets._run.planning.hardware import Worker
+from vmapnets._run.planning.idle_gpu import Notice
+from vmapnets._run.planning.jobs import Job
+from vmapnets._run.planning.queue import Queue
 from vmapnets._run.run_state import RunState
-from vmapnets._run.task import Training
 
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
@@ -139,9 +139,7 @@ class LocalRunner:
 
         group, signals = jobs[0].offers[worker.device].group, Signals(run_state.stop, compiling)
         device = replace(worker.device, memory=worker.room)
-        training = Training(
-            group, recipes, state, run_state.data, device, run_state.scoring, signals
-        )
+        training = JobRun(group, recipes, state, run_state.data, device, run_state.scoring, signals)
         if worker.device.is_gpu:
             self._warm_up_next(worker)
         run_state.hand_in(members, training.run(go_on))

@@ -19,23 +19,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import Group
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable, blaming
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import State
-from vmapnets._plan import idle_gpu
-from vmapnets._plan.hardware import Hardware
-from vmapnets._plan.idle_gpu import Notice
-from vmapnets._plan.jobs import Job
-from vmapnets._plan.planner import Planner
+from vmapnets._run.job_run import JobRun
 from vmapnets._run.local import TICK_SECONDS, found_full, too_large
+from vmapnets._run.planning import idle_gpu
+from vmapnets._run.planning.hardware import Hardware
+from vmapnets._run.planning.idle_gpu import Notice
+from vmapnets._run.planning.jobs import Job
+from vmapnets._run.planning.planner import Planner
 from vmapnets._run.run_state import RunState
 from vmapnets._run.scoring import ScoringOptions
-from vmapnets._run.task import Training
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.state import State
+from vmapnets._util.arrays import MEMBERS, Ints
 
 LEG_SECONDS = 3.0
 _KEPT_DATASETS = 2
@@ -200,7 +200,7 @@ def _train_some(
 
 def _train(leg: Leg, group: Group, device: Device, data: Dataset) -> State:
     state = leg.state.copy()  # a retry must find the leg as it was sent
-    training = Training(group, leg.recipes, state, data, device, leg.scoring, Signals())
+    training = JobRun(group, leg.recipes, state, data, device, leg.scoring, Signals())
     deadline = time.monotonic() + leg.seconds
     return training.run(lambda: time.monotonic() < deadline)
 

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints, Mask, Records
 from vmapnets._data.dataset import Dataset
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import State
-from vmapnets._plan.jobs import Job
-from vmapnets._plan.planner import Planner
 from vmapnets._rules.stopping import RUNNING
+from vmapnets._run.planning.jobs import Job
+from vmapnets._run.planning.planner import Planner
 from vmapnets._run.scoring import ScoringOptions
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.state import State
+from vmapnets._util.arrays import MEMBERS, Ints, Mask, Records
 
 
 class RunState:

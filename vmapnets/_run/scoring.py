@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N, Values
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
+from vmapnets._data.split.splits import SAMPLE, TEST, VALIDATION
 from vmapnets._data.totals import targets_at, totals
 from vmapnets._engines.trainer import ERROR, Judged, Rows, Trainer
-from vmapnets._members import outputs as meaning
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.state import PARTS, SCORES
-from vmapnets._members.vectors import Vectors, filled
-from vmapnets._run.metrics import Metric
-from vmapnets._run.sums import default_scores, target_places
+from vmapnets._model import head as meaning
+from vmapnets._model.architecture import Architecture
+from vmapnets._model.vectors import Vectors, filled
+from vmapnets._scoring.engine_sums import default_scores, target_places
+from vmapnets._scoring.metrics import Metric
 from vmapnets._settings.options import Keep
-from vmapnets._settings.table import combinations, distinct, groups
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.state import PARTS, SCORES
+from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N, Values
+from vmapnets._util.grouping import combinations, distinct, groups
 
 _BLOCK_VALUES = 2**20  # outputs that go to a metric at once
 _BYTES_PER_VALUE = 64  # of those: as outputs, as predictions, and in the scorer's own copies
@@ -52,7 +52,7 @@ class Scored(NamedTuple):
     held_out: Vectors
 
 
-class Scorer:
+class JobScorer:
     """Scores the members of one job. Training rows are scored only for want of others."""
 
     def __init__(self, recipes: Recipes, data: Dataset, options: ScoringOptions) -> None:
@@ -127,7 +127,7 @@ class Scorer:
     ) -> tuple[Floats[MEMBERS], Values[MEMBERS]]:
         """The scores, and a reason for each that is NaN."""
         faults = filled(len(members), "")
-        block_values = min(_BLOCK_VALUES, trainer.task.device.memory / (2 * _BYTES_PER_VALUE))
+        block_values = min(_BLOCK_VALUES, trainer.job_spec.device.memory / (2 * _BYTES_PER_VALUE))
         recipes, scores = self.recipes, np.empty(len(members))
         heads = distinct([(a.outputs, a.loss) for a in recipes.architectures])[1]
         which, counts = recipes["architecture"][members], self.counts[members, part]
@@ -187,5 +187,5 @@ def _runs(
 
 def _judged(trainer: Trainer, members: Ints[MEMBERS], rows: Rows) -> Judged:
     """An error here is the engine's, whereas one elsewhere in scoring may be a user's metric's."""
-    with trainer.task.blaming():
+    with trainer.job_spec.blaming():
         return trainer.judge(members, rows)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import Pytree
 from vmapnets._settings.functions import Function
+from vmapnets._util.arrays import Pytree
 
 
 class KeepsState(Exception):

@@ -5,10 +5,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from vmapnets._rules.loss import Loss, TaskName, own_loss
-from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, QUANTILES, LossName
-from vmapnets._settings import checks
+from vmapnets._rules.losses import (
+    DEFAULT_LOSSES,
+    LOSSES,
+    QUANTILES,
+    Loss,
+    LossName,
+    TaskName,
+    own_loss,
+)
 from vmapnets._settings.functions import Function, function_name
+from vmapnets._util import checks
 
 _MOST_LEVELS = 999  # engines sort a row's outputs pair by pair
 

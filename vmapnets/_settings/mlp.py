@@ -10,11 +10,11 @@ import numpy as np
 
 from vmapnets._rules.activations import ACTIVATIONS, ActivationName
 from vmapnets._rules.schedules import SCHEDULES, ScheduleName
-from vmapnets._settings import checks
 from vmapnets._settings.functions import Function
 from vmapnets._settings.functions import SavedFunction as SavedFunction  # for older pickles
 from vmapnets._settings.losses import LossSetting, checked_loss
 from vmapnets._settings.network import Network, checked_network
+from vmapnets._util import checks
 
 OptimizerName = Literal["adamw", "adam", "sgd"]
 NumbersName = Literal["standard", "robust", "bins"]

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import Pytree
 from vmapnets._settings import libraries
-from vmapnets._settings.digests import digest
-from vmapnets._settings.functions import Function, SavedFunction, function_name, may_match
+from vmapnets._settings.functions import Function, SavedFunction, digest, function_name, may_match
+from vmapnets._util.arrays import Pytree
 
 
 @dataclass(eq=False)

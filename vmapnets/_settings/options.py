@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-from vmapnets._arrays import Data
-from vmapnets._settings import checks
+from vmapnets._util import checks
+from vmapnets._util.arrays import Data
 
 Keep = Literal["all", "weights", "scores"]
 

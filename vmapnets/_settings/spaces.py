@@ -9,7 +9,6 @@ import numpy as np
 
 from vmapnets._rules.activations import ActivationName
 from vmapnets._rules.schedules import ScheduleName
-from vmapnets._settings import checks
 from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import LossSetting
 from vmapnets._settings.mlp import (
@@ -24,6 +23,8 @@ from vmapnets._settings.mlp import (
     from_checked,
 )
 from vmapnets._settings.network import Network
+from vmapnets._util import checks
+from vmapnets._util.memory import require_memory
 
 _TUPLE_FIELDS = ("hidden", "betas", "inputs")
 _BYTES_PER_MLP = 200
@@ -126,7 +127,7 @@ def _make(names: Iterable[str], values: Iterable[object]) -> MLP:
 
 def _require_room(count: int) -> None:
     way_out = "Use fewer values, or draw from the space with vn.sample."
-    checks.require_memory(f"A list of {count:,} MLPs", count * _BYTES_PER_MLP, way_out)
+    require_memory(f"A list of {count:,} MLPs", count * _BYTES_PER_MLP, way_out)
 
 
 def _length(axis: Sized) -> int:

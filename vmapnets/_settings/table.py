@@ -2,53 +2,17 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import MLPS, Ints, N, Values
 from vmapnets._settings.mlp import FIELDS, LATER_FIELDS, MLP, from_checked
-
-_Item = TypeVar("_Item", bound=Hashable)
+from vmapnets._util.arrays import MLPS, Ints, N, Values
+from vmapnets._util.grouping import combinations, distinct
 
 # For each field, a function from MLPs to its values. Python reads a slot that the code names in a
 # third of the time that `attrgetter` takes.
 _READERS = {name: eval(f"lambda mlps: [mlp.{name} for mlp in mlps]") for name in FIELDS}
-
-
-def distinct(items: Sequence[_Item]) -> tuple[list[_Item], Ints[N]]:
-    """The distinct items in order of first appearance, and each item's position among them."""
-    values = list(dict.fromkeys(items))
-    if len(values) == 1:
-        return values, np.zeros(len(items), np.int32)
-    if len(values) == len(items):
-        return values, np.arange(len(items), dtype=np.int32)
-    position = {value: i for i, value in enumerate(values)}
-    return values, np.fromiter(map(position.__getitem__, items), np.int32, len(items))
-
-
-def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
-    """Number the distinct rows of integer columns in order of first appearance.
-
-    Returns the first row of each, and each row's number.
-    """
-    first, code = np.zeros(min(1, len(columns[0])), np.int64), np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        if len(column) > 1 and (column != column[0]).any():
-            joint = code * (int(column.max()) - int(column.min()) + 1) + column
-            _, first, code = np.unique(joint, return_index=True, return_inverse=True)
-    if len(first) <= 1:
-        return first, code
-    order = np.argsort(first)
-    return first[order], np.argsort(order)[code]
-
-
-def groups(*columns: Ints[N]) -> list[Ints[N]]:
-    """The row numbers of each distinct row of integer columns, in order of first appearance."""
-    first, code = combinations(*columns)
-    if len(first) <= 1:
-        return [np.arange(len(code))] * len(first)
-    return np.split(np.argsort(code, kind="stable"), np.cumsum(np.bincount(code))[:-1])
 
 
 def as_mlp(item: object) -> MLP:

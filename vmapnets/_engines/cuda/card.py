@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import Ints, N, Values
 from vmapnets._data import matrices
 from vmapnets._engines import installation
 from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.source import OPTIONS, Kernel
 from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable, error_text
+from vmapnets._util.arrays import Ints, N, Values
 
 ENGINE = "cuda"
 LOADING = "loading the CUDA kernel"

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._engines.contract import Cost
 from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.layout import lay_out, shapes_of, step_seconds
 from vmapnets._engines.cuda.records import MEMBER, READER
 from vmapnets._engines.cuda.shaped import Shaped, blocks_of
 from vmapnets._engines.verdicts import Paces
-from vmapnets._members.recipes import Recipes
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Floats, Ints
 
 START_SECONDS = 1.5  # importing CuPy and opening the card
 JOB_SECONDS = 0.002  # of copies and launches, however little is trained

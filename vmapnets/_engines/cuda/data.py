@@ -12,14 +12,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import COLUMNS, INPUTS, MEMBERS, SPLITS, Floats, Ints, Mask, Records, Values
 from vmapnets._data.dataset import Dataset, Table
-from vmapnets._data.inputs import VALUE, is_flag
+from vmapnets._data.read.inputs import VALUE, is_flag
 from vmapnets._engines.cuda.card import ENGINE, Buffer, Card, Launch
 from vmapnets._engines.cuda.records import DOUBLES, MOST_THREADS, ROW_LIST
 from vmapnets._engines.cuda.source import Kernel
 from vmapnets._engines.trainer import Unusable
-from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
+from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD, Recipes
+from vmapnets._util.arrays import (
+    COLUMNS,
+    INPUTS,
+    MEMBERS,
+    SPLITS,
+    Floats,
+    Ints,
+    Mask,
+    Records,
+    Values,
+)
 
 _PIECE_VALUES = 2**16  # that one block turns into pairs
 _FAR_FROM_ZERO = 2**20  # scales. Nearer to zero, a pair is more exact than the scaled float32
@@ -88,7 +98,7 @@ def _paired_matrices(data: Dataset) -> dict[str, _Statistics]:
         "x": _Statistics(mean, scale, data.inputs.source[numbers]),
         "y": _Statistics(scaling.y_mean, y_scale, targets),
     }
-    tables = [data.table, data.separate or data.table]
+    tables = [data.table, data.validation_data or data.table]
     return {
         name: own
         for name, own in both.items()
@@ -119,8 +129,11 @@ class CardData:
         self._doubles: list[Records] = []
         self._rows = card.send(data.splits.rows)
         self._lots = self._means = None
-        if data.lots is not None:
-            self._lots, self._means = card.send(data.lots), card.send(data.scaling.level_means)
+        if data.inner_folds is not None:
+            self._lots, self._means = (
+                card.send(data.inner_folds),
+                card.send(data.scaling.level_means),
+            )
         tables = [data.table_of(part) for part in range(self._starts.shape[1])]
         distinct = {id(table): table for table in tables}
         sent = {key: self._send(table) for key, table in distinct.items()}
@@ -133,7 +146,7 @@ class CardData:
         lists = self._by_part[part].repeat(len(splits))
         lists["rows"] = self._rows.at(self._starts[splits, part])
         if self._lots and self._means:
-            lists["lots"] = self._lots.at(self._starts[splits, part])
+            lists["inner_folds"] = self._lots.at(self._starts[splits, part])
             lists["means"] = self._means.address
         return lists
 

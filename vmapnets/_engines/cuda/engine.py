@@ -9,7 +9,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import installation, self_test, startup, verdicts
 from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
@@ -19,12 +18,13 @@ from vmapnets._engines.cuda.layout import lay_out, shapes_of, step_seconds
 from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, SHAPED, VARIANTS, Kernel, source
 from vmapnets._engines.cuda.trainer import CudaTrainer
 from vmapnets._engines.device import Device
-from vmapnets._engines.kinds import own_function_refusal
+from vmapnets._engines.kinds import custom_function_refusal
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import Signals, Task, Trainer, Unusable
+from vmapnets._engines.trainer import JobSpec, Signals, Trainer, Unusable
 from vmapnets._engines.verdicts import Paces, Subject
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import Recipes
+from vmapnets._model.architecture import Architecture
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Floats, Ints
 
 # One chunk of a larger network would outlast a launch, and its offsets could pass 32 bits.
 MOST_WEIGHTS = 2**24
@@ -110,8 +110,8 @@ class Blocks:
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """The kernels that `start` has loaded are all that any job needs."""
 
-    def open(self, task: Task) -> Trainer:
-        return CudaTrainer(task, card.cards()[self.index], self.own_blocks)
+    def open(self, job_spec: JobSpec) -> Trainer:
+        return CudaTrainer(job_spec, card.cards()[self.index], self.own_blocks)
 
 
 def subject(own: card.Card, variant: str) -> Subject:
@@ -163,7 +163,7 @@ def _prepare(own: card.Card, kernels: tuple[Kernel, ...], tests: bool) -> None:
 
 
 def _refusal(architecture: Architecture) -> str | None:
-    if refusal := own_function_refusal(architecture):
+    if refusal := custom_function_refusal(architecture):
         return refusal
     if architecture.size > MOST_WEIGHTS:
         return (

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints, Records
 from vmapnets._engines.cuda.card import STREAMS, Card, Launch
 from vmapnets._engines.cuda.chip import CYCLES_A_SECOND
 from vmapnets._engines.cuda.layout import Block
 from vmapnets._engines.cuda.records import MEMBER
-from vmapnets._settings.table import distinct
+from vmapnets._util.arrays import MEMBERS, Ints, Records
+from vmapnets._util.grouping import distinct
 
 # A desktop's driver kills a launch after two seconds, and Ctrl-C waits for the one under way.
 LAUNCH_SECONDS = 0.1

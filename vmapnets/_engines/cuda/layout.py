@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import LAYERS, MEMBERS, Floats, Ints, N, Records
 from vmapnets._engines.cuda import work
 from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
 from vmapnets._engines.cuda.records import (
@@ -41,9 +40,10 @@ from vmapnets._engines.cuda.tiling import Tiling, quads
 from vmapnets._engines.cuda.work import Work
 from vmapnets._engines.host import round_up
 from vmapnets._engines.kinds import Kinds
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import Recipes
-from vmapnets._settings.table import combinations
+from vmapnets._model.architecture import Architecture
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import LAYERS, MEMBERS, Floats, Ints, N, Records
+from vmapnets._util.grouping import combinations
 
 _LEAST_CHUNK = 8  # or the rows that a member is judged on would take too many chunks
 _THREADS = (WARP, 64, 128, 256, MOST_THREADS)

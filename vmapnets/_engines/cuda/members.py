@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints, Records, Values
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import IS_MISSING, VALUE, is_flag
-from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._data.read.inputs import IS_MISSING, VALUE, is_flag
+from vmapnets._data.split.splits import TRAIN, VALIDATION
 from vmapnets._engines.cuda.card import Buffer, Card
 from vmapnets._engines.cuda.data import Units, encodes, on_card
 from vmapnets._engines.cuda.layout import Layout
 from vmapnets._engines.cuda.records import MEMBER, READER
 from vmapnets._engines.inputs import MemberInputs, inputs_by_width
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.vectors import offsets
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Ints, Records, Values
+from vmapnets._util.grouping import offsets
 
 _LEAST_BETA = 1e-37  # stands for zero, which has no logarithm
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from vmapnets._engines.kinds import Kinds
-from vmapnets._hashing import SHUFFLE_ROUNDS
-from vmapnets._members.recipes import RECIPE
+from vmapnets._rules.hashing import SHUFFLE_ROUNDS
 from vmapnets._rules.stopping import PROGRESS
+from vmapnets._state.recipes import RECIPE
 
 QUAD, WARP = 4, 32  # floats in one load, and threads that shuffle together
 MOST_THREADS, MOST_CHUNK = 512, 64
@@ -96,7 +96,7 @@ DOUBLES = _record(*_pointers(values="double", units="const double"), *_counts("c
 
 ROW_LIST = _record(
     *_pointers(rows="const unsigned", weights="const float"),  # no weights if 0
-    *_pointers(lots="const unsigned char", means="const float"),  # no target means if 0
+    *_pointers(inner_folds="const unsigned char", means="const float"),  # no target means if 0
     ("x", MATRIX),
     ("y", MATRIX),
 )

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints, N
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.cuda import work
 from vmapnets._engines.cuda.chip import Chip
@@ -18,8 +17,9 @@ from vmapnets._engines.cuda.data import encodes, needs_pairs
 from vmapnets._engines.cuda.layout import Block, Shape, lay_out, step_seconds
 from vmapnets._engines.cuda.records import FEATURES, HEADER, MOST_THREADS, WARP
 from vmapnets._engines.cuda.source import ON_CHIP, shaped_kernel
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import Recipes
+from vmapnets._model.architecture import Architecture
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, N
 
 SETTING = "VMAPNETS_CUDA_SHAPES"
 COMPILE_SECONDS = 2.0

@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets import _hashing
-from vmapnets._arrays import Records
-from vmapnets._data import inputs
-from vmapnets._data.splits import spaced_position
-from vmapnets._data.target_means import LOTS
+from vmapnets._data.encode.target_means import INNER_FOLDS
+from vmapnets._data.read import inputs
+from vmapnets._data.split.splits import spaced_position
 from vmapnets._engines import trainer
 from vmapnets._engines.cuda import records
 from vmapnets._engines.kinds import ADAM_EPSILON, TASKS
-from vmapnets._rules import as_c
+from vmapnets._rules import hashing, translation
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
-from vmapnets._rules.loss import Form
+from vmapnets._rules.losses import LossKind
 from vmapnets._rules.stopping import DIVERGED, Progress
+from vmapnets._util.arrays import Records
 
 # Each variant of the kernels is compiled, and tested on a card, only once some member needs it.
 # The first two are the general kernel, for which a network's shape is data.
@@ -102,15 +101,15 @@ def source() -> str:
 
 
 def _generated() -> str:
-    hashes = [getattr(_hashing, name) for name in (*_HASHES, *_DROPOUT)]
+    hashes = [getattr(hashing, name) for name in (*_HASHES, *_DROPOUT)]
     fields = ", ".join(f"record.{name}" for name in Progress._fields)
     return "\n".join(
         [
             *_constants(),
             *(_struct(name, dtype) for name, dtype in records.STRUCTS.items()),
             f"#define FIELDS_OF_PROGRESS(record) {fields}",
-            as_c.source(),
-            *map(as_c.function, [*hashes, spaced_position, ramp, squash]),
+            translation.source(),
+            *map(translation.function, [*hashes, spaced_position, ramp, squash]),
         ]
     )
 
@@ -125,13 +124,13 @@ def _constants() -> list[str]:
         **{name: getattr(trainer, name) for name in ("ERROR", "RIGHT", "LOSS")},
         **{name.upper(): place for place, name in enumerate(records.REGIONS)},
         **{name.upper(): place for place, name in enumerate(TASKS)},
-        **{form.name: form.value for form in Form},
+        **{form.name: form.value for form in LossKind},
         "SUMS": len(trainer.SUMS),
         "ACTIVATIONS": len(ACTIVATIONS),
         "RELU": list(ACTIVATIONS).index("relu"),
         "HEADER_FLOATS": records.HEADER_FLOATS,
-        "SHUFFLE_ROUNDS": _hashing.SHUFFLE_ROUNDS,
-        "LOTS": LOTS,
+        "SHUFFLE_ROUNDS": hashing.SHUFFLE_ROUNDS,
+        "INNER_FOLDS": INNER_FOLDS,
         "DIVERGED": DIVERGED,
     }
     return [

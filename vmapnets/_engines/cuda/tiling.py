@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from vmapnets._engines.cuda.records import QUAD, WARP
 from vmapnets._engines.host import round_up
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 
 # A warp gets through this many rounds of singles, or of a head's outputs, in the time of a tile.
 _ROUNDS_A_TILE = 4

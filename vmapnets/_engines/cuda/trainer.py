@@ -4,30 +4,31 @@ import itertools
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Ints, Mask
 from vmapnets._engines.cuda.card import Buffer, Card
 from vmapnets._engines.cuda.launches import Launcher
 from vmapnets._engines.cuda.layout import lay_out, shapes_of
 from vmapnets._engines.cuda.members import Constants
 from vmapnets._engines.cuda.records import SWEEP
 from vmapnets._engines.cuda.shaped import Shaped, blocks_of
-from vmapnets._engines.trainer import SUMS, Judged, OutOfMemory, Rows, Task, Trainer, VectorName
-from vmapnets._members.state import State, copied, has_best, words
-from vmapnets._members.vectors import Vectors, offsets
+from vmapnets._engines.trainer import SUMS, JobSpec, Judged, OutOfMemory, Rows, Trainer, VectorName
+from vmapnets._model.vectors import Vectors
+from vmapnets._state.state import State, copied, has_best, words
+from vmapnets._util.arrays import MEMBERS, Ints, Mask
+from vmapnets._util.grouping import offsets
 
 _COPIES: dict[VectorName, int] = {"weights": 1, "best": 1, "moments": 2}  # of a member's size
 
 
 class CudaTrainer(Trainer):
-    def __init__(self, task: Task, card: Card, shaped: Shaped) -> None:
-        super().__init__(task)
+    def __init__(self, job_spec: JobSpec, card: Card, shaped: Shaped) -> None:
+        super().__init__(job_spec)
         self.card, self.sizes = card, self.recipes.sizes()
         shapes, which = shapes_of(self.recipes)
         layouts = [lay_out(*shape, card.chip) for shape in shapes]
         general = [layout.block for layout in layouts]  # which judge every member
         training = blocks_of(shapes, general, shaped)
         for kernel in sorted({block.kernel for block in general + training}):
-            card.load(kernel, task.signals)
+            card.load(kernel, job_spec.signals)
         self.judging = Launcher(card, general, which)
         self.training = Launcher(card, training, which) if shaped else self.judging
         self.constants = Constants(card, self.recipes, self.data, layouts, which)
@@ -71,7 +72,7 @@ class CudaTrainer(Trainer):
             outputs = card.empty((lengths.sum(),))
             records["outputs"] = outputs.at(offsets(lengths))
         while len(due := np.flatnonzero(sweeps["done"] < taken)):
-            self.judging.run("judge", records.take(due), members[due], self.task.round_seconds)
+            self.judging.run("judge", records.take(due), members[due], self.job_spec.round_seconds)
             sent_sweeps.read(sweeps)
         if not rows.wants_outputs:
             return Judged(sent_sums.read(sums), None)
@@ -93,7 +94,9 @@ class CudaTrainer(Trainer):
 
     def _train(self, chosen: Mask[MEMBERS]) -> None:
         if len(members := np.flatnonzero(chosen)):
-            self.training.run("train", self.records.take(members), members, self.task.round_seconds)
+            self.training.run(
+                "train", self.records.take(members), members, self.job_spec.round_seconds
+            )
             self.buffers["progress"].read(self.progress)
             self.records["begun"][members] = 1
 

@@ -6,8 +6,8 @@ from vmapnets._engines.fused.memory import floats, get, layer_at, load, store, w
 from vmapnets._engines.fused.rules import activation
 from vmapnets._engines.fused.simd import splat, where
 from vmapnets._engines.host import LANES
-from vmapnets._hashing import dropout_draw
 from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.hashing import dropout_draw
 
 # ReLU is part of the product unless units are dropped. The other two get loops of their own.
 RELU, TANH, GELU = (list(ACTIVATIONS).index(name) for name in ("relu", "tanh", "gelu"))

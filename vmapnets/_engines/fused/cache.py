@@ -21,12 +21,12 @@ from numba import types
 from numba.core import caching, compiler, serialize
 from numba.core.typing import Signature
 
-from vmapnets._atomic import replacing
 from vmapnets._engines.fused.kernel import run
 from vmapnets._engines.fused.layout import JOB, TABLE
 from vmapnets._engines.fused.simd import Context
 from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, cpu_kernel_file
 from vmapnets._engines.trainer import Signals
+from vmapnets._util.atomic import replacing
 
 _ROOT = Path(__file__).parents[3]
 _IMPORT = re.compile(rb"^from (vmapnets[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)

@@ -8,7 +8,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints, Mask
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import startup
 from vmapnets._engines.contract import Cost, Description, Found, Group, Request
@@ -16,11 +15,12 @@ from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.fused.layout import lay_out, weights_in_a_row
 from vmapnets._engines.fused.reading import Reading, shapes_of
 from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, has_cpu_kernel_file
-from vmapnets._engines.kinds import own_function_refusal
+from vmapnets._engines.kinds import custom_function_refusal
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import Signals, Task, Trainer, Unusable
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import Recipes
+from vmapnets._engines.trainer import JobSpec, Signals, Trainer, Unusable
+from vmapnets._model.architecture import Architecture
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask
 
 _BYTES_PER_WEIGHT = 4 * 6  # the last and the best weights, two moments, and the state before
 _UNCOUNTED_BYTES = 2**17  # of a workspace: so little is part of a thread, like its stack
@@ -42,7 +42,7 @@ class FusedEngine:
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
         elsewhere = None if device == CPU else "runs on the CPU only"
-        return [own_function_refusal(a) or elsewhere for a in recipes.architectures]
+        return [custom_function_refusal(a) or elsewhere for a in recipes.architectures]
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
@@ -105,11 +105,11 @@ class Packing:
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """The first job loads the kernel, which is all that any needs."""
 
-    def open(self, task: Task) -> Trainer:
-        kernel = _kernel(task.signals)
+    def open(self, job_spec: JobSpec) -> Trainer:
+        kernel = _kernel(job_spec.signals)
         from vmapnets._engines.fused.trainer import FusedTrainer
 
-        return FusedTrainer(task, kernel, self.lanewise)
+        return FusedTrainer(job_spec, kernel, self.lanewise)
 
 
 def _kernel(signals: Signals) -> Callable[..., None]:

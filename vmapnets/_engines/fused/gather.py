@@ -1,7 +1,7 @@
 """From rows of the data to a pack's scaled inputs, targets and row weights."""
 
-from vmapnets._data.inputs import IS_MISSING, RAMP, ROBUST
-from vmapnets._data.target_means import LOTS
+from vmapnets._data.encode.target_means import INNER_FOLDS
+from vmapnets._data.read.inputs import IS_MISSING, RAMP, ROBUST
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared, step
 from vmapnets._engines.fused.layout import Pack, TableRecord, row_major_stride
@@ -46,7 +46,7 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
     for lane in range(lanes):
         address = pack.train_list[lane] if training else pack.judged_list[lane]
         if pack.flags_start[lane] > pack.means_start[lane]:
-            _read_lots(pack, table.lots + (address - table.lists) // 4, lane, lanes, columns)
+            _read_lots(pack, table.inner_folds + (address - table.lists) // 4, lane, lanes, columns)
         rows, column = ints(address), lane
         while column < columns:
             if slots[column] >= 0:
@@ -79,9 +79,9 @@ def _stride(pack: Pack) -> int:
 
 @step
 def _read_lots(pack: Pack, address: int, lane: int, lanes: int, columns: int) -> None:
-    slots, lots = ints(pack.slots), ints(pack.lots)
+    slots, inner_folds = ints(pack.slots), ints(pack.inner_folds)
     for column in range(lane, columns, lanes):
-        lots[column] = octets(address)[slots[column]] if slots[column] >= 0 else 0
+        inner_folds[column] = octets(address)[slots[column]] if slots[column] >= 0 else 0
 
 
 @inline
@@ -140,7 +140,9 @@ def _finish_inputs(pack: Pack, table: TableRecord, lane: int, lanes: int, column
             scaled = load(out, i)
             store(out, i, where(load(level, i) == ROBUST, squash(scaled, xp), scaled))
         for i in range(numbers, pack.flags_start[lane]):
-            out[i] = means[starts[i] + int(out[i]) * (LOTS + 1) + ints(pack.lots)[column]]
+            out[i] = means[
+                starts[i] + int(out[i]) * (INNER_FOLDS + 1) + ints(pack.inner_folds)[column]
+            ]
 
 
 @inline

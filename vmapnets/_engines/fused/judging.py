@@ -1,6 +1,6 @@
 """The sums that scores are made of, and the outputs, at the kept weights. See `Judged`."""
 
-from vmapnets._data.splits import spaced_position
+from vmapnets._data.split.splits import spaced_position
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared, step
 from vmapnets._engines.fused.gather import gather, vectors_for

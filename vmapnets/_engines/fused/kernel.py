@@ -2,7 +2,6 @@
 
 import math
 
-from vmapnets._arrays import N, Records
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import entry, inline, step
 from vmapnets._engines.fused.gather import gather, vectors_for
@@ -36,8 +35,9 @@ from vmapnets._engines.fused.simd import (
 from vmapnets._engines.fused.transfer import WEIGHTS, close_pack, copy, open_pack
 from vmapnets._engines.fused.update import update
 from vmapnets._engines.host import LANES
-from vmapnets._hashing import dropout_row_key
+from vmapnets._rules.hashing import dropout_row_key
 from vmapnets._rules.stopping import DIVERGED, close_epoch, is_active
+from vmapnets._util.arrays import N, Records
 
 # A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
 _STEPS_BEFORE_REPACKING = 256

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import LAYERS, Ints, N, Records
 from vmapnets._engines.fused.reading import LOOKUP_COST, Reading
 from vmapnets._engines.host import LANES, round_up
 from vmapnets._engines.kinds import Kinds
-from vmapnets._hashing import SHUFFLE_ROUNDS
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import RECIPE
-from vmapnets._members.vectors import offsets
+from vmapnets._model.architecture import Architecture
+from vmapnets._rules.hashing import SHUFFLE_ROUNDS
 from vmapnets._rules.stopping import PROGRESS
+from vmapnets._state.recipes import RECIPE
+from vmapnets._util.arrays import LAYERS, Ints, N, Records
+from vmapnets._util.grouping import offsets
 
 DEPTH_BLOCK = 192  # longer sums are taken in parts
-GAP = 0  # floats between buffers; tests widen it and watch that they stay untouched
+MISSING_LEVEL = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _LINE = 16  # floats in a cache line, and in the widest vector
 _ROW_OVERHEAD = 200  # what a row costs beyond its weights, counted in weights
 _ROWS_TO_AN_UPDATE = 4  # a weight that is only updated costs about as much as in one row of so many
@@ -60,7 +60,7 @@ PACK_BUFFERS = (
     "slots",
     "row_keys",
     "round_keys",
-    "lots",
+    "inner_folds",
     "picks",
     "marks",
 )
@@ -140,7 +140,7 @@ JOB = np.dtype(
 
 TABLE = np.dtype(
     [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")]
-    + [(name, "i8") for name in ("weight", "lists", "lots", "level_means")]
+    + [(name, "i8") for name in ("weight", "lists", "inner_folds", "level_means")]
 )
 
 # One record of each, as the kernel has it: its fields are attributes.
@@ -159,7 +159,7 @@ class Layout(NamedTuple):
 
     @property
     def floats(self) -> int:
-        return sum(self.spans[-1]) + GAP
+        return sum(self.spans[-1]) + MISSING_LEVEL
 
 
 def _odd_lines(count: int) -> int:
@@ -183,7 +183,7 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
     spans: list[tuple[int, int]] = []
 
     def claim(count: int) -> int:
-        spans.append((round_up((sum(spans[-1]) if spans else 0) + GAP, _LINE), count))
+        spans.append((round_up((sum(spans[-1]) if spans else 0) + MISSING_LEVEL, _LINE), count))
         return 4 * spans[-1][0]
 
     # Small networks want their values in the first-level cache; large ones want long products.

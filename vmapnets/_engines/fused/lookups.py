@@ -5,7 +5,7 @@ Most rows are picked by no column of a batch. So each vector of the layer's grad
 and one of a looked-up row that is not marked is zero, and is neither read nor written.
 """
 
-from vmapnets._data.flags import OFF
+from vmapnets._data.encode.flags import OFF
 from vmapnets._engines.fused.compiling import inline, step
 from vmapnets._engines.fused.layout import Layer, Pack, TableRecord, row_major_stride
 from vmapnets._engines.fused.memory import (

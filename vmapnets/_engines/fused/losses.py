@@ -9,9 +9,9 @@ from vmapnets._engines.fused.memory import Pointer, floats, layer_at, load, stor
 from vmapnets._engines.fused.rules import paired, pointwise
 from vmapnets._engines.fused.simd import Lanes, maximum, splat, total, where
 from vmapnets._engines.host import LANES
-from vmapnets._rules.loss import Form
+from vmapnets._rules.losses import LossKind
 
-POINTWISE, PAIRED, SOFTMAX = map(int, (Form.POINTWISE, Form.PAIRED, Form.SOFTMAX))
+POINTWISE, PAIRED, SOFTMAX = map(int, (LossKind.POINTWISE, LossKind.PAIRED, LossKind.SOFTMAX))
 
 Sums = tuple[Lanes, Lanes, Lanes]
 

@@ -1,20 +1,20 @@
 """The package's hashes, compiled for vectors, and the row order that they give."""
 
-from vmapnets import _hashing
 from vmapnets._engines.fused import simd
 from vmapnets._engines.fused.compiling import inline, shared, step
 from vmapnets._engines.fused.layout import Pack
 from vmapnets._engines.fused.memory import get, load, store, words
 from vmapnets._engines.fused.simd import Lanes, any_lane, where
 from vmapnets._engines.host import LANES
-from vmapnets._hashing import SHUFFLE_ROUNDS, order_key, resampled, round_keys, swap
+from vmapnets._rules import hashing
+from vmapnets._rules.hashing import SHUFFLE_ROUNDS, order_key, resampled, round_keys, swap
 
 IDLE = 0xFFFFFFFF  # the slot of a column that holds no row
 
 for _name in ("mix", "fold", "order_key", "round_keys", "swap", "resampled"):
-    shared(getattr(_hashing, _name))
+    shared(getattr(hashing, _name))
 for _name in ("dropout_row_key", "dropout_unit_key", "dropout_draw", "weight_draw", "centred"):
-    shared(getattr(_hashing, _name))
+    shared(getattr(hashing, _name))
 
 
 @step

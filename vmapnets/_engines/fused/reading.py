@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, MEMBERS, Ints, N
-from vmapnets._data.encodings import Census
-from vmapnets._data.flags import Flags
+from vmapnets._data.encode.encodings import InputCounts
+from vmapnets._data.encode.flags import Flags
 from vmapnets._engines.host import LANES
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import Recipes
-from vmapnets._settings.table import combinations, distinct
+from vmapnets._model.architecture import Architecture
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import INPUTS, MEMBERS, Ints, N
+from vmapnets._util.grouping import combinations, distinct
 
 # What looking up costs, counted in inputs that are multiplied: for each column, and once.
 LOOKUP_COST, _FIXED_COST = 2, 8
@@ -22,18 +22,23 @@ class Reading(NamedTuple):
     overrun: int  # floats past a row's inputs that may be written to
 
     @classmethod
-    def of(cls, census: Census, lanewise: bool) -> "Reading":
-        others, overrun = census.values + census.ramps + census.means, LANES * bool(census.ramps)
-        if lanewise or census.flags < LOOKUP_COST * census.flag_columns + _FIXED_COST:
-            return cls(others + census.flags, 0, overrun)
-        return cls(others, census.flag_columns, overrun)
+    def of(cls, input_counts: InputCounts, lanewise: bool) -> "Reading":
+        others, overrun = (
+            input_counts.values + input_counts.ramps + input_counts.means,
+            LANES * bool(input_counts.ramps),
+        )
+        if lanewise or input_counts.flags < LOOKUP_COST * input_counts.flag_columns + _FIXED_COST:
+            return cls(others + input_counts.flags, 0, overrun)
+        return cls(others, input_counts.flag_columns, overrun)
 
 
 def shapes_of(
     recipes: Recipes, lanewise: bool
 ) -> tuple[list[tuple[Architecture, Reading]], Ints[MEMBERS]]:
     """What a layout depends on, each once, and which each member has."""
-    readings, which = distinct([Reading.of(census, lanewise) for census in recipes.censuses])
+    readings, which = distinct(
+        [Reading.of(input_counts, lanewise) for input_counts in recipes.input_counts_by_selection]
+    )
     architecture, reading = recipes["architecture"], which[recipes["selection"]]
     first, shape = combinations(architecture, reading)
     pairs = zip(architecture[first].tolist(), reading[first].tolist(), strict=True)

@@ -7,11 +7,11 @@ from typing import Any
 from vmapnets._engines.fused import xp
 from vmapnets._engines.fused.compiling import inline, shared
 from vmapnets._engines.fused.simd import Lanes, any_lane, where
-from vmapnets._rules import activations, loss, losses, schedules, stopping
-from vmapnets._rules.loss import Form
+from vmapnets._rules import activations, losses, schedules, stopping
+from vmapnets._rules.losses import LossKind
 
 # Any function of these modules may be a rule, or be called by one. Only those are compiled.
-for _module in (activations, loss, losses, schedules, stopping):
+for _module in (activations, losses, schedules, stopping):
     for _, _function in inspect.getmembers(_module, inspect.isfunction):
         if _function.__module__ == _module.__name__:
             shared(_function)
@@ -31,8 +31,8 @@ def _chosen(rules: Iterable[Callable[..., Any]], number: int = 0) -> Callable[..
 
 
 activation = _chosen(activations.ACTIVATIONS.values())
-pointwise = _chosen(losses.RULES[Form.POINTWISE])
-paired = _chosen(losses.RULES[Form.PAIRED])
+pointwise = _chosen(losses.RULES[LossKind.POINTWISE])
+paired = _chosen(losses.RULES[LossKind.PAIRED])
 link = _chosen(losses.LINKS)
 _schedule = _chosen(schedules.SCHEDULES.values())
 _SCHEDULES = len(schedules.SCHEDULES)

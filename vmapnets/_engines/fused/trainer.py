@@ -5,16 +5,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values
 from vmapnets._data.dataset import Table
-from vmapnets._data.flags import Flags
-from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._data.encode.flags import Flags
+from vmapnets._data.split.splits import TRAIN, VALIDATION
 from vmapnets._engines.fused import layout, reading
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
-from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
-from vmapnets._members.state import copied, has_best
-from vmapnets._members.vectors import Vectors, offsets
+from vmapnets._engines.trainer import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
+from vmapnets._model.vectors import Vectors
+from vmapnets._state.state import copied, has_best
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values
+from vmapnets._util.grouping import offsets
 
 _WORK_A_SECOND = 7.5e9  # weights times rows
 _LINE_BYTES = 64
@@ -24,8 +25,8 @@ _READ = ("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "
 class FusedTrainer(Trainer):
     """Every array that the kernel has the address of is an attribute, and so stays alive."""
 
-    def __init__(self, task: Task, kernel: Callable[..., None], lanewise: bool) -> None:
-        super().__init__(task)
+    def __init__(self, job_spec: JobSpec, kernel: Callable[..., None], lanewise: bool) -> None:
+        super().__init__(job_spec)
         recipes, state = self.recipes, self.start
         self.run, self.lanewise = kernel, lanewise
         self.sizes = recipes.sizes()
@@ -38,7 +39,7 @@ class FusedTrainer(Trainer):
         self.shapes, self.shape = reading.shapes_of(recipes, lanewise)
         overrun = max(how.overrun for _, how in self.shapes)
         self.inputs = inputs_by_width(recipes, self.data, LANES, overrun)
-        self.lots, self.lists = self.data.lots, list[Ints]()
+        self.inner_folds, self.lists = self.data.inner_folds, list[Ints]()
         self.limits = recipes.init_limits()
         self.order = np.arange(len(recipes), dtype=np.int32)
         if lanewise:  # neighbours share a pack, which is as slow as its longest member
@@ -84,7 +85,7 @@ class FusedTrainer(Trainer):
     ) -> None:
         members = self.order[chosen[self.order]]
         arrays = self.recipes.table, self.progress, places, self.pack, stop, members
-        budget = int(self.task.round_seconds * _WORK_A_SECOND)
+        budget = int(self.job_spec.round_seconds * _WORK_A_SECOND)
         job = *map(_address, arrays), len(members), self.lanewise, budget, most
         tables = [self._table(self.data.table), self._table(self.data.table_of(part))]
         self.run(np.array([job], layout.JOB), np.array(tables, layout.TABLE))
@@ -124,13 +125,15 @@ class FusedTrainer(Trainer):
             places["direct"][members] = inputs.direct[inputs.row]
             for name in _READ:
                 places[name][members] = _rows(getattr(inputs, name), inputs.row)
-            if any(census.ramps for census in recipes.censuses):
+            if any(input_counts.ramps for input_counts in recipes.input_counts_by_selection):
                 self.lists.append(reading.runs(inputs.source))
                 places["runs"][members] = _rows(self.lists[-1], inputs.row)
         starts = np.zeros((len(recipes.selections), 3), np.int64)
-        for own, chosen, census in zip(starts, recipes.selections, recipes.censuses, strict=True):
-            own[:2] = census.values + census.ramps, len(chosen) - census.flags
-            if reading.Reading.of(census, self.lanewise).lookups:
+        for own, chosen, input_counts in zip(
+            starts, recipes.selections, recipes.input_counts_by_selection, strict=True
+        ):
+            own[:2] = input_counts.values + input_counts.ramps, len(chosen) - input_counts.flags
+            if reading.Reading.of(input_counts, self.lanewise).lookups:
                 flags = Flags.of(all_inputs.source[chosen], all_inputs.level[chosen])
                 self.lists.append(reading.packed(flags))
                 own[2] = _address(self.lists[-1])
@@ -139,7 +142,12 @@ class FusedTrainer(Trainer):
 
     def _table(self, table: Table) -> tuple[int, ...]:
         x, y = ((_address(m), m.strides[0], m.itemsize == 8) for m in (table.x, table.y))
-        others = table.weight, self.data.splits.rows, self.lots, self.data.scaling.level_means
+        others = (
+            table.weight,
+            self.data.splits.rows,
+            self.inner_folds,
+            self.data.scaling.level_means,
+        )
         return *x, *y, *(0 if array is None else _address(array) for array in others)
 
 

@@ -21,9 +21,9 @@ from vmapnets._engines.fused.memory import (
 )
 from vmapnets._engines.fused.simd import maximum, splat, to_floats, where
 from vmapnets._engines.host import LANES
-from vmapnets._hashing import centred, dropout_unit_key, weight_draw
-from vmapnets._members.recipes import RECIPE
+from vmapnets._rules.hashing import centred, dropout_unit_key, weight_draw
 from vmapnets._rules.stopping import PROGRESS
+from vmapnets._state.recipes import RECIPE
 
 WEIGHTS, FIRST, SECOND = range(3)
 

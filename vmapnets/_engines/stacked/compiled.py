@@ -11,15 +11,15 @@ import jax
 import numpy as np
 from jax.stages import Compiled, Lowered, Traced
 
-from vmapnets._arrays import Pytree
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.splits import SAMPLE, VALIDATION
+from vmapnets._data.split.splits import SAMPLE, VALIDATION
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import cache, constants, devices, options, program, rows
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.trainer import Signals
-from vmapnets._members.own_network import plain_settings
+from vmapnets._model.custom.tracing import plain_settings
 from vmapnets._rules.stopping import PROGRESS
+from vmapnets._util.arrays import Pytree
 
 Name = Literal["first_state", "first_moments", "train", "judge"]
 
@@ -86,7 +86,7 @@ class Programs:
 
     def _entry(self, name: Name, part: int) -> tuple[Future[Compiled], bool]:
         """As `cache.entry` gives it."""
-        part = part if name == "judge" and self.data.separate else VALIDATION
+        part = part if name == "judge" and self.data.validation_data else VALIDATION
         if (name, part) in self._futures:
             return self._futures[name, part], False
         data = self._data_for(name, part)

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from vmapnets._arrays import MEMBERS, N, Words
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import MEAN, VALUE
-from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._data.read.inputs import MEAN, VALUE
+from vmapnets._data.split.splits import TRAIN, VALIDATION
 from vmapnets._engines.inputs import member_inputs
 from vmapnets._engines.stacked.network import Fields
 from vmapnets._engines.stacked.rows import Reader, reader
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._members.recipes import RECIPE, Recipes
-from vmapnets._members.state import words
-from vmapnets._settings.table import combinations
+from vmapnets._state.recipes import RECIPE, Recipes
+from vmapnets._state.state import words
+from vmapnets._util.arrays import MEMBERS, N, Words
+from vmapnets._util.grouping import combinations
 
 _PARTS = 4  # of a split
 

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._arrays import Floats, N
 from vmapnets._engines.device import Device
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
+from vmapnets._util.arrays import Floats, N
 
 CPU_COMPILE_SECONDS, GPU_COMPILE_SECONDS = 5.0, 10.0
 GPU_START_SECONDS = 2.0  # importing JAX and opening the card
 LEAST_CHUNK = 32  # rows that are validated at a time
 
 
-class Bulk(NamedTuple):
+class NetworkSize(NamedTuple):
     """Of one network, or of many, so that the planner can price them at once."""
 
     weights: Floats
@@ -21,13 +21,13 @@ class Bulk(NamedTuple):
     depth: int
 
     @classmethod
-    def of_widths(cls, widths: Floats) -> "Bulk":
+    def of_widths(cls, widths: Floats) -> "NetworkSize":
         """They lie along the last axis."""
         weights = ((widths[..., :-1] + 1) * widths[..., 1:]).sum(axis=-1)
         return cls(weights, widths.sum(axis=-1), widths.shape[-1])
 
     @classmethod
-    def of(cls, architecture: Architecture) -> "Bulk":
+    def of(cls, architecture: Architecture) -> "NetworkSize":
         if not architecture.network:
             return cls.of_widths(np.array(architecture.widths, float))
         # Of each unit, a gradient needs about two values kept: its output and its slope.
@@ -39,27 +39,27 @@ def compile_seconds(device: Device) -> float:
     return GPU_COMPILE_SECONDS if device.is_gpu else CPU_COMPILE_SECONDS
 
 
-def member_step(device: Device, bulk: Bulk, batch: int | Floats[N]) -> Floats:
+def member_step(device: Device, network_size: NetworkSize, batch: int | Floats[N]) -> Floats:
     """The seconds that one member adds to a step of its stack."""
-    size, units, _ = bulk
+    size, units, _ = network_size
     if device.is_gpu:
         return batch * (size * 3e-13 + units * 1e-11) + size * 2e-11
     return batch * (size * 1.3e-10 + units * 3e-9) + size * 1e-9
 
 
-def latency(device: Device, bulk: Bulk) -> float:
+def latency(device: Device, network_size: NetworkSize) -> float:
     """The seconds that a step takes however few the members are."""
-    return (1.5e-5 if device.is_gpu else 1e-5) * bulk.depth
+    return (1.5e-5 if device.is_gpu else 1e-5) * network_size.depth
 
 
-def member_bytes(bulk: Bulk, batch: int, row_bytes: int) -> float:
+def member_bytes(network_size: NetworkSize, batch: int, row_bytes: int) -> float:
     """Weights, best weights, moments and gradient, on the device and on the host; values; and
     two batches of rows as they are stored, with the columns that the member does not read."""
-    size, units, _ = bulk
+    size, units, _ = network_size
     return float(4 * (12 * size + 4 * batch * units) + 2 * max(batch, LEAST_CHUNK) * row_bytes)
 
 
-def cached_bytes(bulk: Bulk, batch: int) -> float:
+def cached_bytes(network_size: NetworkSize, batch: int) -> float:
     """Those that a step of one member goes through."""
-    size, units, _ = bulk
+    size, units, _ = network_size
     return float(4 * (5 * size + 3 * batch * units))

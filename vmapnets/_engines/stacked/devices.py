@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from vmapnets._arrays import Pytree
 from vmapnets._engines import installation
 from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.stacked import forks
 from vmapnets._engines.trainer import OutOfMemory
+from vmapnets._util import forks
+from vmapnets._util.arrays import Pytree
 
 _cpus: dict[int, jax.Device] = {}
 _causes: list[str] = []  # why back ends did not start

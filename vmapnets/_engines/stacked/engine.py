@@ -10,18 +10,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from vmapnets._arrays import MEMBERS, Floats, Ints
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import installation, self_test, startup
 from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.host import LANES
-from vmapnets._engines.stacked import cache, costs, forks, options
+from vmapnets._engines.stacked import cache, costs, options
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
 from vmapnets._engines.stacked.stacks import stacks
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import Task, Trainer, error_text
-from vmapnets._members.recipes import LEAST_FLOAT32_SPREAD, Recipes
+from vmapnets._engines.trainer import JobSpec, Trainer, error_text
+from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD, Recipes
+from vmapnets._util import forks
+from vmapnets._util.arrays import MEMBERS, Floats, Ints
 
 # A tile stays about in a core's own caches, which are larger where the vectors are wider.
 _TILE_BYTES, _LARGEST_TILE = 4.5e6 if LANES == 16 else 1.6e6, 256
@@ -91,15 +92,18 @@ class Stacking:
         cls, spec: ProgramSpec, steps: Floats[MEMBERS], data: Dataset, device: Device, everyone: int
     ) -> "Stacking":
         """`everyone` counts the members of the other stacks too, which want the same cores."""
-        bulk, batch, tile = costs.Bulk.of(spec.architecture), spec.batch, 1
-        member_bytes = costs.member_bytes(bulk, batch, data.table.row_bytes)
+        network_size, batch, tile = costs.NetworkSize.of(spec.architecture), spec.batch, 1
+        member_bytes = costs.member_bytes(network_size, batch, data.table.row_bytes)
         if not device.is_gpu:
-            in_cache = _TILE_BYTES / costs.cached_bytes(bulk, batch)
+            in_cache = _TILE_BYTES / costs.cached_bytes(network_size, batch)
             for_each_thread = max(4, bucket(-(-len(steps) // device.threads), 1))
             in_memory = device.memory / member_bytes
             tile = _power_of_two(min(in_cache, in_memory, for_each_thread, _LARGEST_TILE))
         cores = min(device.threads / everyone, spec.architecture.size * batch / _WORK_FOR_A_CORE)
-        seconds = costs.latency(device, bulk), float(costs.member_step(device, bulk, batch))
+        seconds = (
+            costs.latency(device, network_size),
+            float(costs.member_step(device, network_size, batch)),
+        )
         return cls(spec, tile, len(steps), float(steps.max()), *seconds, member_bytes, cores)
 
     def cost(
@@ -138,13 +142,13 @@ class Stacking:
 
         Programs(self.spec, self._tile(members, device), data, device).compile_ahead()
 
-    def open(self, task: Task) -> Trainer:
+    def open(self, job_spec: JobSpec) -> Trainer:
         forks.require_threads()
         from vmapnets._engines.stacked.trainer import StackedTrainer
 
-        tile = self._tile(len(task.recipes), task.device)
-        round_steps = max(1, int(task.round_seconds / self._step_seconds(tile)))
-        return StackedTrainer(task, self.spec, tile, round_steps)
+        tile = self._tile(len(job_spec.recipes), job_spec.device)
+        round_steps = max(1, int(job_spec.round_seconds / self._step_seconds(tile)))
+        return StackedTrainer(job_spec, self.spec, tile, round_steps)
 
     def _tile(self, members: int, device: Device) -> int:
         """On a GPU, a round size for so many, or one that is compiled already and loses less."""
@@ -171,7 +175,7 @@ class Stacking:
 def _checked(spec: ProgramSpec) -> ProgramSpec:
     if not spec.architecture.is_custom:
         return spec
-    from vmapnets._engines.stacked.custom import checked_functions
+    from vmapnets._model.custom.running import checked_functions
 
     return spec._replace(traced=checked_functions(spec.architecture))
 

@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vmapnets._engines.stacked.algebra import numbered, sum_over, total
-from vmapnets._engines.stacked.network import with_written_slopes
+from vmapnets._engines.stacked.network import numbered, sum_over, total, with_written_slopes
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._rules.loss import Form, Loss
-from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
+from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
 
 
 def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
@@ -17,7 +15,7 @@ def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
         is_label = targets == numbered(outputs.shape[1], outputs[0, 0])
         return -jnp.where(is_label, jax.nn.log_softmax(outputs, axis=1), 0).sum(1, keepdims=True)
     rule = with_written_slopes(loss.rule)
-    if loss.form == Form.PAIRED:
+    if loss.kind == LossKind.PAIRED:
         return rule(*jnp.split(outputs, 2, axis=1), targets)
     if not loss.levels:
         return rule(outputs, targets, jnp.float32(0))
@@ -25,7 +23,7 @@ def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
     return sum_over(rule(_by_copy(loss, outputs), targets[:, None], levels), 1) / loss.copies
 
 
-def own_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
+def custom_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
     """(rows,). The user's function sees a missing value as one that is predicted perfectly."""
     assert loss.function
     if loss.task == "classification":  # a row without a label has no weight
@@ -44,7 +42,10 @@ def loss_sums(
     counts = jnp.tile(weights > 0, (loss.copies, *(1,) * (weights.ndim - 2)))
     outputs = jnp.where(counts, outputs, jax.lax.stop_gradient(outputs))
     if loss.function:
-        losses, weights = own_losses(loss, outputs, targets)[:, None], weights.max(1, keepdims=True)
+        losses, weights = (
+            custom_losses(loss, outputs, targets)[:, None],
+            weights.max(1, keepdims=True),
+        )
     else:
         losses = built_in_losses(loss, outputs, jnp.where(known, targets, 0))
     loss_sum = total(jnp.where(weights > 0, weights * losses, 0), weight[0])
@@ -76,7 +77,7 @@ def score_sums(loss: Loss, outputs: Array, targets: Array, weight: Array) -> Arr
         chosen = outputs > 0 if loss.task == "multilabel" else outputs.argmax(1, keepdims=True)
         right = of_whole_rows(~(known & (chosen != filled)).any(1))
     if loss.function:
-        own = of_whole_rows(own_losses(loss, outputs, targets))
+        own = of_whole_rows(custom_losses(loss, outputs, targets))
     elif loss.is_judged:
         own = summed(built_in_losses(loss, outputs, filled))
     return jnp.stack([error, right, own])

@@ -7,17 +7,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from vmapnets import _hashing
-from vmapnets._arrays import Pytree
-from vmapnets._data.inputs import MEAN
+from vmapnets._data.read.inputs import MEAN
 from vmapnets._engines.stacked import optimizers
-from vmapnets._engines.stacked.algebra import numbered, total
 from vmapnets._engines.stacked.losses import loss_sums
-from vmapnets._engines.stacked.network import Fields, Params, forward
+from vmapnets._engines.stacked.network import Fields, Params, forward, numbered, total
 from vmapnets._engines.stacked.rows import DeviceData, bounded, read, with_means
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._rules import stopping
+from vmapnets._rules import hashing, stopping
 from vmapnets._rules.stopping import DIVERGED
+from vmapnets._util.arrays import Pytree
 
 
 class Member(NamedTuple):
@@ -31,7 +29,7 @@ class Batch(NamedTuple):
     x: Array  # (rows, inputs)
     y: Array  # (rows, targets), NaN where missing
     weight: Array  # (rows,), zero for padding
-    lots: Array | None = None  # (rows,), until the target means are looked up
+    inner_folds: Array | None = None  # (rows,), until the target means are looked up
 
 
 def is_active(progress: Fields, recipe: Fields) -> Array:
@@ -44,36 +42,38 @@ def fetch(data: DeviceData, places: Array, real: Array, spare: Array) -> Batch:
     def take(arrays: Pytree, at: Array) -> Pytree:
         return jax.tree.map(lambda array: array.at[at].get(mode="promise_in_bounds"), arrays)
 
-    rows, lots = take((data.rows, data.lots), jnp.where(real, places, spare))
+    rows, inner_folds = take((data.rows, data.inner_folds), jnp.where(real, places, spare))
     x, y, weight = take(data.table, rows)
-    return Batch(x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0), lots)
+    return Batch(
+        x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0), inner_folds
+    )
 
 
 def scaled(spec: ProgramSpec, data: DeviceData, recipe: Fields, stored: Batch) -> Batch:
     reader = recipe["x_reader"]
     x = bounded(read(stored.x, reader, spec.x_direct), reader, spec.encodings)
-    if stored.lots is not None and MEAN in spec.encodings:
-        x = with_means(x, reader, recipe["means"], stored.lots, data.means)
+    if stored.inner_folds is not None and MEAN in spec.encodings:
+        x = with_means(x, reader, recipe["means"], stored.inner_folds, data.means)
     y = read(stored.y, recipe["y_reader"], spec.y_direct)
     return Batch(x, y, stored.weight)
 
 
 def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]:
-    epoch_key = _hashing.order_key(recipe["rng_key"], progress["epoch"])
-    rounds = jnp.arange(_hashing.SHUFFLE_ROUNDS, dtype=jnp.uint32)
-    return _hashing.round_keys(epoch_key, rounds, recipe["rows"])
+    epoch_key = hashing.order_key(recipe["rng_key"], progress["epoch"])
+    rounds = jnp.arange(hashing.SHUFFLE_ROUNDS, dtype=jnp.uint32)
+    return hashing.round_keys(epoch_key, rounds, recipe["rows"])
 
 
 def batch_slots(spec: ProgramSpec, recipe: Fields, batch: Array, keys: Pytree) -> Array:
     """The place in the member's training rows of each row of its batch number `batch`."""
     slot = position = _positions(spec, recipe, batch)
     if spec.shuffled:
-        for index in range(_hashing.SHUFFLE_ROUNDS):
+        for index in range(hashing.SHUFFLE_ROUNDS):
             pivot, multiplier, offset = (key[index] for key in keys)
-            slot = _hashing.swap(slot, (pivot, multiplier, offset), recipe["rows"], jnp)
+            slot = hashing.swap(slot, (pivot, multiplier, offset), recipe["rows"], jnp)
         slot = jnp.where(recipe["batches"] > 1, slot, position)
     if spec.bootstrap:
-        again = _hashing.resampled(recipe["rng_key"], slot, recipe["rows"])
+        again = hashing.resampled(recipe["rng_key"], slot, recipe["rows"])
         slot = jnp.where(recipe["bootstrap"] > 0, again, slot)
     return slot
 
@@ -95,7 +95,7 @@ def step(spec: ProgramSpec, member: Member, recipe: Fields, batch: Batch) -> Mem
     progress, row_keys = member.progress, None
     if spec.dropout:
         positions = _positions(spec, recipe, progress["batch"])
-        row_keys = _hashing.dropout_row_key(recipe["rng_key"], progress["epoch"], positions)
+        row_keys = hashing.dropout_row_key(recipe["rng_key"], progress["epoch"], positions)
 
     def mean_loss(params: Params) -> tuple[Array, tuple[Array, Array]]:
         outputs = forward(spec, params, batch.x, recipe, row_keys)

@@ -5,12 +5,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from vmapnets._arrays import Pytree
-from vmapnets._engines.stacked.algebra import total
-from vmapnets._engines.stacked.network import Fields, Params
+from vmapnets._engines.stacked.network import Fields, Params, total
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 from vmapnets._rules.schedules import SCHEDULES, stage
+from vmapnets._util.arrays import Pytree
 
 
 def update(

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vmapnets import _hashing
-from vmapnets._arrays import MEMBERS, Floats, Ints, N
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._members.architecture import Array
-from vmapnets._members.recipes import Recipes
-from vmapnets._members.vectors import Vectors
+from vmapnets._model.architecture import Array
+from vmapnets._model.vectors import Vectors
+from vmapnets._rules import hashing
 from vmapnets._rules.language import Xp
-from vmapnets._settings.table import groups
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, N
+from vmapnets._util.grouping import groups
 
 
 def first_weights(spec: ProgramSpec, key: Array, widths: Array, limits: Array, xp: Xp) -> Array:
@@ -22,7 +22,7 @@ def first_weights(spec: ProgramSpec, key: Array, widths: Array, limits: Array, x
         if block.name == "W":
             inputs, outputs = (widths[:, block.layer + side, None, None] for side in (0, 1))
             row, column = xp.indices(block.shape, np.uint32)
-            unit = _hashing.initial_weight(key[:, None, None], block.layer, row * outputs + column)
+            unit = hashing.initial_weight(key[:, None, None], block.layer, row * outputs + column)
             drawn = unit * limits[:, block.layer, None, None]
             part = xp.where((row < inputs) & (column < outputs), drawn, part)
         parts.append(part.reshape(len(key), -1))

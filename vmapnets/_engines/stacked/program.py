@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vmapnets._arrays import Pytree
-from vmapnets._data.splits import VALIDATION, spaced_position
+from vmapnets._data.split.splits import VALIDATION, spaced_position
 from vmapnets._engines.stacked import member as one
 from vmapnets._engines.stacked.constants import named, recipe_fields
 from vmapnets._engines.stacked.costs import LEAST_CHUNK
@@ -27,6 +26,7 @@ from vmapnets._engines.stacked.padding import first_weights
 from vmapnets._engines.stacked.rows import DeviceData
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._rules.stopping import PROGRESS
+from vmapnets._util.arrays import Pytree
 
 MOST_EPOCHS = 256  # in one call
 _HISTORY_LENGTHS = (16, 64, MOST_EPOCHS)  # the host fetches the shortest that holds its epochs

@@ -11,16 +11,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from vmapnets._arrays import COLUMNS, MEMBERS, Floats, Ints, N, Values
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset, Table
-from vmapnets._data.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
-from vmapnets._data.splits import VALIDATION
-from vmapnets._data.target_means import LOTS
+from vmapnets._data.encode.target_means import INNER_FOLDS
+from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
+from vmapnets._data.split.splits import VALIDATION
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.spec import bucket
 from vmapnets._rules.encodings import ramp, squash
+from vmapnets._util.arrays import COLUMNS, MEMBERS, Floats, Ints, N, Values
 
 # Small arrays are padded to one size, so that a few more rows need no new program. A GPU is sent
 # the padding too, so there it is for so many rows, within the two limits.
@@ -38,14 +38,14 @@ class DeviceTable(NamedTuple):
 class DeviceData(NamedTuple):
     rows: Any  # NumPy's until it is sent, then JAX's
     table: DeviceTable
-    separate: DeviceTable | None
-    lots: Any = None  # these two only with target means
+    validation_data: DeviceTable | None
+    inner_folds: Any = None  # these two only with target means
     means: Any = None
 
     def of(self, part: int) -> "DeviceData":
         """With only the table that the rows of this part count in."""
-        table = self.separate if part == VALIDATION and self.separate else self.table
-        return self._replace(table=table, separate=None)
+        table = self.validation_data if part == VALIDATION and self.validation_data else self.table
+        return self._replace(table=table, validation_data=None)
 
     def shapes(self) -> Hashable:
         leaves, tree = jax.tree.flatten(self)
@@ -79,10 +79,12 @@ def upload(data: Dataset, device: Device) -> DeviceData:
     with _lock:
         copies = _uploads.setdefault(data, {})
         if handle not in copies:
-            separate = table(data.separate) if data.separate else None
-            arrays = DeviceData(data.splits.rows, table(data.table), separate)
-            if data.lots is not None:
-                arrays = arrays._replace(lots=data.lots, means=data.scaling.level_means.reshape(-1))
+            validation_data = table(data.validation_data) if data.validation_data else None
+            arrays = DeviceData(data.splits.rows, table(data.table), validation_data)
+            if data.inner_folds is not None:
+                arrays = arrays._replace(
+                    inner_folds=data.inner_folds, means=data.scaling.level_means.reshape(-1)
+                )
             arrays = jax.tree.map(lambda array: _presentable(array, device), arrays)
             copies[handle] = devices.send(arrays, handle)
         return copies[handle]
@@ -147,11 +149,13 @@ def bounded(scaled: Array, fields: Array, kinds: tuple[int, ...]) -> Array:
     return scaled
 
 
-def with_means(scaled: Array, fields: Array, starts: Array, lots: Array, means: Array) -> Array:
+def with_means(
+    scaled: Array, fields: Array, starts: Array, inner_folds: Array, means: Array
+) -> Array:
     """Finishes target means."""
     is_mean = Reader(*fields).level == MEAN
     entry = jnp.where(is_mean, scaled, 0).astype(jnp.int32)
-    places = starts + entry * (LOTS + 1) + lots[:, None]
+    places = starts + entry * (INNER_FOLDS + 1) + inner_folds[:, None]
     return jnp.where(is_mean, means.at[places].get(mode="promise_in_bounds"), scaled)
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vmapnets._members.architecture import Architecture
+from vmapnets._model.architecture import Architecture
 
 
 class ProgramSpec(NamedTuple):

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vmapnets._arrays import INPUTS, KINDS, MEMBERS, Floats, Ints, N, Values
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.inputs import MEAN, RAMP, ROBUST, VALUE
+from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import costs
 from vmapnets._engines.stacked.spec import ProgramSpec, bucket
-from vmapnets._members.architecture import Architecture
-from vmapnets._members.recipes import Recipes
-from vmapnets._settings.table import combinations, distinct, groups
+from vmapnets._model.architecture import Architecture
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import INPUTS, KINDS, MEMBERS, Floats, Ints, N, Values
+from vmapnets._util.grouping import combinations, distinct, groups
 
 _LANEWISE_SIZE, _LANEWISE_BATCH, _LANEWISE_MEMBERS = 64, 16, 32
 
@@ -53,10 +53,14 @@ def _partition(
 
     def prefix_costs(order: Ints[KINDS]) -> Floats[KINDS]:
         top, load = np.maximum.accumulate(extents[order]), np.cumsum(loads[order], axis=0)
-        bulk = costs.Bulk.of(example) if example.network else costs.Bulk.of_widths(top[:, :-2])
-        step = costs.member_step(device, bulk, top[:, -2])
+        network_size = (
+            costs.NetworkSize.of(example)
+            if example.network
+            else costs.NetworkSize.of_widths(top[:, :-2])
+        )
+        step = costs.member_step(device, network_size, top[:, -2])
         if device.is_gpu:  # every member is carried along for as long as the longest
-            return top[:, -1] * (costs.latency(device, bulk) + load[:, 0] * step)
+            return top[:, -1] * (costs.latency(device, network_size) + load[:, 0] * step)
         return load[:, 1] * step
 
     done: list[Ints[KINDS]]

@@ -5,16 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from vmapnets._arrays import EPOCHS, MEMBERS, OUTPUTS, ROWS, Floats, Ints, N, Words
 from vmapnets._engines.stacked import devices, padding
-from vmapnets._engines.stacked.loops import plan_round
+from vmapnets._engines.stacked.program import MOST_EPOCHS, Lengths, val_chunk
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._engines.stacked.tile import Tile
-from vmapnets._engines.stacked.tiling import Tiling
-from vmapnets._engines.trainer import SUMS, Judged, Rows, Task, Trainer, VectorName
-from vmapnets._members.state import words
-from vmapnets._members.vectors import Vectors
-from vmapnets._settings.table import groups
+from vmapnets._engines.stacked.tiles import Tile, Tiling
+from vmapnets._engines.trainer import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
+from vmapnets._model.vectors import Vectors
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.state import words
+from vmapnets._util.arrays import EPOCHS, MEMBERS, OUTPUTS, ROWS, Floats, Ints, N, Records, Words
+from vmapnets._util.grouping import groups
 
 
 class _Queued(NamedTuple):
@@ -28,10 +28,10 @@ class _Queued(NamedTuple):
 class StackedTrainer(Trainer):
     """A round is about `round_steps` steps of a tile."""
 
-    def __init__(self, task: Task, spec: ProgramSpec, tile: int, round_steps: int) -> None:
-        super().__init__(task)
-        self.spec, self.round_steps, self.on_gpu = spec, round_steps, task.device.is_gpu
-        self.tiling = Tiling(task, spec, tile)
+    def __init__(self, job_spec: JobSpec, spec: ProgramSpec, tile: int, round_steps: int) -> None:
+        super().__init__(job_spec)
+        self.spec, self.round_steps, self.on_gpu = spec, round_steps, job_spec.device.is_gpu
+        self.tiling = Tiling(job_spec, spec, tile)
         self.queued: list[_Queued] = []
 
     @property
@@ -123,7 +123,7 @@ class StackedTrainer(Trainer):
         goes_on = self.active & (recipes["pause_epoch"] < recipes["last_epoch"])
         names = self.wanted_vectors(recipes["patience"] > 0, goes_on)
         for tile in self.tiles:
-            for rows in self.task.judged_on:
+            for rows in self.job_spec.judged_on:
                 count = int(self._row_counts(rows)[tile.members].max())
                 tile.fetched[rows] = list(tile.judge(rows, count))
             tile.fetched.update({name: getattr(tile.state, name) for name in names})
@@ -153,3 +153,20 @@ def _trimmed(outputs: Floats[MEMBERS, OUTPUTS, ROWS], counts: Ints[MEMBERS]) -> 
     return Vectors.packed(
         outputs[np.broadcast_to(is_real, outputs.shape)], counts * outputs.shape[1]
     )
+
+
+# MERGED: How many epochs and steps the calls of one round take.
+
+
+def plan_round(
+    spec: ProgramSpec, recipes: Recipes, progress: Records[MEMBERS], steps: int, most_epochs: int
+) -> list[Lengths]:
+    """The calls that take these running members about `steps` further."""
+    batches = int(recipes["batches"].max())
+    chunks = max(1, -(-int(recipes["val_rows"].max()) // val_chunk(spec))) * spec.validates
+    if batches > steps:  # an epoch takes several rounds, of which only the last validates
+        left = int((recipes["batches"] - progress["batch"]).max())
+        return [Lengths(1, steps, 0) if left > steps else Lengths(1, left, chunks)]
+    epochs = min(steps // batches, most_epochs)
+    starts = range(0, epochs, MOST_EPOCHS)
+    return [Lengths(min(MOST_EPOCHS, epochs - start), batches, chunks) for start in starts]

@@ -59,7 +59,7 @@ STEP void gather(Net& net, const Chunk& chunk) {
     EACH(i, OWN_ROWS) {
       float value = scaled(fetch(is_input ? list.x : list.y, rows[i], reader), reader);
       if (may_use(ENCODINGS) && is_input) {
-        value = encoded(value, reader, list, list.lots ? in_global(list.lots)[slots[i]] : 0);
+        value = encoded(value, reader, list, list.inner_folds ? in_global(list.inner_folds)[slots[i]] : 0);
       }
       net.columns[i][column] = value;
     }

@@ -80,13 +80,13 @@ STEP float scaled(Pair value, Reader reader) {
 }
 
 // The last step of any input but a plain number. A flag's scaled value is that of its column.
-STEP float encoded(float value, const Reader& reader, const RowList& list, unsigned lot) {
+STEP float encoded(float value, const Reader& reader, const RowList& list, unsigned inner_fold) {
   if (reader.level == IS_MISSING) return value != value ? reader.flag : 0.0f;
   if (reader.level >= 0) return value == (float)reader.level ? reader.flag : 0.0f;
   if (reader.level == ROBUST) rule_squash(value, &value);
   if (reader.level == RAMP) rule_ramp(value, &value);
   if (reader.level != MEAN) return value;
-  return in_global(list.means)[reader.means + (int)value * (int)(LOTS + 1) + (int)lot];
+  return in_global(list.means)[reader.means + (int)value * (int)(INNER_FOLDS + 1) + (int)inner_fold];
 }
 
 struct Dropout {

@@ -21,7 +21,7 @@ STEP float* window_weights(const Net& net) {
   return net.values + network().window_at + window_size();
 }
 
-STEP unsigned char* window_lots(const Net& net) {
+STEP unsigned char* window_inner_folds(const Net& net) {
   return reinterpret_cast<unsigned char*>(window_weights(net) + window_size());
 }
 
@@ -50,8 +50,8 @@ STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_sl
     to_slots(slots);
     float weights[ROWS_AHEAD];
     look_up(list, slots, rows, weights);
-    if (may_use(ENCODINGS) && list.lots) {
-      EACH(i, ROWS_AHEAD) window_lots(net)[at + i] = in_global(list.lots)[slots[i]];
+    if (may_use(ENCODINGS) && list.inner_folds) {
+      EACH(i, ROWS_AHEAD) window_inner_folds(net)[at + i] = in_global(list.inner_folds)[slots[i]];
     }
     EACH(i, ROWS_AHEAD) {
       window_rows(net)[at + i] = rows[i];
@@ -99,8 +99,8 @@ STEP void read_rows(const Net& net, const Chunk& chunk) {
       Quad four = quad(values + column * shape.pitch);
       EACH(i, QUAD) {
         const unsigned at = window_place(net, chunk, row + i);
-        const unsigned lot = reader.level == MEAN ? window_lots(net)[at] : 0;
-        four.at[i] = encoded(four.at[i], reader, list, lot);
+        const unsigned inner_fold = reader.level == MEAN ? window_inner_folds(net)[at] : 0;
+        four.at[i] = encoded(four.at[i], reader, list, inner_fold);
       }
       put(values + column * shape.pitch, four);
     }

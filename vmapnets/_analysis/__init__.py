@@ -1,0 +1,1 @@
+"""Draws conclusions from trained members: score gaps, importance, greedy selection, intervals."""

@@ -1,0 +1,150 @@
+"""How far each configuration is behind the best of its problem, and how sure that is."""
+
+import numpy as np
+
+from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION
+from vmapnets._model import head as meaning
+from vmapnets._rules.losses import LossKind
+from vmapnets._scoring import evaluation
+from vmapnets._scoring.evaluation import Predicted, Truth
+from vmapnets._scoring.leaderboard import Leaderboard, default_column, measures
+from vmapnets._settings.functions import SavedFunction
+from vmapnets._state.record import Record
+from vmapnets._util.arrays import ENTRIES, MEMBERS, ROWS, Floats, Ints, Mask, N
+from vmapnets._util.grouping import combinations, distinct, group_means, groups, offsets, places
+
+
+@np.errstate(all="ignore")
+def gaps(record: Record, leaderboard: Leaderboard) -> tuple[Floats[ENTRIES], Floats[ENTRIES]]:
+    """The gap, and its standard error. Its variance has a share for rows, and one for seeds."""
+    entry, score, members = leaderboard.entry, leaderboard.score, record.roster.members
+    if not len(entry):
+        return np.zeros(0), np.zeros(0)
+    problem = combinations(record.roster.problem[leaderboard.first])[1]
+    leaders = np.flatnonzero(leaderboard.place == 0)
+    best = leaders[np.argsort(problem[leaders])][problem]
+    means = group_means(entry, score)
+
+    fold, seed = members["fold"], record.roster.settings.codes["seed"][members["settings"]]
+    first, differences = _paired(entry, best, score, fold)
+    folds, of_folds = _spread(entry[first], differences, len(best))
+    of_folds *= 1 / folds + _overlap(record, entry)
+
+    first, differences = _paired(entry, best, score, combinations(fold, seed)[1])
+    cells, cell = combinations(entry[first], seed[first])
+    seeds, of_seeds = _spread(entry[first[cells]], group_means(cell, differences), len(best))
+    of_seeds /= seeds
+
+    of_rows = of_folds if record.options.cv else _of_rows(record, leaderboard, best, seeds > 1)
+    variance = np.nan_to_num(of_rows) + np.where(seeds > 1, of_seeds, 0)
+    return means - means[best], np.where((folds > 1) | (seeds > 1), np.sqrt(variance), np.nan)
+
+
+def _of_rows(
+    record: Record, leaderboard: Leaderboard, best: Ints[ENTRIES], has_seeds: Mask[ENTRIES]
+) -> Floats[ENTRIES]:
+    """The jackknife's variance, for a study without folds."""
+    wanted = has_seeds & (np.bincount(best, has_seeds)[best] > 1)
+    if not wanted.any():
+        return np.zeros(len(best))
+    scores = scores_without_parts(record, leaderboard, wanted[leaderboard.entry])
+    means = np.column_stack([group_means(leaderboard.entry, column) for column in scores.T])
+    entry = np.arange(len(best)).repeat(PARTS)
+    parts, variance = _spread(entry, (means - means[best]).reshape(-1), len(best))
+    return variance * (parts - 1) ** 2 / parts
+
+
+def _paired(
+    entry: Ints[MEMBERS], best: Ints[ENTRIES], score: Floats[MEMBERS], unit: Ints[MEMBERS]
+) -> tuple[Ints[N], Floats[N]]:
+    """For each entry and unit: a member, and the mean score less the best entry's in that unit."""
+    units = int(unit.max()) + 1
+    cells, first, cell = np.unique(entry * units + unit, return_index=True, return_inverse=True)
+    means, wanted = group_means(cell, score), best[entry[first]] * units + unit[first]
+    partner = np.minimum(np.searchsorted(cells, wanted), len(cells) - 1)
+    return first, np.where(cells[partner] == wanted, means - means[partner], np.nan)
+
+
+def _spread(
+    entry: Ints[N], values: Floats[N], entries: int
+) -> tuple[Floats[ENTRIES], Floats[ENTRIES]]:
+    """How many values each entry has, and their variance."""
+    count = np.bincount(entry, ~np.isnan(values), entries).astype(float)
+    apart = values - group_means(entry, values)[entry]
+    return count, group_means(entry, apart**2) * count / (count - 1)
+
+
+def _overlap(record: Record, entry: Ints[MEMBERS]) -> Floats[ENTRIES]:
+    """Folds that share training rows differ less than new data would make them.
+
+    Nadeau and Bengio (2003) make up for it with the test rows over the other rows.
+    """
+    count = record.splits.count[record.roster.members["split"]]
+    others = count[:, TRAIN] + count[:, VALIDATION] * (record.validation_data is None)
+    return np.bincount(entry, count[:, TEST]) / np.bincount(entry, others)
+
+
+# MERGED: How much of a gap comes from which rows happened to be the validation rows.
+# MERGED: Without folds, all seeds are scored on the same rows, so their spread does not show it. The scores
+# MERGED: are taken again from the outputs that a study keeps, each time without one part of those rows.
+
+PARTS = 10
+_MOST_SEEDS = 8  # of an entry. A scorer of scikit-learn's takes a millisecond for each and part
+
+
+def scores_without_parts(
+    record: Record, leaderboard: Leaderboard, wanted: Mask[MEMBERS]
+) -> Floats[MEMBERS, N]:
+    """As `leaderboard.score`, with the spread that all the rows would give. NaN where not taken."""
+    roster, held, outputs = record.roster, record.held_out, record.state.held_out
+    found, column = np.full((len(roster), PARTS), np.nan), leaderboard.by or default_column(record)
+    if held.part != VALIDATION or not column.startswith("val_"):
+        return found
+    name = column.removeprefix("val_")
+    is_metric = name == record.options.metric
+    if is_metric and isinstance(record.scorer, SavedFunction):
+        return found
+    given = (record.scorer or name) if is_metric else None
+    metric = evaluation.metric_of(given, roster.schema.targets, roster.schema.per_target)
+    members = np.flatnonzero(wanted & (outputs.lengths > 0))
+    members = members[places(leaderboard.entry[members], members) < _MOST_SEEDS]
+    counts = record.splits.count[:, VALIDATION]
+    kept = np.minimum(counts, held.most)
+    starts = offsets(kept)
+    losses = distinct([a.loss for a in roster.architectures])[1][roster.architecture[members]]
+    for group in groups(roster.problem[members], losses):
+        own = members[group]
+        split, loss = roster.members["split"][own[0]], roster.architecture_of(own[0]).loss
+        predicted, truth = _kept(record, own, starts[split] + np.arange(kept[split]))
+        part = np.arange(kept[split])[:, None] % PARTS
+        for left_out in range(min(PARTS, kept[split])):
+            rest = Truth(truth.y, truth.weight * (part != left_out))
+            found[own, left_out] = evaluation.scores(predicted, rest, loss, metric).get(
+                name, np.nan
+            )
+    # The ranking has another sign than the table, or with several targets another unit.
+    share = np.sqrt(kept / counts)[roster.members["split"]]
+    return found * (share * leaderboard.score / measures(record)[column])[:, None]
+
+
+def _kept(record: Record, members: Ints[MEMBERS], rows: Ints[ROWS]) -> tuple[Predicted, Truth]:
+    """Of members with one problem and loss, whose rows these are among those held out."""
+    roster, held, first = record.roster, record.held_out, record.roster.members[members[0]]
+    architecture = roster.architecture_of(members[0])
+    loss, columns = (
+        architecture.loss,
+        slice(first["target"], first["target"] + architecture.targets),
+    )
+    stacked = record.state.held_out.take(members).matrix()
+    outputs = stacked.reshape(len(members), -1, len(rows)).transpose(0, 2, 1)
+    mean, scale = (
+        a[first["split"], columns] for a in (roster.scaling.y_mean, roster.scaling.y_scale)
+    )
+    values = meaning.predictions(outputs, loss, mean, scale)
+    std = (
+        meaning.noise(outputs, values, loss, mean, scale) if loss.kind == LossKind.PAIRED else None
+    )
+    quantiles = meaning.quantiles(outputs, loss, mean, scale) if loss.levels else None
+    y = held.y[rows, columns]
+    weight = ~np.isnan(y) * held.weight[rows, None].astype(np.float64)
+    return Predicted(values, std, quantiles), Truth(np.nan_to_num(y), weight)

@@ -1,0 +1,255 @@
+"""The one way in for data: whatever X, y, keys or weights came in, as columns.
+
+Frames are recognised by their module and read through their own methods, so that reading an
+array imports none of pandas, Polars and Arrow.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data import matrices
+from vmapnets._data.read import columns
+from vmapnets._data.read.columns import Column
+from vmapnets._util.arrays import COLUMNS, ROWS, Floats, Ints, Values
+from vmapnets._util.checks import some
+
+_PLAIN_KINDS = {"f": "f", "i": "i", "u": "i", "b": "i"}
+
+
+class Frame:
+    """`array` is the whole of it, if that is a plain matrix of numbers."""
+
+    def __init__(self, what: str, source: object) -> None:
+        self.what, self._source = what, _readable(what, source)
+        source, self._library = self._source, _library(self._source)
+        self.names: list[Hashable] | None = None
+        self.array: Values[ROWS, COLUMNS] | None = None
+        self.shape: tuple[int, ...] = tuple(source.shape)
+        if not self._library and source.dtype.names:
+            self._library, self.names = "records", list(source.dtype.names)
+            self.shape = (*source.shape, len(self.names))
+        if len(self.shape) not in (1, 2):
+            raise ValueError(f"{what} must have the shape (rows, columns); got {self.shape}.")
+        if 0 in self.shape[1:]:
+            raise ValueError(f"{what} must have at least one column; got {self.shape}.")
+        if not self._library:
+            self._source = source[:, None] if source.ndim == 1 else source
+            if source.dtype.kind in "fiub" and not np.ma.isMaskedArray(source):
+                self.array = self._source
+        elif len(self.shape) == 2:
+            names: Any = self.names or source.columns
+            self.names = names.tolist() if self._library == "pandas" else list(names)
+            if len(set(self.names)) < len(self.names):
+                twice = [name for name, count in Counter(self.names).items() if count > 1]
+                raise ValueError(f"{what} has duplicate column names: {some(twice)}. Rename them.")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.shape[1] if len(self.shape) == 2 else 1
+
+    def take(self, rows: Ints[ROWS]) -> Any:
+        """Some rows, in a form that reads the same."""
+        return take_rows(self._source, rows)
+
+    def label(self, position: int) -> str:
+        if len(self.shape) == 1:
+            return self.what
+        name = int(position) if self.names is None else self.names[position]
+        return f"Column {name!r} of {self.what}"
+
+    def positions(self, names: list[Hashable], wanted: Ints[COLUMNS]) -> Ints[COLUMNS]:
+        """Where the columns `wanted` of an earlier frame with these names are in this one."""
+        if self.names is None or self.names == names:
+            return wanted
+        position = {name: j for j, name in enumerate(self.names)}
+        chosen = [names[j] for j in wanted.tolist()]
+        if absent := [name for name in chosen if name not in position]:
+            raise ValueError(f"{self.what} lacks columns that were trained on: {some(absent, 20)}.")
+        return np.array([position[name] for name in chosen], np.int64)
+
+    def column(self, position: int) -> Column:
+        source, is_table = self._source, len(self.shape) == 2
+        if self._library == "pandas":
+            column = columns.from_pandas(source.iloc[:, position] if is_table else source)
+        elif self._library == "polars":
+            column = columns.from_polars(source.to_series(position) if is_table else source)
+        elif self.names is not None:
+            column = columns.from_array(source[self.names[position]])
+        else:
+            column = columns.from_array(source[:, position])
+        if column.kind == "nested":
+            raise TypeError(
+                f"{self.label(position)} must hold one number or label per row; got "
+                f"{column.present()[0]!r}. Spread its parts over columns of their own."
+            )
+        return column
+
+    def plain_kinds(self) -> Values[COLUMNS]:
+        """For each column "f" or "i" if `copy_numbers` can read it, and else ""."""
+        is_frame = self._library in ("pandas", "polars") and len(self.shape) == 2
+        if self.array is None and not is_frame:
+            return np.full(self.width, "")
+        return self._by_dtype(lambda dtype: _PLAIN_KINDS.get(dtype.kind, ""))
+
+    def precisions(self) -> Floats[COLUMNS]:
+        """For each column, the relative step of its type of float; else that of float64."""
+        return self._by_dtype(lambda d: float(np.finfo(d if d.kind == "f" else np.float64).eps))
+
+    def _by_dtype(self, value_of: Callable[[np.dtype], str | float]) -> Values[COLUMNS]:
+        """A value for each column of a table. `value_of` is called once for each type."""
+        source = self._source
+        if not self._library:
+            return np.full(self.width, value_of(source.dtype))
+        if self._library == "records":
+            dtypes = [source.dtype[name] for name in source.dtype.names]
+        else:  # each of Polars' is an object of its own, and its class says enough
+            dtypes = list(map(type, source.dtypes) if self._library == "polars" else source.dtypes)
+        values = {key: value_of(_in_numpy(d)) for key, d in {id(d): d for d in dtypes}.items()}
+        return np.array([values[id(dtype)] for dtype in dtypes])
+
+    def copy_numbers(
+        self, positions: Ints[COLUMNS], matrix: Floats[ROWS, COLUMNS], places: Ints[COLUMNS]
+    ) -> None:
+        """Into these columns of `matrix`, together: one by one, a wide frame takes seconds."""
+        if not len(positions):
+            return
+        source, is_all = self._source, np.array_equal(positions, np.arange(self.width))
+        if self._library == "pandas":
+            source = (source if is_all else source.iloc[:, positions]).iloc
+        elif not is_all:
+            source = source[:, positions]
+        for rows in matrices.chunks(len(self), min(len(positions), 64)):
+            block = source[rows]
+            if self._library == "pandas":
+                block = block.to_numpy(np.float64, na_value=np.nan)
+            matrix[rows, places] = block.to_numpy() if self._library == "polars" else block
+
+
+def one_column(what: str, source: object, rows: int) -> Column:
+    if isinstance(source, str):
+        raise TypeError(f"{what} must have one value per row; got {source!r}. Pass the column.")
+    if np.isscalar(source):
+        raise ValueError(f"{what} must have one value per row, {rows}; got only {source!s}.")
+    frame = Frame(what, source)
+    if frame.width != 1 or len(frame) != rows:
+        advice = " Combine several columns into one, such as a text." * (frame.width > 1)
+        raise ValueError(
+            f"{what} must have one value per row, {rows}; got shape {frame.shape}.{advice}"
+        )
+    return frame.column(0)
+
+
+def check_aligned(**named: Any) -> None:
+    """Rows are matched by position, which pandas users do not expect when indexes differ."""
+    indexed = [(n, v.index) for n, v in named.items() if _is_indexed(v)]
+    for name, index in indexed[1:]:
+        if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):
+            raise ValueError(
+                f"{indexed[0][0]} and {name} have different pandas indexes, so their rows may be "
+                f"misaligned. Pass {name}.loc[{indexed[0][0]}.index] to match rows by label, or "
+                f"{name}.to_numpy() if they are in the same order already."
+            )
+
+
+def take_rows(source: Any, rows: Ints[ROWS]) -> Any:
+    """Some rows of what the user passed, in the same form."""
+    if _is_indexed(source):
+        return source.iloc[rows]
+    if _library(source) == "pyarrow":
+        return source.take(rows)
+    return [source[i] for i in rows] if isinstance(source, list | tuple | range) else source[rows]
+
+
+def without_masks(what: str, source: Any) -> Any:
+    """For scikit-learn's checks, which drop masks, refuse records and misread mixed lists."""
+    is_special = isinstance(source, np.ndarray) and (
+        np.ma.isMaskedArray(source) or source.dtype.names
+    )
+    if not (is_special or isinstance(source, list | tuple) or _library(source) == "pyarrow"):
+        return source
+    source = _readable(what, source)
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        import pandas as pd
+
+        frame = Frame(what, source)
+        found = [frame.column(j) for j in range(frame.width)]
+        gapped = [pd.Series(c.values).mask(c.missing) for c in found]
+        return pd.DataFrame(dict(zip(source.dtype.names, gapped, strict=True)))
+    if np.ma.isMaskedArray(source):
+        return np.where(np.ma.getmaskarray(source), np.array(None), source.data)
+    return source
+
+
+def _as_array(what: str, source: Any) -> Values:
+    """The result has a mask only where NaN cannot stand for the gaps."""
+    if isinstance(source, list | tuple) and source and np.ma.isMaskedArray(source[0]):
+        source = np.ma.array(source)
+    if np.ma.isMaskedArray(source):
+        if source.dtype.kind == "f":
+            source = source.filled(np.nan)
+        elif source.dtype.names or np.ma.is_masked(source):
+            return source
+    try:
+        array = np.asarray(source)
+    except ValueError as error:
+        raise ValueError(f"{what} must have rows of equal length: {error}") from None
+    if array.dtype.kind == "c":
+        raise ValueError(f"{what} must hold real numbers; got {array.dtype}.")
+    if array.dtype.kind == "V" and not array.dtype.names and np.can_cast(array.dtype, np.float32):
+        return array.astype(np.float32)  # JAX's bfloat16
+    if array.dtype.kind in "US" and not isinstance(source, np.ndarray):
+        return np.asarray(source, object)  # NumPy turns the numbers in a mixed list into text
+    return array
+
+
+def _readable(what: str, source: Any) -> Any:
+    """An object of pandas or Polars, or else a NumPy array."""
+    library = _library(source)
+    if hasattr(type(source), "toarray"):
+        raise TypeError(
+            f"{what} must be dense; got a sparse matrix of shape {source.shape}. "
+            f"Pass {what}.toarray()."
+        )
+    if library == "polars" and hasattr(source, "collect"):
+        raise TypeError(f"{what} must hold data; got a LazyFrame. Pass {what}.collect().")
+    if isinstance(source, Mapping | str | os.PathLike):
+        raise TypeError(
+            f"{what} must be an array or a frame; got a {type(source).__name__}. Make a frame "
+            "of it first, with pandas.DataFrame or pandas.read_csv."
+        )
+    if library == "pyarrow" and hasattr(source, "to_pandas"):
+        return source.to_pandas(integer_object_nulls=True)  # as floats, large ones would merge
+    return source if library in ("pandas", "polars") else _as_array(what, source)
+
+
+def _library(source: object) -> str | None:
+    for kind in type(source).__mro__:
+        if (name := kind.__module__.partition(".")[0]) in ("pandas", "polars", "pyarrow"):
+            return name
+    return None
+
+
+def _is_indexed(source: object) -> bool:
+    return _library(source) == "pandas" and hasattr(source, "iloc")
+
+
+def _in_numpy(dtype: Any) -> np.dtype:
+    """A type of pandas or Polars as NumPy's type of number, or else as that of objects."""
+    if isinstance(dtype, type):
+        name = dtype.__name__.lower()
+        return np.dtype(name if re.fullmatch(r"(float|u?int)(8|16|32|64)", name) else object)
+    if isinstance(dtype, np.dtype):
+        return dtype
+    return (
+        getattr(dtype, "numpy_dtype", np.dtype(object))
+        if dtype.kind in "fiub"
+        else np.dtype(object)
+    )

@@ -1,0 +1,180 @@
+"""y as one numeric matrix, and the task that it poses."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from vmapnets._data import matrices
+from vmapnets._data.read import labels
+from vmapnets._data.read.columns import Column
+from vmapnets._data.read.frames import Frame
+from vmapnets._data.read.text_checks import first_non_number, misread_as_text
+from vmapnets._rules.losses import TaskName
+from vmapnets._settings.losses import LossSetting, task_of_losses
+from vmapnets._util import checks
+from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Values
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The matrix holds values, or the number of each label; NaN is a missing target."""
+
+    task: TaskName
+    names: list[Hashable] | None  # of the columns of y, if it was a frame
+    width: int
+    flat: bool  # y was 1-D
+    levels: list[Values[LEVELS]]  # the labels of each column; empty for regression
+
+    @classmethod
+    def fit(
+        cls,
+        y: Data,
+        asked: TaskName | Literal["auto"],
+        losses: list[LossSetting],
+        like: "Targets | None" = None,
+    ) -> tuple["Targets", Floats[ROWS, TARGETS]]:
+        """Given earlier targets to be `like`, the columns take their places."""
+        frame = _frame(y)
+        if not len(frame):
+            raise ValueError(f"y must have at least one row; got shape {frame.shape}.")
+        checks.choice("task", asked, ["auto", *get_args(TaskName)])
+        task = task_of_losses(losses, None if asked == "auto" else asked) or _task_of_columns(frame)
+        if task == "classification" and frame.width > 1:
+            raise ValueError(
+                f"Classification takes one column of labels; y has shape {frame.shape}. Pass the "
+                "labels rather than their one-hot form, or task='multilabel' for yes/no columns."
+            )
+        order = like._find(frame) if like else np.arange(frame.width)
+        labelled = [] if task == "regression" else order.tolist()
+        levels = [_levels(frame.column(j), task, frame.label(j)) for j in labelled]
+        for j, new, old in zip(labelled, levels, like.levels if like else (), strict=False):
+            labels.require_same_type(
+                frame.label(j), "class", old, new[labels.positions(old, new) < 0]
+            )
+        names = like.names or frame.names if like and like.width > 1 else frame.names
+        targets = cls(task, names, frame.width, len(frame.shape) == 1, levels)
+        return targets, targets.matrix(frame)
+
+    @property
+    def classes(self) -> Values[LEVELS] | None:
+        """What the last axis of probabilities stands for."""
+        if self.task == "multilabel":
+            return self.labels
+        return self.levels[0].copy() if self.levels else None
+
+    @property
+    def labels(self) -> Values[TARGETS]:
+        """The name, or else the position, of each column of y."""
+        return np.arange(self.width) if self.names is None else labels.objects(self.names)
+
+    def matrix(self, y: Data | Frame) -> Floats[ROWS, TARGETS]:
+        frame = _frame(y)
+        order = self._find(frame)
+        if self.task == "regression" and frame.array is not None:
+            matrix = matrices.as_matrix(frame.array)
+        elif self.task == "regression" and (frame.plain_kinds() != "").all():
+            matrix = matrices.blank(len(frame), self.width)
+            frame.copy_numbers(order, matrix, np.arange(self.width))
+        else:
+            columns = [
+                self._encode(frame.column(j), i, frame.label(j))
+                for i, j in enumerate(order.tolist())
+            ]
+            matrix = np.stack(columns, axis=1)
+        if bad := matrices.scan(matrix, np.arange(self.width))[1]:
+            raise ValueError(
+                f"{frame.label(order[bad[1]])} has {matrix[bad]} in row {bad[0]}. Targets must be "
+                "finite and within float32's range: replace it, with NaN if it is unknown."
+            )
+        return matrix
+
+    def _find(self, frame: Frame) -> Ints[TARGETS]:
+        if frame.width != self.width:
+            raise ValueError(f"y must have {self.width} columns, as before; got {frame.shape}.")
+        order = np.arange(self.width)
+        return frame.positions(self.names, order) if self.names and self.width > 1 else order
+
+    def _encode(self, column: Column, position: int, label: str) -> Floats[ROWS]:
+        if self.task == "regression":
+            if not column.holds_numbers and not column.missing.all():
+                example = first_non_number(column.present().tolist())
+                raise ValueError(
+                    f"{label} must be numeric for regression; got {example!r}. "
+                    "If these are labels, pass task='classification'."
+                )
+            return column.floats()
+        codes = labels.lookup(self.levels[position], column)
+        if (codes == labels.UNKNOWN).any():
+            new = dict.fromkeys(column.values[codes == labels.UNKNOWN])
+            labels.require_same_type(label, "class", self.levels[position], new)
+            raise ValueError(
+                f"{label} has classes that the training targets lack: {checks.some(new)}. "
+                "Train a new study on data with every class."
+            )
+        return np.where(codes < 0, np.float32("nan"), codes.astype(np.float32))
+
+
+def _frame(y: Data | Frame) -> Frame:
+    if y is None or isinstance(y, str):
+        raise TypeError(f"y must have a target for each row; got {y!r}. Pass the column itself.")
+    return y if isinstance(y, Frame) else Frame("y", y)
+
+
+def _task_of_columns(frame: Frame) -> TaskName:
+    if (frame.plain_kinds() == "f").any():
+        return "regression"
+    columns = [frame.column(j) for j in range(frame.width)]
+    if any(column.kind == "float" for column in columns):
+        return "regression"
+    levels = [labels.factorize(column)[0] for column in columns]
+    for j, (column, found) in enumerate(zip(columns, levels, strict=True)):
+        is_binary = len(found) == 2 or (frame.width > 1 and set(found.tolist()) <= {0, 1})
+        if column.kind == "integer" and not is_binary:
+            raise ValueError(
+                f"{frame.label(j)} holds integers with {len(found)} different values, which may "
+                "be labels or counts. Say which: task='classification' or task='regression'."
+            )
+        if column.kind == "time":
+            raise ValueError(
+                f"{frame.label(j)} holds dates or times, such as {str(found[0])!r}. Turn them "
+                "into numbers, or pass task='classification' if these are labels."
+            )
+        # A few short codes such as "1" and "2" are labels; many, or fractions, are measurements.
+        cause = (
+            misread_as_text(found.tolist()) if column.kind == "text" and len(found) > 2 else None
+        )
+        if cause and (len(found) > 20 or not all(str(text).isdigit() for text in found)):
+            raise ValueError(
+                f"{frame.label(j)} is text that looks like {cause[0]}, such as {cause[1]!r}. "
+                "Convert it, or pass task='classification' if these are labels."
+            )
+    return "classification" if frame.width == 1 else "multilabel"
+
+
+def _levels(column: Column, task: TaskName, label: str) -> Values[LEVELS]:
+    levels = labels.factorize(column)[0]
+    if task == "multilabel" and column.is_numeric and set(levels.tolist()) <= {0, 1}:
+        return np.array([0, 1], levels.dtype)
+    if task == "multilabel" and len(levels) > 2:
+        raise ValueError(
+            f"{label} has {len(levels)} classes. With several columns of labels, multi-label or "
+            "per_target, each must have two. Train on this column in a call of its own."
+        )
+    if column.kind == "float" and np.isinf(levels).any():
+        row = np.isinf(column.values).argmax()
+        raise ValueError(
+            f"{label} has {column.values[row]} in row {row}. Labels must be finite: replace it, "
+            "with NaN if it is unknown."
+        )
+    is_continuous = column.kind == "float" and (levels != np.round(levels)).any()
+    if is_continuous and len(levels) > max(2, len(column.present()) / 2):
+        raise ValueError(
+            f"{label} must hold labels for classification; got {len(levels)} different numbers, "
+            f"such as {checks.some(levels[:2])}. Bin them, or train with task='regression'."
+        )
+    if len(levels) < 2:
+        raise ValueError(f"{label} must have two classes or more; got {len(levels)} class.")
+    labels.warn_of_lookalikes(label, levels)
+    return levels

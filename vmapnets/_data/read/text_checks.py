@@ -1,0 +1,52 @@
+"""Text that was meant as numbers or dates, and would silently become categories."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+_DIGITS = r"[-+−]?[.,]?\d[\d\s.,'’_]*"
+_NUMBER = re.compile(rf"""=?["']?[-+−(]?[$€£¥]?\s?{_DIGITS}([eE][-+]?\d+)?\s?[%$€£)-]?"?""")
+_WITH_UNIT = re.compile(rf"[$€£¥]?{_DIGITS}(?P<unit>[^\d\s.,]\D{{0,7}})")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d\d?:\d\d(:\d\d)?"
+    r"|(19|20)\d\d[-/](0[1-9]|1[0-2])|\d{8}T\d{4,6}Z?|\d\d?\.?[- ][a-z]{3,9}\.?[- ,]+\d{2,4}"
+    rf"|[a-z]{{3,9}}\.? \d\d?(st|nd|rd|th)?,? \d{{4}}|{_MONTH}[- ](\d\d)?\d\d|\d\d?[- ]{_MONTH})"
+    r"([T ,].*)?",
+    re.IGNORECASE,
+)
+# What people and spreadsheets write for an unknown number, and readers leave as text.
+_PLACEHOLDER = re.compile(r"\W*|#.*|n[./]?a\.?|nan|null|none|missing|unknown", re.IGNORECASE)
+# "16 GB" and "32 GB" may well be categories, as may "1", "2" and "3+". Dozens of them are not.
+_FEW_LEVELS = 12
+
+
+def misread_as_text(values: Sequence[object]) -> tuple[str, str] | None:
+    """If most of these distinct texts are "dates" or "numbers": which, and the oddest one."""
+    texts = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in values]
+    sample = texts[:: max(1, len(texts) // 2000)]
+    sample = [text for text in sample if not _PLACEHOLDER.fullmatch(text.strip())]
+    patterns = {"dates": _DATE} | ({} if _are_levels(sample) else {"numbers": _NUMBER})
+    for kind, pattern in patterns.items():
+        alike = [text for text in sample if pattern.fullmatch(text.strip())]
+        if alike and 2 * len(alike) >= len(sample):
+            strays = (text for text in texts if not pattern.fullmatch(text.strip()))
+            untidy = (text for text in alike if not re.fullmatch(r"-?\d+\.?\d*", text))
+            return kind, next(strays, next(untidy, alike[0]))
+    measured = [found for text in sample if (found := _WITH_UNIT.fullmatch(text.strip()))]
+    for unit, count in Counter(found["unit"] for found in measured).most_common(1):
+        if count > _FEW_LEVELS and 2 * count > len(sample) and unit != "th":
+            return "numbers", next(found[0] for found in measured if found["unit"] == unit)
+    return None
+
+
+def first_non_number(values: Sequence[object]) -> object:
+    """The value to show of a column that should have held numbers."""
+    is_text = (value for value in values if not _NUMBER.fullmatch(str(value).strip()))
+    return (misread_as_text(values) or ("", next(is_text, values[0])))[1]
+
+
+def _are_levels(texts: list[str]) -> bool:
+    """A few values of which one is no number at all, so that no conversion could mend them."""
+    return len(texts) <= _FEW_LEVELS and not all(_NUMBER.fullmatch(t.strip()) for t in texts)

@@ -1,0 +1,1 @@
+"""Shows results as pandas tables, text, HTML and plots."""

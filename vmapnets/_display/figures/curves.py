@@ -1,0 +1,120 @@
+"""Loss by epoch: a grey crowd, and the leaders in colour."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
+
+from vmapnets._display import tables, views
+from vmapnets._display.figures import shared
+from vmapnets._model.roster import Roster
+from vmapnets._model.vectors import Vectors
+from vmapnets._scoring.leaderboard import Leaderboard
+from vmapnets._state.record import Record
+from vmapnets._util import checks
+from vmapnets._util.arrays import EPOCHS, MEMBERS, Floats, Ints, N
+from vmapnets._util.grouping import combinations, offsets
+
+_MOST_LEADERS, _MOST_LINES, _MOST_NAMED_FIELDS = 5, 2000, 4
+
+
+def draw(record: Record, ax: Axes | None, loss: str | None) -> Axes:
+    state = record.state
+    histories = {"train_loss": state.train_losses, "val_loss": state.val_losses}
+    if loss is None:
+        loss = "val_loss" if state.val_losses.lengths.any() else "train_loss"
+    curves = histories[checks.choice("loss", loss, histories)]
+    crowd = np.flatnonzero(curves.lengths)
+    if not len(crowd):
+        raise ValueError(f"No member of this study has a {loss} to draw.")
+    if len(crowd) > _MOST_LINES:
+        # At random, since a stride could fall in step with an axis of the grid.
+        crowd = np.sort(np.random.default_rng(0).choice(crowd, _MOST_LINES, replace=False))
+    leaders, title = _leaders(record, curves)
+
+    ax = shared.axes(ax)
+    _draw_crowd(ax, curves.take(crowd))
+    _draw_leaders(ax, record, leaders, curves.take(leaders), title)
+    _fit_limits(ax, curves.take(np.union1d(crowd, leaders)), curves.take(leaders))
+    ax.set(xlabel="epoch", ylabel=loss)
+    return ax
+
+
+def _leaders(record: Record, curves: Vectors) -> tuple[Ints[MEMBERS], str]:
+    """The longest run of some entries, and what they are. A mean would jump as members stop."""
+    leaderboard, epochs = Leaderboard.of(record, None, warn=False), curves.lengths
+    ranked = np.argsort(leaderboard.place, kind="stable")
+    ranked = ranked[np.bincount(leaderboard.entry, epochs)[ranked] > 0]
+    problem = record.roster.problem[leaderboard.first[ranked]]
+    title = "Best configurations"
+    if np.ptp(problem) > 0:  # whose configurations do not compete
+        winners = ranked[combinations(problem)[0]]
+        drawn = np.flatnonzero(epochs)
+        lowest = np.full(len(leaderboard.first), np.inf)
+        each = np.fmin.reduceat(curves.flat(), offsets(epochs)[drawn])
+        np.fmin.at(lowest, leaderboard.entry[drawn], each)
+        count = min(_MOST_LEADERS, len(winners))
+        steps = np.linspace(0, len(winners) - 1, count).round().astype(int)
+        ranked = winners[np.argsort(lowest[winners], kind="stable")][steps]
+        title = f"The best for each {' and '.join(tables.problem_columns(record.roster))}"
+        title += f": {count} of {len(winners):,},\nfrom the lowest loss to the highest" * (
+            count < len(winners)
+        )
+    runs = [(epochs * (leaderboard.entry == entry)).argmax() for entry in ranked[:_MOST_LEADERS]]
+    return np.array(runs), title
+
+
+def _points(curve: Floats[EPOCHS]) -> Floats[EPOCHS, N]:
+    return np.column_stack([np.arange(1, len(curve) + 1), curve])
+
+
+def _draw_crowd(ax: Axes, curves: Vectors) -> None:
+    alpha = float(np.clip(2.5 / np.sqrt(len(curves)), 0.05, 0.6))
+    lines = [_points(curve) for curve in curves]
+    ax.add_collection(LineCollection(lines, colors="0.45", linewidths=0.6, alpha=alpha))
+
+
+def _draw_leaders(
+    ax: Axes, record: Record, leaders: Ints[MEMBERS], curves: Vectors, title: str
+) -> None:
+    lines, kept_epochs = [], record.state.progress["kept_epoch"][leaders].tolist()
+    for place, (curve, kept) in enumerate(zip(curves, kept_epochs, strict=True)):
+        lines += ax.plot(
+            *_points(curve).T,
+            linewidth=1.6,
+            marker="o",
+            markevery=[kept - 1] if 0 < kept <= len(curve) else [],
+            markeredgecolor="white",
+            zorder=2.5 - place / 100,  # the best on top
+        )
+    names = _describe(record.roster, leaders)
+    legend = ax.legend(
+        lines, names, title=title, fontsize="small", title_fontsize="small", loc="upper right"
+    )
+    for line, text in zip(lines, legend.get_texts(), strict=True):
+        line.set_label(text.get_text())
+        text.set_parse_math(False)
+
+
+def _describe(roster: Roster, leaders: Ints[MEMBERS]) -> list[str]:
+    """Each leader by its problem and a few settings, preferring those in which leaders differ."""
+    chosen = roster.take(leaders)
+    fields = tables.field_columns(chosen)
+    names = list(dict.fromkeys(views.varied_fields(chosen) + views.varied_fields(roster)))
+    names = names[:_MOST_NAMED_FIELDS] or views.shape_fields(roster)
+    columns = tables.problem_columns(chosen) | {n: fields[n] for n in fields if n in names}
+    parts = [[f"{name}={text}" for text in shared.labels(list(v))] for name, v in columns.items()]
+    return [", ".join(row) for row in zip(*parts, strict=True)]
+
+
+def _fit_limits(ax: Axes, curves: Vectors, leaders: Vectors) -> None:
+    """Curves that blow up are cut off, unless they have a label."""
+    ax.set_xlim(1, max(2, curves.lengths.max()) * 1.02)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    values, starts = curves.flat().astype(float), np.array([c[0] for c in curves])
+    if not np.isfinite(starts).any():
+        return
+    values, starts = values[np.isfinite(values)], starts[np.isfinite(starts)]
+    labelled = leaders.flat()
+    high = labelled.max(initial=-np.inf, where=np.isfinite(labelled))
+    shared.fit_height(ax, values.min(), max(high, shared.ceiling(values, float(np.median(starts)))))

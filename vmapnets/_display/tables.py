@@ -1,0 +1,136 @@
+"""A study as pandas tables."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vmapnets._data.read.labels import objects
+from vmapnets._model.custom.identity import CUSTOM_FIELDS
+from vmapnets._model.roster import Roster
+from vmapnets._rules.stopping import STATUSES
+from vmapnets._scoring.leaderboard import Leaderboard, measures
+from vmapnets._settings.functions import function_name
+from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
+from vmapnets._settings.network import Network, SavedNetwork
+from vmapnets._state.record import Record
+from vmapnets._util.arrays import ENTRIES, MEMBERS, Data, Ints, Mask, Values
+from vmapnets._util.grouping import distinct, group_means
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def frame(columns: Mapping[str, Data]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame(columns)
+
+
+def member_table(record: Record) -> "pd.DataFrame":
+    roster, state, results = record.roster, record.state, measures(record)
+    columns = {name: roster.members[name].astype(np.int64) for name in ("mlp", "config")}
+    columns |= field_columns(roster) | problem_columns(roster)
+    if record.options.cv:
+        columns["fold"] = roster.members["fold"].astype(np.int64)
+    columns["status"] = np.array(STATUSES, object)[state.status]
+    columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}
+    columns |= {
+        name: np.where(v == "", np.array(None), v)
+        for name, v in (("engine", state.engine), ("device", state.device))
+    }
+    return frame(columns | results)
+
+
+def summary_table(
+    record: Record, leaderboard: Leaderboard, **more: Values[ENTRIES]
+) -> "pd.DataFrame":
+    entry, leaders = leaderboard.entry, record.roster.take(leaderboard.first)
+    columns: dict[str, Values[ENTRIES]] = {"config": leaders.members["config"].astype(np.int64)}
+    columns |= problem_columns(leaders) | field_columns(leaders)
+    del columns["seed"]
+    columns |= {"members": np.bincount(entry), "failures": leaderboard.failures}
+    for name, values in measures(record).items():
+        columns[name] = mean = group_means(entry, values.astype(float))
+        if name not in ("epochs_run", "best_epoch"):
+            count = np.bincount(entry, ~np.isnan(values))
+            with np.errstate(all="ignore"):
+                variance = group_means(entry, (values - mean[entry]) ** 2) * count / (count - 1)
+            columns[f"{name}_std"] = np.sqrt(variance)
+    order = np.lexsort((leaderboard.place, leaders.problem))
+    table = frame({name: values[order] for name, values in (columns | more).items()})
+    table.attrs["rows"] = "configurations"  # pandas hands this on to masks: see `member_mask`
+    return table
+
+
+def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
+    """A mask in the order of the members, even if it was made from a sorted table."""
+    values = np.asarray(mask)
+    is_of_summary = getattr(mask, "attrs", {}).get("rows") == "configurations"
+    if len(values) != members or is_of_summary:
+        got = "one made from summary()" if is_of_summary else f"{len(values):,}"
+        raise IndexError(
+            f"A mask must have a value for each of the {members:,} members, as one made from "
+            f"table() has; got {got}. For rows of summary(), use "
+            "study.table()['config'].isin(rows['config'])."
+        )
+    if hasattr(mask, "sort_index") and set(mask.index) == set(range(members)):
+        return np.asarray(mask.sort_index())
+    return values
+
+
+def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
+    """A member with a Network has no value for the fields that this replaces."""
+    columns, settings, rows = {}, roster.settings, roster.members["settings"]
+    is_own = roster.has_custom_network()
+    for name in FIELDS:
+        values = settings.values[name]
+        values = _with_names(values) if name in CUSTOM_FIELDS else values
+        is_numeric = all(isinstance(value, int | float) for value in values)
+        distinct = np.array(values) if is_numeric else objects(values)
+        columns[name] = distinct[settings.codes[name][rows]]
+        if name in LAYER_FIELDS and is_own.any():
+            columns[name][is_own] = np.nan if is_numeric else None
+    return columns
+
+
+def _with_names(values: list[Any]) -> list[object]:
+    """For the user's functions. A second Network of the same name is "name (2)"."""
+    shown, counts = [], Counter[str]()
+    for value in values:
+        if isinstance(value, Network | SavedNetwork):
+            counts[name := str(value.name)] += 1
+            value = name if counts[name] == 1 else f"{name} ({counts[name]})"
+        elif callable(value):
+            value = function_name(value)
+        shown.append(value)
+    return shown
+
+
+def problem_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
+    schema, columns = roster.schema, {}
+    if schema.keys is not None:
+        columns["key"] = schema.keys[roster.members["key"]]
+    if schema.per_target:
+        columns["target"] = schema.targets.labels[roster.members["target"]]
+    return columns
+
+
+def natural_levels(column: Iterable[object]) -> tuple[list[object], Ints[MEMBERS]]:
+    """The distinct values in a natural order, and each row's position among them."""
+    listed = column.tolist() if isinstance(column, np.ndarray) else list(column)
+    values, codes = distinct([None if value != value else value for value in listed])
+
+    def rank(position: int) -> tuple[Any, ...]:
+        value = values[position]
+        if isinstance(value, tuple) and all(map(is_number, value)):
+            return 0, len(value), value
+        return (1, value) if is_number(value) else (2, str(value))
+
+    order = sorted(range(len(values)), key=rank)
+    return [values[position] for position in order], np.argsort(order)[codes]
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and value == value

@@ -1,0 +1,185 @@
+"""Short text and HTML views: a heading of a line or two, and the top of a table."""
+
+import html
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from vmapnets._display import tables
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.roster import Roster
+from vmapnets._rules.stopping import STATUSES
+from vmapnets._scoring.leaderboard import Leaderboard
+from vmapnets._settings.mlp import DEFAULTS, LAYER_FIELDS
+from vmapnets._state.record import Record
+from vmapnets._state.state import State
+from vmapnets._util.grouping import combinations
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SHOWN_ROWS, _LONGEST_CELL = 5, 120
+
+
+class View(NamedTuple):
+    heading: list[str]
+    columns: dict[str, list[str]]
+    more: int = 0  # rows left out
+
+
+def of_study(record: Record) -> View:
+    roster = record.roster
+    if not len(roster):
+        return View(["Study of no members"], {})
+    counts = np.bincount(record.state.status, minlength=len(STATUSES))
+    ends = ", ".join(f"{n:,} {name}" for name, n in zip(STATUSES, counts, strict=True) if n)
+    heading = [f"Study of {plural(len(roster), 'member')} ({_extent(roster)}): {ends}"]
+    heading += _devices(record.state)
+
+    summary = tables.summary_table(record, Leaderboard.of(record, None, warn=False))
+    if problems := list(tables.problem_columns(roster)):
+        summary = summary.drop_duplicates(problems)
+        heading.append(f"Best for each {' and '.join(problems)}:")
+    elif len(summary) > 1:
+        heading.append("Best configurations:")
+    top = summary.head(_SHOWN_ROWS)
+    fields = _with_shape(roster, varied_fields(roster) or _changed_fields(roster))
+    columns = {name: cells(top[name]) for name in (*problems, "config", *fields)}
+    if "network" in columns:
+        columns["network"] = cells(top["network"].fillna("None"))
+    columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary, roster)}
+    if top["failures"].any():
+        columns["failures"] = cells(top["failures"])
+    return View(heading, columns, len(summary) - len(top))
+
+
+def of_ensemble(networks: FittedModel) -> View:
+    roster, _, shares, calibration = networks
+    first, entry = combinations(roster.problem, roster.members["config"])
+    weights = np.bincount(entry, shares)
+    top = np.lexsort((-weights, roster.problem[first]))[:_SHOWN_ROWS]
+    shown = roster.take(first[top])
+    described, fields = tables.problem_columns(shown), tables.field_columns(shown)
+    described |= {name: fields[name] for name in _with_shape(roster, _changed_fields(roster))}
+    columns = {name: cells(values) for name, values in described.items()}
+    columns["nets"] = cells(np.bincount(entry)[top])
+    columns["weight"] = [f"{weight:.3f}" for weight in weights[top]]
+    heading = f"Ensemble of {plural(len(roster), 'network')} ({_extent(roster)})"
+    heading += ", calibrated" if calibration else ""
+    return View([heading], columns, len(first) - len(top))
+
+
+def as_text(heading: list[str], columns: dict[str, list[str]], more: int) -> str:
+    padded = []
+    for name, texts in columns.items():
+        width = max(map(len, [name, *texts]))
+        align = str.ljust if _is_prose(texts) else str.rjust
+        padded.append([align(text, width) for text in (name, *texts)])
+    rows = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+    return "\n".join([*heading, *rows, *([f"... and {more:,} more"] if more else [])])
+
+
+def as_html(heading: list[str], columns: dict[str, list[str]], more: int) -> str:
+    sides = ["left" if _is_prose(texts) else "right" for texts in columns.values()]
+
+    def row(tag: str, texts: Iterable[str]) -> str:
+        parts = (
+            f'<{tag} style="text-align: {side}">{html.escape(text)}</{tag}>'
+            for side, text in zip(sides, texts, strict=True)
+        )
+        return f"<tr>{''.join(parts)}</tr>"
+
+    title, *notes = map(html.escape, heading)
+    parts = ["<p>", "<br>".join([f"<b>{title}</b>", *notes]), "</p>"]
+    if columns:
+        body = "".join(row("td", texts) for texts in zip(*columns.values(), strict=True))
+        parts += ['<table class="dataframe">', f"<thead>{row('th', columns)}</thead>"]
+        parts += [f"<tbody>{body}</tbody>", "</table>"]
+    if more:
+        parts.append(f"<p>… and {more:,} more</p>")
+    # The two classes keep a notebook from reading dollar signs in users' text as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def cells(values: Iterable[object]) -> list[str]:
+    """One short line of text for each value."""
+    texts = (f"{v:.4g}" if isinstance(v, float) else " ".join(str(v).splitlines()) for v in values)
+    return [t if len(t) <= _LONGEST_CELL else t[: _LONGEST_CELL - 1] + "…" for t in texts]
+
+
+def score_text(value: float, digits: int = 4) -> str:
+    """With its trailing zeros, so that a column lines up, and no exponent for mere thousands."""
+    if 10 ** (digits - 1) <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:#.{digits}g}".rstrip(".")
+
+
+def varied_fields(roster: Roster) -> list[str]:
+    """The settings, other than the seed, in which the members differ."""
+    rows, codes = roster.members["settings"], roster.settings.codes
+    of_mlps = rows[~roster.has_custom_network()]
+    own = {name: codes[name][of_mlps if name in LAYER_FIELDS else rows] for name in DEFAULTS}
+    return [name for name, found in own.items() if name != "seed" and (found != found[:1]).any()]
+
+
+def _changed_fields(roster: Roster) -> list[str]:
+    """The settings, other than the seed, in which any member differs from the default."""
+    rows, settings = roster.members["settings"], roster.settings
+    return [
+        name
+        for name, default in DEFAULTS.items()
+        if name != "seed"
+        and any(settings.values[name][c] != default for c in np.unique(settings.codes[name][rows]))
+    ]
+
+
+def shape_fields(roster: Roster) -> list[str]:
+    """Those that say what kind of network each member is."""
+    is_own = roster.has_custom_network()
+    return ["network"] * int(is_own.any()) + ["hidden"] * int(not is_own.all())
+
+
+def _with_shape(roster: Roster, fields: list[str]) -> list[str]:
+    return list(dict.fromkeys([*shape_fields(roster), *fields]))
+
+
+def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:
+    """The scores on the rows that rank: test rows, else validation rows, else training rows."""
+    for part in ("test_", "val_", "train_"):
+        names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
+        # A member's own loss is in standardised units, and does not compare between losses.
+        names = [
+            name for name in names if name != f"{part}loss" or roster.ranking_score() == "loss"
+        ]
+        if summary[names].notna().any(axis=None):
+            return names
+    return []
+
+
+def _devices(state: State) -> list[str]:
+    """Return a line that says where the members trained last, if any of them has trained."""
+    counts = Counter(zip(state.device.tolist(), state.engine.tolist(), strict=True))
+    places = [
+        f"{device} ({plural(count, 'member')}, {engine} engine)"
+        for (device, engine), count in counts.most_common()
+        if device
+    ]
+    return [f"Trained on {' and '.join(places)}"] if places else []
+
+
+def _extent(roster: Roster) -> str:
+    counts = {n: len(np.unique(roster.members[n])) for n in ("config", "key", "target", "fold")}
+    parts = [plural(counts.pop("config"), "configuration")]
+    parts += [plural(count, noun) for noun, count in counts.items() if count > 1]
+    return ", ".join([roster.schema.targets.task, *parts])
+
+
+def _is_prose(texts: list[str]) -> bool:
+    """Words and tuples read best from the left, and numbers from the right."""
+    return not any(text.lstrip("-")[:1].isdigit() for text in texts)

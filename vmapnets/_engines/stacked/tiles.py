@@ -1,0 +1,173 @@
+"""As many members as the programs map at once, on a device. Its work is queued, never awaited."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from jax import Array
+
+from vmapnets._engines.stacked import devices, padding
+from vmapnets._engines.stacked.compiled import Programs
+from vmapnets._engines.stacked.constants import constants
+from vmapnets._engines.stacked.program import Lengths, TileState
+from vmapnets._engines.stacked.spec import ProgramSpec, bucket
+from vmapnets._engines.trainer import JobSpec, Rows, Signals
+from vmapnets._rules.stopping import NO_DATA
+from vmapnets._state.state import words
+from vmapnets._util.arrays import (
+    MEMBERS,
+    PARAMETERS,
+    Floats,
+    Ints,
+    Mask,
+    N,
+    Pytree,
+    Records,
+    Values,
+    Words,
+)
+
+
+class Tile:
+    def __init__(
+        self, members: Ints[MEMBERS], programs: Programs, fixed: Words[MEMBERS, N], signals: Signals
+    ) -> None:
+        self.members = members  # the rest of the tile repeats the last of these, switched off
+        self.programs, self.signals = programs, signals
+        self.fixed = devices.send(fixed, programs.handle)
+        self.state = TileState(None, None, None, None)
+        # What the host has of the present state: columns by name, and the judgements of Rows.
+        self.fetched: dict[str | Rows, Pytree] = {}
+
+    def begin(self, progress: Words[MEMBERS, N]) -> None:
+        """Draw the first weights on the device, which saves a GPU the transfer."""
+        self.state = self.programs.get("first_state", self.signals)(progress, self.fixed)
+
+    def first_moments(self, weights: Floats[MEMBERS, PARAMETERS]) -> Floats[MEMBERS, N]:
+        moments = self.programs.get("first_moments", self.signals)(weights, self.fixed)
+        return np.array(devices.fetch(moments))
+
+    def load(self, state: TileState) -> None:
+        self.state = devices.send(state, self.programs.handle)
+
+    def train(self, lengths: Lengths) -> Array:
+        """Returns the losses, (at least `lengths.epochs`, train and validation, members)."""
+        self.fetched = {}
+        arguments = self.state, self.fixed, self.programs.data, np.array(lengths, np.uint32)
+        self.state, histories = self.programs.get("train", self.signals)(*arguments)
+        return next(history for history in histories if len(history) >= lengths.epochs)
+
+    def judge(self, rows: Rows, count: int) -> Iterator[tuple[Array, Array | None]]:
+        """The sums and, if wanted, the outputs of one chunk after another, up to `count` rows."""
+        program = self.programs.get("judge", self.signals, rows.part)
+        arguments = self.state._replace(moments=None), self.fixed, self.programs.data.of(rows.part)
+        for first in range(0, count, self.programs.judged_rows):
+            sums, outputs = program(*arguments, np.array([rows.part, rows.most, first], np.uint32))
+            yield sums, outputs if rows.wants_outputs else None
+
+    def column(self, name: str) -> Values[MEMBERS, N]:
+        """The members' rows of a field of the state. This waits, unless they were fetched."""
+        if name not in self.fetched:
+            self.fetched[name] = devices.fetch(getattr(self.state, name))
+        return self.fetched[name][: len(self.members)]
+
+
+# MERGED: Puts a job's members on the device, each in one tile, and packs them anew as some end.
+
+_ROUNDS_PER_COMPILE = 50
+
+
+class Tiling:
+    def __init__(self, job_spec: JobSpec, spec: ProgramSpec, size: int) -> None:
+        self.job_spec, self.spec = job_spec, spec
+        # Members that are still running move to a smaller tile once they are few.
+        self.programs = self.running_programs = Programs(spec, size, job_spec.data, job_spec.device)
+        if job_spec.device.is_gpu:
+            self.programs.compile_ahead()
+        self.fixed = constants(job_spec.recipes, job_spec.data, spec)
+        self.tiles = self._new_tiles(np.arange(len(job_spec.recipes)), self.programs)
+        for tile in self.tiles:
+            self._load_start(tile)
+
+    def repack(self, progress: Records[MEMBERS], active: Mask[MEMBERS], rounds_left: float) -> None:
+        """If the members still running fit in fewer tiles, or in one that repays its compile."""
+        count, size = int(active.sum()), self.running_programs.tile
+        if -(-count // size) < sum(bool(active[tile.members].any()) for tile in self.tiles):
+            self._move(progress, active)
+        elif 4 * count <= size and rounds_left > _ROUNDS_PER_COMPILE:
+            job_spec = self.job_spec
+            self.running_programs = Programs(
+                self.spec, bucket(count, 1), job_spec.data, job_spec.device
+            )
+            self._move(progress, active)
+
+    def _move(self, progress: Records[MEMBERS], active: Mask[MEMBERS]) -> None:
+        """Full tiles of ended members stay as they are."""
+        size = self.programs.tile
+        old = [
+            tile for tile in self.tiles if active[tile.members].any() or len(tile.members) < size
+        ]
+        self.tiles = [tile for tile in self.tiles if tile not in old]
+        members = np.concatenate([tile.members for tile in old])
+        row = np.zeros(len(active), np.int64)
+        row[members] = np.arange(len(members))
+        names = ["weights", "moments"] + ["best"] * self.spec.patient
+        columns = {name: np.concatenate([tile.column(name) for tile in old]) for name in names}
+        del old  # its memory on the device is free for the new tiles
+        members.sort()
+        for tile in (
+            *self._new_tiles(members[active[members]], self.running_programs),
+            *self._new_tiles(members[~active[members]], self.programs),
+        ):
+            rows = row[_filled(tile.members, tile.programs.tile)]
+            moved = {"best": None} | {name: column[rows] for name, column in columns.items()}
+            tile.load(TileState(**moved, progress=_progress_words(tile, progress)))
+            self.tiles.append(tile)
+
+    def _new_tiles(self, members: Ints[MEMBERS], programs: Programs) -> list[Tile]:
+        if len(members) > programs.tile:  # a tile's epoch is as long as its longest member's
+            members = members[np.argsort(self.job_spec.recipes["batches"][members], kind="stable")]
+        tiles = []
+        for at in range(0, len(members), programs.tile):
+            some = members[at : at + programs.tile]
+            fixed = self.fixed.take(_filled(some, programs.tile), 0)
+            tiles.append(Tile(some, programs, fixed, self.job_spec.signals))
+        return tiles
+
+    def _load_start(self, tile: Tile) -> None:
+        """On a CPU, NumPy has the first weights sooner than a program for them compiles."""
+        job_spec, spec, filled = self.job_spec, self.spec, _filled(tile.members, tile.programs.tile)
+        begun = job_spec.state.weights.lengths[filled] > 0
+        progress = _progress_words(tile, job_spec.state.progress)
+        if (job_spec.device.is_gpu or spec.architecture.network) and not begun.any():
+            tile.begin(progress)
+            return
+        recipes, start = job_spec.recipes.take(filled), job_spec.state.take(filled)
+        weights = np.zeros((len(filled), spec.architecture.size), np.float32)
+        if not begun.all() and spec.architecture.network:
+            tile.begin(progress)
+            weights = np.array(devices.fetch(tile.state.weights))
+        elif not begun.all():
+            widths = recipes.by_architecture(lambda a: a.widths).astype(np.uint32)
+            weights = padding.first_weights(
+                spec, recipes["rng_key"], widths, recipes.init_limits(), np
+            )
+        padding.put_padded(weights, spec, recipes, start.weights)
+        best = None
+        if spec.patient:
+            best = padding.put_padded(np.zeros_like(weights), spec, recipes, start.best)
+        if callable(spec.architecture.optimizer):
+            moments = tile.first_moments(weights)
+        else:
+            moments = np.zeros((len(filled), 2 * spec.architecture.size), np.float32)
+        padding.put_padded(moments, spec, recipes, start.moments)
+        tile.load(TileState(weights, best, moments, progress))
+
+
+def _filled(members: Ints[MEMBERS], size: int) -> Ints[MEMBERS]:
+    return members[np.minimum(np.arange(size), len(members) - 1)]
+
+
+def _progress_words(tile: Tile, progress: Records[MEMBERS]) -> Words[MEMBERS, N]:
+    own = progress.take(_filled(tile.members, tile.programs.tile))
+    own["status"][len(tile.members) :] = NO_DATA
+    return words(own)

@@ -1,1 +1,0 @@
-"""Trained networks as a function of JAX, or as an ONNX file."""

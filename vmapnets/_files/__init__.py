@@ -1,1 +1,0 @@
-"""The file format, described in docs/saving.md."""

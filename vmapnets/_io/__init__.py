@@ -1,0 +1,1 @@
+"""Reads and writes files and pickles, including those of older releases, and exports models."""

@@ -1,0 +1,101 @@
+"""`to_jax`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from vmapnets._model.architecture import Architecture
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.prediction import Matrix, predictions, require_whole
+from vmapnets._model.roster import Roster
+from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD
+from vmapnets._util import checks
+from vmapnets._util.arrays import MEMBERS, PARAMETERS, Floats, Mask
+
+_COARSE = 1e-4  # of a column's scale: a step of float32 beyond this is worth a warning
+_USE_FLOAT64 = "Use float64, with jax.enable_x64()."
+
+
+class _Jax:
+    """The `xp` of `prediction.py`. It works in float64 if JAX is set to."""
+
+    def __init__(self) -> None:
+        self.wide = self.narrow = jnp.result_type(float)
+        self.matmul = partial(jnp.matmul, precision="highest")  # not a GPU's default, TF32
+        self.log_softmax, self.logsumexp = jax.nn.log_softmax, jax.nn.logsumexp
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    def own_network(
+        self, architecture: Architecture, weights: Floats[MEMBERS, PARAMETERS], x: Array
+    ) -> Array:
+        arrays = architecture.views(jnp.asarray(weights, self.narrow))
+        return jax.vmap(architecture.own.forward, (0, None))(arrays, x)
+
+
+def as_function(networks: FittedModel) -> Callable[[Any], Array]:
+    require_whole(networks, "to_jax()")
+    roster, schema = networks.roster, networks.roster.schema
+    for architecture in roster.architectures:
+        if architecture.network:
+            _ = architecture.own  # an error now, if it was saved by name only
+    is_flat = schema.targets.flat and schema.targets.task == "regression"
+    coarse, is_beyond = _beyond_float32(roster)
+
+    @jax.jit
+    def of_parts(high: Array, low: Array) -> Array:
+        with (
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            np.errstate(over="ignore"),  # of a scale beyond float32, which has its own warning
+        ):
+            matrix = Matrix(*(part.reshape(-1, schema.inputs.width) for part in (high, low)))
+            found = next(iter(predictions(networks, matrix, _Jax()).values()))
+        return found.reshape(high.shape[:-1] + (() if is_flat else found.shape[1:]))
+
+    def predict(x: Any) -> Array:
+        x, dtype = _checked(x, schema.inputs.width), jnp.result_type(float)
+        if is_beyond and dtype != np.float64:
+            checks.warn(f"float32 cannot hold y or a column of X well enough. {_USE_FLOAT64}")
+        if isinstance(x, np.ndarray):
+            return of_parts(high := x.astype(dtype), (x - high).astype(dtype))
+        if coarse and x.dtype != np.float64:
+            checks.warn(
+                f"{x.dtype} is too coarse for the columns {checks.some(coarse)}, which vary little "
+                f"for their size. {_USE_FLOAT64}"
+            )
+        return of_parts(x.astype(dtype), jnp.zeros(x.shape, dtype))
+
+    return predict
+
+
+def _checked(x: Any, width: int) -> Floats | Array:
+    if hasattr(x, "columns") or hasattr(x, "iloc"):  # whose columns may be in any order
+        raise TypeError("This function takes encoded rows. Pass model.encode(X).")
+    is_traced = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
+    x = jnp.asarray(x) if is_traced else np.asarray(x, np.float64)
+    if x.shape[-1:] != (width,):
+        raise ValueError(
+            f"This function takes rows of {width} columns, as encode(X) gives; got {x.shape}."
+        )
+    return x
+
+
+def _beyond_float32(roster: Roster) -> tuple[list[object], bool]:
+    """The columns that a float32 argument blurs, and whether any argument would go wrong."""
+    used, scaling, inputs = roster.inputs_used(), roster.scaling, roster.schema.inputs
+    is_coarse = _is_coarse(scaling.x_mean, scaling.x_spread)[:, used].any(axis=0)
+    coarse: list[object] = list(map(inputs.column_name, np.unique(inputs.source[used[is_coarse]])))
+    has_coarse_y = (_is_coarse(scaling.y_mean, scaling.y_spread) & (scaling.y_scale > 0)).any()
+    scales = np.concatenate([scaling.x_scale[:, used], scaling.y_spread], axis=1)
+    return coarse, bool(has_coarse_y or (scales < LEAST_FLOAT32_SPREAD).any())
+
+
+def _is_coarse(mean: Floats, spread: Floats) -> Mask:
+    return np.finfo(np.float32).eps * np.abs(mean) / spread > _COARSE

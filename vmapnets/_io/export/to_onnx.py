@@ -1,0 +1,153 @@
+"""`to_onnx`: raw columns in, and what `predict` gives out."""
+
+import os
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from vmapnets._data.read.targets import Targets
+from vmapnets._io.export.onnx_graph import Onnx, Tensor, apply, element_type, written
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.prediction import Matrix, predictions, require_whole
+from vmapnets._model.roster import Roster
+from vmapnets._util import atomic
+from vmapnets._util.arrays import LEVELS, Values
+from vmapnets._util.memory import size_text
+
+try:
+    from onnx import ValueInfoProto, helper
+except ImportError as error:
+    raise ImportError("to_onnx needs onnx: pip install onnx (the extra `onnx`).") from error
+
+_OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8  # which ONNX Runtime has read since 1.13
+_MOST_BYTES = 2**31 - 2**26  # of weights: a file has 2 GiB at most
+# A tensor of text has no gap. All but the first are what ONNX Runtime makes of Python's.
+_GAPS = ("", "nan", "None", "<NA>", "NaT")
+_xp = Onnx()
+
+
+class _Port(NamedTuple):
+    tensor: Tensor
+    shape: tuple[int, ...] = ()  # of one row
+
+
+def write(networks: FittedModel, path: str | os.PathLike[str]) -> None:
+    require_whole(networks, "to_onnx(path)")
+    roster = networks.roster
+    for architecture in roster.architectures:
+        if architecture.network:
+            raise ValueError(
+                f"to_onnx exports MLPs only, and {architecture.network.name!r} is a Network of "
+                "your own. Use to_jax()."
+            )
+    if (size := 4 * int(roster.sizes().sum())) > _MOST_BYTES:
+        raise ValueError(
+            f"An ONNX file holds under 2 GiB, and these weights take {size_text(size)}. "
+            "Export fewer networks."
+        )
+    inputs, matrix = _inputs(roster)
+    outputs = {}
+    for name, port in _outputs(roster, predictions(networks, Matrix(matrix), _xp)).items():
+        while name in inputs:
+            name += "_"
+        outputs[name] = port
+    tensors = ({name: port.tensor for name, port in ports.items()} for ports in (inputs, outputs))
+    nodes, constants = written(*tensors)
+    graph = helper.make_graph(nodes, "vmapnets", _declared(inputs), _declared(outputs), constants)
+    opsets = [helper.make_opsetid(*opset) for opset in _OPSETS.items()]
+    model = helper.make_model(
+        graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="vmapnets"
+    )
+    with atomic.replacing(path) as file:
+        file.write(model.SerializeToString())
+
+
+def _declared(ports: dict[str, _Port]) -> list[ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(name, element_type(tensor.dtype), ["rows", *shape])
+        for name, (tensor, shape) in ports.items()
+    ]
+
+
+def _inputs(roster: Roster) -> tuple[dict[str, _Port], Tensor]:
+    """The graph's, and the matrix that `encode` would make of them."""
+    inputs = roster.schema.inputs
+    if inputs.names is None and all(levels is None for levels in inputs.levels):
+        return {"X": _Port(matrix := Tensor(np.float64), (inputs.width,))}, matrix
+    used, ports, columns = np.unique(inputs.source[roster.inputs_used()]), {}, []
+    for j in used:
+        name, levels = f"x{j}" if inputs.names is None else str(inputs.names[j]), inputs.levels[j]
+        if not name or name in ports:
+            raise ValueError(f"ONNX needs a different name for each column of X; got {name!r}.")
+        given = Tensor(np.float64 if levels is None or _are_numbers(levels) else object)
+        column = given if levels is None else _codes(given, levels, name)
+        ports[name] = _Port(given)
+        columns.append(column.reshape(-1, 1))
+    matrix = _xp.concatenate(columns, axis=1)
+    if len(used) < inputs.width:  # what stands in an unread column's place is never read
+        places = np.minimum(np.searchsorted(used, np.arange(inputs.width)), len(used) - 1)
+        matrix = _xp.take(matrix, places, axis=1)
+    return ports, matrix
+
+
+def _are_numbers(labels: Values[LEVELS]) -> bool:
+    """That float64 holds exactly."""
+    is_time = labels.dtype.kind in "mM"  # `tolist` makes integers of nanoseconds
+    return not is_time and all(isinstance(x, Real) and float(x) == x for x in labels.tolist())
+
+
+def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
+    """The number of each row's level: one past the last for a new level, and NaN for a gap."""
+    if given.dtype is not object:
+        column = given.reshape(-1, 1)
+        is_level = apply("Equal", column, levels).astype(np.float32)
+        is_new = apply("Equal", column, column).astype(np.float32)  # wins if no level does
+        codes = _xp.argmax(_xp.concatenate([is_level, is_new], axis=1), axis=1)
+        return _xp.where(_xp.isnan(given), given, codes.astype(np.float64))
+    known = {str(level): float(code) for code, level in enumerate(levels)}
+    if len(known) < len(levels):
+        raise ValueError(f"ONNX takes the column {name!r} as text, in which two levels are alike.")
+    if levels.dtype.kind in "mM":  # which pandas writes in two more ways
+        for texts in (map(str, pd.Index(levels)), pd.Index(levels).astype(str)):
+            known |= {text: float(code) for code, text in enumerate(texts)}
+    known = dict.fromkeys(_GAPS, np.nan) | known
+    table = {"keys_strings": list(known), "values_floats": list(known.values())}
+    attributes = table | {"default_float": float(len(levels))}
+    return Tensor(np.float32, "ai.onnx.ml.LabelEncoder", [given], attributes).astype(np.float64)
+
+
+def _outputs(roster: Roster, found: dict[str, Tensor]) -> dict[str, _Port]:
+    """Shaped as `predict` and its like shape them."""
+    targets = roster.schema.targets
+
+    def by_target(tensor: Tensor, *more: int) -> _Port:
+        if targets.flat:
+            return _Port(_xp.take(tensor, 0, axis=1), more)
+        return _Port(tensor, (targets.width, *more))
+
+    if (shares := found.get("probabilities")) is not None:
+        width = len(targets.levels[0]) if targets.task == "classification" else targets.width
+        labels = by_target(_labels(targets, shares))
+        return {"prediction": labels, "probabilities": _Port(shares, (width,))}
+    ports = {"prediction": by_target(found["values"])}
+    if "quantiles" in found:
+        ports["quantiles"] = by_target(found["quantiles"], len(roster.losses[0].levels))
+    if "std" in found:
+        ports["std"] = by_target(found["std"])
+    return ports
+
+
+def _labels(targets: Targets, shares: Tensor) -> Tensor:
+    """(rows, targets): booleans, integers or floats if all the classes are, and else text."""
+    if targets.task == "classification":
+        places = _xp.argmax(shares, axis=1).reshape(-1, 1)
+    else:
+        places = apply("Greater", shares, 0.5).astype(np.int64)
+        places = apply("Add", places, 2 * np.arange(targets.width))
+    labels = [label for levels in targets.levels for label in levels]
+    for kinds, dtype in (((bool, np.bool_), np.bool_), (Integral, np.int64), (Real, np.float64)):
+        if all(isinstance(label, kinds) for label in labels):
+            return _xp.take(np.array(labels, dtype), places, axis=0)
+    return _xp.take(np.array(list(map(str, labels)), object), places, axis=0)

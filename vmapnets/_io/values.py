@@ -1,0 +1,170 @@
+"""Labels, keys, column names and settings as JSON, with their types.
+
+In a header, any value that plain JSON would not bring back waits in a holder. A file spells it out
+as it is written. A pickle keeps it as it is, so it may be of any type.
+"""
+
+import datetime
+import decimal
+import uuid
+import zoneinfo
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.read.labels import objects
+from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.losses import Quantiles
+from vmapnets._settings.network import Arrays, SavedLayout, SavedNetwork, Traces
+from vmapnets._util import checks
+from vmapnets._util.arrays import LEVELS, Values
+
+Json = Any  # a part of a header
+
+# Types that are rebuilt from their text.
+_FROM_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "uuid": (uuid.UUID, str, uuid.UUID),
+}
+
+
+def spell(holder: SimpleNamespace) -> Json:
+    return dump(holder.value)
+
+
+def dump(value: Any) -> Json:
+    """Plain JSON values stand for themselves; any other is a list that starts with its type."""
+    kind = type(value)
+    if value is None or kind in (str, int, float, bool):
+        return value
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return ["numpy", value.dtype.str, int(value.astype(np.int64))]
+    if isinstance(value, np.generic) and not isinstance(value, np.longdouble):
+        return dump(value.item())
+    if isinstance(value, tuple):
+        return ["tuple", *map(dump, value)]
+    if kind.__module__.startswith("pandas"):
+        return _dump_pandas(value)
+    if kind is datetime.datetime:
+        return ["datetime", value.isoformat(), _zone(value)]
+    if kind is datetime.timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
+    for name, (known, to_text, _) in _FROM_TEXT.items():
+        if kind is known:
+            return [name, to_text(value)]
+    if isinstance(value, SavedNetwork):
+        layouts = [[w, *own.arrays, own.probe, own.digests] for w, own in value.layouts.items()]
+        return ["network", value.name, value.digest, layouts]
+    if isinstance(value, SavedFunction):
+        return ["function", value.name, value.digest]
+    if isinstance(value, Quantiles):
+        return ["quantiles", *value.levels]
+    raise _unsupported(value)
+
+
+def restore(item: Json) -> Any:
+    if isinstance(item, SimpleNamespace):
+        return item.value
+    if not isinstance(item, list):
+        return item
+    kind, *parts = item
+    if kind == "numpy":
+        dtype = np.dtype(parts[0])
+        return np.array(parts[1], np.int64).view(dtype)[()]
+    if kind == "tuple":
+        return tuple(map(restore, parts))
+    if kind == "datetime":
+        moment = datetime.datetime.fromisoformat(parts[0])
+        return moment.astimezone(zoneinfo.ZoneInfo(parts[1])) if parts[1] else moment
+    if kind == "timedelta":
+        return datetime.timedelta(*parts)
+    if kind == "function":
+        return SavedFunction(*map(str, parts))
+    if kind == "network":
+        return SavedNetwork(str(parts[0]), str(parts[1]), dict(map(_restore_layout, parts[2])))
+    if kind == "quantiles":
+        return Quantiles(parts)
+    return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)
+
+
+def dump_list(values: Iterable[object] | None) -> list[Json] | None:
+    return None if values is None else [_in_header(value) for value in values]
+
+
+def _in_header(value: object) -> Json:
+    """The package's own classes are spelt out for a pickle too, but for a live Network."""
+    own_classes = SavedFunction, SavedNetwork, Quantiles
+    if value is None or type(value) in (str, int, float, bool, *own_classes):
+        return dump(value)
+    return SimpleNamespace(value=value)
+
+
+def restore_list(items: Json) -> Any:
+    return None if items is None else [restore(item) for item in items]
+
+
+def dump_labels(labels: Values[LEVELS] | None, name: str, arrays: dict[str, Values]) -> Json:
+    """Labels of a NumPy type go into `arrays`, and the header has their name."""
+    if labels is None or labels.dtype == object:
+        return dump_list(None if labels is None else labels.tolist())
+    arrays[name] = labels
+    return name
+
+
+def restore_labels(item: Json, arrays: dict[str, Values]) -> Any:
+    if isinstance(item, str):
+        return arrays[item].reshape(-1)
+    return None if item is None else objects(restore_list(item))
+
+
+def _restore_layout(item: Json) -> tuple[tuple[int, ...], SavedLayout]:
+    widths, paths, shapes, probe, digests = item
+    shapes = tuple(tuple(checks.integer("a shape", n, 0) for n in shape) for shape in shapes)
+    arrays = Arrays(tuple(str(path) for path, _ in zip(paths, shapes, strict=True)), shapes)
+    layout = SavedLayout(arrays, tuple(map(float, probe)), Traces(*map(str, digests)))
+    return tuple(map(int, widths)), layout
+
+
+def _zone(moment: datetime.datetime) -> str | None:
+    return getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)
+
+
+def _dump_pandas(value: Any) -> Json:
+    match type(value).__name__:
+        case "Timestamp":
+            return ["pandas.Timestamp", value.isoformat(), _zone(value), value.unit]
+        case "Timedelta":
+            return ["pandas.Timedelta", dump(value.to_timedelta64())]
+        case "Period":
+            return ["pandas.Period", value.ordinal, value.freqstr]
+        case "Interval":
+            return ["pandas.Interval", dump(value.left), dump(value.right), value.closed]
+    raise _unsupported(value)
+
+
+def _restore_pandas(kind: str, parts: list[Json]) -> object:
+    import pandas as pd
+
+    match kind:
+        case "pandas.Timestamp":
+            moment = pd.Timestamp(parts[0]).as_unit(parts[2])
+            return moment.tz_convert(zoneinfo.ZoneInfo(parts[1])) if parts[1] else moment
+        case "pandas.Timedelta":
+            return pd.Timedelta(restore(parts[0]))
+        case "pandas.Period":
+            return pd.Period(ordinal=parts[0], freq=parts[1])
+        case "pandas.Interval":
+            return pd.Interval(restore(parts[0]), restore(parts[1]), parts[2])
+    raise KeyError(kind)
+
+
+def _unsupported(value: object) -> TypeError:
+    return TypeError(
+        "Only labels, keys and column names of ordinary types (text, numbers, booleans, dates, "
+        f"times, tuples) can be saved; got {value!r}. Nothing was written."
+    )

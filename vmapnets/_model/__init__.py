@@ -1,0 +1,1 @@
+"""Describes networks and predicts with them: architectures, members, weights and outputs."""

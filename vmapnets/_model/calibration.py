@@ -1,0 +1,113 @@
+"""What an Ensemble learns of its own errors from rows that it never trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, TARGETS, Floats, Ints, N
+from vmapnets._util.grouping import offsets
+
+LEAST_OF_A_CLASS = np.finfo(np.float64).tiny  # the least probability that a temperature acts on
+LEAST_OF_A_LABEL = np.finfo(np.float64).eps  # of its two outcomes: 1 - p is no finer
+_LOG_RANGE, _HALVINGS = 12.0, 32  # of the search for the logarithm of a temperature
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Numbers for each key and column of y: a temperature, or the residuals in rising order.
+
+    There are none where there were no rows.
+    """
+
+    values: Floats[N]  # key after key, and within each, column after column
+    counts: Ints[LEVELS, TARGETS]
+
+    @classmethod
+    def blank(cls, targets: int) -> "Calibration":
+        """Of one key."""
+        return cls(np.zeros(0), np.zeros((1, targets), np.int64))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Calibration"]) -> "Calibration":
+        values, counts = [part.values for part in parts], [part.counts for part in parts]
+        return cls(np.concatenate(values), np.concatenate(counts))
+
+    @classmethod
+    def of_residuals(
+        cls, residuals: Floats[ROWS, TARGETS], key: Ints[ROWS], keys: int
+    ) -> "Calibration":
+        """NaN is no residual."""
+        targets, is_known = residuals.shape[1], ~np.isnan(residuals)
+        cell, known = (key[:, None] * targets + np.arange(targets))[is_known], residuals[is_known]
+        counts = np.bincount(cell, minlength=keys * targets).reshape(keys, targets)
+        return cls(known[np.lexsort((known, cell))], counts)
+
+    @classmethod
+    def of_labels(
+        cls, shares: Floats[ROWS, COLUMNS], truth: Floats[ROWS, TARGETS], key: Ints[ROWS], keys: int
+    ) -> "Calibration":
+        """The temperatures that give these predicted probabilities the least log loss."""
+        targets, logits = truth.shape[1], _logits(shares, truth.shape[1])
+        is_known = ~np.isnan(truth + logits[..., 0])
+        cell = (key[:, None] * targets + np.arange(targets))[is_known]
+        found = _temperatures(logits[is_known], truth[is_known].astype(int), cell, keys * targets)
+        has_rows = np.bincount(cell, minlength=keys * targets) > 0
+        return cls(found[has_rows], has_rows.astype(np.int64).reshape(keys, targets))
+
+    @cached_property
+    def _starts(self) -> Ints[LEVELS, TARGETS]:
+        return offsets(self.counts.reshape(-1)).reshape(self.counts.shape)
+
+    def of_key(self, key: int) -> "Calibration":
+        start, counts = self._starts[key, 0], self.counts[key : key + 1]
+        return Calibration(self.values[start : start + counts.sum()], counts)
+
+    def residual_at(self, level: float) -> Floats[LEVELS, TARGETS]:
+        """What a new row's residual stays within, with this chance. NaN if the rows are too few."""
+        # A new residual is as likely to fall in any of the count + 1 gaps between the known ones.
+        rank = np.ceil((self.counts + 1) * level * (1 - 1e-12)).astype(np.int64)
+        return np.append(self.values, np.nan)[
+            np.where(rank <= self.counts, self._starts + rank - 1, -1)
+        ]
+
+    def temperatures(self) -> Floats[LEVELS, TARGETS]:
+        temperatures = np.ones(self.counts.shape)
+        temperatures[self.counts > 0] = self.values
+        return temperatures
+
+    def tempered(self, shares: Floats[ROWS, COLUMNS], key: Ints[ROWS]) -> Floats[ROWS, COLUMNS]:
+        targets = self.counts.shape[1]
+        found = _softmax(_logits(shares, targets) / self.temperatures()[key, :, None])
+        return found[..., 1] if shares.shape[1] == targets else found[:, 0]
+
+
+def _logits(shares: Floats[ROWS, COLUMNS], targets: int) -> Floats[ROWS, TARGETS, LEVELS]:
+    """With a share for each column of y, each is the second of a label's two outcomes."""
+    if shares.shape[1] == targets:
+        return np.log(np.maximum(np.stack([1 - shares, shares], axis=-1), LEAST_OF_A_LABEL))
+    return np.log(np.maximum(shares, LEAST_OF_A_CLASS))[:, None]
+
+
+def _softmax(logits: Floats) -> Floats:
+    shares = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return shares / shares.sum(axis=-1, keepdims=True)
+
+
+def _temperatures(
+    logits: Floats[ROWS, LEVELS], label: Ints[ROWS], cell: Ints[ROWS], cells: int
+) -> Floats[N]:
+    """All cells at once, by bisection on the slope of each one's summed log loss.
+
+    A standard normal prior on the logarithm keeps a few rows that are all right, or all wrong, from
+    sending a temperature to zero or to infinity.
+    """
+    margins = logits - logits[np.arange(len(label)), label, None]
+    log_inverse, step = np.zeros(cells), _LOG_RANGE
+    for _ in range(_HALVINGS):
+        scaled = margins * np.exp(log_inverse)[cell, None]
+        slope = np.bincount(cell, (_softmax(scaled) * scaled).sum(axis=1), cells) + log_inverse
+        step /= 2
+        log_inverse -= step * np.sign(slope)
+    return np.exp(-log_inverse)

@@ -1,0 +1,272 @@
+"""What a user's Network is made of, found by running it on shapes alone. This imports JAX."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
+
+from vmapnets._settings.libraries import EquinoxInit, KeepsState
+from vmapnets._settings.network import Arrays, Network, Traces
+from vmapnets._util.arrays import Pytree
+
+_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+_READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
+
+
+@dataclass(frozen=True)
+class TracedNetwork:
+    """A Network with so many inputs and outputs. Its *weights* are a list of float32 arrays."""
+
+    network: Network
+    inputs: int
+    outputs: int
+    tree: Any
+    constants: dict[int, Any]  # the leaves that are no weights, by their places
+    arrays: Arrays
+    jaxprs: Traces  # which run in place of the functions
+    digests: Traces
+    values: int = 0  # that the gradient of one row needs kept
+
+    def first_weights(self, key: Array) -> list[Array]:
+        """Keys come as their two words."""
+        return jaxpr_as_fun(self.jaxprs.init)(key)
+
+    def params(self, weights: Sequence[Any], with_constants: bool = True) -> Pytree:
+        """The user's pytree. An optimizer gets it with None for each constant."""
+        rest, constants = iter(weights), self.constants
+        constants = constants if with_constants else dict.fromkeys(constants)
+        places = range(self.tree.num_leaves)
+        return self.tree.unflatten(constants[i] if i in constants else next(rest) for i in places)
+
+    def forward(self, weights: Sequence[Array], x: Array, keys: Array | None = None) -> Array:
+        """(rows, inputs) to (rows, outputs), with a key for each row in training."""
+
+        def of_row(x: Array, key: Array | None) -> Array:
+            if x.dtype == np.float64:  # for `to_jax`; the jaxprs are of float32
+                require_unchanged(self.network)
+                return _apply(self, weights, x, key)
+            if key is None:
+                return jaxpr_as_fun(self.jaxprs.predicting)(*weights, x)[0]
+            return jaxpr_as_fun(self.jaxprs.training)(*weights, x, key)[0]
+
+        with _full_precision():
+            return jax.vmap(of_row)(x, keys)
+
+    def is_current(self) -> bool:
+        """Whether the functions still compute this."""
+        try:
+            return _traced(self.network, self.inputs, self.outputs).digests == self.digests
+        except TypeError:
+            return False
+
+
+def own_network(network: Network, inputs: int, outputs: int) -> TracedNetwork:
+    """Whatever would go wrong in training is refused here, in the user's terms."""
+    traced = network._edition.traced
+    if (inputs, outputs) in traced:
+        return traced[inputs, outputs]
+    require_unchanged(network)
+    own = _traced(network, inputs, outputs)
+    if _traced(network, inputs, outputs).digests != own.digests:
+        with _explained(network, ""):
+            raise KeepsState("it differs from call to call, as with a counter or NumPy's random")
+    with plain_settings(), _explained(network, "under jax.vmap and jax.grad"):
+        one, two = (_kept_values(own, rows) for rows in (1, 2))
+    own = replace(own, values=max(two - one, inputs + outputs))
+    return traced.setdefault((inputs, outputs), own)
+
+
+def require_unchanged(network: Network) -> None:
+    if not network._edition.is_current():
+        raise ValueError(
+            f"The network {network.name!r} has changed since it was first used, through a function "
+            "or a value that it reads. Make a new vn.Network to train it as it is now, or undo the "
+            "change to go on with earlier members."
+        )
+
+
+@contextmanager
+def plain_settings() -> Iterator[None]:
+    """JAX's defaults, for this thread only, whatever the user has chosen for theirs."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def weights_in(network: Network, params: Pytree) -> list[tuple[str, Any]]:
+    """Each with its path."""
+    leaves = jax.tree.leaves_with_path(params)
+    return [(jax.tree_util.keystr(path), a) for path, a in leaves if _is_weight(network, a)]
+
+
+def constants_in(network: Network, params: Pytree) -> dict[str, Any]:
+    """Those that are data, by their paths."""
+    leaves = jax.tree.leaves_with_path(params)
+    kept = ((path, a) for path, a in leaves if not (_is_weight(network, a) or callable(a)))
+    return {jax.tree_util.keystr(path): constant for path, constant in kept}
+
+
+class _Unfit(Exception):
+    """Its argument goes on from the network's name."""
+
+
+def _traced(network: Network, inputs: int, outputs: int) -> TracedNetwork:
+    with plain_settings(), _full_precision():
+        own = _from_init(network, inputs, outputs)
+        weights, x = _weight_shapes(own), jax.ShapeDtypeStruct((inputs,), np.float32)
+        when = f"on a row of {inputs} inputs in training (levels and gaps add inputs)"
+        with _explained(network, when):
+            training = _without_leftovers(trace(partial(_apply, own), weights, x, _KEY))
+        when = f"on a row of {inputs} inputs outside training, where key is None"
+        with _explained(network, when):
+            predicting = _without_leftovers(trace(partial(_apply, own), weights, x, None))
+        jaxprs = Traces(own.jaxprs.init, training, predicting)
+        return replace(own, jaxprs=jaxprs, digests=Traces(*map(digest_of, jaxprs)))
+
+
+def _from_init(network: Network, inputs: int, outputs: int) -> TracedNetwork:
+    """With the first of its jaxprs alone."""
+    found: list[Any] = []
+
+    def first_weights(key: Array) -> list[Array]:
+        params = network.init(_as_key(key), inputs, outputs)
+        (leaves, tree), weights = jax.tree.flatten_with_path(params), weights_in(network, params)
+        constants = {
+            place: _constant(jax.tree_util.keystr(path), leaf)
+            for place, (path, leaf) in enumerate(leaves)
+            if not _is_weight(network, leaf)
+        }
+        arrays = Arrays(tuple(p for p, _ in weights), tuple(np.shape(a) for _, a in weights))
+        if not any(all(shape) for shape in arrays.shapes):
+            raise _Unfit("has no weights: it must be a pytree with arrays of floats in it")
+        found.extend([tree, constants, arrays])
+        return [jnp.asarray(leaf, jnp.float32) for _, leaf in weights]
+
+    with _explained(network, f"while it was made for {inputs} inputs and {outputs} outputs"):
+        jaxprs = Traces(_without_leftovers(trace(first_weights, _KEY)), None, None)
+    tree, constants, arrays = found
+    return TracedNetwork(
+        network, inputs, outputs, tree, constants, arrays, jaxprs, Traces("", "", "")
+    )
+
+
+def _constant(path: str, leaf: object) -> object:
+    """All members share it, so an array is a copy that cannot be written to."""
+    if isinstance(leaf, Array):
+        raise _Unfit(
+            f"has params{path} of the type {leaf.dtype}, and only real floats can be trained. "
+            "Make a constant a NumPy array or a Python value"
+        )
+    return np.broadcast_to(leaf.copy(), leaf.shape) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _weight_shapes(own: TracedNetwork) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, np.float32) for shape in own.arrays.shapes]
+
+
+def _full_precision() -> Any:
+    return jax.default_matmul_precision("highest")  # not a GPU's default, TF32
+
+
+def _apply(own: TracedNetwork, weights: Sequence[Array], x: Array, key: Array | None) -> Array:
+    params = own.params(weights)
+    before = jax.tree.leaves(params)
+    result = own.network.apply(params, x, _as_key(key))
+    if list(map(id, jax.tree.leaves(params))) != list(map(id, before)):
+        raise KeepsState("it changes its params as it runs")
+    if isinstance(result, tuple) and len(result) == 2:
+        raise KeepsState("it returns a pair, and not its outputs alone")
+    is_array = isinstance(result, Array)
+    if not (is_array and result.shape == (own.outputs,) and _is_real(result)):
+        got = f"{result.dtype} of shape {result.shape}" if is_array else type(result).__name__
+        raise _Unfit(
+            f"must return floats of the shape (outputs,) for one row, which is ({own.outputs},) "
+            f"for this y and loss; got {got}"
+        )
+    return result.astype(x.dtype)
+
+
+def _without_leftovers(jaxpr: Any) -> Any:
+    """JAX's own search for leaks would be set off by a profiler, such as a Dask worker's."""
+    if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
+        raise KeepsState(_READS_LEFTOVERS)
+    return jaxpr
+
+
+def _kept_values(own: TracedNetwork, rows: int) -> int:
+    def backward(weights: list[Array], x: Array, keys: Array) -> Pytree:
+        outputs, pull = jax.vjp(lambda weights: own.forward(weights, x, keys), weights)
+        return pull, pull(outputs)
+
+    x = jax.ShapeDtypeStruct((rows, own.inputs), np.float32)
+    keys = jax.ShapeDtypeStruct((rows, 2), np.uint32)
+    kept = jax.eval_shape(backward, _weight_shapes(own), x, keys)[0]
+    return sum(leaf.size for leaf in jax.tree.leaves(kept))
+
+
+@contextmanager
+def _explained(network: Network, when: str) -> Iterator[None]:
+    subject = f"The network {network.name!r}"
+    try:
+        yield
+    except _Unfit as fault:
+        raise TypeError(f"{subject} {fault}.") from None
+    except Exception as error:
+        how = error.args[0] if isinstance(error, KeepsState) else None
+        if isinstance(error, jax.errors.UnexpectedTracerError):
+            how = _READS_LEFTOVERS
+        if how is None:
+            cause = f"{type(error).__name__}: {error}"
+            raise TypeError(f"{subject} failed {when}. It raised {cause}") from error
+        raise TypeError(
+            f"{subject} keeps state: {how}. A network's outputs must follow from its weights, one "
+            "row and a key. For batch normalisation, use layer normalisation."
+        ) from None
+
+
+def _is_weight(network: Network, leaf: object) -> bool:
+    """To Equinox a Python float is a setting, such as a dropout rate. To JAX it is a weight."""
+    if type(leaf) is float:
+        return not isinstance(network.init, EquinoxInit)
+    return isinstance(leaf, Array | np.ndarray | np.generic) and _is_real(leaf)
+
+
+def _is_real(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def _as_key(words: Array | None) -> Array | None:
+    return None if words is None else jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+# MERGED: A user's function as JAX traced it, which no later change to its globals reaches.
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def trace(function: Callable[..., Any], *shapes: Any) -> Any:
+    """A jaxpr. The lambda keeps JAX from answering with an earlier one of this function."""
+    return jax.make_jaxpr(lambda *arguments: function(*arguments))(*shapes)
+
+
+def digest_of(jaxpr: Any) -> str:
+    """Of its operations and constants, after the version of JAX and a colon."""
+    # Whether an unused constant is listed depends on the garbage collector. A replay lists none.
+    jaxpr = trace(jaxpr_as_fun(jaxpr), *jaxpr.in_avals)
+    digest = hashlib.sha256(_ADDRESS.sub("", str(jaxpr)).encode(errors="backslashreplace"))
+    for constant in jaxpr.consts:
+        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return f"{jax.__version__}:{digest.hexdigest()[:16]}"

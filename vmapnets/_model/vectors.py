@@ -1,0 +1,163 @@
+"""A column with a float32 vector of any length for each member."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Values
+from vmapnets._util.grouping import offsets
+
+_NOTHING = np.zeros(0, np.float32)
+_FEW = 32  # so many vectors are copied sooner than their neighbours are found
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """Each vector is a stretch of some flat buffer, such as the one that its job trained in.
+
+    There is no Python object for a member, and selecting or replacing members copies no vector.
+    A vector is replaced and never written to, so columns may share buffers. A buffer lives for as
+    long as any member lies in it. A length of zero means that the member has no vector.
+    """
+
+    buffers: Values[MEMBERS]  # of references: many members name the same buffer
+    buffer_ids: Ints[MEMBERS]  # their `id`, which NumPy can compare
+    starts: Ints[MEMBERS]
+    lengths: Ints[MEMBERS]
+
+    @classmethod
+    def empty(cls, members: int) -> "Vectors":
+        ids, starts, lengths = (np.zeros(members, np.int64) for _ in range(3))
+        return cls(filled(members, _NOTHING), ids, starts, lengths)
+
+    @classmethod
+    def within(cls, buffer: Floats[N], starts: Ints[MEMBERS], lengths: Ints[MEMBERS]) -> "Vectors":
+        count = len(lengths)
+        if not lengths.any():
+            return cls.empty(count)
+        places = starts.astype(np.int64), lengths.astype(np.int64)
+        return cls(filled(count, buffer), np.full(count, id(buffer), np.int64), *places)
+
+    @classmethod
+    def packed(cls, buffer: Floats[N], lengths: Ints[MEMBERS]) -> "Vectors":
+        """Vectors that lie end to end."""
+        return cls.within(buffer, offsets(lengths), lengths)
+
+    @classmethod
+    def of_rows(cls, matrix: Floats[MEMBERS, N]) -> "Vectors":
+        return cls.packed(matrix.reshape(-1), np.full(len(matrix), matrix.shape[1]))
+
+    @classmethod
+    def of(cls, vectors: Iterable[Floats[N]]) -> "Vectors":
+        """Copies of separate arrays."""
+        arrays = list(vectors)
+        buffer = np.concatenate([_NOTHING, *arrays], dtype=np.float32)
+        return cls.packed(buffer, np.array([len(array) for array in arrays], np.int64))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Vectors"]) -> "Vectors":
+        """The members of one after those of another."""
+        return cls(*map(np.concatenate, zip(*(part._columns() for part in parts), strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, member: int | np.integer) -> Floats[N]:
+        start = self.starts[member]
+        return self.buffers[member][start : start + self.lengths[member]]
+
+    def __iter__(self) -> Iterator[Floats[N]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __reduce__(self) -> tuple[Callable[..., "Vectors"], tuple[Floats[N], Ints[MEMBERS]]]:
+        """Only the members' own stretches travel."""
+        return Vectors.packed, (self.flat(), self.lengths)
+
+    def take(self, members: Ints[MEMBERS] | Mask[MEMBERS]) -> "Vectors":
+        return Vectors(*[column[members] for column in self._columns()])
+
+    def put(self, members: Ints[MEMBERS] | Mask[MEMBERS], other: "Vectors") -> None:
+        for own, given in zip(self._columns(), other._columns(), strict=True):
+            own[members] = given
+
+    def drop(self, members: Mask[MEMBERS]) -> None:
+        self.put(members, _NONE)
+
+    def where(self, mask: Mask[MEMBERS], other: "Vectors") -> "Vectors":
+        """These vectors where `mask` is set, and those of `other` elsewhere."""
+        pairs = zip(self._columns(), other._columns(), strict=True)
+        return Vectors(*(np.where(mask, own, given) for own, given in pairs))
+
+    def lies_at(self, other: "Vectors") -> Mask[MEMBERS]:
+        """Which members have the very same stretch of memory in both."""
+        same_start = (self.buffer_ids == other.buffer_ids) & (self.starts == other.starts)
+        return same_start & (self.lengths == other.lengths)
+
+    def flat(self) -> Floats[N]:
+        """A new array of all the vectors, end to end. Neighbours in a buffer are copied as one."""
+        if len(self) <= _FEW:
+            return np.concatenate([_NOTHING, *self])
+        present = np.flatnonzero(self.lengths)
+        ids, starts = self.buffer_ids[present], self.starts[present]
+        ends = starts + self.lengths[present]
+        opens_run = np.ones(len(present), bool)
+        opens_run[1:] = (ids[1:] != ids[:-1]) | (starts[1:] != ends[:-1])
+        runs = zip(
+            self.buffers[present[opens_run]],
+            starts[opens_run].tolist(),
+            ends[np.roll(opens_run, -1)].tolist(),
+            strict=True,
+        )
+        return np.concatenate([_NOTHING, *(buffer[start:end] for buffer, start, end in runs)])
+
+    def spread(self, sizes: Ints[MEMBERS], blank: Callable[..., Floats[N]]) -> Floats[N]:
+        """As `flat`, with `blank` room of these sizes for the members that have no vector."""
+        present = self.lengths > 0
+        if present.all():
+            return self.flat()
+        flat = blank(sizes.sum(), np.float32)
+        if present.any():
+            flat[np.repeat(present, sizes)] = self.flat()
+        return flat
+
+    def matrix(self) -> Floats[MEMBERS, N]:
+        """A new array with a row for each member, from vectors of one length."""
+        return self.flat().reshape(len(self), -1)
+
+    def padded(self, width: int, fill: float) -> Floats[MEMBERS, N]:
+        """Rows of `width` values, with `fill` after each vector's end."""
+        result = np.full((len(self), width), fill, np.float32)
+        result[np.arange(width) < self.lengths[:, None]] = self.flat()
+        return result
+
+    def copy(self) -> "Vectors":
+        """In a buffer of their own, so that they keep no other member's memory alive."""
+        return Vectors.packed(self.flat(), self.lengths)
+
+    def followed_by(self, later: "Vectors") -> "Vectors":
+        """Each vector with the one of `later` appended."""
+        if not self.lengths.any():
+            return later
+        parts = np.column_stack([self.lengths, later.lengths]).reshape(-1)
+        is_own = np.repeat(np.arange(len(parts)) % 2 == 0, parts)
+        buffer = np.empty(len(is_own), np.float32)
+        buffer[is_own], buffer[~is_own] = self.flat(), later.flat()
+        return Vectors.packed(buffer, self.lengths + later.lengths)
+
+    def _columns(self) -> tuple[Values[MEMBERS], ...]:
+        return self.buffers, self.buffer_ids, self.starts, self.lengths
+
+
+def as_vectors(column: Vectors | Values[MEMBERS]) -> Vectors:
+    """The pickles of the first release hold an array for each member instead."""
+    return column if isinstance(column, Vectors) else Vectors.of(column)
+
+
+def filled(count: int, value: object) -> Values[N]:
+    column = np.empty(count, object)
+    column.fill(value)
+    return column
+
+
+_NONE = Vectors.empty(1)

@@ -1,0 +1,144 @@
+"""Members that start from a trained network, the *donor*, and not from random weights."""
+
+from dataclasses import replace
+from typing import Literal, get_args
+
+import numpy as np
+
+from vmapnets._data.dataset import Table
+from vmapnets._data.encode import unions
+from vmapnets._data.encode.scaling import Rescaled, rescale, take_scaling
+from vmapnets._data.encode.target_means import NO_INNER_FOLD, Means
+from vmapnets._data.read.inputs import MEAN
+from vmapnets._data.split.splits import Splits
+from vmapnets._model.fitted import Donor
+from vmapnets._model.roster import Roster
+from vmapnets._model.selections import extras_of
+from vmapnets._model.vectors import Vectors
+from vmapnets._operations.rescaling import reset_unused_weights
+from vmapnets._rules.losses import TaskName
+from vmapnets._rules.stopping import NO_DATA
+from vmapnets._settings.functions import may_match
+from vmapnets._settings.losses import loss_of, task_of_losses
+from vmapnets._settings.mlp import MLP
+from vmapnets._settings.table import Settings
+from vmapnets._state.state import State
+from vmapnets._util import checks
+from vmapnets._util.arrays import INPUTS, Floats
+
+# The fields that give weights their meaning.
+_SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories", "network"]
+
+
+def donor_of(roster: Roster, weights: Vectors) -> Donor:
+    """From the parts of a Net, less the columns and encodings that only its neighbours read."""
+    if not weights.lengths[0]:
+        raise ValueError("init has no weights: it diverged, or had no rows to train on.")
+    schema = roster.schema
+    extras = extras_of(roster.settings, schema)
+    inputs = unions.narrowed(schema.inputs, roster.inputs_used(), extras)
+    scaling = unions.rescaled(roster.scaling, schema.inputs, inputs, schema.targets)
+    roster = replace(roster, schema=replace(schema, inputs=inputs), scaling=scaling)
+    return Donor(roster.without_functions(), weights)
+
+
+def suited(
+    settings: Settings, pretrained: Donor, task: TaskName | Literal["auto"], per_target: bool
+) -> Settings:
+    """With the donor's columns for MLPs that name none. Any other shape is refused."""
+    schema, model = pretrained.roster.schema, pretrained.roster.settings.mlp(0)
+    if checks.choice("task", task, ["auto", *get_args(TaskName)]) not in (
+        "auto",
+        schema.targets.task,
+    ):
+        raise ValueError(f"init is for task={schema.targets.task!r}; got task={task!r}.")
+    if per_target and schema.targets.width > 1:
+        raise ValueError(
+            f"init predicts {schema.targets.width} targets, and with per_target a network predicts "
+            "one. Leave out per_target."
+        )
+    task_of_losses(settings.values["loss"], schema.targets.task)
+    settings = settings.converted("inputs", lambda inputs: inputs or model.inputs)
+    shape = _shape(model, pretrained)
+    for row in settings.combinations(_SHAPE)[0]:
+        own = _shape(mlp := settings.mlp(row), pretrained)
+        if names := [name for name in _SHAPE if own[name] != shape[name]]:
+            raise ValueError(
+                f"Each MLP must have the shape of init, which is {_text(model, names, pretrained)}; got "
+                f"{_text(mlp, names, pretrained)}. Make them with dataclasses.replace(init.mlp, lr=...)."
+            )
+    return settings
+
+
+def _shape(mlp: MLP, pretrained: Donor) -> dict[str, object]:
+    """Each field of _SHAPE, as far as it matters."""
+    schema = pretrained.roster.schema
+    loss = loss_of(mlp.loss, schema.targets.task)
+    return {name: getattr(mlp, name) for name in _SHAPE} | {
+        "activation": mlp.activation if mlp.hidden else None,
+        "loss": (loss.copies, loss.link, loss.copies > 1 and loss.kind),
+        "inputs": schema.inputs.columns(tuple(mlp.inputs) if mlp.inputs else None).tolist(),
+        "bins": mlp.bins if mlp.numbers == "bins" else None,
+        "network": mlp.network and (_arrays(mlp, pretrained), _predicts_alike(mlp, pretrained)),
+    }
+
+
+def _arrays(mlp: MLP, pretrained: Donor) -> list[tuple[int, ...]]:
+    """The shapes in its Network, with the donor's inputs and outputs."""
+    theirs = pretrained.roster.architecture_of(0)
+    own = theirs._replace(widths=(theirs.inputs, theirs.outputs), network=mlp.network)
+    return [block.shape for block in own.blocks]
+
+
+def _predicts_alike(mlp: MLP, pretrained: Donor) -> bool:
+    """Whether its Network computes what the donor's does. Dropout may differ."""
+    theirs = pretrained.roster.architecture_of(0)
+    if not theirs.network:
+        return False
+    own = theirs._replace(network=mlp.network)
+    return may_match(own.digests.predicting, theirs.digests.predicting)
+
+
+def _text(mlp: MLP, names: list[str], pretrained: Donor) -> str:
+    fields = ", ".join(f"{name}={getattr(mlp, name)!r}" for name in names)
+    if mlp.network and "network" in names:
+        other = "" if _predicts_alike(mlp, pretrained) else " other outputs and"
+        return f"{mlp.network!r}, with{other} arrays of the shapes {_arrays(mlp, pretrained)}"
+    has_other_inputs = not set(names) <= {"hidden", "activation", "loss", "network"}
+    if mlp.network or has_other_inputs:
+        return f"a network with {fields}"
+    targets, (inputs, *_, classes) = (
+        pretrained.roster.schema.targets,
+        pretrained.roster.architectures[0].widths,
+    )
+    widths = inputs, *mlp.hidden, loss_of(mlp.loss, targets.task).outputs(targets.width, classes)
+    return f"{'-'.join(map(str, widths))} with {fields}"
+
+
+def scaling_of(
+    pretrained: Donor, table: Table, splits: Splits, standardize: bool, precisions: Floats[INPUTS]
+) -> Rescaled:
+    """The donor's in every split, but for what was constant for it and now differs."""
+    scaling = take_scaling(pretrained.roster.scaling, np.zeros(len(splits), np.intp))
+    # The donor's lots were places among its own rows, and mean nothing among these.
+    scaling.level_means[..., :NO_INNER_FOLD] = scaling.level_means[..., NO_INNER_FOLD:]
+    inputs, means = pretrained.roster.schema.inputs, Means(scaling.level_means, scaling.level_units)
+    return rescale(scaling, inputs, table.x, table.y, splits, standardize, precisions, means)
+
+
+def warn_of_target_means(pretrained: Donor, settings: Settings) -> None:
+    """A Net keeps no record of its rows, so only the user knows."""
+    if (pretrained.roster.schema.inputs.level == MEAN).any() and any(settings.values["epochs"]):
+        checks.warn(
+            "The members read the target means of init. If it was trained on these rows, each row "
+            "sees its own target, and they will overfit. Fine-tune on other rows, or start from a "
+            "network with categories='one_hot'."
+        )
+
+
+def give_weights(pretrained: Donor, roster: Roster, state: State, rescaled: Rescaled) -> None:
+    """To the members in `state` that have rows to train on."""
+    lengths = pretrained.weights.lengths * (state.status != NO_DATA)
+    shared = Vectors.within(pretrained.weights[0], np.zeros_like(lengths), lengths)
+    state.weights.put(np.arange(len(state)), shared)
+    reset_unused_weights(roster, state, rescaled)

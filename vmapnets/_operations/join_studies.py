@@ -1,0 +1,252 @@
+"""The Records of several calls on the same data, as that of one call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from vmapnets._data import seen_rows
+from vmapnets._data.dataset import Table
+from vmapnets._data.encode import unions
+from vmapnets._data.encode.scaling import Scaling
+from vmapnets._data.read.inputs import Inputs
+from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION, spaced
+from vmapnets._model.custom.identity import saved_scorer
+from vmapnets._model.roster import Roster
+from vmapnets._model.vectors import Vectors
+from vmapnets._operations import joining
+from vmapnets._operations.joining import same
+from vmapnets._rules.stopping import DIVERGED, NO_DATA, PRUNED
+from vmapnets._settings.functions import SavedFunction, description_of
+from vmapnets._settings.options import Keep, RunOptions, StudyOptions
+from vmapnets._state.record import HeldOut, Record, most_rows
+from vmapnets._state.state import State
+from vmapnets._util import checks
+from vmapnets._util.arrays import COLUMNS, INPUTS, MEMBERS, Ints, Mask
+from vmapnets._util.grouping import combinations, groups, offsets
+
+# Of the same rows, two machines may round a mean and a spread apart by so much of the spread.
+_ROUNDING = 1e-7
+
+
+def joined(records: Sequence[Record]) -> Record:
+    """A ValueError, if any, is a clause that names the difference."""
+    first = records[0]
+    schema = joining.united_schema([record.roster.schema for record in records])
+    options = _options(records)
+    for record in records[1:]:
+        _require_same_rows(first, record)
+    of_x, of_columns = _checksums(records, schema.inputs)
+    scaling = _scaling(records, schema.inputs)
+    roster = joining.joined_roster([record.roster for record in records], schema, scaling)
+    most = _held_out_rows(records, roster, options)
+    state = State.joined([replace(r.state, held_out=_thinned(r, most)) for r in records])
+    if options.keep != "all" and any(record.options.keep != options.keep for record in records):
+        state.shed(options.keep)
+    scorers = [record.scorer for record in records]
+    epochs = np.concatenate([record.epochs for record in records])
+    _require_same_epochs(roster, state, epochs[:, 1])
+    if repeated := sum(_distinct(record.roster) for record in records) - _distinct(roster):
+        checks.warn(
+            f"Some members ({repeated:,}) repeat an MLP and its seed from another Study, "
+            "and count twice in means and ensembles. Give a second round other seeds."
+        )
+    return replace(
+        first,
+        roster=roster,
+        state=state,
+        options=options,
+        validation_data=_separate(records, schema.inputs),
+        held_out=_held_out(max(records, key=lambda record: record.held_out.most), most),
+        checksums=(of_x, first.checksums[1]),
+        column_checksums=of_columns,
+        epochs=epochs,
+        seen=seen_rows.united([record.seen for record in records if record.checksums[0] == of_x]),
+        run=_run([record.run for record in records]),
+        scorer=next((s for s in scorers if not isinstance(s, SavedFunction)), first.scorer),
+    )
+
+
+def _distinct(roster: Roster) -> int:
+    """How many members differ in more than their place."""
+    members = roster.members
+    seeds = roster.settings.codes["seed"][members["settings"]]
+    return len(combinations(members["config"], seeds, roster.problem, members["fold"])[0])
+
+
+def _options(records: Sequence[Record]) -> StudyOptions:
+    options = [record.options for record in records]
+    same("cv", [f"{each.folds} folds" if each.cv else None for each in options])
+    same("standardize", [each.standardize for each in options])
+    same("metric", [description_of(r.scorer) if r.scorer else r.options.metric for r in records])
+    scorers = [saved_scorer(record.scorer) for record in records if record.scorer]
+    if not all(scorer.may_be(scorers[0]) for scorer in scorers):  # as all lambdas have one name
+        raise ValueError(f"their metric {options[0].metric!r} differs in its code")
+    if len({record.pretrained and record.pretrained.checksum() for record in records}) > 1:
+        raise ValueError("they did not start from the same init")
+    keep = max((each.keep for each in options), key=get_args(Keep).index)
+    return options[0]._replace(keep=keep, paired=options[0].paired and len(options) == 1)
+
+
+def _require_same_epochs(roster: Roster, state: State, last_epoch: Ints[MEMBERS]) -> None:
+    """A configuration's mean must not mix members from before and after `train_more`."""
+    members = np.flatnonzero(~np.isin(state.status, (DIVERGED, NO_DATA, PRUNED)))
+    first, entry = combinations(roster.problem[members], roster.members["config"][members])
+    own, expected = last_epoch[members], last_epoch[members[first]][entry]
+    for at in np.flatnonzero(own != expected)[:1]:
+        mlp = roster.settings.mlp(roster.members["settings"][members[at]])
+        raise ValueError(
+            f"after train_more, {mlp!r} has {expected[at]} epochs in one and {own[at]} in another. "
+            "Train the other on as far, or leave that configuration out of one"
+        )
+
+
+def _require_same_rows(first: Record, other: Record) -> None:
+    """But for X, which `_checksums` compares."""
+    parts = (record.checksums[1].split() for record in (first, other))
+    for name, one, another in zip(("y", "sample_weight", "per"), *parts, strict=True):
+        if one != another:
+            raise ValueError(f"their {name} differs")
+    keys = first.roster.schema.keys, other.roster.schema.keys
+    if not joining.are_same_labels(*keys):
+        raise ValueError("their per differs")
+    if (first.validation_data is None) != (other.validation_data is None):
+        raise ValueError("only some were given validation=(X_val, y_val)")
+    for name, part in (("test", TEST), ("validation", VALIDATION), ("training", TRAIN)):
+        counts = first.splits.count[:, part], other.splits.count[:, part]
+        rows = first.splits.all_of(part), other.splits.all_of(part)
+        if not (np.array_equal(*counts) and np.array_equal(*rows)):
+            raise ValueError(f"their {name} rows differ, by cv, validation, groups or split_seed")
+
+
+def _checksums(records: Sequence[Record], inputs: Inputs) -> tuple[str, Ints[COLUMNS]]:
+    """Of the X that the joined study reads. A frame's cover only the columns that were read."""
+    for record in records:
+        own = record.roster.schema.inputs
+        if own.names != inputs.names:
+            raise ValueError("the columns of their X are in another order")
+        for j in unions.columns_read(own):
+            if not joining.are_same_labels(own.levels[j], inputs.levels[j]):
+                raise ValueError(f"their X differs in the column {inputs.column_name(j)!r}")
+    wholes = {record.checksums[0] for record in records}
+    if len(wholes) == 1 and "" not in wholes:
+        return wholes.pop(), max((record.column_checksums for record in records), key=len)
+    if not all(len(record.column_checksums) for record in records):
+        raise ValueError("their X differs, in its values, its dtype or the columns that were read")
+    of_columns = np.max([record.column_checksums for record in records], axis=0)
+    whole = ""
+    for record in records:
+        read, sums = unions.columns_read(record.roster.schema.inputs), record.column_checksums
+        if len(changed := read[sums[read] != of_columns[read]]):
+            names = checks.some(map(inputs.column_name, changed))
+            raise ValueError(f"their X differs in the column {names}")
+        if np.array_equal(sums, of_columns):
+            whole = whole or record.checksums[0]
+    return whole, of_columns
+
+
+def _separate(records: Sequence[Record], inputs: Inputs) -> Table | None:
+    if (first := records[0].validation_data) is None:
+        return None
+    x, is_filled = first.x.copy(), np.zeros(inputs.width, bool)
+    for record in records:
+        assert record.validation_data
+        own, read = record.validation_data, unions.columns_read(record.roster.schema.inputs)
+        shared = read[is_filled[read]]
+        if not (
+            np.array_equal(own.y, first.y, equal_nan=True)
+            and np.array_equal(own.x[:, shared], x[:, shared], equal_nan=True)
+        ):
+            raise ValueError("their validation=(X_val, y_val) differs")
+        x[:, read], is_filled[read] = own.x[:, read], True
+    return Table(x, first.y, None)
+
+
+def _scaling(records: Sequence[Record], inputs: Inputs) -> Scaling:
+    """Each input's, from the first study that has it."""
+    merged, is_filled = None, np.zeros(len(inputs.source), bool)
+    for record in records:
+        schema = record.roster.schema
+        own = unions.rescaled(record.roster.scaling, schema.inputs, inputs, schema.targets)
+        has = np.isin(np.arange(len(is_filled)), unions.places(schema.inputs, inputs))
+        merged = merged or own
+        if not _agree(merged, own, has & is_filled):
+            raise ValueError("their scaling differs, since they began on other rows")
+        for name in unions.X_NAMES:
+            getattr(merged, name)[:, has & ~is_filled] = getattr(own, name)[:, has & ~is_filled]
+        for name in ("level_means", "level_units"):  # zero where a study has none
+            np.copyto(getattr(merged, name), getattr(own, name), where=getattr(merged, name) == 0)
+        is_filled |= has
+    assert merged
+    return merged
+
+
+def _agree(one: Scaling, other: Scaling, inputs: Mask[INPUTS]) -> bool:
+    def close(name: str, unit: str, at: Mask[INPUTS] | slice) -> bool:
+        a, b = getattr(one, name)[:, at], getattr(other, name)[:, at]
+        allowed = _ROUNDING * np.nan_to_num(getattr(one, unit)[:, at], posinf=1.0)
+        return np.allclose(a, b, rtol=1e-12, atol=allowed)
+
+    both = (one.level_means != 0) & (other.level_means != 0)
+    return (
+        all(close(name, "x_scale", inputs) for name in ("x_scale", "x_mean", "x_fill"))
+        and all(close(name, "y_scale", slice(None)) for name in ("y_scale", "y_mean"))
+        and np.allclose(one.level_means[both], other.level_means[both], atol=1e-5)
+    )
+
+
+def _held_out_rows(records: Sequence[Record], roster: Roster, options: StudyOptions) -> int:
+    """As many as one call would keep. The first release kept other rows, of which few may do."""
+    part = records[0].held_out.part
+    longest = records[0].splits.count[:, part].max()
+    wanted = most_rows(roster, options, part) if len(roster) else 0
+    kept = [record.held_out.most for record in records if record.held_out.most]
+    if not (wanted and kept):
+        return 0
+    # Evenly spaced rows are among a multiple of as many.
+    common = math.gcd(*(most for most in kept if most < longest))
+    if common % wanted == 0:
+        return wanted
+    if 2 * common < min(kept):
+        checks.warn(
+            f"These studies kept predictions for different held-out rows, and share {common}. "
+            "A greedy ensemble of the joined study is chosen on those alone."
+        )
+    return common
+
+
+def _places(count: int, before: int, now: int) -> Ints:
+    """Where the rows that are kept `now` are among those kept `before`."""
+    return np.searchsorted(spaced(count, before), spaced(count, now))
+
+
+def _thinned(record: Record, most: int) -> Vectors:
+    """The members' held-out outputs, on at most so many rows."""
+    outputs, held = record.state.held_out, record.held_out
+    counts = record.splits.count[record.roster.members["split"], held.part]
+    members = np.flatnonzero((outputs.lengths > 0) & (np.minimum(counts, held.most) > most))
+    result = outputs.take(np.arange(len(outputs)))
+    for group in groups(counts[members], outputs.lengths[members]):
+        own, count = members[group], counts[members[group[0]]]
+        by_row = outputs.take(own).matrix().reshape(len(own), -1, min(count, held.most))
+        kept = by_row[:, :, _places(count, held.most, most)]
+        result.put(own, Vectors.of_rows(kept.reshape(len(own), kept[0].size)))
+    return result
+
+
+def _held_out(record: Record, most: int) -> HeldOut:
+    held = record.held_out
+    counts = record.splits.count[:, held.part]
+    starts = offsets(np.minimum(counts, held.most))
+    each = zip(starts, counts, strict=True)
+    rows = np.concatenate([start + _places(count, held.most, most) for start, count in each])
+    return HeldOut(held.part, most, held.y[rows], held.weight[rows])
+
+
+def _run(runs: Sequence[RunOptions]) -> RunOptions:
+    """The last call's. An engine that suited one study may not suit another's members."""
+    if all((run.engine, run.device) == (runs[-1].engine, runs[-1].device) for run in runs):
+        return runs[-1]
+    return runs[-1]._replace(engine="auto")

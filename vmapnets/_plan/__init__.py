@@ -1,1 +1,0 @@
-"""Cuts members into jobs and decides where each is cheapest."""

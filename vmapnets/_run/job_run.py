@@ -1,0 +1,111 @@
+"""The loop that trains one job, here or in another process."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._engines.contract import Group
+from vmapnets._engines.device import Device
+from vmapnets._engines.trainer import JobSpec, Signals
+from vmapnets._model.vectors import filled
+from vmapnets._rules.stopping import DIVERGED, FINISHED, RUNNING
+from vmapnets._run.scoring import JobScorer, ScoringOptions
+from vmapnets._state.recipes import Recipes
+from vmapnets._state.state import State, copied
+from vmapnets._util.arrays import MEMBERS, Ints
+
+# Progress, Ctrl-C and checkpoints wait for the end of a round.
+ROUND_SECONDS = 0.2
+_QUICK_SCORING = 1e10  # weights times rows: what may still be scored after Ctrl-C
+# A job has room for the losses of so many epochs of all its members together, and always for so
+# many of each: more where none can stop early.
+_HISTORY_VALUES, _FEWEST_EPOCHS, _SURE_EPOCHS = 2**22, 32, 4096
+
+
+class JobRun:
+    """A job under way. Whatever `settle` returns is a state that training can go on from."""
+
+    def __init__(
+        self,
+        group: Group,
+        recipes: Recipes,
+        state: State,
+        data: Dataset,
+        device: Device,
+        scoring: ScoringOptions,
+        signals: Signals,
+    ) -> None:
+        has_ended = (state.status == RUNNING) & (state.progress["epoch"] >= recipes["last_epoch"])
+        state.status[has_ended] = FINISHED
+        state.engine.fill(group.engine)
+        state.device.fill(device.name)
+        recipes = _within_history(recipes, state.progress["epoch"], device.memory)
+        self.scorer, self.keep = JobScorer(recipes, data, scoring), scoring.keep
+        rows = self.scorer.rows
+        job_spec = JobSpec(
+            group.engine, recipes, state, data, device, signals, ROUND_SECONDS, rows, scoring.keep
+        )
+        with job_spec.blaming():
+            self.trainer = group.open(job_spec)
+        self._is_scored = np.zeros(len(state), bool)
+        self._scores = np.full_like(state.scores, np.nan)
+        self._fault, self._has_overflowed = filled(len(state), ""), np.zeros(len(state), bool)
+        self._held_out = state.held_out.take(np.arange(len(state)))
+
+    def run(self, go_on: Callable[[], bool]) -> State:
+        """Train round after round, until all have ended or paused or `go_on` says no."""
+        trainer = self.trainer
+        while trainer.active.any() and not trainer.signals.stop[0]:
+            with trainer.job_spec.blaming():
+                trainer.advance()
+                self.scorer.prepare()  # while a device works
+                trainer.wait()
+            if not go_on():
+                break
+        return self.settle(final=True)
+
+    def settle(self, final: bool) -> State:
+        trainer, progress = self.trainer, self.trainer.progress
+        due = ~self._is_scored & ~trainer.active
+        if trainer.signals.stop[0]:
+            rows = trainer.data.splits.count[trainer.recipes["split"], 1:].sum(axis=1)
+            if (rows * trainer.recipes.sizes())[~self._is_scored].sum() < _QUICK_SCORING:
+                due |= trainer.active & (progress["updates"] > 0)
+        if len(members := np.flatnonzero(due & (progress["status"] != DIVERGED))):
+            self._score(members)
+        self._is_scored |= due
+        with trainer.job_spec.blaming():
+            state = trainer.state(final)
+        state = replace(state, scores=self._scores, fault=self._fault, held_out=self._held_out)
+        state = state if final else state.copy()
+        state.status[self._has_overflowed] = DIVERGED
+        state.shed(self.keep)
+        return state
+
+    def _score(self, members: Ints[MEMBERS]) -> None:
+        trainer = self.trainer
+        self._scores[members], self._fault[members], held_out = self.scorer.score(trainer, members)
+        self._held_out.put(members, held_out)
+        if not np.isinf(self._scores).any():
+            return
+        ended = members[trainer.progress["status"][members] != RUNNING]
+        overflowing = self.scorer.overflowing(trainer, ended, self._scores[ended])
+        self._has_overflowed[overflowing], self._scores[overflowing] = True, np.nan
+
+
+def _within_history(recipes: Recipes, done: Ints[MEMBERS], memory: float) -> Recipes:
+    """Planned epochs may never be run, so members pause where the room for their losses ends.
+
+    They then go back to the queue. The room doubles each time, so that this happens seldom.
+    """
+    left = recipes["pause_epoch"].astype(np.int64) - done
+    sure = 0 if recipes["patience"].any() else min(left.min(), _SURE_EPOCHS)
+    share = int(min(_HISTORY_VALUES, memory / 32)) // len(recipes)
+    most = max(_FEWEST_EPOCHS, sure, share, done.min())
+    if left.max() <= most:
+        return recipes
+    table = copied(recipes.table)
+    table["pause_epoch"] = done + np.minimum(left, most)
+    return replace(recipes, table=table)

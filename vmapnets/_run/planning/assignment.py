@@ -1,0 +1,69 @@
+"""Which engine would train each member on one device, in which group, and at what cost."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._engines.contract import Cost, Engine, Group, Request
+from vmapnets._engines.device import CPU, Device
+from vmapnets._state.recipes import Recipes
+from vmapnets._util.arrays import MEMBERS, Ints, Mask
+
+NONE = -1
+
+
+class Assignment:
+    """Columns over all members. One that no engine takes has the group NONE.
+
+    A member leaves an earlier engine only if it alone repays the later one's compile: estimates
+    are too rough to move many members for a small gain each.
+    """
+
+    def __init__(
+        self, recipes: Recipes, data: Dataset, device: Device, engines: Iterable[Engine]
+    ) -> None:
+        self._recipes, self._data, self._device = recipes, data, device
+        self._steps = np.maximum(recipes.planned_steps(), 1)
+        self._alone = np.full(len(recipes), math.inf)  # seconds, with all of the compile
+        self.groups: list[Group] = []
+        self.group = np.full(len(recipes), NONE)
+        self.rank = np.zeros(len(recipes), np.int64)  # in the order in which the group is cut
+        self.step_seconds, self.bytes = np.zeros((2, len(recipes)))
+        for engine in engines:
+            self._consider(engine)
+
+    def _consider(self, engine: Engine) -> None:
+        members = np.flatnonzero(accepted(engine, self._recipes, self._device))
+        if not len(members):
+            return
+        request = Request("cpu", float(self._alone[members].max()))
+        if self._device == CPU and not engine.devices(request).devices:
+            return
+        found = self._grouped(engine, members)
+        gaining = np.concatenate(
+            [own[cost.each_alone() < self._alone[own]] for _, own, cost in found]
+        )
+        if len(gaining) < len(members):  # without the others, they may group better
+            found = self._grouped(engine, np.sort(gaining)) if len(gaining) else []
+        for group, own, cost in found:
+            self.group[own], self.rank[own] = len(self.groups), np.arange(len(own))
+            self._alone[own], self.bytes[own] = cost.each_alone(), cost.bytes + cost.scratch
+            self.step_seconds[own] = cost.seconds / self._steps[own]
+            self.groups.append(group)
+
+    def _grouped(
+        self, engine: Engine, members: Ints[MEMBERS]
+    ) -> list[tuple[Group, Ints[MEMBERS], Cost]]:
+        recipes, steps, device = self._recipes.take(members), self._steps[members], self._device
+        return [
+            (group, members[own], group.cost(recipes.take(own), steps[own], device))
+            for group, own in engine.groups(recipes, self._data, device)
+        ]
+
+
+def accepted(engine: Engine, recipes: Recipes, device: Device) -> Mask[MEMBERS]:
+    """A mask of the members that `engine` can train on `device`."""
+    refusals = engine.refusals(recipes, device)
+    return np.array([refusal is None for refusal in refusals])[recipes["architecture"]]

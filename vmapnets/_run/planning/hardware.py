@@ -1,0 +1,72 @@
+"""What `device`, `threads` and `memory` ask for, and the workers that take jobs."""
+
+import math
+import os
+from dataclasses import dataclass
+from functools import cache
+
+from vmapnets._engines.device import CPU, Device
+from vmapnets._settings.options import RunOptions
+from vmapnets._util import checks
+
+
+@dataclass(eq=False)
+class Worker:
+    """A CPU thread, or the thread that feeds one device."""
+
+    device: Device  # with the memory that it may use
+    named: bool = False  # the user listed this very device, so it works even if that is slower
+    most_bytes: float = math.inf  # for a job of several members; lowered when memory runs out
+
+    @property
+    def room(self) -> float:
+        return min(self.device.memory, self.most_bytes)
+
+    @property
+    def is_thread(self) -> bool:
+        return self.device == CPU
+
+
+@dataclass(frozen=True)
+class Hardware:
+    threads: int
+    memory: float  # the user's cap for each device
+    cpu: bool
+    gpus: str  # "no", "if useful", "required", or "elsewhere" if an executor's workers have them
+    named: tuple[Device, ...]
+
+    @classmethod
+    def of(cls, run: RunOptions) -> "Hardware":
+        device = run.device
+        items: list[object] = list(device) if isinstance(device, list | tuple) else [device]
+        if not items:
+            raise ValueError("device must name at least one device; got an empty list.")
+        items = [Device.of_jax(item) if hasattr(item, "platform") else item for item in items]
+        named = tuple(dict.fromkeys(item for item in items if isinstance(item, Device)))
+        for item in items:
+            if isinstance(item, str) and item.startswith(("cuda", "gpu:")):
+                raise ValueError(
+                    f"device must be 'auto', 'cpu' or 'gpu'; got {item!r}. Did you mean 'gpu'? To "
+                    "use only some cards, set CUDA_VISIBLE_DEVICES."
+                )
+        words = {
+            checks.choice("device", i, ["auto", "cpu", "gpu"]) for i in items if i not in named
+        }
+        gpus = "required" if "gpu" in words else "if useful" if "auto" in words else "no"
+        cpu = bool(words & {"auto", "cpu"})
+        return cls(run.threads or available_threads(), run.memory or math.inf, cpu, gpus, named)
+
+
+def available_threads() -> int:
+    """The cores that this process may use. Joblib's and Dask's workers set OMP_NUM_THREADS."""
+    cores = _cores(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores, int(asked))) if asked.isdigit() else cores
+
+
+@cache
+def _cores(affinity: int | None) -> int:
+    """Within a container's quota. Reading that takes a while, so it is kept for each affinity."""
+    import joblib
+
+    return joblib.cpu_count()

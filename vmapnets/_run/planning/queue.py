@@ -1,0 +1,183 @@
+"""The two-ended queue: devices take from the front, CPU threads from the back, until they meet.
+
+There is one rule. A worker takes a job, and keeps it, unless the others would finish all the work
+without it sooner than it finishes that job. Estimates are corrected by the pace that each device
+has shown. The queue knows neither threads nor a clock, and is told the time.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from heapq import heappush, heapreplace
+from math import inf
+
+from vmapnets._engines.contract import Group
+from vmapnets._engines.device import CPU, Device
+from vmapnets._run.planning.hardware import Worker
+from vmapnets._run.planning.jobs import Job
+
+_PRIOR_SECONDS = 0.02  # how much the first estimate of a pace counts for
+_MEMORY = 0.8  # the share of earlier timings that a new one leaves standing
+# Handing back costs a copy of the state, so it must save a tenth of at least half a second.
+_WORTH_HANDING_BACK, _SHORTEST_HAND_BACK = 0.9, 0.5
+
+
+@dataclass
+class _Holding:
+    jobs: list[Job]
+    seconds: float  # as estimated before any correction
+    free_at: float
+    done: float = 0.0
+
+
+class Queue:
+    def __init__(self, jobs: list[Job], workers: list[Worker]) -> None:
+        self.jobs, self.workers = list(jobs), list(workers)
+        self.held: dict[Worker, _Holding] = {}
+        self.absent: set[Worker] = set()  # still starting, so the others do not count on them
+        self._is_shared = not all(worker.is_thread for worker in workers)
+        # By device, so that the CPU threads learn from each other: seconds taken, and estimated.
+        self._timings: dict[Device, tuple[float, float]] = {}
+        self._opened: set[tuple[Device, Group]] = set()
+
+    @property
+    def is_done(self) -> bool:
+        return not self.jobs and not self.held
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether there is a job that no worker can take."""
+        return any(not any(job.offer(w.device) for w in self.workers) for job in self.jobs)
+
+    def take(self, worker: Worker, now: float) -> list[Job]:
+        """The jobs that `worker` should train next, as one; none if others would be sooner."""
+        device, run = worker.device, list(self._run_for(worker))
+
+        def is_late(index: int) -> bool:
+            before = set(run[:index])
+            rest = [job for job in self.jobs if job not in before]
+            return self._others_sooner(worker, rest, now, self._end(device, run[: index + 1], now))
+
+        count = len(run)
+        if self._is_shared:
+            # A device that the user named gets a first job however slow it looks.
+            owed = int(worker.named and device not in self._timings)
+            count = bisect_left(range(count), True, min(owed, count), key=is_late)
+        if taken := run[:count]:
+            gone = set(taken)
+            self.jobs = [job for job in self.jobs if job not in gone]
+            self.held[worker] = _Holding(
+                taken, _seconds(taken, device), self._end(device, taken, now)
+            )
+            self._opened.add((device, taken[0].offers[device].group))
+        return taken
+
+    def upcoming(self, worker: Worker) -> list[Job]:
+        """The jobs of the next group that a device would have to open."""
+        offered = [job for job in self.jobs if job.offer(worker.device)]
+        groups = (job.offers[worker.device].group for job in offered)
+        group = next((g for g in groups if (worker.device, g) not in self._opened), None)
+        return [job for job in offered if job.offers[worker.device].group == group]
+
+    def report(self, worker: Worker, done: float, seconds: float, now: float) -> bool:
+        """`worker` took `seconds` to bring its jobs to the share `done`. Hand them back?"""
+        if not self._is_shared:
+            return False
+        holding = self.held[worker]
+        taken, estimated = self._timings.get(worker.device, (_PRIOR_SECONDS, _PRIOR_SECONDS))
+        self._timings[worker.device] = (
+            _MEMORY * taken + seconds,
+            _MEMORY * estimated + (done - holding.done) * holding.seconds,
+        )
+        remaining = self._pace(worker.device) * holding.seconds * (1 - done)
+        holding.done, holding.free_at = done, now + remaining
+        if remaining < _SHORTEST_HAND_BACK:
+            return False
+        last = holding.jobs[-1]
+        jobs = self._with(worker, [last.part(slice(None), last.steps * (1 - done))])
+        return self._others_sooner(worker, jobs, now, now + _WORTH_HANDING_BACK * remaining)
+
+    def release(self, worker: Worker, rest: list[Job]) -> None:
+        """`worker` is free again, and `rest` goes back to the end that it came from."""
+        del self.held[worker]
+        self.jobs = self._with(worker, rest)
+
+    def forecast(self) -> list[tuple[Worker, list[Job]]]:
+        """Empty the queue as if every estimate held: who takes what, in order."""
+        now, takings = 0.0, []
+        while not self.is_done:
+            for worker in self.workers:
+                if worker not in self.held and (taken := self.take(worker, now)):
+                    takings.append((worker, taken))
+            first = min(self.held, key=lambda worker: self.held[worker].free_at)
+            now = self.held[first].free_at
+            self.release(first, [])
+        return takings
+
+    def _with(self, worker: Worker, rest: list[Job]) -> list[Job]:
+        return self.jobs + rest if worker.is_thread else rest + self.jobs
+
+    def _run_for(self, worker: Worker) -> Iterator[Job]:
+        """The jobs at this worker's end that it could train as one. Only a GPU gains by several."""
+        device = worker.device
+        if (at := _next_for(device, self.jobs)) is None:
+            return
+        self.jobs[at : at + 1] = self.jobs[at].fitted(device, worker.room)
+        yield self.jobs[at]
+        first = self.jobs[at].offers[device]
+        room = worker.room - first.bytes
+        for job in self.jobs[at + 1 :] if device.is_gpu else []:
+            offer = job.offer(device)
+            if not offer or offer.group != first.group or (room := room - offer.bytes) < 0:
+                return
+            yield job
+
+    def _end(self, device: Device, jobs: list[Job], start: float) -> float:
+        return start + self._compile(jobs[0], device) + self._pace(device) * _seconds(jobs, device)
+
+    def _others_sooner(self, worker: Worker, jobs: list[Job], now: float, limit: float) -> bool:
+        """Whether the other workers, each from its own end, would finish `jobs` before `limit`."""
+        free: dict[Device, list[float]] = {}  # a heap of when each of its workers is free
+        for other in (w for w in self.workers if w is not worker and w not in self.absent):
+            start = max(now, self.held[other].free_at) if other in self.held else now
+            heappush(free.setdefault(other.device, []), start)
+        left, begun = list(jobs), set()
+        while left:
+            bids = []
+            for device in list(free):
+                if (at := _next_for(device, left)) is None:
+                    del free[device]
+                    continue
+                offer, start = left[at].offers[device], free[device][0]
+                if (device, offer.group) in begun:
+                    end = start + self._pace(device) * offer.seconds
+                else:
+                    end = self._end(device, [left[at]], start)
+                bids.append((end, at, device))
+            end, at, device = min(bids, key=lambda bid: bid[0], default=(inf, 0, CPU))
+            if end >= limit:
+                return False
+            begun.add((device, left.pop(at).offers[device].group))
+            heapreplace(free[device], end)
+        return True
+
+    def _compile(self, job: Job, device: Device) -> float:
+        offer = job.offers[device]
+        return 0.0 if (device, offer.group) in self._opened else offer.cost.compile
+
+    def _pace(self, device: Device) -> float:
+        """Real seconds to each estimated one."""
+        taken, estimated = self._timings.get(device, (1.0, 1.0))
+        return taken / estimated
+
+
+def _next_for(device: Device, jobs: list[Job]) -> int | None:
+    """The place of the first job that it can take, counted from its own end."""
+    order = range(len(jobs))[:: -1 if device == CPU else 1]
+    return next((at for at in order if jobs[at].offer(device)), None)
+
+
+def _seconds(jobs: list[Job], device: Device) -> float:
+    """Of jobs of one group that are trained together, compiling aside."""
+    offers = [job.offers[device] for job in jobs]
+    return max(offer.cost.fixed for offer in offers) + sum(offer.seconds for offer in offers)

@@ -1,0 +1,1 @@
+"""Defines the scores, computes them, and ranks configurations by them."""

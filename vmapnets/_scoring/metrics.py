@@ -1,0 +1,278 @@
+"""A scikit-learn scorer, applied to predictions that are already made."""
+
+import threading
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.read.targets import Targets
+from vmapnets._rules.losses import SCORE_NAMES
+from vmapnets._settings.functions import Function, _name, function_name, is_scorer
+from vmapnets._util.arrays import LEVELS, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Values
+from vmapnets._util.checks import some, suggest
+
+# Scorers that are among the scores taken anyway, with their sign.
+_TAKEN_ANYWAY = {
+    "accuracy": ("accuracy", 1),
+    "r2": ("r2", 1),
+    "neg_root_mean_squared_error": ("rmse", -1),
+    "neg_log_loss": ("log_loss", -1),
+}
+_FOR_VALUES = ("neg_mean", "neg_median", "neg_root", "neg_max", "r2", "explained", "d2_absolute")
+_TRIAL_CLASSES = 8  # a scorer that takes so many takes any number
+
+# Warning filters belong to the process, so two threads must not change them at once.
+_FILTERS = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Labels reach a scorer of scikit-learn's as their positions in `classes`, so the positive one
+    is the last. The user's own gets the labels themselves, and all targets at once."""
+
+    name: str
+    task: str
+    own: Function | None = None
+    classes: Values[LEVELS] | None = None  # for `own`
+    takes_weights: bool = True
+
+    @classmethod
+    def checked(
+        cls, name: str, own: Function | None, targets: Targets, per_target: bool
+    ) -> "Metric":
+        from sklearn.metrics import get_scorer_names
+
+        classes = targets.classes if own and targets.task == "classification" else None
+        metric = cls(name, targets.task, own, classes)
+        values, truth = _trial_rows(targets, 1 if per_target else targets.width, bool(own))
+        try:
+            if not own and name.startswith(_FOR_VALUES) != (targets.task == "regression"):
+                raise ValueError("it is for another task. Check task.")
+            metric._by_scorer(values, truth, None)
+        except (ValueError, AttributeError, TypeError) as error:
+            kin = [other for other in get_scorer_names() if other.startswith(f"{name}_")]
+            advice = f" For several classes there are {some(kin)}." * bool(kin and targets.levels)
+            raise ValueError(
+                f"metric={name!r} cannot score this {targets.task} task: {error}{advice}"
+            ) from error
+        try:
+            metric._by_scorer(values, truth, np.ones(len(truth)))
+        except TypeError:
+            return replace(metric, takes_weights=False)
+        return metric
+
+    @property
+    def needs_predictions(self) -> bool:
+        return bool(self.own) or self.name not in _TAKEN_ANYWAY
+
+    @property
+    def _goes_by_target(self) -> bool:
+        return self.task == "regression" and not self.own
+
+    def among(self, taken: dict[str, Floats[MEMBERS]]) -> Floats[MEMBERS]:
+        """Its values, where they are among the scores that are taken anyway."""
+        name, sign = _TAKEN_ANYWAY[self.name]
+        return sign * taken[name]
+
+    def fault(
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weights: Floats[ROWS, TARGETS],
+    ) -> str:
+        """What the scorer has against one member's values, which `scores` gave NaN for."""
+        columns = truth.shape[1] if self._goes_by_target else 1
+        for column in zip(
+            *(np.split(a, columns, 1) for a in (values, truth, weights)), strict=True
+        ):
+            if fault := self._judged(*column)[1]:
+                return fault
+        return ""
+
+    def scores(
+        self,
+        values: Floats[MEMBERS, ROWS, OUTPUTS],
+        truth: Floats[MEMBERS, ROWS, TARGETS],
+        weights: Floats[MEMBERS, ROWS, TARGETS],
+    ) -> Floats[MEMBERS]:
+        """Members may share one `truth` and `weights`. NaN where the score is not defined."""
+        shape = len(values), *truth.shape[1:]
+        truth, weights = np.broadcast_to(truth, shape), np.broadcast_to(weights, shape)
+        # The commonest scorers are worked out here, for all members at once: scikit-learn's checks
+        # of its input take longer than training a small network.
+        name = None if self.own else self.name
+        if name == "roc_auc":
+            each = _area_under_roc(values[..., -shape[2] :], truth, weights)
+        elif name in ("neg_mean_absolute_error", "neg_mean_squared_error"):
+            errors = np.abs(values - truth) ** (1 if "absolute" in self.name else 2)
+            total = (errors * weights).sum(axis=1, where=weights > 0)
+            each = -total / weights.sum(axis=1, dtype=float)
+        elif self._goes_by_target:
+            columns = zip(
+                *(np.split(a, shape[2], 2) for a in (values, truth, weights)), strict=True
+            )
+            each = np.array([list(map(self._score, *column)) for column in columns]).T
+        else:
+            return np.array(list(map(self._score, values, truth, weights)))
+        # Each target is scored on the rows that have it, and the scores are averaged.
+        present = (weights > 0).any(axis=1)
+        return each.sum(axis=1, where=present) / present.sum(axis=1)
+
+    def _score(
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weights: Floats[ROWS, TARGETS],
+    ) -> float:
+        return self._judged(values, truth, weights)[0]
+
+    def _judged(
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weights: Floats[ROWS, TARGETS],
+    ) -> tuple[float, str]:
+        """One member's score on the rows that have all these targets, or NaN and the reason."""
+        weight = weights.min(axis=1).astype(float)
+        values, truth, weight = values[weight > 0], truth[weight > 0], weight[weight > 0]
+        if not len(weight):
+            return np.nan, "No row has all the targets."
+        if not np.isfinite(values).all():
+            return np.nan, "The predictions are not finite."
+        weighs = self.takes_weights and np.ptp(weight) > 0
+        try:
+            return self._by_scorer(values, truth, weight if weighs else None)
+        except ValueError as error:  # such as a fold that lacks a class
+            return np.nan, str(error)
+
+    def _by_scorer(
+        self,
+        values: Floats[ROWS, OUTPUTS],
+        truth: Floats[ROWS, TARGETS],
+        weight: Floats[ROWS] | None,
+    ) -> tuple[float, str]:
+        """The score and, if that is NaN, what the scorer warned of."""
+        import sklearn
+        from sklearn.metrics import get_scorer
+
+        scorer = self.own or get_scorer(self.name)
+        options = {} if weight is None else {"sample_weight": weight}
+        unchecked = sklearn.config_context(
+            assume_finite=True, skip_parameter_validation=True, enable_metadata_routing=False
+        )
+        # A scorer warns of each member that, say, never predicts some class; its score shows it.
+        with _FILTERS, warnings.catch_warnings(record=True, action="always") as heard, unchecked:
+            score = float(scorer(*self._arguments(values, truth), **options))
+        return score, str(heard[0].message) if heard and np.isnan(score) else ""
+
+    def _arguments(
+        self, values: Floats[ROWS, OUTPUTS], truth: Floats[ROWS, TARGETS]
+    ) -> tuple[object, Floats, Values]:
+        """A scorer's estimator, X and y."""
+        regressor, classifier = _stand_ins()
+        if self.task == "regression":
+            columns = 0 if truth.shape[1] == 1 else slice(None)
+            return regressor(), values[:, columns], truth[:, columns]
+        model = classifier()
+        if truth.shape[1] > 1:
+            model.classes_ = np.tile([0, 1], (truth.shape[1], 1))
+            return model, values, truth.astype(int)
+        values = np.hstack([1 - values, values]) if self.task == "multilabel" else values
+        model.classes_ = np.arange(values.shape[1]) if self.classes is None else self.classes
+        return model, values, model.classes_[truth[:, 0].astype(int)]
+
+
+def _trial_rows(
+    targets: Targets, width: int, is_own: bool
+) -> tuple[Floats[ROWS, OUTPUTS], Floats[ROWS, TARGETS]]:
+    """Predictions and truth that any scorer for this kind of target accepts."""
+    classes = len(targets.levels[0]) if targets.levels else 2
+    classes = classes if is_own else min(classes, _TRIAL_CLASSES)  # theirs may name any class
+    truth = np.tile(np.arange(2.0 * classes)[:, None] % classes, width)
+    if targets.task == "classification":
+        return np.eye(classes)[truth[:, 0].astype(int)] / 2 + 0.5 / classes, truth
+    if targets.task == "regression":
+        truth = (truth if is_own else truth[:, :1]) + 0.25
+    return truth / 2 + 0.2, truth
+
+
+def _area_under_roc(
+    values: Floats[MEMBERS, ROWS, TARGETS],
+    truth: Floats[MEMBERS, ROWS, TARGETS],
+    weights: Floats[MEMBERS, ROWS, TARGETS],
+) -> Floats[MEMBERS, TARGETS]:
+    """The weighted share of pairs in the right order, ties counting half."""
+    values = np.where(weights > 0, values, 0)
+    order = values.argsort(axis=1)
+    values, positive, negative = (
+        np.take_along_axis(a, order, axis=1)
+        for a in (values, weights * truth, weights * (1 - truth))
+    )
+    through = negative.cumsum(axis=1)
+    edges = np.diff(values, axis=1, prepend=-1, append=2) > 0  # around each run of ties
+    below = np.maximum.accumulate(np.where(edges[:, :-1], through - negative, 0), axis=1)
+    up_to = np.minimum.accumulate(np.where(edges[:, 1:], through, np.inf)[:, ::-1], axis=1)[:, ::-1]
+    pairs = (positive * (below + up_to) / 2).sum(axis=1)
+    area = pairs / (positive.sum(axis=1) * through[:, -1])
+    return np.where(np.isnan(values[:, -1]), np.nan, area)
+
+
+@cache
+def _stand_ins() -> tuple[type, type]:
+    """Estimators that are handed their own predictions as X."""
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+
+    class Regressor(RegressorMixin, BaseEstimator):
+        def predict(self, X: Floats[ROWS]) -> Floats[ROWS]:
+            return X
+
+    class Classifier(ClassifierMixin, BaseEstimator):
+        def predict(self, X: Floats[ROWS, OUTPUTS]) -> Values:
+            is_multilabel = self.classes_.ndim == 2
+            return (X > 0.5).astype(int) if is_multilabel else self.classes_[X.argmax(axis=1)]
+
+        def predict_proba(self, X: Floats[ROWS, OUTPUTS]) -> Floats[ROWS, OUTPUTS]:
+            return X
+
+    return Regressor, Classifier
+
+
+# MERGED: The argument `metric`: a scorer of scikit-learn's by name, or one from `make_scorer`.
+# MERGED: Only this file reads a scorer's attributes, which scikit-learn does not make public.
+
+_COLUMNS = ("loss", "rmse", "r2", "log_loss", "accuracy", *SCORE_NAMES)  # of a table anyway
+
+
+def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
+    """What it is called in a table, and the scorer if it is the user's own."""
+    if metric is None:
+        return None, None
+    from sklearn.metrics import get_scorer_names
+
+    if is_scorer(metric):
+        name = _name(metric)
+        return "own_" * (name in _COLUMNS) + name, metric
+    if callable(metric):
+        raise ValueError(
+            f"metric must be a scorer, which knows whether higher is better; got the function "
+            f"{function_name(metric)!r}. For a function of (y_true, y_pred), pass "
+            f"sklearn.metrics.make_scorer({function_name(metric)}), with greater_is_better=False "
+            "if it is an error."
+        )
+    if not isinstance(metric, str) or metric not in get_scorer_names():
+        meant = (name for name in get_scorer_names() if str(metric) in _short_forms(name))
+        hint = suggest(next(meant, metric), get_scorer_names())
+        raise ValueError(
+            f"metric must be the name of a scikit-learn scorer; got {metric!r}.{hint} "
+            "sklearn.metrics.get_scorer_names() lists them, and make_scorer makes others."
+        )
+    return metric, None
+
+
+def _short_forms(name: str) -> tuple[str, str]:
+    """Its initials and its last word, as in rmse and auc."""
+    words = name.removeprefix("neg_").split("_")
+    return "".join(word[0] for word in words), words[-1]

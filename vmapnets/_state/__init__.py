@@ -1,0 +1,1 @@
+"""Holds what a study knows about its training: each member's recipe, progress and scores."""

@@ -1,0 +1,94 @@
+"""Everything that a study knows, less the data."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset, Table
+from vmapnets._data.matrices import checksum, column_checksums
+from vmapnets._data.seen_rows import UNKNOWN, SeenRows
+from vmapnets._data.split.splits import MOST_SPACED, SAMPLE, TEST, VALIDATION, Splits, spaced
+from vmapnets._model.fitted import Donor
+from vmapnets._model.roster import Roster
+from vmapnets._settings.functions import Function
+from vmapnets._settings.options import RunOptions, StudyOptions
+from vmapnets._state.state import State
+from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The rows of `State.held_out`: some test rows, else validation rows, else training rows."""
+
+    part: int
+    most: int  # rows in a split
+    y: Floats[ROWS, TARGETS]  # split after split
+    weight: Floats[ROWS]
+
+
+@dataclass(frozen=True)
+class Record:
+    roster: Roster
+    state: State
+    options: StudyOptions
+    splits: Splits
+    validation_data: Table | None  # (X_val, y_val), for `train_more`
+    held_out: HeldOut
+    checksums: tuple[str, str]  # of X, and of the rest of the data
+    epochs: Ints[MEMBERS, N]  # where each member's schedule starts and ends
+    seen: SeenRows
+    run: RunOptions
+    # Of each column of a frame. Studies that read different columns are compared by these, and
+    # once joined they may have "" as the checksum of X.
+    column_checksums: Ints[COLUMNS]
+    scorer: Function | None = None  # the user's own, which `options.metric` names
+    pretrained: Donor | None = None
+
+    def __setstate__(self, parts: dict[str, Any]) -> None:
+        if "terms" in parts:  # from a pickle of the first release
+            terms = vars(parts.pop("terms"))
+            for name, kind in (("options", StudyOptions), ("run", RunOptions)):
+                parts[name] = kind(**{n: terms[n] for n in kind._fields if n in terms})
+            parts["seen"], parts["column_checksums"] = UNKNOWN, np.zeros(0, np.uint64)
+        vars(self).update(parts)
+
+    def recognising(self, x: Floats[ROWS, COLUMNS]) -> "Record":
+        """With the checksum of this X, if it lacked one and these are its columns."""
+        if self.checksums[0] or not np.array_equal(column_checksums(x), self.column_checksums):
+            return self
+        return replace(self, checksums=(checksum(x), self.checksums[1]))
+
+    def take(self, members: Ints[MEMBERS]) -> "Record":
+        roster, state = self.roster.take(members), self.state.take(members)
+        return replace(self, roster=roster, state=state, epochs=self.epochs[members])
+
+
+class Terms:
+    """Pickles of the first release name this class. `Record.__setstate__` reads it."""
+
+
+# MERGED: Which rows' outputs a study keeps, so that a greedy ensemble needs no data.
+
+_VALUES, _RANGE = 2**25, (256, MOST_SPACED)  # in a study, and in a member
+
+
+def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> HeldOut:
+    count = data.splits.count
+    part = TEST if options.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
+    most = most_rows(roster, options, part)
+    lists = [data.splits.of(split, part) for split in range(len(count) if most else 1)]
+    rows, table = np.concatenate([r[spaced(len(r), most)] for r in lists]), data.table_of(part)
+    weight = np.ones(len(rows), np.float32) if table.weight is None else table.weight[rows]
+    return HeldOut(part, most, table.y[rows].astype(np.float64), weight)
+
+
+def most_rows(roster: Roster, options: StudyOptions, part: int) -> int:
+    """Of a split. It is a power of two, so that a larger study's rows are among a smaller one's."""
+    is_bagged = any(roster.settings.values["bootstrap"])
+    if options.keep == "scores" or (part == SAMPLE and not is_bagged):
+        return 0
+    outputs = max(architecture.outputs for architecture in roster.architectures)
+    values = np.clip(_VALUES / len(roster), *_RANGE)
+    return 2 ** round(math.log2(max(1, values / outputs)))

@@ -1,0 +1,143 @@
+"""How far members have come, in a form that belongs to no engine and no device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vmapnets._model.vectors import Vectors, as_vectors, filled
+from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values, Words
+
+# The axes of `State.scores`. "error" is the default ranking: scaled RMSE, or log loss.
+# "loss_score" is the `score` of the member's Loss, and "own_loss" the loss itself if it `ranks`.
+PARTS = ("train", "val", "test")
+SCORES = ("error", "rmse", "r2", "loss_score", "log_loss", "accuracy", "metric", "own_loss")
+VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
+TEXTS = ("engine", "device", "fault")
+_ARRAYS = ("progress", "scores", *TEXTS)
+
+
+@dataclass(frozen=True)
+class State:
+    """Columns over members. `Architecture.blocks` says how their weights lie."""
+
+    progress: Records[MEMBERS]  # PROGRESS
+    scores: Floats[MEMBERS, N, N]  # by PARTS and SCORES
+    engine: Values[MEMBERS]  # names
+    device: Values[MEMBERS]
+    fault: Values[MEMBERS]  # why the metric could not score the member, or ""
+    weights: Vectors  # the last; empty before training
+    best: Vectors  # those of the best epoch, where patience asks for them
+    moments: Vectors  # first, then second; or the leaves of a user's optimizer state
+    train_losses: Vectors  # by epoch
+    val_losses: Vectors
+    held_out: Vectors  # outputs on some held-out rows, for a greedy ensemble
+
+    @classmethod
+    def fresh(cls, members: int) -> "State":
+        progress = np.zeros(members, PROGRESS)
+        progress["best_loss"] = np.inf
+        progress["train_loss"] = progress["val_loss"] = np.nan
+        scores = np.full((members, len(PARTS), len(SCORES)), np.nan)
+        engine, device, fault = (filled(members, "") for _ in TEXTS)
+        vectors = (Vectors.empty(members) for _ in VECTORS)
+        return cls(progress, scores, engine, device, fault, *vectors)
+
+    @classmethod
+    def joined(cls, parts: Sequence["State"]) -> "State":
+        """The members of one after those of another."""
+        arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS)
+        vectors = (Vectors.joined(getattr(part, name) for part in parts) for name in VECTORS)
+        columns: list[Any] = [*arrays, *vectors]
+        return cls(*columns)
+
+    def __getstate__(self) -> dict[str, object]:
+        state, best_is_last = self.without_duplicate_best()
+        return vars(state) | {"best_is_last": best_is_last}
+
+    def __setstate__(self, columns: dict[str, Any]) -> None:
+        best_is_last = columns.pop("best_is_last", np.False_)
+        if "fault" not in columns:  # from the first release
+            progress = columns["progress"]
+            columns["fault"] = filled(len(progress), "")
+            columns["scores"] = with_own_loss(
+                columns["scores"], progress["train_loss"], progress["val_loss"]
+            )
+        columns |= {name: as_vectors(columns[name]) for name in VECTORS}
+        vars(self).update(vars(State(**columns).with_duplicate_best(best_is_last)))
+
+    def without_duplicate_best(self) -> tuple["State", Mask[MEMBERS]]:
+        """Best weights that are the last weights as well need be stored only once."""
+        best_is_last = self.best.lies_at(self.weights) & (self.best.lengths > 0)
+        return replace(self, best=self.best.where(~best_is_last, Vectors.empty(1))), best_is_last
+
+    def with_duplicate_best(self, best_is_last: Mask[MEMBERS]) -> "State":
+        return replace(self, best=self.weights.where(best_is_last, self.best))
+
+    def __len__(self) -> int:
+        return len(self.progress)
+
+    @property
+    def status(self) -> Words[MEMBERS]:
+        return self.progress["status"]
+
+    def kept(self) -> Vectors:
+        """The weights that each member predicts with."""
+        return self.best.where(has_best(self.progress), self.weights)
+
+    def take(self, members: Ints[MEMBERS]) -> "State":
+        arrays = (getattr(self, name).take(members, 0) for name in _ARRAYS)
+        return State(*arrays, *(getattr(self, name).take(members) for name in VECTORS))
+
+    def copy(self) -> "State":
+        return self.take(np.arange(len(self)))
+
+    def put(self, members: Ints[MEMBERS], other: "State") -> None:
+        words(self.progress)[members] = words(other.progress)  # records go field by field
+        for name in _ARRAYS[1:]:
+            getattr(self, name)[members] = getattr(other, name)
+        for name in VECTORS:
+            getattr(self, name).put(members, getattr(other, name))
+
+    def drop(self, mask: Mask[MEMBERS], *names: str) -> None:
+        if mask.any():
+            for name in names:
+                getattr(self, name).drop(mask)
+
+    def shed(self, keep: str) -> None:
+        """Let go of what `keep` does not ask for, in the members that have ended."""
+        self.drop(self.status == DIVERGED, "weights", "best", "moments", "held_out")
+        if keep == "all":
+            return
+        ended = self.status != RUNNING
+        if keep == "weights":
+            kept = self.kept().take(np.flatnonzero(ended)).copy()
+            self.weights.put(ended, kept)
+            self.best.put(ended, kept)
+            self.drop(ended, "moments")
+        else:
+            self.drop(ended, "weights", "best", "moments", "held_out")
+
+
+def with_own_loss(
+    scores: Floats[MEMBERS, N, N], train_loss: Floats[MEMBERS], val_loss: Floats[MEMBERS]
+) -> Floats[MEMBERS, N, N]:
+    """The scores of the first release, which did not take a user's loss on test rows."""
+    own = np.stack([train_loss, val_loss, np.full(len(scores), np.nan)], axis=1)
+    return np.concatenate([scores, own[:, :, None]], axis=2)
+
+
+def has_best(progress: Records[MEMBERS]) -> Mask[MEMBERS]:
+    return np.isfinite(progress["best_loss"])
+
+
+def words(table: Records[MEMBERS]) -> Words[MEMBERS, N]:
+    """A view of a table whose fields all have four bytes, as a matrix of uint32."""
+    return table.view(np.uint32).reshape(len(table), table.itemsize // 4)
+
+
+def copied(table: Records[MEMBERS]) -> Records[MEMBERS]:
+    """`table.copy()` goes field by field, and takes ten times as long."""
+    return table.view(np.uint8).copy().view(table.dtype)

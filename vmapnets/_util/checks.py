@@ -1,0 +1,87 @@
+"""Checks of single values. Each error gives the rule, the value received and a way out."""
+
+import difflib
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+_Name = TypeVar("_Name", bound=str)
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def warn(message: str) -> None:
+    """Warn at the first line outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def suggest(value: object, valid: Iterable[str]) -> str:
+    """The nearest valid name, as a question to end an error with."""
+    close = difflib.get_close_matches(str(value).lower(), list(valid), n=1, cutoff=0.4)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def some(values: Iterable[object], most: int = 5) -> str:
+    """The first few values, for an error."""
+    items = list(values)
+    shown = ", ".join(repr(v.item() if isinstance(v, np.generic) else v) for v in items[:most])
+    return shown + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def choice(name: str, value: object, valid: Iterable[_Name]) -> _Name:
+    names = list(valid)
+    if isinstance(value, str) and value in names:
+        return cast(_Name, str(value))
+    options = ", ".join(map(repr, names))
+    raise ValueError(f"{name} must be one of {options}; got {value!r}.{suggest(value, names)}")
+
+
+def _scalar(value: object) -> object:
+    """The number in an array without axes, which is what JAX has for a scalar."""
+    return np.asarray(value)[()] if getattr(value, "shape", None) == () else value
+
+
+def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    value = _scalar(value)
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer; got {value!r}.")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be at least {low} and at most {high}; got {value}.")
+    return int(value)
+
+
+def number(name: str, value: object, *, below: float = math.inf, positive: bool = False) -> float:
+    """A finite number from zero, or from just above zero, up to but not including `below`."""
+    value = _scalar(value)
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number; got {value!r}.")
+    # Through text, so that float32(0.1) is the 0.1 that was meant.
+    result = float(str(value)) if isinstance(value, np.float32 | np.float16) else float(value)
+    if not 0 <= result < below or (positive and result == 0):
+        lower = "above 0" if positive else "at least 0"
+        upper = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{name} must be {lower} and {upper}; got {value}.")
+    return result
+
+
+def items(name: str, value: Any) -> list[object]:
+    if isinstance(value, set | frozenset | Mapping):
+        raise TypeError(f"{name} must be in a definite order; got {value!r}. Pass a tuple.")
+    if hasattr(value, "ndim"):
+        return list(np.atleast_1d(value))
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)

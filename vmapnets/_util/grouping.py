@@ -1,0 +1,64 @@
+"""TODO."""
+
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from vmapnets._util.arrays import ENTRIES, MEMBERS, Floats, Ints, N, Values
+
+_Item = TypeVar("_Item", bound=Hashable)
+
+
+def distinct(items: Sequence[_Item]) -> tuple[list[_Item], Ints[N]]:
+    """The distinct items in order of first appearance, and each item's position among them."""
+    values = list(dict.fromkeys(items))
+    if len(values) == 1:
+        return values, np.zeros(len(items), np.int32)
+    if len(values) == len(items):
+        return values, np.arange(len(items), dtype=np.int32)
+    position = {value: i for i, value in enumerate(values)}
+    return values, np.fromiter(map(position.__getitem__, items), np.int32, len(items))
+
+
+def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
+    """Number the distinct rows of integer columns in order of first appearance.
+
+    Returns the first row of each, and each row's number.
+    """
+    first, code = np.zeros(min(1, len(columns[0])), np.int64), np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        if len(column) > 1 and (column != column[0]).any():
+            joint = code * (int(column.max()) - int(column.min()) + 1) + column
+            _, first, code = np.unique(joint, return_index=True, return_inverse=True)
+    if len(first) <= 1:
+        return first, code
+    order = np.argsort(first)
+    return first[order], np.argsort(order)[code]
+
+
+def groups(*columns: Ints[N]) -> list[Ints[N]]:
+    """The row numbers of each distinct row of integer columns, in order of first appearance."""
+    first, code = combinations(*columns)
+    if len(first) <= 1:
+        return [np.arange(len(code))] * len(first)
+    return np.split(np.argsort(code, kind="stable"), np.cumsum(np.bincount(code))[:-1])
+
+
+def offsets(sizes: Ints[N]) -> Ints[N]:
+    return np.cumsum(sizes) - sizes
+
+
+def group_means(group: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[N]:
+    """The mean in each group, leaving out NaN."""
+    known = ~np.isnan(values)
+    with np.errstate(invalid="ignore"):
+        return np.bincount(group, np.where(known, values, 0)) / np.bincount(group, known)
+
+
+def places(contest: Ints[ENTRIES], *keys: Values[ENTRIES]) -> Ints[ENTRIES]:
+    """Each entry's place, from 0, within its contest. Earlier keys count first; NaN is last."""
+    order = np.lexsort((*keys[::-1], contest))
+    result = np.empty(len(order), np.int64)
+    result[order] = np.arange(len(order)) - np.searchsorted(contest[order], contest[order])
+    return result
