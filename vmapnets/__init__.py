@@ -1,9 +1,14 @@
-"""Train thousands of small MLPs at once, each as it would train alone."""
+"""Train thousands of small MLPs at once, each as it would train alone.
+
+Describe networks with `MLP`, `grid` or `sample`, and pass them to `train`. The `Study` that it
+returns ranks them, and gives a `Net` or an `Ensemble` that predicts.
+"""
 
 from vmapnets._concat import concat
 from vmapnets._ensemble import Ensemble
 from vmapnets._load import load
 from vmapnets._net import Net
+from vmapnets._pickling import publish as _publish
 from vmapnets._settings.losses import Quantiles
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.network import Network
@@ -30,3 +35,5 @@ __all__ = [
     "sample",
     "train",
 ]
+
+_publish(globals())

@@ -1,4 +1,4 @@
-"""`vn.concat`."""
+"""Defines `vn.concat`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,11 +15,15 @@ def concat(parts: Iterable[Study]) -> Study: ...
 @overload
 def concat(parts: Iterable[Ensemble]) -> Ensemble: ...
 def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
-    """Join Studies, or Ensembles that were trained with `per`. The parts stay as they are.
+    """Join Studies, or Ensembles that were trained with `per`, and leave the `parts` unchanged.
 
-    Studies of the same data and splits become one, as if their MLPs had been in one call.
-    Ensembles on the same columns become one that routes all their keys; for a key that several
-    have, the last wins. Anything else is an error that names the difference.
+    Studies of the same data and splits become one, as if their MLPs had been in one call. Ensembles
+    on the same columns become one that has all their keys, and the last wins a key that several
+    have. Parts that cannot be joined raise an error that names the difference.
+
+    >>> first, second = (vn.train(vn.MLP(lr=lr, epochs=5), X, y, progress=False) for lr in (0.1, 1))
+    >>> len(vn.concat([first, second]).summary())
+    2
     """
     if isinstance(parts, Study | Ensemble) or not isinstance(parts, Iterable):
         raise TypeError(
@@ -29,17 +33,17 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
     if not given:
         raise ValueError("concat needs at least one Study or Ensemble; got none.")
     records = [part._record for part in given if isinstance(part, Study)]
-    networks = [part._networks for part in given if isinstance(part, Ensemble)]
-    if len(given) not in (len(records), len(networks)):
+    models = [part._model for part in given if isinstance(part, Ensemble)]
+    if len(given) not in (len(records), len(models)):
         kinds = " and ".join(dict.fromkeys(type(part).__name__ for part in given))
         raise TypeError(f"concat takes only Studies, or only Ensembles; got {kinds}.")
-    rosters = reconciled([r.roster for r in records] + [n.roster for n in networks])
+    rosters = reconciled([r.roster for r in records] + [n.roster for n in models])
     try:
         if records:
             records = [replace(r, roster=own) for r, own in zip(records, rosters, strict=True)]
             return Study(join_studies.joined(records))
-        networks = [n._replace(roster=own) for n, own in zip(networks, rosters, strict=True)]
-        return Ensemble(*join_ensembles.joined(networks))
+        models = [replace(n, roster=own) for n, own in zip(models, rosters, strict=True)]
+        return Ensemble(join_ensembles.joined(models))
     except ValueError as difference:
         kinds = "Studies" if records else "Ensembles"
         raise ValueError(f"These {kinds} cannot be joined: {difference}.") from None

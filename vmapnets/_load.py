@@ -1,16 +1,9 @@
-"""Opening a saved file."""
+"""Defines `vn.load`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vmapnets._ensemble import Ensemble
-from vmapnets._io import archive, format
-from vmapnets._model.custom.matching import checked, revived, revived_scorer
-from vmapnets._net import Net
-from vmapnets._rules.stopping import INTERRUPTED, RUNNING
-from vmapnets._settings.functions import Function
-from vmapnets._settings.network import Network
-from vmapnets._study import Study
+from vmapnets._io import archive
 
 _KINDS: dict[str, type[Net | Ensemble]] = {"net": Net, "ensemble": Ensemble}
 
@@ -18,22 +11,28 @@ _KINDS: dict[str, type[Net | Ensemble]] = {"net": Net, "ensemble": Ensemble}
 def load(
     path: archive.Path, functions: Iterable[Network | Function] | None = None
 ) -> Study | Ensemble | Net:
-    """The Study, Ensemble or Net that was saved at `path`. A checkpoint opens as a Study.
+    """Open a saved Study, Ensemble or Net. A checkpoint opens as a Study.
 
-    A file has your Networks, losses, optimizers and scorer by name only. Pass them as `functions`,
-    and their members predict and train on.
-
-    Loading runs no code from the file. One that is cut short, corrupt, foreign or from a newer
+    Loading runs no code from the file. A file that is cut short, corrupt, foreign or from a newer
     release raises ValueError.
+
+    Args:
+        path: The file that `save` or `checkpoint=` wrote.
+        functions: Your Networks, losses, optimizers and scorer, which a file holds by name only.
+            With them, their members can predict and continue training.
+
+    >>> vn.train(vn.MLP(epochs=5), X, y, progress=False).save("study.npz")
+    >>> len(vn.load("study.npz"))
+    1
     """
-    given = checked(functions)
+    given = checked_functions(functions)
     with archive.reading(path) as (header, arrays):
-        if header["kind"] == "study":
-            record = format.restore_study(header, arrays)
+        if is_study := header["kind"] == "study":
+            record = restore_study(header, arrays)
         else:
-            kind, networks = _KINDS[header["kind"]], format.restore_networks(header, arrays)
-    if header["kind"] != "study":
-        return kind(*networks._replace(roster=revived(networks.roster, given)))
+            kind, model = _KINDS[header["kind"]], restore_model(header, arrays)
+    if not is_study:
+        return kind(replace(model, roster=revived(model.roster, given)))
     record.state.status[record.state.status == RUNNING] = INTERRUPTED
     roster, scorer = revived(record.roster, given), revived_scorer(record.scorer, given)
     return Study(replace(record, roster=roster, scorer=scorer))

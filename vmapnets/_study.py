@@ -1,4 +1,4 @@
-"""What `train` returns."""
+"""Defines `Study`, which is what `train` returns."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -47,7 +47,15 @@ if TYPE_CHECKING:
 
 
 class Study:
-    """Trained members, in the order MLP × key × target × fold, with their scores."""
+    """The members that one call trained, with their scores. It comes from `train` or `load`.
+
+    A member is one MLP trained on one key, target and fold, and members are in that order. A
+    configuration is an MLP apart from its seed. Configurations are ranked within each key and target.
+
+    >>> study = vn.train(vn.grid(lr=[0.01, 0.1], seed=range(3), epochs=5), X, y, progress=False)
+    >>> len(study), len(study.summary()), study.best().predict(X).shape
+    (6, 2, (100,))
+    """
 
     def __init__(self, record: Record) -> None:
         require_made_here(self, record, Record)
@@ -61,11 +69,11 @@ class Study:
     @overload
     def __getitem__(self, index: slice | Sequence[int] | HasArray) -> "Study": ...
     def __getitem__(self, index: Any) -> "Net | Study":
-        """One member as a Net; or, for a mask, slice or list of positions, a smaller Study."""
+        """Return one member as a Net, or a smaller Study if `index` is a mask, slice or list."""
         if isinstance(index, Integral) and not isinstance(index, bool):
             if not -len(self) <= int(index) < len(self):
                 raise IndexError(f"The study has {len(self)} members; got the position {index}.")
-            return Net._of(self._record.roster, self._kept, int(index))
+            return Net(FittedModel.single(self._record.roster, self._kept, int(index)))
         if isinstance(index, slice):
             return Study(self._record.take(np.arange(len(self))[index]))
         chosen: Any = np.asarray(index)
@@ -84,19 +92,20 @@ class Study:
         return (self[member] for member in range(len(self)))
 
     def table(self) -> "pd.DataFrame":
-        """A row for each member: its settings, how it ended, where it ran, and its scores."""
+        """Return a row for each member: its settings, how it ended, where it ran, and its scores."""
         return tables.member_table(self._record)
 
     def summary(self, by: str | None = None) -> "pd.DataFrame":
-        """A row for each configuration and problem, best first, with means and spreads.
+        """Return a row for each configuration, key and target, best first, with its mean scores.
 
-        `by` is a numeric column of `table()`. By default it is `metric`; else the loss, if all
-        members share Poisson's, quantiles or one of your own; else RMSE (each target over its
-        spread) or log loss. It is taken on test rows, else validation rows, else training rows.
-        Configurations with unfinished or diverged members come last.
+        Configurations with unfinished or diverged members come last. The column `gap` says how far
+        the score is behind the best configuration's. `gap_se` is its standard error, paired over
+        folds and seeds, and is NaN where there is nothing to pair.
 
-        `gap` is how far that score is behind the best configuration's, and `gap_se` the standard
-        error of this, paired over folds and seeds. It is NaN where there is nothing to pair.
+        Args:
+            by: The numeric column of `table()` to rank by. The default is `metric`. Without one it
+                is the loss, if all members share Poisson's, quantiles or a custom loss, and otherwise
+                the RMSE or the log loss. It is taken on test, else validation, else training rows.
         """
         leaderboard = Leaderboard.of(self._record, by)
         report_unranked(self._record, leaderboard.is_unranked, by, strict=False)
@@ -104,7 +113,7 @@ class Study:
         return tables.summary_table(self._record, leaderboard, gap=gap, gap_se=error)
 
     def top(self, k: int) -> list[MLP]:
-        """The best `k` configurations, best first, each as the first MLP that has it."""
+        """Return the best `k` configurations, best first, each as the first MLP that has it."""
         k, roster = checks.integer("k", k, 1), self._record.roster
         if roster.schema.keys is not None or len(np.unique(roster.problem)) > 1:
             raise ValueError(
@@ -114,12 +123,12 @@ class Study:
         leaderboard = Leaderboard.of(self._record, None)
         report_unranked(self._record, leaderboard.is_unranked, None)
         leaders = leaderboard.first[np.argsort(leaderboard.place)[:k]]
-        return [roster.settings.mlp(row) for row in roster.members["settings"][leaders]]
+        return list(map(roster.mlp, leaders))
 
     def importance(self, by: str | None = None) -> "pd.Series":
-        """For each field that varies, its share in explaining the score. `by` is as in `summary`.
+        """Return how much of the score each varied field explains. `by` is as in `summary`.
 
-        The shares are of the ranges that were searched. They come largest first, and sum to one.
+        The shares hold for the ranges that were searched. They come largest first, and sum to one.
         """
         import pandas as pd
 
@@ -133,16 +142,17 @@ class Study:
         sample_weight: Data | None = None,
         metric: str | Function | None = None,
     ) -> "pd.DataFrame":
-        """A row for each member, as in `table()`, with its scores on these rows.
+        """Return a row for each member, with its scores on the rows `X` and their targets `y`.
 
-        With `per`, a member is scored on the rows of its key. `metric` is the study's by default.
+        With `per`, a member is scored on the rows of its key. `sample_weight` weighs the rows.
+        `metric` is a scorer of scikit-learn, and by default the study's.
         """
-        arguments = X, y, per, sample_weight, metric
-        return tables.frame(evaluation.of_members(self._record, self._kept, *arguments))
+        given = DataArguments(X, y, per, sample_weight)
+        return tables.frame(evaluate_each(self._record, self._kept, given, metric))
 
     @cached_property
     def history(self) -> dict[Literal["train_loss", "val_loss"], Floats[MEMBERS, EPOCHS]]:
-        """For "train_loss" and "val_loss", (members, epochs), NaN after a member ends."""
+        """The "train_loss" and "val_loss" as (members, epochs), with NaN after a member's end."""
         state, epochs = self._record.state, int(self._record.epochs.max(initial=0))
         require_memory(
             "The history", 8.0 * len(self) * epochs, "Take it from a slice of the study."
@@ -154,61 +164,62 @@ class Study:
 
     @property
     def task(self) -> TaskName:
-        """Which of "regression", "classification" and "multilabel" was trained."""
-        return self._record.roster.schema.targets.task
+        """The task that was trained: "regression", "classification" or "multilabel"."""
+        return self._targets.task
 
     @property
     def classes(self) -> Values[LEVELS] | None:
-        """What the last axis of `predict_proba` stands for; None for regression."""
-        return self._record.roster.schema.targets.classes
+        """The labels along the last axis of `predict_proba`, or None for regression."""
+        return self._targets.classes
 
     @property
     def plot(self) -> Plots:
-        """`plot.curves()`, `plot.heatmap(x, y)` and `plot.slices()`."""
+        """The study's figures: `plot.curves()`, `plot.heatmap(x, y)` and `plot.slices()`."""
         return Plots(self._record)
 
     def predict(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Values:
-        """(networks, rows), or (networks, rows, targets) if y was 2-D.
+        """Return every network's values or labels: (networks, rows), or (networks, rows, targets).
 
-        There is a slot for each MLP and fold. With `per`, each row goes to the network of its own
-        key. New keys are an error, unless `unknown` is "nan", or a Net or Ensemble to predict them.
-        Failed or absent members give NaN, or None for labels.
+        The first axis has each MLP and fold. A failed or absent member gives NaN, or None as a label.
+
+        Args:
+            X: Raw rows, with the columns of training.
+            per: A key for each row, if the study has keys. A row goes to the network of its key.
+            unknown: What becomes of rows with a new key: "error", "nan", or a Net or an Ensemble
+                that predicts them.
         """
-        return host.as_predictions(self._record.roster.schema, self._values(X, per, unknown))
+        return self._targets.decode(self._each(X, per, unknown, "values"))
 
-    def predict_proba(
-        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
-    ) -> Floats:
-        """(networks, rows, classes)."""
-        host.require_classes(self._record.roster.schema)
-        return self._values(X, per, unknown)
+    def predict_proba(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Floats:
+        """Return (networks, rows, classes). `X`, `per` and `unknown` are as in `predict`."""
+        self._targets.require_classes()
+        return self._each(X, per, unknown, "values")
 
-    def predict_quantiles(
-        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
-    ) -> Floats:
-        """Shaped like `predict`, with a last axis of the levels of `vn.Quantiles`."""
-        roster = self._record.roster
-        levels = len(host.require_levels(roster))
-        return host.as_quantiles(roster.schema, self._values(X, per, unknown, levels))
+    def predict_quantiles(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Floats:
+        """Return what `predict(X, per, unknown)` does, with a last axis for the quantiles' levels."""
+        return self._targets.decode_quantiles(self._each(X, per, unknown, "quantiles"))
 
     def predict_held_out(self, X: Data) -> Floats:
-        """For the training X, (configurations, rows, ...): values, or probabilities for classes.
+        """Return out-of-sample values or probabilities for the training `X`, by configuration.
 
-        Each is the mean over the members that had the row as a test or out-of-bag row, else NaN.
+        The shape is (configurations, rows, ...). Each is the mean over the members for which the row
+        was a test row or out of bag, and is NaN if there is none.
         """
         return held_out.predict_held_out(self._weighted, X)
 
     def best(self, by: str | None = None) -> Ensemble:
-        """The members of the best configuration, for each problem.
+        """Return the members of the best configuration of each key and target, as an Ensemble.
 
-        Its score in `summary()` is optimistic, since the same rows chose it.
+        `by` is as in `summary`. The winner's score there is optimistic, since the same rows chose it.
         """
         return self._ensemble(healthy(self._weighted, leading(self._record, by, 1)))
 
     def ensemble(self, top: int | None = None, greedy: bool = False) -> Ensemble:
-        """All healthy members, or those of each problem's best `top` configurations.
+        """Return an Ensemble of all the members that finished training.
 
-        With `greedy`, a weighted selection from them that does best on held-out rows.
+        Args:
+            top: Take only the best so many configurations of each key and target.
+            greedy: Select and weigh the members so that their mean does best on held-out rows.
         """
         chosen = np.ones(len(self), bool)
         if top is not None:
@@ -221,8 +232,12 @@ class Study:
     def refit(
         self, X: Data, y: Data, *, per: Data | None = None, sample_weight: Data | None = None
     ) -> Ensemble:
-        """The best configuration on all rows: a member for each seed, for its median best epoch."""
-        return Study(refit(self._for_this_machine(), X, y, per, sample_weight)).ensemble()
+        """Train the best configuration anew on all of `X` and `y`, with a member for each seed.
+
+        It trains for the median of its best epochs. `per` and `sample_weight` are as in `train`.
+        """
+        given = DataArguments(X, y, per, sample_weight)
+        return _trained(*for_refit(for_this_machine(self._record), given)).ensemble()
 
     def train_more(
         self,
@@ -236,62 +251,47 @@ class Study:
         device: Devices | None = None,
         progress: bool | None = None,
     ) -> "Study":
-        """A new Study, `epochs` further on from the last weights and optimizer state.
+        """Return a new Study that has continued from the last weights and optimizer state.
 
-        The scaling is kept, except for columns that were constant and now vary, and a
-        warm-up or a cosine schedule restarts. Diverged and pruned members stay ended.
-        The same data keeps its splits and its count towards patience. New data has no validation
-        rows unless they are given, and resets patience. `device` and `progress` default to those
-        of the call that made this study.
+        The scaling is kept, except for columns that were constant and now vary. A warm-up or a
+        cosine schedule starts again. Diverged and pruned members stay as they are.
+
+        Args:
+            X, y, per, sample_weight: As in `train`. The same data keeps its splits and its count
+                towards patience, and new data resets patience.
+            epochs: How many more epochs to train.
+            validation: As in `train`. New data has no validation rows unless this is given.
+            device, progress: As in `train`. They default to those of the call that made this study.
         """
         epochs = checks.integer("epochs", epochs, 0)
-        record, data = further(
-            self._for_this_machine(), X, y, epochs, per, sample_weight, validation
-        )
-        run = record.run
-        if progress is not None:
-            run = run._replace(progress=checks.flag("progress", progress))
-        if device is not None:
-            # The engine may not run on any other.
-            keeps_engine = device in (run.device, "auto") or (
-                device == "cpu" and runs_on_the_cpu(run.engine)
-            )
-            run = run._replace(device=device, engine=run.engine if keeps_engine else "auto")
-        record = replace(record, run=run)
-        if not (record.state.status == RUNNING).any():
-            checks.warn(
-                "No member trains on: each has run out of patience, diverged or been pruned. "
-                "Passing validation starts patience again."
-            )
-        driver.run(record, driver.prepare(record, data))
-        return Study(record)
+        record = for_this_machine(self._record, device, progress)
+        given = DataArguments(X, y, per, sample_weight, validation)
+        return _trained(*for_more_epochs(record, given, epochs))
 
-    def _for_this_machine(self) -> Record:
-        """The call may have used a card elsewhere: on an executor, or before a pickle."""
-        run = self._record.run
-        if runs_here(run.engine):
-            return self._record
-        return replace(self._record, run=run._replace(engine="auto", device="auto"))
 
     def save(self, path: Path) -> None:
-        """Write one .npz file, which `vn.load` reads. An earlier one stands until it is whole."""
-        format.save_study(path, self._record)
+        """Write the study to `path`, as one .npz file that `vn.load` reads. The write is atomic."""
+        save_study(path, self._record)
 
     def __getstate__(self) -> tuple[archive.Contents, dict[str, object]]:
-        """What a file holds, and what it leaves out: the user's functions and how the call ran."""
+        """A pickle holds what a file does, and also the live functions and how the call ran."""
         run = self._record.run
         portable = run if isinstance(run.device, str) else run._replace(device="auto")
-        return format.dump_study(self._record), portable._asdict()
+        return dump_study(self._record), portable._asdict()
 
     def __setstate__(self, state: tuple[archive.Contents, dict[str, Any]]) -> None:
         with archive.upgraded(state[0]) as (header, arrays):
-            self._record = replace(format.restore_study(header, arrays), run=RunOptions(**state[1]))
+            self._record = replace(restore_study(header, arrays), run=RunOptions(**state[1]))
 
     def __repr__(self) -> str:
         return views.as_text(*views.of_study(self._record))
 
     def _repr_html_(self) -> str:
         return views.as_html(*views.of_study(self._record))
+
+    @property
+    def _targets(self) -> Targets:
+        return self._record.roster.schema.targets
 
     @property
     def _weighted(self) -> Record:
@@ -309,28 +309,17 @@ class Study:
     def _ensemble(self, members: Ints[MEMBERS], shares: Floats[MEMBERS] | None = None) -> Ensemble:
         shares = np.ones(len(members)) if shares is None else shares
         record = self._record
-        ensemble = Ensemble._of(record.roster, self._kept, members, shares)
+        ensemble = Ensemble(FittedModel.mean_of(record.roster, self._kept, members, shares))
         # The members of one fold have not seen its test rows.
         if len(np.unique(record.roster.members["fold"][members])) >= record.options.folds:
             ensemble._seen = record.seen
         return ensemble
 
-    def _values(self, X: Data, per: Data | None, unknown: Fallback, levels: int = 0) -> Floats:
+    def _each(self, X: Data, per: Data | None, unknown: Fallback, field: str) -> Floats:
         roster = self._record.roster
-        first, slot = combinations(roster.members["mlp"], roster.members["fold"])
-        rows, pieces = host.routed(roster, self._kept, X, per, rule_of(unknown, roster))
-        shape = len(first), rows, host.result_width(roster.schema), *[levels] * bool(levels)
-        require_memory(
-            "The predictions",
-            8.0 * np.prod(shape, dtype=float),
-            "Use best() or ensemble(), or fewer rows at a time.",
-        )
-        values = np.full(shape, np.nan)
-        for piece in pieces:
-            found = piece.quantiles() if levels else piece.values
-            values[slot[piece.members, None], piece.rows, piece.columns] = found
-        if isinstance(unknown, Predictor):
-            passed = PassedOn.of(roster, self._kept, X, per)
-            answer = unknown._quantiles if levels else unknown._means
-            passed.fill(values, answer(passed.X, None, "error"))
-        return values
+        return predict_each(roster, self._kept, X, per, fallback(unknown, roster), field)
+
+
+def _trained(record: Record, data: Dataset) -> Study:
+    driver.run(record, driver.prepare(record, data))
+    return Study(record)

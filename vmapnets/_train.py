@@ -1,10 +1,11 @@
-"""The two calls that start from MLPs and data: `train` and `plan`."""
+"""Defines `train` and `plan`, and checks their arguments."""
 
 import inspect
 import os
 import reprlib
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal, ParamSpec, get_args
 
 import numpy as np
@@ -71,42 +72,51 @@ def train(
 ) -> Study:
     """Train a member for each MLP, key, target and fold, each as it would train alone.
 
+    Ctrl-C does not raise: it returns the Study as far as it has come.
+
     Args:
-        mlps: An MLP, or an iterable of MLPs or dicts. With `per`, also `{key: MLP}`.
-        X: An array, a memmap, a pandas or Polars frame, or an Arrow table.
-        y: One or several columns of values or labels.
+        mlps: An MLP, or an iterable of MLPs or of dicts of their fields. With `per`, it may also
+            be a mapping from each key to its MLP.
+        X: The rows, as an array, a memmap, a pandas or Polars frame, or an Arrow table.
+        y: The targets, as one or several columns of values or labels.
         task: "regression", "classification" or "multilabel". "auto" goes by the loss, else by y.
-        validation: A fraction, row indices or a mask, `(X_val, y_val)`, `vn.last(0.2)` or None.
-            "auto" is 0.2, and none under 20 rows. It is drawn within each key and fold.
+        validation: The rows for early stopping and ranking: a fraction, row indices, a mask,
+            `(X_val, y_val)`, `vn.last(0.2)` or None. "auto" is 0.2, or None under 20 rows. A
+            fraction is drawn within each key and fold.
         cv: A number of folds, a scikit-learn splitter, or a list of `(train, test)` indices.
-        groups: One for each row; a group stays whole in folds and in validation.
-        per: One key for each row; each key gets its own networks, scaling and splits.
-        per_target: Each column of y gets its own networks.
-        sample_weight: One for each row; weighs the loss and the scores. A row of 0 is left out.
-        standardize: Scale X and regression targets by each member's training rows.
-        split_seed: For the validation split and an int `cv`.
+        groups: A group for each row. A group stays whole in folds and in validation.
+        per: A key for each row. Each key gets its own networks, scaling and splits.
+        per_target: Whether each column of y gets its own networks.
+        sample_weight: A weight for each row, in the loss and the scores. Zero leaves a row out.
+        standardize: Whether to scale X and regression targets by each member's training rows.
+        split_seed: The seed of the validation split, and of the folds if `cv` is an int.
         metric: A scikit-learn scorer, by name or from `make_scorer`. Rankings follow it.
-        prune: `vn.Halving(...)`, to stop the worse configurations early.
-        keep: "all"; "weights" drops the optimizer state, and "scores" the weights too.
+        prune: A `vn.Halving`, which stops the worse configurations early.
+        keep: What the Study keeps: "all", "weights" (no optimizer state) or "scores" (no weights).
         device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
         engine: "auto", "fused", "cuda" or "stacked".
-        threads: CPU threads; by default one for each core.
+        threads: The number of CPU threads. By default there is one for each core.
         memory: A cap on the working memory of each device, such as "4GB".
         executor: A Dask `Client` or a `concurrent.futures.Executor` to run the jobs on.
-        checkpoint: A path, written every few seconds. The same call goes on from it.
-        progress: Show a progress bar.
-        init: A Net whose weights, columns, classes and scaling every member starts from.
-        callback: A function of the Study so far. It may return a mask of members to stop.
-        every: The epochs between calls of `callback`.
+        checkpoint: A path that is written every few seconds. The same call resumes from it.
+        progress: Whether to show a progress bar.
+        init: A Net to fine-tune. Every member starts from its weights, columns and scaling.
+        callback: A function of the Study so far. It may return a mask of the members to stop.
+        every: The number of epochs between calls of `callback`.
 
-    Ctrl-C returns the Study as far as it has come.
+    >>> mlps = vn.grid(hidden=[(16,), (32, 32)], lr=[0.003, 0.01], seed=range(5), epochs=10)
+    >>> study = vn.train(mlps, X, y, progress=False)
+    >>> len(study), study.best().predict(X[:3]).shape
+    (20, (3,))
     """
-    record, data, watch = _start(**locals())
+    record, data = _untrained(SimpleNamespace(**locals()))
     saver = None
     if checkpoint is not None:
         saver = Checkpoint(checkpoint, record, data, prune)
         record, data = saver.record, saver.data
-    run_state = _planned(record, data, watch, prune, executor)
+    watch = None if callback is None else Callback(partial(_ask, callback), int(every))
+    run_state = driver.prepare(record, data, executor, has_callback=bool(watch))
+    driver.check_validation_rows(record, run_state.recipes, prune)
     driver.run(record, run_state, prune, executor, saver, watch)
     return Study(record)
 
@@ -114,7 +124,7 @@ def train(
 def _with_arguments_of(
     model: Callable[_Arguments, Study],
 ) -> Callable[[Callable[..., Plan]], Callable[_Arguments, Plan]]:
-    """So that `help`, an editor and a type checker show them."""
+    """Give a function the arguments of `model`, for `help`, editors and type checkers."""
 
     def decorate(function: Any) -> Callable[_Arguments, Plan]:
         function.__signature__ = inspect.signature(model).replace(return_annotation=Plan)
@@ -125,62 +135,59 @@ def _with_arguments_of(
 
 @_with_arguments_of(train)
 def plan(mlps: MLPs, X: Data, y: Data, **arguments: object) -> Plan:
-    """Which jobs `train` would make of the same arguments, and where each would go."""
-    call = inspect.signature(train).bind(mlps, X, y, **arguments)
-    call.apply_defaults()
-    given = call.arguments
-    return Plan(_planned(*_start(**given), given["prune"], given["executor"]))
+    """Show which jobs `train` would make, and on which engine and device each would run.
+
+    It takes the arguments of `train`, checks them in the same way, and trains nothing.
+
+    >>> int(vn.plan(vn.grid(seed=range(8)), X, y).table()["members"].sum())
+    8
+    """
+    bound = inspect.signature(train).bind(mlps, X, y, **arguments)
+    bound.apply_defaults()
+    record, data = _untrained(given := SimpleNamespace(**bound.arguments))
+    run_state = driver.prepare(record, data, given.executor, given.callback is not None)
+    driver.check_validation_rows(record, run_state.recipes, given.prune)
+    return Plan(run_state)
 
 
-def _start(
-    *,
-    device: Devices,
-    engine: str,
-    threads: int | None,
-    memory: float | str | None,
-    progress: bool,
-    prune: Halving | None,
-    executor: object,
-    checkpoint: object,
-    init: Net | None,
-    callback: Callable[[Study], Data | None] | None,
-    every: int,
-    **of_study: Any,
-) -> tuple[Record, Dataset, Callback | None]:
-    """Checks the arguments of `train`. Those not named here decide the result: see `start`."""
+def _untrained(given: SimpleNamespace) -> tuple[Record, Dataset]:
+    """Check the arguments of `train`, and make its members."""
     run = RunOptions(
-        device,
-        None if threads is None else checks.integer("threads", threads, 1, 4096),
-        None if memory is None else byte_count("memory", memory),
-        checks.flag("progress", progress),
-        checks.choice("engine", engine, ["auto", *ENGINES]),
+        given.device,
+        None if given.threads is None else checks.integer("threads", given.threads, 1, 4096),
+        None if given.memory is None else byte_count("memory", given.memory),
+        checks.flag("progress", given.progress),
+        checks.choice("engine", given.engine, ["auto", *ENGINES]),
     )
-    checks.choice("keep", of_study["keep"], get_args(Keep))
-    for name in ("per_target", "standardize"):
-        of_study[name] = checks.flag(name, of_study[name])
-    of_study["split_seed"] = checks.integer("split_seed", of_study["split_seed"], 0, 2**32 - 1)
-    if not isinstance(prune, Halving | None):
-        raise TypeError(f"prune must be vn.Halving(...) or None; got {prune!r}.")
-    if not isinstance(checkpoint, str | os.PathLike | None):
-        raise TypeError(f"checkpoint must be a path or None; got {checkpoint!r}.")
-    if not isinstance(init, Net | None):
+    if not isinstance(given.prune, Halving | None):
+        raise TypeError(f"prune must be vn.Halving(...) or None; got {given.prune!r}.")
+    if not isinstance(given.checkpoint, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be a path or None; got {given.checkpoint!r}.")
+    if not isinstance(given.init, Net | None):
         raise TypeError(
             "init must be one Net, such as study[0] or ensemble.nets[0], or None; "
-            f"got a {type(init).__name__}."
+            f"got a {type(given.init).__name__}."
         )
-    if not (callback is None or callable(callback)):
-        raise TypeError(f"callback must be a function of a Study, or None; got {callback!r}.")
-    every = checks.integer("every", every, 1)
-    watch = None if callback is None else Callback(partial(_ask, callback), every)
-    of_study["metric"], scorer = checked_metric(of_study["metric"])
-    pretrained = None if init is None else donor_of(init._roster, init._weights)
-    return *start(
-        **of_study, scorer=scorer, run=run, pretrained=pretrained, has_callback=bool(watch)
-    ), watch
+    if not (given.callback is None or callable(given.callback)):
+        raise TypeError(f"callback must be a function of a Study, or None; got {given.callback!r}.")
+    checks.integer("every", given.every, 1)
+    call = Call(
+        given.task,
+        checks.flag("per_target", given.per_target),
+        checks.flag("standardize", given.standardize),
+        checks.integer("split_seed", given.split_seed, 0, 2**32 - 1),
+        checks.choice("keep", given.keep, get_args(Keep)),
+        run,
+        None if given.init is None else as_pretrained(given.init._model),
+        *checked_metric(given.metric),
+        has_callback=given.callback is not None,
+    )
+    data = DataArguments(*(getattr(given, name) for name in DataArguments._fields))
+    return new_study(given.mlps, data, call)
 
 
 def _ask(callback: Callable[[Study], Data | None], record: Record) -> Mask[MEMBERS]:
-    """The members that the callback wants stopped."""
+    """Return the members that the callback wants stopped."""
     answer, members = callback(Study(record)), len(record.roster)
     if answer is None:
         return np.zeros(members, bool)
@@ -192,9 +199,3 @@ def _ask(callback: Callable[[Study], Data | None], record: Record) -> Mask[MEMBE
     return tables.member_mask(answer, members)
 
 
-def _planned(
-    record: Record, data: Dataset, watch: Callback | None, prune: Halving | None, executor: Executor
-) -> RunState:
-    run_state = driver.prepare(record, data, executor, has_callback=bool(watch))
-    driver.check_validation_rows(record, run_state.recipes, prune)
-    return run_state

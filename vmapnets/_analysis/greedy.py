@@ -27,20 +27,16 @@ from vmapnets._util.arrays import (
 from vmapnets._util.grouping import combinations, groups, offsets
 
 _PICKS = 50
-_LEAST_SHARE = 1e-15  # is added to a probability, so that its logarithm is finite
+_LEAST_PROBABILITY = np.finfo(np.float64).tiny  # keeps a logarithm finite after underflow
 
 
 class _Candidates(NamedTuple):
-    """Of one problem, on its held-out rows."""
+    """The predictions of one problem's candidates on its held-out rows."""
 
-    values: Floats[CANDIDATES, ROWS, COLUMNS]  # in the user's units, or probabilities.
-    # With quantiles, the columns are each target's levels in turn. With a user's loss for classes,
-    # a last one has the logits' log-sum-exp, which the probabilities have lost.
-    truth: Floats[ROWS, TARGETS]  # NaN where it is missing
+    values: Floats[CANDIDATES, ROWS, N, TARGETS]  # as `_mixable` gives them
+    truth: Floats[ROWS, TARGETS]  # is NaN for a missing target
     weight: Floats[ROWS]
-    mean: Floats[TARGETS]  # in the problem's first split
-    scale: Floats[TARGETS]
-    spread: Floats[TARGETS]
+    head: Head  # of the problem's first split
 
 
 class _Objective(NamedTuple):
@@ -66,7 +62,7 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
         own = own[usable[own]]
         which = combinations(candidate[own])[1]
         found = _candidates(record, own, which, starts, sizes)
-        picks = _select(_objective(found, roster.schema.targets.task, loss))
+        picks = _select(_objective(found, loss))
         if picks is None:
             is_unranked[members[group]], picks = which.max() > 0, np.ones(which.max() + 1)
         shares[own] = (picks / np.bincount(which))[which]
@@ -77,7 +73,7 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
 def _usable(record: Record, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
     usable = record.state.held_out.lengths > 0
     if record.held_out.part == SAMPLE:
-        usable &= record.roster.settings.column("bootstrap")[record.roster.members["settings"]]
+        usable &= record.roster.field("bootstrap")
     if not usable[members].any():
         raise ValueError(
             "A greedy ensemble is chosen on held-out rows, and this study has none with a weight "
@@ -108,110 +104,94 @@ def _candidates(
     sizes: Ints[SPLITS],
 ) -> _Candidates:
     """`starts` and `sizes` say where each split's rows are among those held out."""
-    roster, held, scaling = record.roster, record.held_out, record.roster.scaling
-    splits, split = np.unique(roster.members["split"][members], return_inverse=True)
+    roster, held = record.roster, record.held_out
+    splits, first, split = np.unique(roster.members["split"][members], True, True)
     starts, sizes = starts[splits], sizes[splits]
     rows = np.concatenate(list(map(np.arange, starts, starts + sizes)))
-    target = int(roster.members["target"][members[0]])
-    columns = slice(target, target + 1) if roster.schema.per_target else slice(None)
-    truth, classes = held.y[rows, columns], roster.schema.targets.task == "classification"
-    width = len(roster.schema.targets.levels[0]) if classes else truth.shape[1]
-    width *= len(roster.architectures[0].loss.levels) or 1
-    width += _needs_logits(record)
-    sums, counts = (
-        np.zeros((which.max() + 1, len(rows), width)),
-        np.zeros((which.max() + 1, len(rows), 1)),
-    )
+    truth, counts = held.y[rows, roster.columns_of(members[0])], np.zeros((which.max() + 1, len(rows), 1, 1))
+    sums, is_custom = None, getattr(roster.ranking_loss(), "function", None) is not None
     with np.errstate(all="ignore"):  # an absurd row may have made the outputs infinite
-        for member, candidate, first in zip(members, which, offsets(sizes)[split], strict=True):
-            places, values = _kept_predictions(record, member, columns)
-            sums[candidate, first + places] += values
-            counts[candidate, first + places] += 1
+        for member, candidate, start in zip(members, which, offsets(sizes)[split], strict=True):
+            places, outputs = _unseen_outputs(record, member)
+            values = _mixable(roster.head(member), outputs, truth[start + places], is_custom)
+            sums = np.zeros((*counts.shape[:2], *values.shape[1:])) if sums is None else sums
+            sums[candidate, start + places] += values
+            counts[candidate, start + places] += 1
         # Where a candidate has no prediction, it counts as the mean of those that have one.
         covered = counts.sum(axis=0)
-        consensus = sums.sum(axis=0) / np.maximum(covered, 1)
+        consensus = np.sum(sums, axis=0) / np.maximum(covered, 1)
         values = np.where(counts > 0, sums / np.maximum(counts, 1), consensus)
-    counted = (held.weight[rows] > 0) & (covered[:, 0] > 0) & ~np.isnan(truth).all(axis=1)
-    units = (a[splits[0], columns] for a in (scaling.y_mean, scaling.y_scale, scaling.y_spread))
+    counted = (held.weight[rows] > 0) & (covered[:, 0, 0] > 0) & ~np.isnan(truth).all(axis=1)
     weight = held.weight[rows[counted]].astype(float)
-    return _Candidates(values[:, counted], truth[counted], weight, *units)
+    return _Candidates(values[:, counted], truth[counted], weight, roster.head(members[first[0]]))
 
 
-def _kept_predictions(
-    record: Record, member: int | np.integer, columns: slice
-) -> tuple[Ints[ROWS], Floats[ROWS, COLUMNS]]:
-    """Which of its split's kept rows the member did not train on, and what it predicts there."""
-    roster, held, row = record.roster, record.held_out, record.roster.members[member]
-    architecture = roster.architecture_of(member)
-    outputs = record.state.held_out[member].reshape(architecture.outputs, -1).T
+def _unseen_outputs(record: Record, member: Member) -> tuple[Ints[ROWS], Floats[ROWS, OUTPUTS]]:
+    """Return which of its split's kept rows the member did not train on, and its outputs there."""
+    outputs = record.state.held_out[member].reshape(record.roster.architecture_of(member).outputs, -1).T
     places = np.arange(len(outputs))
-    if held.part == SAMPLE:
+    if record.held_out.part == SAMPLE:
         unseen = out_of_bag(record, member)
-        for most in (SAMPLE_ROWS, held.most):
+        for most in (SAMPLE_ROWS, record.held_out.most):
             unseen = unseen[spaced(len(unseen), most)]
         places = places[unseen]
-    mean, scale = (
-        a[row["split"], columns] for a in (roster.scaling.y_mean, roster.scaling.y_scale)
-    )
-    if levels := len(architecture.loss.levels):
-        found = meaning.quantiles(outputs[places], architecture.loss, mean, scale)
-        return places, found.reshape(len(places), architecture.targets * levels)
-    found = meaning.predictions(outputs[places], architecture.loss, mean, scale)
-    if _needs_logits(record):
-        found = np.c_[found, np.logaddexp.reduce(outputs[places], axis=1, dtype=np.float64)]
-    return places, found
+    return places, outputs[places]
 
 
-def _needs_logits(record: Record) -> bool:
-    loss = record.roster.ranking_loss()
-    return bool(loss and loss.function and loss.task == "classification")
+def _mixable(
+    head: Head, outputs: Floats[ROWS, OUTPUTS], y: Floats[ROWS, TARGETS], is_custom: bool
+) -> Floats[ROWS, N, TARGETS]:
+    """Return as much of a prediction as the objective needs, in a form that averages linearly."""
+    found = head.predict(outputs, NUMPY)
+    if head.loss.task == "regression":
+        return found.quantiles if head.loss.levels else found.values[:, None]
+    if is_custom:  # The loss takes logits, whose log-sum-exp the probabilities have lost.
+        return np.c_[found.values, np.logaddexp.reduce(outputs, 1, np.float64)][..., None]
+    rows = Compared(found, Truth(np.nan_to_num(y), y), head.loss, head.scale)
+    return np.exp(-negative_log_probability(rows))[:, None]
 
 
 @np.errstate(all="ignore")
-def _objective(found: _Candidates, task: TaskName, loss: Loss | None) -> _Objective:
-    values, truth, is_known = found.values, found.truth, ~np.isnan(found.truth)
-    if loss and len(truth):
-        return _by_function(found, loss) if loss.function else _by_rule(found, loss)
+def _objective(found: _Candidates, ranking_loss: Loss | None) -> _Objective:
+    """Choose by the score that ranks: a loss that all share, else squared error or log loss."""
+    if ranking_loss and len(found.truth):
+        return (_by_function if ranking_loss.function else _by_rule)(found, ranking_loss)
+    values, is_known = found.values[:, :, 0], ~np.isnan(found.truth)
     weight = (found.weight[:, None] * is_known)[is_known]
-    if task == "regression":
-        residuals = ((values - truth) / found.spread)[:, is_known]
+    if found.head.loss.task == "regression":
+        residuals = ((values - found.truth) / found.head.spread)[:, is_known]
         return _Objective(residuals, lambda mixes: mixes**2 @ weight)
-    if task == "classification":  # the probabilities of the true labels
-        values = np.take_along_axis(values, truth[None].astype(np.int64), axis=2)
-    else:
-        values = np.where(truth > 0, values, 1 - values)
-    return _Objective(values[:, is_known], lambda mixes: -np.log(mixes + _LEAST_SHARE) @ weight)
+    likelihoods = np.maximum(values[:, is_known], _LEAST_PROBABILITY)
+    return _Objective(likelihoods, lambda mixes: -np.log(mixes) @ weight)
 
 
 def _by_function(found: _Candidates, loss: Loss) -> _Objective:
     from vmapnets._model.custom.running import loss_of_rows
 
-    if loss.task == "classification":
-        of_logits = loss_of_rows(loss, found.truth)
+    origin, unit = found.head.training_units()
+    losses = loss_of_rows(loss, (found.truth - origin) / unit, found.head.outputs)
+    if loss.task == "regression":
+        scaled = (found.values[:, :, 0] - origin) / unit
+        return _Objective(scaled, lambda mixes: losses(mixes) @ found.weight)
 
-        def errors(mixes: Floats) -> Floats[CANDIDATES]:
-            shares = np.maximum(mixes[..., :-1], np.finfo(np.float64).tiny)
-            return of_logits(np.log(shares) + mixes[..., -1:]) @ found.weight
+    def errors(mixes: Floats) -> Floats[CANDIDATES]:
+        logits = np.log(np.maximum(mixes[..., :-1], _LEAST_PROBABILITY)) + mixes[..., -1:]
+        return losses(logits) @ found.weight
 
-        return _Objective(found.values, errors)
-    origin, unit = meaning.units(loss, found.mean, found.scale)
-    losses = loss_of_rows(loss, (found.truth - origin) / unit)
-    return _Objective((found.values - origin) / unit, lambda mixes: losses(mixes) @ found.weight)
+    return _Objective(found.values[..., 0], errors)
 
 
 def _by_rule(found: _Candidates, loss: Loss) -> _Objective:
-    values = found.values.reshape(len(found.values), *found.truth.shape, -1)
-    is_scaled = loss.task == "regression"
-    origin, unit = meaning.units(loss, found.mean, found.scale) if is_scaled else ([0.0], [1.0])
+    values, (origin, unit) = found.values, found.head.training_units()
     # What all predict alike tells none apart, and its loss may be infinite: a count where there
     # were only zeros to train on.
-    counts = ~np.isnan(found.truth) & (values != values[0]).any(axis=(0, 3))
+    counts = ~np.isnan(found.truth) & (values != values[0]).any(axis=(0, 2))
     if not counts.any():
         return _Objective(np.ones((len(values), 1)), lambda mixes: mixes[:, 0])
     truth = ((found.truth - origin) / unit)[counts]
     weight = np.broadcast_to(found.weight[:, None], counts.shape)[counts]
-    scaled = ((values - np.c_[origin]) / np.c_[unit])[:, counts]
-    return _Objective(scaled, lambda mixes: meaning.losses_of(mixes, truth, loss) @ weight)
+    scaled = np.moveaxis((values - origin) / unit, 2, 1)[:, :, counts]
+    return _Objective(scaled, lambda mixes: pointwise_losses(loss, mixes, truth) @ weight)
 
 
 @np.errstate(all="ignore")

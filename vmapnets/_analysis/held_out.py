@@ -16,8 +16,9 @@ from vmapnets._util.grouping import groups
 from vmapnets._util.memory import require_memory
 
 
+@np.errstate(all="ignore")
 def predict_held_out(record: Record, X: Data) -> Floats:
-    schema = record.roster.schema
+    roster, schema = record.roster, record.roster.schema
     matrix = schema.inputs.matrix(X)
     if checksum(matrix) != record.recognising(matrix).checksums[0]:
         raise ValueError(
@@ -28,46 +29,41 @@ def predict_held_out(record: Record, X: Data) -> Floats:
         len(matrix), len(record.validation_data.x) if record.validation_data else len(matrix)
     )
     configs, config = np.unique(record.roster.members["config"], return_inverse=True)
-    shape = len(configs), len(matrix), host.result_width(schema)
+    shape = len(configs), len(matrix), schema.targets.result_width
     require_memory(
         "The predictions",
         16.0 * np.prod(shape, dtype=float),
         "Take them from a slice of the study.",
     )
     sums, counts = np.zeros((2, *shape))
-    for piece in host.watched(schema, _held_out_pieces(record, matrix)):
-        for slot, values in zip(config[piece.members], piece.values, strict=True):
-            sums[slot, piece.rows, piece.columns] += values
-            counts[slot, piece.rows, piece.columns] += 1
-    counts[counts == 0] = np.nan
-    sums /= counts
-    return host.as_predictions(schema, sums) if schema.targets.task == "regression" else sums
+    rows = host.Rows(roster, matrix, np.zeros(0, np.int32))
+    for stack, own, inner_folds in _held_out_rows(record):
+        columns = host.result_columns(roster, stack.members[0])
+        for members, at, outputs in rows.outputs(stack, own, inner_folds):
+            found = stack.head.predict(outputs, host.NUMPY).values
+            for slot, values in zip(config[members], found, strict=True):
+                sums[slot, own[at], columns] += values
+                counts[slot, own[at], columns] += 1
+    rows.warn_of_far_values()
+    sums /= np.where(counts > 0, counts, np.nan)
+    return schema.targets.decode(sums) if schema.targets.task == "regression" else sums
 
 
-def _held_out_pieces(record: Record, matrix: Floats[ROWS, COLUMNS]) -> Iterator[host.Piece]:
-    roster, weights, members = record.roster, record.state.kept(), record.roster.members
-
-    def test_rows(member: int) -> Ints[ROWS]:
-        return record.splits.of(members["split"][member], TEST)
-
-    def out_of_bag_rows(member: int) -> Ints[ROWS]:
-        rows = record.splits.of(members["split"][member], TRAIN)
-        return np.setdiff1d(rows, rows[~out_of_bag(record, member)])  # a fold may repeat a row
-
-    def inner_folds(member: int, some: Ints[ROWS]) -> Ints[ROWS]:
-        rows = record.splits.of(members["split"][member], TRAIN)
-        order = np.argsort(rows)
-        return training_inner_folds(rows)[order[np.searchsorted(rows, some, sorter=order)]]
-
-    yield from host.pieces(roster, weights, matrix, np.arange(len(roster)), test_rows)
-    bagged = np.flatnonzero(roster.settings.column("bootstrap")[members["settings"]])
-    if len(bagged):
+def _held_out_rows(record: Record) -> Iterator[tuple[Stack, Ints[ROWS], Ints[ROWS] | None]]:
+    """Yield stacks with their test rows, and then with their out-of-bag rows and inner folds."""
+    roster, weights, split = record.roster, record.state.kept(), record.roster.members["split"]
+    for stack in stacks_of(roster, weights, np.arange(len(roster))):
+        yield stack, record.splits.of(split[stack.members[0]], TEST), None
+    if len(bagged := np.flatnonzero(roster.field("bootstrap"))):
         check_resamples(record)
-    inner_folds_of = inner_folds if roster.scaling.level_means.size else None
-    for same_seed in groups(roster.settings.codes["seed"][members["settings"][bagged]]):
-        yield from host.pieces(
-            roster, weights, matrix, bagged[same_seed], out_of_bag_rows, inner_folds_of
-        )
+    for same_seed in groups(roster.codes("seed")[bagged]):
+        for stack in stacks_of(roster, weights, bagged[same_seed]):
+            training = record.splits.of(split[stack.members[0]], TRAIN)  # which may repeat a row
+            rows = np.setdiff1d(training, training[~out_of_bag(record, stack.members[0])])
+            order = np.argsort(training)
+            places = order[np.searchsorted(training, rows, sorter=order)]
+            has_means = roster.scaling.level_means.size
+            yield stack, rows, training_inner_folds(training)[places] if has_means else None
 
 
 def check_resamples(record: Record) -> None:

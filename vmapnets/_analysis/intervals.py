@@ -1,52 +1,32 @@
-"""Fits an Ensemble's Calibration, and makes intervals of it by split conformal prediction."""
+"""Fits an Ensemble's calibration, and makes intervals from it by split conformal prediction."""
 
 import math
 
 import numpy as np
 
-from vmapnets._data.dataset import Table
-from vmapnets._data.read.frames import check_aligned
-from vmapnets._data.read.inputs import frame_of
-from vmapnets._data.seen_rows import SeenRows
 from vmapnets._model import host
-from vmapnets._model.calibration import Calibration
-from vmapnets._model.roster import Roster
-from vmapnets._predictor import Fallback, PassedOn, Predictor, rule_of
-from vmapnets._scoring.evaluation import Truth
-from vmapnets._settings.options import Unknown
-from vmapnets._util import checks
-from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Mask, N
+from vmapnets._model.host import Fallback
 
 
-def fitted(model: Predictor, X: Data, y: Data, per: Data | None) -> Calibration:
-    schema, rows = model._roster.schema, len(frame_of(X))
+def fit_calibration(model: FittedModel, X: Data, y: Data, per: Data | None) -> Calibration:
+    schema, rows = model.roster.schema, len(frame_of(X))
     check_aligned(X=X, y=y, per=per)
-    key = host.row_keys(schema, per, rows, "Leave out their rows.")
-    known, weight = Truth.of(schema.targets, y, None, rows)
+    key = schema.key_codes(per, rows, "Leave out their rows.")
+    known, weight = read_truth(schema.targets, y, None, rows)
     truth, keys = np.where(weight > 0, known, np.nan), schema.key_count
     if schema.targets.task != "regression":
-        return Calibration.of_labels(model._means(X, per, "error"), truth, key, keys)
+        logs = host.predict_mean(model, X, per, "error", "log_probabilities").log_probabilities
+        logits = np.maximum(logs, least_log_probability(schema.targets.task))
+        return Calibration.of_labels(logits, truth, key, keys)
     centre, spread = _centre_and_spread(model, X, per, "error")
     return Calibration.of_residuals(np.abs(truth - centre) / spread, key, keys)
 
 
-def warn_if_seen(roster: Roster, seen: SeenRows, X: Data, y: Data, per: Data | None) -> None:
-    schema = roster.schema
-    table = Table.checked(schema.inputs.encoded(X, roster.inputs_used()), schema.targets.matrix(y))
-    keys, rows = schema.key_codes(per, len(table.x), None), np.arange(len(table.x))
-    if seen.has_some(table, keys, rows):
-        checks.warn(
-            "Some of these rows were trained on, so the calibrated Ensemble will be too sure of "
-            "itself. Calibrate on rows that were kept out of train."
-        )
-
-
 def intervals(
-    model: Predictor, X: Data, per: Data | None, unknown: Fallback, level: float
+    model: FittedModel, X: Data, per: Data | None, unknown: Fallback, level: float
 ) -> Floats[N, ROWS, TARGETS]:
-    """The lows, and the highs."""
-    roster, calibration = model._roster, model._calibration
-    rule = rule_of(unknown, roster)
+    """Return the lower bounds and the upper bounds."""
+    roster, calibration = model.roster, model.calibration
     if roster.schema.targets.task != "regression":
         raise ValueError("predict_interval is for regression. For classes, use predict_proba.")
     if calibration is None:
@@ -54,31 +34,30 @@ def intervals(
             "predict_interval needs a calibrated Ensemble: the one that calibrate(X, y) returns, "
             "from rows that it never trained on. A model for unknown keys must be one too."
         )
-    centre, spread = _centre_and_spread(model, X, per, rule)
-    key = host.row_keys(roster.schema, per, len(centre))
+    centre, spread = _centre_and_spread(model, X, per, "error" if unknown == "error" else "nan")
+    key = roster.schema.key_codes(per, len(centre))
     residual = calibration.residual_at(level)[key]
     if (is_lacking := np.isnan(residual) & ~np.isnan(centre)).any():
         raise _too_few(roster, calibration, key, is_lacking, level)
     reach = residual * spread
     bounds = np.array([np.maximum(centre - reach, _least(roster)[key, None]), centre + reach])
-    if isinstance(unknown, Predictor):
-        passed = PassedOn.of(roster, model._weights, X, per)
+    if isinstance(unknown, FittedModel):
+        passed = host.PassedOn.of(roster, model.weights, X, per)
         passed.fill(bounds, intervals(unknown, passed.X, None, "error", level))
     return bounds
 
 
 def _centre_and_spread(
-    model: Predictor, X: Data, per: Data | None, unknown: Unknown
+    model: FittedModel, X: Data, per: Data | None, unknown: Unknown
 ) -> tuple[Floats[ROWS, TARGETS], Floats[ROWS, TARGETS]]:
-    """The spread is 1 where none is predicted. How much members disagree is none by itself."""
-    roster = model._roster
-    if (loss := roster.losses[0]).levels:
-        quantiles = model._quantiles(X, per, unknown)
-        centre, spread = quantiles[..., loss.middle], np.ptp(quantiles, axis=-1)
+    """The spread is 1 where the networks predict none. Their disagreement alone does not count."""
+    if model.roster.losses[0].levels:
+        found = host.predict_mean(model, X, per, unknown, "quantiles")
+        spread = np.ptp(found.quantiles, axis=-2)
     else:
-        centre, spread, _, noise = np.moveaxis(model._distributions(X, per, unknown), -1, 0)
-        spread = np.where(noise > 0, spread, 0)
-    return centre, np.where(spread > 0, spread, 1.0)
+        found = host.predict_mean(model, X, per, unknown, "std", "noise_std")
+        spread = np.where(found.noise_std > 0, found.std, 0)
+    return found.values, np.where(spread > 0, spread, 1.0)
 
 
 def _least(roster: Roster) -> Floats[LEVELS]:

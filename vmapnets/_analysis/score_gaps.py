@@ -25,7 +25,7 @@ def gaps(record: Record, leaderboard: Leaderboard) -> tuple[Floats[ENTRIES], Flo
     best = leaders[np.argsort(problem[leaders])][problem]
     means = group_means(entry, score)
 
-    fold, seed = members["fold"], record.roster.settings.codes["seed"][members["settings"]]
+    fold, seed = members["fold"], record.roster.codes("seed")
     first, differences = _paired(entry, best, score, fold)
     folds, of_folds = _spread(entry[first], differences, len(best))
     of_folds *= 1 / folds + _overlap(record, entry)
@@ -47,9 +47,9 @@ def _of_rows(
     wanted = has_seeds & (np.bincount(best, has_seeds)[best] > 1)
     if not wanted.any():
         return np.zeros(len(best))
-    scores = scores_without_parts(record, leaderboard, wanted[leaderboard.entry])
+    scores = _scores_without_parts(record, leaderboard, wanted[leaderboard.entry])
     means = np.column_stack([group_means(leaderboard.entry, column) for column in scores.T])
-    entry = np.arange(len(best)).repeat(PARTS)
+    entry = np.arange(len(best)).repeat(_PARTS)
     parts, variance = _spread(entry, (means - means[best]).reshape(-1), len(best))
     return variance * (parts - 1) ** 2 / parts
 
@@ -88,16 +88,16 @@ def _overlap(record: Record, entry: Ints[MEMBERS]) -> Floats[ENTRIES]:
 # MERGED: Without folds, all seeds are scored on the same rows, so their spread does not show it. The scores
 # MERGED: are taken again from the outputs that a study keeps, each time without one part of those rows.
 
-PARTS = 10
+_PARTS = 10
 _MOST_SEEDS = 8  # of an entry. A scorer of scikit-learn's takes a millisecond for each and part
 
 
-def scores_without_parts(
+def _scores_without_parts(
     record: Record, leaderboard: Leaderboard, wanted: Mask[MEMBERS]
 ) -> Floats[MEMBERS, N]:
     """As `leaderboard.score`, with the spread that all the rows would give. NaN where not taken."""
     roster, held, outputs = record.roster, record.held_out, record.state.held_out
-    found, column = np.full((len(roster), PARTS), np.nan), leaderboard.by or default_column(record)
+    found, column = np.full((len(roster), _PARTS), np.nan), leaderboard.by or default_column(record)
     if held.part != VALIDATION or not column.startswith("val_"):
         return found
     name = column.removeprefix("val_")
@@ -105,46 +105,24 @@ def scores_without_parts(
     if is_metric and isinstance(record.scorer, SavedFunction):
         return found
     given = (record.scorer or name) if is_metric else None
-    metric = evaluation.metric_of(given, roster.schema.targets, roster.schema.per_target)
+    metric = metric_of(given, roster.schema.targets, roster.schema.member_targets)
     members = np.flatnonzero(wanted & (outputs.lengths > 0))
     members = members[places(leaderboard.entry[members], members) < _MOST_SEEDS]
     counts = record.splits.count[:, VALIDATION]
     kept = np.minimum(counts, held.most)
     starts = offsets(kept)
-    losses = distinct([a.loss for a in roster.architectures])[1][roster.architecture[members]]
-    for group in groups(roster.problem[members], losses):
-        own = members[group]
-        split, loss = roster.members["split"][own[0]], roster.architecture_of(own[0]).loss
-        predicted, truth = _kept(record, own, starts[split] + np.arange(kept[split]))
-        part = np.arange(kept[split])[:, None] % PARTS
-        for left_out in range(min(PARTS, kept[split])):
-            rest = Truth(truth.y, truth.weight * (part != left_out))
-            found[own, left_out] = evaluation.scores(predicted, rest, loss, metric).get(
-                name, np.nan
-            )
+    for alike in roster.by_head(members):
+        split, head = roster.members["split"][alike[0]], roster.head(alike[0])
+        rows = starts[split] + np.arange(kept[split])
+        raw = outputs.take(alike).matrix().reshape(len(alike), -1, len(rows))
+        prediction, y = head.predict(raw.mT, NUMPY), held.y[rows, roster.columns_of(alike[0])]
+        weight = ~np.isnan(y) * held.weight[rows, None].astype(np.float64)
+        part = np.arange(len(rows))[:, None] % _PARTS
+        for left_out in range(min(_PARTS, len(rows))):
+            rest = Truth(np.nan_to_num(y), weight * (part != left_out))
+            found[alike, left_out] = all_scores(prediction, rest, head.loss, metric).get(name, np.nan)
     # The ranking has another sign than the table, or with several targets another unit.
     share = np.sqrt(kept / counts)[roster.members["split"]]
     return found * (share * leaderboard.score / measures(record)[column])[:, None]
 
 
-def _kept(record: Record, members: Ints[MEMBERS], rows: Ints[ROWS]) -> tuple[Predicted, Truth]:
-    """Of members with one problem and loss, whose rows these are among those held out."""
-    roster, held, first = record.roster, record.held_out, record.roster.members[members[0]]
-    architecture = roster.architecture_of(members[0])
-    loss, columns = (
-        architecture.loss,
-        slice(first["target"], first["target"] + architecture.targets),
-    )
-    stacked = record.state.held_out.take(members).matrix()
-    outputs = stacked.reshape(len(members), -1, len(rows)).transpose(0, 2, 1)
-    mean, scale = (
-        a[first["split"], columns] for a in (roster.scaling.y_mean, roster.scaling.y_scale)
-    )
-    values = meaning.predictions(outputs, loss, mean, scale)
-    std = (
-        meaning.noise(outputs, values, loss, mean, scale) if loss.kind == LossKind.PAIRED else None
-    )
-    quantiles = meaning.quantiles(outputs, loss, mean, scale) if loss.levels else None
-    y = held.y[rows, columns]
-    weight = ~np.isnan(y) * held.weight[rows, None].astype(np.float64)
-    return Predicted(values, std, quantiles), Truth(np.nan_to_num(y), weight)

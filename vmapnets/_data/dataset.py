@@ -43,12 +43,25 @@ class Schema:
         """Without `per`, all rows are of one key."""
         return 1 if self.keys is None else len(self.keys)
 
-    def key_codes(self, per: Data | None, rows: int, way_out: str | None) -> Ints[ROWS] | None:
-        """Each row's key. An unknown one is an error that ends in `way_out`, or else negative."""
+    @property
+    def member_targets(self) -> int:
+        """How many columns of y one member learns."""
+        return 1 if self.per_target else self.targets.width
+
+    @property
+    def target_groups(self) -> int:
+        """How many members it takes to learn all the columns of y."""
+        return self.targets.width // self.member_targets
+
+    def key_codes(self, per: Data | None, rows: int, way_out: str | None = None) -> Ints[ROWS]:
+        """Return the number of each row's key, which is 0 if there are no keys.
+
+        An unknown key is an error that ends in `way_out`. Without that, its number is negative.
+        """
         if self.keys is None:
             if per is not None:
                 raise ValueError("per was given, but these networks were not trained with per.")
-            return None
+            return np.zeros(rows, np.int32)
         if per is None:
             raise ValueError("These networks were trained with per: pass per, a key for each row.")
         column = one_column("per", per, rows)

@@ -34,11 +34,11 @@ class Plan:
         planner, workers = run_state.planner, run_state.planner.workers()
         takings = Queue(run_state.jobs(len(workers)), workers).forecast()
         takings.sort(key=lambda taking: workers.index(taking[0]))
-        self._rows = [_row(jobs, worker.device, planner) for worker, jobs in takings]
+        self._rows = [tuple(_row(jobs, worker.device, planner)) for worker, jobs in takings]
 
     def table(self) -> "pd.DataFrame":
         """A row for each job. `memory` is an estimate of its working memory, in bytes."""
-        return tables.frame({n: [getattr(row, n) for row in self._rows] for n in _Row._fields})
+        return tables.frame({name: [row[i] for row in self._rows] for i, name in enumerate(_Row._fields)})
 
     def _view(self) -> views.View:
         table = self.table()
@@ -67,7 +67,7 @@ def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
     group, architectures = jobs[0].offers[device].group, recipes.architectures
     widths = {architecture.widths for architecture in architectures}
     largest = max(architectures, key=lambda architecture: sum(architecture.widths))
-    shape = largest._replace(widths=group.describe(device).padded_to or largest.widths).text
+    shape = largest.changed(widths=group.describe(device).padded_to or largest.widths).text
     shape = shape if len(widths) == 1 else f"{len(widths)} shapes up to {shape}"
     memory = sum(job.offers[device].bytes for job in jobs)
     reason = _reason(jobs[0], device, planner)

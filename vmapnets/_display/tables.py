@@ -83,7 +83,7 @@ def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
 def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
     """A member with a Network has no value for the fields that this replaces."""
     columns, settings, rows = {}, roster.settings, roster.members["settings"]
-    is_own = roster.has_custom_network()
+    is_own = roster.field("network", bool)
     for name in FIELDS:
         values = settings.values[name]
         values = _with_names(values) if name in CUSTOM_FIELDS else values

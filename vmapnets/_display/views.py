@@ -55,8 +55,8 @@ def of_study(record: Record) -> View:
     return View(heading, columns, len(summary) - len(top))
 
 
-def of_ensemble(networks: FittedModel) -> View:
-    roster, _, shares, calibration = networks
+def of_ensemble(model: FittedModel) -> View:
+    roster, shares, calibration = model.roster, model.shares, model.calibration
     first, entry = combinations(roster.problem, roster.members["config"])
     weights = np.bincount(entry, shares)
     top = np.lexsort((-weights, roster.problem[first]))[:_SHOWN_ROWS]
@@ -123,7 +123,7 @@ def score_text(value: float, digits: int = 4) -> str:
 def varied_fields(roster: Roster) -> list[str]:
     """The settings, other than the seed, in which the members differ."""
     rows, codes = roster.members["settings"], roster.settings.codes
-    of_mlps = rows[~roster.has_custom_network()]
+    of_mlps = rows[~roster.field("network", bool)]
     own = {name: codes[name][of_mlps if name in LAYER_FIELDS else rows] for name in DEFAULTS}
     return [name for name, found in own.items() if name != "seed" and (found != found[:1]).any()]
 
@@ -141,7 +141,7 @@ def _changed_fields(roster: Roster) -> list[str]:
 
 def shape_fields(roster: Roster) -> list[str]:
     """Those that say what kind of network each member is."""
-    is_own = roster.has_custom_network()
+    is_own = roster.field("network", bool)
     return ["network"] * int(is_own.any()) + ["hidden"] * int(not is_own.all())
 
 
@@ -155,7 +155,7 @@ def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:
         names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
         # A member's own loss is in standardised units, and does not compare between losses.
         names = [
-            name for name in names if name != f"{part}loss" or roster.ranking_score() == "loss"
+            name for name in names if name != f"{part}loss" or ranking_score(roster) == "loss"
         ]
         if summary[names].notna().any(axis=None):
             return names

@@ -25,6 +25,7 @@ class Kinds(NamedTuple):
 
     @classmethod
     def of(cls, architecture: Architecture) -> "Kinds":
+        assert isinstance(architecture, DenseArchitecture)
         loss = architecture.loss
         return cls(
             list(ACTIVATIONS).index(architecture.activation),
@@ -41,14 +42,10 @@ class Kinds(NamedTuple):
 
 
 def custom_function_refusal(architecture: Architecture) -> str | None:
-    """A user's own function has no number."""
-    if architecture.network:
-        return f"has only MLPs, and cannot run the network {architecture.network.name!r}"
-    for name, value in (
-        ("loss", architecture.loss.function),
-        ("optimizer", architecture.optimizer),
-    ):
-        if callable(value):
-            own = f"{name} {function_name(value)!r}"
-            return f"has only the built-in settings, and cannot run the {own}"
+    """Say why a kernel cannot train this architecture: a custom function has no number."""
+    for field, function in architecture.functions.items():
+        if field == "network":
+            return f"has only MLPs, and cannot run the network {function.name!r}"
+        name = function_name(function)
+        return f"has only the built-in settings, and cannot run the {field} {name!r}"
     return None

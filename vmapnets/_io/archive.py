@@ -16,13 +16,11 @@ from vmapnets._state.consistency import Damage, require
 from vmapnets._util.arrays import Values
 from vmapnets._util.atomic import replacing
 
-FORMAT = "vmapnets"
+FORMAT, VERSION = "vmapnets", len(UPGRADES) + 1
 _VERSIONS = range(1, VERSION + 1)
 _PIECE_BYTES = 2**22
 
 Path = str | os.PathLike[str]
-Header = dict[str, values.Json]
-Arrays = dict[str, Values]
 Contents = tuple[Header, Arrays]  # of a file, or of a pickle
 
 

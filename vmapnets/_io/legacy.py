@@ -1,40 +1,286 @@
-"""Each upgrade changes the contents of one format version into those of the next."""
+"""Everything that the files, checkpoints and pickles of older releases need.
+
+Nothing here may change, except to follow a name that has moved. Release 1 (949a0ea) wrote format
+version 1, and release 2 (5993300) wrote version 2.
+"""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from types import CodeType, ModuleType
+from typing import Any
 
 import numpy as np
 
-from vmapnets._data.encode.scaling import no_means, spread_from_scale
-from vmapnets._data.read.inputs import IS_MISSING
-from vmapnets._io.values import Json
-from vmapnets._settings.mlp import LATER_FIELDS
-from vmapnets._state.state import with_own_loss
-from vmapnets._util.arrays import Values
+from vmapnets._io import values
+from vmapnets._io.values import Arrays, Header
+from vmapnets._model.custom import code_digest
+from vmapnets._settings import libraries
+
+# These are the fields of MLP that release 1 lacked, with the values that it behaved as.
+_LATER_FIELDS: dict[str, object] = {"init_scale": 1.0, "warmup": 0.0, "numbers": "standard", "bins": 16}
+_LATER_FIELDS |= {"categories": "one_hot", "network": None}
+_VERSION_2_FIELDS = FIELDS[: FIELDS.index("network") + 1]
 
 
-def _from_version_1(header: dict[str, Json], arrays: dict[str, Values]) -> None:
+# Files. Each upgrade changes the contents of one format version into those of the next.
+
+
+def _from_version_1(header: Header, arrays: Arrays) -> None:
     mean, scale, fill = (arrays[f"scaling.x_{name}"] for name in ("mean", "scale", "fill"))
-    arrays["scaling.x_spread"] = spread_from_scale(mean, scale)
-    header["encodings"] = []
-    arrays["scaling.level_means"], arrays["scaling.level_units"] = no_means(mean)
+    arrays |= {f"scaling.{name}": array for name, array in _later_scaling(mean, scale).items()}
     is_blank = (arrays["inputs.level"] == IS_MISSING) & (fill == 1).all(axis=0)
     columns = arrays["inputs.source"][is_blank].tolist()
     header["blank"] = [j for j in columns if header["categories"][j] is None]
-    for name in ("init_scale", "warmup", "numbers", "bins", "categories", "network"):
-        header["settings"][name] = [LATER_FIELDS[name]]
+    header["encodings"] = []
+    for name, value in _LATER_FIELDS.items():
+        header["settings"][name] = [value]
         arrays[f"settings.{name}"] = np.zeros_like(arrays["settings.seed"])
-    if header["kind"] == "study":
-        arrays["best.is_last"] = np.zeros(len(arrays["scores"]), bool)
-        losses = arrays["progress.train_loss"], arrays["progress.val_loss"]
-        arrays["scores"] = with_own_loss(arrays["scores"], *losses)
-        header["fault"], arrays["fault"] = [""], np.zeros(len(arrays["scores"]), np.int32)
-        header["seen"] = {"is_complete": False, "is_redrawn": False, "chance": 0.0}
-        arrays["seen"] = np.zeros(0, np.uint64)
-        arrays["column_checksums"] = np.zeros(0, np.uint64)
-        header["scorer"] = header["init"] = None
-        if header["checkpoint"]:
-            header["checkpoint"]["watched"] = 0
-    else:
+    if header["kind"] != "study":
         header["calibrated"] = False
+        return
+    count = len(arrays["scores"])
+    # A custom loss was not taken on test rows, and on the others it is that of the kept epoch.
+    losses = arrays["progress.train_loss"], arrays["progress.val_loss"], np.full(count, np.nan)
+    arrays["scores"] = np.concatenate([arrays["scores"], np.column_stack(losses)[..., None]], axis=2)
+    arrays |= {"best.is_last": np.zeros(count, bool), "fault": np.zeros(count, np.int32)}
+    arrays["seen"] = arrays["column_checksums"] = np.zeros(0, np.uint64)
+    header |= {"fault": [""], "scorer": None, "init": None}
+    header["seen"] = {"is_complete": False, "is_redrawn": False, "chance": 0.0}
+    if header["checkpoint"]:
+        header["checkpoint"]["watched"] = 0
 
 
-UPGRADES = (_from_version_1,)
-VERSION = len(UPGRADES) + 1
+def _later_scaling(x_mean: Floats, x_scale: Floats) -> Arrays:
+    """Release 1 had no target means, and kept the spread only of standardised inputs."""
+    return {
+        "x_spread": np.where((x_mean == 0) & (x_scale == 1), np.inf, x_scale),
+        "level_means": np.zeros((*x_mean.shape[:-1], 0, 0, INNER_FOLDS + 1), np.float32),
+        "level_units": np.zeros((*x_mean.shape[:-1], 0, 2)),
+    }
+
+
+def _from_version_2(header: Header, arrays: Arrays) -> None:
+    headers = [header, header["init"]] if header.get("init") else [header]
+    lists = [own["settings"][name] for own in headers for name in ("loss", "optimizer", "network")]
+    for item in (item for items in (*lists, header.get("scorer") or ()) for item in items):
+        if isinstance(item, list) and item[0] == "function":
+            item[2:] = [*(item[2:] or [""]), []]
+        elif isinstance(item, list) and item[0] == "network":
+            item[3] = [(shape, digests, *rest) for shape, *rest, digests in item[3]]
+    if header["kind"] != "study":
+        return
+    # The scores that only some losses have shared the fourth column.
+    named = {"gaussian": "nll", "poisson": "deviance"}
+    losses = values.restore_list(header["settings"]["loss"])
+    names = [named.get(n) if isinstance(n, str) else None if callable(n) else "pinball" for n in losses]
+    own = np.array(names)[arrays["settings.loss"]][arrays["members.settings"], None, None]
+    shared, separate = arrays["scores"][..., 3:4], ["nll", "deviance", "pinball"]
+    columns = [np.where(own == name, shared, np.nan) for name in separate]
+    arrays["scores"] = np.concatenate([np.delete(arrays["scores"], 3, axis=2), *columns], axis=2)
+    header["scores"] = ["error", "rmse", "r2", "log_loss", "accuracy", "metric", "loss", *separate]
+
+
+UPGRADES = (_from_version_1, _from_version_2)
+
+
+# Checkpoints
+
+
+def is_checkpoint_of(
+    header: Header, fresh: Record, resumed: Record, data: Dataset, prune: Halving | None
+) -> bool:
+    """`fresh` is what the call would start from. `resumed` and `data` have the file's splits."""
+    version, digest, splits = header["version"], header["checkpoint"]["call"], data.splits
+    if version <= 2 and digest == _digest_of_call(fresh, prune):
+        return True
+    if version > 1 or header["terms"]["split_seed"] != fresh.options.split_seed:
+        return False
+    # Release 1 kept rows of no weight in its lists, and could part the copies of a repeated row.
+    shared = (np.isin(splits.of(s, VALIDATION), splits.of(s, TRAIN)) for s in range(len(splits)))
+    differed = data.table.counted is not None or (not data.validation_data and any(map(np.any, shared)))
+    return differed and digest == _digest_of_call(resumed, prune)
+
+
+def _digest_of_call(record: Record, prune: Halving | None) -> str:
+    roster, options, splits, extra = record.roster, record.options, record.splits, record.validation_data
+    schema, found = roster.schema, roster.settings.values
+    names = [n for n in _VERSION_2_FIELDS if n not in _LATER_FIELDS or found[n] != [_LATER_FIELDS[n]]]
+    described: tuple[object, ...] = (
+        {name: list(map(_described_setting, found[name])) for name in names},
+        checksum(*map(roster.settings.codes.get, names), splits.rows, splits.count),
+        record.checksums,
+        extra.checksums(None) if extra else None,
+        (input_names(schema.inputs), schema.targets.task, schema.per_target),
+        [None if own is None else own.tolist() for own in (schema.keys, *schema.targets.levels)],
+        (options.paired, options.standardize, options.metric, options.keep),
+        prune and (prune.min_epochs, float(prune.factor)),
+    )
+    if record.scorer or record.pretrained:
+        scorer = saved_scorer(record.scorer) if record.scorer else None
+        text = scorer and _Text(f"SavedFunction(name={scorer.name!r}, digest={scorer.digest!r})")
+        described += text, record.pretrained and record.pretrained.checksum()
+    for each in (each for each in roster.architectures if not each.is_dense):
+        digests = (digest.partition("+")[0] for digest in traced(each, "network").digests)
+        described += (_Text("Traces(init={!r}, training={!r}, predicting={!r})".format(*digests)),)
+    return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
+
+
+class _Text(str):
+    """Stands in a digest for an object that had this `repr`."""
+
+    __repr__ = str.__str__
+
+
+def _described_setting(value: object) -> object:
+    if isinstance(value, Network):
+        return value.name
+    return _described_code(value, code_digest.DEPTH) if callable(value) else value
+
+
+def _described_code(value: Any, depth: int) -> object:
+    """This misses what a function reads from a list or a dict, unlike a trace."""
+    if (numbers := code_digest.described_numbers(value)) is not None:
+        return numbers
+    if isinstance(value, CodeType):
+        kept = [c for c in value.co_consts if isinstance(c, int | float | tuple | CodeType)]
+        return value.co_code, value.co_names, _described_code(tuple(kept), depth)
+    if isinstance(value, tuple):
+        return [_described_code(item, depth) for item in value]
+    if not callable(value):
+        return None
+    parts = code_digest.parts_of(value, with_code=True, with_inner=False) if depth else []
+    return function_name(value), _described_code(tuple(parts), depth - 1)
+
+
+# Pickles
+
+
+class _Fields:
+    """Takes the attributes of any private class that a pickle of release 1 names."""
+
+    def __new__(cls, *parts: object) -> Any:
+        return super().__new__(cls)
+
+
+def _version_1_roster(kind: str, roster: Any) -> tuple[Header, Arrays]:
+    schema, inputs, targets = roster.schema, roster.schema.inputs, roster.schema.targets
+    arrays: Arrays = {"inputs.source": inputs.source, "inputs.level": inputs.level}
+    arrays |= {f"settings.{name}": codes for name, codes in roster.settings.codes.items()}
+    arrays |= {f"scaling.{name}": array for name, array in vars(roster.scaling).items()}
+    arrays |= {f"members.{name}": roster.members[name] for name in roster.members.dtype.names}
+    header: Header = {"version": 1, "kind": kind, "per_target": schema.per_target}
+    header |= {"task": targets.task, "target_count": targets.width, "flat": targets.flat}
+    header |= {"columns": values.dump_list(inputs.names), "targets": values.dump_list(targets.names)}
+    header["keys"] = values.dump_labels(schema.keys, "keys", arrays)
+    header["settings"] = {n: values.dump_list(own) for n, own in roster.settings.values.items()}
+    for name, labels in (("categories", inputs.levels), ("classes", targets.levels)):
+        header[name] = [values.dump_labels(v, f"{name}.{j}", arrays) for j, v in enumerate(labels)]
+    return header, arrays
+
+
+def _ragged(name: str, column: Values) -> Arrays:
+    vectors = Vectors.of(column)
+    return {name: vectors.flat(), f"{name}.lengths": vectors.lengths}
+
+
+def _model_state(kind: str) -> Callable[..., object]:
+    def state(roster: Any, weights: Values, shares: Floats) -> object:
+        header, arrays = _version_1_roster(kind, roster)
+        return header, arrays | _ragged("weights", weights) | {"shares": shares}
+
+    return state
+
+
+def _study_state(record: Any) -> object:
+    header, arrays = _version_1_roster("study", record.roster)
+    state, held_out, terms, extra = record.state, record.held_out, vars(record.terms), record.separate
+    header |= {"terms": terms, "checksums": record.checksums, "checkpoint": None}
+    header |= {"held_out": [held_out.part, held_out.most], "validation": extra is not None}
+    arrays |= {"scores": state.scores, "epochs": record.epochs}
+    arrays |= {"splits.rows": record.splits.rows, "splits.count": record.splits.count}
+    arrays |= {"held_out.y": held_out.y, "held_out.weight": held_out.weight}
+    arrays |= {"validation.x": extra.x, "validation.y": extra.y} if extra else {}
+    arrays |= {f"progress.{name}": state.progress[name] for name in state.progress.dtype.names}
+    for name in ("engine", "device"):
+        header[name], arrays[name] = distinct(getattr(state, name).tolist())
+    for name in ("weights", "best", "moments", "train_losses", "val_losses", "held_out"):
+        arrays |= _ragged(name, getattr(state, name))
+    return (header, arrays), {name: terms[name] for name in RunOptions._fields if name in terms}
+
+
+def _becoming(real: type, state_of: Callable[..., object]) -> type:
+    """Release 1 called such a class with its parts, and release 2 gave it a state as today."""
+
+    class Old:
+        def __init__(self, *parts: object) -> None:
+            self.__setstate__(state_of(*parts))
+
+        def __setstate__(self, state: Any) -> None:
+            self.__class__ = real
+            real.__setstate__(self, state)  # type: ignore[attr-defined]
+
+    return Old
+
+
+class _Scaling:
+    """Release 1 had fewer arrays."""
+
+    def __setstate__(self, arrays: Arrays) -> None:
+        vars(self).update(_later_scaling(arrays["x_mean"], arrays["x_scale"]) | arrays)
+        self.__class__ = Scaling  # type: ignore[assignment]
+
+
+class _SavedNetwork:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        layouts = state.pop("layouts").items()
+        traces = (Traced(shape, digests, *arrays, probe) for shape, (arrays, probe, digests) in layouts)
+        vars(self).update(state, traces=tuple(traces))
+        self.__class__ = SavedNetwork  # type: ignore[assignment]
+
+
+class _Tuple(tuple[Any, ...]):
+    def __new__(cls, *items: object) -> Any:
+        return items
+
+
+def _unpickled_network(*state: object) -> Network:
+    (network := object.__new__(Network)).__setstate__(state)
+    return network
+
+
+def _set_mlp_state(mlp: MLP, given: list[object]) -> None:
+    """A pickled MLP is a list of its fields' values, and an older one is shorter."""
+    for name, value in (DEFAULTS | dict(zip(FIELDS, given, strict=False))).items():
+        object.__setattr__(mlp, name, value)
+
+
+def restore_module_paths(public: dict[str, Any]) -> None:
+    """Let pickle find each path that it was given by releases 1 and 2, if that has moved since."""
+    MLP.__setstate__ = _set_mlp_state  # type: ignore[attr-defined]
+    moved: dict[str, dict[str, object]] = {
+        "_results.study": {"Study": _becoming(public["Study"], _study_state)},
+        "_results.ensemble": {"Ensemble": _becoming(public["Ensemble"], _model_state("ensemble"))},
+        "_results.net": {"Net": _becoming(public["Net"], _model_state("net"))},
+        "_results.predictor": {"Distribution": public["Distribution"]},
+        "_results.plan": {"Plan": public["Plan"], "_Row": _Tuple},
+        "_results.concat": {"concat": public["concat"]},
+        "_results.loading": {"load": public["load"]},
+        "_settings.network": dict.fromkeys(["SavedLayout", "Arrays", "Traces"], _Tuple)
+        | {"SavedNetwork": _SavedNetwork, "_unpickled": _unpickled_network},
+        "_settings.mlp": {"SavedFunction": SavedFunction},
+        "_settings.table": {"Settings": _Fields},
+        "_members.record": dict.fromkeys(["Record", "Roster", "HeldOut", "Terms"], _Fields),
+        "_members.architecture": dict.fromkeys(["Architecture", "Blueprints"], _Fields),
+        "_members.state": {"State": _Fields},
+        "_data.inputs": {"Inputs": _Fields},
+        "_data.targets": {"Targets": _Fields},
+        "_data.splits": {"Splits": _Fields},
+        "_data.scaling": {"Scaling": _Scaling},
+        "_results": {},
+        "_members": {},
+    }
+    for path, names in moved.items():
+        name = f"vmapnets.{path}"
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(names)

@@ -22,6 +22,8 @@ from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, Values
 
 Json = Any  # a part of a header
+Header = dict[str, Json]
+Arrays = dict[str, Values]
 
 # Types that are rebuilt from their text.
 _FROM_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
@@ -57,11 +59,9 @@ def dump(value: Any) -> Json:
     for name, (known, to_text, _) in _FROM_TEXT.items():
         if kind is known:
             return [name, to_text(value)]
-    if isinstance(value, SavedNetwork):
-        layouts = [[w, *own.arrays, own.probe, own.digests] for w, own in value.layouts.items()]
-        return ["network", value.name, value.digest, layouts]
     if isinstance(value, SavedFunction):
-        return ["function", value.name, value.digest]
+        traces = [tuple(each) for each in value.traces]
+        return ["network" if kind is SavedNetwork else "function", value.name, value.digest, traces]
     if isinstance(value, Quantiles):
         return ["quantiles", *value.levels]
     raise _unsupported(value)
@@ -83,10 +83,9 @@ def restore(item: Json) -> Any:
         return moment.astimezone(zoneinfo.ZoneInfo(parts[1])) if parts[1] else moment
     if kind == "timedelta":
         return datetime.timedelta(*parts)
-    if kind == "function":
-        return SavedFunction(*map(str, parts))
-    if kind == "network":
-        return SavedNetwork(str(parts[0]), str(parts[1]), dict(map(_restore_layout, parts[2])))
+    if kind in ("function", "network"):
+        saved = SavedNetwork if kind == "network" else SavedFunction
+        return saved(str(parts[0]), str(parts[1]), tuple(map(_restore_trace, parts[2])))
     if kind == "quantiles":
         return Quantiles(parts)
     return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)
@@ -122,12 +121,11 @@ def restore_labels(item: Json, arrays: dict[str, Values]) -> Any:
     return None if item is None else objects(restore_list(item))
 
 
-def _restore_layout(item: Json) -> tuple[tuple[int, ...], SavedLayout]:
-    widths, paths, shapes, probe, digests = item
-    shapes = tuple(tuple(checks.integer("a shape", n, 0) for n in shape) for shape in shapes)
-    arrays = Arrays(tuple(str(path) for path, _ in zip(paths, shapes, strict=True)), shapes)
-    layout = SavedLayout(arrays, tuple(map(float, probe)), Traces(*map(str, digests)))
-    return tuple(map(int, widths)), layout
+def _restore_trace(item: Json) -> Traced:
+    shape, digests, paths, shapes, probe = item
+    shapes = tuple(tuple(checks.integer("a shape", n, 0) for n in each) for each in shapes)
+    paths = tuple(str(path) for path, _ in zip(paths, shapes, strict=True))
+    return Traced(tuple(map(int, shape)), tuple(map(str, digests)), paths, shapes, tuple(map(float, probe)))
 
 
 def _zone(moment: datetime.datetime) -> str | None:

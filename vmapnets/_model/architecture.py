@@ -1,33 +1,32 @@
-"""The shape of a network, and the layout of its parameters."""
+"""Describes the shape of a network and the layout of its parameters.
+
+`Architecture` is what the rest of the package knows about a kind of network. `DenseArchitecture`
+implements it for an MLP, and `CustomArchitecture` for the user's own `Network`.
+"""
 
 import math
+import reprlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from vmapnets._data.dataset import Schema
-from vmapnets._model.selections import selections_of
-from vmapnets._rules.activations import ActivationName
-from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss
-from vmapnets._settings.functions import Function
-from vmapnets._settings.losses import loss_of
-from vmapnets._settings.network import Arrays, Network, SavedNetwork, Traces
-from vmapnets._settings.table import Settings
-from vmapnets._util.arrays import MLPS, Ints, N, Pytree
-from vmapnets._util.grouping import combinations, distinct
+from vmapnets._settings.functions import Function, SavedNetwork
 
 if TYPE_CHECKING:
-    from vmapnets._model.custom.tracing import TracedNetwork
+    from vmapnets._model.custom.network import TracedNetwork
 
 Array = TypeVar("Array", bound=Any)  # of NumPy or JAX
+Optimizer = Literal["adam", "sgd"] | Function
 
 
 class Block(NamedTuple):
-    """One array of a network, in row order, within the vector of all its parameters."""
+    """One array of a network, stored in row order within the vector of all its parameters."""
 
-    name: str  # "W" or "b"; in a user's Network, its path
+    name: str  # is "W" or "b" in an MLP, and the array's path in a Network's pytree
     layer: int
     shape: tuple[int, ...]
     start: int
@@ -38,76 +37,53 @@ class Block(NamedTuple):
         return self.start + math.prod(self.shape)
 
     def view(self, parameters: Array) -> Array:
-        """Of (..., parameters), as (..., *shape)."""
+        """Return this block of (..., parameters), with the shape (..., *shape)."""
         return parameters[..., self.start : self.end].reshape(parameters.shape[:-1] + self.shape)
 
 
-@lru_cache(maxsize=2**16)
-def _blocks(widths: tuple[int, ...]) -> tuple[Block, ...]:
-    """Files hold parameters in this order, and the fused kernel reads b as the last row of W."""
-    blocks: list[Block] = []
-    for layer, (inputs, outputs) in enumerate(pairwise(widths)):
-        W = Block("W", layer, (inputs, outputs), blocks[-1].end if blocks else 0, decays=True)
-        blocks += [W, Block("b", layer, (outputs,), W.end, decays=False)]
-    return tuple(blocks)
+class Architecture(ABC):
+    """Everything about a network that an engine cannot take as a number. It is hashable."""
 
-
-@lru_cache(maxsize=1024)
-def _own_blocks(arrays: Arrays) -> tuple[Block, ...]:
-    blocks: list[Block] = []
-    for path, shape in zip(*arrays, strict=True):
-        blocks.append(Block(path, 0, shape, blocks[-1].end if blocks else 0, len(shape) >= 2))
-    return tuple(blocks)
-
-
-class Architecture(NamedTuple):
-    """What about a network is not a number that an engine can take as data."""
-
-    widths: tuple[int, ...]  # inputs, hidden layers, outputs
-    activation: ActivationName
+    is_dense: ClassVar[bool]  # An MLP has layers that can be padded, widened and folded together.
+    widths: tuple[int, ...]  # of the inputs, any hidden layers and the outputs
     loss: Loss
-    optimizer: Literal["adam", "sgd"] | Function
-    network: Network | SavedNetwork | None = None  # with one, there are no hidden widths
+    optimizer: Optimizer
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
-        if self.network is None:
-            return _blocks(self.widths)
-        if isinstance(self.network, Network):
-            return _own_blocks(self.own.arrays)
-        layout = self.network.layouts.get(self.widths)
-        return _own_blocks(layout.arrays) if layout else ()
+    @abstractmethod
+    def blocks(self) -> tuple[Block, ...]: ...
 
     @property
-    def own(self) -> "TracedNetwork":
-        """The user's Network, which needs JAX."""
-        if isinstance(self.network, SavedNetwork):
-            raise ValueError(f"The network {self.network.lack()}")
-        from vmapnets._model.custom.tracing import own_network
-
-        assert self.network is not None
-        return own_network(self.network, self.inputs, self.outputs)
-
-    @property
-    def digests(self) -> Traces:
-        """Of a user's Network, live or saved."""
-        if isinstance(self.network, SavedNetwork):
-            return self.network.layouts[self.widths].digests
-        return self.own.digests
-
-    @property
-    def widest(self) -> int:
-        """About how many values a row needs at once."""
-        return self.own.values if self.network else max(self.widths)
-
-    @property
+    @abstractmethod
     def text(self) -> str:
-        middle = [self.network.name] if self.network else self.widths[1:-1]
-        return "-".join(map(str, (self.inputs, *middle, self.outputs)))
+        """A short description, such as "4-16-1"."""
+
+    @property
+    @abstractmethod
+    def widest(self) -> int:
+        """About how many values one row needs in memory at once."""
+
+    @abstractmethod
+    def params(self, parameters: Array, with_constants: bool = True) -> Pytree:
+        """Return views of the vector as `net.params` shows them. An optimizer gets no constants."""
+
+    @abstractmethod
+    def checked_arrays(self, params: Pytree) -> list[Values]:
+        """Return an array for each block, from `params` that the user gave."""
+
+    @abstractmethod
+    def forward(self, weights: Floats[MEMBERS, PARAMETERS], x: Real, xp: Xp) -> Real:
+        """Map (rows, inputs) to (members, rows, outputs), with a backend of `prediction.py`."""
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The custom functions, by the field of `MLP` that holds each. Only JAX can run them."""
+        found = {"loss": self.loss.function, "optimizer": self.optimizer}
+        return {field: value for field, value in found.items() if callable(value)}
 
     @property
     def matrices(self) -> list[Block]:
-        """Each layer's W."""
+        """The W of each dense layer."""
         return [block for block in self.blocks if block.name == "W"]
 
     @property
@@ -127,60 +103,145 @@ class Architecture(NamedTuple):
         """How many columns of y the network learns."""
         return self.loss.targets(self.outputs)
 
-    @property
-    def is_custom(self) -> bool:
-        return bool(self.loss.function or callable(self.optimizer) or self.network)
-
-    def bare(self) -> "Architecture":
-        """Without what only training depends on."""
-        return self._replace(loss=LOSSES[DEFAULT_LOSSES["regression"]], optimizer="adam")
-
     def views(self, parameters: Array) -> list[Array]:
-        """Of each block, into (..., parameters)."""
+        """Return a view of each block of (..., parameters)."""
         return [block.view(parameters) for block in self.blocks]
 
-    def trainable(self, parameters: Array) -> Pytree:
-        """As an optimizer gets them."""
-        if self.network:
-            return self.own.params(self.views(parameters), with_constants=False)
-        return self.layers(parameters)
+    def changed(self: Any, **fields: object) -> Self:
+        return replace(self, **fields)
 
-    def layers(self, parameters: Array) -> list[tuple[Array, Array]]:
-        """An MLP's views, as (W, b)."""
+
+@dataclass(frozen=True)
+class DenseArchitecture(Architecture):
+    """An MLP."""
+
+    is_dense = True
+    widths: tuple[int, ...]
+    activation: ActivationName
+    loss: Loss
+    optimizer: Optimizer
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return _dense_blocks(self.widths)
+
+    @property
+    def text(self) -> str:
+        return "-".join(map(str, self.widths))
+
+    @property
+    def widest(self) -> int:
+        return max(self.widths)
+
+    def params(self, parameters: Array, with_constants: bool = True) -> list[tuple[Array, Array]]:
         views = self.views(parameters)
         return list(zip(views[::2], views[1::2], strict=True))
+
+    def checked_arrays(self, params: Pytree) -> list[Values]:
+        layers: list[Any] = checks.items("params", params)
+        for layer in layers:
+            if not isinstance(layer, tuple | list) or len(layer) != 2:
+                raise TypeError(
+                    "params must be a list of (W, b), one for each layer; "
+                    f"got {reprlib.repr(layer)} in it."
+                )
+        pairs = [(np.asarray(W), np.asarray(b)) for W, b in layers]
+        shapes = [(W.shape, b.shape) for W, b in pairs]
+        if shapes != (expected := [(W.shape, W.shape[1:]) for W in self.matrices]):
+            raise ValueError(
+                f"params must hold (W, b) for each layer, of the shapes {expected}; got {shapes}."
+            )
+        return [array for pair in pairs for array in pair]
+
+    def forward(self, weights: Floats[MEMBERS, PARAMETERS], x: Real, xp: Xp) -> Real:
+        for layer, (W, b) in enumerate(self.params(weights)):
+            x = xp.matmul(xp.activate(ACTIVATIONS[self.activation], x) if layer else x, W)
+            x += b[:, None]
+        return x
+
+
+@dataclass(frozen=True)
+class CustomArchitecture(Architecture):
+    """A user's Network, for some number of inputs and outputs. If it is live, it needs JAX."""
+
+    is_dense = False
+    widths: tuple[int, ...]
+    network: Network | SavedNetwork
+    loss: Loss
+    optimizer: Optimizer
+
+    @property
+    def traced(self) -> "TracedNetwork":
+        if isinstance(self.network, SavedNetwork):
+            raise ValueError(f"The network {self.network.why_missing()}")
+        from vmapnets._model.custom.network import traced_network
+
+        return traced_network(self.network, self.inputs, self.outputs)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        network = self.network
+        found = network.traced_for(self.widths) if isinstance(network, SavedNetwork) else self.traced
+        return _custom_blocks(found.paths, found.array_shapes) if found else ()
+
+    @property
+    def text(self) -> str:
+        return f"{self.inputs}-{self.network.name}-{self.outputs}"
+
+    @property
+    def widest(self) -> int:
+        return self.traced.values
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        return {"network": self.network} | super().functions
+
+    def params(self, parameters: Array, with_constants: bool = True) -> Pytree:
+        return self.traced.params(self.views(parameters), with_constants)
+
+    def checked_arrays(self, params: Pytree) -> list[Values]:
+        return self.traced.checked_arrays(params)
+
+    def forward(self, weights: Floats[MEMBERS, PARAMETERS], x: Real, xp: Xp) -> Real:
+        return xp.custom_network(self, weights, x)
+
+
 
 
 def architectures_of(
     settings: Settings, schema: Schema, rows: Ints[N], inputs: Ints[N]
 ) -> tuple[list[Architecture], Ints[N]]:
-    """The distinct architectures of these rows of `settings` with so many inputs, and which."""
-    targets = 1 if schema.per_target else schema.targets.width
-    classes = len(schema.targets.levels[0]) if schema.targets.levels else 0
+    """Return the distinct architectures of these rows of `settings`, and which each row has."""
     names = ["hidden", "activation", "loss", "optimizer", "network"]
     first, code = combinations(settings.combinations(names)[1][rows], inputs)
-    found = []
+    found: list[Architecture] = []
     for row, width in zip(rows[first], inputs[first].tolist(), strict=True):
         hidden, activation, setting, optimizer, network = (settings.value(n, row) for n in names)
         loss = loss_of(setting, schema.targets.task)
-        widths = width, *(() if network else hidden), loss.outputs(targets, classes)
-        rule: Any = "adam" if optimizer == "adamw" else optimizer
-        found.append(Architecture(widths, activation, loss, rule, network))
+        outputs = loss.outputs(schema.member_targets, schema.targets.class_count)
+        optimizer = "adam" if optimizer == "adamw" else optimizer
+        found.append(
+            CustomArchitecture((width, outputs), network, loss, optimizer)
+            if network
+            else DenseArchitecture((width, *hidden, outputs), activation, loss, optimizer)
+        )
     architectures, which = distinct(found)
     return architectures, which[code]
 
 
-def widest_architectures(
-    settings: Settings, schema: Schema
-) -> tuple[list[Architecture], Ints[MLPS]]:
-    """Before any rows are seen, and so with every bin."""
-    selections, which = selections_of(settings, schema)
-    inputs = np.array(list(map(len, selections)))[which]
-    return architectures_of(settings, schema, np.arange(len(settings)), inputs)
+@lru_cache(maxsize=2**16)
+def _dense_blocks(widths: tuple[int, ...]) -> tuple[Block, ...]:
+    """Files hold parameters in this order, and the fused kernel reads b as the last row of W."""
+    blocks: list[Block] = []
+    for layer, (inputs, outputs) in enumerate(pairwise(widths)):
+        W = Block("W", layer, (inputs, outputs), blocks[-1].end if blocks else 0, decays=True)
+        blocks += [W, Block("b", layer, (outputs,), W.end, decays=False)]
+    return tuple(blocks)
 
 
-class Blueprints:
-    """Pickles of the first release name this class. `Roster.__setstate__` drops it."""
-
-    def __new__(cls, *parts: object) -> Self:
-        return super().__new__(cls)
+@lru_cache(maxsize=1024)
+def _custom_blocks(paths: tuple[str, ...], shapes: tuple[tuple[int, ...], ...]) -> tuple[Block, ...]:
+    blocks: list[Block] = []
+    for path, shape in zip(paths, shapes, strict=True):
+        blocks.append(Block(path, 0, shape, blocks[-1].end if blocks else 0, len(shape) >= 2))
+    return tuple(blocks)

@@ -9,8 +9,6 @@ import numpy as np
 from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, TARGETS, Floats, Ints, N
 from vmapnets._util.grouping import offsets
 
-LEAST_OF_A_CLASS = np.finfo(np.float64).tiny  # the least probability that a temperature acts on
-LEAST_OF_A_LABEL = np.finfo(np.float64).eps  # of its two outcomes: 1 - p is no finer
 _LOG_RANGE, _HALVINGS = 12.0, 32  # of the search for the logarithm of a temperature
 
 
@@ -46,13 +44,12 @@ class Calibration:
 
     @classmethod
     def of_labels(
-        cls, shares: Floats[ROWS, COLUMNS], truth: Floats[ROWS, TARGETS], key: Ints[ROWS], keys: int
+        cls, logits: Floats[ROWS, LEVELS, TARGETS], truth: Floats, key: Ints[ROWS], keys: int
     ) -> "Calibration":
-        """The temperatures that give these predicted probabilities the least log loss."""
-        targets, logits = truth.shape[1], _logits(shares, truth.shape[1])
-        is_known = ~np.isnan(truth + logits[..., 0])
+        """Find the temperatures that give these log probabilities the least log loss."""
+        targets, is_known = truth.shape[1], ~np.isnan(truth + logits[:, 0])
         cell = (key[:, None] * targets + np.arange(targets))[is_known]
-        found = _temperatures(logits[is_known], truth[is_known].astype(int), cell, keys * targets)
+        found = _temperatures(logits.mT[is_known], truth[is_known].astype(int), cell, keys * targets)
         has_rows = np.bincount(cell, minlength=keys * targets) > 0
         return cls(found[has_rows], has_rows.astype(np.int64).reshape(keys, targets))
 
@@ -72,22 +69,19 @@ class Calibration:
             np.where(rank <= self.counts, self._starts + rank - 1, -1)
         ]
 
+    @cached_property
     def temperatures(self) -> Floats[LEVELS, TARGETS]:
         temperatures = np.ones(self.counts.shape)
         temperatures[self.counts > 0] = self.values
         return temperatures
 
-    def tempered(self, shares: Floats[ROWS, COLUMNS], key: Ints[ROWS]) -> Floats[ROWS, COLUMNS]:
-        targets = self.counts.shape[1]
-        found = _softmax(_logits(shares, targets) / self.temperatures()[key, :, None])
-        return found[..., 1] if shares.shape[1] == targets else found[:, 0]
 
 
-def _logits(shares: Floats[ROWS, COLUMNS], targets: int) -> Floats[ROWS, TARGETS, LEVELS]:
-    """With a share for each column of y, each is the second of a label's two outcomes."""
-    if shares.shape[1] == targets:
-        return np.log(np.maximum(np.stack([1 - shares, shares], axis=-1), LEAST_OF_A_LABEL))
-    return np.log(np.maximum(shares, LEAST_OF_A_CLASS))[:, None]
+
+
+def least_log_probability(task: TaskName) -> float:
+    """Return the floor of what a temperature acts on. A label's 1 - p is no finer than eps."""
+    return math.log(getattr(np.finfo(np.float64), "eps" if task == "multilabel" else "tiny"))
 
 
 def _softmax(logits: Floats) -> Floats:

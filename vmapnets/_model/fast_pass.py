@@ -1,26 +1,20 @@
-"""What `net(x)` runs: the layers with the scaling folded in, and what is left before and after."""
+"""Prepares what `net(x)` runs, which is as few calls of NumPy as one row allows.
+
+Where it costs no accuracy, the scaling of X and y is folded into the first and the last layer.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._data.encode.scaling import Scaling, finished, standardised
-from vmapnets._data.read.inputs import VALUE, Inputs
-from vmapnets._model import head as meaning
-from vmapnets._model.host import raw_outputs
-from vmapnets._model.roster import Roster
-from vmapnets._rules.activations import ACTIVATIONS
-from vmapnets._rules.losses import IDENTITY
-from vmapnets._rules.translation import value_in_place
-from vmapnets._util.arrays import INPUTS, OUTPUTS, PARAMETERS, Floats, Ints
+from vmapnets._model.prediction import Matrix
 
 # A mean of up to this many standard deviations can go into the weights at no cost in accuracy.
 _FOLDABLE = 16
-
 Layer = tuple[Floats[INPUTS, OUTPUTS], Floats[OUTPUTS]]
+Finish = Callable[[Floats], Floats] | None
 
 
 class FastPass(NamedTuple):
@@ -29,59 +23,65 @@ class FastPass(NamedTuple):
     activate: Callable[[Floats], Floats]
     W: Floats
     b: Floats
-    finish: Callable[[Floats], Floats] | None
+    finish: Finish
 
 
-def fast_pass(roster: Roster, weights: Floats[PARAMETERS], scaling: Scaling) -> FastPass:
-    """Of the one member of `roster`."""
-    if (architecture := roster.architecture_of(0)).network:
-        return _of_own_network(roster, weights, scaling)
-    params: list[tuple[Floats, Floats]] = architecture.layers(weights)
-    layers: list[Layer] = [(W.astype(np.float64), b.astype(np.float64)) for W, b in params]
-    used, inputs, prepare = roster.inputs_used(), roster.schema.inputs, None
-    is_plain = np.array_equal(inputs.source[used], np.arange(len(inputs.levels)))
-    shift = scaling.x_mean / scaling.x_scale
-    if is_plain and (inputs.level[used] == VALUE).all() and np.abs(shift).max() <= _FOLDABLE:
+def fast_pass(roster: Roster, weights: Floats[PARAMETERS]) -> FastPass:
+    """Prepare the pass of the roster's only member."""
+    architecture, encoder = roster.architecture_of(0), Encoder(roster, 0)
+
+    def encode(x: ArrayLike) -> Floats:
+        return encoder(Matrix(np.asarray(x, np.float64)), NUMPY)
+
+    if not isinstance(architecture, DenseArchitecture):
+        # The whole network runs as the preparation, before a last layer that changes nothing.
+        def outputs(x: ArrayLike) -> Floats:
+            inputs = encode(x)
+            found = architecture.forward(weights[None], inputs.reshape(-1, inputs.shape[-1]), NUMPY)
+            return found.reshape(*inputs.shape[:-1], architecture.outputs)
+
+        last = np.eye(architecture.outputs), np.zeros(architecture.outputs)
+        return FastPass(outputs, [], np.asarray, *_last_layer(roster, *last))
+
+    layers: list[tuple[Floats, Floats]] = architecture.params(weights.astype(np.float64))
+    scale, shift = encoder.scaling.x_scale, encoder.scaling.x_mean / encoder.scaling.x_scale
+    is_plain = np.array_equal(encoder.source, np.arange(encoder.inputs.width))
+    is_folded = is_plain and (encoder.level == VALUE).all() and np.abs(shift).max() <= _FOLDABLE
+    if is_folded:
         W, b = layers[0]
-        layers[0] = W / scaling.x_scale[:, None], b - shift @ W
-    else:
-        prepare = partial(_as_inputs, inputs, used, scaling)
-    W, b, finish = _head(roster, *layers.pop(), scaling)
+        layers[0] = W / scale[:, None], b - shift @ W
+    W, b, finish = _last_layer(roster, *layers.pop())
     hidden: list[Layer] = [(W.astype(np.float32), b.astype(np.float32)) for W, b in layers]
     activate = value_in_place(ACTIVATIONS[architecture.activation])
-    return FastPass(prepare, hidden, activate, W.astype(np.float32), b, finish)
+    return FastPass(None if is_folded else encode, hidden, activate, W.astype(np.float32), b, finish)
 
 
-def _of_own_network(roster: Roster, weights: Floats[PARAMETERS], scaling: Scaling) -> FastPass:
-    """All of it runs as the preparation, for a last layer that does nothing."""
-    architecture, used = roster.architecture_of(0), roster.inputs_used()
-
-    def outputs(x: ArrayLike) -> Floats:
-        inputs = _as_inputs(roster.schema.inputs, used, scaling, x)
-        found = raw_outputs(architecture, weights[None], inputs.reshape(-1, len(used)))
-        return found.reshape(*inputs.shape[:-1], architecture.outputs)
-
-    head = _head(roster, np.eye(architecture.outputs), np.zeros(architecture.outputs), scaling)
-    return FastPass(outputs, [], np.asarray, *head)
-
-
-def _head(
-    roster: Roster, W: Floats, b: Floats, scaling: Scaling
-) -> tuple[Floats, Floats, Callable[[Floats], Floats] | None]:
-    architecture, mean, scale = roster.architecture_of(0), scaling.y_mean, scaling.y_scale
-    loss, is_flat = architecture.loss, roster.schema.targets.flat
+def _last_layer(roster: Roster, W: Floats, b: Floats) -> tuple[Floats, Floats, Finish]:
+    head, is_flat = roster.head(0), roster.schema.targets.flat
+    loss, targets = head.loss, head.targets
     if loss.task != "regression":
-        return W, b.astype(np.float32), lambda x: meaning.predictions(x, loss, mean, scale)
+        return W, b.astype(np.float32), _softmax if loss.task == "classification" else _sigmoid
+    origin, unit = head.predicting_units()
     if loss.link != IDENTITY or loss.levels:
-        origin, unit = meaning.predicting_units(loss, mean, scale)
-        wanted = 0 if is_flat else slice(None)
-        return W, b.astype(np.float32), lambda x: meaning.values(x, loss, origin, unit).T[wanted].T
-    W, b = W[:, : architecture.targets] * scale, b[: architecture.targets] * scale + mean
-    if (np.abs(mean) <= _FOLDABLE * scale).all():
+
+        def finish(outputs: Floats) -> Floats:
+            if loss.copies > 1:
+                by_level = outputs.reshape(*outputs.shape[:-1], loss.copies, targets)
+                outputs = (np.sort(by_level, -2) if loss.levels else by_level)[..., loss.middle, :]
+            values = loss.link.value(outputs.astype(np.float64), np) * unit + origin
+            return values.T[0].T if is_flat else values
+
+        return W, b.astype(np.float32), finish
+    W, b = W[:, :targets] * unit, b[:targets] * unit + origin
+    if (np.abs(origin) <= _FOLDABLE * unit).all():
         b = b.astype(np.float32)
     return (W[:, 0], b[0], None) if is_flat else (W, b, None)
 
 
-def _as_inputs(inputs: Inputs, used: Ints[INPUTS], scaling: Scaling, x: ArrayLike) -> Floats:
-    scaled = standardised(inputs.expand(np.asarray(x), used), scaling)
-    return finished(scaled, inputs, used, scaling).astype(np.float32)
+def _softmax(outputs: Floats) -> Floats:
+    shares = np.exp(outputs - outputs.max(axis=-1, keepdims=True), dtype=np.float64)
+    return shares / shares.sum(axis=-1, keepdims=True)
+
+
+def _sigmoid(outputs: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0.0, -outputs, dtype=np.float64))

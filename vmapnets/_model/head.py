@@ -1,66 +1,85 @@
-"""What the raw outputs of a network mean, in float64 and in the user's units.
+"""Turns the raw outputs of a network into predictions in the user's units.
 
-`mean` and `scale` are a split's `y_mean` and `y_scale`, with a last axis of targets.
+Training scores, `evaluate`, `predict` and both exports all go through `Head.predict`. Its `xp` is a
+backend of `prediction.py`.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._data.encode.scaling import target_unit
-from vmapnets._rules.losses import Loss
-from vmapnets._util.arrays import Floats
+
+class Prediction(NamedTuple):
+    """What some networks predict. The last axis is for targets, and the rest may be None."""
+
+    values: Real  # (..., rows, targets), or for classification (..., rows, classes)
+    log_probabilities: Real = None  # (..., rows, classes, targets)
+    quantiles: Real = None  # (..., rows, levels, targets)
+    std: Real = None  # combines the next two, which only a mean of networks has
+    model_std: Real = None
+    noise_std: Real = None
 
 
-def units(loss: Loss, mean: Floats, scale: Floats) -> tuple[Floats, Floats]:
-    """The origin and the unit of the scaled targets that this loss is given."""
-    return loss.link.units(mean, target_unit(scale))
+class Head(NamedTuple):
+    """What a network's outputs mean: its loss, and the scaling of the targets that it learns.
+
+    The arrays have a last axis of targets, and broadcast against (members, rows, targets).
+    """
+
+    loss: Loss
+    outputs: int
+    mean: Floats
+    scale: Floats  # is zero for a target that was constant in training
+    spread: Floats
+
+    @classmethod
+    def of(cls, architecture: Architecture, scaling: Scaling, split: Any, columns: Any) -> "Head":
+        """`split` and `columns` index the scaling's arrays, which are (splits, columns of y)."""
+        loss, outputs, at = architecture.loss, architecture.outputs, (split, columns)
+        if loss.task != "regression":
+            return cls(loss, outputs, np.zeros(1), np.ones(1), np.ones(1))
+        return cls(loss, outputs, scaling.y_mean[at], scaling.y_scale[at], scaling.y_spread[at])
+
+    @property
+    def targets(self) -> int:
+        return self.loss.targets(self.outputs)
+
+    def training_units(self) -> tuple[Floats, Floats]:
+        """Return the origin and the unit of the scaled targets that the loss is given."""
+        return self.loss.link.units(self.mean, target_unit(self.scale))
+
+    def predicting_units(self) -> tuple[Floats, Floats]:
+        """Return the same for predictions, in which a constant target is that constant."""
+        origin, unit = self.training_units()
+        return np.where(self.scale > 0, origin, self.mean), np.where(self.scale > 0, unit, 0.0)
+
+    @np.errstate(all="ignore")
+    def predict(self, outputs: Real, xp: Xp, offset: Floats | float = 0.0) -> Prediction:
+        """Predict from (..., rows, outputs). `offset` is subtracted from values and quantiles."""
+        if (loss := self.loss).task != "regression":
+            return of_classes(self.log_probabilities(outputs, xp), loss, xp)
+        outputs, (origin, unit) = self._by_target(outputs, xp), self.predicting_units()
+        if loss.levels:
+            scaled = loss.link.value(xp.sort(outputs, axis=-2), xp) * unit[..., None, :]
+            quantiles = scaled + (origin - offset)[..., None, :]
+            return Prediction(xp.take(quantiles, loss.middle, axis=-2), quantiles=quantiles)
+        scaled, noise = loss.link.value(xp.take(outputs, 0, axis=-2), xp) * unit, None
+        if loss.noise:
+            last = xp.take(outputs, loss.copies - 1, axis=-2)
+            noise = loss.noise(scaled + origin, last, unit, xp) * (unit > 0)
+        return Prediction(scaled + (origin - offset), std=noise)
+
+    def log_probabilities(self, outputs: Real, xp: Xp) -> Real:
+        logits = self._by_target(outputs, xp)
+        if self.loss.task == "multilabel":  # a label's two classes have the logits 0 and its output
+            logits = logits * np.array([[0.0], [1.0]])
+        return xp.log_softmax(logits, axis=-2)
+
+    def _by_target(self, outputs: Real, xp: Xp) -> Real:
+        return xp.unflatten(outputs.astype(xp.wide), self.outputs // self.targets, self.targets)
 
 
-def predicting_units(loss: Loss, mean: Floats, scale: Floats) -> tuple[Floats, Floats]:
-    """The same for predictions, in which a target that was constant is that constant."""
-    origin, unit = units(loss, mean, scale)
-    return np.where(scale > 0, origin, mean), np.where(scale > 0, unit, 0.0)
-
-
-def predictions(outputs: Floats, loss: Loss, mean: Floats, scale: Floats) -> Floats:
-    """From (..., outputs) to values or probabilities, (..., targets or classes)."""
-    if loss.task == "classification":
-        shares = np.exp(outputs - outputs.max(axis=-1, keepdims=True), dtype=np.float64)
-        return shares / shares.sum(axis=-1, keepdims=True)
-    if loss.task == "multilabel":
-        return np.exp(-np.logaddexp(0.0, -outputs, dtype=np.float64))
-    return values(outputs, loss, *predicting_units(loss, mean, scale))
-
-
-def values(outputs: Floats, loss: Loss, origin: Floats, unit: Floats) -> Floats:
-    """The `predictions` of a regression."""
-    chosen = _by_target(outputs, loss)[..., loss.middle] if loss.copies > 1 else outputs
-    return loss.link.value(chosen.astype(np.float64), np) * unit + origin
-
-
-def quantiles(outputs: Floats, loss: Loss, mean: Floats, scale: Floats) -> Floats:
-    """(..., targets, levels)."""
-    origin, unit = predicting_units(loss, mean[..., None], scale[..., None])
-    return loss.link.value(_by_target(outputs, loss).astype(np.float64), np) * unit + origin
-
-
-def noise(outputs: Floats, found: Floats, loss: Loss, mean: Floats, scale: Floats) -> Floats | None:
-    """The standard deviation around the predictions `found`, if the loss has one."""
-    if not loss.noise:
-        return None
-    last = _by_target(outputs, loss)[..., -1].astype(np.float64)
-    spread = loss.noise(found, last, units(loss, mean, scale)[1], np)
-    return np.where(scale > 0, spread, 0.0)
-
-
-def losses_of(predicted: Floats, targets: Floats, loss: Loss) -> Floats:
-    """(..., targets): a pointwise loss, from (..., targets, copies). Both are scaled."""
-    assert loss.rule
-    levels = np.array(loss.levels or (0.0,))
-    return loss.rule(loss.link.output(predicted), targets[..., None], levels, np)[0].mean(axis=-1)
-
-
-def _by_target(outputs: Floats, loss: Loss) -> Floats:
-    """(..., targets, copies)."""
-    targets = loss.targets(outputs.shape[-1])
-    each = outputs.reshape(*outputs.shape[:-1], loss.copies, targets).swapaxes(-1, -2)
-    return np.sort(each, axis=-1) if loss.levels else each
+def of_classes(log_probabilities: Real, loss: Loss, xp: Xp) -> Prediction:
+    """Add the probabilities: of every class, or with several labels of each one's second class."""
+    index, axis = (1, -2) if loss.task == "multilabel" else (0, -1)
+    return Prediction(xp.exp(xp.take(log_probabilities, index, axis=axis)), log_probabilities)

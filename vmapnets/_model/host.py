@@ -1,240 +1,228 @@
-"""The forward pass of many trained networks: MLPs in NumPy, and a user's Network in JAX."""
+"""Predicts in NumPy. It sends each row to the members of its key, a chunk of rows at a time."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._data.dataset import Schema
-from vmapnets._data.encode.scaling import (
-    FAR,
-    Scaling,
-    finished,
-    standardised,
-    take_scaling,
-    warn_of_far_values,
-)
-from vmapnets._data.encode.target_means import NO_INNER_FOLD
-from vmapnets._data.read import labels
-from vmapnets._data.read.frames import check_aligned
-from vmapnets._model import head as meaning
-from vmapnets._model.architecture import Architecture
-from vmapnets._model.roster import Roster
-from vmapnets._model.vectors import Vectors
-from vmapnets._rules.activations import ACTIVATIONS
-from vmapnets._rules.losses import Loss
-from vmapnets._rules.translation import value_in_place
-from vmapnets._settings.options import Unknown
-from vmapnets._util.arrays import (
-    COLUMNS,
-    INPUTS,
-    LEVELS,
-    MEMBERS,
-    OUTPUTS,
-    PARAMETERS,
-    ROWS,
-    Data,
-    Floats,
-    Ints,
-    Mask,
-    Values,
-)
-from vmapnets._util.grouping import groups
+from vmapnets._model.prediction import Matrix, Stack
 
-_BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in cache
+_BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in the processor's cache
+_WAY_OUT = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."
+Fallback = Unknown | FittedModel  # says what becomes of rows whose key has no member
 
 
-class Piece(NamedTuple):
-    """The predictions of some members, all for the same key and target, on some rows."""
+class NumpyBackend(Backend):
+    wide = np.float64
 
-    members: Ints[MEMBERS]
-    rows: Ints[ROWS]
-    columns: slice  # of the result's last axis
-    values: Floats[MEMBERS, ROWS, COLUMNS]  # in the user's units, or probabilities
-    far: Ints[INPUTS]  # those in which some of the rows are far from the training rows
-    outputs: Floats[MEMBERS, ROWS, OUTPUTS]
-    loss: Loss
-    scaling: Scaling
+    def __init__(self, narrow: type = np.float32) -> None:
+        self.narrow = narrow
 
-    @np.errstate(all="ignore")
-    def noise(self) -> Floats[MEMBERS, ROWS, COLUMNS] | None:
-        """The standard deviation around `values`, if the loss has one."""
-        units = self.scaling.y_mean, self.scaling.y_scale
-        return meaning.noise(self.outputs, self.values, self.loss, *units)
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(np, name))
 
-    @np.errstate(all="ignore")
-    def quantiles(self) -> Floats[MEMBERS, ROWS, COLUMNS, LEVELS]:
-        return meaning.quantiles(self.outputs, self.loss, self.scaling.y_mean, self.scaling.y_scale)
+    def activate(self, rule: Callable[..., Any], x: Floats) -> Floats:
+        return value_in_place(rule)(x)
+
+    def matmul(self, x: Floats, W: Floats) -> Floats:
+        """Keep the rows next to each other in memory, since theirs is the long axis."""
+        return (W.mT @ x.mT).mT
+
+    def take(self, x: Floats, places: int | Ints, axis: int) -> Floats:
+        if isinstance(places, int):
+            return x[(slice(None),) * (axis % x.ndim) + (places,)]
+        return x.take(places, axis)
+
+    def logsumexp(self, x: Floats, axis: int, keepdims: bool = True) -> Floats:
+        if x.shape[axis] == 1:
+            return x
+        top = x.max(axis, keepdims=True)
+        top[np.isneginf(top)] = 0
+        return np.log(np.exp(x - top).sum(axis, keepdims=True)) + top
+
+    def log_softmax(self, x: Floats, axis: int) -> Floats:
+        x = x - x.max(axis, keepdims=True)
+        return x - np.log(np.exp(x).sum(axis, keepdims=True))
+
+    def custom_network(self, architecture: CustomArchitecture, weights: Floats, x: Floats) -> Floats:
+        from vmapnets._model.custom.running import network_outputs
+
+        return network_outputs(architecture, weights, x)
 
 
-def result_width(schema: Schema) -> int:
-    targets = schema.targets
-    return len(targets.levels[0]) if targets.task == "classification" else targets.width
+NUMPY = NumpyBackend()
+_IN_FLOAT64 = NumpyBackend(np.float64)  # Inputs far from the training rows could overflow float32.
 
 
-class Routes(NamedTuple):
-    """New rows, and which of them each member gets: those of its key."""
+class Rows:
+    """New rows, read as the members' training rows were, and sorted by their keys."""
 
-    matrix: Floats[ROWS, COLUMNS]
-    order: Ints[ROWS]  # the rows, key after key
-    starts: Ints[MEMBERS]  # in `order`
-    ends: Ints[MEMBERS]
+    def __init__(self, roster: Roster, matrix: Floats[ROWS, COLUMNS], key: Ints[ROWS]) -> None:
+        self.roster, self.matrix, self.key = roster, matrix, key
+        self._order = np.argsort(key, kind="stable")
+        self._bounds = np.searchsorted(key[self._order], np.arange(roster.schema.key_count + 1))
+        self._far: set[int] = set()
 
     @classmethod
-    def of(cls, roster: Roster, X: Data, per: Data | None, way_out: str | None) -> "Routes":
-        """An unknown key is an error that ends in `way_out`, if there is one."""
+    def read(cls, roster: Roster, X: Data, per: Data | None, way_out: str | None) -> "Rows":
+        """An unknown key is an error that ends in `way_out`, if that is given."""
         check_aligned(X=X, per=per)
         matrix = roster.schema.inputs.matrix(X, roster.inputs_used())
-        keys, key = row_keys(roster.schema, per, len(matrix), way_out), roster.members["key"]
-        order = np.argsort(keys, kind="stable")
-        bounds = np.searchsorted(keys[order], np.arange(key.max(initial=0) + 2))
-        return cls(matrix, order, bounds[key], bounds[key + 1])
+        return cls(roster, matrix, roster.schema.key_codes(per, len(matrix), way_out))
 
-    @property
-    def wanted(self) -> Ints[MEMBERS]:
-        return np.flatnonzero(self.ends > self.starts)
+    def __len__(self) -> int:
+        return len(self.matrix)
 
-    def rows_of(self, member: int) -> Ints[ROWS]:
-        return self.order[self.starts[member] : self.ends[member]]
+    def members(self) -> Ints[MEMBERS]:
+        """Return the members whose key has rows here."""
+        return np.flatnonzero(np.diff(self._bounds)[self.roster.members["key"]])
+
+    def of_member(self, member: Member) -> Ints[ROWS]:
+        key = self.roster.members["key"][member]
+        return self._order[self._bounds[key] : self._bounds[key + 1]]
+
+    def chunks(
+        self, stacks: list[Stack], rows: Ints[ROWS]
+    ) -> Iterator[tuple[slice, list[Stack], Floats[ROWS, COLUMNS], NumpyBackend]]:
+        """Cut rows and stacks into blocks that fit the cache. The slices count within `rows`."""
+        widths = [stack.architecture.widest for stack in stacks]
+        step = max(1, min(len(rows), max(_LEAST_ROWS, _BLOCK_VALUES // max(widths))))
+        blocks = []
+        for stack, width in zip(stacks, widths, strict=True):
+            count = max(1, _BLOCK_VALUES // (width * step))
+            for at in (slice(i, i + count) for i in range(0, len(stack.members), count)):
+                blocks.append(stack._replace(members=stack.members[at], weights=stack.weights[at]))
+        encoders = dict.fromkeys(stack.encoder for stack in stacks)
+        for start in range(0, len(rows), step):
+            block = self.matrix.take(rows[start : start + step], 0).astype(np.float64, copy=False)
+            far = [i for encoder in encoders for i in _far_inputs(encoder, block)]
+            self._far.update(far)
+            yield slice(start, start + step), blocks, block, _IN_FLOAT64 if far else NUMPY
+
+    def outputs(
+        self, stack: Stack, rows: Ints[ROWS], inner_folds: Ints[ROWS] | None = None
+    ) -> Iterator[tuple[Ints[MEMBERS], slice, Floats[MEMBERS, ROWS, OUTPUTS]]]:
+        """Yield a stack's raw outputs in pieces, each with its members and its slice of `rows`."""
+        for at, blocks, block, xp in self.chunks([stack], rows):
+            folds = NO_INNER_FOLD if inner_folds is None else inner_folds[at, None]
+            for part, outputs in run_stacks(blocks, Matrix(block, None, folds), xp):
+                yield part.members, at, outputs
+
+    def warn_of_far_values(self) -> None:
+        warn_of_far_values(self.roster.schema.inputs, np.array(list(self._far), np.int64))
 
 
-def row_keys(schema: Schema, per: Data | None, rows: int, way_out: str | None = None) -> Ints[ROWS]:
-    """As `Schema.key_codes`, with 0 for all where there are no keys."""
-    keys = schema.key_codes(per, rows, way_out)
-    return np.zeros(rows, np.int32) if keys is None else keys
-
-
-def routed(
-    roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: Unknown
-) -> tuple[int, Iterator[Piece]]:
-    """The number of rows, and the predictions of each member for the rows of its key."""
-    way_out = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."
-    routes = Routes.of(roster, X, per, way_out if unknown == "error" else None)
-    found = pieces(roster, weights, routes.matrix, routes.wanted, routes.rows_of)
-    return len(routes.matrix), watched(roster.schema, found)
-
-
-def watched(schema: Schema, found: Iterator[Piece]) -> Iterator[Piece]:
-    """The same pieces, and then one warning of all their far values."""
-    far: set[int] = set()
-    for piece in found:
-        far.update(piece.far.tolist())
-        yield piece
-    warn_of_far(schema, far)
-
-
-def warn_of_far(schema: Schema, far: set[int]) -> None:
-    warn_of_far_values(schema.inputs, np.array(list(far), np.int64))
-
-
-def pieces(
-    roster: Roster,
-    weights: Vectors,
-    matrix: Floats[ROWS, COLUMNS],
-    members: Ints[MEMBERS],
-    rows_of: Callable[[int], Ints[ROWS]],
-    inner_folds_of: Callable[[int, Ints[ROWS]], Ints[ROWS]] | None = None,
-) -> Iterator[Piece]:
-    """Members without weights give nothing. `rows_of` must agree for members of one split.
-
-    For training rows, `inner_folds_of` says which target means they read.
-    """
-    schema = roster.schema
-    members = members[weights.lengths[members] > 0]
-    table = roster.members[members]
-    which, selection = roster.architecture[members], roster.selection[members]
-    for group in groups(table["split"], selection, which, table["target"]):
-        first = group[0]
-        architecture = roster.architectures[which[first]]
-        inputs = roster.selections[selection[first]]
-        target, rows = int(table["target"][first]), rows_of(members[first])
-        own_column = schema.per_target and schema.targets.task != "classification"
-        columns = slice(target, target + 1) if own_column else slice(None)
-        scaling = take_scaling(roster.scaling, int(table["split"][first]), inputs, columns)
-        inner_folds = inner_folds_of(members[first], rows)[:, None] if inner_folds_of else None
-        widest, stacked = architecture.widest, weights.take(members[group]).matrix()
-        row_step = max(_LEAST_ROWS, _BLOCK_VALUES // widest)
-        for start in range(0, len(rows), row_step):
-            some_rows = rows[start : start + row_step]
-            x, is_far = _read(schema.inputs.expand(matrix[some_rows], inputs), scaling)
-            own_folds = (
-                NO_INNER_FOLD if inner_folds is None else inner_folds[start : start + row_step]
-            )
-            x, far = finished(x, schema.inputs, inputs, scaling, own_folds), inputs[is_far]
-            step = max(1, _BLOCK_VALUES // (widest * len(some_rows)))
-            for at in range(0, len(group), step):
-                some, loss = members[group[at : at + step]], architecture.loss
-                with np.errstate(all="ignore"):
-                    outputs = raw_outputs(architecture, stacked[at : at + step], x)
-                    values = meaning.predictions(outputs, loss, scaling.y_mean, scaling.y_scale)
-                yield Piece(some, some_rows, columns, values, far, outputs, loss, scaling)
+def _far_inputs(encoder: Encoder, block: Floats[ROWS, COLUMNS]) -> list[int]:
+    centre, limit = encoder.scaling.x_fill, FAR * encoder.scaling.x_spread
+    if max(block.max(), -block.min()) <= (limit - np.abs(centre)).min():
+        return []
+    low, high = (extreme.reduce(block)[encoder.source] for extreme in (np.fmin, np.fmax))
+    return encoder.chosen[(high - centre > limit) | (centre - low > limit)].tolist()
 
 
 @np.errstate(all="ignore")
-def _read(
-    values: Floats[ROWS, INPUTS], scaling: Scaling
-) -> tuple[Floats[ROWS, INPUTS], Mask[INPUTS] | slice]:
-    """The scaled inputs, and an index of those with far values.
-
-    Those could overflow float32 on their way through it, so they stay float64.
-    """
-    x = standardised(values, scaling)
-    centre, limit = (
-        a / scaling.x_scale for a in (scaling.x_fill - scaling.x_mean, FAR * scaling.x_spread)
-    )
-    if max(x.max(), -x.min()) <= np.fmin.reduce(limit - np.abs(centre), initial=np.inf):
-        return x.astype(np.float32), slice(0)
-    is_far = (np.abs(x - centre) > limit).any(axis=0)
-    return x if is_far.any() else x.astype(np.float32), is_far
-
-
-def raw_outputs(
-    architecture: Architecture, weights: Floats[MEMBERS, PARAMETERS], x: Floats
-) -> Floats[MEMBERS, ROWS, OUTPUTS]:
-    """`x` is (rows, inputs). Rows run along the last axis meanwhile, which is the long one."""
-    if architecture.network:
-        from vmapnets._model.custom import running
-
-        return running.outputs(architecture.bare(), weights, x)
-    x, activate = x.T, value_in_place(ACTIVATIONS[architecture.activation])
-    for layer, (W, b) in enumerate(architecture.layers(weights)):
-        x = W.transpose(0, 2, 1) @ (activate(x) if layer else x)
-        x += b[:, :, None]
-    return x.transpose(0, 2, 1)
+def predict_mean(
+    model: FittedModel, X: Data, per: Data | None, unknown: Fallback, *fields: str
+) -> Prediction:
+    """Return `values` and these other fields of the model's prediction, NaN where it has none."""
+    roster, fields = model.roster, ("values", *fields)
+    _require(roster, fields)
+    rows = Rows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
+    found = {field: np.full((len(rows), *_shape(roster, field)), np.nan) for field in fields}
+    members = rows.members()
+    for group in groups(roster.problem[members]):
+        first = members[group[0]]
+        own, columns = rows.of_member(first), result_columns(roster, first)
+        stacks = list(stacks_of(roster, model.weights, members[group]))
+        for at, blocks, block, xp in rows.chunks(stacks, own) if stacks else ():
+            mean = mean_prediction(model, blocks, Matrix(block), xp, "std" in fields)
+            for field, result in found.items():
+                result[own[at], ..., columns] = getattr(mean, field)
+    rows.warn_of_far_values()
+    if isinstance(unknown, FittedModel):
+        passed = PassedOn.of(roster, model.weights, X, per)
+        answer = predict_mean(unknown, passed.X, None, "error", *fields[1:])
+        for field, result in found.items():
+            passed.fill(result[None], getattr(answer, field))
+    return Prediction(**found)
 
 
-def as_predictions(schema: Schema, values: Values) -> Values:
-    """From values or probabilities to what `predict` returns, shaped as y was."""
-    targets = schema.targets
-    if targets.task == "classification":
-        codes = np.where(np.isnan(values[..., 0]), labels.MISSING, values.argmax(axis=-1))
-        values = labels.decode(targets.levels[0], codes)[..., None]
-    elif targets.task == "multilabel":
-        codes = np.where(np.isnan(values), labels.MISSING, values > 0.5)
-        columns = [labels.decode(levels, codes[..., j]) for j, levels in enumerate(targets.levels)]
-        is_uniform = len({column.dtype for column in columns}) == 1
-        values = np.stack(columns, axis=-1, dtype=None if is_uniform else object)
-    return values[..., 0] if targets.flat else values
+@np.errstate(all="ignore")
+def predict_each(
+    roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: Fallback, field: str
+) -> Floats:
+    """Return one field of the prediction, with a first axis that has each MLP and fold."""
+    _require(roster, (field,))
+    first, slot = combinations(roster.members["mlp"], roster.members["fold"])
+    rows = Rows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
+    shape = len(first), len(rows), *_shape(roster, field)
+    way_out = "Use best() or ensemble(), or fewer rows at a time."
+    require_memory("The predictions", 8.0 * np.prod(shape, dtype=float), way_out)
+    result = np.full(shape, np.nan)
+    for stack in stacks_of(roster, weights, rows.members()):
+        own, columns = rows.of_member(stack.members[0]), result_columns(roster, stack.members[0])
+        for members, at, outputs in rows.outputs(stack, own):
+            found = getattr(stack.head.predict(outputs, NUMPY), field)
+            result[slot[members, None], own[at], ..., columns] = found
+    rows.warn_of_far_values()
+    if isinstance(unknown, FittedModel):
+        passed = PassedOn.of(roster, weights, X, per)
+        passed.fill(result, getattr(predict_mean(unknown, passed.X, None, "error", field), field))
+    return result
 
 
-def require_classes(schema: Schema) -> None:
-    if schema.targets.task == "regression":
-        raise ValueError(
-            "predict_proba is for classes, and these networks regress. Use predict, or train "
-            "with task='classification' if y holds labels."
-        )
+def result_columns(roster: Roster, member: Member) -> slice:
+    """Return the member's part of the last axis of a prediction."""
+    return roster.columns_of(member) if roster.schema.target_groups > 1 else slice(None)
 
 
-def require_levels(roster: Roster) -> tuple[float, ...]:
-    """Quantiles share a call with no other loss."""
-    if not (levels := roster.architectures[0].loss.levels):
+def _shape(roster: Roster, field: str) -> tuple[int, ...]:
+    """Return the shape that this field of a Prediction has for one row."""
+    targets = roster.schema.targets
+    if field == "quantiles":
+        return len(roster.architectures[0].loss.levels), targets.width
+    is_by_class = field == "log_probabilities"
+    return (targets.class_count, targets.width) if is_by_class else (targets.result_width,)
+
+
+def _require(roster: Roster, fields: tuple[str, ...]) -> None:
+    levels = roster.architectures[0].loss.levels  # Quantiles share a call with no other loss.
+    if "quantiles" in fields and not levels:
         raise ValueError(
             "predict_quantiles is for networks trained with loss=vn.Quantiles([0.1, 0.5, 0.9]) or "
             "other levels, and these were not."
         )
-    return levels
+    if "std" in fields and roster.schema.targets.task != "regression":
+        raise ValueError("predict_dist is for regression. For classes, use predict_proba.")
+    if "std" in fields and levels:
+        raise ValueError(
+            "predict_dist needs a mean and a spread, and these networks predict quantiles. "
+            "Use predict_quantiles."
+        )
 
 
-def as_quantiles(schema: Schema, values: Floats) -> Floats:
-    """From (..., targets, levels) to what `predict_quantiles` returns."""
-    return values[..., 0, :] if schema.targets.flat else values
+class PassedOn(NamedTuple):
+    """The rows that go to the model which `unknown` names."""
+
+    rows: Ints[ROWS]
+    X: Data
+    cells: Mask[ROWS, TARGETS]  # says which of their targets that model predicts
+
+    @classmethod
+    def of(cls, roster: Roster, weights: Vectors, X: Data, per: Data | None) -> "PassedOn":
+        frame = frame_of(X)
+        cells = unserved(roster, weights, per, len(frame))
+        rows = np.flatnonzero(cells.any(axis=1))
+        return cls(rows, frame.take(rows), cells[rows])
+
+    def fill(self, values: Floats, answer: Floats) -> None:
+        """Write the answer into `values`, which is (any, rows, ..., targets)."""
+        cells = self.cells[:, None] if values.ndim == 4 else self.cells
+        values[:, self.rows] = np.where(cells, answer, values[:, self.rows])
+
+
+def unserved(roster: Roster, weights: Vectors, per: Data | None, rows: int) -> Mask[ROWS, TARGETS]:
+    """Return where a row's key has no network. There is one column unless `per_target` was set."""
+    keys, members = roster.schema.key_codes(per, rows), roster.members[weights.lengths > 0]
+    served = (members["key"][members["target"] == t] for t in range(roster.schema.target_groups))
+    return np.column_stack([~np.isin(keys, own) for own in served])

@@ -1,189 +1,194 @@
-"""A Net's or an Ensemble's whole prediction, written once for JAX and for ONNX.
+"""A model's whole prediction, written once for NumPy, JAX and ONNX.
 
-`xp` is as for a rule, and also has `take`, `isnan`, `matmul`, `sum`, `sort`, `concatenate`,
-`log_softmax` and `logsumexp`. Its `wide` and `narrow` are the types for the user's units and for
-the layers.
+Rows are encoded as inputs, go through the networks, and their predictions are averaged. `xp` is a
+`Backend`. `host.py` runs this in NumPy, a chunk of rows at a time, and `_io/export` has the others.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vmapnets._data.encode import target_means
-from vmapnets._data.encode.scaling import Scaling, take_scaling
-from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, Inputs
-from vmapnets._model import head as meaning
-from vmapnets._model.architecture import Architecture
-from vmapnets._model.calibration import LEAST_OF_A_CLASS, LEAST_OF_A_LABEL
-from vmapnets._model.fitted import FittedModel
-from vmapnets._rules.activations import ACTIVATIONS
-from vmapnets._rules.encodings import ramp, squash
-from vmapnets._rules.language import Real, Xp
-from vmapnets._util.arrays import INPUTS, MEMBERS, PARAMETERS, Floats, Ints
-from vmapnets._util.grouping import groups
+
+
+class Backend:
+    """The `xp` of a rule, with more functions and two types of float.
+
+    A subclass supplies, under the names that JAX gives them, the functions of `_rules/language.py`
+    and `take`, `isnan`, `matmul`, `sum`, `sort`, `concatenate`, `log_softmax` and `logsumexp`.
+    """
+
+    wide: Any  # is the type of values in the user's units
+    narrow: Any  # is the type inside the networks
+
+    def activate(self, rule: Callable[..., Any], x: Real) -> Real:
+        return rule(x, self)[0]
+
+    def unflatten(self, x: Real, *sizes: int) -> Real:
+        """Split the last axis into axes of these sizes."""
+        return x.reshape(*x.shape[:-1], *sizes)
 
 
 class Matrix(NamedTuple):
-    """Encoded rows. Where `wide` is float32, `low` has what float64 held beyond it."""
+    """Rows as `encode` gives them, with what else it takes to turn them into inputs."""
 
     high: Real
-    low: Real = None
+    low: Real = None  # has what float64 held beyond `high`, if the backend works in float32
+    inner_folds: Ints[ROWS, N] | int = NO_INNER_FOLD  # is for rows that were trained on
 
 
-class _Alike(NamedTuple):
-    """The outputs of members with one architecture and scaling."""
+class Encoder:
+    """Scales and encodes rows as the inputs of the networks that share a split and a selection."""
 
-    outputs: Real  # (members, rows, outputs)
-    shares: Floats[MEMBERS]
-    architecture: Architecture
-    scaling: Scaling
+    def __init__(self, roster: Roster, member: Member) -> None:
+        self.inputs, self.chosen = roster.schema.inputs, roster.selections[roster.selection[member]]
+        split, columns = int(roster.members["split"][member]), roster.columns_of(member)
+        self.scaling = take_scaling(roster.scaling, split, self.chosen, columns)
+        self.source, self.level = self.inputs.source[self.chosen], self.inputs.level[self.chosen]
+        kinds = np.minimum(self.level, IS_MISSING) * (self.level != VALUE)  # all flags are one kind
+        edges = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1).tolist(), len(kinds)]
+        self.runs = [self._run(slice(*ends)) for ends in pairwise(edges)]
 
+    def __call__(self, matrix: Matrix, xp: Xp) -> Real:
+        """Map (..., columns of X) to (..., inputs)."""
+        runs = [run(matrix, xp).astype(xp.narrow) for run in self.runs]
+        return runs[0] if len(runs) == 1 else xp.concatenate(runs, axis=-1)
 
-def require_whole(networks: FittedModel, method: str) -> None:
-    roster, schema = networks.roster, networks.roster.schema
-    if schema.keys is not None:
-        raise ValueError(
-            f"This ensemble has networks for each key. Export one key's: ensemble[key].{method}."
-        )
-    if not networks.weights.lengths.all():
-        raise ValueError("This network has no weights: it diverged, or had no rows to train on.")
-    if schema.per_target and len(np.unique(roster.members["target"])) < schema.targets.width:
-        raise ValueError("Some target has no network in this ensemble. Export its nets instead.")
+    def _run(self, at: slice) -> Callable[[Matrix, Xp], Real]:
+        """Return a function that computes these neighbouring inputs, which are of one kind."""
+        source, level, scaling = self.source[at], self.level[at], self.scaling
+        mean, factor = scaling.x_mean[at], 1 / scaling.x_scale[at]
+        if level[0] == MEAN:
+            return self._target_means(self.chosen[at])
+        if is_flag(level[0]):
+            if_missing, if_equal = factor * (level == IS_MISSING), factor * (level >= 0)
 
+            def flags(matrix: Matrix, xp: Xp) -> Real:
+                raw = xp.take(matrix.high, source, axis=-1)
+                return xp.where(xp.isnan(raw), if_missing, (raw == level).astype(xp.wide) * if_equal)
 
-def predictions(networks: FittedModel, matrix: Matrix, xp: Xp) -> dict[str, Real]:
-    """Each is (rows, columns, ...): "probabilities", or "values" and any "quantiles" or "std"."""
-    roster, found = networks.roster, []
-    is_regression = roster.schema.targets.task == "regression"
-    for target in np.unique(roster.members["target"]):
-        members = np.flatnonzero(roster.members["target"] == target)
-        parts = list(_outputs(networks, members, matrix, xp))
-        if is_regression:
-            found.append(_values(parts, any(loss.noise for loss in roster.losses), xp))
-            continue
-        temperatures = None
-        if networks.calibration:
-            temperatures = networks.calibration.temperatures()[0, _columns(networks, target)]
-        found.append({"probabilities": _probabilities(parts, temperatures, xp)})
-    return {name: xp.concatenate([own[name] for own in found], axis=1) for name in found[0]}
+            return flags
+        fill, bound = scaling.x_fill[at] - mean, {ROBUST: squash, RAMP: ramp}.get(int(level[0]))
 
-
-def _columns(networks: FittedModel, target: int) -> slice:
-    return slice(target, target + 1) if networks.roster.schema.per_target else slice(None)
-
-
-def _outputs(
-    networks: FittedModel, members: Ints[MEMBERS], matrix: Matrix, xp: Xp
-) -> Iterator[_Alike]:
-    roster, table = networks.roster, networks.roster.members
-    for readers in groups(table["split"][members], roster.selection[members]):
-        own, first = members[readers], members[readers[0]]
-        chosen = roster.selections[roster.selection[first]]
-        columns = _columns(networks, table["target"][first])
-        scaling = take_scaling(roster.scaling, int(table["split"][first]), chosen, columns)
-        x = _inputs(matrix, roster.schema.inputs, chosen, scaling, xp)
-        for group in groups(roster.architecture[own]):
-            alike, architecture = own[group], roster.architecture_of(own[group[0]])
-            outputs = _layers(architecture, networks.weights.take(alike).matrix(), x, xp)
-            yield _Alike(outputs.astype(xp.wide), networks.shares[alike], architecture, scaling)
-
-
-def _inputs(matrix: Matrix, inputs: Inputs, chosen: Ints[INPUTS], scaling: Scaling, xp: Xp) -> Real:
-    """(rows, inputs), as `standardised` and `finished` make them."""
-    runs, kinds = [], np.minimum(inputs.level[chosen], 0)
-    for kind, places in groupby(range(len(chosen)), kinds.item):
-        at = np.array(list(places))
-        source, factor = inputs.source[chosen[at]], 1 / scaling.x_scale[at]
-        raw = xp.take(matrix.high, source, axis=1)
-        if kind == MEAN:
-            run = _looked_up(raw, inputs, chosen[at], scaling, xp)
-        elif kind in (0, IS_MISSING):
-            is_on = xp.isnan(raw) if kind == IS_MISSING else raw == inputs.level[chosen[at]]
-            run = is_on.astype(xp.wide) * factor
-        else:
-            mean = scaling.x_mean[at]
-            high = mean.astype(xp.wide)
+        def numbers(matrix: Matrix, xp: Xp) -> Real:
+            raw, high = xp.take(matrix.high, source, axis=-1), mean.astype(xp.wide, copy=False)
             centred = raw - high
             if matrix.low is not None:
-                centred += xp.take(matrix.low, source, axis=1) - (mean - high)
-            run = xp.where(xp.isnan(raw), scaling.x_fill[at] - mean, centred) * factor
-            run = {ROBUST: squash, RAMP: ramp}.get(kind, lambda x, xp: x)(run, xp)
-        runs.append(run.astype(xp.narrow))
-    return xp.concatenate(runs, axis=1)
+                centred += xp.take(matrix.low, source, axis=-1) - (mean - high)
+            scaled = xp.where(xp.isnan(raw), fill, centred)
+            scaled *= factor
+            return bound(scaled, xp) if bound else scaled
+
+        return numbers
+
+    def _target_means(self, chosen: Ints[INPUTS]) -> Callable[[Matrix, Xp], Real]:
+        source, table = self.inputs.source[chosen], self.scaling.level_means
+        target, first = target_means.places(self.inputs, chosen)
+        starts = (target * table.shape[1] + first).astype(np.int32)
+        new_level = np.array([np.size(self.inputs.levels[j]) for j in source], float)
+        by_fold, overall = table.reshape(-1, table.shape[-1]), table[..., NO_INNER_FOLD].reshape(-1)
+
+        def means(matrix: Matrix, xp: Xp) -> Real:
+            codes = xp.take(matrix.high, source, axis=-1)
+            known = xp.minimum(xp.maximum(codes, 0.0), new_level)
+            places = xp.where(xp.isnan(codes), MISSING_LEVEL, known).astype(np.int32) + starts
+            if isinstance(matrix.inner_folds, int):
+                return xp.take(overall, places, axis=0)
+            return by_fold[places, matrix.inner_folds]
+
+        return means
 
 
-def _looked_up(codes: Real, inputs: Inputs, chosen: Ints[INPUTS], scaling: Scaling, xp: Xp) -> Real:
-    means = scaling.level_means[..., target_means.NO_INNER_FOLD]
-    target, first = target_means.places(inputs, chosen)
-    unseen = np.array([np.size(inputs.levels[j]) for j in inputs.source[chosen]], float)
-    entry = xp.where(
-        xp.isnan(codes), target_means.MISSING_LEVEL, xp.minimum(xp.maximum(codes, 0.0), unseen)
+class Stack(NamedTuple):
+    """Members that read the same inputs and have the same architecture, and so run as one."""
+
+    members: Ints[MEMBERS]
+    encoder: Encoder
+    architecture: Architecture
+    head: Head
+    weights: Floats[MEMBERS, PARAMETERS]
+
+
+def stacks_of(roster: Roster, weights: Vectors, members: Ints[MEMBERS]) -> Iterator[Stack]:
+    """Leave out the members that have no weights. Stacks that share an encoder come in a row."""
+    members = members[weights.lengths[members] > 0]
+    table = roster.members[members]
+    for readers in groups(table["split"], roster.selection[members], table["target"]):
+        encoder = Encoder(roster, members[readers[0]])
+        for group in groups(roster.architecture[members[readers]]):
+            alike = members[readers[group]]
+            architecture, head = roster.architecture_of(alike[0]), roster.head(alike[0])
+            yield Stack(alike, encoder, architecture, head, weights.take(alike).matrix())
+
+
+def run_stacks(stacks: Iterable[Stack], matrix: Matrix, xp: Xp) -> Iterator[tuple[Stack, Real]]:
+    """Yield each stack with its raw outputs, (members, rows, outputs)."""
+    encoder = x = None
+    for stack in stacks:
+        if stack.encoder is not encoder:
+            encoder, x = stack.encoder, stack.encoder(matrix, xp)
+        yield stack, stack.architecture.forward(stack.weights, x, xp)
+
+
+def mean_prediction(
+    model: FittedModel, stacks: list[Stack], matrix: Matrix, xp: Xp, with_std: bool
+) -> Prediction:
+    """Return the weighted mean of these stacks, which are all for one problem."""
+    first, total = stacks[0], sum(model.shares[stack.members].sum() for stack in stacks)
+    parts = (
+        (stack.head, outputs, model.shares[stack.members] / total)
+        for stack, outputs in run_stacks(stacks, matrix, xp)
     )
-    places = entry.astype(np.int32) + (target * means.shape[1] + first).astype(np.int32)
-    return xp.take(means.reshape(-1), places, axis=0)
+    if first.head.loss.task == "regression":
+        return _mean_of_values(first.head, parts, xp, with_std)
+    # Probabilities are averaged as logarithms, since float32 would lose those that a temperature
+    # can bring back, and since the log loss of a confident mistake needs them.
+    logs = None
+    for head, outputs, shares in parts:
+        terms = head.log_probabilities(outputs, xp) + np.log(shares)[:, None, None, None]
+        terms = terms if logs is None else xp.concatenate([logs, terms], axis=0)
+        logs = xp.logsumexp(terms, axis=0, keepdims=True)
+    logs = xp.take(logs, 0, axis=0)
+    if model.calibration:
+        member = first.members[0]
+        at = model.roster.members["key"][member], model.roster.columns_of(member)
+        logs = xp.maximum(logs, least_log_probability(first.head.loss.task))
+        logs = xp.log_softmax(logs / model.calibration.temperatures[at], axis=-2)
+    return of_classes(logs, first.head.loss, xp)
 
 
-def _layers(
-    architecture: Architecture, weights: Floats[MEMBERS, PARAMETERS], x: Real, xp: Xp
-) -> Real:
-    if architecture.network:
-        return xp.own_network(architecture, weights, x)
-    for layer, (W, b) in enumerate(architecture.layers(weights)):
-        x = ACTIVATIONS[architecture.activation](x, xp)[0] if layer else x
-        x = xp.matmul(x, W) + b[:, None]
-    return x
-
-
-def _values(parts: list[_Alike], has_noise: bool, xp: Xp) -> dict[str, Real]:
-    """Members are averaged around one origin, so that a large offset costs no digits."""
-    origin, loss = parts[0].scaling.y_mean, parts[0].architecture.loss
-    origin = origin * (loss.least == -np.inf)  # a small count is nowhere near the mean
-    each = [_from_origin(part, origin, xp) for part in parts]
-
-    def mean(terms: list[Real]) -> Real:
-        shares = np.concatenate([part.shares for part in parts])
-        return xp.sum(xp.concatenate(terms, axis=0) * shares[:, None, None, None], axis=0)
-
-    centre = mean([values for values, _ in each])  # (rows, levels, targets)
-    found = {"values": xp.take(centre, loss.middle, axis=1) + origin}
-    if loss.levels:
-        found["quantiles"] = (centre + origin).transpose(0, 2, 1)
-    elif has_noise:
-        variance = mean([(v - centre) * (v - centre) + noise * noise for v, noise in each])
-        found["std"] = xp.sqrt(xp.take(variance, 0, axis=1))
-    return found
-
-
-def _from_origin(part: _Alike, origin: Floats, xp: Xp) -> tuple[Real, Real]:
-    """The predictions less `origin`, as (members, rows, levels, targets), and their noise."""
-    loss, units = part.architecture.loss, (part.scaling.y_mean, part.scaling.y_scale)
-    outputs = part.outputs.reshape(len(part.shares), -1, loss.copies, part.architecture.targets)
-    copy: Callable[[Ints], Real] = partial(xp.take, outputs, axis=2)
-    own_origin, unit = meaning.predicting_units(loss, *units)
-    chosen = xp.sort(outputs, axis=2) if loss.levels else copy(np.array([0]))
-    scaled = loss.link.value(chosen, xp) * unit
-    if not loss.noise:
-        return scaled + (own_origin - origin), 0.0
-    noise = loss.noise(scaled + own_origin, copy(np.array([loss.copies - 1])), unit, xp)
-    return scaled + (own_origin - origin), noise * (unit > 0)
-
-
-def _probabilities(parts: list[_Alike], temperatures: Floats | None, xp: Xp) -> Real:
-    """In logarithms, since a temperature can bring back a probability that float32 would lose."""
-    logits = xp.concatenate([part.outputs for part in parts], axis=0)
-    shares, architecture = np.concatenate([part.shares for part in parts]), parts[0].architecture
-    has_labels = architecture.loss.task == "multilabel"
-    # As (members, rows, targets, outcomes). A label's outcomes have the logits 0 and its output.
-    logits = logits.reshape(
-        len(shares), -1, architecture.targets, 1 if has_labels else architecture.outputs
-    )
-    logits = logits * np.array([0.0, 1.0]) if has_labels else logits
-    logs = xp.log_softmax(logits, axis=3) + np.log(shares)[:, None, None, None]
-    logs = xp.logsumexp(logs, axis=0)
-    if temperatures is not None:
-        least = np.log(LEAST_OF_A_LABEL if has_labels else LEAST_OF_A_CLASS)
-        logs = xp.log_softmax(xp.maximum(logs, least) / temperatures[:, None], axis=2)
-    return xp.exp(xp.take(logs, 1, axis=2) if has_labels else xp.take(logs, 0, axis=1))
+def _mean_of_values(
+    head: Head, parts: Iterable[tuple[Head, Real, Floats[MEMBERS]]], xp: Xp, with_std: bool
+) -> Prediction:
+    # Members are averaged around one origin, so that a large offset costs no digits. Counts may be
+    # nowhere near their mean. Variances are summed in a unit that keeps their squares in range.
+    origin, unit = head.mean * (head.loss.least == -np.inf), np.ldexp(1.0, np.frexp(head.spread)[1])
+    mean: Real = 0.0
+    between = within = None
+    total = 0.0
+    for own_head, outputs, own in parts:
+        each = own_head.predict(outputs, xp, origin)
+        values, share = each.quantiles if head.loss.levels else each.values, float(own.sum())
+        own = own.reshape(-1, *[1] * (3 if head.loss.levels else 2))
+        centre = xp.sum(values * (own / share), axis=0)
+        if with_std:  # the variances of the stacks are merged as by Chan, Golub and LeVeque
+            apart, step = (values - centre) / unit, (centre - mean) / unit
+            squares = xp.sum(apart * apart * own, axis=0)
+            if total:
+                squares = squares + between + step * step * (total * share / (total + share))
+            between = squares
+            if each.std is not None:
+                noise = xp.sum((each.std / unit) * (each.std / unit) * own, axis=0)
+                within = noise if within is None else within + noise
+        mean = (mean * total + centre * share) / (total + share) if total else centre
+        total += share
+    if head.loss.levels:
+        quantiles = mean + origin
+        return Prediction(xp.take(quantiles, head.loss.middle, axis=-2), quantiles=quantiles)
+    if between is None:
+        return Prediction(mean + origin)
+    within = between * 0.0 if within is None else within
+    std, model_std, noise_std = (xp.sqrt(v) * unit for v in (between + within, between, within))
+    return Prediction(mean + origin, std=std, model_std=model_std, noise_std=noise_std)

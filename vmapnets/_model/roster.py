@@ -1,44 +1,27 @@
-"""TODO."""
+"""Lists the members of a study: which MLP, key, target and fold each is, and what it reads."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from vmapnets._data.dataset import Schema
-from vmapnets._data.encode.scaling import Scaling, take_scaling
-from vmapnets._model.architecture import Architecture, architectures_of, widest_architectures
-from vmapnets._model.custom.identity import without_functions
-from vmapnets._model.selections import selections_of, without_idle_ramps
-from vmapnets._rules.losses import Loss
-from vmapnets._settings.table import Settings
-from vmapnets._util.arrays import (
-    INPUTS,
-    MEMBERS,
-    Ints,
-    Mask,
-    Records,
-)
-from vmapnets._util.checks import some
-
 MEMBER = np.dtype(
     [
-        ("mlp", "i4"),  # position in the user's list
-        ("config", "i4"),
-        ("settings", "i4"),  # row of Settings; differs from mlp under {key: MLP}
+        ("mlp", "i4"),  # the position in the user's list
+        ("config", "i4"),  # MLPs that differ only in their seed share one
+        ("settings", "i4"),  # the row of Settings, which differs from `mlp` under {key: MLP}
         ("key", "i4"),
-        ("target", "i4"),  # the first column of y that it learns
+        ("target", "i4"),  # the first column of y that the member learns
         ("fold", "i4"),
-        ("split", "i4"),  # row of Splits and Scaling
+        ("split", "i4"),  # the row of Splits and of Scaling
     ]
 )
+Member = int | np.integer
 
 
 @dataclass(frozen=True)
 class Roster:
-    """Who the members are: with their weights, all that prediction needs."""
+    """Who the members are. Together with their weights, this is all that a prediction needs."""
 
     schema: Schema
     settings: Settings
@@ -49,8 +32,8 @@ class Roster:
     def crossed(
         cls, schema: Schema, settings: Settings, scaling: Scaling, folds: int, paired: bool
     ) -> "Roster":
-        """MLP × key × target × fold. If `paired`, row k of `settings` is key k's one MLP."""
-        shape = member_grid(schema, 1 if paired else len(settings), folds)
+        """Make a member for each MLP, key, target and fold. If `paired`, key k has only MLP k."""
+        shape = 1 if paired else len(settings), schema.key_count, schema.target_groups, folds
         mlp, key, target, fold = np.indices(shape, np.int32).reshape(4, -1)
         members = np.zeros(len(mlp), MEMBER)
         members["mlp"], members["key"], members["target"], members["fold"] = mlp, key, target, fold
@@ -62,27 +45,112 @@ class Roster:
     def __len__(self) -> int:
         return len(self.members)
 
-    def __setstate__(self, parts: dict[str, Any]) -> None:
-        """A pickle of the first release may also hold what that had worked out from the fields."""
-        vars(self).update({field.name: parts[field.name] for field in fields(self)})
-
     @property
     def architectures(self) -> list[Architecture]:
-        """Each once. Some may be those of MLPs that have no member here."""
+        """The distinct architectures. Some may belong to MLPs that have no member here."""
         return self._architectures[0]
 
     @property
     def architecture(self) -> Ints[MEMBERS]:
+        """Each member's position in `architectures`."""
         return self._architectures[1]
 
     @property
     def selections(self) -> list[Ints[INPUTS]]:
-        """Lists of the inputs that members read."""
+        """The lists of inputs that members read."""
         return self._selections[0]
 
     @property
     def selection(self) -> Ints[MEMBERS]:
+        """Each member's position in `selections`."""
         return self._selections[1]
+
+    @property
+    def problem(self) -> Ints[MEMBERS]:
+        """A number for each member's key and target. Members compete only within a problem."""
+        key = self.members["key"].astype(np.int64)
+        return key * self.schema.targets.width + self.members["target"]
+
+    @cached_property
+    def losses(self) -> list[Loss]:
+        """The distinct losses of the members."""
+        return list(dict.fromkeys(self.architectures[i].loss for i in np.unique(self.architecture)))
+
+    def field(self, name: str, convert: Callable[[Any], object] | None = None) -> Values[MEMBERS]:
+        """Return each member's value of a field of `MLP`, as `Settings.column` converts it."""
+        return self.settings.column(name, convert)[self.members["settings"]]
+
+    def codes(self, name: str) -> Ints[MEMBERS]:
+        """Return each member's position among the distinct values of a field of `MLP`."""
+        return self.settings.codes[name][self.members["settings"]]
+
+    def mlp(self, member: Member) -> MLP:
+        return self.settings.mlp(self.members["settings"][member])
+
+    def architecture_of(self, member: Member) -> Architecture:
+        return self.architectures[self.architecture[member]]
+
+    def columns_of(self, member: Member) -> slice:
+        """Return the columns of y that the member learns."""
+        first = int(self.members["target"][member])
+        return slice(first, first + self.schema.member_targets)
+
+    def head(self, member: Member) -> Head:
+        split, columns = self.members["split"][member], self.columns_of(member)
+        return Head.of(self.architecture_of(member), self.scaling, split, columns)
+
+    def heads(self, members: Ints[MEMBERS]) -> Head:
+        """Return one head for members that have the same problem and loss, in any splits."""
+        split, columns = self.members["split"][members, None], self.columns_of(members[0])
+        return Head.of(self.architecture_of(members[0]), self.scaling, split, columns)
+
+    def by_head(self, members: Ints[MEMBERS]) -> list[Ints[MEMBERS]]:
+        """Divide members into those that have the same problem and loss."""
+        loss = distinct([each.loss for each in self.architectures])[1][self.architecture[members]]
+        return [members[group] for group in groups(self.problem[members], loss)]
+
+    def by_architecture(self, value_of: Callable[[Architecture], int]) -> Ints[MEMBERS]:
+        return np.array(list(map(value_of, self.architectures)), np.int64)[self.architecture]
+
+    def sizes(self) -> Ints[MEMBERS]:
+        """Return the number of weights in each member."""
+        return self.by_architecture(lambda architecture: architecture.size)
+
+    def ranking_loss(self) -> Loss | None:
+        """Return the loss that all members share, if they are to be ranked by it."""
+        return self.losses[0] if len(self.losses) == 1 and self.losses[0].ranks else None
+
+    def inputs_used(self) -> Ints[INPUTS]:
+        """Return the inputs that any member reads, in the members' order if they all agree."""
+        chosen = [self.selections[i] for i in np.unique(self.selection)] or self.selections
+        return chosen[0] if len(chosen) == 1 else np.unique(np.concatenate(chosen))
+
+    def named_problems(self, members: Mask[MEMBERS]) -> str:
+        """Return words such as " for the keys 'a', 'b'", or "" if there is only one problem."""
+        schema, table, parts = self.schema, self.members[members], []
+        if schema.keys is not None:
+            parts.append(f" for the keys {some(schema.keys[np.unique(table['key'])])}")
+        if schema.per_target:
+            labels = schema.targets.labels[np.unique(table["target"])]
+            parts.append(f" for the targets {some(labels)}")
+        return " and".join(parts)
+
+    def take(self, members: Ints[MEMBERS]) -> "Roster":
+        return replace(self, members=self.members[members])
+
+    def detach(self, members: Ints[MEMBERS]) -> "Roster":
+        """Like `take`, but drop the settings and scalings that only the other members use."""
+        taken = self.members[members]
+        rows, taken["settings"] = np.unique(taken["settings"], return_inverse=True)
+        splits, taken["split"] = np.unique(taken["split"], return_inverse=True)
+        scaling = take_scaling(self.scaling, splits)
+        return Roster(self.schema, self.settings.take(rows), scaling, taken)
+
+    def without_keys(self) -> "Roster":
+        """Return the members of one key as if its rows had been all the data."""
+        members = self.members.copy()
+        members["key"] = 0
+        return replace(self, schema=replace(self.schema, keys=None), members=members)
 
     @cached_property
     def _selections(self) -> tuple[list[Ints[INPUTS]], Ints[MEMBERS]]:
@@ -105,78 +173,11 @@ class Roster:
     def _has_bins(self) -> bool:
         return len(self) > 0 and "bins" in self.settings.values["numbers"]
 
-    @property
-    def problem(self) -> Ints[MEMBERS]:
-        return (
-            self.members["key"].astype(np.int64) * self.schema.targets.width
-            + self.members["target"]
-        )
 
-    def named_problems(self, members: Mask[MEMBERS]) -> str:
-        """For a message: " for the keys 'a', 'b'", or nothing where there is one problem."""
-        schema, table, parts = self.schema, self.members[members], []
-        if schema.keys is not None:
-            parts.append(f" for the keys {some(schema.keys[np.unique(table['key'])])}")
-        if schema.per_target:
-            parts.append(
-                f" for the targets {some(schema.targets.labels[np.unique(table['target'])])}"
-            )
-        return " and".join(parts)
-
-    def architecture_of(self, member: int | np.integer) -> Architecture:
-        return self.architectures[self.architecture[member]]
-
-    def by_architecture(self, value_of: Callable[[Architecture], int]) -> Ints[MEMBERS]:
-        return np.array(list(map(value_of, self.architectures)), np.int64)[self.architecture]
-
-    def sizes(self) -> Ints[MEMBERS]:
-        """The number of weights in each member."""
-        return self.by_architecture(lambda architecture: architecture.size)
-
-    @cached_property
-    def losses(self) -> list[Loss]:
-        """Those that the members have, each once."""
-        return list(dict.fromkeys(self.architectures[i].loss for i in np.unique(self.architecture)))
-
-    def ranking_loss(self) -> Loss | None:
-        """The loss of every member, if they are to be ranked by it."""
-        return self.losses[0] if len(self.losses) == 1 and self.losses[0].ranks else None
-
-    def ranking_score(self) -> str:
-        """The default ranking's column of the table, after "val_" or "test_"."""
-        if loss := self.ranking_loss():
-            return loss.score.name if loss.score else "loss"
-        return "rmse" if self.schema.targets.task == "regression" else "log_loss"
-
-    def inputs_used(self) -> Ints[INPUTS]:
-        """The inputs that any member reads; in its own order if they all read the same."""
-        chosen = [self.selections[i] for i in np.unique(self.selection)] or self.selections
-        return chosen[0] if len(chosen) == 1 else np.unique(np.concatenate(chosen))
-
-    def without_keys(self) -> "Roster":
-        """The members of one key, as if its rows had been all the data."""
-        members = self.members.copy()
-        members["key"] = 0
-        return replace(self, schema=replace(self.schema, keys=None), members=members)
-
-    def has_custom_network(self) -> Mask[MEMBERS]:
-        return self.settings.column("network", bool)[self.members["settings"]]
-
-    def without_functions(self) -> "Roster":
-        return replace(self, settings=without_functions(self.settings))
-
-    def take(self, members: Ints[MEMBERS]) -> "Roster":
-        return replace(self, members=self.members[members])
-
-    def detach(self, members: Ints[MEMBERS]) -> "Roster":
-        """Like `take`, without the settings and scalings of those left behind."""
-        taken = self.members[members]
-        rows, taken["settings"] = np.unique(taken["settings"], return_inverse=True)
-        splits, taken["split"] = np.unique(taken["split"], return_inverse=True)
-        return Roster(
-            self.schema, self.settings.take(rows), take_scaling(self.scaling, splits), taken
-        )
-
-
-def member_grid(schema: Schema, mlps: int, folds: int) -> tuple[int, int, int, int]:
-    return mlps, schema.key_count, schema.targets.width if schema.per_target else 1, folds
+def widest_architectures(
+    settings: Settings, schema: Schema
+) -> tuple[list[Architecture], Ints[MLPS]]:
+    """Return the MLPs' architectures with every bin. Tied training rows may leave fewer."""
+    selections, which = selections_of(settings, schema)
+    inputs = np.array(list(map(len, selections)))[which]
+    return architectures_of(settings, schema, np.arange(len(settings)), inputs)

@@ -6,7 +6,7 @@ from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import encodings, target_means
 from vmapnets._data.encode.scaling import Scaling
 from vmapnets._data.read.inputs import RAMP, ROBUST, Extra, Inputs
-from vmapnets._settings.table import Settings
+from vmapnets._settings.mlp_table import Settings
 from vmapnets._util.arrays import INPUTS, MEMBERS, MLPS, Ints
 from vmapnets._util.grouping import combinations, groups
 

@@ -149,9 +149,6 @@ class Vectors:
         return self.buffers, self.buffer_ids, self.starts, self.lengths
 
 
-def as_vectors(column: Vectors | Values[MEMBERS]) -> Vectors:
-    """The pickles of the first release hold an array for each member instead."""
-    return column if isinstance(column, Vectors) else Vectors.of(column)
 
 
 def filled(count: int, value: object) -> Values[N]:

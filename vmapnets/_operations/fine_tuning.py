@@ -21,7 +21,7 @@ from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings.functions import may_match
 from vmapnets._settings.losses import loss_of, task_of_losses
 from vmapnets._settings.mlp import MLP
-from vmapnets._settings.table import Settings
+from vmapnets._settings.mlp_table import Settings
 from vmapnets._state.state import State
 from vmapnets._util import checks
 from vmapnets._util.arrays import INPUTS, Floats
@@ -30,20 +30,19 @@ from vmapnets._util.arrays import INPUTS, Floats
 _SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories", "network"]
 
 
-def donor_of(roster: Roster, weights: Vectors) -> Donor:
-    """From the parts of a Net, less the columns and encodings that only its neighbours read."""
-    if not weights.lengths[0]:
+def as_pretrained(net: FittedModel) -> FittedModel:
+    """Drop the columns and encodings that only the other members of the Net's study read."""
+    if not net.weights.lengths[0]:
         raise ValueError("init has no weights: it diverged, or had no rows to train on.")
-    schema = roster.schema
-    extras = extras_of(roster.settings, schema)
-    inputs = unions.narrowed(schema.inputs, roster.inputs_used(), extras)
+    roster, schema = net.roster, net.roster.schema
+    inputs = unions.narrowed(schema.inputs, roster.inputs_used(), extras_of(roster.settings, schema))
     scaling = unions.rescaled(roster.scaling, schema.inputs, inputs, schema.targets)
     roster = replace(roster, schema=replace(schema, inputs=inputs), scaling=scaling)
-    return Donor(roster.without_functions(), weights)
+    return replace(net, roster=for_predicting(roster))
 
 
 def suited(
-    settings: Settings, pretrained: Donor, task: TaskName | Literal["auto"], per_target: bool
+    settings: Settings, pretrained: FittedModel, task: TaskName | Literal["auto"], per_target: bool
 ) -> Settings:
     """With the donor's columns for MLPs that name none. Any other shape is refused."""
     schema, model = pretrained.roster.schema, pretrained.roster.settings.mlp(0)
@@ -70,7 +69,7 @@ def suited(
     return settings
 
 
-def _shape(mlp: MLP, pretrained: Donor) -> dict[str, object]:
+def _shape(mlp: MLP, pretrained: FittedModel) -> dict[str, object]:
     """Each field of _SHAPE, as far as it matters."""
     schema = pretrained.roster.schema
     loss = loss_of(mlp.loss, schema.targets.task)
@@ -83,23 +82,26 @@ def _shape(mlp: MLP, pretrained: Donor) -> dict[str, object]:
     }
 
 
-def _arrays(mlp: MLP, pretrained: Donor) -> list[tuple[int, ...]]:
-    """The shapes in its Network, with the donor's inputs and outputs."""
-    theirs = pretrained.roster.architecture_of(0)
-    own = theirs._replace(widths=(theirs.inputs, theirs.outputs), network=mlp.network)
-    return [block.shape for block in own.blocks]
+def _in_its_place(mlp: MLP, pretrained: FittedModel) -> CustomArchitecture:
+    """Return the MLP's Network with the inputs and outputs of the pretrained one."""
+    theirs: Any = pretrained.roster.architecture_of(0)
+    return CustomArchitecture((theirs.inputs, theirs.outputs), mlp.network, theirs.loss, "adam")  # type: ignore[arg-type]
 
 
-def _predicts_alike(mlp: MLP, pretrained: Donor) -> bool:
-    """Whether its Network computes what the donor's does. Dropout may differ."""
+def _arrays(mlp: MLP, pretrained: FittedModel) -> list[tuple[int, ...]]:
+    return [block.shape for block in _in_its_place(mlp, pretrained).blocks]
+
+
+def _predicts_alike(mlp: MLP, pretrained: FittedModel) -> bool:
+    """Return whether the MLP's Network computes what the pretrained one does, but for dropout."""
     theirs = pretrained.roster.architecture_of(0)
-    if not theirs.network:
+    if theirs.is_dense:
         return False
-    own = theirs._replace(network=mlp.network)
-    return may_match(own.digests.predicting, theirs.digests.predicting)
+    both = _in_its_place(mlp, pretrained), theirs
+    return may_match(*(traced(each, "network").digests[-1] for each in both))
 
 
-def _text(mlp: MLP, names: list[str], pretrained: Donor) -> str:
+def _text(mlp: MLP, names: list[str], pretrained: FittedModel) -> str:
     fields = ", ".join(f"{name}={getattr(mlp, name)!r}" for name in names)
     if mlp.network and "network" in names:
         other = "" if _predicts_alike(mlp, pretrained) else " other outputs and"
@@ -115,18 +117,15 @@ def _text(mlp: MLP, names: list[str], pretrained: Donor) -> str:
     return f"{'-'.join(map(str, widths))} with {fields}"
 
 
-def scaling_of(
-    pretrained: Donor, table: Table, splits: Splits, standardize: bool, precisions: Floats[INPUTS]
-) -> Rescaled:
-    """The donor's in every split, but for what was constant for it and now differs."""
+def inherited_scaling(pretrained: FittedModel, read: ReadData, splits: Splits, standardize: bool) -> Rescaled:
     scaling = take_scaling(pretrained.roster.scaling, np.zeros(len(splits), np.intp))
-    # The donor's lots were places among its own rows, and mean nothing among these.
+    # Its inner folds were made of its own training rows, and mean nothing among these.
     scaling.level_means[..., :NO_INNER_FOLD] = scaling.level_means[..., NO_INNER_FOLD:]
-    inputs, means = pretrained.roster.schema.inputs, Means(scaling.level_means, scaling.level_units)
-    return rescale(scaling, inputs, table.x, table.y, splits, standardize, precisions, means)
+    means = Means(scaling.level_means, scaling.level_units)
+    return pipeline.scale_as(read, splits, standardize, scaling, means)
 
 
-def warn_of_target_means(pretrained: Donor, settings: Settings) -> None:
+def _warn_of_target_means(pretrained: FittedModel, settings: Settings) -> None:
     """A Net keeps no record of its rows, so only the user knows."""
     if (pretrained.roster.schema.inputs.level == MEAN).any() and any(settings.values["epochs"]):
         checks.warn(
@@ -136,8 +135,9 @@ def warn_of_target_means(pretrained: Donor, settings: Settings) -> None:
         )
 
 
-def give_weights(pretrained: Donor, roster: Roster, state: State, rescaled: Rescaled) -> None:
+def give_weights(pretrained: FittedModel, roster: Roster, state: State, rescaled: Rescaled) -> None:
     """To the members in `state` that have rows to train on."""
+    _warn_of_target_means(pretrained, roster.settings)
     lengths = pretrained.weights.lengths * (state.status != NO_DATA)
     shared = Vectors.within(pretrained.weights[0], np.zeros_like(lengths), lengths)
     state.weights.put(np.arange(len(state)), shared)

@@ -68,7 +68,7 @@ def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
         if np.array_equal(rows, np.arange(len(after))):
             result.put(members, Vectors.of_rows(matrix))
             continue
-        if shape.network:
+        if isinstance(shape, CustomArchitecture):
             raise ValueError(
                 f"the network {shape.network.name!r} would need other inputs, since their columns "
                 "have other levels, gaps or places. Train new keys with init= one of the others"

@@ -72,7 +72,7 @@ def joined(records: Sequence[Record]) -> Record:
 def _distinct(roster: Roster) -> int:
     """How many members differ in more than their place."""
     members = roster.members
-    seeds = roster.settings.codes["seed"][members["settings"]]
+    seeds = roster.codes("seed")
     return len(combinations(members["config"], seeds, roster.problem, members["fold"])[0])
 
 

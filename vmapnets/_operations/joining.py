@@ -15,7 +15,7 @@ from vmapnets._data.read import labels
 from vmapnets._data.read.targets import Targets
 from vmapnets._model.roster import Roster
 from vmapnets._settings.losses import Quantiles
-from vmapnets._settings.table import Settings
+from vmapnets._settings.mlp_table import Settings
 from vmapnets._util.arrays import LEVELS, Values
 from vmapnets._util.checks import some
 

@@ -9,7 +9,7 @@ from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import scaling, target_means
 from vmapnets._model.architecture import widest_architectures
 from vmapnets._model.roster import member_grid
-from vmapnets._settings.table import Settings
+from vmapnets._settings.mlp_table import Settings
 from vmapnets._state.recipes import patience_epochs
 from vmapnets._util.memory import require_memory
 
@@ -28,12 +28,10 @@ class MemoryNeeds:
 
     @classmethod
     def of(
-        cls, schema: Schema, settings: Settings, keep: str, paired: bool, crossed: bool
+        cls, schema: Schema, settings: Settings, keep: str, members: int
     ) -> "MemoryNeeds":
         architectures, which = widest_architectures(settings, schema)
         sizes = np.array([float(architecture.size) for architecture in architectures])[which]
-        grid = member_grid(schema, 1 if paired else len(settings), 1)
-        members = math.prod(grid) if crossed else len(settings)
         kept = 4 * _COPIES[keep] * sizes.mean() + _BYTES_PER_MEMBER
         return cls(schema, settings, members, kept, _WORKING_BYTES * sizes.max())
 

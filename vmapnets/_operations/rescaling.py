@@ -26,21 +26,21 @@ def reset_unused_weights(roster: Roster, state: State, rescaled: Rescaled) -> No
     for group in groups(split, target, which, selection):
         first = group[0]
         architecture = roster.architectures[which[first]]
-        if architecture.network:  # of which it is not known what reads an input or gives an output
+        if not architecture.is_dense:  # It is not known which of its weights read an input.
             continue
         factors = np.ones(architecture.size, np.float32)
         shifts = np.zeros_like(factors)
-        layers = architecture.layers(factors)
+        layers = architecture.params(factors)
         (first_W, _), (last_W, last_b) = layers[0], layers[-1]
         first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _TRACE
-        own = split[first], slice(target[first], target[first] + architecture.targets)
+        own = split[first], roster.columns_of(members[first])
         if (woken := rescaled.targets[own]).any():
             outputs = np.tile(woken, architecture.loss.copies)
             last_W[:, outputs] = last_b[outputs] = 0
             biases = np.tile(
-                _first_outputs(architecture.loss, rescaled, own), architecture.loss.copies
+                _first_outputs(Head.of(architecture, rescaled.scaling, *own), rescaled.new_means[own]), architecture.loss.copies
             )
-            architecture.layers(shifts)[-1][1][outputs] = biases[outputs]
+            architecture.params(shifts)[-1][1][outputs] = biases[outputs]
         for vectors in (state.weights, state.best):
             _change(vectors, members[group], factors, shifts)
         if not callable(architecture.optimizer):
@@ -48,11 +48,10 @@ def reset_unused_weights(roster: Roster, state: State, rescaled: Rescaled) -> No
 
 
 @np.errstate(all="ignore")
-def _first_outputs(loss: Loss, rescaled: Rescaled, own: tuple[int, slice]) -> Floats[TARGETS]:
-    """Those that predict the old constant. Under a log link none predicts 0: take the new mean."""
-    constant = rescaled.scaling.y_mean[own]
-    origin, unit = meaning.units(loss, constant, rescaled.scaling.y_scale[own])
-    old, new = (loss.link.output((y - origin) / unit) for y in (constant, rescaled.new_means[own]))
+def _first_outputs(head: Head, new_means: Floats[TARGETS]) -> Floats[TARGETS]:
+    """Return outputs that predict the old constant, or the new mean if no output can give that."""
+    origin, unit = head.training_units()
+    old, new = (head.loss.link.output((y - origin) / unit) for y in (head.mean, new_means))
     return np.where(np.isfinite(old), old, new)
 
 

@@ -68,3 +68,14 @@ def _redraws(record: Record, data: Dataset, keys: Ints[ROWS] | None, in_place: b
         return record.seen.has_some(data.table, keys, rows)
     has_same_counts = np.array_equal(data.splits.count[:, TRAIN], before.count[:, TRAIN])
     return not (has_same_counts and np.array_equal(rows, before.all_of(TRAIN)))
+
+
+def warn_if_trained_on(roster: Roster, seen: SeenRows, X: Data, y: Data, per: Data | None) -> None:
+    """Warn if the rows for a calibration include some that were trained on."""
+    schema = roster.schema
+    table = Table.checked(schema.inputs.encoded(X, roster.inputs_used()), schema.targets.matrix(y))
+    if seen.has_some(table, schema.key_codes(per, len(table.x)), np.arange(len(table.x))):
+        checks.warn(
+            "Some of these rows were trained on, so the calibrated Ensemble will be too sure of "
+            "itself. Calibrate on rows that were kept out of train."
+        )

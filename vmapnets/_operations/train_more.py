@@ -1,4 +1,4 @@
-"""From a trained Record and data to a Record that is ready to train on."""
+"""Prepares `Study.train_more`, which continues training on the same rows or on new ones."""
 
 from dataclasses import replace
 
@@ -25,40 +25,30 @@ from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, Data, Ints
 
 
-def further(
-    record: Record,
-    X: Data,
-    y: Data,
-    epochs: int,
-    per: Data | None,
-    sample_weight: Data | None,
-    validation: Validation,
-) -> tuple[Record, Dataset]:
+def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[Record, Dataset]:
     roster, options, schema = record.roster, record.options, record.roster.schema
     if not len(roster):
         raise ValueError("Training on needs at least one member; this study has none.")
     require_live(roster.settings, roster.members["settings"])
     if isinstance(record.scorer, SavedFunction):
-        raise ValueError(f"This study cannot train on: its metric {record.scorer.lack()}")
+        raise ValueError(f"This study cannot train on: its metric {record.scorer.why_missing()}")
     if options.keep != "all":
         raise ValueError(
             f"Training on needs the optimizer state, which keep={options.keep!r} dropped. "
             "Train with keep='all'."
         )
-    check_aligned(X=X, y=y, per=per, sample_weight=sample_weight, validation=validation)
-    frame = frame_of(X)
-    table = Table.checked(schema.inputs.matrix(frame, learning=True), schema.targets.matrix(y))
-    keys = schema.key_codes(per, len(table.x), "Train a new study for new keys.")
-    table = table.weighted(sample_weight, keys)
-    record, checksums = record.recognising(table.x), table.checksums(keys)
+    if schema.keys is None:
+        schema.key_codes(given.per, 0)  # refuses `per`
+    read = pipeline.read_as(given, schema)
+    record = record.recognising(read.table.x)
     result = replace(record, state=record.state.copy(), epochs=record.epochs.copy())
-    keeps_splits = checksums == record.checksums and validation is None
+    keeps_splits = given.validation is None and read.table.checksums(read.keys) == record.checksums
     if keeps_splits:
-        data = Dataset(table, record.validation_data, schema.inputs, record.splits, roster.scaling)
+        data = Dataset(read.table, record.validation_data, schema.inputs, record.splits, roster.scaling)
         data.check_rows()
-        check_targets(roster, data)
+        pipeline.check_targets(roster, data)
     else:
-        result, data = _on_other_rows(result, table, frame, keys, checksums, validation)
+        result, data = _on_other_rows(result, read)
 
     state, progress = result.state, result.state.progress
     goes_on = np.isin(state.status, (FINISHED, EARLY_STOPPED, INTERRUPTED, RUNNING))
@@ -75,70 +65,58 @@ def further(
     state.status[goes_on] = RUNNING
     check_run(result.roster, state, recipes)
     state.status[exhausted] = EARLY_STOPPED
+    if not (state.status == RUNNING).any():
+        checks.warn(
+            "No member trains on: each has run out of patience, diverged or been pruned. "
+            "Passing validation starts patience again."
+        )
     return result, data
 
 
-def _on_other_rows(
-    record: Record,
-    table: Table,
-    frame: Frame,
-    keys: Ints[ROWS] | None,
-    checksums: tuple[str, str],
-    validation: Validation,
-) -> tuple[Record, Dataset]:
-    """With new splits. It changes `record.state`."""
-    roster, options, schema = record.roster, record.options, record.roster.schema
+def _on_other_rows(record: Record, read: ReadData) -> tuple[Record, Dataset]:
+    """Split and scale the new rows. This changes `record.state` in place."""
+    roster, options = record.roster, record.options
     if options.cv:
         raise ValueError(
             "After cv, train_more takes only the same X, y, per and sample_weight, and no "
             "validation: other rows belong to no fold. Use refit for new data."
         )
-    validation_data = read_validation_data(validation, schema)
-    splitter = make_splitter(schema, table, keys, options.split_seed)
-    splits, _ = splitter.split(validation, None, len(validation_data.x) if validation_data else 0)
+    splits, _, validation_data = pipeline.split(read, options.split_seed)
     if len(splits) != len(record.splits):
         raise ValueError("The study's splits do not fit its keys: its file was changed.")
-    means = _new_means(record, table, splits)
-    rescaled = rescale(
-        roster.scaling,
-        schema.inputs,
-        table.x,
-        table.y,
-        splits,
-        options.standardize,
-        schema.inputs.precisions(frame),
-        means,
-    )
+    _warn_of_few_rows(record, splits)
+    # The earlier target means may hold the targets of these very rows, so they cannot be kept.
+    means = pipeline.fit_target_means(read, splits, roster.scaling)
+    rescaled = pipeline.scale_as(read, splits, options.standardize, roster.scaling, means)
     reset_unused_weights(roster, record.state, rescaled)
-    schema = replace(schema, inputs=schema.inputs.after(table.x))
-    roster = replace(roster, schema=schema, scaling=rescaled.scaling)
-    data = Dataset(table, validation_data, schema.inputs, splits, roster.scaling)
-    check_targets(roster, data)
+    roster = replace(roster, schema=read.schema, scaling=rescaled.scaling)
+    data = Dataset(read.table, validation_data, read.schema.inputs, splits, roster.scaling)
+    pipeline.check_targets(roster, data)
     record.state.drop(np.ones(len(roster), bool), "held_out")
-    return replace(
-        record,
-        roster=roster,
-        splits=splits,
-        validation_data=validation_data,
-        held_out=choose_held_out(roster, data, options),
-        checksums=checksums,
-        column_checksums=column_checksums(frame, table.x),
-        seen=seen_after(record, data, keys, checksums, validation),
-    ), data
+    rows = pipeline.describe_rows(read, data, roster, options)
+    seen = seen_after(record, data, read.keys, rows["checksums"], read.given.validation)
+    return replace(record, roster=roster, seen=seen, **rows), data
 
 
-def _new_means(record: Record, table: Table, splits: Splits) -> Means:
-    """The old ones may hold the targets of these very rows, so they cannot be kept."""
-    roster, schema = record.roster, record.roster.schema
-    used = roster.members["split"]
-    now, before = (each.count[used, TRAIN] for each in (splits, record.splits))
-    if (schema.inputs.level[roster.inputs_used()] == MEAN).any() and (
-        (now > 0) & (2 * now < before)
-    ).any():
+def _warn_of_few_rows(record: Record, splits: Splits) -> None:
+    roster = record.roster
+    now, before = (each.count[roster.members["split"], TRAIN] for each in (splits, record.splits))
+    has_means = (roster.schema.inputs.level[roster.inputs_used()] == MEAN).any()
+    if has_means and ((now > 0) & (2 * now < before)).any():
         checks.warn(
             "Target means are taken anew from the rows that train_more is given, and these are "
             "under half as many as before. Pass the earlier rows along with the new ones."
         )
-    rows = table.x, table.y, table.weight
-    earlier = Means(roster.scaling.level_means, roster.scaling.level_units)
-    return target_means.fit(schema.inputs, schema.targets, *rows, splits, earlier)
+
+
+def for_this_machine(record: Record, device: Devices | None = None, progress: bool | None = None) -> Record:
+    """Keep the earlier call's engine, unless it cannot run on this machine or on `device`."""
+    run = record.run
+    if not runs_here(run.engine):  # It ran on an executor's card, or before a pickle.
+        run = run._replace(engine="auto", device="auto")
+    if progress is not None:
+        run = run._replace(progress=checks.flag("progress", progress))
+    if device is not None:
+        can_run = device in (run.device, "auto") or (device == "cpu" and runs_on_the_cpu(run.engine))
+        run = run._replace(device=device, engine=run.engine if can_run else "auto")
+    return replace(record, run=run)

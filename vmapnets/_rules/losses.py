@@ -35,7 +35,7 @@ class Link(NamedTuple):
     units: Callable[[Floats, Floats], tuple[Floats, Floats]]
 
 
-class Score(NamedTuple):
+class LossScore(NamedTuple):
     """A loss as a column of the table."""
 
     name: str
@@ -74,7 +74,7 @@ class Loss(NamedTuple):
     # The standard deviation around a prediction in the user's units, from that prediction, the
     # last output of its target, and the unit.
     noise: Callable[[Real, Real, Real, Xp], Real] | None = None
-    score: Score | None = None
+    score: LossScore | None = None
     ranks: bool = False  # members that all have it go by it, and not by RMSE or log loss
     is_robust: bool = False  # outliers hardly move its optimum, and must not set its scale either
     levels: tuple[float, ...] = ()  # an output for each, sorted at prediction
@@ -107,7 +107,7 @@ class Loss(NamedTuple):
         return 1 if self.task == "classification" else outputs // self.copies
 
 
-def own_loss(function: Callable[..., Any], task: TaskName) -> Loss:
+def custom_loss(function: Callable[..., Any], task: TaskName) -> Loss:
     return Loss(task, LossKind.CUSTOM, function, ranks=True)
 
 
@@ -192,7 +192,7 @@ LOSSES: dict[LossName, Loss] = {
         LossKind.PAIRED,
         gaussian,
         noise=_gaussian_noise,
-        score=Score("nll", _of_a_density),
+        score=LossScore("nll", _of_a_density),
     ),
     "poisson": Loss(
         "regression",
@@ -201,7 +201,7 @@ LOSSES: dict[LossName, Loss] = {
         link=LOGARITHM,
         least=0.0,
         noise=_poisson_noise,
-        score=Score("deviance", _whole_deviance),
+        score=LossScore("deviance", _whole_deviance),
         ranks=True,
     ),
     "cross_entropy": Loss("classification", LossKind.SOFTMAX, None),
@@ -212,7 +212,7 @@ QUANTILES = Loss(
     "regression",
     LossKind.POINTWISE,
     pinball,
-    score=Score("pinball", np.multiply),
+    score=LossScore("pinball", np.multiply),
     ranks=True,
     is_robust=True,
 )
@@ -222,12 +222,11 @@ DEFAULT_LOSSES: dict[TaskName, LossName] = {
     "multilabel": "binary_cross_entropy",
 }
 
-_BUILT_IN = (*LOSSES.values(), QUANTILES)
-SCORE_NAMES = [loss.score.name for loss in _BUILT_IN if loss.score]
+BUILT_IN = (*LOSSES.values(), QUANTILES)
 
 # A kernel knows a rule, and a link, by its place in one of these lists.
 RULES: dict[LossKind, list[Callable[..., Any]]] = {
-    kind: list(dict.fromkeys(loss.rule for loss in _BUILT_IN if loss.rule and loss.kind == kind))
+    kind: list(dict.fromkeys(loss.rule for loss in BUILT_IN if loss.rule and loss.kind == kind))
     for kind in (LossKind.POINTWISE, LossKind.PAIRED)
 }
-LINKS = list(dict.fromkeys(loss.link.value for loss in _BUILT_IN))
+LINKS = list(dict.fromkeys(loss.link.value for loss in BUILT_IN))

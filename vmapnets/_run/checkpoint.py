@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +37,7 @@ class Checkpoint:
         self, path: str | os.PathLike[str], record: Record, data: Dataset, prune: Halving | None
     ) -> None:
         self.path, self.record, self.data, self.passed = Path(path), record, data, PausesPassed()
-        self.call = fingerprint(record, prune)
+        self.call = digest_of_call(record, prune)
         self._due, self._asked = time.monotonic() + INTERVAL_SECONDS, False
         self._stamp, self._has_warned = _stamp(self.path), False
         if self._stamp:
@@ -45,8 +45,9 @@ class Checkpoint:
 
     def begin(self) -> None:
         """A path that cannot be written is an error before training."""
+        self._named = with_names_only(self.record)  # traces the functions once, as they train
         if not self._stamp:
-            self._write(self.record)
+            self._write(self._named)
         atomic.remove_drafts(self.path)
 
     def tick(self, run_state: RunState) -> None:
@@ -62,7 +63,7 @@ class Checkpoint:
         with run_state.lock:
             state = run_state.state.copy()
         try:
-            self._write(replace(self.record, state=state))
+            self._write(replace(self._named, state=state))
         except OSError as error:
             if not self._has_warned:
                 checks.warn(
@@ -81,8 +82,11 @@ class Checkpoint:
 
     def _resume(self, prune: Halving | None) -> None:
         """Members go on with the scaling and the rows that they began with."""
-        saved, mark = format.load_checkpoint(self.path)
-        if saved is None:
+        with archive.reading(self.path) as (header, arrays):
+            if mark := header.get("checkpoint"):
+                call, saved = mark["call"], restore_study(header, arrays)
+                passed = PausesPassed(*(checks.integer(n, mark[n], 0) for n in ("rung", "watched")))
+        if not mark:
             raise self._foreign("by save()")
         fresh, members = self.record, saved.roster.members
         schema = replace(fresh.roster.schema, inputs=saved.roster.schema.inputs)
@@ -94,9 +98,8 @@ class Checkpoint:
         is_alike = schema.inputs.width == self.data.inputs.width and np.array_equal(
             members, roster.members
         )
-        if is_alike and mark["call"] != self.call:
-            is_alike = mark["version"] == 1 and mark["call"] == fingerprint(record, prune)
-            is_alike = is_alike and _was_split_otherwise(saved, fresh, data)
+        if is_alike and call != self.call:
+            is_alike = legacy.is_checkpoint_of(header, fresh, record, data, prune)
         if not is_alike:
             raise self._foreign("with other data, MLPs or arguments")
         data.check_rows()
@@ -104,7 +107,7 @@ class Checkpoint:
         self.record, self.data, self.passed = (
             record,
             data,
-            PausesPassed(mark["rung"], mark["watched"]),
+            passed,
         )
 
     def _foreign(self, cause: str) -> ValueError:
@@ -114,13 +117,6 @@ class Checkpoint:
         )
 
 
-def _was_split_otherwise(saved: Record, fresh: Record, data: Dataset) -> bool:
-    """The first release kept rows of no weight in its lists, and parted the copies of a row."""
-    if saved.options.split_seed != fresh.options.split_seed:
-        return False
-    splits = data.splits
-    shared = (np.isin(splits.of(s, VALIDATION), splits.of(s, TRAIN)) for s in range(len(splits)))
-    return data.table.counted is not None or (not data.validation_data and any(map(np.any, shared)))
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
@@ -132,41 +128,27 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return status.st_ino, status.st_mtime_ns
 
 
-# MERGED: A digest of a call, by which its checkpoint is known.
 
 
-def fingerprint(record: Record, prune: Halving | None) -> str:
-    """Of everything that decides the result. Where it runs does not."""
-    roster, options, splits, validation_data = (
-        record.roster,
-        record.options,
-        record.splits,
-        record.validation_data,
-    )
-    schema, values = roster.schema, roster.settings.values
-    # A later field counts only where it is used, so that an older checkpoint keeps its digest.
-    fields = [n for n in FIELDS if n not in LATER_FIELDS or values[n] != [LATER_FIELDS[n]]]
-    described: tuple[object, ...] = (
-        {name: list(map(_described, values[name])) for name in fields},
-        checksum(*map(roster.settings.codes.get, fields), splits.rows, splits.count),
-        record.checksums,
-        validation_data.checksums(None) if validation_data else None,
+def digest_of_call(record: Record, prune: Halving | None) -> str:
+    """Digest everything that decides a call's result, which leaves out where it runs."""
+    roster, schema, splits = record.roster, record.roster.schema, record.splits
+    settings, extra = roster.settings, record.validation_data
+    # A field counts only where it is set, so that a new field of MLP changes no digest.
+    names = [name for name in FIELDS if settings.values[name] != [DEFAULTS[name]]]
+    described = (
+        {n: [function_name(v) if callable(v) else v for v in settings.values[n]] for n in names},
+        checksum(*map(settings.codes.get, names), splits.rows, splits.count),
+        # Another version of JAX does no harm if it gives the same traces.
+        [digest.partition(":")[2] for digest in digests_of(roster.architectures)],
+        (record.checksums, extra and extra.checksums(None)),
         (input_names(schema.inputs), schema.targets.task, schema.per_target),
-        [
-            None if labels is None else labels.tolist()
-            for labels in (schema.keys, *schema.targets.levels)
-        ],
-        (options.paired, options.standardize, options.metric, options.keep),
+        [None if own is None else own.tolist() for own in (schema.keys, *schema.targets.levels)],
+        [getattr(record.options, name) for name in ("paired", "standardize", "metric", "keep")],
         prune and (prune.min_epochs, float(prune.factor)),
+        record.scorer and astuple(saved_scorer(record.scorer)),
+        record.pretrained and record.pretrained.checksum(),
     )
-    if record.scorer or record.pretrained:
-        scorer = record.scorer and saved_scorer(record.scorer)
-        described += scorer, record.pretrained and record.pretrained.checksum()
-    described += tuple(a.own.digests for a in roster.architectures if a.network)
     return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
 
 
-def _described(value: object) -> object:
-    if isinstance(value, Network):
-        return value.name
-    return describe(value) if callable(value) else value

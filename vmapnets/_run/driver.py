@@ -53,7 +53,7 @@ def prepare(
         if hardware.gpus != "no":  # the workers find their own
             hardware = replace(hardware, gpus="elsewhere")
     metric = (
-        Metric.checked(options.metric, record.scorer, schema.targets, schema.per_target)
+        Metric.checked(options.metric, record.scorer, schema.targets, schema.member_targets)
         if options.metric is not None
         else None
     )
@@ -67,9 +67,7 @@ def prepare(
 
 def check_validation_rows(record: Record, recipes: Recipes, prune: Halving | None) -> None:
     roster = record.roster
-    numeric = roster.settings.column("patience", lambda p: isinstance(p, int))[
-        roster.members["settings"]
-    ]
+    numeric = roster.field("patience", lambda p: isinstance(p, int))
     lacking = (
         (recipes["val_rows"] == 0) & (record.state.status != NO_DATA) & (numeric | bool(prune))
     )

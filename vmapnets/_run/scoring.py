@@ -1,5 +1,6 @@
 """Asks an engine for what scores need, and applies the metric, for many members at once."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -64,6 +65,13 @@ class JobScorer:
                 self.counts[:, TEST] == 0
             )
         self.parts = [part for part in _SCORED_PARTS if self._is_scored_on[:, part].any()]
+        self._head = distinct([(a.outputs, a.loss) for a in recipes.architectures])[1]
+        self._from_outputs = [
+            name
+            for name, score in SCORES.items()
+            if score.terms not in SUMMED_TERMS
+            and any(score.is_for(each.loss) for each in recipes.architectures)
+        ]
         self._held: Rows | None = None
         if options.held_rows and options.held_part in self.parts:
             is_all = self.counts[:, options.held_part].max() <= options.held_rows
@@ -82,7 +90,7 @@ class JobScorer:
             totals(self.data, part)
 
     def score(self, trainer: Trainer, members: Ints[MEMBERS]) -> Scored:
-        scores = np.full((len(members), len(PARTS), len(SCORES)), np.nan)
+        scores = np.full((len(members), len(PARTS), len(SCORE_COLUMNS)), np.nan)
         faults, held_out = filled(len(members), ""), Vectors.empty(len(members))
         for part in self.parts:
             places = np.flatnonzero(self._is_scored_on[members, part])
@@ -91,14 +99,14 @@ class JobScorer:
             some, rows, metric = members[places], self._summed_rows(part), self.options.metric
             sums, outputs = _judged(trainer, some, rows)
             with np.errstate(all="ignore"):
-                found = default_scores(self.recipes.take(some), self.data, part, sums)
-                if metric and metric.needs_predictions:
-                    found["metric"], reasons = self._by(metric, trainer, some, part)
+                found = self._from_sums(some, part, sums)
+                if self._from_outputs or (metric and metric.needs_predictions):
+                    reasons = self._add_from_outputs(found, trainer, some, part)
                     faults[places] = np.where(reasons != "", reasons, faults[places])
-                elif metric:
+                if metric and not metric.needs_predictions:
                     found["metric"] = metric.among(found)
             for name, values in found.items():
-                scores[places, _SCORED_PARTS.index(part), SCORES.index(name)] = values
+                scores[places, _SCORED_PARTS.index(part), SCORE_COLUMNS.index(name)] = values
             if self._held and self._held.part == part and self._held != rows:
                 outputs = _judged(trainer, some, self._held).outputs
             if outputs is not None:
@@ -112,7 +120,7 @@ class JobScorer:
 
         An infinite score on other rows may be the fault of one absurd value there.
         """
-        members = members[np.isinf(scores[:, :, SCORES.index("error")]).any(axis=1)]
+        members = members[np.isinf(scores[:, :, SCORE_COLUMNS.index("error")]).any(axis=1)]
         if not len(members):
             return members
         sums = _judged(trainer, members, Rows(SAMPLE)).sums
@@ -122,54 +130,59 @@ class JobScorer:
         """Where all of the part's outputs are kept, one pass gives them and the sums."""
         return Rows(part, wants_outputs=self._held == Rows(part, wants_outputs=True))
 
-    def _by(
-        self, metric: Metric, trainer: Trainer, members: Ints[MEMBERS], part: int
-    ) -> tuple[Floats[MEMBERS], Values[MEMBERS]]:
-        """The scores, and a reason for each that is NaN."""
-        faults = filled(len(members), "")
-        block_values = min(_BLOCK_VALUES, trainer.job_spec.device.memory / (2 * _BYTES_PER_VALUE))
-        recipes, scores = self.recipes, np.empty(len(members))
-        heads = distinct([(a.outputs, a.loss) for a in recipes.architectures])[1]
-        which, counts = recipes["architecture"][members], self.counts[members, part]
-        for group in groups(heads[which]):
-            architecture = recipes.architectures[which[group[0]]]
-            for places in _runs(group, counts, block_values / architecture.outputs):
-                block = self._metric_block(trainer, members[places], architecture, part)
-                scores[places] = metric.scores(*block)
-                if len(lacking := np.flatnonzero(np.isnan(scores[places]))):
-                    first = (a[min(lacking[0], len(a) - 1)] for a in block)
-                    faults[places[lacking]] = metric.fault(*first)
-        return scores, faults
+    def _by_head(self, members: Ints[MEMBERS]) -> Iterator[tuple[Architecture, Ints[MEMBERS]]]:
+        """Yield the positions of members that have the same loss and outputs, with an example."""
+        which = self.recipes["architecture"][members]
+        for group in groups(self._head[which]):
+            yield self.recipes.architectures[which[group[0]]], group
 
-    def _metric_block(
+    def _from_sums(self, members: Ints[MEMBERS], part: int, sums: Floats) -> Scores:
+        found: Scores = defaultdict(lambda: np.full(len(members), np.nan))
+        for architecture, at in self._by_head(members):
+            recipes = self.recipes.table.take(members[at])
+            own = EngineSums(architecture, recipes, self.data, part, sums[at])
+            for name, values in own.scores().items():
+                found[name][at] = values
+        return found
+
+    def _add_from_outputs(
+        self, found: Scores, trainer: Trainer, members: Ints[MEMBERS], part: int
+    ) -> Values[MEMBERS]:
+        """Add the metric, and any score that engines do not sum. Return why a metric is NaN."""
+        faults, metric = filled(len(members), ""), self.options.metric
+        values = min(_BLOCK_VALUES, trainer.job_spec.device.memory / (2 * _BYTES_PER_VALUE))
+        for architecture, group in self._by_head(members):
+            names = [name for name in self._from_outputs if SCORES[name].is_for(architecture.loss)]
+            for at in _runs(group, self.counts[members, part], values / architecture.outputs):
+                prediction, truth = self._predicted(trainer, members[at], architecture, part)
+                own = scores_of(prediction, truth, architecture.loss, names) if names else {}
+                if metric and metric.needs_predictions:
+                    own["metric"] = metric.scores(prediction.values, *truth)
+                    if len(lacking := np.flatnonzero(np.isnan(own["metric"]))):
+                        first = (a[min(lacking[0], len(a) - 1)] for a in (prediction.values, *truth))
+                        faults[at[lacking]] = metric.fault(*first)
+                for name, scores in own.items():
+                    found[name][at] = scores
+        return faults
+
+    def _predicted(
         self, trainer: Trainer, members: Ints[MEMBERS], architecture: Architecture, part: int
-    ) -> tuple[
-        Floats[MEMBERS, ROWS, COLUMNS],
-        Floats[MEMBERS, ROWS, TARGETS],
-        Floats[MEMBERS, ROWS, TARGETS],
-    ]:
-        """Predictions, truth and weights in the user's units. All may share one of the last two."""
-        counts, (split, column) = (
-            self.counts[members, part],
-            target_places(self.recipes.take(members)),
-        )
+    ) -> tuple[Prediction, Truth]:
+        """Rows are padded to the longest list. Members with the same rows share one truth."""
+        counts, recipes = self.counts[members, part], self.recipes.table.take(members)
         place = np.arange(counts.max())
         is_real = place < counts[:, None]
         outputs = np.zeros((len(members), architecture.outputs, len(place)), np.float32)
         found = _judged(trainer, members, Rows(part, wants_outputs=True)).outputs
         assert found is not None
         outputs[np.broadcast_to(is_real[:, None], outputs.shape)] = found.flat()
-        leaders, which = combinations(split[:, 0], column[:, 0])
-        at, is_real = (split[leaders, None], column[leaders, None]), is_real[leaders, :, None]
-        truth, weights = targets_at(self.data, part, at[0], place[:, None] * is_real, at[1])
-        scaling, ones = self.data.scaling, np.ones((len(leaders), 1, 1))
-        mean = scaling.y_mean[at] if scaling.y_mean.size else 0 * ones
-        scale = scaling.y_scale[at] if scaling.y_scale.size else ones
+        leaders, which = combinations(recipes["split"], recipes["target"])
+        split, is_real = recipes["split"][leaders, None, None], is_real[leaders, :, None]
+        columns = recipes["target"][leaders, None, None] + np.arange(architecture.targets)
+        y, weights = targets_at(self.data, part, split, place[:, None] * is_real, columns)
         which = which if len(leaders) > 1 else which[:1]
-        values = meaning.predictions(
-            outputs.transpose(0, 2, 1), architecture.loss, mean[which], scale[which]
-        )
-        return values, truth[which], (weights * is_real)[which]
+        head = Head.of(architecture, self.data.scaling, split[which], columns[which])
+        return head.predict(outputs.mT, NUMPY), Truth(y[which], (weights * is_real)[which])
 
 
 def _runs(

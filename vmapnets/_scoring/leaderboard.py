@@ -35,35 +35,31 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
             for n in ("train_loss", "val_loss")
         },
     }
-    roster, names = record.roster, {"log_loss": "log_loss", "accuracy": "accuracy"}
-    if roster.schema.targets.task == "regression":
-        names = {"rmse": "rmse", "r2": "r2"}
-    losses = [architecture.loss for architecture in roster.architectures]
-    score_names = np.array([loss.score.name if loss.score else "" for loss in losses])
-    names |= {name: "loss_score" for name in score_names.tolist() if name}
+    roster, losses = record.roster, [each.loss for each in record.roster.architectures]
+    names = {name: name for name in score_names(roster.schema.targets.task, losses)}
     names |= {metric: "metric"} if metric else {}
-    is_own = np.array([loss.function is not None for loss in losses])
-    if record.options.cv and is_own.any():
-        tested = scores[:, PARTS.index("test"), SCORES.index("own_loss")]
-        columns["test_loss"] = np.where(is_own[roster.architecture], tested, np.nan)
-    shown = {"train": not np.isnan(scores[:, 0, 0]).all(), "val": True, "test": record.options.cv}
+    is_custom = np.array([loss.function is not None for loss in losses])
+    if record.options.cv and is_custom.any():
+        tested = scores[:, PARTS.index("test"), SCORE_COLUMNS.index("loss")]
+        columns["test_loss"] = np.where(is_custom[roster.architecture], tested, np.nan)
+    on_training_rows = ~np.isnan(scores[:, PARTS.index("train"), SCORE_COLUMNS.index("error")])
+    shown = {"train": on_training_rows.any(), "val": True, "test": record.options.cv}
     for part in (part for part in PARTS if shown[part]):
-        for name, score in names.items():
-            has_it = score_names[roster.architecture] == name if score == "loss_score" else True
-            found = scores[:, PARTS.index(part), SCORES.index(score)]
-            columns[f"{part}_{name}"] = np.where(has_it, found, np.nan)
+        for name, stored in names.items():
+            columns[f"{part}_{name}"] = scores[:, PARTS.index(part), SCORE_COLUMNS.index(stored)].copy()
     return columns
 
 
 def default_column(record: Record) -> str:
     """The score that ranks, on test rows, else validation rows, else training rows."""
-    name, scores = record.options.metric or record.roster.ranking_score(), measures(record)
+    name, scores = record.options.metric or ranking_score(record.roster), measures(record)
     columns = (f"{part}_{name}" for part in reversed(PARTS))
     return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
 
 
 def higher_is_better(record: Record, column: str) -> bool:
-    return column.partition("_")[2] in ("r2", "accuracy", record.options.metric)
+    name = column.partition("_")[2]
+    return name == record.options.metric or (name in SCORES and SCORES[name].higher_is_better)
 
 
 def has_failed(record: Record) -> Mask[MEMBERS]:
@@ -114,7 +110,7 @@ def report_unranked(
     """If `strict`, an error where that is every problem. The others' ranking is worth a warning."""
     if not members.any():
         return
-    errors = record.state.scores[members, :, SCORES.index("error")]
+    errors = record.state.scores[members, :, SCORE_COLUMNS.index("error")]
     if by is not None:
         cause = f"no member has a finite {by}"
     elif np.isinf(errors).any():
@@ -195,7 +191,7 @@ def _by_column(record: Record, by: str) -> Floats[MEMBERS]:
         len(values)
         and np.isnan(values).all()
         and by.startswith("val_")
-        and not record.splits.count[:, 2].any()
+        and not record.splits.count[:, VALIDATION].any()
     ):
         raise ValueError(f"by={by!r} needs validation rows, and this study has none.")
     return values * (-1.0 if higher_is_better(record, by) else 1.0)

@@ -14,13 +14,7 @@ from vmapnets._settings.functions import Function, _name, function_name, is_scor
 from vmapnets._util.arrays import LEVELS, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Values
 from vmapnets._util.checks import some, suggest
 
-# Scorers that are among the scores taken anyway, with their sign.
-_TAKEN_ANYWAY = {
-    "accuracy": ("accuracy", 1),
-    "r2": ("r2", 1),
-    "neg_root_mean_squared_error": ("rmse", -1),
-    "neg_log_loss": ("log_loss", -1),
-}
+_AMONG_SCORES = {score.scorer: name for name, score in SCORES.items()}
 _FOR_VALUES = ("neg_mean", "neg_median", "neg_root", "neg_max", "r2", "explained", "d2_absolute")
 _TRIAL_CLASSES = 8  # a scorer that takes so many takes any number
 
@@ -41,13 +35,14 @@ class Metric:
 
     @classmethod
     def checked(
-        cls, name: str, own: Function | None, targets: Targets, per_target: bool
+        cls, name: str, own: Function | None, targets: Targets, width: int
     ) -> "Metric":
+        """Try the scorer on made-up rows of `width` targets, before anything is trained."""
         from sklearn.metrics import get_scorer_names
 
         classes = targets.classes if own and targets.task == "classification" else None
         metric = cls(name, targets.task, own, classes)
-        values, truth = _trial_rows(targets, 1 if per_target else targets.width, bool(own))
+        values, truth = _trial_rows(targets, width, bool(own))
         try:
             if not own and name.startswith(_FOR_VALUES) != (targets.task == "regression"):
                 raise ValueError("it is for another task. Check task.")
@@ -66,7 +61,7 @@ class Metric:
 
     @property
     def needs_predictions(self) -> bool:
-        return bool(self.own) or self.name not in _TAKEN_ANYWAY
+        return bool(self.own) or self.name not in _AMONG_SCORES
 
     @property
     def _goes_by_target(self) -> bool:
@@ -74,8 +69,8 @@ class Metric:
 
     def among(self, taken: dict[str, Floats[MEMBERS]]) -> Floats[MEMBERS]:
         """Its values, where they are among the scores that are taken anyway."""
-        name, sign = _TAKEN_ANYWAY[self.name]
-        return sign * taken[name]
+        name = _AMONG_SCORES[self.name]
+        return taken[name] if SCORES[name].higher_is_better else -taken[name]
 
     def fault(
         self,
@@ -189,7 +184,7 @@ def _trial_rows(
     targets: Targets, width: int, is_own: bool
 ) -> tuple[Floats[ROWS, OUTPUTS], Floats[ROWS, TARGETS]]:
     """Predictions and truth that any scorer for this kind of target accepts."""
-    classes = len(targets.levels[0]) if targets.levels else 2
+    classes = targets.class_count or 2
     classes = classes if is_own else min(classes, _TRIAL_CLASSES)  # theirs may name any class
     truth = np.tile(np.arange(2.0 * classes)[:, None] % classes, width)
     if targets.task == "classification":
@@ -240,10 +235,7 @@ def _stand_ins() -> tuple[type, type]:
     return Regressor, Classifier
 
 
-# MERGED: The argument `metric`: a scorer of scikit-learn's by name, or one from `make_scorer`.
-# MERGED: Only this file reads a scorer's attributes, which scikit-learn does not make public.
 
-_COLUMNS = ("loss", "rmse", "r2", "log_loss", "accuracy", *SCORE_NAMES)  # of a table anyway
 
 
 def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
@@ -253,8 +245,8 @@ def checked_metric(metric: Any) -> tuple[str | None, Function | None]:
     from sklearn.metrics import get_scorer_names
 
     if is_scorer(metric):
-        name = _name(metric)
-        return "own_" * (name in _COLUMNS) + name, metric
+        name = name_of(metric)
+        return "own_" * (name in (*SCORES, "loss")) + name, metric
     if callable(metric):
         raise ValueError(
             f"metric must be a scorer, which knows whether higher is better; got the function "
@@ -276,3 +268,8 @@ def _short_forms(name: str) -> tuple[str, str]:
     """Its initials and its last word, as in rmse and auc."""
     words = name.removeprefix("neg_").split("_")
     return "".join(word[0] for word in words), words[-1]
+
+
+def metric_of(metric: object, targets: Targets, width: int) -> Metric | None:
+    name, scorer = checked_metric(metric)
+    return None if name is None else Metric.checked(name, scorer, targets, width)

@@ -32,7 +32,7 @@ def ranking_scores(
     """
     scores, members = record.state.scores, np.arange(len(arena))
     contest = combinations(arena, record.roster.members["fold"])[1]
-    errors = scores[:, :, SCORES.index("error")]
+    errors = scores[:, :, SCORE_COLUMNS.index("error")]
     # Pruned members keep their scores when the others train on, perhaps without validation rows.
     has_score = ~np.isnan(errors)
     is_current = has_score & (record.state.status != PRUNED)[:, None]
@@ -41,14 +41,14 @@ def ranking_scores(
     default = errors[members, part]
     is_scored = ~np.isnan(default)
     if record.roster.ranking_loss():
-        losses = scores[:, :, SCORES.index("own_loss")]
+        losses = scores[:, :, SCORE_COLUMNS.index("loss")]
         is_lacking = _anywhere(arena, np.isnan(losses) & is_scored[:, None])
         own_part = _last_part(parts, _anywhere(arena, ~np.isnan(losses)) & ~is_lacking)
         default = np.where(is_scored, losses[members, own_part], np.nan)
     default, unit = _telling(contest, default), _unit(record.roster)
     if not record.options.metric:
         return RankingScores(default, default, unit, part, "")
-    by_metric = _telling(contest, -scores[members, part, SCORES.index("metric")])
+    by_metric = _telling(contest, -scores[members, part, SCORE_COLUMNS.index("metric")])
     is_defined = ~np.isnan(by_metric)
     lacks = (
         is_scored & ~is_defined & (_anywhere(contest, is_defined) | ~_anywhere(arena, is_defined))
@@ -61,11 +61,17 @@ def ranking_scores(
     )
 
 
+def ranking_score(roster: Roster) -> str:
+    """Return the default ranking's column of the table, without its "val_" or "test_"."""
+    if loss := roster.ranking_loss():
+        return loss.score.name if loss.score else "loss"
+    return "rmse" if roster.schema.targets.task == "regression" else "log_loss"
+
+
 def _unit(roster: Roster) -> Floats[MEMBERS]:
     """Of the default score: one target's RMSE is ranked over its spread."""
     schema, members = roster.schema, roster.members
-    has_one_target = schema.per_target or schema.targets.width == 1
-    if schema.targets.task != "regression" or roster.ranking_loss() or not has_one_target:
+    if schema.targets.task != "regression" or roster.ranking_loss() or schema.member_targets > 1:
         return np.ones(len(members))
     return roster.scaling.y_spread[members["split"], members["target"]]
 

@@ -1,7 +1,4 @@
-"""The `init` and `apply` of a module of Equinox or Flax. Each library is imported on first use.
-
-Pickles name these classes and functions.
-"""
+"""The `init` and `apply` of a module of Equinox or Flax. Each library is imported on first use."""
 
 import inspect
 from dataclasses import dataclass
@@ -75,6 +72,9 @@ def flax(parts: Pytree, x: Any, key: Any) -> Any:
     if key is None:
         module.eval()
     return _called(module, x, "rngs", rngs)
+
+
+WRAPPERS: dict[str, Any] = {"equinox": (EquinoxInit, equinox), "flax": (FlaxInit, flax)}
 
 
 def _made(make: Function, inputs: int, outputs: int, name: str, randomness: Any) -> Any:

@@ -12,7 +12,7 @@ from vmapnets._rules.losses import (
     Loss,
     LossName,
     TaskName,
-    own_loss,
+    custom_loss,
 )
 from vmapnets._settings.functions import Function, function_name
 from vmapnets._util import checks
@@ -66,7 +66,7 @@ def loss_of(setting: LossSetting, task: TaskName) -> Loss:
     if isinstance(setting, Quantiles):
         return QUANTILES._replace(levels=setting.levels)
     if callable(setting):
-        return own_loss(setting, task)
+        return custom_loss(setting, task)
     return LOSSES[DEFAULT_LOSSES[task] if setting == "auto" else setting]
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from vmapnets._rules.activations import ACTIVATIONS, ActivationName
 from vmapnets._rules.schedules import SCHEDULES, ScheduleName
 from vmapnets._settings.functions import Function
-from vmapnets._settings.functions import SavedFunction as SavedFunction  # for older pickles
 from vmapnets._settings.losses import LossSetting, checked_loss
 from vmapnets._settings.network import Network, checked_network
 from vmapnets._util import checks
@@ -123,27 +122,13 @@ class MLP:
 
 DEFAULTS = {field.name: field.default for field in fields(MLP)}
 FIELDS = tuple(DEFAULTS)
-# The fields that the first release lacked, with the values that it behaved as. These stay as they
-# are if a default changes.
-LATER_FIELDS = {
-    "init_scale": 1.0,
-    "warmup": 0.0,
-    "numbers": "standard",
-    "bins": 16,
-    "categories": "one_hot",
-    "network": None,
-}
 
 # Help and completion would otherwise show the catch-all arguments of __new__.
 MLP.__new__.__signature__ = inspect.signature(MLP.__init__)  # type: ignore[attr-defined]
 
 
-def _unpickle(mlp: MLP, values: list[object]) -> None:
-    for name, value in (LATER_FIELDS | dict(zip(FIELDS, values, strict=False))).items():
-        object.__setattr__(mlp, name, value)
 
 
-MLP.__setstate__ = _unpickle  # type: ignore[attr-defined]  # early Python 3.11 drops one in the class
 
 
 def from_checked(values: Iterable[object]) -> MLP:
@@ -226,6 +211,15 @@ def _optimizer(name: str, value: object) -> str | Function:
     return checks.choice(name, value, get_args(OptimizerName))
 
 
+def _network(name: str, value: object) -> Network | SavedNetwork:
+    if not isinstance(value, Network | SavedNetwork):
+        raise TypeError(
+            f"{name} must be None, vn.Network(init, apply), vn.Network.equinox(make) or "
+            f"vn.Network.flax(make); got a {type(value).__name__}."
+        )
+    return value
+
+
 def _or_none(check: Callable[[str, object], object]) -> Callable[[str, object], object]:
     return lambda name, value: None if value is None else check(name, value)
 
@@ -253,5 +247,7 @@ CHECKS: dict[str, Callable[[str, object], object]] = {
     "numbers": partial(checks.choice, valid=get_args(NumbersName)),
     "bins": partial(checks.integer, low=1, high=MOST_BINS),
     "categories": partial(checks.choice, valid=get_args(CategoriesName)),
-    "network": _or_none(checked_network),
+    "network": _or_none(_network),
 }
+
+

@@ -26,7 +26,6 @@ class Edition:
     init: Function
     apply: Function
     name: str
-    digest: str  # of their code
     token: str  # by which a pickle finds it
     traced: dict[tuple[int, int], Any] = field(default_factory=dict)  # an OwnNetwork by its widths
 
@@ -47,7 +46,7 @@ def _edition_of(init: Function, apply: Function, name: str, token: str) -> Editi
             is_twin = _is_same(init, other.init) and _is_same(apply, other.apply)
             if is_twin and name == other.name and other.is_current():
                 return other
-        return _in_use.setdefault(token, Edition(init, apply, name, digest(init, apply), token))
+        return _in_use.setdefault(token, Edition(init, apply, name, token))
 
 
 def _is_same(function: Function, other: Function) -> bool:
@@ -105,65 +104,32 @@ class Network:
     def __repr__(self) -> str:
         return f"Network({self.name!r})"
 
-    def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
-        return _unpickled, (self.init, self.apply, self.name, self._edition.token)
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A module's wrappers go by the name of their library, since they are not public."""
+        for library, (init, apply) in libraries.WRAPPERS.items():
+            if isinstance(self.init, init) and self.apply is apply:
+                return self.init.make, library, self.name, self._edition.token
+        return self.init, self.apply, self.name, self._edition.token
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        init, apply, name, token = state
+        if isinstance(apply, str):
+            wrap, apply = libraries.WRAPPERS[apply]
+            init = wrap(init)
+        edition = _edition_of(init, apply, name, token)
+        vars(self).update(init=edition.init, apply=edition.apply, name=name, _edition=edition)
 
 
-def _unpickled(init: Function, apply: Function, name: str, token: str) -> Network:
-    network, edition = object.__new__(Network), _edition_of(init, apply, name, token)
-    vars(network).update(init=edition.init, apply=edition.apply, name=name, _edition=edition)
-    return network
 
 
-class Traces(NamedTuple):
-    """Something of each way in which a Network is called: its jaxpr, or the digest of that."""
-
-    init: Any
-    training: Any
-    predicting: Any
 
 
-class Arrays(NamedTuple):
-    """A network's weights, for some number of inputs and outputs."""
-
-    paths: tuple[str, ...]
-    shapes: tuple[tuple[int, ...], ...]
 
 
-class SavedLayout(NamedTuple):
-    arrays: Arrays
-    probe: tuple[float, ...]  # its outputs for fixed weights and rows, by which it is recognised
-    digests: Traces  # which also tell first weights and dropout apart
-
-    def may_be(self, other: "SavedLayout") -> bool:
-        is_alike = self.arrays == other.arrays and np.allclose(self.probe, other.probe, atol=1e-4)
-        return is_alike and all(map(may_match, self.digests, other.digests))
 
 
-@dataclass(frozen=True, repr=False)
-class SavedNetwork(SavedFunction):
-    """With a layout for each number of inputs and outputs that the file's MLPs have."""
-
-    layouts: Mapping[tuple[int, ...], SavedLayout] = field(default_factory=dict, hash=False)
-
-    def is_twin(self, other: object) -> bool:
-        """Of the same code, and not seen to compute anything else."""
-        if not isinstance(other, SavedNetwork) or not self.may_be(other):
-            return False
-        shared = self.layouts.keys() & other.layouts.keys()
-        return all(self.layouts[widths].may_be(other.layouts[widths]) for widths in shared)
-
-    def __repr__(self) -> str:
-        return f"SavedNetwork({self.name!r})"
 
 
-def checked_network(name: str, value: object) -> Network | SavedNetwork:
-    if not isinstance(value, Network | SavedNetwork):
-        raise TypeError(
-            f"{name} must be None, vn.Network(init, apply), vn.Network.equinox(make) or "
-            f"vn.Network.flax(make); got a {type(value).__name__}."
-        )
-    return value
 
 
 def _require_function(name: str, form: str, value: object) -> None:

@@ -62,6 +62,8 @@ class Halving:
 
 @dataclass(frozen=True)
 class Last:
+    """What `vn.last` returns."""
+
     fraction: float
 
 
@@ -84,3 +86,15 @@ Validation = Literal["auto"] | float | Last | Data | tuple[Data, Data] | None
 CrossValidation = int | Splitter | Iterable[tuple[Data, Data]] | None
 Executor = concurrent.futures.Executor | DaskClient | None
 Unknown = Literal["error", "nan"]
+
+
+class DataArguments(NamedTuple):
+    """The arguments of a call that give its rows and split them, as the user passed them."""
+
+    X: Any
+    y: Data
+    per: Data | None = None
+    sample_weight: Data | None = None
+    validation: Validation = None
+    groups: Data | None = None
+    cv: CrossValidation = None

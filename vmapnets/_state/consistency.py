@@ -27,11 +27,7 @@ def check_lengths(name: str, lengths: Ints[MEMBERS], expected: Ints[MEMBERS]) ->
 
 
 def check_state(roster: Roster, state: State) -> None:
-    count, sizes, progress = len(roster), roster.sizes(), state.progress
-    require(all(getattr(state, n).shape == (count,) for n in ("progress", *TEXTS)), "the progress")
-    require(state.scores.shape == (count, len(PARTS), len(SCORES)), "the scores")
-    require(within(state.status, len(STATUSES)), "the status")
-    built_in = ~roster.settings.column("optimizer", callable)[roster.members["settings"]]
+    sizes, progress, built_in = roster.sizes(), state.progress, ~roster.field("optimizer", callable)
     check_lengths("weights", state.weights.lengths, sizes)
     check_lengths("best", state.best.lengths, sizes)
     check_lengths("moments", state.moments.lengths * built_in, 2 * sizes)
@@ -40,8 +36,6 @@ def check_state(roster: Roster, state: State) -> None:
     require((state.val_losses.lengths <= epoch).all(), "the history")
     for name in ("stale", "kept_epoch"):
         require((progress[name] <= epoch).all(), f"the counter {name}")
-    for name in ("batch", "updates"):
-        require(within(progress[name], 2**31), f"the counter {name}")
     has_weights = state.weights.lengths > 0
     require((state.best.lengths > 0)[has_weights & has_best(progress)].all(), "the best loss")
     require((progress["best_loss"] > -np.inf).all(), "the best loss")

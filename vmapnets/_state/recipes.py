@@ -202,7 +202,7 @@ def _mean_weights(roster: Roster, data: Dataset) -> Floats[MEMBERS]:
         at = split, roster.members["target"]
         weight, count = sums.weight[at], sums.weighted[at]
     else:
-        by_row = roster.settings.column("loss", callable)[roster.members["settings"]]
+        by_row = roster.field("loss", callable)
         weight = np.where(by_row, sums.row_weight[split, 0], sums.weight.sum(axis=1)[split])
         count = np.where(by_row, sums.weighted_rows[split, 0], sums.weighted.sum(axis=1)[split])
     return np.where(count > 0, weight / np.maximum(count, 1), 1)
@@ -219,6 +219,5 @@ def _keep_used(items: Sequence[T], codes: Ints[MEMBERS]) -> list[T]:
 def has_targets(roster: Roster, data: Dataset, part: int) -> Mask[MEMBERS]:
     """Whether each member has something to learn from, or be judged on, in this part."""
     usable, members = data.usable(part), roster.members
-    if roster.schema.per_target:
-        return usable[members["split"], members["target"]]
-    return usable.max(axis=1)[members["split"]]
+    by_member = usable.reshape(len(usable), roster.schema.target_groups, -1).any(axis=2)
+    return by_member[members["split"], members["target"]]

@@ -44,15 +44,8 @@ class Record:
     # once joined they may have "" as the checksum of X.
     column_checksums: Ints[COLUMNS]
     scorer: Function | None = None  # the user's own, which `options.metric` names
-    pretrained: Donor | None = None
+    pretrained: FittedModel | None = None
 
-    def __setstate__(self, parts: dict[str, Any]) -> None:
-        if "terms" in parts:  # from a pickle of the first release
-            terms = vars(parts.pop("terms"))
-            for name, kind in (("options", StudyOptions), ("run", RunOptions)):
-                parts[name] = kind(**{n: terms[n] for n in kind._fields if n in terms})
-            parts["seen"], parts["column_checksums"] = UNKNOWN, np.zeros(0, np.uint64)
-        vars(self).update(parts)
 
     def recognising(self, x: Floats[ROWS, COLUMNS]) -> "Record":
         """With the checksum of this X, if it lacked one and these are its columns."""
@@ -65,8 +58,6 @@ class Record:
         return replace(self, roster=roster, state=state, epochs=self.epochs[members])
 
 
-class Terms:
-    """Pickles of the first release name this class. `Record.__setstate__` reads it."""
 
 
 # MERGED: Which rows' outputs a study keeps, so that a greedy ensemble needs no data.

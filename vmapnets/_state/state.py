@@ -10,10 +10,7 @@ from vmapnets._model.vectors import Vectors, as_vectors, filled
 from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values, Words
 
-# The axes of `State.scores`. "error" is the default ranking: scaled RMSE, or log loss.
-# "loss_score" is the `score` of the member's Loss, and "own_loss" the loss itself if it `ranks`.
-PARTS = ("train", "val", "test")
-SCORES = ("error", "rmse", "r2", "loss_score", "log_loss", "accuracy", "metric", "own_loss")
+PARTS = ("train", "val", "test")  # are the rows on which a member is scored
 VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
 TEXTS = ("engine", "device", "fault")
 _ARRAYS = ("progress", "scores", *TEXTS)
@@ -24,7 +21,7 @@ class State:
     """Columns over members. `Architecture.blocks` says how their weights lie."""
 
     progress: Records[MEMBERS]  # PROGRESS
-    scores: Floats[MEMBERS, N, N]  # by PARTS and SCORES
+    scores: Floats[MEMBERS, N, N]  # by PARTS, and by `SCORE_COLUMNS`
     engine: Values[MEMBERS]  # names
     device: Values[MEMBERS]
     fault: Values[MEMBERS]  # why the metric could not score the member, or ""
@@ -36,11 +33,11 @@ class State:
     held_out: Vectors  # outputs on some held-out rows, for a greedy ensemble
 
     @classmethod
-    def fresh(cls, members: int) -> "State":
+    def fresh(cls, members: int, score_count: int) -> "State":
         progress = np.zeros(members, PROGRESS)
         progress["best_loss"] = np.inf
         progress["train_loss"] = progress["val_loss"] = np.nan
-        scores = np.full((members, len(PARTS), len(SCORES)), np.nan)
+        scores = np.full((members, len(PARTS), score_count), np.nan)
         engine, device, fault = (filled(members, "") for _ in TEXTS)
         vectors = (Vectors.empty(members) for _ in VECTORS)
         return cls(progress, scores, engine, device, fault, *vectors)
@@ -53,20 +50,14 @@ class State:
         columns: list[Any] = [*arrays, *vectors]
         return cls(*columns)
 
-    def __getstate__(self) -> dict[str, object]:
-        state, best_is_last = self.without_duplicate_best()
-        return vars(state) | {"best_is_last": best_is_last}
 
-    def __setstate__(self, columns: dict[str, Any]) -> None:
-        best_is_last = columns.pop("best_is_last", np.False_)
-        if "fault" not in columns:  # from the first release
-            progress = columns["progress"]
-            columns["fault"] = filled(len(progress), "")
-            columns["scores"] = with_own_loss(
-                columns["scores"], progress["train_loss"], progress["val_loss"]
-            )
-        columns |= {name: as_vectors(columns[name]) for name in VECTORS}
-        vars(self).update(vars(State(**columns).with_duplicate_best(best_is_last)))
+
+    def __getstate__(self) -> tuple[dict[str, Any], Mask[MEMBERS]]:
+        state, best_is_last = self.without_duplicate_best()
+        return vars(state), best_is_last
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], Mask[MEMBERS]]) -> None:
+        vars(self).update(vars(State(**pickled[0]).with_duplicate_best(pickled[1])))
 
     def without_duplicate_best(self) -> tuple["State", Mask[MEMBERS]]:
         """Best weights that are the last weights as well need be stored only once."""
@@ -121,12 +112,6 @@ class State:
             self.drop(ended, "weights", "best", "moments", "held_out")
 
 
-def with_own_loss(
-    scores: Floats[MEMBERS, N, N], train_loss: Floats[MEMBERS], val_loss: Floats[MEMBERS]
-) -> Floats[MEMBERS, N, N]:
-    """The scores of the first release, which did not take a user's loss on test rows."""
-    own = np.stack([train_loss, val_loss, np.full(len(scores), np.nan)], axis=1)
-    return np.concatenate([scores, own[:, :, None]], axis=2)
 
 
 def has_best(progress: Records[MEMBERS]) -> Mask[MEMBERS]:

@@ -13,12 +13,15 @@ def note_own_client() -> None:
     _has_own_client = True
 
 
+class Forked(RuntimeError):
+    """JAX cannot run in this process."""
+
+
 def require_threads() -> None:
     if _is_orphaned:
-        raise Unusable(
-            "stacked",
+        raise Forked(
             "this process was forked after JAX had run. Start workers with 'spawn', as in "
-            "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn')).",
+            "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn'))."
         )
 
 

@@ -62,3 +62,9 @@ def places(contest: Ints[ENTRIES], *keys: Values[ENTRIES]) -> Ints[ENTRIES]:
     result = np.empty(len(order), np.int64)
     result[order] = np.arange(len(order)) - np.searchsorted(contest[order], contest[order])
     return result
+
+
+def bucket(count: int, steps: int = 4) -> int:
+    """Round up to one of `steps` sizes between powers of two, so that programs are reused."""
+    grain = max(1, 2 ** (int(count).bit_length() - 1) // steps)
+    return int(-(-count // grain) * grain)

@@ -55,11 +55,6 @@ class Scaling:
     level_means: Floats
     level_units: Floats
 
-    def __setstate__(self, arrays: dict[str, Floats]) -> None:
-        if "x_spread" not in arrays:
-            arrays["x_spread"] = spread_from_scale(arrays["x_mean"], arrays["x_scale"])
-            arrays["level_means"], arrays["level_units"] = no_means(arrays["x_mean"])
-        vars(self).update(arrays)
 
 
 class Rescaled(NamedTuple):
@@ -71,15 +66,8 @@ class Rescaled(NamedTuple):
     new_means: Floats[SPLITS, TARGETS]  # of those targets, in the new rows
 
 
-def spread_from_scale(x_mean: Floats, x_scale: Floats) -> Floats:
-    """For what the first release saved, which has the spread only of standardised inputs."""
-    return np.where((x_mean == 0) & (x_scale == 1), np.inf, x_scale)
 
 
-def no_means(x_mean: Floats) -> Means:
-    """For what the first release saved."""
-    splits = x_mean.shape[:-1]
-    return Means(np.zeros((*splits, 0, 0, INNER_FOLDS + 1), np.float32), np.zeros((*splits, 0, 2)))
 
 
 def target_unit(y_scale: Floats) -> Floats:
@@ -107,32 +95,8 @@ def take_scaling(
 NAMES = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
 
 
-def standardised(values: Floats[ROWS, INPUTS], scaling: Scaling) -> Floats[ROWS, INPUTS]:
-    """Float64 inputs, shifted and scaled in their place."""
-    np.copyto(values, scaling.x_fill, where=np.isnan(values))
-    values -= scaling.x_mean
-    values /= scaling.x_scale
-    return values
 
 
-def finished(
-    values: Floats[ROWS, INPUTS],
-    inputs: Inputs,
-    chosen: Ints[INPUTS],
-    scaling: Scaling,
-    inner_folds: Ints[ROWS, N] | int = NO_INNER_FOLD,
-) -> Floats[ROWS, INPUTS]:
-    """`standardised` inputs as a network reads them, in their place. Each kind is in one run."""
-    for kind in {extra.kind for extra in inputs.extras}:
-        if len(own := np.flatnonzero(inputs.level[chosen] == kind)):
-            run = values[..., own[0] : own[-1] + 1]
-            if kind == MEAN:
-                run[:] = target_means.looked_up(
-                    run, inputs, chosen[own], scaling.level_means, inner_folds
-                )
-            else:
-                run[:] = (ramp if kind == RAMP else squash)(run, np)
-    return values
 
 
 def warn_of_far_values(inputs: Inputs, far: Ints[INPUTS]) -> None:
@@ -224,7 +188,8 @@ def _input_moments(
 ) -> Moments:
     """Robust inputs and ramps have those of their column."""
     values = np.flatnonzero(inputs.level == VALUE)
-    of_values = moments(splits, lambda rows: inputs.expand(x[rows], values), precisions[values])
+    columns = inputs.source[values]
+    of_values = moments(splits, lambda rows: x[rows].take(columns, 1).astype(np.float64, copy=False), precisions[values])
     if len(values) == len(inputs.level):
         return of_values
     mean, std, reach = found = np.zeros((3, len(splits), len(inputs.level)))
@@ -233,7 +198,7 @@ def _input_moments(
         std[:] = _or_zero(np.sqrt(mean * (1 - mean)))
     numbers = np.flatnonzero(np.isin(inputs.level, (VALUE, ROBUST, RAMP)))
     value_of = np.zeros(inputs.width, np.intp)
-    value_of[inputs.source[values]] = np.arange(len(values))
+    value_of[columns] = np.arange(len(values))
     found[:, :, numbers] = np.array(of_values)[:, :, value_of[inputs.source[numbers]]]
     return Moments(mean, std, reach)
 

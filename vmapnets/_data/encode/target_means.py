@@ -75,15 +75,6 @@ def places(inputs: Inputs, chosen: Ints) -> tuple[Ints, Ints]:
     return encodings.parts(inputs)[chosen], first
 
 
-def looked_up(
-    codes: Floats[ROWS, INPUTS],
-    inputs: Inputs,
-    chosen: Ints[INPUTS],
-    means: Floats[TARGETS, N, N],
-    inner_folds: Ints[ROWS, N] | int,
-) -> Floats[ROWS, INPUTS]:
-    target, first = places(inputs, chosen)
-    return means[target, first + codes.astype(np.intp), inner_folds]
 
 
 def inner_folds_of(splits: Splits) -> Ints[ROWS]:

@@ -33,7 +33,7 @@ class Extra(NamedTuple):
     size: int
 
 
-def is_flag(level: Ints[INPUTS]) -> Mask[INPUTS]:
+def is_flag(level: Ints) -> Mask:
     """One-hot and is-missing inputs, which are 0 or 1."""
     return (level >= 0) | (level == IS_MISSING)
 
@@ -168,14 +168,6 @@ class Inputs:
     def column_name(self, column: int | np.integer) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 
-    def expand(self, block: Floats[ROWS, COLUMNS], inputs: Ints[INPUTS]) -> Floats[ROWS, INPUTS]:
-        """Rows of the matrix as unscaled float64 inputs. Missing values stay NaN."""
-        values = block.take(self.source[inputs], axis=-1).astype(np.float64, copy=False)
-        level = self.level[inputs]
-        if (flags := np.flatnonzero(is_flag(level))).size:
-            raw, level = values[..., flags], level[flags]
-            values[..., flags] = np.where(level == IS_MISSING, np.isnan(raw), raw == level)
-        return values
 
     @cached_property
     def _is_number(self) -> Mask[COLUMNS]:

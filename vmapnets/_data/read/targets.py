@@ -69,6 +69,16 @@ class Targets:
         """The name, or else the position, of each column of y."""
         return np.arange(self.width) if self.names is None else labels.objects(self.names)
 
+    @property
+    def class_count(self) -> int:
+        """How many classes each column of y has; 0 for regression."""
+        return len(self.levels[0]) if self.levels else 0
+
+    @property
+    def result_width(self) -> int:
+        """The length of a prediction's last axis: a value for each class, or for each target."""
+        return self.class_count if self.task == "classification" else self.width
+
     def matrix(self, y: Data | Frame) -> Floats[ROWS, TARGETS]:
         frame = _frame(y)
         order = self._find(frame)
@@ -89,6 +99,29 @@ class Targets:
                 "finite and within float32's range: replace it, with NaN if it is unknown."
             )
         return matrix
+
+    def decode(self, values: Values) -> Values:
+        """Turn values or probabilities into what `predict` returns, which is shaped as y was."""
+        if self.task == "classification":
+            codes = np.where(np.isnan(values[..., 0]), labels.MISSING, values.argmax(axis=-1))
+            values = labels.decode(self.levels[0], codes)[..., None]
+        elif self.task == "multilabel":
+            codes = np.where(np.isnan(values), labels.MISSING, values > 0.5)
+            columns = [labels.decode(own, codes[..., j]) for j, own in enumerate(self.levels)]
+            is_uniform = len({column.dtype for column in columns}) == 1
+            values = np.stack(columns, axis=-1, dtype=None if is_uniform else object)
+        return values[..., 0] if self.flat else values
+
+    def decode_quantiles(self, quantiles: Floats) -> Floats:
+        """Turn (..., levels, targets) into what `predict_quantiles` returns."""
+        return quantiles[..., 0] if self.flat else np.ascontiguousarray(quantiles.mT)
+
+    def require_classes(self) -> None:
+        if self.task == "regression":
+            raise ValueError(
+                "predict_proba is for classes, and these networks regress. Use predict, or train "
+                "with task='classification' if y holds labels."
+            )
 
     def _find(self, frame: Frame) -> Ints[TARGETS]:
         if frame.width != self.width:

@@ -22,12 +22,6 @@ _BYTES_PER_ROW = 12  # of a fold: in its own list, in its training list, and amo
 Fold = tuple[Ints[ROWS], Ints[ROWS]]
 
 
-class Given(NamedTuple):
-    """The arguments as the user passed them."""
-
-    X: Data | Frame | None = None
-    y: Data | None = None
-    groups: Data | None = None
 
 
 class _TooLarge(ValueError):
@@ -56,7 +50,7 @@ class FoldMaker:
     groups: Ints[ROWS] | None  # from 0
     counted: Mask[ROWS] | None  # whether a row has weight; None if all do
     seed: int
-    given: Given
+    given: DataArguments  # A custom splitter gets X, y and groups as the user passed them.
 
     def folds_by_key(self, cv: CrossValidation) -> list[list[Fold]]:
         """A key that `cv` cannot split gets no folds."""
@@ -131,7 +125,8 @@ class FoldMaker:
     def _arguments(self, rows: Ints[ROWS], cv: Any) -> tuple[Any, ...]:
         if is_users_splitter(cv):
             is_whole = self.keys is None
-            return tuple(a if a is None or is_whole else take_rows(a, rows) for a in self.given)
+            given = self.given.X, self.given.y, self.given.groups
+            return tuple(a if a is None or is_whole else take_rows(a, rows) for a in given)
         y = self.y[rows, 0] if self.y.shape[1] == 1 else self.y[rows]
         groups = None if self.groups is None else self.groups[rows]
         return rows[:, None], self.strata(rows) if self.stratify else y, groups

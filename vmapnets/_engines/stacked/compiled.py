@@ -29,7 +29,7 @@ _BYTES_PER_JUDGED_VALUE = 64  # of a device's memory, so that judging takes a sm
 
 
 @contextmanager
-def tracing_for(handle: jax.Device) -> Iterator[None]:
+def _tracing_for(handle: jax.Device) -> Iterator[None]:
     """Our own settings, for this thread only, whatever the user has chosen for theirs."""
     with jax.default_device(handle), plain_settings(), devices.reporting_memory():
         yield
@@ -102,7 +102,7 @@ class Programs:
     def _compile(self, name: Name, part: int, future: Future[Compiled]) -> None:
         """An error waits in the future for whoever needs the program."""
         try:
-            with tracing_for(self.handle):
+            with _tracing_for(self.handle):
                 lowered = self.trace(name, part, self.handle).lower()
                 future.set_result(_with_options(lowered, options.for_device(self.handle)))
         except BaseException as error:
@@ -113,7 +113,7 @@ class Programs:
         row = self.tile * max(self.spec.architecture.widest, data.table.row_bytes // 4)
         if not self.device.is_gpu:
             # A Network's `widest` is what its gradient keeps, and judging takes no gradient.
-            least = max(16, 4 * self.spec.batch) if self.spec.architecture.network else 16
+            least = 16 if self.spec.architecture.is_dense else max(16, 4 * self.spec.batch)
             return min(bucket(max(least, _CPU_JUDGED_VALUES // row), 1), 256)
         longest = data.splits.count[:, SAMPLE:].max()
         enough = next((size for size in (64, 256) if longest <= size), 1024)

@@ -40,7 +40,7 @@ def row_type(spec: ProgramSpec) -> np.dtype:
             ("x_reader", "f4", (fields, architecture.inputs)),
             ("y_reader", "f4", (fields, architecture.targets)),
             ("means", "i4", (architecture.inputs * (MEAN in spec.encodings),)),
-            ("seed", "u4", (2 * bool(architecture.network),)),  # the words of JAX's key for it
+            ("seed", "u4", (0 if architecture.is_dense else 2,)),  # the words of JAX's key for it
         ]
     )
 
@@ -52,7 +52,7 @@ def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> Words[MEMBE
     table["counts"] = data.splits.count.take(recipes["split"], 0)
     table["widths"] = recipes.by_architecture(lambda architecture: architecture.widths)
     table["limits"] = recipes.init_limits()
-    if spec.architecture.network and recipes.seeds is not None:
+    if not spec.architecture.is_dense and recipes.seeds is not None:
         table["seed"] = np.column_stack(np.divmod(recipes.seeds, 2**32))
     x = member_inputs(recipes, data, spec.architecture.inputs)
     table["x_reader"] = reader(x.source, x.x_mean, x.x_factor, x.x_fill, x.level).take(x.row, 0)

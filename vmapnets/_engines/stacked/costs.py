@@ -28,10 +28,10 @@ class NetworkSize(NamedTuple):
 
     @classmethod
     def of(cls, architecture: Architecture) -> "NetworkSize":
-        if not architecture.network:
+        if architecture.is_dense:
             return cls.of_widths(np.array(architecture.widths, float))
         # Of each unit, a gradient needs about two values kept: its output and its slope.
-        weights, units = np.array([architecture.size, architecture.own.values / 2])
+        weights, units = np.array([architecture.size, architecture.widest / 2])
         return cls(weights, units, len(architecture.blocks))
 
 

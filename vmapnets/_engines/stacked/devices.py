@@ -15,21 +15,9 @@ from vmapnets._engines.trainer import OutOfMemory
 from vmapnets._util import forks
 from vmapnets._util.arrays import Pytree
 
-_cpus: dict[int, jax.Device] = {}
 _causes: list[str] = []  # why back ends did not start
-_lock = threading.Lock()
 
 
-@contextmanager
-def _unless_set(name: str, value: str) -> Iterator[None]:
-    """XLA reads these variables once, as a client starts, so they need not outlast it."""
-    ours = name not in os.environ
-    os.environ.setdefault(name, value)
-    try:
-        yield
-    finally:
-        if ours:
-            del os.environ[name]
 
 
 class _Listener(logging.Handler):
@@ -41,7 +29,7 @@ class _Listener(logging.Handler):
 def gpus() -> list[jax.Device]:
     """Start JAX's back ends, so that they take GPU memory as needed rather than 75% at once."""
     log, listener = logging.getLogger("jax"), _Listener()
-    with _lock, _unless_set("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
+    with jax_runtime.starting, jax_runtime.default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
         log.addHandler(listener)  # JAX only logs why a plug-in did not start, and only once
         try:
             return jax.local_devices(backend="gpu")
@@ -71,7 +59,7 @@ def handle(device: Device) -> jax.Device:
     """The JAX device. Another engine may have found the card, and knows only its index."""
     forks.require_threads()
     if device == CPU:
-        return _cpu(device.threads)
+        return jax_runtime.cpu(device.threads)
     found = device.handle or next((gpu for gpu in gpus() if gpu.id == device.index), None)
     if found is None:
         raise RuntimeError(f"JAX does not find {device.name}")
@@ -101,22 +89,5 @@ def fetch(arrays: Pytree) -> Pytree:
         return jax.device_get(jax.block_until_ready(arrays))
 
 
-def _cpu(threads: int) -> jax.Device:
-    """A CPU device of our own with this many threads. JAX's own would open every GPU as well."""
-    with _lock:
-        if threads not in _cpus:
-            with _unless_set("PJRT_NPROC", str(threads)):
-                _cpus[threads] = _new_cpu()
-            forks.note_own_client()
-        return _cpus[threads]
 
 
-def _new_cpu() -> jax.Device:
-    try:
-        from jaxlib.xla_client import make_cpu_client  # which is not public
-
-        client: Any = make_cpu_client(num_devices=1)
-    except (ImportError, TypeError):
-        with _unless_set("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
-            return jax.local_devices(backend="cpu")[0]
-    return client.devices()[0]

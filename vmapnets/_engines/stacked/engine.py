@@ -143,7 +143,10 @@ class Stacking:
         Programs(self.spec, self._tile(members, device), data, device).compile_ahead()
 
     def open(self, job_spec: JobSpec) -> Trainer:
-        forks.require_threads()
+        try:
+            forks.require_threads()
+        except forks.Forked as error:
+            raise Unusable(self.engine, str(error)) from None
         from vmapnets._engines.stacked.trainer import StackedTrainer
 
         tile = self._tile(len(job_spec.recipes), job_spec.device)
@@ -173,11 +176,12 @@ class Stacking:
 
 
 def _checked(spec: ProgramSpec) -> ProgramSpec:
-    if not spec.architecture.is_custom:
-        return spec
-    from vmapnets._model.custom.running import checked_functions
+    """Trace any custom functions, so that a mistake in them shows before training."""
+    if network := spec.architecture.functions.get("network"):
+        from vmapnets._model.custom.network import require_unchanged
 
-    return spec._replace(traced=checked_functions(spec.architecture))
+        require_unchanged(network)
+    return spec._replace(traced=digests_of([spec.architecture]))
 
 
 def _power_of_two(most: float) -> int:

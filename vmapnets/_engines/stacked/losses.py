@@ -23,13 +23,6 @@ def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
     return sum_over(rule(_by_copy(loss, outputs), targets[:, None], levels), 1) / loss.copies
 
 
-def custom_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
-    """(rows,). The user's function sees a missing value as one that is predicted perfectly."""
-    assert loss.function
-    if loss.task == "classification":  # a row without a label has no weight
-        return jax.vmap(loss.function)(outputs, jnp.nan_to_num(targets[:, 0]).astype(jnp.int32))
-    perfect = jax.lax.stop_gradient(outputs)
-    return jax.vmap(loss.function)(outputs, jnp.where(jnp.isnan(targets), perfect, targets))
 
 
 def loss_sums(

@@ -81,7 +81,7 @@ dense.defvjp(lambda x, W, b: (dense(x, W, b), (x, W)), _dense_backward)
 # MERGED: One network in JAX: its forward pass.
 
 Fields = dict[str, Array]  # a record of one member
-Params = Pytree  # as `Architecture.trainable` gives them
+Params = Pytree  # as `Architecture.params` gives them
 
 
 @cache
@@ -107,11 +107,12 @@ def forward(
     spec: ProgramSpec, params: Params, x: Array, recipe: Fields, row_keys: Array | None
 ) -> Array:
     """(rows, inputs) to (rows, outputs). Dropout is applied if there are `row_keys`."""
-    if spec.architecture.network:
+    if isinstance(spec.architecture, CustomArchitecture):
         keys = None
         if row_keys is not None:
             keys = jnp.stack(jnp.broadcast_arrays(recipe["rng_key"], row_keys), axis=1)
-        return spec.architecture.own.forward(jax.tree.leaves(params), x, keys)
+        return spec.architecture.traced.forward(jax.tree.leaves(params), x, keys)
+    assert isinstance(spec.architecture, DenseArchitecture)
     for layer, (W, b) in enumerate(params):
         x = dense(x, W, b)
         if layer == len(params) - 1:

@@ -64,7 +64,7 @@ def flatten(tree: Pytree) -> Array:
 
 
 def initial_moments(architecture: Architecture, weights: Array, rate: Array) -> Pytree:
-    params = architecture.trainable(weights)
+    params = architecture.params(weights, with_constants=False)
     if callable(architecture.optimizer):
         return architecture.optimizer(rate).init(params)
     return optax.tree.zeros_like((params, params))

@@ -68,7 +68,7 @@ def train(
     axis = -1 if spec.lanewise else 0  # of members, inside the loops
     mapped: Any = (lambda function: function) if spec.lanewise else jax.vmap
     inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
-    as_params = jax.vmap(spec.architecture.trainable, out_axes=axis)
+    as_params = jax.vmap(partial(spec.architecture.params, with_constants=False), out_axes=axis)
     members = one.Member(
         as_params(state.weights),
         as_params(state.best) if spec.patient else None,
@@ -157,7 +157,7 @@ def judge(
         count, index = recipe["counts"][part], first + jnp.arange(rows, dtype=jnp.uint32)
         taken = jnp.minimum(count, most)
         slots = spaced_position(index, count, jnp.maximum(taken, 1))
-        params, start = spec.architecture.trainable(weights), recipe["starts"][part]
+        params, start = spec.architecture.params(weights, with_constants=False), recipe["starts"][part]
         outputs, batch = one.judged_outputs(spec, data, params, recipe, start, slots, index < taken)
         return score_sums(spec.architecture.loss, outputs, batch.y, batch.weight), outputs.T
 
@@ -175,8 +175,8 @@ def first_moments(spec: ProgramSpec, weights: Array, fixed: Array) -> Array:
 
 def first_state(spec: ProgramSpec, progress: Array, fixed: Array) -> TileState:
     recipe = recipe_fields(spec, fixed)
-    if spec.architecture.network:
-        weights = jax.vmap(flatten)(jax.vmap(spec.architecture.own.first_weights)(recipe["seed"]))
+    if isinstance(spec.architecture, CustomArchitecture):
+        weights = jax.vmap(flatten)(jax.vmap(spec.architecture.traced.first_weights)(recipe["seed"]))
     else:
         weights = first_weights(spec, recipe["rng_key"], recipe["widths"], recipe["limits"], jnp)
     best = jnp.zeros_like(weights) if spec.patient else None

@@ -26,7 +26,3 @@ class ProgramSpec(NamedTuple):
     traced: tuple[str, ...] = ()  # digests of a user's loss and optimizer, whose globals may change
 
 
-def bucket(count: int, steps: int = 4) -> int:
-    """Round up to one of `steps` sizes between powers of two, so that programs are reused."""
-    grain = max(1, 2 ** (int(count).bit_length() - 1) // steps)
-    return int(-(-count // grain) * grain)

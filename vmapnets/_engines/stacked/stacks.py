@@ -25,8 +25,8 @@ def stacks(
         [
             # A user's optimizer or Network may depend on shapes, and so is never padded.
             a
-            if callable(a.optimizer) or a.network
-            else a._replace(widths=(len(a.widths), a.outputs))
+            if callable(a.optimizer) or not a.is_dense
+            else a.changed(widths=(len(a.widths), a.outputs))
             for a in recipes.architectures
         ]
     )[1]
@@ -54,9 +54,7 @@ def _partition(
     def prefix_costs(order: Ints[KINDS]) -> Floats[KINDS]:
         top, load = np.maximum.accumulate(extents[order]), np.cumsum(loads[order], axis=0)
         network_size = (
-            costs.NetworkSize.of(example)
-            if example.network
-            else costs.NetworkSize.of_widths(top[:, :-2])
+            costs.NetworkSize.of_widths(top[:, :-2]) if example.is_dense else costs.NetworkSize.of(example)
         )
         step = costs.member_step(device, network_size, top[:, -2])
         if device.is_gpu:  # every member is carried along for as long as the longest
@@ -85,7 +83,7 @@ def _spec(
     recipes: Recipes, extents: Floats[KINDS, N], data: Dataset, device: Device
 ) -> ProgramSpec:
     *widths, batch, _ = extents.max(axis=0).astype(int).tolist()
-    architecture = recipes.architectures[0]._replace(widths=tuple(widths))
+    architecture = recipes.architectures[0].changed(widths=tuple(widths))
     batch = bucket(batch + batch % 2)
     is_narrow = architecture.size <= _LANEWISE_SIZE and batch <= _LANEWISE_BATCH
     shuffled = bool((recipes["batches"] > 1).any())
@@ -95,10 +93,10 @@ def _spec(
     return ProgramSpec(
         architecture,
         batch,
-        lanewise=is_narrow and fills_lanes and not architecture.is_custom,
+        lanewise=is_narrow and fills_lanes and not architecture.functions,
         padded=bool((extents[:, :-2] != widths).any()),
         shuffled=shuffled,
-        dropout=bool(recipes["drop_below"].any() or architecture.network),
+        dropout=bool(recipes["drop_below"].any() or not architecture.is_dense),
         clipped=bool(np.isfinite(recipes["clip"]).any()),
         scheduled=bool(recipes["schedule"].any() or recipes["warmup"].any()),
         bootstrap=bool(recipes["bootstrap"].any()),

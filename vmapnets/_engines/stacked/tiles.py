@@ -138,12 +138,12 @@ class Tiling:
         job_spec, spec, filled = self.job_spec, self.spec, _filled(tile.members, tile.programs.tile)
         begun = job_spec.state.weights.lengths[filled] > 0
         progress = _progress_words(tile, job_spec.state.progress)
-        if (job_spec.device.is_gpu or spec.architecture.network) and not begun.any():
+        if (job_spec.device.is_gpu or not spec.architecture.is_dense) and not begun.any():
             tile.begin(progress)
             return
         recipes, start = job_spec.recipes.take(filled), job_spec.state.take(filled)
         weights = np.zeros((len(filled), spec.architecture.size), np.float32)
-        if not begun.all() and spec.architecture.network:
+        if not begun.all() and not spec.architecture.is_dense:
             tile.begin(progress)
             weights = np.array(devices.fetch(tile.state.weights))
         elif not begun.all():

@@ -72,7 +72,7 @@ def _typed(operands: Sequence[Any]) -> tuple[DTypeLike, list[Tensor | Values]]:
     return dtype, [o if isinstance(o, Tensor) else np.asarray(o, dtype) for o in operands]
 
 
-class Onnx:
+class Onnx(Backend):
     """The `xp` of `prediction.py`."""
 
     wide, narrow = np.float64, np.float32
@@ -106,8 +106,11 @@ class Onnx:
     def sum(self, x: Tensor, axis: int) -> Tensor:
         return Tensor(x.dtype, "ReduceSum", [x, np.array([axis], np.int64)], {"keepdims": 0})
 
-    def logsumexp(self, x: Tensor, axis: int) -> Tensor:
-        return apply("ReduceLogSumExp", x, axes=[axis], keepdims=0)
+    def unflatten(self, x: Tensor, *sizes: int) -> Tensor:
+        return x.reshape(0, 0, *sizes)  # A 0 keeps the length of the members, and of the rows.
+
+    def logsumexp(self, x: Tensor, axis: int, keepdims: bool) -> Tensor:
+        return apply("ReduceLogSumExp", x, axes=[axis], keepdims=int(keepdims))
 
     def log_softmax(self, x: Tensor, axis: int) -> Tensor:
         return apply("LogSoftmax", x, axis=axis)
@@ -116,7 +119,7 @@ class Onnx:
         return Tensor(np.int64, "ArgMax", [x], {"axis": axis, "keepdims": 0})
 
     def sort(self, x: Tensor, axis: int) -> Tensor:
-        length = Tensor(np.int64, "Shape", [x], {"start": axis, "end": axis + 1})
+        length = self.take(Tensor(np.int64, "Shape", [x]), [axis], axis=0)
         return Tensor(x.dtype, "TopK", [x, length], {"axis": axis, "largest": 0})
 
 

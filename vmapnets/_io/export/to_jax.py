@@ -21,7 +21,7 @@ _COARSE = 1e-4  # of a column's scale: a step of float32 beyond this is worth a 
 _USE_FLOAT64 = "Use float64, with jax.enable_x64()."
 
 
-class _Jax:
+class _Jax(Backend):
     """The `xp` of `prediction.py`. It works in float64 if JAX is set to."""
 
     def __init__(self) -> None:
@@ -32,19 +32,18 @@ class _Jax:
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)
 
-    def own_network(
-        self, architecture: Architecture, weights: Floats[MEMBERS, PARAMETERS], x: Array
+    def custom_network(
+        self, architecture: CustomArchitecture, weights: Floats[MEMBERS, PARAMETERS], x: Array
     ) -> Array:
         arrays = architecture.views(jnp.asarray(weights, self.narrow))
-        return jax.vmap(architecture.own.forward, (0, None))(arrays, x)
+        return jax.vmap(architecture.traced.forward, (0, None))(arrays, x)
 
 
-def as_function(networks: FittedModel) -> Callable[[Any], Array]:
-    require_whole(networks, "to_jax()")
-    roster, schema = networks.roster, networks.roster.schema
+def as_function(model: FittedModel) -> Callable[[Any], Array]:
+    require_whole(model, "to_jax()")
+    roster, schema = model.roster, model.roster.schema
     for architecture in roster.architectures:
-        if architecture.network:
-            _ = architecture.own  # an error now, if it was saved by name only
+        _ = architecture.widest  # This raises now if a Network was saved by name only.
     is_flat = schema.targets.flat and schema.targets.task == "regression"
     coarse, is_beyond = _beyond_float32(roster)
 
@@ -56,7 +55,7 @@ def as_function(networks: FittedModel) -> Callable[[Any], Array]:
             np.errstate(over="ignore"),  # of a scale beyond float32, which has its own warning
         ):
             matrix = Matrix(*(part.reshape(-1, schema.inputs.width) for part in (high, low)))
-            found = next(iter(predictions(networks, matrix, _Jax()).values()))
+            found = whole_prediction(model, matrix, _Jax()).values
         return found.reshape(high.shape[:-1] + (() if is_flat else found.shape[1:]))
 
     def predict(x: Any) -> Array:

@@ -33,11 +33,11 @@ class _Port(NamedTuple):
     shape: tuple[int, ...] = ()  # of one row
 
 
-def write(networks: FittedModel, path: str | os.PathLike[str]) -> None:
-    require_whole(networks, "to_onnx(path)")
-    roster = networks.roster
+def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
+    require_whole(model, "to_onnx(path)")
+    roster = model.roster
     for architecture in roster.architectures:
-        if architecture.network:
+        if isinstance(architecture, CustomArchitecture):
             raise ValueError(
                 f"to_onnx exports MLPs only, and {architecture.network.name!r} is a Network of "
                 "your own. Use to_jax()."
@@ -49,7 +49,8 @@ def write(networks: FittedModel, path: str | os.PathLike[str]) -> None:
         )
     inputs, matrix = _inputs(roster)
     outputs = {}
-    for name, port in _outputs(roster, predictions(networks, Matrix(matrix), _xp)).items():
+    found = whole_prediction(model, Matrix(matrix), _xp, any(loss.noise for loss in roster.losses))
+    for name, port in _outputs(roster, found).items():
         while name in inputs:
             name += "_"
         outputs[name] = port
@@ -57,11 +58,11 @@ def write(networks: FittedModel, path: str | os.PathLike[str]) -> None:
     nodes, constants = written(*tensors)
     graph = helper.make_graph(nodes, "vmapnets", _declared(inputs), _declared(outputs), constants)
     opsets = [helper.make_opsetid(*opset) for opset in _OPSETS.items()]
-    model = helper.make_model(
+    proto = helper.make_model(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="vmapnets"
     )
     with atomic.replacing(path) as file:
-        file.write(model.SerializeToString())
+        file.write(proto.SerializeToString())
 
 
 def _declared(ports: dict[str, _Port]) -> list[ValueInfoProto]:
@@ -118,7 +119,7 @@ def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
     return Tensor(np.float32, "ai.onnx.ml.LabelEncoder", [given], attributes).astype(np.float64)
 
 
-def _outputs(roster: Roster, found: dict[str, Tensor]) -> dict[str, _Port]:
+def _outputs(roster: Roster, found: Prediction) -> dict[str, _Port]:
     """Shaped as `predict` and its like shape them."""
     targets = roster.schema.targets
 
@@ -127,15 +128,14 @@ def _outputs(roster: Roster, found: dict[str, Tensor]) -> dict[str, _Port]:
             return _Port(_xp.take(tensor, 0, axis=1), more)
         return _Port(tensor, (targets.width, *more))
 
-    if (shares := found.get("probabilities")) is not None:
-        width = len(targets.levels[0]) if targets.task == "classification" else targets.width
-        labels = by_target(_labels(targets, shares))
-        return {"prediction": labels, "probabilities": _Port(shares, (width,))}
-    ports = {"prediction": by_target(found["values"])}
-    if "quantiles" in found:
-        ports["quantiles"] = by_target(found["quantiles"], len(roster.losses[0].levels))
-    if "std" in found:
-        ports["std"] = by_target(found["std"])
+    if targets.task != "regression":
+        labels = by_target(_labels(targets, found.values))
+        return {"prediction": labels, "probabilities": _Port(found.values, (targets.result_width,))}
+    ports = {"prediction": by_target(found.values)}
+    if levels := roster.losses[0].levels:
+        ports["quantiles"] = by_target(found.quantiles.transpose(0, 2, 1), len(levels))
+    if found.std is not None:
+        ports["std"] = by_target(found.std)
     return ports
 
 

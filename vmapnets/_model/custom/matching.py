@@ -1,4 +1,4 @@
-"""A user's networks on their way into a file, and all their functions on the way back."""
+"""Finds the live function that a saved one stands for, in `vn.load` and in `vn.concat`."""
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -6,45 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from vmapnets._model.architecture import Architecture
-from vmapnets._model.custom.identity import (
-    CUSTOM_FIELDS,
-    SAVED_FIELDS,
-    saved_function,
-    saved_scorer,
-)
-from vmapnets._model.roster import Roster
-from vmapnets._settings.functions import (
-    Function,
-    SavedFunction,
-    function_name,
-    is_scorer,
-    may_match,
-)
-from vmapnets._settings.losses import Quantiles
-from vmapnets._settings.network import Network, SavedLayout, SavedNetwork
+import numpy as np
+
+from vmapnets._settings.scorers import is_scorer
+
+Match = Callable[[str, str], bool]  # compares two digests
 
 
-def named(roster: Roster) -> Roster:
-    """With the name of every function in its place."""
-
-    def saved(network: Network | SavedNetwork | None) -> SavedNetwork | None:
-        if not isinstance(network, Network):
-            return network
-        from vmapnets._model.custom.running import probe
-
-        layouts = {
-            a.widths: SavedLayout(a.own.arrays, probe(a.bare()), a.digests)
-            for a in roster.architectures
-            if a.network == network
-        }
-        return SavedNetwork(str(network.name), network._edition.digest, layouts)
-
-    settings = roster.without_functions().settings
-    return replace(roster, settings=settings.with_values("network", saved))
-
-
-def checked(functions: Any) -> list[Any]:
+def checked_functions(functions: Any) -> list[Any]:
     is_list = isinstance(functions, Iterable) and not isinstance(functions, str | Mapping)
     given = [] if functions is None else list(functions) if is_list else [functions]
     if not all(isinstance(item, Network) or callable(item) for item in given):
@@ -52,102 +21,139 @@ def checked(functions: Any) -> list[Any]:
             "functions must be a list of your Networks, losses, optimizers and scorer; "
             f"got {reprlib.repr(functions)}."
         )
-    return given
+    return list({id(function): function for function in given}.values())
 
 
 def revived(roster: Roster, functions: list[Any]) -> Roster:
-    """With those of `functions` that it has by name. The others of them are ignored."""
-    if not functions:
-        return roster
-    own = [(f, saved_function(f)) for f in functions if callable(f) and not is_scorer(f)]
-    settings = roster.settings
-    for name in SAVED_FIELDS:
-        settings = settings.with_values(name, partial(_function, settings.values[name], own))
-    networks = [f for f in functions if isinstance(f, Network)]
-    settings = settings.with_values("network", partial(_network, roster, networks))
-    unused = [network for network in networks if network not in settings.values["network"]]
-    for saved in settings.values["network"]:
-        if isinstance(saved, SavedNetwork) and saved.layouts:
-            _refuse_namesakes(saved, roster, unused, functions)
-    return replace(roster, settings=settings)
+    """Put these functions in the place of the saved ones, and ignore those that are not needed."""
+    live = [function for function in functions if not is_scorer(function)]
+    for field in reversed(CUSTOM_FIELDS if live else ()):  # An optimizer's trace needs the Network.
+        settings = roster.settings.with_values(field, partial(_chosen, roster, field, live))
+        unused = [function for function in live if function not in settings.values["network"]]
+        for saved in settings.values[field]:
+            if isinstance(saved, SavedNetwork) and saved.traces:
+                _refuse_namesakes(roster, saved, unused, live)
+        roster = replace(roster, settings=settings)
+    return roster
 
 
-def revived_scorer(scorer: Function | None, functions: list[Any]) -> Function | None:
-    return _function([scorer], [(f, saved_scorer(f)) for f in functions if is_scorer(f)], scorer)
-
-
-def reconciled(rosters: list[Roster]) -> list[Roster]:
-    """Before they are joined: a saved function becomes the live one that it is, if there is one."""
-    for name in CUSTOM_FIELDS:
-        values = [value for roster in rosters for value in roster.settings.values[name]]
-        rosters = [
-            replace(r, settings=r.settings.with_values(name, partial(_stand_in, r, values)))
-            if any(isinstance(value, SavedFunction) for value in r.settings.values[name])
-            else r
-            for r in rosters
-        ]
-    return rosters
-
-
-def _stand_in(roster: Roster, values: list[Any], saved: object) -> object:
-    if not isinstance(saved, SavedFunction):
-        return saved
-    live = {v for v in values if not isinstance(v, str | SavedFunction | Quantiles | None)}
-    if not isinstance(saved, SavedNetwork):
-        found = [function for function in live if saved.may_be(saved_function(function))]
-        return found[0] if len(found) == 1 else saved
-    for network in (n for n in live if isinstance(n, Network) and n.name == saved.name):
-        if not _difference(network, saved, roster) and _traces_alike(network, saved, roster):
-            return network
-    # Other files may have it with other inputs.
-    twins = list(filter(saved.is_twin, values))
-    layouts = {widths: own for twin in twins[::-1] for widths, own in twin.layouts.items()}
-    return replace(twins[0], layouts=layouts)
-
-
-def _function(rivals: list[Any], live: list[tuple[Function, SavedFunction]], saved: Any) -> Any:
-    """A name is enough where one function has it on each side. Namesakes go by their code."""
-    if not isinstance(saved, SavedFunction):
-        return saved
-    if not (found := {id(f): (f, own) for f, own in live if own.name == saved.name}):
-        return saved
-    twins, functions = list(filter(saved.is_namesake, rivals)), [f for f, _ in found.values()]
-    if len(found) > 1 or len(twins) > 1:
-        functions = [f for f, own in found.values() if own.digest == saved.digest]
-    if len(functions) != 1 or twins.count(saved) > 1:
+def revived_scorer(saved: Any, functions: list[Any]) -> Function | None:
+    found = [f for f in filter(is_scorer, functions) if saved and saved_scorer(f).name == saved.name]
+    if len(found) > 1 and len(found := [f for f in found if saved_scorer(f) == saved]) != 1:
         raise _ambiguous(saved)
-    return functions[0]
-
-
-def _network(roster: Roster, live: list[Network], saved: Any) -> Any:
-    """Its name and its outputs are enough, unless they fit several on either side."""
-    if not isinstance(saved, SavedNetwork):
-        return saved
-    found = [n for n in live if n.name == saved.name and not _difference(n, saved, roster)]
-    rivals = [r for r in roster.settings.values["network"] if saved.is_namesake(r) and r.layouts]
-    fitted = [rival for rival in rivals for n in found if not _difference(n, rival, roster)]
-    if len(fitted) > 1:
-        found = [n for n in found if _traces_alike(n, saved, roster, str.__eq__)]
     return found[0] if found else saved
 
 
-def _refuse_namesakes(
-    saved: SavedNetwork, roster: Roster, unused: list[Network], functions: list[Any]
-) -> None:
-    """Nothing was taken for `saved`. Say why, if something was meant for it."""
-    for network in (n for n in unused if n.name == saved.name):
-        if fault := _difference(network, saved, roster):
+def reconciled(rosters: list[Roster]) -> list[Roster]:
+    """Make a function the same object in all these rosters, and a live one if any has it live."""
+    for field in reversed(CUSTOM_FIELDS):
+        values = [value for roster in rosters for value in roster.settings.values[field]]
+        if any(isinstance(value, SavedFunction) for value in values):
+            settings = (r.settings.with_values(field, partial(_common, r, field, values)) for r in rosters)
+            rosters = [replace(r, settings=s) for r, s in zip(rosters, settings, strict=True)]
+    return rosters
+
+
+def _chosen(roster: Roster, field: str, live: list[Any], saved: Any) -> Any:
+    """A name is enough, with the right outputs for a Network, unless it fits several."""
+    if not isinstance(saved, SavedFunction):
+        return saved
+    found = _namesakes(roster, saved, live)
+    rivals = [r for r in roster.settings.values[field] if getattr(r, "name", None) == saved.name]
+    if not found or (len(rivals) > 1 and not users_of(roster, field, saved)):
+        return saved
+    if sum(len(_namesakes(roster, rival, found)) for rival in rivals) > 1:
+        found = [each for each in found if _agrees(roster, field, saved, each, is_match)]
+        # Functions with the same traces compute the same. The same code may read other values.
+        is_clear = found and (saved.traces or len(found) == rivals.count(saved) == 1)
+        if not is_clear and field != "network":
+            raise _ambiguous(saved)
+    return found[0] if found else saved
+
+
+def _common(roster: Roster, field: str, values: list[Any], saved: Any) -> Any:
+    if not isinstance(saved, SavedFunction):
+        return saved
+    live = _namesakes(roster, saved, list(dict.fromkeys(filter(is_live, values))))
+    found = [each for each in live if _agrees(roster, field, saved, each, may_match)]
+    if len(found) == 1 or (found and field == "network"):
+        return found[0]
+    twins = [other for other in values if _are_twins(saved, other)]  # which have other shapes too
+    traces = {each.shape: each for twin in twins[::-1] for each in twin.traces}
+    return replace(twins[0], traces=tuple(traces[shape] for shape in sorted(traces)))
+
+
+def _namesakes(roster: Roster, saved: SavedFunction, live: list[Any]) -> list[Any]:
+    """Return the live functions that have this name and, if they are Networks, these outputs."""
+    if not isinstance(saved, SavedNetwork):
+        return [each for each in live if callable(each) and function_name(each) == saved.name]
+    named = (each for each in live if isinstance(each, Network) and each.name == saved.name)
+    return [network for network in named if not _difference(roster, saved, network)]
+
+
+def _agrees(roster: Roster, field: str, saved: SavedFunction, live: Any, match: Match) -> bool:
+    if not saved.traces:  # An older release saved a digest of the code, or nothing.
+        return field == "network" or match(saved.digest, code_digest(live))
+    try:
+        return all(
+            all(map(match, traced(now, field).digests, before.digests))
+            for now, before in _in_its_place(roster, field, saved, live)
+        )
+    except (TypeError, ValueError):  # It does not run in that place.
+        return False
+
+
+def _are_twins(saved: SavedFunction, other: Any) -> bool:
+    """Return whether nothing tells two saved functions apart."""
+    if type(other) is not type(saved) or other.name != saved.name:
+        return False
+    pairs = [(own, found) for own in saved.traces if (found := other.traced_for(own.shape))]
+    if not isinstance(saved, SavedNetwork):
+        return saved.digest == other.digest and all(own == found for own, found in pairs)
+    return may_match(saved.digest, other.digest) and all(
+        (own.paths, own.array_shapes) == (found.paths, found.array_shapes)
+        and np.allclose(own.probe, found.probe, atol=1e-4)
+        and all(map(may_match, own.digests, found.digests))
+        for own, found in pairs
+    )
+
+
+def _in_its_place(
+    roster: Roster, field: str, saved: SavedFunction, live: Any
+) -> Iterator[tuple[Any, Traced]]:
+    """Yield each architecture with the live function for the saved one, and what was saved."""
+    for each in users_of(roster, field, saved):
+        if before := saved.traced_for(traced_shape(each, field)):
+            value = custom_loss(live, each.loss.task) if field == "loss" else live
+            yield each.changed(**{field: value}), before
+
+
+def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str | None:
+    """Say why the saved weights do not suit this Network. It holds across versions of JAX."""
+    from vmapnets._model.custom.running import gives
+
+    for now, before in _in_its_place(roster, "network", saved, network):
+        if (shapes := now.traced.array_shapes) != before.array_shapes:
+            return f"its arrays have the shapes {shapes}, and not {before.array_shapes}"
+        if not gives(now, before.probe):
+            return "it computes other outputs from the same weights"
+    return None
+
+
+def _refuse_namesakes(roster: Roster, saved: SavedNetwork, unused: list[Any], live: list[Any]) -> None:
+    """Nothing was taken for `saved`. Say why, if something seems to have been meant for it."""
+    for network in (n for n in unused if isinstance(n, Network) and n.name == saved.name):
+        if fault := _difference(roster, saved, network):
             raise ValueError(
                 f"The network {saved.name!r} in functions is not the one that was saved: {fault}."
             )
         raise _ambiguous(saved)
-    if not any(isinstance(f, Network) and f.name == saved.name for f in functions):
-        for function in filter(callable, functions):
-            if function_name(function) == saved.name != "<lambda>":
-                raise TypeError(
-                    f"{saved.name!r} was a Network, so functions needs that, such as "
-                    f"vn.Network(init, {saved.name}) or vn.Network.flax({saved.name})."
-                )
+    is_given = any(isinstance(each, Network) and each.name == saved.name for each in live)
+    if not is_given and saved.name in set(map(function_name, filter(callable, live))) - {"<lambda>"}:
+        raise TypeError(
+            f"{saved.name!r} was a Network, so functions needs that, such as "
+            f"vn.Network(init, {saved.name}) or vn.Network.flax({saved.name})."
+        )
 
 
 def _ambiguous(saved: SavedFunction) -> ValueError:
@@ -156,35 +162,3 @@ def _ambiguous(saved: SavedFunction) -> ValueError:
         "and their code does not tell which is which. Pass them all as they were, or give "
         "each a name of its own before training."
     )
-
-
-def _traces_alike(
-    network: Network,
-    saved: SavedNetwork,
-    roster: Roster,
-    match: Callable[[str, str], bool] = may_match,
-) -> bool:
-    return all(
-        all(map(match, now.digests, layout.digests))
-        for now, layout in _compared(network, saved, roster)
-    )
-
-
-def _compared(
-    network: Network, saved: SavedNetwork, roster: Roster
-) -> Iterator[tuple[Architecture, SavedLayout]]:
-    """An MLP that has no member here has no layout."""
-    for before in dict.fromkeys(a.bare() for a in roster.architectures if a.network == saved):
-        if before.widths in saved.layouts:
-            yield before._replace(network=network), saved.layouts[before.widths]
-
-
-def _difference(network: Network, saved: SavedNetwork, roster: Roster) -> str | None:
-    from vmapnets._model.custom.running import gives
-
-    for now, layout in _compared(network, saved, roster):
-        if (shapes := now.own.arrays.shapes) != layout.arrays.shapes:
-            return f"its arrays have the shapes {shapes}, and not {layout.arrays.shapes}"
-        if not gives(now, layout.probe):
-            return "it computes other outputs from the same weights"
-    return None

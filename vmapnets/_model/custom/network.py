@@ -22,7 +22,15 @@ _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 _READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
 
 
-@dataclass(frozen=True)
+class Traces(NamedTuple):
+    """Has an item for each way in which a Network is called: its jaxpr, or the digest of that."""
+
+    init: Any
+    training: Any
+    predicting: Any
+
+
+@dataclass(frozen=True, eq=False)
 class TracedNetwork:
     """A Network with so many inputs and outputs. Its *weights* are a list of float32 arrays."""
 
@@ -31,7 +39,8 @@ class TracedNetwork:
     outputs: int
     tree: Any
     constants: dict[int, Any]  # the leaves that are no weights, by their places
-    arrays: Arrays
+    paths: tuple[str, ...]  # of the weights in the pytree
+    array_shapes: tuple[tuple[int, ...], ...]
     jaxprs: Traces  # which run in place of the functions
     digests: Traces
     values: int = 0  # that the gradient of one row needs kept
@@ -61,6 +70,24 @@ class TracedNetwork:
         with _full_precision():
             return jax.vmap(of_row)(x, keys)
 
+    def checked_arrays(self, params: Pytree) -> list[Values]:
+        """Return the weights of a pytree from the user, which must be like `net.params`."""
+        weights, constants = _weights_in(self.network, params), _constants_in(self.network, params)
+        example = self.params([np.zeros(1)] * len(self.paths))
+        for path, constant in _constants_in(self.network, example).items():
+            if not np.array_equal(constants.get(path, constant), constant):
+                raise ValueError(
+                    f"params{path} is a constant of the Network, and cannot be changed."
+                )
+        shapes = {path: np.shape(array) for path, array in weights}
+        expected = dict(zip(self.paths, self.array_shapes, strict=True))
+        if list(shapes.items()) != list(expected.items()):
+            raise ValueError(
+                f"params must be a pytree like net.params, with floats of the shapes {expected}; "
+                f"got {shapes}."
+            )
+        return [np.asarray(array) for _, array in weights]
+
     def is_current(self) -> bool:
         """Whether the functions still compute this."""
         try:
@@ -69,7 +96,7 @@ class TracedNetwork:
             return False
 
 
-def own_network(network: Network, inputs: int, outputs: int) -> TracedNetwork:
+def traced_network(network: Network, inputs: int, outputs: int) -> TracedNetwork:
     """Whatever would go wrong in training is refused here, in the user's terms."""
     traced = network._edition.traced
     if (inputs, outputs) in traced:
@@ -94,24 +121,15 @@ def require_unchanged(network: Network) -> None:
         )
 
 
-@contextmanager
-def plain_settings() -> Iterator[None]:
-    """JAX's defaults, for this thread only, whatever the user has chosen for theirs."""
-    with (
-        jax.enable_x64(False),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
-        yield
 
 
-def weights_in(network: Network, params: Pytree) -> list[tuple[str, Any]]:
+def _weights_in(network: Network, params: Pytree) -> list[tuple[str, Any]]:
     """Each with its path."""
     leaves = jax.tree.leaves_with_path(params)
     return [(jax.tree_util.keystr(path), a) for path, a in leaves if _is_weight(network, a)]
 
 
-def constants_in(network: Network, params: Pytree) -> dict[str, Any]:
+def _constants_in(network: Network, params: Pytree) -> dict[str, Any]:
     """Those that are data, by their paths."""
     leaves = jax.tree.leaves_with_path(params)
     kept = ((path, a) for path, a in leaves if not (_is_weight(network, a) or callable(a)))
@@ -142,23 +160,23 @@ def _from_init(network: Network, inputs: int, outputs: int) -> TracedNetwork:
 
     def first_weights(key: Array) -> list[Array]:
         params = network.init(_as_key(key), inputs, outputs)
-        (leaves, tree), weights = jax.tree.flatten_with_path(params), weights_in(network, params)
+        (leaves, tree), weights = jax.tree.flatten_with_path(params), _weights_in(network, params)
         constants = {
             place: _constant(jax.tree_util.keystr(path), leaf)
             for place, (path, leaf) in enumerate(leaves)
             if not _is_weight(network, leaf)
         }
-        arrays = Arrays(tuple(p for p, _ in weights), tuple(np.shape(a) for _, a in weights))
-        if not any(all(shape) for shape in arrays.shapes):
+        shapes = tuple(np.shape(array) for _, array in weights)
+        if not any(map(all, shapes)):
             raise _Unfit("has no weights: it must be a pytree with arrays of floats in it")
-        found.extend([tree, constants, arrays])
+        found.extend([tree, constants, tuple(path for path, _ in weights), shapes])
         return [jnp.asarray(leaf, jnp.float32) for _, leaf in weights]
 
     with _explained(network, f"while it was made for {inputs} inputs and {outputs} outputs"):
         jaxprs = Traces(_without_leftovers(trace(first_weights, _KEY)), None, None)
-    tree, constants, arrays = found
+    tree, constants, paths, shapes = found
     return TracedNetwork(
-        network, inputs, outputs, tree, constants, arrays, jaxprs, Traces("", "", "")
+        network, inputs, outputs, tree, constants, paths, shapes, jaxprs, Traces("", "", "")
     )
 
 
@@ -173,7 +191,7 @@ def _constant(path: str, leaf: object) -> object:
 
 
 def _weight_shapes(own: TracedNetwork) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(shape, np.float32) for shape in own.arrays.shapes]
+    return [jax.ShapeDtypeStruct(shape, np.float32) for shape in own.array_shapes]
 
 
 def _full_precision() -> Any:
@@ -251,22 +269,8 @@ def _as_key(words: Array | None) -> Array | None:
     return None if words is None else jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-# MERGED: A user's function as JAX traced it, which no later change to its globals reaches.
-
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def trace(function: Callable[..., Any], *shapes: Any) -> Any:
-    """A jaxpr. The lambda keeps JAX from answering with an earlier one of this function."""
-    return jax.make_jaxpr(lambda *arguments: function(*arguments))(*shapes)
 
 
-def digest_of(jaxpr: Any) -> str:
-    """Of its operations and constants, after the version of JAX and a colon."""
-    # Whether an unused constant is listed depends on the garbage collector. A replay lists none.
-    jaxpr = trace(jaxpr_as_fun(jaxpr), *jaxpr.in_avals)
-    digest = hashlib.sha256(_ADDRESS.sub("", str(jaxpr)).encode(errors="backslashreplace"))
-    for constant in jaxpr.consts:
-        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return f"{jax.__version__}:{digest.hexdigest()[:16]}"
+

@@ -58,12 +58,6 @@ class Settings:
             codes[name] = np.concatenate([which[start + part.codes[name]] for part, start in each])
         return cls(values, codes)
 
-    def __setstate__(self, parts: dict[str, Any]) -> None:
-        """For a pickle of the first release."""
-        for name, value in LATER_FIELDS.items():
-            parts["values"].setdefault(name, [value])
-            parts["codes"].setdefault(name, np.zeros_like(parts["codes"]["seed"]))
-        vars(self).update(parts)
 
     def __len__(self) -> int:
         return len(self.codes["seed"])

@@ -1,0 +1,127 @@
+"""Makes the Record of untrained members that `train` or `refit` starts from, and their Dataset."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from vmapnets._data import seen_rows
+from vmapnets._data.encode import encodings
+from vmapnets._data.read import labels
+from vmapnets._operations import fine_tuning, pipeline
+
+MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
+
+
+class Call(NamedTuple):
+    """The checked arguments of a call, other than its MLPs and its data."""
+
+    task: TaskName | Literal["auto"]
+    per_target: bool
+    standardize: bool
+    split_seed: int
+    keep: Keep
+    run: RunOptions
+    pretrained: FittedModel | None
+    metric: str | None = None
+    scorer: Function | None = None
+    has_callback: bool = False
+
+
+def new_study(
+    mlps: MLPs, given: DataArguments, call: Call, problems: Roster | None = None
+) -> tuple[Record, Dataset]:
+    """Every MLP is trained on every problem, unless `problems` has an earlier member for each."""
+    paired, pretrained = isinstance(mlps, Mapping) and given.per is not None, call.pretrained
+    settings = _settings(mlps, paired)
+
+    if pretrained:
+        settings = fine_tuning.suited(settings, pretrained, call.task, call.per_target)
+        read = pipeline.read_as(given, replace(pretrained.roster.schema, per_target=call.per_target))
+    else:
+        like = problems.schema if problems else None
+        read = pipeline.read_new(given, settings, call.task, call.per_target, like)
+    if paired:
+        settings = settings.take(_pairing(mlps, read.schema.keys))
+    inputs = encodings.extended(read.schema.inputs, extras_of(settings, read.schema))
+    read = read._replace(schema=(schema := replace(read.schema, inputs=inputs)))
+
+    problems_each = schema.target_groups * (1 if paired else schema.key_count)
+    count = len(settings) * (1 if problems else problems_each)
+    # At a callback's pause, every member holds all that it needs to go on.
+    needs = MemoryNeeds.of(schema, settings, "all" if call.has_callback else call.keep, count)
+    if given.cv is not None or given.per is not None:  # These splits may take long to make.
+        folds = min(int(given.cv), len(read.frame)) if isinstance(given.cv, Integral) else 1
+        needs.require(folds, given.validation is not None)
+    splits, folds, validation_data = pipeline.split(read, call.split_seed)
+    needs.require(folds, bool(splits.count[:, VALIDATION].any()))
+
+    if pretrained:
+        inherited = fine_tuning.inherited_scaling(pretrained, read, splits, call.standardize)
+    scaling = inherited.scaling if pretrained else pipeline.scale_new(read, splits, call.standardize, settings)
+    data = Dataset(read.table, validation_data, inputs, splits, scaling)
+
+    if problems:
+        roster = Roster(schema, settings, scaling, _one_problem_each(settings, problems, schema))
+    else:
+        roster = Roster.crossed(schema, settings, scaling, folds, paired)
+    pipeline.check_targets(roster, data)
+    state = State.fresh(len(roster), len(SCORE_COLUMNS))
+    state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
+    if pretrained:
+        fine_tuning.give_weights(pretrained, roster, state, inherited)
+
+    options = StudyOptions(
+        given.cv is not None, folds, paired, call.standardize, call.split_seed, call.metric, call.keep
+    )
+    seen = seen_rows.NOTHING
+    return Record(
+        roster=roster,
+        state=state,
+        options=options,
+        run=call.run,
+        epochs=roster.field("epochs")[:, None] * np.array([0, 1]),
+        seen=seen if call.keep == "scores" else seen.and_training(read.table, read.keys, splits),
+        scorer=call.scorer,
+        pretrained=pretrained,
+        **pipeline.describe_rows(read, data, roster, options),
+    ), data
+
+
+def _settings(mlps: Any, paired: bool) -> Settings:
+    if isinstance(mlps, Mapping) and not paired:
+        raise TypeError(
+            "mlps may be a mapping only as {key: MLP}, together with per. "
+            "For the fields of one network, pass vn.MLP(**fields)."
+        )
+    if not isinstance(mlps, MLP | Iterable):
+        raise TypeError(f"mlps must be an MLP or an iterable of them; got {mlps!r}.")
+    listed: Any = mlps.values() if isinstance(mlps, Mapping) else mlps
+    require_live(settings := Settings.of([mlps] if isinstance(mlps, MLP) else listed))
+    return settings
+
+
+def _pairing(mlps: Any, keys: Any) -> Ints[LEVELS]:
+    """Return the position of each key's MLP in the mapping `mlps`."""
+    found = labels.positions(keys, mlps)
+    if (found < 0).any():
+        extra = [key for key, position in zip(mlps, found, strict=True) if position < 0]
+        raise ValueError(f"mlps has keys that are not in per: {checks.some(extra)}. Drop them.")
+    if len(absent := np.setdiff1d(np.arange(len(keys)), found)):
+        raise ValueError(
+            f"mlps must have an MLP for each key; it lacks {checks.some(keys[absent])}."
+        )
+    return np.unique(found, return_index=True)[1]
+
+
+def _one_problem_each(settings: Settings, problems: Roster, schema: Schema) -> Records[MEMBERS]:
+    """Leave out the MLPs whose key has no rows in the new data."""
+    members = np.zeros(len(settings), MEMBER)
+    members["mlp"] = members["settings"] = np.arange(len(settings))
+    members["config"], members["target"] = settings.configurations(), problems.members["target"]
+    if schema.keys is not None and (earlier := problems.schema.keys) is not None:
+        keys = labels.positions(schema.keys, earlier[problems.members["key"]])
+        members["key"] = members["split"] = keys
+    return members[members["key"] >= 0]

@@ -1,0 +1,151 @@
+"""The steps that prepare data for a run: read it, split it, scale it, and check its targets.
+
+`train` and `refit` take these steps in `new_study.py`, and `train_more` takes them in its own file.
+A step that is given what an earlier model learned keeps it, and does not fit it anew.
+"""
+
+from dataclasses import replace
+from itertools import product
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from vmapnets._data.encode import target_means
+
+
+class ReadData(NamedTuple):
+    """A call's data as numbers, before it is split."""
+
+    given: DataArguments
+    frame: Frame  # is X
+    schema: Schema
+    table: Table
+    keys: Ints[ROWS] | None  # has the number of each row's key
+
+
+def read_new(
+    given: DataArguments,
+    settings: Settings,
+    task: TaskName | Literal["auto"],
+    per_target: bool,
+    like: Schema | None,
+) -> ReadData:
+    """Learn the columns, levels and classes from the data, in the order of `like` if it is given."""
+    frame = _frame(given)
+    inputs, x = Inputs.fit(frame, settings.values["inputs"], like.inputs if like else None)
+    targets, y = Targets.fit(given.y, task, settings.values["loss"], like.targets if like else None)
+    found = _with_keys(given, frame, Schema(inputs, targets, None, per_target), Table.checked(x, y))
+    if (counted := found.table.counted) is None:
+        return found
+    return found._replace(schema=replace(found.schema, inputs=inputs.of_rows(x, counted)))
+
+
+def read_as(given: DataArguments, schema: Schema) -> ReadData:
+    """Read the data as an earlier model's was read. If that has keys, the rows must have those."""
+    frame = _frame(given)
+    x = schema.inputs.matrix(frame, learning=True)
+    table = Table.checked(x, schema.targets.matrix(given.y))
+    return _with_keys(given, frame, replace(schema, inputs=schema.inputs.after(x)), table)
+
+
+def split(read: ReadData, seed: int) -> tuple[Splits, int, Table | None]:
+    """Return the splits, the number of folds, and the rows of `validation=(X_val, y_val)`."""
+    given, _, schema, table, keys = read
+    groups = None if given.groups is None else labelled_rows("groups", given.groups, len(table.x))[1]
+    validation_data = read_validation_data(given.validation, schema)
+    stratify = schema.targets.task != "regression" and schema.targets.width == 1
+    splitter = Splitter(table.x, table.y, stratify, keys, schema.key_count, groups, table.counted, seed, given)
+    validation_rows = len(validation_data.x) if validation_data else 0
+    return *splitter.split(given.validation, given.cv, validation_rows), validation_data
+
+
+def fit_target_means(read: ReadData, splits: Splits, earlier: Scaling | None = None) -> Means:
+    schema, table = read.schema, read.table
+    means = Means(earlier.level_means, earlier.level_units) if earlier else None
+    return target_means.fit(schema.inputs, schema.targets, table.x, table.y, table.weight, splits, means)
+
+
+def scale_new(read: ReadData, splits: Splits, standardize: bool, settings: Settings) -> Scaling:
+    inputs, task, table = read.schema.inputs, read.schema.targets.task, read.table
+    y, means = table.y if task == "regression" else None, fit_target_means(read, splits)
+    scaling = fit_scaling(inputs, table.x, y, splits, standardize, inputs.precisions(read.frame), means)
+    if standardize and all(loss_of(loss, task).is_robust for loss in settings.values["loss"]):
+        return without_outliers(scaling, table.y, splits)
+    return scaling
+
+
+def scale_as(read: ReadData, splits: Splits, standardize: bool, earlier: Scaling, means: Means) -> Rescaled:
+    """Keep an earlier scaling, except for what was constant then and differs in these rows."""
+    inputs, table = read.schema.inputs, read.table
+    precisions = inputs.precisions(read.frame)
+    return rescale(earlier, inputs, table.x, table.y, splits, standardize, precisions, means)
+
+
+def describe_rows(read: ReadData, data: Dataset, roster: Roster, options: StudyOptions) -> dict[str, Any]:
+    """Return the fields of a Record that say which rows it trains on."""
+    return {
+        "splits": data.splits,
+        "validation_data": data.validation_data,
+        "held_out": choose_held_out(roster, data, options),
+        "checksums": read.table.checksums(read.keys),
+        "column_checksums": column_checksums(read.frame, read.table.x),
+    }
+
+
+def check_targets(roster: Roster, data: Dataset) -> None:
+    """Refuse targets that a member's loss cannot take, and data that has no targets at all."""
+    settings, targets = roster.settings, roster.schema.targets
+    codes = settings.codes["loss"][roster.members["settings"]]
+    for code in np.unique(codes):
+        setting = settings.values["loss"][code]
+        if (least := loss_of(setting, targets.task).least) > -np.inf:
+            is_low = data.table.y < least
+            splits = np.unique(roster.members["split"][codes == code])
+            if len(splits) < len(data.splits):  # the other keys have other losses
+                is_low &= _in_splits(data, splits)[:, None]
+            _refuse_low("y", data.table, is_low, setting, targets)
+            if data.validation_data:
+                _refuse_low(
+                    "y_val", data.validation_data, data.validation_data.y < least, setting, targets
+                )
+    data.check_targets()
+
+
+def _frame(given: DataArguments) -> Frame:
+    names = "X", "y", "per", "groups", "sample_weight", "validation"
+    check_aligned(**{name: getattr(given, name) for name in names})
+    return frame_of(given.X)
+
+
+def _with_keys(given: DataArguments, frame: Frame, schema: Schema, table: Table) -> ReadData:
+    classes, keys = schema.targets.class_count, None
+    if schema.per_target and classes > 2:
+        raise ValueError(f"per_target takes at most two classes; y has {classes}.")
+    if schema.keys is not None:
+        keys = schema.key_codes(given.per, len(table.x), "Train a new study for new keys.")
+    elif given.per is not None:
+        labels, keys = labelled_rows("per", given.per, len(table.x))
+        schema = replace(schema, keys=labels)
+    return ReadData(given, frame, schema, table.weighted(given.sample_weight, keys), keys)
+
+
+def _in_splits(data: Dataset, splits: Ints[SPLITS]) -> Mask[ROWS]:
+    found = np.zeros(len(data.table.y), bool)
+    for split, part in product(splits, (TRAIN, TEST) + (VALIDATION,) * (not data.validation_data)):
+        found[data.splits.of(int(split), part)] = True
+    return found
+
+
+def _refuse_low(
+    what: str, table: Table, is_low: Mask[ROWS, TARGETS], setting: LossSetting, targets: Targets
+) -> None:
+    if not is_low.any():
+        return
+    (row, column), least = np.argwhere(is_low)[0], loss_of(setting, targets.task).least
+    if not targets.flat:
+        what = f"Column {checks.some([targets.labels[column]])} of {what}"
+    raise ValueError(
+        f"{what} has {table.y[row, column]:g} in row {row}, and loss={setting!r} takes no "
+        f"{'negative values' if least == 0 else f'values below {least:g}'}. If it stands "
+        "for a gap, replace it with NaN; else use another loss."
+    )

@@ -1,0 +1,24 @@
+"""Gives everything that a user can pickle the module `vmapnets`, so that files here may move."""
+
+from typing import Any
+
+from vmapnets._display.plan import Plan
+
+# Users get these from public calls and never make them, so they are not listed in `__all__`.
+_RETURNED = Distribution, Last, Plan, SavedFunction, SavedNetwork, Scaling
+
+
+def publish(package: dict[str, Any]) -> None:
+    """`package` is the namespace of `vmapnets`."""
+    public = {name: package[name] for name in package["__all__"]}
+    public |= {kind.__name__: kind for kind in _RETURNED}
+    for value in public.values():
+        value.__module__ = package["__name__"]
+
+    def find(name: str) -> Any:
+        if name not in public:
+            raise AttributeError(f"module 'vmapnets' has no attribute {name!r}")
+        return public[name]
+
+    package["__getattr__"] = find
+    restore_module_paths(public)
