@@ -1,1 +1,1 @@
-"""The CUDA engine: a block of threads for each member, with its weights on chip."""
+"""The CUDA engine trains each member with its own GPU threads, and keeps its weights on chip."""

@@ -1,4 +1,4 @@
-"""Every call to CuPy: finding cards, their memory, and compiling and launching the kernels."""
+"""Makes every call to CuPy: finds cards, manages their memory, and compiles and runs kernels."""
 
 import importlib.util
 import os
@@ -19,20 +19,20 @@ from vmapnets._util.arrays import Ints, N, Values
 
 ENGINE = "cuda"
 LOADING = "loading the CUDA kernel"
-STREAMS = 8  # as many as the driver keeps apart by default
-# Smaller buffers come from a pool, since the driver is slow to ask. Larger ones go straight back to
-# it, for JAX or another program to use.
+STREAMS = 8  # as many as the driver runs concurrently by default
+# Buffers up to this size come from a pool, since the driver allocates slowly. Larger ones go
+# straight back to the driver, for JAX or another program to use.
 _POOLED_BYTES = 2**23
-_NO_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100  # of cudaError_t
+_NO_MEMORY, _OLD_DRIVER, _NO_DEVICE = 2, 35, 100  # values of cudaError_t
 
 
 class NoCard(Exception):
-    """Says what is missing."""
+    """No card can be used. The message says what is missing."""
 
 
 class Launch(NamedTuple):
     kernel: Kernel
-    job: str
+    job: str  # the kernel's entry point: "train", "judge" or "split"
     address: int  # of the first record, such as a MEMBER
     records: int
     blocks: int
@@ -48,11 +48,11 @@ class Buffer:
         self.address: int = pointer.ptr
 
     def at(self, rows: Ints[N]) -> Ints[N]:
-        """The address of each of these rows."""
+        """Return the address of each of these rows."""
         return self.address + np.int64(self._row_bytes) * rows
 
     def write(self, array: Values) -> None:
-        """An array that is not contiguous, or not of this type, is copied a piece at a time."""
+        """Copy an array to the card, in pieces if it must be converted or made contiguous."""
         is_whole = array.flags.c_contiguous and array.dtype == self._dtype
         pieces = [slice(0, None)] if is_whole else matrices.chunks(len(array), array[0].size)
         with self._card.in_use():
@@ -62,14 +62,14 @@ class Buffer:
                 target.copy_from_host(piece.ctypes.data, piece.nbytes)
 
     def read(self, array: Values) -> Values:
-        """Fills a contiguous array from the start of the buffer, and returns it."""
+        """Fill a contiguous array from the start of the buffer, and return it."""
         with self._card.in_use():
             self._pointer.copy_to_host(array.ctypes.data, array.nbytes)
         return array
 
 
 class Card:
-    """It takes none of the card's memory until `load`, which comes before any other method.
+    """One NVIDIA GPU. Call `load` before any other method; until then it takes no GPU memory.
 
     Copies go on CUDA's default stream, which is ordered with the streams that kernels run on.
     """
@@ -87,10 +87,11 @@ class Card:
             told["sharedMemPerMultiprocessor"],
             told["reservedSharedMemPerBlock"],
         )
-        self.loaded: dict[Kernel, dict[str, Any]] = {}  # the function of each job
+        self.loaded: dict[Kernel, dict[str, Any]] = {}  # each kernel's entry points, by job
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Make this card current, and turn CUDA's errors into OutOfMemory or Unusable."""
         cuda = self.cupy.cuda
         try:
             with cuda.Device(self.index):
@@ -104,7 +105,7 @@ class Card:
 
     def load(self, kernel: Kernel, signals: Signals) -> None:
         """Compile the kernel, or load it from CuPy's cache on disk."""
-        if kernel in self.loaded:  # without waiting for another kernel's compile
+        if kernel in self.loaded:  # Check before the lock, which another compile may hold.
             return
         with signals.compiling(LOADING), self._lock:
             if kernel in self.loaded:
@@ -117,7 +118,7 @@ class Card:
                         function.max_dynamic_shared_size_bytes = self.chip.block_bytes
                     if not self.loaded:
                         self._streams = [self.cupy.cuda.Stream() for _ in range(STREAMS)]
-                        self._pool = self.cupy.cuda.MemoryPool()  # the program's own is left alone
+                        self._pool = self.cupy.cuda.MemoryPool()  # leaves CuPy's default pool alone
             except Exception as error:
                 cause = _explained("its kernel does not build or load", error)
                 raise Unusable(ENGINE, f"{cause}.") from error
@@ -131,7 +132,7 @@ class Card:
                 return Buffer(self, self._pool.malloc(size), dtype, row_bytes)
             try:
                 memory = cuda.Memory(size)
-            except cuda.runtime.CUDARuntimeError:  # the room may be in blocks that the pool keeps
+            except cuda.runtime.CUDARuntimeError:  # The pool's unused blocks may hold the memory.
                 self._pool.free_all_blocks()
                 memory = cuda.Memory(size)
             return Buffer(self, cuda.MemoryPointer(memory, 0), dtype, row_bytes)
@@ -142,7 +143,7 @@ class Card:
         return buffer
 
     def run(self, launches: list[Launch], cycles: int) -> None:
-        """Side by side, with each block ending after so many cycles.
+        """Run the launches side by side, and wait for them. Each block ends after `cycles`.
 
         The thread sleeps meanwhile, which leaves its core to others.
         """
@@ -160,7 +161,7 @@ class Card:
                 stream.record(self.cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
 
 
-# By process: its cards, or why it has none. A failing import is too slow to repeat in each call.
+# Each process's cards, or why it has none. A failing import is too slow to repeat in each call.
 _found: dict[int, list[Card] | str] = {}
 _lock = threading.Lock()
 
@@ -177,13 +178,13 @@ def why_no_cupy() -> str:
 
 
 def known_cards() -> list[Card]:
-    """Those that `cards` has found in this process. This imports nothing."""
+    """Return the cards that `cards` has already found in this process, without importing CuPy."""
     found = _found.get(os.getpid(), [])
     return [] if isinstance(found, str) else found
 
 
 def cards() -> list[Card]:
-    """At least one, or NoCard."""
+    """Return this machine's cards, or raise NoCard if there is none."""
     with _lock:
         if os.getpid() not in _found:
             if any(isinstance(found, list) for found in _found.values()):

@@ -1,4 +1,4 @@
-"""What a card's multiprocessors can hold, which is all that planning knows of it."""
+"""Describes what a card's multiprocessors can hold, which is all that planning knows of a card."""
 
 from bisect import bisect
 from typing import NamedTuple
@@ -15,9 +15,9 @@ _SHARED_GRAIN = 256  # bytes; the coarsest that any card hands out shared memory
 
 class Chip(NamedTuple):
     multiprocessors: int
-    block_bytes: int  # of shared memory, at most
+    block_bytes: int  # the most shared memory that one block can have
     multiprocessor_bytes: int
-    reserved_bytes: int  # that the driver adds to each block's
+    reserved_bytes: int  # the shared memory that the driver adds to each block's
 
     @property
     def issued_a_cycle(self) -> float:
@@ -29,11 +29,11 @@ class Chip(NamedTuple):
         return _ISSUED_A_CYCLE[bisect([2**16, 2**17], self.multiprocessor_bytes - 1)]
 
     def resident(self, threads: int, shared_bytes: int) -> int:
-        """How many such blocks run at once on a multiprocessor."""
+        """Return how many such blocks run at once on a multiprocessor."""
         taken = round_up(shared_bytes + self.reserved_bytes, _SHARED_GRAIN)
         return max(1, min(_RESIDENT_THREADS // threads, self.multiprocessor_bytes // taken))
 
 
-# From NVIDIA's data sheets. The first is assumed of a card that is in another process.
+# These figures are from NVIDIA's data sheets. A card in another process is assumed to be a T4.
 T4 = Chip(40, 64 * 1024, 64 * 1024, 0)
 H100 = Chip(132, 227 * 1024, 228 * 1024, 1024)

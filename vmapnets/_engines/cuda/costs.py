@@ -1,4 +1,4 @@
-"""Estimates of time and memory. `python -m vmapnets check` measures how far off the times are."""
+"""Estimates time and memory. `python -m vmapnets check` measures how far off the times are."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def cost(
     paces: Paces,
     shaped: Shaped,
 ) -> Cost:
-    """A job lasts as long as its slowest member, or as all of them sharing the card."""
+    """Estimate a job, which lasts as long as its slowest member or as all sharing the card."""
     shapes, which = shapes_of(recipes)
     layouts = [lay_out(*shape, chip) for shape in shapes]
     blocks = blocks_of(shapes, [layout.block for layout in layouts], shaped)

@@ -1,9 +1,9 @@
-"""The data on a card. It is sent once, and stays for as long as its Dataset lives.
+"""Sends the data to a card, once. It stays there for as long as its Dataset lives.
 
 The kernel computes in float32 alone. A matrix that needs more is sent as float64, and the card
 replaces each value by a *pair* of floats that add up to it, which keeps 48 of its 53 bits. Where
 the last five matter, it first subtracts a round number near the column's mean. It also multiplies
-by a power of two, which brings a tiny or huge spread within float32's range.
+by a power of two, which brings a tiny or huge standard deviation within float32's range.
 """
 
 import threading
@@ -31,8 +31,8 @@ from vmapnets._util.arrays import (
     Values,
 )
 
-_PIECE_VALUES = 2**16  # that one block turns into pairs
-_FAR_FROM_ZERO = 2**20  # scales. Nearer to zero, a pair is more exact than the scaled float32
+_PIECE_VALUES = 2**16  # how many values one block turns into pairs
+_FAR_FROM_ZERO = 2**20  # in scales. Nearer to zero, a pair is more exact than the scaled float32
 _TOO_FAR = 2**32  # scales from the centre, where a pair would be off by 1e-5 of a scale
 _MOST_OCTAVES = 180  # between a column's scales. Float32 spans 253, and a pair takes 48 of them
 _TOO_UNLIKE = (
@@ -56,7 +56,7 @@ class _Statistics(NamedTuple):
     column: Ints[INPUTS]
 
     def suit_float32(self) -> bool:
-        """The kernel reads a denormal as zero, and its differences must not overflow."""
+        """Return whether float32 is safe: the kernel zeroes denormals, and must not overflow."""
         least, most = LEAST_FLOAT32_SPREAD, 1 / LEAST_FLOAT32_SPREAD
         scale = self.scale[np.isfinite(self.scale)]
         return not ((scale < least) | (scale > most)).any() and not (abs(self.mean) > most).any()
@@ -117,23 +117,21 @@ def encodes(recipes: Recipes, data: Dataset) -> Mask[MEMBERS]:
 
 
 class CardData:
-    """It holds no reference to its Dataset. `kernel` is any general one that is loaded."""
+    """A Dataset's copy on a card, with no reference to it. `kernel` must be general and loaded."""
 
     def __init__(self, data: Dataset, card: Card, kernel: Kernel) -> None:
         self._card, self._starts = card, data.splits.start
-        self.units = {  # of those of "x" and "y" that are held as pairs
+        self.units = {  # for each of "x" and "y" that is held as pairs
             name: own.units(getattr(data.table, name).shape[1])
             for name, own in _paired_matrices(data).items()
         }
         self._buffers: list[Buffer] = []
         self._doubles: list[Records] = []
         self._rows = card.send(data.splits.rows)
-        self._lots = self._means = None
+        self._inner_folds = self._means = None
         if data.inner_folds is not None:
-            self._lots, self._means = (
-                card.send(data.inner_folds),
-                card.send(data.scaling.level_means),
-            )
+            self._inner_folds = card.send(data.inner_folds)
+            self._means = card.send(data.scaling.level_means)
         tables = [data.table_of(part) for part in range(self._starts.shape[1])]
         distinct = {id(table): table for table in tables}
         sent = {key: self._send(table) for key, table in distinct.items()}
@@ -143,15 +141,16 @@ class CardData:
             card.run([Launch(kernel, "split", records.address, count, count, MOST_THREADS, 0)], 0)
 
     def row_lists(self, splits: Ints[MEMBERS], part: int) -> Records[MEMBERS]:
+        """Return a ROW_LIST for this part of each split."""
         lists = self._by_part[part].repeat(len(splits))
         lists["rows"] = self._rows.at(self._starts[splits, part])
-        if self._lots and self._means:
-            lists["inner_folds"] = self._lots.at(self._starts[splits, part])
+        if self._inner_folds and self._means:
+            lists["inner_folds"] = self._inner_folds.at(self._starts[splits, part])
             lists["means"] = self._means.address
         return lists
 
     def _send(self, table: Table) -> Records:
-        """A ROW_LIST that lacks only its rows."""
+        """Send a table, and return a ROW_LIST that lacks only its rows."""
         record = np.zeros(1, ROW_LIST)
         for name, matrix in (("x", table.x), ("y", table.y)):
             units = self.units.get(name)
@@ -164,7 +163,7 @@ class CardData:
         return record
 
     def _send_pairs(self, matrix: Values, units: Units) -> Buffer:
-        """Send it as float64, and note its pieces for the launch that turns them into pairs."""
+        """Send a matrix as float64, and note its pieces for the launch that makes the pairs."""
         card, (rows, columns) = self._card, matrix.shape
         sent, sent_units = card.send(matrix, np.float64), card.send(np.column_stack(units))
         starts = np.arange(0, rows, max(1, _PIECE_VALUES // columns))

@@ -1,4 +1,4 @@
-"""The CUDA engine as the planner sees it."""
+"""The CUDA engine as the planner sees it: its cards, its refusals and its one group."""
 
 import math
 import sys
@@ -54,7 +54,7 @@ class CudaEngine:
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
-        """One for all shapes. The slowest members come first, so that their blocks start first."""
+        """Return one group for all shapes, ordered so that the slowest members start first."""
         group = self.group_on(device)
         chip, (shapes, which) = group.chip, shapes_of(recipes)
         blocks = [lay_out(*shape, chip).block for shape in shapes]
@@ -69,17 +69,17 @@ class CudaEngine:
             if known.index == device.index:
                 verdict = verdicts.of(subject(known, ON_CHIP))
                 return Blocks(known.index, known.chip, verdict.paces if verdict else Paces())
-        return Blocks(0, T4, Paces())  # an executor's worker plans anew, for the card that it has
+        return Blocks(0, T4, Paces())  # An executor's worker plans anew, for the card that it has.
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Members of any shapes on one card, each with a block of threads or a part of one."""
+    """The group of all members on one card. Each has a block of threads, or a part of one."""
 
     index: int
     chip: Chip
     paces: Paces
-    kernels: tuple[Kernel, ...] = ()  # that its members need
+    kernels: tuple[Kernel, ...] = ()  # the kernels that its members need
     own_blocks: shaped.Shaped = ()
     engine: ClassVar[str] = CudaEngine.name
     grain: ClassVar[int] = 1
@@ -108,7 +108,7 @@ class Blocks:
         return startups
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
-        """The kernels that `start` has loaded are all that any job needs."""
+        """Do nothing: `start` has loaded every kernel that a job needs."""
 
     def open(self, job_spec: JobSpec) -> Trainer:
         return CudaTrainer(job_spec, card.cards()[self.index], self.own_blocks)
@@ -129,7 +129,7 @@ def _without_importing_cupy(request: Request) -> Found | None:
     seconds, has_cupy = request.seconds + request.credit, card.has_cupy()
     if seconds < costs.START_SECONDS and not card.known_cards():
         return Found([], TOO_LATE * has_cupy)
-    if not has_cupy:  # which a plan mentions only on a machine with a card
+    if not has_cupy:  # A plan mentions this only on a machine with a card.
         return Found([], card.why_no_cupy(), True) if installation.has_card() else Found([])
     if "cupy" not in sys.modules and not installation.has_card():
         return Found([], installation.NO_CARD)
@@ -153,7 +153,7 @@ def _objection(own: card.Card, by_name: bool) -> str:
 
 
 def _prepare(own: card.Card, kernels: tuple[Kernel, ...], tests: bool) -> None:
-    """The test comes first, and leaves the compiled kernels in CuPy's cache for this process."""
+    """Run the self-test if asked, and then load the kernels, which it leaves in CuPy's cache."""
     if tests:
         verdict = self_test.verdict_on(tested := subject(own, kernels[0].variant), own.index)
         if cause := verdicts.objection(tested, verdict):
@@ -173,7 +173,7 @@ def _refusal(architecture: Architecture) -> str | None:
 
 
 def _why_not_on(device: Device) -> str | None:
-    """A device with a handle is one of JAX's that the user named, which may be of any make."""
+    """Return why the engine cannot use a device. A JAX device may be of any make."""
     if not device.is_gpu or (device.handle and device.handle.platform != "gpu"):
         return "runs on an NVIDIA GPU only"
     if device.handle is None:

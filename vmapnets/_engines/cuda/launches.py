@@ -16,7 +16,7 @@ LAUNCH_SECONDS = 0.1
 
 
 class Launcher:
-    """The blocks of a launch have one size, so members of nearly the same needs share one."""
+    """Launches the kernels. A launch has one block size, so members of similar needs share one."""
 
     def __init__(self, card: Card, blocks: list[Block], which: Ints[MEMBERS]) -> None:
         self._card = card
@@ -30,7 +30,7 @@ class Launcher:
     def run(
         self, job: str, records: Records[MEMBERS], members: Ints[MEMBERS], seconds: float
     ) -> None:
-        """`job` is "train" or "judge", and `records` has a MEMBER for each of `members`."""
+        """Run "train" or "judge" for about `seconds`. `records` has a MEMBER for each member."""
         card, order = self._card, np.argsort(self._size[members], kind="stable")
         members, sent = members[order], card.send(records.take(order))
         sizes, starts, counts = np.unique(
@@ -46,7 +46,7 @@ class Launcher:
             first, blocks = sent.address + start * MEMBER.itemsize, -(-count // each)
             launches.append(Launch(kernel, job, first, count, blocks, threads, shared_bytes))
             load += blocks / resident / card.chip.multiprocessors
-        # Blocks that find no room wait for others to end, and so do launches that share a stream.
+        # Blocks that do not fit wait for others to end, and so do launches that share a stream.
         turns = max(math.ceil(load), math.ceil(len(launches) / STREAMS))
         cycles = int(min(seconds, LAUNCH_SECONDS) * CYCLES_A_SECOND / turns)
         card.run(launches, cycles)

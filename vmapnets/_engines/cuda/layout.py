@@ -1,15 +1,16 @@
-"""Where a network lies in a block's memory, and how large the block is.
+"""Lays out a network in the memory of a block of threads, and chooses the size of that block.
 
 There are two regions, which lie in shared memory as far as they fit, and otherwise off chip.
 
-- values: copies of the LAYER and READER records, the window of row numbers, and then arrays of
-  [unit][row of the chunk]: ones, dropout keys, inputs, targets, each hidden layer's
-  values, and each layer's gradient, the last of which starts out as the outputs.
-- weights: each layer's W as [input][unit], then all biases, and then a narrow head's W as
-  [unit][input].
+- The values are copies of the LAYER and READER records, the window of row numbers, and then arrays
+  of [unit][row of the chunk]: ones, dropout keys, inputs, targets, each hidden layer's values, and
+  each layer's gradient, the last of which starts out as the outputs.
+- The weights are each layer's W as [input][unit], then all biases, and then a narrow head's W as
+  [unit][input]. A *narrow head* is a last layer of fewer than four outputs.
 
-The gradient and the moments are always off chip. Units, inputs and rows are padded to whole quads.
-A layout goes by the member and the card alone. `shaped.py` may give it a kernel of its own.
+The gradient and the moments are always off chip. Units, inputs and rows are padded to whole *quads*
+of four floats. A *chunk* is the rows that go through the network at once. A layout depends only on
+the member and the card. `shaped.py` may give it a kernel of its own.
 """
 
 from collections.abc import Iterator
@@ -45,12 +46,11 @@ from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import LAYERS, MEMBERS, Floats, Ints, N, Records
 from vmapnets._util.grouping import combinations
 
-_LEAST_CHUNK = 8  # or the rows that a member is judged on would take too many chunks
+_LEAST_CHUNK = 8  # rows. With fewer, an evaluation pass would take too many chunks
 _THREADS = (WARP, 64, 128, 256, MOST_THREADS)
-_KEPT_OF_A_TILE = 3 * QUAD * QUAD  # floats: its gradient and two moments
+_KEPT_OF_A_TILE = 3 * QUAD * QUAD  # floats for a tile's gradient and two moments
 
-# What members must have in common to share a layout: an architecture, and a batch as `shapes_of`
-# rounds it.
+# Members share a layout if they have the same architecture and the same rows from `shapes_of`.
 Shape = tuple[Architecture, int]
 
 
@@ -60,7 +60,7 @@ class Block(NamedTuple):
     kernel: Kernel
     threads: int
     shared_bytes: int
-    resident: int  # such blocks on a multiprocessor
+    resident: int  # how many such blocks run at once on a multiprocessor
     chunk: int  # rows at a time
     chunk_work: Work
     update_work: Work
@@ -68,14 +68,14 @@ class Block(NamedTuple):
 
 
 class Layout(NamedTuple):
-    block: Block  # of the general kernel
+    block: Block  # for the general kernel
     network: Records  # one NETWORK
-    layers: Records[LAYERS]  # and a LAYER for each
+    layers: Records[LAYERS]  # one LAYER for each layer
     off_chip_floats: int
 
 
 def shapes_of(recipes: Recipes) -> tuple[list[Shape], Ints[MEMBERS]]:
-    """Return the distinct shapes, and which each member has.
+    """Return the distinct shapes, and the index of each member's shape.
 
     A long batch counts as one of the equal chunks that it is cut into.
     """
@@ -133,7 +133,7 @@ def lay_out(architecture: Architecture, batch: int, chip: Chip) -> Layout:
 
 
 class _Values:
-    """Where each part of the region of values begins."""
+    """The offset at which each part of the region of values begins."""
 
     def __init__(self, architecture: Architecture, chunk: int) -> None:
         (inputs, *units), targets = map(_padded, architecture.widths), architecture.targets
@@ -143,7 +143,7 @@ class _Values:
         sizes = [
             depth * LAYER.itemsize // 4,
             (architecture.inputs + targets) * READER.itemsize // 4,
-            self.window * 9 // 4,  # four bytes for a row, four for its weight, and one for its lot
+            self.window * 9 // 4,  # A row takes 4 bytes, its weight 4, and its inner fold 1.
             *(count * self.pitch for count in arrays),
         ]
         readers, window, ones, row_keys, *starts, self.end = accumulate(sizes)
@@ -187,7 +187,7 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
 
 
 def _quickest(choices: list[tuple[Block, int]], batch: int, chip: Chip) -> tuple[Block, int]:
-    """Most studies fill the card, so the time on a full one counts twice as much as that alone."""
+    """Choose a block. Most studies fill the card, so the time on a full card counts twice."""
     alone, crowded = step_seconds(
         [block for block, _ in choices], np.arange(len(choices)), batch, chip
     )
@@ -248,5 +248,5 @@ def _padded(count: int) -> int:
 
 
 def _odd_quads(count: int) -> int:
-    """Eight rows of this length begin in eight different banks, and so are read at once."""
+    """Pad to an odd number of quads, so that eight such rows begin in different memory banks."""
     return QUAD * (quads(count) | 1)

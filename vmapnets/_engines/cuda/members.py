@@ -1,4 +1,4 @@
-"""Sends a job's constants to the card, and tells each member's block where its own lie."""
+"""Sends a job's constants to the card, and fills in the records that point each member at them."""
 
 import numpy as np
 
@@ -14,11 +14,11 @@ from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import MEMBERS, Ints, Records, Values
 from vmapnets._util.grouping import offsets
 
-_LEAST_BETA = 1e-37  # stands for zero, which has no logarithm
+_LEAST_BETA = 1e-37  # replaces a beta of zero, which has no logarithm
 
 
 class Constants:
-    """`records` has a MEMBER for each, without its state. They hold while this object lives."""
+    """A job's MEMBER records, without the state. Their addresses hold while this object lives."""
 
     def __init__(
         self,
@@ -33,10 +33,10 @@ class Constants:
         self.records = records = np.zeros(len(recipes), MEMBER)
         records["recipe"] = self._send(recipes.table).at(everyone)
         records["limits"] = self._send(recipes.init_limits()).at(everyone)
-        records["network"] = self._lists([p.network for p in layouts])[which]
-        records["layers"] = self._lists([p.layers for p in layouts])[which]
+        records["network"] = self._send_joined([p.network for p in layouts])[which]
+        records["layers"] = self._send_joined([p.layers for p in layouts])[which]
         levels = [np.array(a.loss.levels, "f4") for a in recipes.architectures]
-        records["levels"] = self._lists(levels)[recipes["architecture"]]
+        records["levels"] = self._send_joined(levels)[recipes["architecture"]]
         records["training"] = self.data.row_lists(recipes["split"], TRAIN)
         records["judged"] = self.data.row_lists(recipes["split"], VALIDATION)
         records["encodes"] = encodes(recipes, data)
@@ -53,16 +53,16 @@ class Constants:
         self._buffers.append(self._card.send(array))
         return self._buffers[-1]
 
-    def _lists(self, arrays: list[Values]) -> Ints:
-        """Sends them end to end, and returns the address of each."""
-        parts = [array.tobytes() for array in arrays]  # NumPy is slow to join records
+    def _send_joined(self, arrays: list[Values]) -> Ints:
+        """Send the arrays end to end, and return the address of each."""
+        parts = [array.tobytes() for array in arrays]  # NumPy is slow to join records.
         sent = self._send(np.frombuffer(b"".join(parts), np.uint8))
         return sent.at(offsets(np.array(list(map(len, parts)))))
 
 
 def _x_readers(inputs: MemberInputs, units: Units | None) -> Records:
-    """A flag's reader first gives the column's own value, which the kernel then tests."""
-    flags = is_flag(inputs.level.ravel()).reshape(inputs.level.shape)
+    """Return a READER for each input. A flag's gives the unscaled value, which the kernel tests."""
+    flags = is_flag(inputs.level)
     mean, factor = np.where(flags, 0, inputs.x_mean), np.where(flags, 1, inputs.x_factor)
     # An is-missing flag tests the value as it is stored, since scaling it could overflow to NaN.
     tests_for_nan = inputs.level == IS_MISSING
@@ -81,9 +81,10 @@ def _y_readers(inputs: MemberInputs, units: Units | None) -> Records:
 
 
 def _readers(mean: Values, factor: Values, column: Ints, units: Units | None) -> Records:
-    """Given `units`, the matrix is held in those, as pairs. A factor of 0 gets a mean of 0."""
+    """Return READERs that scale columns, which are held as pairs if `units` is given."""
     readers = np.zeros(mean.shape, READER)
     if units:
+        # An input with a factor of 0 gets a mean of 0.
         mean = np.where(factor != 0, mean - units.centre[column], 0) * units.factor[column]
         factor, column = factor / units.factor[column], 2 * column
     readers["mean_high"], readers["factor"], readers["offset"] = mean, factor, 4 * column

@@ -1,6 +1,6 @@
-"""Kernels that are compiled for one shape: which shapes of a call get one, and what it is like.
+"""Chooses the shapes that get a kernel compiled for them alone, and sizes their blocks.
 
-The choice goes by the call and the card alone. If it looked at what is compiled already, or at
+The choice depends only on the call and the card. If it looked at what is compiled already, or at
 measured speeds, the same call could round differently the next time.
 """
 
@@ -24,14 +24,14 @@ from vmapnets._util.arrays import MEMBERS, Floats, Ints, N
 SETTING = "VMAPNETS_CUDA_SHAPES"
 COMPILE_SECONDS = 2.0
 _LEAST_SHARE = 1 / 16  # of a call's members, so that a search over many shapes compiles none
-_MOST_LAYERS = 4  # each has code of its own, and a step should fit the instruction cache
-# What a lane's 255 registers hold: all the weights and their gradient, the lane's share of those
-# and of the moments, one row's way through the network, and the columns of all its rows.
+_MOST_LAYERS = 4  # Each layer has its own code, and a step should fit the instruction cache.
+# A lane's 255 registers must hold all the weights and their gradient, the lane's share of those and
+# of the moments, one row's activations, and the columns of all the lane's rows.
 _MOST_PARAMETERS, _MOST_OWNED, _MOST_UNITS, _MOST_COLUMNS, _MOST_ROWS = 64, 8, 20, 32, 4
 _ROOMY_THREADS = 384  # on a multiprocessor, at 168 registers a thread
 _REGISTER_WARPS = 8  # on a multiprocessor, at 255 registers a thread
 
-# The blocks of the shapes that have kernels of their own. It is a tuple so that it can be hashed.
+# This pairs each shape that has its own kernel with its block. It is a tuple, to be hashable.
 Shaped = tuple[tuple[Shape, Block], ...]
 
 
@@ -50,9 +50,10 @@ def choose(
     which: Ints[MEMBERS],
     seconds: Floats[N, MEMBERS],
 ) -> Shaped:
-    """`seconds` is as from `step_seconds`, but for the whole training, in the general kernel.
+    """Return the shapes whose own kernel would repay its compile, or that SETTING asks for.
 
-    An executor's worker does not choose, since which members it sees depends on timing.
+    `seconds` is `step_seconds` of the general kernel, times the planned steps. An executor's worker
+    chooses none by itself, since which members it sees depends on timing.
     """
     setting = asked_for()
     is_too_short = max(seconds[0].max(), seconds[1].sum()) < COMPILE_SECONDS
@@ -108,7 +109,7 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
 
 
 def _fits_registers(architecture: Architecture) -> bool:
-    """Each unit of each row has its own copy of the activation, and the sine's code is too long."""
+    """Return whether the network fits. The sine's code is too long to repeat for every unit."""
     is_small = architecture.size <= _MOST_PARAMETERS and sum(architecture.widths) <= _MOST_UNITS
     return is_small and architecture.activation != "sine"
 

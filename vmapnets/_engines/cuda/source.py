@@ -1,4 +1,4 @@
-"""The text that is compiled: the files in `kernel/`, and what is generated from Python."""
+"""Assembles the text to compile from the files in `kernel/` and from C that Python generates."""
 
 import re
 from functools import cache
@@ -36,10 +36,10 @@ _DROPOUT = ("dropout_row_key", "dropout_unit_key", "dropout_draw")
 
 
 class Kernel(NamedTuple):
-    """What is compiled in one go."""
+    """One unit of compilation: a variant of the kernel, with its shape and features."""
 
     variant: str
-    shape: str = ""  # the definitions that make it a constant
+    shape: str = ""  # the #defines that make the network's shape a constant
     features: tuple[str, ...] = records.FEATURES
 
     @property
@@ -53,7 +53,7 @@ class Kernel(NamedTuple):
         return self._replace(features=tuple(features))
 
     def text(self) -> str:
-        """All in one string, since CuPy names a cached kernel after that."""
+        """Return the whole source as one string, since CuPy's cache goes by that string."""
         mask = sum(1 << records.FEATURES.index(name) for name in self.features)
         is_shaped, is_on_chip = int(self.variant == SHAPED), int(self.variant != OFF_CHIP)
         head = _defines(IS_SHAPED=is_shaped, ON_CHIP=is_on_chip, FEATURES=mask)
@@ -63,7 +63,7 @@ class Kernel(NamedTuple):
 
 
 def shaped_kernel(network: Records, layers: Records, team: int, resident: int) -> Kernel:
-    """`team` threads train a member, and so many blocks should fit a multiprocessor."""
+    """Return a shape's kernel: `team` threads per member, `resident` blocks per multiprocessor."""
     shape = _defines(NETWORK=_braced(network.item()), LAYERS=_braced(layers.tolist()))
     return Kernel(SHAPED, shape + _team(team, resident))
 

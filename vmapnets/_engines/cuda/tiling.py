@@ -1,4 +1,4 @@
-"""How a network's work is cut into pieces for a block's threads. `kernel/block/` does the work."""
+"""Cuts a network's work into pieces for a block's threads. `kernel/block/` does the work."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,11 +16,13 @@ def quads(count: Any) -> Any:
 
 
 class Tiling(NamedTuple):
-    layers: list[tuple[int, int]]  # quads of inputs and of outputs
-    tiled: list[tuple[int, int]]  # the same, without a head of fewer than four outputs
+    """A network's parameters as *tiles* of 4 x 4 weights, and *singles* that are in no tile."""
+
+    layers: list[tuple[int, int]]  # each layer's quads of inputs and of outputs
+    tiled: list[tuple[int, int]]  # the same, without a narrow head of fewer than four outputs
     outputs: int
-    tiles: int  # of 4 x 4 weights
-    singles: int  # the biases, and the weights of such a narrow head, with their padding
+    tiles: int
+    singles: int  # the biases and the weights of a narrow head, with their padding
 
     @classmethod
     def of(cls, architecture: Architecture) -> "Tiling":
@@ -31,7 +33,7 @@ class Tiling(NamedTuple):
         return cls(layers, tiled, outputs, sum(below * above for below, above in tiled), singles)
 
     def threads_for_singles(self, threads: int) -> int:
-        """Warps that have a tile less than the others take all singles, if they have the time."""
+        """Give the singles to the warps that have a tile less if they have time, else to all."""
         idle = -self.tiles % threads // WARP * WARP
         return idle if self.singles <= _ROUNDS_A_TILE * idle else threads
 
@@ -41,5 +43,5 @@ class Tiling(NamedTuple):
         return is_quicker or self.outputs < QUAD
 
     def most_pieces(self, rows: int) -> int:
-        """More threads than this would always be idle."""
+        """Return the most pieces of work in any phase. Further threads would always be idle."""
         return max(self.tiles, self.singles, *(quads(rows) * max(each) for each in self.layers))

@@ -16,7 +16,7 @@ from vmapnets._state.state import State, copied, has_best, words
 from vmapnets._util.arrays import MEMBERS, Ints, Mask
 from vmapnets._util.grouping import offsets
 
-_COPIES: dict[VectorName, int] = {"weights": 1, "best": 1, "moments": 2}  # of a member's size
+_COPIES: dict[VectorName, int] = {"weights": 1, "best": 1, "moments": 2}  # floats per weight
 
 
 class CudaTrainer(Trainer):
@@ -25,7 +25,7 @@ class CudaTrainer(Trainer):
         self.card, self.sizes = card, self.recipes.sizes()
         shapes, which = shapes_of(self.recipes)
         layouts = [lay_out(*shape, card.chip) for shape in shapes]
-        general = [layout.block for layout in layouts]  # which judge every member
+        general = [layout.block for layout in layouts]  # These blocks evaluate every member.
         training = blocks_of(shapes, general, shaped)
         for kernel in sorted({block.kernel for block in general + training}):
             card.load(kernel, job_spec.signals)
@@ -34,10 +34,10 @@ class CudaTrainer(Trainer):
         self.constants = Constants(card, self.recipes, self.data, layouts, which)
         self.records, self.buffers = self.constants.records, dict[str, Buffer]()
         self._send_state(np.array([p.off_chip_floats for p in layouts])[which])
-        self._train(~self.active & (self.records["begun"] == 0))  # draws their weights
+        self._train(~self.active & (self.records["begun"] == 0))  # This draws their weights.
 
     def advance(self) -> None:
-        """Until someone ends a step, since the rest of a step is lost when a job is handed back."""
+        """Launch until some member ends a step, since handing a job back loses partial steps."""
         before = words(copied(self.progress))
         while self.active.any() and not self.signals.stop[0]:
             self._train(self.active)
@@ -45,7 +45,7 @@ class CudaTrainer(Trainer):
                 return
 
     def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
-        """In halves if the outputs do not fit, since halving the job would train it again."""
+        """Evaluate in halves if the outputs do not fit, since halving the job would retrain it."""
         try:
             return self._judge(members, rows)
         except OutOfMemory as error:
@@ -86,7 +86,7 @@ class CudaTrainer(Trainer):
         return Vectors.within(flat, offsets(sizes), sizes * present)
 
     def state(self, final: bool) -> State:
-        """The history is fetched only here, since nothing else reads it."""
+        """Fetch the loss histories, which nothing else reads, and return the state."""
         self.buffers["train_losses"].read(self.losses[0])
         if self.recipes["val_rows"].any():
             self.buffers["val_losses"].read(self.losses[1])
@@ -106,15 +106,15 @@ class CudaTrainer(Trainer):
         self.records["history_start"] = start.progress["epoch"]
         for name, copies in _COPIES.items():
             sizes = copies * self.sizes
-            self._place(name, card.empty((sizes.sum(),)), offsets(sizes))
-            if self.records["begun"].any():  # a file may lack their moments
+            self._attach(name, card.empty((sizes.sum(),)), offsets(sizes))
+            if self.records["begun"].any():  # Moments that a saved file lacks become zero.
                 self.buffers[name].write(getattr(start, name).spread(sizes, np.zeros))
-        self._place("gradient", card.empty((self.sizes.sum(),)), offsets(self.sizes))
-        self._place("off_chip", card.empty((off_chip_floats.sum(),)), offsets(off_chip_floats))
-        self._place("train_losses", card.empty(self.losses[0].shape), everyone)
-        self._place("val_losses", card.empty(self.losses[1].shape), everyone)
-        self._place("progress", card.send(self.progress), everyone)
-        self._place("sweep", card.send(np.zeros(len(everyone), SWEEP)), everyone)
+        self._attach("gradient", card.empty((self.sizes.sum(),)), offsets(self.sizes))
+        self._attach("off_chip", card.empty((off_chip_floats.sum(),)), offsets(off_chip_floats))
+        self._attach("train_losses", card.empty(self.losses[0].shape), everyone)
+        self._attach("val_losses", card.empty(self.losses[1].shape), everyone)
+        self._attach("progress", card.send(self.progress), everyone)
+        self._attach("sweep", card.send(np.zeros(len(everyone), SWEEP)), everyone)
 
-    def _place(self, name: str, buffer: Buffer, rows: Ints[MEMBERS]) -> None:
+    def _attach(self, name: str, buffer: Buffer, rows: Ints[MEMBERS]) -> None:
         self.buffers[name], self.records[name] = buffer, buffer.at(rows)

@@ -1,4 +1,4 @@
-"""An estimate of a block's work, by which its size is chosen and its time foretold.
+"""Estimates a block's work in instructions, from which its size is chosen and its time predicted.
 
 The counts of instructions and their cycles are fitted to a simulation of the kernel's machine code
 on three kinds of card. They have not been measured on a card.
@@ -11,17 +11,17 @@ import numpy as np
 from vmapnets._engines.cuda.records import QUAD, WARP
 from vmapnets._engines.cuda.tiling import Tiling, quads
 
-_TURN, _OFF_CHIP_TURN = 85, 10  # of a product's loop, and its extra for each region off chip
-_TILE, _UPDATED_TILE = 75, 450  # outside that loop
+_TURN, _OFF_CHIP_TURN = 85, 10  # a turn of a product's loop; extra for each region off chip
+_TILE, _UPDATED_TILE = 75, 450  # a tile's instructions outside that loop
 _ROW, _READ_QUAD, _OUTPUT, _SINGLE, _SHORT_TURN = 60, 25, 30, 85, 4
-_A_CHUNK, _A_LAYER, _A_STEP = 160, 125, 110  # that every thread takes
+_A_CHUNK, _A_LAYER, _A_STEP = 160, 125, 110  # overheads that every thread has
 _CYCLES_ON_A_PATH = 2.2  # for each instruction of a warp that only waits for its own results
-_SHAPED_PATH, _SHAPED_TOTAL = 0.55, 0.75  # the shares that a kernel for the shape has left
+_SHAPED_PATH, _SHAPED_TOTAL = 0.55, 0.75  # the fractions that remain in a kernel for the shape
 
 
 class Work(NamedTuple):
     path: float  # instructions of the busiest warp
-    total: float  # and of all warps
+    total: float  # instructions of all warps
 
     def shaped(self) -> "Work":
         return Work(self.path * _SHAPED_PATH, self.total * _SHAPED_TOTAL)
@@ -52,13 +52,13 @@ def _shared_out(phases: list[tuple[int, int]], threads: int) -> Work:
 
 
 def in_registers(parameters: int, rows: int, lanes: int) -> tuple[Work, Work]:
-    """As `of_a_block`, for a warp whose teams have so many lanes, each with so many rows."""
+    """Return the same as `of_a_block`, for teams of `lanes` lanes with `rows` rows in each lane."""
     chunk, update = rows * (_SINGLE + 3 * parameters), _A_STEP + 25 * parameters / lanes
     return Work(chunk, chunk), Work(update, update)
 
 
 def cycles(path: Any, total: Any, resident: Any, issued_a_cycle: float) -> tuple[Any, Any]:
-    """That a block takes alone, and that each takes of a full multiprocessor. Numbers or arrays.
+    """Return a block's cycles when it runs alone, and its share of a full multiprocessor's.
 
     Warps fill each other's waits only in part, so the time is somewhat above both limits.
     """

@@ -1,4 +1,4 @@
-// Two functions that a step spends much of its time in. Each is good to six digits, and is shorter
+// A step spends much of its time in these two functions. Each is good to six digits, and is shorter
 // than CUDA's own. Near zero, where the exponential would cancel, they are polynomials.
 
 // Returns 1 - exp(x) for a negative x.
@@ -14,4 +14,4 @@ STEP float quick_tanh(float x) {
   return u < 0.09f ? near : far;
 }
 
-#define tanhf quick_tanh  // for the rules
+#define tanhf quick_tanh  // so that the generated rules call it

@@ -3,8 +3,8 @@
 // A team is a whole block, which keeps its network in shared memory, or a few lanes of a warp,
 // which keep theirs in registers. Each kind has its own passes, and all else serves both.
 //
-// Every sum has a fixed order and there are no atomics, so a call repeats bit for bit. Threads
-// learn of each other's work only through barriers and shuffles: a warp need not move as one.
+// Every sum has a fixed order and there are no atomics, so a call repeats bit for bit. Threads see
+// each other's work only through barriers and shuffles: a warp need not run in lockstep.
 
 #define RULE static __device__ __forceinline__
 #define STEP static __device__ __forceinline__

@@ -1,4 +1,4 @@
-// The loss of one target in one row.
+// Computes the loss of one target in one row, and its slopes with respect to the outputs.
 
 // A row's outputs for one target: its classes, or its `copies`.
 struct Outputs {
@@ -21,7 +21,7 @@ STEP Outputs outputs_of(float* row, unsigned pitch, unsigned target) {
 // A missing target is NaN, and has no weight.
 STEP float weight_of(float truth, float row_weight) { return truth == truth ? row_weight : 0.0f; }
 
-// What has no weight may be infinite, and must not reach a sum.
+// A value of no weight may be infinite, and must not reach a sum.
 STEP float weighted(float x, float weight) { return weight > 0.0f ? x * weight : 0.0f; }
 
 template <bool SLOPES>
@@ -40,7 +40,7 @@ STEP float cross_entropy(const Outputs& logits, float label, float weight) {
   return logf(norm) - chosen;
 }
 
-// With SLOPES, the weighted slopes take the place of the outputs.
+// Returns the loss. With SLOPES, the weighted slopes overwrite the outputs.
 template <bool SLOPES>
 STEP float loss_of(const Outputs& outputs, float truth, float weight) {
   const Network& net = network();

@@ -1,4 +1,4 @@
-// A network so small that a few lanes train it in their registers, and several share a warp.
+// Trains a network so small that it fits in the registers of a few lanes. Several share a warp.
 //
 // Each lane owns a share of the parameters, with their moments, and a few rows of the chunk. It
 // borrows the other lanes' weights, takes its rows through the whole network alone, and deals the
@@ -16,7 +16,7 @@ STEP constexpr unsigned widest(unsigned number = 0) {
   return layer(number).outputs > of_the_rest ? layer(number).outputs : of_the_rest;
 }
 
-// A bit for each parameter, which is set for those of a W.
+// Returns a bit for each parameter, which is set if weight decay applies: for a W, and not a bias.
 STEP constexpr unsigned long long decaying(unsigned number = 0) {
   if (number == DEPTH) return 0;
   const Layer it = layer(number);
@@ -59,15 +59,16 @@ STEP void gather(Net& net, const Chunk& chunk) {
     EACH(i, OWN_ROWS) {
       float value = scaled(fetch(is_input ? list.x : list.y, rows[i], reader), reader);
       if (may_use(ENCODINGS) && is_input) {
-        value = encoded(value, reader, list, list.inner_folds ? in_global(list.inner_folds)[slots[i]] : 0);
+        value = encoded(value, reader, list,
+                        list.inner_folds ? in_global(list.inner_folds)[slots[i]] : 0);
       }
       net.columns[i][column] = value;
     }
   }
 }
 
-// One row's way through the network. Hidden layers leave their slopes in `delta`, and the last
-// layer its outputs.
+// This holds one row's activations. Hidden layers leave their slopes in `delta`, and the last layer
+// leaves its outputs there.
 struct Row {
   float below[DEPTH][WIDEST], delta[DEPTH][WIDEST];
 };
@@ -137,7 +138,7 @@ STEP Quad take_chunk(Net& net, const Chunk& chunk) {
   return team_sum(sums);
 }
 
-// The gradient is kept already. This returns the lane's share of its squared length.
+// Returns the lane's share of the gradient's squared norm. `take_chunk` has kept the gradient.
 STEP float keep_gradient(Net& net, const Chunk&, float scale) {
   float squares = 0.0f;
   EACH(i, OWNED) squares += square(net.gradient[i] * scale);

@@ -1,7 +1,7 @@
-// Which rows a member takes next, and how a value of the data becomes an input or a target.
+// Finds the rows that a member takes next, and turns a value of the data into an input or a target.
 
-// The rows that go through the network together. They are part of a batch, of the validation rows,
-// or of those that a member is judged on.
+// A chunk is the rows that go through the network together. They are part of a batch, of the
+// validation rows, or of the rows that a member is scored on.
 struct Chunk {
   unsigned first, rows;  // positions in the epoch's order, or among those other rows
   unsigned epoch;
@@ -12,7 +12,7 @@ struct Chunk {
 STEP bool has_dropout() { return may_use(DROPOUT) && recipe().drop_below > 0; }
 STEP bool shuffles() { return may_use(SHUFFLING) && recipe().batches > 1; }
 
-// The keys of an epoch's row order. They are first read after the next barrier.
+// Computes the keys of an epoch's row order. They are first read after the next barrier.
 STEP void prepare_shuffle(unsigned epoch) {
   if (!shuffles()) return;
   SHARED_OUT(round, SHUFFLE_ROUNDS) {
@@ -22,7 +22,7 @@ STEP void prepare_shuffle(unsigned epoch) {
   }
 }
 
-// Turns positions in an epoch into places in the list of training rows. Each round of the shuffle
+// Turns positions in an epoch into indices in the list of training rows. Each round of the shuffle
 // waits for the one before, so a thread takes several positions through it side by side.
 template <unsigned COUNT>
 STEP void to_training_slots(unsigned (&slots)[COUNT]) {
@@ -79,14 +79,15 @@ STEP float scaled(Pair value, Reader reader) {
   return centred == centred ? centred : reader.fill;
 }
 
-// The last step of any input but a plain number. A flag's scaled value is that of its column.
+// Encodes a scaled value, unless the input is a plain number. For a flag, `value` is not scaled.
 STEP float encoded(float value, const Reader& reader, const RowList& list, unsigned inner_fold) {
   if (reader.level == IS_MISSING) return value != value ? reader.flag : 0.0f;
   if (reader.level >= 0) return value == (float)reader.level ? reader.flag : 0.0f;
   if (reader.level == ROBUST) rule_squash(value, &value);
   if (reader.level == RAMP) rule_ramp(value, &value);
   if (reader.level != MEAN) return value;
-  return in_global(list.means)[reader.means + (int)value * (int)(INNER_FOLDS + 1) + (int)inner_fold];
+  return in_global(list.means)[reader.means + (int)value * (int)(INNER_FOLDS + 1) +
+                               (int)inner_fold];
 }
 
 struct Dropout {

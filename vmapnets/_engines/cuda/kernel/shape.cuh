@@ -1,14 +1,14 @@
-// The shape of a member's network, which is data in the general kernel and a constant in a kernel
-// that was compiled for it. The other files read it only through what is defined here.
+// The shape of a member's network is data in the general kernel, and a constant in a kernel that
+// was compiled for it. The other files read the shape only through what is defined here.
 
-// Four floats that one instruction loads or stores.
+// A quad is four floats that one instruction loads or stores.
 struct alignas(16) Quad {
   float at[QUAD];
 };
 
 extern __shared__ Quad shared_memory[];
 
-// A loop whose length is a constant in every kernel.
+// This unrolls a loop whose length is a constant in every kernel.
 #define EACH(index, count) _Pragma("unroll") for (unsigned index = 0; index < (count); ++index)
 #define INLINED __attribute__((always_inline))
 
@@ -16,7 +16,7 @@ STEP constexpr unsigned quads(unsigned count) { return (count + QUAD - 1) / QUAD
 STEP constexpr unsigned padded(unsigned count) { return quads(count) * QUAD; }
 STEP constexpr unsigned least(unsigned a, unsigned b) { return a < b ? a : b; }
 
-// Whether any member of this kernel uses the feature. The general kernel has them all.
+// Returns whether any member of this kernel uses the feature. The general kernel has them all.
 STEP constexpr bool may_use(unsigned feature) { return FEATURES >> feature & 1; }
 
 // The teams of a block have a header each, at the start of its shared memory.
@@ -34,8 +34,8 @@ STEP constexpr Layer layer_of(const Layer*, unsigned number) {
   return layers[number];
 }
 
-// Calls visit(number) for so many layers. Recursion makes the number a constant before the compiler
-// decides how to unroll the loops inside.
+// Calls visit(number) for the first `count` layers. Recursion makes the number a constant before
+// the compiler decides how to unroll the loops inside.
 template <unsigned NUMBER = 0, class Visit>
 STEP void each_layer(unsigned count, Visit visit) {
   if (NUMBER < count) visit(NUMBER);

@@ -1,4 +1,4 @@
-// How the threads of a team find their member, share out work and agree on a number.
+// These helpers let the threads of a team find their member, share out work and agree on a number.
 //
 // Teams that share a warp may be at different points of their training, but a shuffle or a barrier
 // needs the whole warp. So a team goes through whatever `any_team` needs, and ignores the result.
@@ -43,18 +43,18 @@ STEP void fill_header(const Member& given) {
   __syncthreads();
 }
 
-// `is_so` must be the same in all threads of a team.
+// Returns whether `is_so` in any team of the warp. It must be the same in all threads of a team.
 STEP bool any_team(bool is_so) { return IN_REGISTERS ? __ballot_sync(~0u, is_so) != 0 : is_so; }
 
-// Whether it is so in any thread of the team. For a team that is a block, this is a barrier too.
+// Returns whether `is_so` in any thread of the team. If the team is a block, this is a barrier too.
 STEP bool any_thread(bool is_so) {
   if (!IN_REGISTERS) return __syncthreads_or(is_so);
   const unsigned lanes_of_the_team = (1u << TEAM % WARP) - 1;
   return (__ballot_sync(~0u, is_so) >> (threadIdx.x - rank())) & lanes_of_the_team;
 }
 
-// Adds up a number over groups of so many lanes. Every lane of a group gets the same bits, since
-// each pair adds the same two numbers.
+// Adds up a number over groups of LANES lanes. Every lane of a group gets the same bits, since each
+// pair adds the same two numbers.
 template <unsigned LANES, unsigned NEAREST = 1>
 STEP float lane_sum(float x) {
 #pragma unroll
@@ -62,8 +62,8 @@ STEP float lane_sum(float x) {
   return x;
 }
 
-// Adds up LANES * EACH_KEEPS numbers over groups of so many lanes. A lane gets only its own share
-// of the totals, at the front of `sums`, which takes far fewer shuffles than to get them all.
+// Adds up LANES * EACH_KEEPS numbers over groups of LANES lanes. A lane gets only its own share of
+// the totals, at the front of `sums`, which takes far fewer shuffles than to get them all.
 template <unsigned LANES, unsigned EACH_KEEPS>
 STEP void sum_and_deal(float* sums) {
   if constexpr (LANES > 1) {
@@ -77,8 +77,8 @@ STEP void sum_and_deal(float* sums) {
   }
 }
 
-// The totals of three numbers over the team. In a block this is a barrier, and there must be
-// another between two calls.
+// Returns the totals of three numbers over the team. In a block this is a barrier, and there must
+// be another barrier between two calls.
 STEP Quad team_sum(Quad sums) {
   if constexpr (TEAM <= WARP) {
     if (!IN_REGISTERS) __syncthreads();
@@ -100,7 +100,7 @@ STEP Quad team_sum(Quad sums) {
   return sums;
 }
 
-// The block's own time limit. It decides when a launch ends, and never what is computed.
+// The timer is a block's time limit. It decides when a launch ends, and never what is computed.
 struct Timer {
   unsigned started, cycles;
 };

@@ -1,4 +1,4 @@
-// A member's training: a chunk of rows at a time, until it ends, pauses or runs out of time.
+// Trains a member a chunk of rows at a time, until it ends, pauses or runs out of time.
 //
 // A *sweep* is the chunks of one batch, or of one validation. A launch may end inside one, so that
 // no batch is too long for it. Each thread holds its own copy of the progress and of the sweep,
@@ -13,7 +13,7 @@ STEP bool is_active(const Progress& progress) {
   return active;
 }
 
-// What changes only at an epoch's end is kept in the header, which frees five registers.
+// The fields that change only at an epoch's end are kept in the header, which frees five registers.
 STEP Progress with_epoch_fields(Progress progress) {
   const Progress& last = header().progress;
   progress.best_loss = last.best_loss, progress.stale = last.stale;
@@ -28,6 +28,7 @@ STEP bool is_inside_a_step(const Progress& progress, const Sweep& sweep) {
   return may_use(LONG_BATCHES) && sweep.done > 0 && progress.batch < recipe().batches;
 }
 
+// Loads the member's weights and moments from global memory, or draws its initial weights.
 STEP void take_up(Net& net, const Progress& progress, const Sweep& sweep) {
   const Member& own = member();
   const bool has_gradient = is_inside_a_step(progress, sweep);
@@ -42,6 +43,7 @@ STEP void take_up(Net& net, const Progress& progress, const Sweep& sweep) {
   __syncthreads();
 }
 
+// Stores all that the next launch needs to continue.
 STEP void put_down(Net& net, const Progress& progress, const Sweep& sweep) {
   const Member& own = member();
   const bool has_gradient = is_inside_a_step(progress, sweep);
@@ -89,7 +91,7 @@ STEP void learn(Net& net, const Chunk& chunk, Progress& progress, const Sweep& s
     }
   }
   if (any_team(moves)) {
-    float poison = 0.0f;
+    float poison = 0.0f;  // becomes NaN if a weight or the loss is not finite
     if (moves) {
       progress.updates += 1;
       progress.loss_sum += sweep.loss;
@@ -132,7 +134,7 @@ STEP void train_member(const Member* members, unsigned count, unsigned cycles) {
   Sweep sweep = *in_global(member().sweep);
   Net net = open_net(true);
   take_up(net, progress, sweep);
-  // With one chunk of rows in all, it is read once, unless dropout needs new keys for it.
+  // If all the rows fit in one chunk, they are read once, unless dropout needs new keys for them.
   const bool has_one_chunk = !shuffles() && recipe().rows <= network().chunk && !val_rows();
   bool is_gathered = false;
   for (bool active; any_team(active = !is_spare && is_active(progress));) {

@@ -1,12 +1,12 @@
-// A parameter's first value, and one step of the optimizer.
+// Draws a parameter's initial value, and takes one step of the optimizer.
 
-// Where a team keeps one parameter, and where that lies in a vector of a State.
+// This refers to one parameter and its moments. `saved` is its offset in a vector of a State.
 struct Parameter {
   float &weight, &gradient, &first, &second;
   unsigned saved;
 };
 
-// The biases begin at zero.
+// Returns the initial value of the parameter at the offset `saved`. Biases begin at zero.
 STEP float first_weight(unsigned saved) {
   const Layer* layers = in_global(member().layers);
   unsigned number = network().depth - 1, draw;
@@ -30,7 +30,7 @@ STEP float rate_of(const Progress& progress) {
   return own.lr * rise * share;
 }
 
-// What a step does to every parameter, beyond its recipe. `scale` turns a sum into the gradient.
+// These numbers are the same for all parameters in a step. `scale` turns a sum into the gradient.
 struct Step {
   float scale, rate, shrink, epsilon;
 };
@@ -39,7 +39,7 @@ STEP Step step_of(const Progress& progress, float scale) {
   const float rate = rate_of(progress);
   Step step = {scale, rate, rate * recipe().decay, 0.0f};
   if (!network().sgd) {
-    // The bias corrections go into the rate and epsilon, which saves two divisions a weight.
+    // The bias corrections go into the learning rate and epsilon, saving two divisions a weight.
     const float count = (float)progress.updates;
     const float root = sqrtf(one_less_exp(count * member().log_beta2));
     step.rate *= root / one_less_exp(count * member().log_beta1);

@@ -1,4 +1,4 @@
-// From positions in a list of rows to a chunk's scaled inputs, targets and row weights.
+// Turns positions in a list of rows into a chunk's scaled inputs, targets and row weights.
 //
 // To find a row takes a long chain of arithmetic and then a load. So rows are looked up a
 // *window* of several chunks ahead, and most chunks find theirs waiting.
@@ -36,7 +36,7 @@ STEP float row_weight(const Net& net, const Chunk& chunk, unsigned row) {
 }
 
 // Moves the window to the chunk unless it is inside already. The list has `count` positions, and
-// `to_slots` turns an array of them into places in the list.
+// `to_slots` turns an array of them into indices in the list.
 template <class ToSlots>
 STEP void look_ahead(Net& net, const Chunk& chunk, unsigned count, ToSlots to_slots) {
   if (chunk.first > 0 && chunk.first + chunk.rows <= net.window_end) return;

@@ -1,7 +1,7 @@
-// The gradient of a chunk, which is either kept or used for a step while it is in registers.
+// Computes a chunk's gradient, which is either stored or used for a step while it is in registers.
 
-// What a tile of the gradient multiplies, and its four quads of weights. Its inputs lie a quarter
-// of the layer apart, so that neighbouring lanes read neighbouring rows, in different banks.
+// This has the operands of a tile of the gradient, and its four quads of weights. Its inputs lie a
+// quarter of the layer apart, so that neighbouring lanes read neighbouring rows in different banks.
 struct WeightTile {
   Operand<ALONG_THE_SUM> below, delta;
   float* weights;
@@ -101,7 +101,7 @@ STEP void each_single(const Net& net, const Chunk& chunk, bool wants_gradient, V
   }
 }
 
-// Adds the chunk to the kept gradient. Returns the thread's share of the squared length of that
+// Adds the chunk to the kept gradient. Returns the thread's share of the squared norm of that
 // gradient times `scale`.
 STEP float keep_gradient(const Net& net, const Chunk& chunk, float scale) {
   float squares = 0.0f;

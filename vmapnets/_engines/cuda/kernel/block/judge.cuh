@@ -1,4 +1,4 @@
-// The sums that scores are made of, and the outputs, at the kept weights: see `Judged`.
+// Evaluates a member at its kept weights, giving its outputs and the sums for scores: see `Judged`.
 
 struct Terms {
   float at[SUMS];
@@ -21,7 +21,7 @@ STEP unsigned likeliest(const Outputs& logits) {
   return found;
 }
 
-// Whether the row has some label, and none that is predicted wrongly.
+// Returns whether the row has some label, and none that is predicted wrongly.
 STEP bool is_all_right(const Net& net, unsigned row) {
   bool has_any = false, is_right = true;
 #pragma unroll 1
@@ -85,7 +85,7 @@ STEP void add_sums(const Net& net, const Chunk& chunk) {
   }
 }
 
-// On `judged_taken` evenly spaced rows of the `judged_count` in the list.
+// Evaluates the member on `judged_taken` evenly spaced rows of the `judged_count` in the list.
 STEP void judge_member(const Member& given, unsigned cycles) {
   const Timer timer = start_timer(cycles);
   unsigned done = given.sweep->done;

@@ -1,4 +1,4 @@
-// Where a block keeps its member's network, and which thread looks after which parameter.
+// Defines where a block keeps its member's network, and which thread looks after which parameter.
 //
 // layout.py describes the regions. Most weights belong to a tile of 4 x 4, which one thread
 // updates. The biases and the weights of a narrow head are *singles*, and are dealt out one by one.
@@ -38,7 +38,7 @@ STEP Reader* readers_of(const Net& net) {
 }
 
 // The gradient and the two moments of a parameter are touched once in a step, by one thread, so
-// they stay off chip and leave their room to other members.
+// they stay off chip and leave the shared memory to other members.
 enum Kept { GRADIENT, FIRST, SECOND, KEPT_KINDS };
 
 // The same quad of neighbouring tiles lies side by side, so that a warp reads whole lines.
@@ -52,7 +52,7 @@ STEP float* kept_of_single(unsigned single) {
   return in_global(member().off_chip) + (network().kept_singles + single * QUAD);
 }
 
-// A tile's first unit, and its place along the other side: a quad of rows, or an input.
+// A place is a tile's first unit, and its index along the other side: a quad of rows, or an input.
 struct Place {
   unsigned unit, along;
 };
@@ -67,7 +67,7 @@ STEP Place place_of(unsigned tile, const Divisor& tiles_in_a_band, unsigned unit
   return {first + (band.rest & is_wide) * QUAD, band.rest >> is_wide};
 }
 
-// The inverse of `place_of`.
+// This is the inverse of `place_of`.
 STEP unsigned tile_at(const Place& place, const Divisor& tiles_in_a_band, unsigned units) {
   const unsigned band = place.unit / (2 * QUAD);
   const bool is_one_quad = band * 2 * QUAD + QUAD >= units;

@@ -1,4 +1,4 @@
-// The forward pass, the losses and the backward pass of one chunk of rows.
+// Takes one chunk of rows through the forward pass, the losses and the backward pass.
 //
 // Values lie as [unit][row] and weights as [input][unit]. The quads that a warp loads together lie
 // side by side or an odd number of quads apart, and so are in different banks.
@@ -14,8 +14,8 @@ STEP float truth_of(const Net& net, unsigned target, unsigned row) {
   return net.values[network().targets_at + target * network().pitch + row];
 }
 
-// Calls visit(unit) with the first unit of each of the thread's tiles, among so many units. They
-// all have the same four rows, so that no division is needed to find them.
+// Calls visit(unit) with the first unit of each of the thread's tiles, in a layer of `units`. The
+// tiles all have the same four rows, so that no division is needed to find them.
 template <class Visit>
 STEP void each_tile(const Net& net, unsigned units, Visit visit) {
   const unsigned at_once = network().units_at_once;
@@ -77,9 +77,9 @@ STEP void activate(const Net& net, const Chunk& chunk, unsigned number, const La
   });
 }
 
-// The product of a head that has too few tiles to keep the threads busy. Four lanes share one
-// output of a quad of rows. Each takes every fourth pair of inputs, which keeps them in different
-// banks, and ends with one row. An output takes whole warps, since they shuffle.
+// Multiplies by a head that has too few tiles to keep the threads busy. Four lanes share one output
+// of a quad of rows. Each takes every fourth pair of inputs, which keeps them in different banks,
+// and ends with one row. An output takes whole warps, since they shuffle.
 STEP void forward_by_outputs(const Net& net, const Layer& layer) {
   static_assert(MOST_CHUNK == 2 * WARP);
   const unsigned pitch = network().pitch, chunk = network().chunk;

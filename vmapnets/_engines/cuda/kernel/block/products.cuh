@@ -1,4 +1,4 @@
-// The one matrix product, of which a thread works out a tile of 4 x 4 in its registers.
+// This is the one matrix product. Each thread works out a tile of 4 x 4 of it in its registers.
 //
 // That tile is the smallest whose operands all come in 16-byte loads: eight loads feed 64
 // multiply-adds. A larger one would leave most of a warp idle on a layer of 16 units and 32 rows,
@@ -8,17 +8,17 @@ struct Tile {
   Quad row[QUAD];
 };
 
-// Which way the floats of an operand's quads run.
+// The grain says which way the floats of an operand's quads run.
 enum Grain { ALONG_THE_TILE, ALONG_THE_SUM };
 
-// An operand's first four quads, which lie `apart` floats from each other.
+// This points at an operand's first four quads, which lie `apart` floats from each other.
 template <Grain GRAIN>
 struct Operand {
   const float* from;
   unsigned apart;
 };
 
-// The next four terms of the sum, as [term][place in the tile]. Turning costs nothing in registers.
+// Loads the next four terms of the sum as [term][index in the tile]. Registers transpose for free.
 template <Grain GRAIN>
 STEP Tile next_terms(Operand<GRAIN>& operand) {
   Tile terms;
