@@ -1,1 +1,1 @@
-"""Engines train members. `contract` and `trainer` say how, and `table` lists them."""
+"""Engines train members. `contract` and `trainer` define the interface, and `table` lists them."""

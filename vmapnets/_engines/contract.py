@@ -1,4 +1,9 @@
-"""All that the rest of the package knows about an engine. `trainer.py` has the other half."""
+"""The interface through which the planner uses an engine. `trainer.py` has the training half.
+
+A *member* is one network that is being trained. The planner asks each `Engine` for its devices, and
+has it sort members into `Group`s that can train together. A group estimates its `Cost`, is cut into
+*jobs* of one worker each, and opens a `Trainer` for every job.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -14,21 +19,23 @@ TOO_LATE = "the CPU is done before a GPU could start and compile"
 
 
 class Request(NamedTuple):
-    """What an engine is asked for. It need not offer a device that it cannot start in time."""
+    """A request for devices. An engine need not offer one that it cannot start in time."""
 
     kind: str  # "cpu" or "gpu"
-    seconds: float  # that the work takes without this engine; infinite if it is needed
-    by_name: bool = False  # the user chose this engine
-    # Further seconds that count against a start which serves every later call too: those that the
-    # CPU has trained alone so far, and those that it needs for its own start.
+    seconds: float  # how long the work takes without this engine; infinite if it is needed
+    by_name: bool = False  # whether the user chose this engine
+    # Starting a GPU serves later calls too, so these seconds also count towards repaying it: the
+    # time that the CPU has trained alone so far, and the time that it needs for its own start.
     credit: float = 0.0
 
 
 class Found(NamedTuple):
+    """An engine's answer to a `Request`."""
+
     devices: list[Device]
-    # For the plan, or for the error where a GPU was required. Beside devices: why one is left out.
+    # Why there is no device, or why one is left out. The plan and error messages quote it.
     why_none: str = ""
-    is_mendable: bool = False  # a card is there, and `why_none` tells the user how to get it used
+    is_mendable: bool = False  # whether there is a card, and `why_none` tells how to get it used
 
     @classmethod
     def without_objections(cls, objections: dict[Device, str], request: Request) -> "Found":
@@ -43,72 +50,72 @@ class Found(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Estimates. They need only rank the choices, since the queue corrects them as it goes.
+    """A group's estimates of time and memory.
 
-    On the CPU they must not depend on the clock or on what is compiled already, so that the same
-    call makes the same plan.
+    The times need only rank the choices, since the queue corrects them as it goes. On the CPU they
+    must not depend on the clock or on what is compiled, so that the same call makes the same plan.
     """
 
     compile: float  # seconds, once for the group
     fixed: float  # seconds for each job, however few its members
-    seconds: Floats[MEMBERS]  # that each member adds
-    bytes: Floats[MEMBERS]  # of working memory for each member
-    scratch: Floats[MEMBERS] | float = 0.0  # bytes that members use in turn: jobs need the largest
-    # Where members run side by side: the seconds that each takes however few the others are.
+    seconds: Floats[MEMBERS]  # the time that each member adds to its job
+    bytes: Floats[MEMBERS]  # the working memory of each member
+    scratch: Floats[MEMBERS] | float = 0.0  # bytes that are reused, so a job needs only the largest
+    # If members run side by side, these are the seconds that each takes even in a job by itself.
     alone: Floats[MEMBERS] | None = None
 
     def with_the_slowest(self) -> "Cost":
-        """With as much of the slowest member's time in `fixed` as the others do not cover."""
+        """Return a Cost whose `fixed` makes the job last at least as long as its slowest member."""
         if self.alone is None:
             return self
         return self._replace(fixed=max(self.fixed, self.alone.max() - self.seconds.sum()))
 
     def each_alone(self) -> Floats[MEMBERS]:
-        """The seconds that each member would take in a job of its own, with all of the compile."""
+        """Return the seconds that each member takes in a job of its own, compile included."""
         return self.compile + (self.fixed + self.seconds if self.alone is None else self.alone)
 
 
 class Description(NamedTuple):
-    reason: str  # why members would go here
-    padded_to: tuple[int, ...] | None = None  # widths
+    reason: str  # why members go to this group, as the printed plan says it
+    padded_to: tuple[int, ...] | None = None  # the layer widths that they are padded to
 
 
 class Group(Protocol):
-    """A way in which some members can train together. It is hashable, and pickled for executors."""
+    """One way for some members to train together. It must be hashable and picklable."""
 
     @property
     def engine(self) -> str: ...
 
     @property
     def grain(self) -> int:
-        """Jobs are best cut at multiples of this many members."""
+        """The number of members at whose multiples jobs are best cut."""
 
     @property
     def start_seconds(self) -> float:
-        """How long its engine has yet to prepare on the CPU. It decides only if a GPU is tried."""
+        """The time that the engine still needs to start on the CPU, which favours a GPU's start."""
 
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
-        """Of taking these of its members so many steps further."""
+        """Estimate the cost of training each of these members for `steps` more steps."""
 
     def describe(self, device: Device) -> Description: ...
 
     def start(self, device: Device, needs_test: bool) -> list[Startup]:
-        """Begin whatever is slow and comes before the first job, and return at once.
+        """Begin the slow preparations that must precede the first job, and return at once.
 
-        With `needs_test`, that includes the self-test of a card that has no verdict. The device
-        gets no job until all that is returned has ended, and is left out if any of it raises.
+        With `needs_test`, they include the self-test if the card has no verdict yet. The device
+        gets no job until all of them have ended, and is left out if one of them raises an error.
         """
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
-        """So many members are likely to come next: start what takes long, and return at once."""
+        """Start compiling for a job of this many members that may come next. Do not wait."""
 
     def open(self, job_spec: JobSpec) -> Trainer: ...
 
 
 class Engine(Protocol):
-    """Importing one must import none of JAX, Numba and CuPy."""
+    """A backend that trains members. Importing one must not import JAX, Numba or CuPy."""
 
     @property
     def name(self) -> str: ...
@@ -116,13 +123,13 @@ class Engine(Protocol):
     def devices(self, request: Request) -> Found: ...
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
-        """For each of `recipes.architectures`, None or why not, as in "cannot run the loss 'x'".
+        """Return why the engine cannot train each of `recipes.architectures`, or None if it can.
 
-        `device` may be any, also one that the user named. A reason that holds on every device
-        comes before one such as "runs on the CPU only".
+        A reason reads like "cannot run the loss 'x'". One that holds on every device takes priority
+        over one such as "runs on the CPU only". `device` may be one that the engine never offered.
         """
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
-        """Every member in one group, each group's members in the order in which to cut jobs."""
+        """Put every member in one group, and list each group's in the order for cutting jobs."""

@@ -1,4 +1,4 @@
-"""Where members train, in a form that belongs to no engine."""
+"""Describes a CPU or GPU that members train on, independently of any engine."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,9 +16,9 @@ class Device:
 
     kind: str  # "cpu" or "gpu"
     index: int | None = None  # None for the CPU's threads
-    memory: float = field(default=math.inf, compare=False)  # bytes that members may take
-    threads: int = field(default=1, compare=False)  # that work on it side by side
-    handle: "jax.Device | None" = field(default=None, compare=False)  # where there is one at hand
+    memory: float = field(default=math.inf, compare=False)  # bytes that members may use
+    threads: int = field(default=1, compare=False)  # how many threads work on it at once
+    handle: "jax.Device | None" = field(default=None, compare=False)  # JAX's device, if it is known
 
     @classmethod
     def of_jax(cls, handle: "jax.Device") -> "Device":
@@ -35,4 +35,4 @@ class Device:
 
 
 CPU = Device("cpu")
-ANY_GPU = Device("gpu", 0)  # to ask about a GPU before any is found
+ANY_GPU = Device("gpu", 0)  # stands for a GPU in questions that come before one is found

@@ -1,4 +1,4 @@
-"""This machine's vectors and cache folder, known without importing Numba or JAX."""
+"""Finds this machine's SIMD width and cache folder, without importing Numba or JAX."""
 
 import glob
 import os
@@ -20,8 +20,7 @@ def _vector_width() -> int:
     return 16 if has & {"AVX512F", "X86_V4"} else 8 if has & {"AVX2", "X86_V3"} else 4
 
 
-# Float32 values in one vector register.
-LANES = _vector_width()
+LANES = _vector_width()  # the number of float32 values in one vector register
 COMPILING_FOR_THE_CPU = "compiling the CPU kernel, once for this machine (about half a minute)"
 
 
@@ -39,5 +38,5 @@ def cpu_kernel_file(digest: str) -> Path:
 
 
 def has_cpu_kernel_file() -> bool:
-    """It may be one of other sources or versions, which only importing Numba would tell."""
+    """Return whether any CPU kernel is cached. Only importing Numba would tell if it is stale."""
     return bool(glob.glob(cpu_kernel_file("*").name, root_dir=cache_folder()))

@@ -1,4 +1,8 @@
-"""How members read a row of the data, in the order of their own inputs."""
+"""Builds the tables with which an engine turns a row of the data into inputs and targets.
+
+All members share one data matrix. Engines select, scale and encode its columns as they gather a
+batch, and `Member.read` in `_check/numpy_engine.py` shows how in plain NumPy.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -17,26 +21,29 @@ from vmapnets._util.grouping import combinations, distinct, groups
 
 
 class MemberInputs(NamedTuple):
-    """A row for each distinct split, selection and link, and with target means for each target.
+    """Tables with one row for each distinct split, column selection and link function.
 
-    An input that is no flag is scaled, and then finished as its `level` says. Padded inputs are
-    values with a factor of zero. A target mean lies in the flat `level_means` at `means`, plus
-    INNER_FOLDS + 1 times its scaled value, plus its row's lot.
+    With target encoding, each target has its own row too. Padded inputs have a factor of 0.
+
+    A *flag*, which is a one-hot or is-missing input, is `x_factor` if it is set and otherwise 0.
+    Any other input is scaled to `(x - x_mean) * x_factor`, and then encoded as its `level` says. A
+    target mean is `level_means.flat[means + (INNER_FOLDS + 1) * scaled value + inner fold]`.
     """
 
-    row: Ints[MEMBERS]
-    source: Ints[N, INPUTS]  # int32
-    level: Ints[N, INPUTS]
+    row: Ints[MEMBERS]  # the row of the other fields that each member uses
+    source: Ints[N, INPUTS]  # int32: the column of X that each input reads
+    level: Ints[N, INPUTS]  # the kind of input, such as VALUE or RAMP, or a one-hot input's level
     x_mean: Floats[N, INPUTS]  # float64
     x_factor: Floats[N, INPUTS]
-    x_fill: Floats[N, INPUTS]  # float32: the scaled value of a missing one
+    x_fill: Floats[N, INPUTS]  # float32: the scaled value that replaces a missing value
     means: Ints[N, INPUTS]  # int32
-    direct: Ints[N]  # leading inputs that are scaled from the leading columns
+    direct: Ints[N]  # how many leading inputs are the leading columns of X, scaled in order
     y_mean: Floats[N, TARGETS]  # float64
     y_factor: Floats[N, TARGETS]
 
 
 def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInputs:
+    """Build the tables for these members, padded to the widest one and to at least `width`."""
     links, link_of = distinct([architecture.loss.link for architecture in recipes.architectures])
     link = link_of[recipes["architecture"]]
     target = recipes["target"] * bool(data.scaling.level_means.size)
@@ -57,10 +64,10 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     if data.inputs.extras:
         fill, is_value = np.where(level == RAMP, ramp(fill, np), fill), is_value | (level == ROBUST)
     if scaling.level_means.size:
-        own = (level == MEAN).nonzero()
-        column, entry = target_means.places(data.inputs, inputs[own])
-        place = split[own[0]], target[first][own[0]] + column, entry, 0
-        means[own] = np.ravel_multi_index(place, scaling.level_means.shape)
+        mean_at = (level == MEAN).nonzero()
+        column, entry = target_means.places(data.inputs, inputs[mean_at])
+        index = split[mean_at[0]], target[first][mean_at[0]] + column, entry, 0
+        means[mean_at] = np.ravel_multi_index(index, scaling.level_means.shape)
     direct = np.cumprod(real & is_value & (source == np.arange(width)), axis=1).sum(axis=1)
     if scaling.y_mean.size:
         of_split = scaling.y_mean[split], target_unit(scaling.y_scale[split])
@@ -80,12 +87,15 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
 def inputs_by_width(
     recipes: Recipes, data: Dataset, multiple: int = 1, spare: int = 0
 ) -> list[tuple[Ints[MEMBERS] | slice, MemberInputs]]:
-    """Members are padded to the widest among them, so those are kept within a factor of two."""
+    """Return pairs of members and their tables, grouped so that padding less than doubles a width.
+
+    Each width gets `spare` more inputs, and is then rounded up to a multiple of `multiple`.
+    """
     widths = np.array(
         [round_up(len(selection) + spare, multiple) for selection in recipes.selections]
     )
     if widths.max() < 2 * widths.min():
         return [(slice(None), member_inputs(recipes, data, widths.max()))]
-    own = widths[recipes["selection"]]
-    alike = groups(np.frexp(own)[1])
-    return [(some, member_inputs(recipes.take(some), data, own[some].max())) for some in alike]
+    width = widths[recipes["selection"]]
+    alike = groups(np.frexp(width)[1])
+    return [(some, member_inputs(recipes.take(some), data, width[some].max())) for some in alike]

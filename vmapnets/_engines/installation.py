@@ -160,7 +160,7 @@ def _needs_cuda_12() -> bool:
 
 
 def _answer(query: Callable[[], _T], default: _T) -> _T:
-    """Not every fault is an NVMLError: some drivers for WSL give names that are not UTF-8."""
+    """Return `default` after any error: some WSL drivers raise UnicodeError, not NVMLError."""
     try:
         return query()
     except Exception:

@@ -98,7 +98,7 @@ def hurry_the_exit() -> None:
 
 
 def _wait_for_all(seconds: float | None = None) -> list[Startup]:
-    """Return those that are still under way after `seconds`."""
+    """Wait for up to `seconds`, and return the preparations that are still under way."""
     begun = list(_begun.values())
     wait([startup.future for startup in begun], seconds)
     return [startup for startup in begun if not startup.is_done()]
@@ -124,7 +124,7 @@ def _at_exit() -> None:
 
 
 def _forget_the_parents() -> None:
-    """A forked process has neither its parent's threads nor its children."""
+    """Forget the threads and child processes of the parent, which a forked process lacks."""
     global _lock
     _lock = threading.Lock()
     _begun.clear()

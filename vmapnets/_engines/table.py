@@ -1,4 +1,4 @@
-"""The engines. Of two that can train a member, the earlier has it unless the later is cheaper."""
+"""Lists the engines. A member goes to the first that takes it, unless a later one is cheaper."""
 
 import math
 from typing import Literal
@@ -8,13 +8,13 @@ from vmapnets._engines.cuda.engine import CudaEngine
 from vmapnets._engines.fused.engine import FusedEngine
 from vmapnets._engines.stacked.engine import StackedEngine
 
-EngineName = Literal["auto", "fused", "cuda", "stacked"]  # for editors
+EngineName = Literal["auto", "fused", "cuda", "stacked"]  # spelled out for code completion
 ENGINES: dict[str, Engine] = {
     "fused": FusedEngine(),
     "cuda": CudaEngine(),
     "stacked": StackedEngine(),
 }
-GENERAL = "stacked"  # takes any device of JAX, and needs nothing more to be installed or checked
+GENERAL = "stacked"  # the engine that takes any JAX device, with nothing more to install or test
 
 
 def runs_on_the_cpu(name: str) -> bool:

@@ -1,4 +1,8 @@
-"""The members of one job inside an engine, and what passes between it and the run."""
+"""The base class of every engine's trainer, and the values that pass between it and the run.
+
+A `Trainer` is made from a `JobSpec`. It trains the job's members in *rounds* of a fraction of a
+second, evaluates ("judges") them when asked, and returns a `State` that any engine can continue.
+"""
 
 import traceback
 from abc import ABC, abstractmethod
@@ -18,7 +22,7 @@ from vmapnets._state.state import State, copied, has_best
 from vmapnets._util.arrays import EPOCHS, MEMBERS, TARGETS, Floats, Ints, Mask, N
 
 ALL_ROWS = 2**31 - 1
-_SPARE_VALUES = 2**16  # that a result may keep alive, rather than be copied
+_SPARE_VALUES = 2**16  # unused values that a view may keep alive before it is copied instead
 
 ERROR, RIGHT, LOSS = SUMS = range(3)  # see `Judged`
 
@@ -41,7 +45,7 @@ class OutOfMemory(MemoryError):
 
 
 class Unusable(Exception):
-    """An engine cannot run on one device or, if none is given, anywhere in this process."""
+    """An engine cannot run on this device or, if none is given, anywhere in this process."""
 
     def __init__(self, engine: str, cause: str, device: Device | None = None) -> None:
         super().__init__(engine, cause, device and Device(device.kind, device.index))  # for pickle
@@ -66,48 +70,48 @@ def blaming(engine: str, device: Device) -> Iterator[None]:
 
 def error_text(error: BaseException) -> str:
     """Return the error's type and message on one line, to be quoted in a sentence."""
-    words = (word for word in str(error).split() if word.strip("=-"))  # CuPy draws rules
+    words = (word for word in str(error).split() if word.strip("=-"))  # drops CuPy's dividers
     return f"{type(error).__name__}: {' '.join(words)}".rstrip(".: ")
 
 
 @dataclass(frozen=True)
 class Signals:
-    """How a running engine and its caller hear from each other."""
+    """The channels between a running engine and its caller."""
 
-    # Set to 1 to end a round early. It is an array so that compiled code can watch it.
+    # The caller sets this to 1 to end a round early. It is an array so that kernels can watch it.
     stop: Ints[N] = field(default_factory=lambda: np.zeros(1, np.int32))
-    # Entered, with a few words for the user, for as long as something compiles.
+    # The engine enters this context while it compiles, and passes a few words for the user.
     compiling: Callable[[str], AbstractContextManager[object]] = nullcontext
 
 
 class Rows(NamedTuple):
-    """The rows that members are judged on: `spaced(count, most)` of a part of their split."""
+    """The rows to evaluate members on: at most `most` evenly spaced rows of a part of the split."""
 
-    part: int
+    part: int  # an index of PARTS: the training, validation or test rows
     most: int = ALL_ROWS
     wants_outputs: bool = False
 
 
 class Judged(NamedTuple):
-    """What members make of some rows, at their kept weights.
+    """The result of evaluating members on some rows, with their best or else their last weights.
 
-    `sums` are over the rows, each times the row's weight, leaving out missing targets. A sum that
-    is of whole rows stands in the first target's place.
+    `sums` holds three sums over the rows for each target, weighted by the sample weights and
+    without missing targets. A sum that belongs to whole rows is stored under the first target.
 
-    - ERROR: the squared error of the prediction in scaled units, or the log loss.
-    - RIGHT: for labels, whether all of the row's are right.
-    - LOSS: the member's own loss, if that `is_judged`. A user's is of whole rows.
+    - ERROR sums the squared error of the prediction in scaled units, or the log loss.
+    - RIGHT counts the rows whose labels are all predicted correctly.
+    - LOSS sums the member's loss, if that `is_judged`. A custom loss belongs to whole rows.
 
     Quantiles are sorted first, as they are for a prediction.
     """
 
     sums: Floats[MEMBERS, N, TARGETS]  # the middle axis is SUMS
-    outputs: Vectors | None  # if wanted: the raw ones, (outputs, rows) for each member
+    outputs: Vectors | None  # each member's raw outputs as (outputs, rows), if they were wanted
 
 
 @dataclass(frozen=True)
 class JobSpec:
-    """A job as an engine gets it. In `state`, members without weights have not begun."""
+    """Everything that an engine is given for a job. Members without weights have not begun."""
 
     engine: str
     recipes: Recipes
@@ -116,7 +120,7 @@ class JobSpec:
     device: Device
     signals: Signals
     round_seconds: float
-    # What will be asked once the members have ended. A GPU queues it behind the last round.
+    # What the run will ask for once the members end. A GPU queues that work behind the last round.
     judged_on: list[Rows]
     keep: str
 
@@ -125,10 +129,10 @@ class JobSpec:
 
 
 class Trainer(ABC):
-    """Keeps its members in whatever layout and on whatever device it likes.
+    """Trains the members of one job, in whatever layout and on whatever device its engine likes.
 
-    Validation, stopping and divergence are decided for each member inside a round, so the length
-    of a round changes no result.
+    Validation, early stopping and divergence are decided for each member inside a round, so the
+    length of a round changes no result.
     """
 
     def __init__(self, job_spec: JobSpec) -> None:
@@ -136,18 +140,18 @@ class Trainer(ABC):
         self.start, self.signals = job_spec.state, job_spec.signals
         self.progress = copied(job_spec.state.progress)
         epochs = (self.recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]).max()
-        # (train and validation, members, epochs since `start`), for the engine to fill in.
+        # The engine fills this in. Its axes are (train or validation, member, epoch since `start`).
         self.losses = np.empty((2, len(self.progress), max(1, epochs)), np.float32)
 
     @property
     def active(self) -> Mask[MEMBERS]:
-        """Which members have steps left before their end or their pause."""
+        """A mask of the members that have steps left before their end or their next pause."""
         progress = self.progress
         return is_active(progress["status"], progress["epoch"], self.recipes["pause_epoch"])
 
     @abstractmethod
     def advance(self) -> None:
-        """Train the active members for a round, or set the device going on one."""
+        """Train the active members for one round, or queue that round on the device."""
 
     def wait(self) -> None:  # noqa: B027
         """Bring `progress` and `losses` up to date, if `advance` has not."""
@@ -157,10 +161,10 @@ class Trainer(ABC):
 
     @abstractmethod
     def vectors(self, name: VectorName, final: bool) -> Vectors:
-        """This column of State. Unless `final`, later rounds must leave it as it is."""
+        """Return this column of the State. Unless `final`, later rounds must not overwrite it."""
 
     def state(self, final: bool) -> State:
-        """One that training can go on from. The scores are still those of `start`."""
+        """Return a State that training can continue from. Its scores are still those of `start`."""
         wanted = self.wanted_vectors(has_best(self.progress), self.progress["status"] == RUNNING)
         weights, best, moments = (
             self.vectors(name, final) if name in wanted else Vectors.empty(len(self.progress))
@@ -184,7 +188,7 @@ class Trainer(ABC):
         return state
 
     def wanted_vectors(self, has_best: Mask[MEMBERS], goes_on: Mask[MEMBERS]) -> list[VectorName]:
-        """The columns that must come back, given what `keep` asks for."""
+        """Return the State's columns that `keep` asks for, or that continued training needs."""
         best: list[VectorName] = ["best"] if has_best.any() else []
         if self.job_spec.keep == "all" or goes_on.any():
             return [*best, "weights", "moments"]
@@ -194,13 +198,14 @@ class Trainer(ABC):
 
     def _val_losses(self, epochs: Ints[MEMBERS]) -> Vectors:
         validates, earlier = self.recipes["val_rows"] > 0, self.start.val_losses
-        gaps = (self.start.progress["epoch"] - earlier.lengths) * validates
-        if gaps.any():  # epochs that were trained without validation rows
-            earlier = earlier.followed_by(Vectors.packed(np.full(gaps.sum(), np.nan, "f4"), gaps))
+        missing = (self.start.progress["epoch"] - earlier.lengths) * validates
+        if missing.any():  # Some earlier epochs were trained without validation rows.
+            nans = Vectors.packed(np.full(missing.sum(), np.nan, "f4"), missing)
+            earlier = earlier.followed_by(nans)
         return earlier.followed_by(_leading(self.losses[1], epochs * validates))
 
 
 def _leading(matrix: Floats[MEMBERS, EPOCHS], counts: Ints[MEMBERS]) -> Vectors:
-    """The first `counts` values of each row."""
+    """Return the first `counts` values of each row, copied if a view would waste much memory."""
     vectors = Vectors.within(matrix.reshape(-1), np.arange(len(matrix)) * matrix.shape[1], counts)
     return vectors.copy() if matrix.size > 2 * counts.sum() + _SPARE_VALUES else vectors

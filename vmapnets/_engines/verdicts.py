@@ -26,7 +26,7 @@ class Paces(NamedTuple):
     """Measured seconds for each second that the cost model estimates."""
 
     alone: float = 1.0  # of a member that has the card to itself
-    crowded: float = 1.0  # and on a full card
+    crowded: float = 1.0  # of a member on a full card
 
 
 class Verdict(NamedTuple):
