@@ -1,4 +1,4 @@
-"""Without an argument, the demo: 1000 networks on scikit-learn's handwritten digits."""
+"""Without an argument, run the demo: train 1000 networks on scikit-learn's handwritten digits."""
 
 import argparse
 import signal
@@ -21,7 +21,7 @@ def main() -> None:
 
         try:
             sys.exit(check())
-        except KeyboardInterrupt:  # which leaves the verdicts as they were
+        except KeyboardInterrupt:  # The verdicts stay as they were.
             sys.exit(128 + signal.SIGINT)
     demo()
 

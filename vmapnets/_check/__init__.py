@@ -1,1 +1,1 @@
-"""`python -m vmapnets check`: whether the GPU engines agree with the CPU on this machine."""
+"""Checks that the GPU engines agree with the CPU: the self-test and `python -m vmapnets check`."""

@@ -1,4 +1,4 @@
-"""The studies that are trained on a GPU and on the CPU, and how their results are compared."""
+"""Defines the studies that are trained on a GPU and on the CPU, and compares their results."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -40,13 +40,13 @@ class Case(NamedTuple):
 
 
 def for_stacked(is_long: bool) -> list[Case]:
-    """Each case costs that engine a compile, so there are few."""
+    """Return the stacked engine's cases. Each costs a compile, so there are few."""
     X, values = _data()
     return [_weighted(X, values), _by_key(X, values)] if is_long else [_weighted(X, values)]
 
 
 def for_cuda(variants: list[str], is_long: bool) -> list[Case]:
-    """A variant's cases need no other variant, except that ON_CHIP scores what SHAPED trains."""
+    """Return the variants' cases. They need no other variant, but ON_CHIP scores for SHAPED."""
     (X, values), chosen = _data(), []
     if ON_CHIP in variants:
         chosen += [_weighted(X, values), _by_key(X, values), _encoded(X, values)]
@@ -68,7 +68,7 @@ def _data() -> tuple[Floats, Floats]:
 
 
 def _rules(X: Floats, values: Floats, every_combination: bool) -> Iterator[Case]:
-    """Without `every_combination`, each activation, loss and optimizer still occurs."""
+    """Yield cases with every activation, loss and optimizer, or every combination of them."""
     counts = np.random.default_rng(1).poisson(np.exp(values))
     targets = {"regression": counts, "classification": values.argmax(1), "multilabel": values > 0}
     problems: list[tuple[str, Any, list[Any]]] = [
@@ -100,7 +100,7 @@ def _off_chip(X: Floats, y: Floats) -> Case:
 
 
 def _shaped(X: Floats, values: Floats) -> Iterator[Case]:
-    """Each shape costs a compile, so there are two with most features, and two with few."""
+    """Yield just two shapes with most features and two with few, since each costs a compile."""
     weighted, by_key = _weighted(X[:, :3], values), _by_key(X[:, :2], values)
     # The smaller networks are in registers, and their batches give teams of 16 lanes and of 4.
     for case, shapes, rows in ((weighted, [(3,), (20, 13)], 40), (by_key, [(2, 2), (12,)], 16)):
@@ -162,7 +162,7 @@ def _encoded(X: Floats, y: Floats) -> Case:
 
 
 def differences(found: vn.Study, expected: vn.Study) -> Floats[MEMBERS]:
-    """For each member, the largest relative one in anything that it has. NaN counts as infinite."""
+    """Return each member's largest relative difference in any result. NaN counts as infinite."""
     ours, theirs = found.table(), expected.table()
     smooth = [name for name in theirs if name.endswith(_SMOOTH_SCORES)] + ["epochs_run"]
     accuracies = [name for name in theirs if name.endswith("_accuracy")]

@@ -43,7 +43,7 @@ STEP_SECONDS = 1e-4
 
 @dataclass(frozen=True)
 class NumpyEngine:
-    """It is its own one group as well."""
+    """The engine is its own only `Group`, so this class implements both protocols."""
 
     device: Device = CPU
     step_seconds: float = STEP_SECONDS
@@ -115,7 +115,7 @@ def losses_and_slopes(loss: Loss, outputs: Floats, y: Floats) -> tuple[Floats, F
         is_label = y == np.arange(outputs.shape[1])
         logs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
         return -(logs * is_label).sum(axis=1, keepdims=True), np.exp(logs) - is_label
-    assert loss.rule  # which only the softmax and a user's function lack
+    assert loss.rule  # Only the softmax and a custom loss have none.
     copies = np.split(outputs, loss.copies, axis=1)
     if loss.kind == LossKind.PAIRED:
         losses, *slopes = loss.rule(*copies, y, np)
@@ -125,6 +125,8 @@ def losses_and_slopes(loss: Loss, outputs: Floats, y: Floats) -> tuple[Floats, F
 
 
 class Member:
+    """One member's weights and training step, written for clarity and not for speed."""
+
     def __init__(self, trainer: NumpyTrainer, number: int) -> None:
         self.trainer, self.number, start = trainer, number, trainer.start
         self.recipe, self.progress = trainer.recipes.table[number], trainer.progress[number]
@@ -220,7 +222,7 @@ class Member:
         values, slopes, outputs = self.forward(self.weights, x, row_keys)
         losses, delta = losses_and_slopes(self.architecture.loss, outputs, y)
         shares, parts = np.tile(share, delta.shape[1] // share.shape[1]), list[Floats]()
-        delta = np.where(shares > 0, delta, 0) * shares  # what does not count may be infinite
+        delta = np.where(shares > 0, delta, 0) * shares  # A slope of no weight may be infinite.
         for layer, (W, _) in reversed(list(enumerate(self.architecture.layers(self.weights)))):
             parts = [(values[layer].T @ delta).ravel(), delta.sum(axis=0), *parts]
             delta = delta @ W.T * (slopes[layer - 1] if layer else 0)

@@ -1,4 +1,4 @@
-"""Says what the machine has, runs the long trial of each GPU engine, and sums up."""
+"""Runs `python -m vmapnets check`: describes the machine and tests each GPU engine at length."""
 
 import platform
 import re
@@ -16,7 +16,7 @@ _PACKAGES = re.compile(r"(numpy|numba|jax|jaxlib|cupy|nvidia.cuda.nvrtc)([-_].*)
 
 
 def check() -> int:
-    """Returns the exit status: 0 if some GPU engine was tried, and all that were tried passed."""
+    """Return the exit status: 0 if some GPU engine was tried, and all that were tried passed."""
     _say(describe_installation())
     _say(f"\nThe {card.ENGINE} engine")
     outcomes = [(card.ENGINE, _try(card.ENGINE, own.index, *VARIANTS)) for own in _kinds_of_card()]
@@ -72,7 +72,7 @@ def _kinds_of_card() -> list[Card]:
 
 
 def _try_stacked() -> bool | None:
-    """XLA's defaults are tried only if our options fail."""
+    """Test the stacked engine with our XLA options, and with XLA's defaults only if those fail."""
     passed = None
     for variant in options.variants():
         how = "CUDA graphs" if variant == options.GRAPHS else "no options of ours"
@@ -83,7 +83,7 @@ def _try_stacked() -> bool | None:
 
 
 def _try(engine: str, index: int, *variants: str) -> bool | None:
-    """Keep the verdict, and return whether it is a pass, or None if there was no test."""
+    """Run the long test and keep its verdict. Return whether it passed, or None if untested."""
     subjects, verdict = self_test.run(engine, index, "long", list(variants), _indented)
     if not verdict.passed:
         _indented(f"{'Not tried' if verdict.passed is None else 'Failed'}: {verdict.cause}.")

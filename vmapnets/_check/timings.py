@@ -1,4 +1,4 @@
-"""How fast an engine trains one workload, whatever the speed of the machine."""
+"""Times an engine on one workload, which is lengthened until it can be measured."""
 
 import time
 from typing import Any
@@ -17,7 +17,7 @@ _LONG_ENOUGH = 0.5  # seconds, beside which the call's own cost is small
 
 
 def seconds_a_step(members: int, **where: Any) -> float:
-    """Of all these members together."""
+    """Measure the seconds in which this many members all take one step."""
     X = np.random.default_rng(0).normal(size=(BATCH * _BATCHES, WIDTHS[0])).astype(np.float32)
 
     def seconds(epochs: int) -> float:
@@ -27,14 +27,14 @@ def seconds_a_step(members: int, **where: Any) -> float:
         return time.perf_counter() - started
 
     epochs = 2
-    seconds(epochs)  # compiles
+    seconds(epochs)  # This call compiles.
     while (taken := seconds(epochs)) < _LONG_ENOUGH:
         epochs *= 4
     return taken / (epochs * _BATCHES)
 
 
 def paces(chip: Chip, alone: float, crowded: float) -> Paces:
-    """From the seconds of one member's step: by itself, and as its share of a full card."""
+    """Divide a member's measured step times, alone and on a full card, by their estimates."""
     architecture = Architecture(WIDTHS, "relu", LOSSES[DEFAULT_LOSSES["regression"]], "adam")
     estimates = step_seconds([lay_out(architecture, BATCH, chip).block], np.arange(1), BATCH, chip)
     return Paces(alone / float(estimates[0][0]), crowded / float(estimates[1][0]))

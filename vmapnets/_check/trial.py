@@ -38,12 +38,12 @@ _TIMED_MEMBERS, _TIMED_ON_A_MULTIPROCESSOR = 1000, 8
 
 def main() -> None:
     engine, index, length, *variants = sys.argv[1:]
-    # The first is reported as a mismatch, and the second is about the test before this one.
+    # Divergence is reported as a mismatch, and the other warning is about an earlier test.
     warnings.filterwarnings("ignore", ".* members diverged|Results may be wrong")
     # The timings are of the general kernel. A case that tests a shape's kernel overrides this.
     os.environ[shaped.SETTING] = "never"
     _report(verdict=trial(engine, int(index), variants, is_long=length == "long"))
-    os._exit(0)  # a faulty driver could also hang or crash while Python exits
+    os._exit(0)  # A faulty driver could also hang or crash while Python exits.
 
 
 def trial(engine: str, index: int, variants: list[str], is_long: bool) -> Verdict:
@@ -60,7 +60,7 @@ def trial(engine: str, index: int, variants: list[str], is_long: bool) -> Verdic
             return _judge(engine, device, cases.for_cuda(variants, is_long), is_long)
         with patch.object(options, "passed_variant", lambda handle: variants[0]):
             return _judge(engine, device, cases.for_stacked(is_long), is_long)
-    except MemoryError as error:  # other programs have filled the card
+    except MemoryError as error:  # Other programs have filled the card.
         return Verdict(None, cause=error_text(error))
     except Exception as error:
         traceback.print_exc()
@@ -102,7 +102,7 @@ def _compare(case: Case, engine: str, device: Device) -> bool:
 
 
 def _repeats(case: Case, device: Device, study: vn.Study) -> bool:
-    """Bit for bit, with every launch cut short, as those of a long run are."""
+    """Return whether the case repeats bit for bit when launches are cut short, as in a long run."""
     with patch.object(launches, "LAUNCH_SECONDS", 0):
         return not cases.differences(study, case.train(engine=card.ENGINE, device=device)).any()
 
@@ -124,7 +124,7 @@ def _measure(engine: str, device: Device) -> Paces:
 
 
 def _time(members: int, where: dict[str, Any]) -> float:
-    """Returns a member's share of the seconds of a step."""
+    """Print a step's time on the GPU and on the CPU. Return the GPU's time for each member."""
     with _deadline(CALL_SECONDS[where["engine"]]):
         ours = timings.seconds_a_step(members, **where)
     cpu = timings.seconds_a_step(members, device="cpu")

@@ -1,4 +1,4 @@
-"""Drains the queue with a thread for each worker, while the calling thread keeps watch."""
+"""Runs the queue's jobs in this process, with one thread for each worker."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from vmapnets._run.planning.queue import Queue
 from vmapnets._run.run_state import RunState
 
 TICK_SECONDS = 0.1
-GRACE_SECONDS = 1.3  # for the workers to hand in after Ctrl-C
+GRACE_SECONDS = 1.3  # for the workers to hand in their states after Ctrl-C
 _STARTUP_POLL_SECONDS = 0.01
 _WHO_HOLDS_IT = "`nvidia-smi` shows whether another program holds a GPU's memory."
 
@@ -35,10 +35,11 @@ class LocalRunner:
         self.notice: Notice | None = None
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
+        """Train all the jobs. This thread calls `tick` meanwhile, and receives Ctrl-C."""
         self.queue = Queue(jobs, self.workers[: len(self.run_state.planner.devices) + len(jobs)])
         self._require_takers()
         self.startups = {d: self._start(d, jobs) for d in self.run_state.planner.assignments}
-        # A device that the user named is owed a job, so it takes one and then waits.
+        # A device that the user named is owed a job, so it takes one before its startup has ended.
         self.queue.absent = {w for w in self.workers if self.startups[w.device] and not w.named}
         threads = [
             threading.Thread(target=self._work, args=(worker,), name="vmapnets")
@@ -70,7 +71,7 @@ class LocalRunner:
         return startups
 
     def _wait_until_started(self, worker: Worker) -> bool:
-        """Return False if the run ends first. The preparations then go on for a later call."""
+        """Return False if the run ends first. The preparations then continue for a later call."""
         for engine, startup in self.startups[worker.device]:
             with self.run_state.notice(startup.notice), self.turn:
                 while not startup.is_done():
@@ -119,9 +120,10 @@ class LocalRunner:
             nonlocal clock
             with run_state.notice(text):
                 yield
-            clock = time.monotonic()  # compiling says nothing of the worker's pace
+            clock = time.monotonic()  # Compile time says nothing about the worker's pace.
 
         def go_on() -> bool:
+            """Report on the round that has just ended, and return whether to train another."""
             nonlocal clock, snapshot
             trainer = training.trainer
             if trainer.active.any():
@@ -154,7 +156,7 @@ class LocalRunner:
                 group.warm_up(members, self.run_state.data, worker.device)
 
     def _release(self, worker: Worker, jobs: list[Job]) -> None:
-        """What is left of the jobs goes back, to go on from its last hand-in."""
+        """Put the unfinished members back in the queue, to continue from their last hand-in."""
         rest = []
         for job in jobs:
             if (is_due := self.run_state.is_due(job.members)).any():
@@ -171,7 +173,7 @@ class LocalRunner:
             raise too_large(self.workers[0].device.name)
 
     def _halve_memory(self, worker: Worker, jobs: list[Job]) -> None:
-        """The queue then cuts the worker's jobs smaller. A member that fails alone is another's."""
+        """Make the queue cut this worker's jobs smaller, or give a single member to others."""
         size = sum(job.offers[worker.device].bytes for job in jobs)
         with self.turn:
             worker.most_bytes = size / 2

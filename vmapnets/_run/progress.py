@@ -1,4 +1,4 @@
-"""The progress bar, for a terminal, a notebook or a log."""
+"""Shows the progress bar in a terminal, a notebook or a log."""
 
 import sys
 import time
@@ -9,11 +9,11 @@ _BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}{desc}"
 # A notice takes the bar's place, since the two would not fit on a line of 80 columns.
 _NOTICE = "{desc} {elapsed}, {percentage:.0f}%"
 _NOTEBOOK_COLUMNS = 88
-_LOG_SECONDS = 10.0  # a log keeps every line that a screen would overwrite
+_LOG_SECONDS = 10.0  # between updates in a log, which keeps every line that a screen overwrites
 
 
 class ProgressBar:
-    """Always plain text: unlike a widget, that needs no extension and survives being saved."""
+    """A plain-text bar. Unlike a widget, it needs no extension and survives in a saved notebook."""
 
     def __init__(self, run_state: RunState) -> None:
         from tqdm import tqdm
@@ -26,14 +26,14 @@ class ProgressBar:
         bar, left = self._bar, self._run_state.seconds_left
         done = min(1.0, max(bar.n, 1 - float(left.sum()) / self._whole))
         notice, now = next(iter(self._run_state.notices), ""), time.monotonic()
-        if done > bar.n or not self._notice:  # waiting for a compiler says nothing of the pace
+        if done > bar.n or not self._notice:  # Time spent compiling says nothing of the pace.
             self._seconds_training += now - self._clock
         bar.n, bar.bar_format = done, _NOTICE if notice else _BAR
         bar.desc = notice[:1].upper() + notice[1:] or self._outlook(done)
         if notice != self._notice:
             bar.refresh()
         else:
-            bar.update(0)  # draws if it is time to
+            bar.update(0)  # This redraws the bar only if its interval has passed.
         self._notice, self._clock = notice, now
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """Runs jobs on a Dask client or a `concurrent.futures.Executor`, which schedules and retries.
 
-A job goes out for a *leg* of a few seconds and comes back as a State, so that progress, Ctrl-C
-and checkpoints work as they do at home.
+A job goes out for a *leg* of a few seconds and comes back as a State, so that progress, Ctrl-C and
+checkpoints work as they do in a local run.
 """
 
 import concurrent.futures
@@ -40,9 +40,9 @@ from vmapnets._util.arrays import MEMBERS, Ints
 LEG_SECONDS = 3.0
 _KEPT_DATASETS = 2
 
-_Future = Any  # of `concurrent.futures` or of Dask
+_Future = Any  # a future of `concurrent.futures` or of Dask
 
-# In a worker of a plain executor: the data of its latest runs.
+# Each worker of a plain executor keeps the data of its latest runs here.
 _received: OrderedDict[str, Dataset] = OrderedDict()
 _gpus_in_use: set[Device] = set()
 _lock = threading.Lock()
@@ -60,7 +60,7 @@ def _is_dask(executor: object) -> bool:
 
 
 def _pack(data: Dataset, checksum: str) -> bytes:
-    """The data on its way to a worker. A large memmap travels as the name of its file."""
+    """Pickle the data for a worker. A large memmap travels as the name of its file."""
     x, mapped, view = data.table.x, matrices.backing(data.table.x), None
     is_shared = mapped is not None and mapped.mode != "c" and os.path.exists(mapped.filename or "")
     if mapped is not None and is_shared and matrices.is_large(x):
@@ -71,7 +71,7 @@ def _pack(data: Dataset, checksum: str) -> bytes:
 
 
 def _unpack(parcel: bytes) -> Dataset:
-    """Runs inside a task: an error while a pool unpickles its arguments would break the pool."""
+    """Unpickle the data inside a task, since an error in a task's arguments breaks the pool."""
     data, view = pickle.loads(parcel)
     if view is None:
         return data
@@ -79,7 +79,7 @@ def _unpack(parcel: bytes) -> Dataset:
     if not os.path.exists(path):
         raise FileNotFoundError(f"X is a large memmap, so every worker needs the file {path!r}.")
     x = None
-    with contextlib.suppress(TypeError, ValueError):  # the file is too short
+    with contextlib.suppress(TypeError, ValueError):  # These mean that the file is too short.
         x = np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
     if x is None or matrices.checksum(x) != checksum:
         raise ValueError(
@@ -106,7 +106,7 @@ class Leg:
     recipes: Recipes
     state: State
     scoring: ScoringOptions
-    on_cpu: tuple[Group, Device] | None  # as planned at home, so that it rounds as it would there
+    on_cpu: tuple[Group, Device] | None  # the caller's plan, so that rounding is as in a local run
     hardware: Hardware
     engine: str
     seconds: float
@@ -114,11 +114,11 @@ class Leg:
 
 class LegResult(NamedTuple):
     state: State
-    notices: list[Notice]  # about the worker's GPUs, for the caller's process to warn of
+    notices: list[Notice]  # warnings about the worker's GPUs, which the caller's process issues
 
 
 def run_leg(leg: Leg, token: str, parcel: Dataset | bytes | None) -> LegResult | None:
-    """Runs in a worker. Returns None if the data is neither given nor there already."""
+    """Train a leg in a worker. Return None if the data is neither given nor there already."""
     data = parcel if isinstance(parcel, Dataset) else _data_for(token, parcel)
     if data is None:
         return None
@@ -166,14 +166,14 @@ def _train_on_a_gpu(
 
 
 def _claim_gpu(leg: Leg, planner: Planner) -> tuple[Group, Device, Ints[MEMBERS]] | None:
-    """A GPU of this worker that takes the leg whole, if one is free and faster than this thread.
+    """Claim a free GPU of this worker that takes the whole leg and is faster than this thread.
 
-    Where there is no other way a busy one will do, and so will one that takes a part at a time.
+    If the leg cannot run on the CPU, accept a busy GPU too, or one that takes only some members.
     """
     if not planner.devices:
         return None
     jobs = planner.jobs(np.arange(len(leg.recipes)), leg.recipes.steps_left(leg.state.progress), 1)
-    # So that the processes of a pool do not all take the first card.
+    # Rotate the list, so that the processes of a pool do not all take the first card.
     turn = os.getpid() % len(planner.devices)
     devices = planner.devices[turn:] + planner.devices[:turn]
     with _lock:
@@ -191,7 +191,7 @@ def _claim_gpu(leg: Leg, planner: Planner) -> tuple[Group, Device, Ints[MEMBERS]
 def _train_some(
     leg: Leg, members: Ints[MEMBERS], group: Group, device: Device, data: Dataset
 ) -> State:
-    """The others come back as they went, and are sent out again."""
+    """Train `members` only. The rest of the leg comes back unchanged, and is sent out again."""
     part = replace(leg, recipes=leg.recipes.take(members), state=leg.state.take(members))
     state = leg.state.copy()
     state.put(members, _train(part, group, device, data))
@@ -199,7 +199,7 @@ def _train_some(
 
 
 def _train(leg: Leg, group: Group, device: Device, data: Dataset) -> State:
-    state = leg.state.copy()  # a retry must find the leg as it was sent
+    state = leg.state.copy()  # A retry must find the leg as it was sent.
     training = JobRun(group, leg.recipes, state, data, device, leg.scoring, Signals())
     deadline = time.monotonic() + leg.seconds
     return training.run(lambda: time.monotonic() < deadline)
@@ -248,7 +248,7 @@ class RemoteRunner:
                 future.cancel()
 
     def _take_in(self, job: Job, future: _Future, sent_before: int) -> list[Job]:
-        """Returns what is left of the job."""
+        """Take in the result of a leg, and return the jobs that are left of `job`."""
         try:
             result = future.result()
         except OutOfMemory:
@@ -267,7 +267,7 @@ class RemoteRunner:
     def _hand_in(self, job: Job, state: State) -> None:
         try:
             self.run_state.hand_in(job.members, state)
-        except KeyboardInterrupt:  # which would leave one leg's progress with another's weights
+        except KeyboardInterrupt:  # Half a hand-in would mix two legs' progress and weights.
             self.run_state.hand_in(job.members, state)
             raise
 
@@ -291,8 +291,7 @@ class RemoteRunner:
 
 
 def _share(client: Any, parcel: bytes) -> _Future:
-    """The data as a task's result, which Dask can make again. Scattered data would be lost for
-    good with the last worker that holds it."""
+    """Share the data as a task's result, which Dask, unlike scattered data, can make again."""
     import dask
 
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):

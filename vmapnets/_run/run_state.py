@@ -1,4 +1,4 @@
-"""What the workers of a run and its main thread share."""
+"""Holds the state that a run's workers share with its main thread."""
 
 import threading
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from vmapnets._util.arrays import MEMBERS, Ints, Mask, Records
 
 
 class RunState:
-    """The state of every member as last handed in, and how much each has left to do."""
+    """Every member's state as a worker last handed it in, and how much work it has left."""
 
     def __init__(
         self, planner: Planner, state: State, data: Dataset, scoring: ScoringOptions
@@ -26,13 +26,14 @@ class RunState:
         self.recipes: Recipes = planner.recipes
         self.lock = threading.RLock()
         self.stop = np.zeros(1, np.int32)
-        self.closed = False  # a worker that outlasts Ctrl-C can no longer change the result
-        self.snapshot = 0  # raised when a checkpoint wants to hear from the jobs under way
+        self.closed = False  # Once this is set, a worker that outlasts Ctrl-C changes nothing.
+        self.snapshot = 0  # A checkpoint increments this to ask running jobs for their states.
         self.notices: list[str] = []
         self.seconds_left = np.zeros(len(state))
         self.note(np.arange(len(state)), state.progress)
 
     def note(self, members: Ints[MEMBERS], progress: Records[MEMBERS]) -> None:
+        """Update the estimate of the seconds that these members have left."""
         recipes = Recipes(self.recipes.table.take(members), [], [], [])
         steps = np.maximum(recipes.steps_left(progress, "last_epoch"), 1)
         self.seconds_left[members] = (
@@ -50,7 +51,7 @@ class RunState:
             return self.recipes.take(members), self.state.take(members)
 
     def is_due(self, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
-        """Which of `members` must be trained, or at least scored, before the next pause."""
+        """Return which of `members` must be trained, or at least scored, before the next pause."""
         epoch, recipes = self.state.progress["epoch"][members], self.recipes
         waits = (epoch >= recipes["pause_epoch"][members]) & (
             epoch < recipes["last_epoch"][members]
@@ -58,13 +59,14 @@ class RunState:
         return (self.state.status[members] == RUNNING) & ~waits
 
     def jobs(self, slots: int) -> list[Job]:
-        """Of all that is due before the next pause."""
+        """Return jobs for all the members that are due before the next pause."""
         due = np.flatnonzero(self.is_due(np.arange(len(self.state))))
         steps = self.recipes.steps_left(self.state.progress)[due]
         return self.planner.jobs(due, steps, slots) if len(due) else []
 
     @contextmanager
     def notice(self, text: str) -> Iterator[None]:
+        """Show `text` in the progress bar while the context lasts."""
         self.notices.append(text)
         try:
             yield

@@ -1,4 +1,4 @@
-"""Which engine would train each member on one device, in which group, and at what cost."""
+"""Decides which engine and group would train each member on one device, and at what cost."""
 
 import math
 from collections.abc import Iterable
@@ -15,10 +15,10 @@ NONE = -1
 
 
 class Assignment:
-    """Columns over all members. One that no engine takes has the group NONE.
+    """Each member's group and cost on one device. The group is NONE if no engine takes it.
 
-    A member leaves an earlier engine only if it alone repays the later one's compile: estimates
-    are too rough to move many members for a small gain each.
+    A member leaves an earlier engine only if it alone repays the later one's compile: estimates are
+    too rough to move many members for a small gain each.
     """
 
     def __init__(
@@ -26,10 +26,10 @@ class Assignment:
     ) -> None:
         self._recipes, self._data, self._device = recipes, data, device
         self._steps = np.maximum(recipes.planned_steps(), 1)
-        self._alone = np.full(len(recipes), math.inf)  # seconds, with all of the compile
+        self._alone = np.full(len(recipes), math.inf)  # seconds by itself, compile included
         self.groups: list[Group] = []
         self.group = np.full(len(recipes), NONE)
-        self.rank = np.zeros(len(recipes), np.int64)  # in the order in which the group is cut
+        self.rank = np.zeros(len(recipes), np.int64)  # position in the group's cutting order
         self.step_seconds, self.bytes = np.zeros((2, len(recipes)))
         for engine in engines:
             self._consider(engine)
@@ -45,7 +45,7 @@ class Assignment:
         gaining = np.concatenate(
             [own[cost.each_alone() < self._alone[own]] for _, own, cost in found]
         )
-        if len(gaining) < len(members):  # without the others, they may group better
+        if len(gaining) < len(members):  # These may group better without the others.
             found = self._grouped(engine, np.sort(gaining)) if len(gaining) else []
         for group, own, cost in found:
             self.group[own], self.rank[own] = len(self.groups), np.arange(len(own))
@@ -64,6 +64,6 @@ class Assignment:
 
 
 def accepted(engine: Engine, recipes: Recipes, device: Device) -> Mask[MEMBERS]:
-    """A mask of the members that `engine` can train on `device`."""
+    """Return a mask of the members that `engine` can train on `device`."""
     refusals = engine.refusals(recipes, device)
     return np.array([refusal is None for refusal in refusals])[recipes["architecture"]]

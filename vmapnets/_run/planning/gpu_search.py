@@ -18,9 +18,9 @@ Failed = frozenset[tuple[str, Device | None]]
 
 
 class Search(NamedTuple):
-    devices: dict[Device, list[Engine]]  # each with the engines that have it
-    why_none: dict[str, str]  # by engine, as in `Found`
-    mendable: list[Engine]  # those that leave a card out for a reason that the user can mend
+    devices: dict[Device, list[Engine]]  # the engines that offer each device
+    why_none: dict[str, str]  # each engine's `Found.why_none`
+    mendable: list[Engine]  # the engines that leave out a card for a reason that the user can mend
 
     @property
     def reasons(self) -> str:
@@ -30,13 +30,14 @@ class Search(NamedTuple):
 def search(
     engines: list[Engine], request: Request, recipes: Recipes, data: Dataset, failed: Failed
 ) -> Search:
+    """Collect the engines' GPUs. Once one has them all, ask only those that would get a member."""
     found, has_all = Search({}, {}, []), False
     for engine in engines:
         if has_all and not _would_gain(engine, found, recipes, data):
             continue
         answer = engine.devices(request)
         usable = [device for device in answer.devices if (engine.name, device) not in failed]
-        for device in usable:  # engines that share one may differ on how much memory it has
+        for device in usable:  # Engines that share a card may disagree about its memory.
             known = next((known for known in found.devices if known == device), device)
             shared = replace(known, memory=min(known.memory, device.memory))
             found.devices[shared] = [*found.devices.pop(known, []), engine]
@@ -49,9 +50,9 @@ def search(
 def engines_for(
     named: Device, engines: list[Engine], by_name: bool, failed: Failed
 ) -> list[Engine]:
-    """Those that may have a device that the user named.
+    """Return the engines that may use a device that the user named.
 
-    Even an engine that is sure to have it is asked, so that it can warn of a test that it failed.
+    Even an engine that is sure to have the device is asked, so that it can warn of a failed test.
     """
     request = Request(named.kind, math.inf, by_name)
     return [
@@ -63,7 +64,7 @@ def engines_for(
 
 
 def _would_gain(engine: Engine, found: Search, recipes: Recipes, data: Dataset) -> bool:
-    """Whether it would get a member on a device that earlier engines have found."""
+    """Return whether `engine` would get a member on a device that earlier engines have found."""
     device, earlier = next(iter(found.devices.items()))
     trial = Assignment(recipes, data, device, [*earlier, engine])
     used = np.unique(trial.group[trial.group != NONE])

@@ -1,4 +1,4 @@
-"""What `device`, `threads` and `memory` ask for, and the workers that take jobs."""
+"""Interprets the arguments `device`, `threads` and `memory`, and defines the workers."""
 
 import math
 import os
@@ -14,8 +14,8 @@ from vmapnets._util import checks
 class Worker:
     """A CPU thread, or the thread that feeds one device."""
 
-    device: Device  # with the memory that it may use
-    named: bool = False  # the user listed this very device, so it works even if that is slower
+    device: Device  # its `memory` is what this worker may use
+    named: bool = False  # whether the user named this device, which then works even if it is slow
     most_bytes: float = math.inf  # for a job of several members; lowered when memory runs out
 
     @property
@@ -29,6 +29,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices, threads and memory that the user allows a run."""
+
     threads: int
     memory: float  # the user's cap for each device
     cpu: bool
@@ -58,7 +60,7 @@ class Hardware:
 
 
 def available_threads() -> int:
-    """The cores that this process may use. Joblib's and Dask's workers set OMP_NUM_THREADS."""
+    """Count the cores that this process may use. Joblib and Dask limit them by OMP_NUM_THREADS."""
     cores = _cores(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(cores, int(asked))) if asked.isdigit() else cores
@@ -66,7 +68,7 @@ def available_threads() -> int:
 
 @cache
 def _cores(affinity: int | None) -> int:
-    """Within a container's quota. Reading that takes a while, so it is kept for each affinity."""
+    """Count the cores within a container's quota. That is slow, so it is cached by `affinity`."""
     import joblib
 
     return joblib.cpu_count()

@@ -1,4 +1,4 @@
-"""What this process remembers about going without a GPU: for how long, and whom it has told."""
+"""Counts how long this process has trained without a GPU, and which warnings it has given."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ LEAST_CALL_SECONDS = 0.01
 WORTH_A_WARNING = 1.5  # seconds on the CPU, which is what starting a working GPU takes
 
 _seconds = 0.0
-_warned: set[str] = set()  # topics
+_warned: set[str] = set()  # the topics of the warnings so far
 
 
 class Notice(NamedTuple):

@@ -1,4 +1,4 @@
-"""A job: members that one worker trains together. And how a group is cut into jobs."""
+"""Defines a job, the members that one worker trains together, and cuts groups into jobs."""
 
 import math
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from vmapnets._engines.contract import Cost, Group
 from vmapnets._engines.device import Device
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask
 
-JOB_SECONDS = 0.002  # of Python around each job, which threads can only take in turn
-_JOB_BYTES = 2**26  # for a thread. A job's members are handed in together, so this bounds a copy
+JOB_SECONDS = 0.002  # of Python overhead for each job, which threads cannot run in parallel
+_JOB_BYTES = 2**26  # the most for a CPU thread's job. It bounds the copy that a hand-in makes
 
 _Places = Ints[MEMBERS] | Mask[MEMBERS] | slice
-_Steps = Ints[MEMBERS] | Floats[MEMBERS]  # a share of a job leaves fractions of steps
+_Steps = Ints[MEMBERS] | Floats[MEMBERS]  # A partly finished job has fractions of steps left.
 
 
 class Offer(NamedTuple):
@@ -24,11 +24,11 @@ class Offer(NamedTuple):
     cost: Cost
     seconds: float
     bytes: float
-    largest: float  # the bytes of one member
+    largest: float  # the bytes that the largest member needs
 
     @classmethod
     def of(cls, group: Group, cost: Cost, places: _Places, share: float = 1) -> "Offer":
-        """For the members at these places of `cost`, with a share of their steps left."""
+        """Return the offer for the members at `places` of `cost`, with `share` of their steps."""
         seconds, sizes = cost.seconds[places] * share, cost.bytes[places]
         scratch = _scratch(cost)[places]
         alone = None if cost.alone is None else cost.alone[places] * share
@@ -41,31 +41,31 @@ class Offer(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Job:
     members: Ints[MEMBERS]
-    steps: _Steps  # that each has left
-    offers: dict[Device, Offer]  # of the devices that it may go to
+    steps: _Steps  # how many each member has left
+    offers: dict[Device, Offer]  # one for each device that the job may go to
 
     def offer(self, device: Device) -> Offer | None:
-        """None if it cannot run there, or not even a member at a time."""
+        """Return the device's offer, or None if it has none or if some member does not fit."""
         offer = self.offers.get(device)
         return offer if offer and offer.largest <= device.memory else None
 
     def part(self, places: _Places, steps: _Steps | None = None) -> "Job":
-        """Some of the members, with so many steps left by now."""
+        """Return a job of the members at `places`, with `steps` left if that is given."""
         steps = self.steps[places] if steps is None else steps
         share = steps.sum() / self.steps[places].sum()
         offers = {d: Offer.of(o.group, o.cost, places, share) for d, o in self.offers.items()}
         return Job(self.members[places], steps, offers)
 
-    def fitted(self, device: Device, room: float) -> list["Job"]:
-        """In parts that each take at most `room` bytes on the device, or are a single member."""
+    def fitted(self, device: Device, memory: float) -> list["Job"]:
+        """Cut the job into parts that take at most `memory` bytes, or have a single member."""
         offer = self.offers[device]
-        if offer.bytes <= room or len(self.members) == 1:
+        if offer.bytes <= memory or len(self.members) == 1:
             return [self]
-        return [self.part(piece) for piece in cut(offer.cost, 1, room, math.inf)]
+        return [self.part(piece) for piece in cut(offer.cost, 1, memory, math.inf)]
 
 
 def shortest_job(total: float, threads: int) -> float:
-    """Seconds. Shorter jobs keep threads waiting for Python, longer ones leave them idle."""
+    """Return a job's least seconds. Shorter jobs wait for Python; longer ones idle threads."""
     ample = JOB_SECONDS * max(20, 4 * threads)
     return min(ample, max(total / threads, (total * JOB_SECONDS) ** 0.5, 2 * JOB_SECONDS))
 
@@ -74,22 +74,22 @@ def thread_room(device: Device) -> float:
     return min(_JOB_BYTES, device.memory)
 
 
-def cut(cost: Cost, grain: int, room: float, seconds: float, threads: int = 0) -> list[slice]:
-    """Pieces of about `seconds` each, within `room` bytes, and in whole grains where those fit.
+def cut(cost: Cost, grain: int, memory: float, seconds: float, threads: int = 0) -> list[slice]:
+    """Cut members into pieces of about `seconds` and at most `memory` bytes.
 
-    Given `threads`, there are rounds of a piece for each, which shrink down to `seconds`, so that
-    the threads end together.
+    A piece is a multiple of `grain` members where that fits. Given `threads`, the pieces come in
+    waves of one for each thread, and shrink down to `seconds`, so that the threads end together.
     """
-    times, memory = (np.concatenate([[0], np.cumsum(c)]) for c in (cost.seconds, cost.bytes))
-    rooms = room - np.maximum.accumulate(_scratch(cost)[::-1])[::-1]
+    times, sizes = (np.concatenate([[0], np.cumsum(c)]) for c in (cost.seconds, cost.bytes))
+    free = memory - np.maximum.accumulate(_scratch(cost)[::-1])[::-1]
     pieces: list[slice] = []
     start, wanted = 0, seconds
     while start < len(cost.seconds):
         if threads and len(pieces) % threads == 0:
-            wanted = _round_share((times[-1] - times[start]) / threads, seconds, threads)
+            wanted = _next_wave_seconds((times[-1] - times[start]) / threads, seconds, threads)
         count = max(1, int(np.searchsorted(times, times[start] + 0.999 * wanted)) - start)
-        end = memory[start] + max(0, rooms[start])
-        fitting = int(np.searchsorted(memory, end, "right")) - start - 1
+        end = sizes[start] + max(0, free[start])
+        fitting = int(np.searchsorted(sizes, end, "right")) - start - 1
         count = -(-count // grain) * grain
         if count > fitting and start + fitting < len(cost.seconds):
             count = max(1, fitting // grain * grain or fitting)
@@ -101,7 +101,7 @@ def _scratch(cost: Cost) -> Floats[MEMBERS]:
     return cost.scratch + np.zeros(len(cost.bytes))
 
 
-def _round_share(left_each: float, shortest: float, threads: int) -> float:
+def _next_wave_seconds(left_each: float, shortest: float, threads: int) -> float:
     if threads == 1:
         return left_each
     if left_each > 1.5 * shortest:

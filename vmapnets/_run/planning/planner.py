@@ -1,4 +1,4 @@
-"""Finds the devices, gives each member its ways of training, and cuts members into jobs."""
+"""Finds the devices, assigns each member an engine on each of them, and cuts members into jobs."""
 
 import math
 from dataclasses import replace
@@ -22,7 +22,7 @@ from vmapnets._util.grouping import groups
 from vmapnets._util.memory import require_memory, size_text
 
 _USABLE_SHARE = 0.8  # of a device's memory; its libraries and programs need some too
-_PIECES_PER_WORKER = 8  # where workers of unknown speeds must meet in the middle of a group
+_PIECES_PER_WORKER = 8  # small enough for workers of unknown speeds to finish a group together
 
 
 class EngineError(RuntimeError, ValueError):
@@ -33,8 +33,10 @@ class EngineError(RuntimeError, ValueError):
 
 
 class Planner:
-    """Engines and groups are settled once for all the members, so that neither pruning nor a
-    restart from a checkpoint changes how the survivors are rounded."""
+    """The plan of a run: its devices, and each member's engine and group on each device.
+
+    These are settled once, so that neither pruning nor a restart changes how a member rounds.
+    """
 
     def __init__(
         self,
@@ -45,36 +47,36 @@ class Planner:
         scoring_bytes: float = 0,
         failed: Failed = frozenset(),
     ) -> None:
-        """Each thread keeps `scoring_bytes` free."""
+        """`scoring_bytes` is the memory that each CPU thread keeps free for scoring."""
         self.recipes, self.hardware, self.forced = recipes, hardware, engine
         allowed = ENGINES.values() if engine == "auto" else [ENGINES[engine]]
         self.engines = [each for each in allowed if (each.name, None) not in failed]
         if not self.engines:
             raise ValueError("No engine is left.")
         self.scoring_bytes, self._failed = scoring_bytes, failed
-        self.advice: Notice | None = None  # if the user could get an idle card to help
+        self.advice: Notice | None = None  # how the user could get an idle card to help
         self.waits_for_gpu = False  # whether the CPU's time counts towards starting one
-        self.no_gpu = ""  # why not, if there may be one
-        self._passed_over: dict[str, str] = {}  # by engine, why it leaves a GPU out
+        self.no_gpu = ""  # why no GPU is used, if there may be one
+        self._passed_over: dict[str, str] = {}  # why each engine leaves a GPU out
         self._require_an_engine()
-        self._require_scoring_room()
+        self._require_scoring_memory()
         # The CPU comes first if it takes part. Each key has the memory that its worker may use.
         self.assignments: dict[Device, Assignment] = {}
         if hardware.cpu:
             self._add_cpu(data)
         for device, engines in self._find_devices(data).items():
             self._add_device(device, engines, data)
-        self._require_room()
-        self.step_seconds = self._at_home("step_seconds")
+        self._require_members_to_fit()
+        self.step_seconds = self._on_first_device("step_seconds")
 
     @property
     def devices(self) -> list[Device]:
-        """Those besides the CPU's threads."""
+        """The devices other than the CPU's threads."""
         return [device for device in self.assignments if device != CPU]
 
     @property
     def needs_tests(self) -> bool:
-        """An engine that the user has not named must pass its self-test before it gets a card."""
+        """Whether engines must pass a self-test on a card. One that the user named need not."""
         return self.forced == "auto"
 
     def without(self, failure: Unusable, data: Dataset) -> tuple["Planner", Notice]:
@@ -83,7 +85,7 @@ class Planner:
         if hardware.cpu and hardware.gpus == "required":
             hardware = replace(hardware, gpus="if useful")
         try:
-            if failed == self._failed:  # in an executor's worker, which makes its own plans
+            if failed == self._failed:  # It failed in an executor's worker, which plans for itself.
                 raise failure
             plan = Planner(self.recipes, data, hardware, self.forced, self.scoring_bytes, failed)
         except (ValueError, RuntimeError, MemoryError, Unusable):
@@ -92,7 +94,7 @@ class Planner:
         return plan, Notice(failure.engine, message)
 
     def why_not(self, engine: Engine, member: Ints[MEMBERS]) -> str:
-        """Why `engine` does not train this one member on a GPU, if it has said."""
+        """Return why `engine` does not train this one member on a GPU, or "" if it has not said."""
         if refusal := engine.refusals(self.recipes.take(member), ANY_GPU)[0]:
             return f"the {engine.name} engine {refusal}"
         return self._passed_over.get(engine.name, "")
@@ -105,21 +107,21 @@ class Planner:
         ]
 
     def jobs(self, members: Ints[MEMBERS], steps: Ints[MEMBERS], slots: int) -> list[Job]:
-        """Jobs for `members`, which have `steps` left, for `slots` workers, in the queue's order.
+        """Return jobs for `members`, which have `steps` left, to be shared by `slots` workers.
 
-        Those that gain most from a device come first, and those to start the threads on last.
+        The jobs that gain most from a GPU come first, and those that threads start on come last.
         """
         left = np.zeros(len(self.recipes))
         left[members] = np.maximum(steps, 1)
         total = float(left @ self.step_seconds)
-        ways = {device: self._worthwhile(device, left) for device in self.assignments}
+        ways = {device: self._worthwhile_groups(device, left) for device in self.assignments}
         for_devices, for_threads = [], []
         for places in groups(*(way[members] for way in ways.values())):
             whole = self._whole_job(members[places], ways, left)
             cuts = self._cut(whole, total, slots)
             pieces = [whole] if len(cuts) == 1 else list(map(whole.part, cuts))
             if list(whole.offers) != [CPU]:
-                for_devices.append((-_merit(whole), pieces))
+                for_devices.append((-_speedup(whole), pieces))
                 continue
             # Threads begin on different compiles, and then take the longest jobs first.
             compiles = whole.offers[CPU].cost.compile > 0
@@ -130,7 +132,7 @@ class Planner:
         return [job for _, part in for_devices for job in part] + [job for _, job in for_threads]
 
     def _require_an_engine(self) -> None:
-        """Said before any device is opened."""
+        """Raise ValueError, before any device is opened, if no engine takes some member."""
         hardware, recipes = self.hardware, self.recipes
         places = [CPU] * hardware.cpu + [*hardware.named] + [ANY_GPU] * (hardware.gpus != "no")
         lacking = np.ones(len(recipes), bool)
@@ -151,7 +153,7 @@ class Planner:
             f"Pass {'device' if has_device else 'engine'}='auto'."
         )
 
-    def _require_scoring_room(self) -> None:
+    def _require_scoring_memory(self) -> None:
         what = "metric takes all of a member's predictions at once, which"
         way_out = "Leave out metric, or score on fewer rows."
         require_memory(what, self.scoring_bytes, way_out)
@@ -162,7 +164,7 @@ class Planner:
             )
 
     def _add_cpu(self, data: Dataset) -> None:
-        """With as many threads as were asked for, if the largest member fits in a share each."""
+        """Add the CPU, with fewer threads than were asked for if the largest member needs that."""
         threads, memory = self.hardware.threads, self.hardware.memory
         device = replace(CPU, memory=memory / threads, threads=threads)
         assignment = Assignment(self.recipes, data, device, self.engines)
@@ -172,11 +174,11 @@ class Planner:
                 "One member in training", largest, "Use a smaller network or batch_size."
             )
             threads = int(np.clip(memory / largest, 1, threads))
-            room = memory / threads - self.scoring_bytes
-            self.assignments[replace(CPU, memory=room, threads=threads)] = assignment
+            budget = memory / threads - self.scoring_bytes
+            self.assignments[replace(CPU, memory=budget, threads=threads)] = assignment
 
     def _find_devices(self, data: Dataset) -> dict[Device, list[Engine]]:
-        """Each with the engines that have it. Optional GPUs are started only if they may help."""
+        """Return each device with its engines. Start optional GPUs only if they may help."""
         gpus, by_name, failed = self.hardware.gpus, self.forced != "auto", self._failed
         named = {d: engines_for(d, self.engines, by_name, failed) for d in self.hardware.named}
         able = [e for e in self.engines if accepted(e, self.recipes, ANY_GPU).any()]
@@ -239,16 +241,16 @@ class Planner:
         return max(group.start_seconds for group in cpu.groups) if cpu else 0.0
 
     def _add_device(self, device: Device, engines: list[Engine], data: Dataset) -> None:
-        room = _USABLE_SHARE * min(device.memory, self.hardware.memory) - data.nbytes
-        if room <= 0:
+        budget = _USABLE_SHARE * min(device.memory, self.hardware.memory) - data.nbytes
+        if budget <= 0:
             self.no_gpu = f"the data ({size_text(data.nbytes)}) is too large for {device.name}"
             return
-        device = replace(device, memory=room, threads=1 if device.is_gpu else self.hardware.threads)
+        device = replace(device, memory=budget, threads=1 if device.is_gpu else self.hardware.threads)
         assignment = Assignment(self.recipes, data, device, engines)
         if (assignment.group != NONE).any():
             self.assignments[device] = assignment
 
-    def _require_room(self) -> None:
+    def _require_members_to_fit(self) -> None:
         has_way, fits = np.zeros((2, len(self.recipes)), bool)
         for device, assignment in self.assignments.items():
             has_way |= assignment.group != NONE
@@ -262,11 +264,11 @@ class Planner:
                 f"set, or pass device='auto'{engine}, with which the CPU reads it where it is."
             )
         if not fits.all():
-            need = self._at_home("bytes")[~fits].max()
-            room = max(device.memory for device in self.assignments)
+            need = self._on_first_device("bytes")[~fits].max()
+            budget = max(device.memory for device in self.assignments)
             raise MemoryError(
                 f"One member needs about {size_text(need)} of working memory, and there is "
-                f"{size_text(room)}. Raise memory, or use a smaller network or batch_size."
+                f"{size_text(budget)}. Raise memory, or use a smaller network or batch_size."
             )
 
     def _why_no_device(self, member: Ints[MEMBERS]) -> str:
@@ -276,20 +278,20 @@ class Planner:
             f"No device that was asked for can train member {member[0]}{why}. Pass device='auto'."
         )
 
-    def _at_home(self, name: str) -> Floats[MEMBERS]:
-        """A column of the assignments: each member's value on the first device that takes it."""
+    def _on_first_device(self, name: str) -> Floats[MEMBERS]:
+        """Return a column of the assignments, from the first device that takes each member."""
         values = np.zeros(len(self.recipes))
         for assignment in reversed(self.assignments.values()):
             values = np.where(assignment.group != NONE, getattr(assignment, name), values)
         return values
 
-    def _worthwhile(self, device: Device, left: Floats[MEMBERS]) -> Ints[MEMBERS]:
-        """Each member's group on `device`, or NONE where one thread would be done sooner."""
+    def _worthwhile_groups(self, device: Device, left: Floats[MEMBERS]) -> Ints[MEMBERS]:
+        """Return each member's group on `device`, or NONE if it does not fit or a thread wins."""
         assignment, cpu = self.assignments[device], self.assignments.get(CPU)
         way = np.where(assignment.bytes <= device.memory, assignment.group, NONE)
         if device == CPU or cpu is None or device in self.hardware.named:
             return way
-        on_cpu = self._worthwhile(CPU, left)
+        on_cpu = self._worthwhile_groups(CPU, left)
         for number, group in enumerate(assignment.groups):
             own = np.flatnonzero((way == number) & (left > 0))
             if len(own) and (on_cpu[own] != NONE).all():
@@ -305,7 +307,7 @@ class Planner:
     def _whole_job(
         self, members: Ints[MEMBERS], ways: dict[Device, Ints[MEMBERS]], left: Floats[MEMBERS]
     ) -> Job:
-        """Of members that are in the same group as each other on every device."""
+        """Return one job for members that share a group on every device."""
         numbers = {d: way[members[0]] for d, way in ways.items() if way[members[0]] != NONE}
         home = self.assignments[next(iter(numbers))]
         members = members[np.argsort(home.rank[members], kind="stable")]
@@ -318,20 +320,21 @@ class Planner:
         return Job(members, left[members], offers)
 
     def _cut(self, whole: Job, total: float, slots: int) -> list[slice]:
+        """Cut a job for `slots` workers. `total` is the estimated seconds of all the jobs."""
         (home, offer), *others = whole.offers.items()
         # For a GPU of this process, the queue cuts further what does not fit.
         is_own_gpu = home.is_gpu and self.hardware.gpus != "elsewhere"
-        room = math.inf if is_own_gpu else jobs.thread_room(home)
+        budget = math.inf if is_own_gpu else jobs.thread_room(home)
         shortest, grain = jobs.shortest_job(total, slots), offer.group.grain
         if home == CPU and not others:
-            return jobs.cut(offer.cost, grain, room, shortest, slots)
+            return jobs.cut(offer.cost, grain, budget, shortest, slots)
         if slots == 1:
-            return [slice(None)] if is_own_gpu else jobs.cut(offer.cost, grain, room, math.inf)
+            return [slice(None)] if is_own_gpu else jobs.cut(offer.cost, grain, budget, math.inf)
         even = total / (_PIECES_PER_WORKER * slots)
-        return jobs.cut(offer.cost, grain, room, max(even, shortest * (home == CPU)))
+        return jobs.cut(offer.cost, grain, budget, max(even, shortest * (home == CPU)))
 
 
-def _merit(job: Job) -> float:
-    """How many times faster than one thread the best device is, compiling counted."""
+def _speedup(job: Job) -> float:
+    """Return how many times faster than one thread the best device is, compiles included."""
     seconds = {d: o.cost.compile + o.cost.fixed + o.seconds for d, o in job.offers.items()}
     return seconds.pop(CPU, math.inf) / min(seconds.values())

@@ -16,8 +16,8 @@ from vmapnets._engines.device import CPU, Device
 from vmapnets._run.planning.hardware import Worker
 from vmapnets._run.planning.jobs import Job
 
-_PRIOR_SECONDS = 0.02  # how much the first estimate of a pace counts for
-_MEMORY = 0.8  # the share of earlier timings that a new one leaves standing
+_PRIOR_SECONDS = 0.02  # the weight of the first estimate of a pace
+_TIMING_DECAY = 0.8  # the factor by which each new timing discounts the earlier ones
 # Handing back costs a copy of the state, so it must save a tenth of at least half a second.
 _WORTH_HANDING_BACK, _SHORTEST_HAND_BACK = 0.9, 0.5
 
@@ -34,9 +34,9 @@ class Queue:
     def __init__(self, jobs: list[Job], workers: list[Worker]) -> None:
         self.jobs, self.workers = list(jobs), list(workers)
         self.held: dict[Worker, _Holding] = {}
-        self.absent: set[Worker] = set()  # still starting, so the others do not count on them
+        self.absent: set[Worker] = set()  # workers that are still starting, and are not counted on
         self._is_shared = not all(worker.is_thread for worker in workers)
-        # By device, so that the CPU threads learn from each other: seconds taken, and estimated.
+        # The seconds taken and the seconds estimated, by device, so that CPU threads pool theirs.
         self._timings: dict[Device, tuple[float, float]] = {}
         self._opened: set[tuple[Device, Group]] = set()
 
@@ -50,8 +50,8 @@ class Queue:
         return any(not any(job.offer(w.device) for w in self.workers) for job in self.jobs)
 
     def take(self, worker: Worker, now: float) -> list[Job]:
-        """The jobs that `worker` should train next, as one; none if others would be sooner."""
-        device, run = worker.device, list(self._run_for(worker))
+        """Return the jobs that `worker` should train next as one, or none if others are sooner."""
+        device, run = worker.device, list(self._joinable_jobs(worker))
 
         def is_late(index: int) -> bool:
             before = set(run[:index])
@@ -73,37 +73,37 @@ class Queue:
         return taken
 
     def upcoming(self, worker: Worker) -> list[Job]:
-        """The jobs of the next group that a device would have to open."""
+        """Return the jobs of the next group that the worker's device would have to open."""
         offered = [job for job in self.jobs if job.offer(worker.device)]
         groups = (job.offers[worker.device].group for job in offered)
         group = next((g for g in groups if (worker.device, g) not in self._opened), None)
         return [job for job in offered if job.offers[worker.device].group == group]
 
     def report(self, worker: Worker, done: float, seconds: float, now: float) -> bool:
-        """`worker` took `seconds` to bring its jobs to the share `done`. Hand them back?"""
+        """Record that reaching the fraction `done` took `seconds`. Return whether to hand back."""
         if not self._is_shared:
             return False
         holding = self.held[worker]
         taken, estimated = self._timings.get(worker.device, (_PRIOR_SECONDS, _PRIOR_SECONDS))
         self._timings[worker.device] = (
-            _MEMORY * taken + seconds,
-            _MEMORY * estimated + (done - holding.done) * holding.seconds,
+            _TIMING_DECAY * taken + seconds,
+            _TIMING_DECAY * estimated + (done - holding.done) * holding.seconds,
         )
         remaining = self._pace(worker.device) * holding.seconds * (1 - done)
         holding.done, holding.free_at = done, now + remaining
         if remaining < _SHORTEST_HAND_BACK:
             return False
         last = holding.jobs[-1]
-        jobs = self._with(worker, [last.part(slice(None), last.steps * (1 - done))])
+        jobs = self._jobs_with(worker, [last.part(slice(None), last.steps * (1 - done))])
         return self._others_sooner(worker, jobs, now, now + _WORTH_HANDING_BACK * remaining)
 
     def release(self, worker: Worker, rest: list[Job]) -> None:
-        """`worker` is free again, and `rest` goes back to the end that it came from."""
+        """Mark `worker` as free, and put `rest` back at that worker's end of the queue."""
         del self.held[worker]
-        self.jobs = self._with(worker, rest)
+        self.jobs = self._jobs_with(worker, rest)
 
     def forecast(self) -> list[tuple[Worker, list[Job]]]:
-        """Empty the queue as if every estimate held: who takes what, in order."""
+        """Empty the queue as if every estimate held, and return who takes which jobs, in order."""
         now, takings = 0.0, []
         while not self.is_done:
             for worker in self.workers:
@@ -114,11 +114,11 @@ class Queue:
             self.release(first, [])
         return takings
 
-    def _with(self, worker: Worker, rest: list[Job]) -> list[Job]:
+    def _jobs_with(self, worker: Worker, rest: list[Job]) -> list[Job]:
         return self.jobs + rest if worker.is_thread else rest + self.jobs
 
-    def _run_for(self, worker: Worker) -> Iterator[Job]:
-        """The jobs at this worker's end that it could train as one. Only a GPU gains by several."""
+    def _joinable_jobs(self, worker: Worker) -> Iterator[Job]:
+        """Yield the jobs at this worker's end that it can train as one. Only a GPU gets several."""
         device = worker.device
         if (at := _next_for(device, self.jobs)) is None:
             return
@@ -133,11 +133,12 @@ class Queue:
             yield job
 
     def _end(self, device: Device, jobs: list[Job], start: float) -> float:
+        """Estimate when the device would finish these jobs, if it begins them at `start`."""
         return start + self._compile(jobs[0], device) + self._pace(device) * _seconds(jobs, device)
 
     def _others_sooner(self, worker: Worker, jobs: list[Job], now: float, limit: float) -> bool:
-        """Whether the other workers, each from its own end, would finish `jobs` before `limit`."""
-        free: dict[Device, list[float]] = {}  # a heap of when each of its workers is free
+        """Return whether the other workers, each from its end, would end `jobs` before `limit`."""
+        free: dict[Device, list[float]] = {}  # for each device, a heap of its workers' free times
         for other in (w for w in self.workers if w is not worker and w not in self.absent):
             start = max(now, self.held[other].free_at) if other in self.held else now
             heappush(free.setdefault(other.device, []), start)
@@ -166,18 +167,18 @@ class Queue:
         return 0.0 if (device, offer.group) in self._opened else offer.cost.compile
 
     def _pace(self, device: Device) -> float:
-        """Real seconds to each estimated one."""
+        """Return the real seconds that the device takes for each estimated second."""
         taken, estimated = self._timings.get(device, (1.0, 1.0))
         return taken / estimated
 
 
 def _next_for(device: Device, jobs: list[Job]) -> int | None:
-    """The place of the first job that it can take, counted from its own end."""
+    """Return the index of the job nearest to the device's end of the queue that it can take."""
     order = range(len(jobs))[:: -1 if device == CPU else 1]
     return next((at for at in order if jobs[at].offer(device)), None)
 
 
 def _seconds(jobs: list[Job], device: Device) -> float:
-    """Of jobs of one group that are trained together, compiling aside."""
+    """Estimate the time to train jobs of one group together, without the compile."""
     offers = [job.offers[device] for job in jobs]
     return max(offer.cost.fixed for offer in offers) + sum(offer.seconds for offer in offers)
