@@ -174,8 +174,8 @@ class Planner:
                 "One member in training", largest, "Use a smaller network or batch_size."
             )
             threads = int(np.clip(memory / largest, 1, threads))
-            budget = memory / threads - self.scoring_bytes
-            self.assignments[replace(CPU, memory=budget, threads=threads)] = assignment
+            free = memory / threads - self.scoring_bytes
+            self.assignments[replace(CPU, memory=free, threads=threads)] = assignment
 
     def _find_devices(self, data: Dataset) -> dict[Device, list[Engine]]:
         """Return each device with its engines. Start optional GPUs only if they may help."""
@@ -241,11 +241,11 @@ class Planner:
         return max(group.start_seconds for group in cpu.groups) if cpu else 0.0
 
     def _add_device(self, device: Device, engines: list[Engine], data: Dataset) -> None:
-        budget = _USABLE_SHARE * min(device.memory, self.hardware.memory) - data.nbytes
-        if budget <= 0:
+        free = _USABLE_SHARE * min(device.memory, self.hardware.memory) - data.nbytes
+        if free <= 0:
             self.no_gpu = f"the data ({size_text(data.nbytes)}) is too large for {device.name}"
             return
-        device = replace(device, memory=budget, threads=1 if device.is_gpu else self.hardware.threads)
+        device = replace(device, memory=free, threads=1 if device.is_gpu else self.hardware.threads)
         assignment = Assignment(self.recipes, data, device, engines)
         if (assignment.group != NONE).any():
             self.assignments[device] = assignment
@@ -265,10 +265,10 @@ class Planner:
             )
         if not fits.all():
             need = self._on_first_device("bytes")[~fits].max()
-            budget = max(device.memory for device in self.assignments)
+            free = max(device.memory for device in self.assignments)
             raise MemoryError(
                 f"One member needs about {size_text(need)} of working memory, and there is "
-                f"{size_text(budget)}. Raise memory, or use a smaller network or batch_size."
+                f"{size_text(free)}. Raise memory, or use a smaller network or batch_size."
             )
 
     def _why_no_device(self, member: Ints[MEMBERS]) -> str:
@@ -324,14 +324,14 @@ class Planner:
         (home, offer), *others = whole.offers.items()
         # For a GPU of this process, the queue cuts further what does not fit.
         is_own_gpu = home.is_gpu and self.hardware.gpus != "elsewhere"
-        budget = math.inf if is_own_gpu else jobs.thread_room(home)
+        free = math.inf if is_own_gpu else jobs.thread_room(home)
         shortest, grain = jobs.shortest_job(total, slots), offer.group.grain
         if home == CPU and not others:
-            return jobs.cut(offer.cost, grain, budget, shortest, slots)
+            return jobs.cut(offer.cost, grain, free, shortest, slots)
         if slots == 1:
-            return [slice(None)] if is_own_gpu else jobs.cut(offer.cost, grain, budget, math.inf)
+            return [slice(None)] if is_own_gpu else jobs.cut(offer.cost, grain, free, math.inf)
         even = total / (_PIECES_PER_WORKER * slots)
-        return jobs.cut(offer.cost, grain, budget, max(even, shortest * (home == CPU)))
+        return jobs.cut(offer.cost, grain, free, max(even, shortest * (home == CPU)))
 
 
 def _speedup(job: Job) -> float:
