@@ -11,7 +11,7 @@ from vmapnets._engines.cuda.records import MOST_CHUNK, QUAD
 from vmapnets._engines.cuda.shaped import block_for
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
 from vmapnets._engines.host import round_up
-from vmapnets._model.architecture import Architecture
+from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._rules.losses import LOSSES
 
 _CARDS = {"T4": (T4, 75), "H100": (H100, 90)}
@@ -53,7 +53,7 @@ def _blocks(workload: Workload, hidden: Hidden, chip: Chip) -> list[Block]:
     """Return the general kernel's block, and that of a kernel for the shape if there can be one."""
     widths = workload.inputs, *hidden, workload.outputs
     batch = round_up(min(workload.batch, MOST_CHUNK), QUAD)
-    shape = Architecture(widths, "relu", LOSSES["mse"], "adam"), batch
+    shape = DenseArchitecture(widths, "relu", LOSSES["mse"], "adam"), batch
     blocks = [lay_out(*shape, chip).block]
     if len(workload.shapes) == 1 and (own := block_for(*shape, chip)):
         uses = {"SHUFFLING": workload.steps > 1, "LONG_BATCHES": workload.batch > own.chunk}

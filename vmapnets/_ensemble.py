@@ -6,9 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
+from vmapnets._analysis.intervals import fit_calibration, intervals
 from vmapnets._data.read import labels
+from vmapnets._data.seen_rows import SeenRows
 from vmapnets._display import views
-from vmapnets._predictor import Fallback
+from vmapnets._model.fitted import FittedModel
+from vmapnets._net import Net
+from vmapnets._operations.reused_rows import warn_if_trained_on
+from vmapnets._predictor import Distribution, Fallback, Predictor, fallback
+from vmapnets._scoring.evaluation import evaluate_mean
+from vmapnets._settings.functions import Function
+from vmapnets._settings.options import DataArguments
+from vmapnets._util import checks
+from vmapnets._util.arrays import LEVELS, MEMBERS, Data, Floats, Values
 
 
 class Ensemble(Predictor):
@@ -54,16 +64,22 @@ class Ensemble(Predictor):
         """
         return self._targets.decode(self._mean(X, per, unknown).values)
 
-    def predict_proba(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Floats:
+    def predict_proba(
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
+    ) -> Floats:
         """Return probabilities, (rows, classes). `X`, `per` and `unknown` are as in `predict`."""
         self._targets.require_classes()
         return self._mean(X, per, unknown).values
 
-    def predict_dist(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Distribution:
+    def predict_dist(
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
+    ) -> Distribution:
         """Return the mean with its uncertainty. `X`, `per` and `unknown` are as in `predict`."""
         return self._distribution(X, per, unknown)
 
-    def predict_quantiles(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Floats:
+    def predict_quantiles(
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
+    ) -> Floats:
         """Return the mean of the networks' quantiles, with a last axis for the levels.
 
         `X`, `per` and `unknown` are as in `predict`.
@@ -120,7 +136,9 @@ class Ensemble(Predictor):
             raise TypeError(
                 "Only an ensemble trained with per has keys. For a member, use nets[i]."
             )
-        if (place := int(labels.positions(keys, [key])[0])) not in self._model.roster.members["key"]:
+        if (place := int(labels.positions(keys, [key])[0])) not in self._model.roster.members[
+            "key"
+        ]:
             pair = labels.retyped(keys, [key])
             hint = f" It has {pair[1]}, which is of another type." if pair else ""
             raise KeyError(f"The ensemble has no network for the key {key!r}.{hint}")

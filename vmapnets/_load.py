@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from vmapnets._ensemble import Ensemble
 from vmapnets._io import archive
+from vmapnets._io.format import restore_model, restore_study
+from vmapnets._model.custom.matching import checked_functions, revived, revived_scorer
+from vmapnets._net import Net
+from vmapnets._rules.stopping import INTERRUPTED, RUNNING
+from vmapnets._settings.functions import Function
+from vmapnets._settings.network import Network
+from vmapnets._study import Study
 
 _KINDS: dict[str, type[Net | Ensemble]] = {"net": Net, "ensemble": Ensemble}
 

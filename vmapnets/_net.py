@@ -7,6 +7,17 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vmapnets._data.encode.scaling import Scaling
+from vmapnets._model.architecture import Architecture
+from vmapnets._model.fast_pass import FastPass, fast_pass
+from vmapnets._model.prediction import Encoder
+from vmapnets._model.vectors import Vectors
+from vmapnets._predictor import Distribution, Predictor
+from vmapnets._scoring.evaluation import evaluate_mean
+from vmapnets._settings.functions import Function
+from vmapnets._settings.options import DataArguments
+from vmapnets._util.arrays import PARAMETERS, Data, Floats, Pytree, Values
+
 
 class Net(Predictor):
     """One trained network, such as `study[0]`. A member that failed predicts NaN.

@@ -2,7 +2,12 @@
 
 from typing import Any
 
+from vmapnets._data.encode.scaling import Scaling
 from vmapnets._display.plan import Plan
+from vmapnets._io.legacy import restore_module_paths
+from vmapnets._predictor import Distribution
+from vmapnets._settings.functions import SavedFunction, SavedNetwork
+from vmapnets._settings.options import Last
 
 # Users get these from public calls and never make them, so they are not listed in `__all__`.
 _RETURNED = Distribution, Last, Plan, SavedFunction, SavedNetwork, Scaling

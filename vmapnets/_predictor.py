@@ -7,8 +7,15 @@ from typing import Any, ClassVar, get_args
 from vmapnets._data.encode import encodings
 from vmapnets._io import archive
 from vmapnets._io.archive import Contents, Path
+from vmapnets._io.format import dump_model, restore_model, save_model
 from vmapnets._model import host
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.head import Prediction
+from vmapnets._model.roster import Roster
 from vmapnets._operations import joining
+from vmapnets._settings.options import Unknown
+from vmapnets._util import checks
+from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,9 @@ class Predictor:
     def _distribution(self, X: Data, per: Data | None, unknown: "Fallback") -> Distribution:
         spreads = [field.name for field in fields(Distribution)[1:]]
         found = self._mean(X, per, unknown, *spreads)
-        return Distribution(*(self._targets.decode(getattr(found, n)) for n in ("values", *spreads)))
+        return Distribution(
+            *(self._targets.decode(getattr(found, n)) for n in ("values", *spreads))
+        )
 
 
 Fallback = Unknown | Predictor  # is what the argument `unknown` may be

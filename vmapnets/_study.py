@@ -12,34 +12,31 @@ from vmapnets._analysis import held_out
 from vmapnets._analysis.greedy import greedy_shares
 from vmapnets._analysis.importance import importance
 from vmapnets._analysis.score_gaps import gaps
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.read.targets import Targets
 from vmapnets._display import tables, views
 from vmapnets._display.plots import Plots
-from vmapnets._engines.table import runs_here, runs_on_the_cpu
 from vmapnets._ensemble import Ensemble
-from vmapnets._io import archive, format
+from vmapnets._io import archive
 from vmapnets._io.archive import Path
-from vmapnets._model import host
+from vmapnets._io.format import dump_study, restore_study, save_study
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.host import predict_each
 from vmapnets._model.vectors import Vectors
 from vmapnets._net import Net
-from vmapnets._operations.refit import refit
-from vmapnets._operations.train_more import further
-from vmapnets._predictor import Fallback, PassedOn, Predictor, require_made_here, rule_of
+from vmapnets._operations.refit import for_refit
+from vmapnets._operations.train_more import for_more_epochs, for_this_machine
+from vmapnets._predictor import Fallback, fallback, require_made_here
 from vmapnets._rules.losses import TaskName
-from vmapnets._rules.stopping import RUNNING
 from vmapnets._run import driver
-from vmapnets._scoring import evaluation
+from vmapnets._scoring.evaluation import evaluate_each
 from vmapnets._scoring.leaderboard import Leaderboard, healthy, leading, report_unranked
 from vmapnets._settings.functions import Function
 from vmapnets._settings.mlp import MLP
-from vmapnets._settings.options import (
-    Devices,
-    RunOptions,
-    Validation,
-)
+from vmapnets._settings.options import DataArguments, Devices, RunOptions, Validation
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import EPOCHS, LEVELS, MEMBERS, Data, Floats, HasArray, Ints, Values
-from vmapnets._util.grouping import combinations
 from vmapnets._util.memory import require_memory
 
 if TYPE_CHECKING:
@@ -190,12 +187,16 @@ class Study:
         """
         return self._targets.decode(self._each(X, per, unknown, "values"))
 
-    def predict_proba(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Floats:
+    def predict_proba(
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
+    ) -> Floats:
         """Return (networks, rows, classes). `X`, `per` and `unknown` are as in `predict`."""
         self._targets.require_classes()
         return self._each(X, per, unknown, "values")
 
-    def predict_quantiles(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Floats:
+    def predict_quantiles(
+        self, X: Data, per: Data | None = None, unknown: Fallback = "error"
+    ) -> Floats:
         """Return what `predict(X, per, unknown)` does, with a last axis for the quantiles' levels."""
         return self._targets.decode_quantiles(self._each(X, per, unknown, "quantiles"))
 
@@ -267,7 +268,6 @@ class Study:
         record = for_this_machine(self._record, device, progress)
         given = DataArguments(X, y, per, sample_weight, validation)
         return _trained(*for_more_epochs(record, given, epochs))
-
 
     def save(self, path: Path) -> None:
         """Write the study to `path`, as one .npz file that `vn.load` reads. The write is atomic."""

@@ -15,17 +15,17 @@ from vmapnets._display import tables
 from vmapnets._display.plan import Plan
 from vmapnets._engines.table import ENGINES, EngineName
 from vmapnets._net import Net
-from vmapnets._operations.fine_tuning import donor_of
-from vmapnets._operations.prepare import MLPs, start
+from vmapnets._operations.fine_tuning import as_pretrained
+from vmapnets._operations.new_study import Call, MLPs, new_study
 from vmapnets._rules.losses import TaskName
 from vmapnets._run import driver
 from vmapnets._run.checkpoint import Checkpoint
 from vmapnets._run.pauses import Callback
-from vmapnets._run.run_state import RunState
 from vmapnets._scoring.metrics import checked_metric
 from vmapnets._settings.functions import Function
 from vmapnets._settings.options import (
     CrossValidation,
+    DataArguments,
     Devices,
     Executor,
     Halving,
@@ -197,5 +197,3 @@ def _ask(callback: Callable[[Study], Data | None], record: Record) -> Mask[MEMBE
             f"members; got {reprlib.repr(answer)}."
         )
     return tables.member_mask(answer, members)
-
-

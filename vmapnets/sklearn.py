@@ -21,8 +21,8 @@ from vmapnets._ensemble import Ensemble
 from vmapnets._rules.losses import TaskName
 from vmapnets._settings.default_space import Widths, default_space
 from vmapnets._settings.mlp import MLP
-from vmapnets._settings.options import CrossValidation, Devices
 from vmapnets._settings.mlp_table import as_mlp
+from vmapnets._settings.options import CrossValidation, Devices
 from vmapnets._study import Study
 from vmapnets._train import train
 from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values

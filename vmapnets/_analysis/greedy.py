@@ -7,22 +7,26 @@ import numpy as np
 
 from vmapnets._analysis.held_out import check_resamples, out_of_bag
 from vmapnets._data.split.splits import SAMPLE, SAMPLE_ROWS, spaced
-from vmapnets._model import head as meaning
-from vmapnets._rules.losses import Loss, TaskName
+from vmapnets._model.head import Head
+from vmapnets._model.host import NUMPY
+from vmapnets._model.roster import Member
+from vmapnets._rules.losses import Loss
 from vmapnets._scoring.leaderboard import Leaderboard, report_unranked
+from vmapnets._scoring.scores import Compared, Truth, negative_log_probability, pointwise_losses
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import (
     CANDIDATES,
-    COLUMNS,
     MEMBERS,
+    OUTPUTS,
     ROWS,
     SPLITS,
     TARGETS,
     Floats,
     Ints,
     Mask,
+    N,
 )
 from vmapnets._util.grouping import combinations, groups, offsets
 
@@ -108,8 +112,12 @@ def _candidates(
     splits, first, split = np.unique(roster.members["split"][members], True, True)
     starts, sizes = starts[splits], sizes[splits]
     rows = np.concatenate(list(map(np.arange, starts, starts + sizes)))
-    truth, counts = held.y[rows, roster.columns_of(members[0])], np.zeros((which.max() + 1, len(rows), 1, 1))
-    sums, is_custom = None, getattr(roster.ranking_loss(), "function", None) is not None
+    truth, counts = (
+        held.y[rows, roster.columns_of(members[0])],
+        np.zeros((which.max() + 1, len(rows), 1, 1)),
+    )
+    sums: Any = None
+    is_custom = getattr(roster.ranking_loss(), "function", None) is not None
     with np.errstate(all="ignore"):  # an absurd row may have made the outputs infinite
         for member, candidate, start in zip(members, which, offsets(sizes)[split], strict=True):
             places, outputs = _unseen_outputs(record, member)
@@ -128,7 +136,9 @@ def _candidates(
 
 def _unseen_outputs(record: Record, member: Member) -> tuple[Ints[ROWS], Floats[ROWS, OUTPUTS]]:
     """Return which of its split's kept rows the member did not train on, and its outputs there."""
-    outputs = record.state.held_out[member].reshape(record.roster.architecture_of(member).outputs, -1).T
+    outputs = (
+        record.state.held_out[member].reshape(record.roster.architecture_of(member).outputs, -1).T
+    )
     places = np.arange(len(outputs))
     if record.held_out.part == SAMPLE:
         unseen = out_of_bag(record, member)

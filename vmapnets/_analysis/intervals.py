@@ -4,8 +4,17 @@ import math
 
 import numpy as np
 
+from vmapnets._data.read.frames import check_aligned
+from vmapnets._data.read.inputs import frame_of
 from vmapnets._model import host
+from vmapnets._model.calibration import Calibration, least_log_probability
+from vmapnets._model.fitted import FittedModel
 from vmapnets._model.host import Fallback
+from vmapnets._model.roster import Roster
+from vmapnets._scoring.evaluation import read_truth
+from vmapnets._settings.options import Unknown
+from vmapnets._util import checks
+from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Mask, N
 
 
 def fit_calibration(model: FittedModel, X: Data, y: Data, per: Data | None) -> Calibration:

@@ -3,15 +3,15 @@
 import numpy as np
 
 from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION
-from vmapnets._model import head as meaning
-from vmapnets._rules.losses import LossKind
-from vmapnets._scoring import evaluation
-from vmapnets._scoring.evaluation import Predicted, Truth
+from vmapnets._model.host import NUMPY
+from vmapnets._scoring.evaluation import all_scores
 from vmapnets._scoring.leaderboard import Leaderboard, default_column, measures
+from vmapnets._scoring.metrics import metric_of
+from vmapnets._scoring.scores import Truth
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._state.record import Record
-from vmapnets._util.arrays import ENTRIES, MEMBERS, ROWS, Floats, Ints, Mask, N
-from vmapnets._util.grouping import combinations, distinct, group_means, groups, offsets, places
+from vmapnets._util.arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, N
+from vmapnets._util.grouping import combinations, group_means, offsets, places
 
 
 @np.errstate(all="ignore")
@@ -120,9 +120,9 @@ def _scores_without_parts(
         part = np.arange(len(rows))[:, None] % _PARTS
         for left_out in range(min(_PARTS, len(rows))):
             rest = Truth(np.nan_to_num(y), weight * (part != left_out))
-            found[alike, left_out] = all_scores(prediction, rest, head.loss, metric).get(name, np.nan)
+            found[alike, left_out] = all_scores(prediction, rest, head.loss, metric).get(
+                name, np.nan
+            )
     # The ranking has another sign than the table, or with several targets another unit.
     share = np.sqrt(kept / counts)[roster.members["split"]]
     return found * (share * leaderboard.score / measures(record)[column])[:, None]
-
-

@@ -59,7 +59,7 @@ class NumpyEngine:
 
     def refusals(self, recipes: Recipes, device: Device) -> list[str | None]:
         elsewhere = None if device == self.device else f"runs on {self.device.name} only"
-        return ["takes no functions" if a.is_custom else elsewhere for a in recipes.architectures]
+        return ["takes no functions" if a.functions else elsewhere for a in recipes.architectures]
 
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
@@ -136,7 +136,7 @@ class Member:
         self.moments, self.ordered_epoch = start.moments[number], None
         if not len(self.weights):
             self.weights = np.zeros(self.architecture.size, "f4")
-            for layer, (W, _) in enumerate(self.architecture.layers(self.weights)):
+            for layer, (W, _) in enumerate(self.architecture.params(self.weights)):
                 unit = hashing.initial_weight(self.key, layer, np.arange(W.size, dtype="u4"))
                 W[:] = unit.reshape(W.shape) * trainer.limits[number, layer]
         if not len(self.moments):
@@ -173,7 +173,7 @@ class Member:
         self, weights: Floats, x: Floats, row_keys: Ints | None = None
     ) -> tuple[list[Floats], list[Floats], Floats]:
         """Return the values before each layer, the slopes of the hidden ones, and the outputs."""
-        *hidden, (W, b) = self.architecture.layers(weights)
+        *hidden, (W, b) = self.architecture.params(weights)
         activation, values, slopes = ACTIVATIONS[self.architecture.activation], [x], []
         for layer, (hidden_W, hidden_b) in enumerate(hidden):
             z, kept = values[-1] @ hidden_W + hidden_b, 1
@@ -223,7 +223,7 @@ class Member:
         losses, delta = losses_and_slopes(self.architecture.loss, outputs, y)
         shares, parts = np.tile(share, delta.shape[1] // share.shape[1]), list[Floats]()
         delta = np.where(shares > 0, delta, 0) * shares  # A slope of no weight may be infinite.
-        for layer, (W, _) in reversed(list(enumerate(self.architecture.layers(self.weights)))):
+        for layer, (W, _) in reversed(list(enumerate(self.architecture.params(self.weights)))):
             parts = [(values[layer].T @ delta).ravel(), delta.sum(axis=0), *parts]
             delta = delta @ W.T * (slopes[layer - 1] if layer else 0)
         return (np.where(share > 0, losses, 0) * share).sum(), np.concatenate(parts)

@@ -9,7 +9,7 @@ import vmapnets as vn
 from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.layout import lay_out, step_seconds
 from vmapnets._engines.verdicts import Paces
-from vmapnets._model.architecture import Architecture
+from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
 
 WIDTHS, BATCH, _BATCHES = (16, 32, 32, 1), 64, 8
@@ -35,6 +35,6 @@ def seconds_a_step(members: int, **where: Any) -> float:
 
 def paces(chip: Chip, alone: float, crowded: float) -> Paces:
     """Divide a member's measured step times, alone and on a full card, by their estimates."""
-    architecture = Architecture(WIDTHS, "relu", LOSSES[DEFAULT_LOSSES["regression"]], "adam")
+    architecture = DenseArchitecture(WIDTHS, "relu", LOSSES[DEFAULT_LOSSES["regression"]], "adam")
     estimates = step_seconds([lay_out(architecture, BATCH, chip).block], np.arange(1), BATCH, chip)
     return Paces(alone / float(estimates[0][0]), crowded / float(estimates[1][0]))

@@ -38,7 +38,9 @@ class Plan:
 
     def table(self) -> "pd.DataFrame":
         """A row for each job. `memory` is an estimate of its working memory, in bytes."""
-        return tables.frame({name: [row[i] for row in self._rows] for i, name in enumerate(_Row._fields)})
+        return tables.frame(
+            {name: [row[i] for row in self._rows] for i, name in enumerate(_Row._fields)}
+        )
 
     def _view(self) -> views.View:
         table = self.table()

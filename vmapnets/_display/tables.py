@@ -11,9 +11,9 @@ from vmapnets._model.custom.identity import CUSTOM_FIELDS
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._scoring.leaderboard import Leaderboard, measures
-from vmapnets._settings.functions import function_name
+from vmapnets._settings.functions import SavedNetwork, function_name
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
-from vmapnets._settings.network import Network, SavedNetwork
+from vmapnets._settings.network import Network
 from vmapnets._state.record import Record
 from vmapnets._util.arrays import ENTRIES, MEMBERS, Data, Ints, Mask, Values
 from vmapnets._util.grouping import distinct, group_means

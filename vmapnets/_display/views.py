@@ -12,6 +12,7 @@ from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._scoring.leaderboard import Leaderboard
+from vmapnets._scoring.ranking import ranking_score
 from vmapnets._settings.mlp import DEFAULTS, LAYER_FIELDS
 from vmapnets._state.record import Record
 from vmapnets._state.state import State
@@ -154,9 +155,7 @@ def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:
     for part in ("test_", "val_", "train_"):
         names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
         # A member's own loss is in standardised units, and does not compare between losses.
-        names = [
-            name for name in names if name != f"{part}loss" or ranking_score(roster) == "loss"
-        ]
+        names = [name for name in names if name != f"{part}loss" or ranking_score(roster) == "loss"]
         if summary[names].notna().any(axis=None):
             return names
     return []

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, get_args
 
-from vmapnets._model.architecture import Architecture
+from vmapnets._model.architecture import Architecture, DenseArchitecture
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LINKS, RULES, TaskName
 from vmapnets._settings.functions import function_name

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from vmapnets._io import values
-from vmapnets._io.legacy import UPGRADES, VERSION
+from vmapnets._io.legacy import UPGRADES
+from vmapnets._io.values import Arrays, Header
 from vmapnets._state.consistency import Damage, require
 from vmapnets._util.arrays import Values
 from vmapnets._util.atomic import replacing

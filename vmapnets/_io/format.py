@@ -5,15 +5,40 @@ several parts of a file.
 """
 
 from dataclasses import fields, replace
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
+from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.encode import encodings, target_means
+from vmapnets._data.encode.scaling import OF_MEANS, Scaling
+from vmapnets._data.encode.unions import X_NAMES
+from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, Extra, Inputs
+from vmapnets._data.read.targets import Targets
+from vmapnets._data.seen_rows import SeenRows
+from vmapnets._data.split.splits import MOST_SPACED, SAMPLE, SAMPLE_ROWS, TEST, TRAIN, Splits
 from vmapnets._io import archive, layout, values
-from vmapnets._io.values import Arrays, Header
 from vmapnets._io.archive import Contents, Path
 from vmapnets._io.layout import Reader
+from vmapnets._io.values import Arrays, Header
+from vmapnets._model.calibration import Calibration
+from vmapnets._model.custom.identity import by_name, for_predicting, saved_scorer
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.roster import MEMBER, Roster
+from vmapnets._model.selections import extras_of
+from vmapnets._rules.losses import TaskName
+from vmapnets._rules.stopping import PROGRESS
+from vmapnets._scoring.scores import SCORE_COLUMNS
+from vmapnets._settings.losses import task_of_losses
+from vmapnets._settings.mlp import CHECKS, FIELDS, LAYER_FIELDS, MOST_BINS, check_layers
+from vmapnets._settings.mlp_table import Settings
+from vmapnets._settings.options import Keep, RunOptions, StudyOptions
+from vmapnets._state.consistency import check_lengths, check_state, require, within
+from vmapnets._state.record import HeldOut, Record
+from vmapnets._state.state import TEXTS, VECTORS, State
+from vmapnets._util import checks
+from vmapnets._util.arrays import ROWS, TARGETS, Floats
+from vmapnets._util.grouping import distinct, offsets
 
 _INIT = "init."  # begins the names of the pretrained network's arrays
 _SEEN: dict[str, type] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
@@ -71,7 +96,9 @@ def dump_study(record: Record, checkpoint: Header | None = None) -> Contents:
 
 def with_names_only(record: Record) -> Record:
     """Replace every live function by its identity, which is all that a file holds of it."""
-    init = record.pretrained and replace(record.pretrained, roster=by_name(record.pretrained.roster))
+    init = record.pretrained and replace(
+        record.pretrained, roster=by_name(record.pretrained.roster)
+    )
     scorer = record.scorer and saved_scorer(record.scorer)
     return replace(record, roster=by_name(record.roster), scorer=scorer, pretrained=init)
 
@@ -84,7 +111,9 @@ def restore_study(header: Header, arrays: Arrays) -> Record:
     roster = _restore_roster(header, read := Reader(arrays))
     state, splits, epochs = _state(roster, header, read), _splits(read), read["epochs"]
     require((epochs[:, 1] >= state.progress["epoch"]).all(), "the epochs")
-    seen = SeenRows(read["seen"], **{name: kind(header["seen"][name]) for name, kind in _SEEN.items()})
+    seen = SeenRows(
+        read["seen"], **{name: kind(header["seen"][name]) for name, kind in _SEEN.items()}
+    )
     require(0 <= seen.chance <= 1, "the record of rows")
     (of_x, of_rest), of_columns = header["checksums"], read["column_checksums"]
     require(len(of_columns) in (0, roster.schema.inputs.width), "the checksums")
@@ -134,7 +163,10 @@ def _restore_roster(header: Header, read: Reader) -> Roster:
     task_of_losses(settings.values["loss"], (targets := schema.targets).task)
     _, means, entries, _ = target_means.shape_of(schema.inputs, targets, 1)
     read.sizes |= {"inputs": len(schema.inputs.source), "means": means, "entries": entries}
-    read.sizes |= {"targets": targets.width, "scaled targets": 0 if targets.levels else targets.width}
+    read.sizes |= {
+        "targets": targets.width,
+        "scaled targets": 0 if targets.levels else targets.width,
+    }
     read.sizes |= {"keys": schema.key_count, "target groups": schema.target_groups}
     scaling = Scaling(**{field.name: read[f"scaling.{field.name}"] for field in fields(Scaling)})
     of_means = [getattr(scaling, name)[:, schema.inputs.level == MEAN] for name in X_NAMES]
@@ -166,7 +198,9 @@ def _schema(header: Header, read: Reader) -> Schema:
 def _targets(header: Header, read: Reader) -> Targets:
     task, width = header["task"], int(header["target_count"])
     names, classes = values.restore_list(header["targets"]), _labels(header["classes"], read)
-    require(task in get_args(TaskName) and len(classes) == width * (task != "regression"), "the task")
+    require(
+        task in get_args(TaskName) and len(classes) == width * (task != "regression"), "the task"
+    )
     require(width == 1 or (width > 1 and task != "classification"), "the task")
     require(names is None or len(names) == width, "the names of the targets")
     sizes = {len(labels) for labels in classes}
@@ -217,7 +251,9 @@ def _validation_data(roster: Roster, read: Reader) -> Table:
     return Table(x, y, None)
 
 
-def _held_out(roster: Roster, state: State, splits: Splits, header: Header, read: Reader) -> HeldOut:
+def _held_out(
+    roster: Roster, state: State, splits: Splits, header: Header, read: Reader
+) -> HeldOut:
     part, most = map(int, header["held_out"])
     require(SAMPLE <= part <= TEST and 0 <= most <= MOST_SPACED, "the held-out rows")
     y, counts = read["held_out.y"], np.minimum(splits.count[:, part], most)
@@ -236,7 +272,9 @@ def _are_classes(roster: Roster, y: Floats[ROWS, TARGETS]) -> bool:
 def _pretrained(header: Header, arrays: Arrays) -> FittedModel:
     own = {name.removeprefix(_INIT): a for name, a in arrays.items() if name.startswith(_INIT)}
     model = restore_model(header, own)
-    require(len(model.roster) == len(model.roster.settings) == 1 and model.weights.lengths.all(), "init")
+    require(
+        len(model.roster) == len(model.roster.settings) == 1 and model.weights.lengths.all(), "init"
+    )
     return model
 
 

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._io.values import Arrays, Header
+from vmapnets._data.encode.target_means import INNER_FOLDS
+from vmapnets._data.read.inputs import IS_MISSING
+from vmapnets._io.values import Arrays
+from vmapnets._model.roster import MEMBER, Roster
+from vmapnets._model.vectors import Vectors
+from vmapnets._rules.stopping import PROGRESS, STATUSES
+from vmapnets._settings.mlp import FIELDS
+from vmapnets._state.consistency import require, within
+from vmapnets._state.recipes import MOST_EPOCHS
+from vmapnets._state.state import PARTS, TEXTS, VECTORS
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, Records, Values
+from vmapnets._util.grouping import distinct
 
 
 class Array(NamedTuple):
@@ -46,7 +57,9 @@ def _columns(name: str, path: str, dtype: Any, **valid: Any) -> dict[str, Array]
     """Describe a structured array over the members, which is saved a field at a time."""
 
     def column(field: str) -> Array:
-        return Array(lambda x: attrgetter(path)(x)[field], dtype[field], ("members",), valid.get(field))
+        return Array(
+            lambda x: attrgetter(path)(x)[field], dtype[field], ("members",), valid.get(field)
+        )
 
     return {f"{name}.{field}": column(field) for field in dtype.names}
 
@@ -85,7 +98,9 @@ ROSTER: dict[str, Array] = {
     **_at("scaling.y_mean", "f8", _BY_TARGET, np.isfinite),
     **_at("scaling.y_scale", "f8", _BY_TARGET, _finite_and(_not_negative)),
     **_at("scaling.y_spread", "f8", _BY_TARGET, _finite_and(_positive)),
-    **_at("scaling.level_means", "f4", ("splits", "means", "entries", INNER_FOLDS + 1), np.isfinite),
+    **_at(
+        "scaling.level_means", "f4", ("splits", "means", "entries", INNER_FOLDS + 1), np.isfinite
+    ),
     **_at("scaling.level_units", "f8", ("splits", "means", 2), np.isfinite),
     **_columns("members", "members", MEMBER, mlp=2**31, config=2**31, fold=2**31, **_LIMITS),
 }
@@ -98,7 +113,9 @@ CALIBRATION: dict[str, Array] = {
     "calibration.counts": Array(attrgetter("counts"), "i8", ("keys", "targets"), 2**40),
 }
 STUDY: dict[str, Array] = {
-    **_columns("progress", "state.progress", PROGRESS, status=len(STATUSES), batch=2**31, updates=2**31),
+    **_columns(
+        "progress", "state.progress", PROGRESS, status=len(STATUSES), batch=2**31, updates=2**31
+    ),
     **{array: entry for name in VECTORS for array, entry in _ragged(name, f"state.{name}").items()},
     **{name: _text(name) for name in TEXTS},
     "scores": Array(attrgetter("state.scores"), "f8", ("members", len(PARTS), "scores")),

@@ -7,19 +7,38 @@ version 1, and release 2 (5993300) wrote version 2.
 import hashlib
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.encode.encodings import input_names
+from vmapnets._data.encode.scaling import Scaling
+from vmapnets._data.encode.target_means import INNER_FOLDS
+from vmapnets._data.matrices import checksum
+from vmapnets._data.read.inputs import IS_MISSING
+from vmapnets._data.split.splits import TRAIN, VALIDATION
 from vmapnets._io import values
 from vmapnets._io.values import Arrays, Header
 from vmapnets._model.custom import code_digest
-from vmapnets._settings import libraries
+from vmapnets._model.custom.identity import saved_scorer, traced
+from vmapnets._model.vectors import Vectors
+from vmapnets._settings.functions import SavedFunction, SavedNetwork, Traced, function_name
+from vmapnets._settings.mlp import DEFAULTS, FIELDS
+from vmapnets._settings.network import Network
+from vmapnets._settings.options import Halving, RunOptions
+from vmapnets._state.record import Record
+from vmapnets._util.arrays import Floats, Values
+from vmapnets._util.grouping import distinct
 
 # These are the fields of MLP that release 1 lacked, with the values that it behaved as.
-_LATER_FIELDS: dict[str, object] = {"init_scale": 1.0, "warmup": 0.0, "numbers": "standard", "bins": 16}
+_LATER_FIELDS: dict[str, object] = {
+    "init_scale": 1.0,
+    "warmup": 0.0,
+    "numbers": "standard",
+    "bins": 16,
+}
 _LATER_FIELDS |= {"categories": "one_hot", "network": None}
 _VERSION_2_FIELDS = FIELDS[: FIELDS.index("network") + 1]
 
@@ -43,7 +62,9 @@ def _from_version_1(header: Header, arrays: Arrays) -> None:
     count = len(arrays["scores"])
     # A custom loss was not taken on test rows, and on the others it is that of the kept epoch.
     losses = arrays["progress.train_loss"], arrays["progress.val_loss"], np.full(count, np.nan)
-    arrays["scores"] = np.concatenate([arrays["scores"], np.column_stack(losses)[..., None]], axis=2)
+    arrays["scores"] = np.concatenate(
+        [arrays["scores"], np.column_stack(losses)[..., None]], axis=2
+    )
     arrays |= {"best.is_last": np.zeros(count, bool), "fault": np.zeros(count, np.int32)}
     arrays["seen"] = arrays["column_checksums"] = np.zeros(0, np.uint64)
     header |= {"fault": [""], "scorer": None, "init": None}
@@ -74,7 +95,9 @@ def _from_version_2(header: Header, arrays: Arrays) -> None:
     # The scores that only some losses have shared the fourth column.
     named = {"gaussian": "nll", "poisson": "deviance"}
     losses = values.restore_list(header["settings"]["loss"])
-    names = [named.get(n) if isinstance(n, str) else None if callable(n) else "pinball" for n in losses]
+    names = [
+        named.get(n) if isinstance(n, str) else None if callable(n) else "pinball" for n in losses
+    ]
     own = np.array(names)[arrays["settings.loss"]][arrays["members.settings"], None, None]
     shared, separate = arrays["scores"][..., 3:4], ["nll", "deviance", "pinball"]
     columns = [np.where(own == name, shared, np.nan) for name in separate]
@@ -99,14 +122,23 @@ def is_checkpoint_of(
         return False
     # Release 1 kept rows of no weight in its lists, and could part the copies of a repeated row.
     shared = (np.isin(splits.of(s, VALIDATION), splits.of(s, TRAIN)) for s in range(len(splits)))
-    differed = data.table.counted is not None or (not data.validation_data and any(map(np.any, shared)))
+    differed = data.table.counted is not None or (
+        not data.validation_data and any(map(np.any, shared))
+    )
     return differed and digest == _digest_of_call(resumed, prune)
 
 
 def _digest_of_call(record: Record, prune: Halving | None) -> str:
-    roster, options, splits, extra = record.roster, record.options, record.splits, record.validation_data
+    roster, options, splits, extra = (
+        record.roster,
+        record.options,
+        record.splits,
+        record.validation_data,
+    )
     schema, found = roster.schema, roster.settings.values
-    names = [n for n in _VERSION_2_FIELDS if n not in _LATER_FIELDS or found[n] != [_LATER_FIELDS[n]]]
+    names = [
+        n for n in _VERSION_2_FIELDS if n not in _LATER_FIELDS or found[n] != [_LATER_FIELDS[n]]
+    ]
     described: tuple[object, ...] = (
         {name: list(map(_described_setting, found[name])) for name in names},
         checksum(*map(roster.settings.codes.get, names), splits.rows, splits.count),
@@ -172,7 +204,10 @@ def _version_1_roster(kind: str, roster: Any) -> tuple[Header, Arrays]:
     arrays |= {f"members.{name}": roster.members[name] for name in roster.members.dtype.names}
     header: Header = {"version": 1, "kind": kind, "per_target": schema.per_target}
     header |= {"task": targets.task, "target_count": targets.width, "flat": targets.flat}
-    header |= {"columns": values.dump_list(inputs.names), "targets": values.dump_list(targets.names)}
+    header |= {
+        "columns": values.dump_list(inputs.names),
+        "targets": values.dump_list(targets.names),
+    }
     header["keys"] = values.dump_labels(schema.keys, "keys", arrays)
     header["settings"] = {n: values.dump_list(own) for n, own in roster.settings.values.items()}
     for name, labels in (("categories", inputs.levels), ("classes", targets.levels)):
@@ -195,7 +230,12 @@ def _model_state(kind: str) -> Callable[..., object]:
 
 def _study_state(record: Any) -> object:
     header, arrays = _version_1_roster("study", record.roster)
-    state, held_out, terms, extra = record.state, record.held_out, vars(record.terms), record.separate
+    state, held_out, terms, extra = (
+        record.state,
+        record.held_out,
+        vars(record.terms),
+        record.separate,
+    )
     header |= {"terms": terms, "checksums": record.checksums, "checkpoint": None}
     header |= {"held_out": [held_out.part, held_out.most], "validation": extra is not None}
     arrays |= {"scores": state.scores, "epochs": record.epochs}
@@ -235,7 +275,9 @@ class _Scaling:
 class _SavedNetwork:
     def __setstate__(self, state: dict[str, Any]) -> None:
         layouts = state.pop("layouts").items()
-        traces = (Traced(shape, digests, *arrays, probe) for shape, (arrays, probe, digests) in layouts)
+        traces = (
+            Traced(shape, own, paths, shapes, probe) for shape, ((paths, shapes), probe, own) in layouts
+        )
         vars(self).update(state, traces=tuple(traces))
         self.__class__ = SavedNetwork  # type: ignore[assignment]
 

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from vmapnets._data.read.labels import objects
-from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.functions import SavedFunction, SavedNetwork, Traced
 from vmapnets._settings.losses import Quantiles
-from vmapnets._settings.network import Arrays, SavedLayout, SavedNetwork, Traces
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, Values
 
@@ -125,7 +124,9 @@ def _restore_trace(item: Json) -> Traced:
     shape, digests, paths, shapes, probe = item
     shapes = tuple(tuple(checks.integer("a shape", n, 0) for n in each) for each in shapes)
     paths = tuple(str(path) for path, _ in zip(paths, shapes, strict=True))
-    return Traced(tuple(map(int, shape)), tuple(map(str, digests)), paths, shapes, tuple(map(float, probe)))
+    return Traced(
+        tuple(map(int, shape)), tuple(map(str, digests)), paths, shapes, tuple(map(float, probe))
+    )
 
 
 def _zone(moment: datetime.datetime) -> str | None:

@@ -14,7 +14,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, Type
 
 import numpy as np
 
+from vmapnets._data.dataset import Schema
+from vmapnets._rules.activations import ACTIVATIONS, ActivationName
+from vmapnets._rules.language import Real, Xp
+from vmapnets._rules.losses import Loss
 from vmapnets._settings.functions import Function, SavedNetwork
+from vmapnets._settings.losses import loss_of
+from vmapnets._settings.mlp_table import Settings
+from vmapnets._settings.network import Network
+from vmapnets._util import checks
+from vmapnets._util.arrays import MEMBERS, PARAMETERS, Floats, Ints, N, Pytree, Values
+from vmapnets._util.grouping import combinations, distinct
 
 if TYPE_CHECKING:
     from vmapnets._model.custom.network import TracedNetwork
@@ -107,8 +117,8 @@ class Architecture(ABC):
         """Return a view of each block of (..., parameters)."""
         return [block.view(parameters) for block in self.blocks]
 
-    def changed(self: Any, **fields: object) -> Self:
-        return replace(self, **fields)
+    def changed(self, **fields: object) -> Self:
+        return type(self)(**vars(self) | fields)
 
 
 @dataclass(frozen=True)
@@ -181,7 +191,9 @@ class CustomArchitecture(Architecture):
     @property
     def blocks(self) -> tuple[Block, ...]:
         network = self.network
-        found = network.traced_for(self.widths) if isinstance(network, SavedNetwork) else self.traced
+        found = (
+            network.traced_for(self.widths) if isinstance(network, SavedNetwork) else self.traced
+        )
         return _custom_blocks(found.paths, found.array_shapes) if found else ()
 
     @property
@@ -206,8 +218,6 @@ class CustomArchitecture(Architecture):
         return xp.custom_network(self, weights, x)
 
 
-
-
 def architectures_of(
     settings: Settings, schema: Schema, rows: Ints[N], inputs: Ints[N]
 ) -> tuple[list[Architecture], Ints[N]]:
@@ -219,11 +229,11 @@ def architectures_of(
         hidden, activation, setting, optimizer, network = (settings.value(n, row) for n in names)
         loss = loss_of(setting, schema.targets.task)
         outputs = loss.outputs(schema.member_targets, schema.targets.class_count)
-        optimizer = "adam" if optimizer == "adamw" else optimizer
+        rule: Any = "adam" if optimizer == "adamw" else optimizer
         found.append(
-            CustomArchitecture((width, outputs), network, loss, optimizer)
+            CustomArchitecture((width, outputs), network, loss, rule)
             if network
-            else DenseArchitecture((width, *hidden, outputs), activation, loss, optimizer)
+            else DenseArchitecture((width, *hidden, outputs), activation, loss, rule)
         )
     architectures, which = distinct(found)
     return architectures, which[code]
@@ -240,7 +250,9 @@ def _dense_blocks(widths: tuple[int, ...]) -> tuple[Block, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _custom_blocks(paths: tuple[str, ...], shapes: tuple[tuple[int, ...], ...]) -> tuple[Block, ...]:
+def _custom_blocks(
+    paths: tuple[str, ...], shapes: tuple[tuple[int, ...], ...]
+) -> tuple[Block, ...]:
     blocks: list[Block] = []
     for path, shape in zip(paths, shapes, strict=True):
         blocks.append(Block(path, 0, shape, blocks[-1].end if blocks else 0, len(shape) >= 2))

@@ -1,12 +1,14 @@
 """What an Ensemble learns of its own errors from rows that it never trained on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, TARGETS, Floats, Ints, N
+from vmapnets._rules.losses import TaskName
+from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Floats, Ints, N
 from vmapnets._util.grouping import offsets
 
 _LOG_RANGE, _HALVINGS = 12.0, 32  # of the search for the logarithm of a temperature
@@ -49,7 +51,9 @@ class Calibration:
         """Find the temperatures that give these log probabilities the least log loss."""
         targets, is_known = truth.shape[1], ~np.isnan(truth + logits[:, 0])
         cell = (key[:, None] * targets + np.arange(targets))[is_known]
-        found = _temperatures(logits.mT[is_known], truth[is_known].astype(int), cell, keys * targets)
+        found = _temperatures(
+            logits.mT[is_known], truth[is_known].astype(int), cell, keys * targets
+        )
         has_rows = np.bincount(cell, minlength=keys * targets) > 0
         return cls(found[has_rows], has_rows.astype(np.int64).reshape(keys, targets))
 
@@ -74,9 +78,6 @@ class Calibration:
         temperatures = np.ones(self.counts.shape)
         temperatures[self.counts > 0] = self.values
         return temperatures
-
-
-
 
 
 def least_log_probability(task: TaskName) -> float:

@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._model.prediction import Matrix
+from vmapnets._data.read.inputs import VALUE
+from vmapnets._model.architecture import DenseArchitecture
+from vmapnets._model.host import NUMPY
+from vmapnets._model.prediction import Encoder, Matrix
+from vmapnets._model.roster import Roster
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.losses import IDENTITY
+from vmapnets._rules.translation import value_in_place
+from vmapnets._util.arrays import INPUTS, OUTPUTS, PARAMETERS, Floats
 
 # A mean of up to this many standard deviations can go into the weights at no cost in accuracy.
 _FOLDABLE = 16
@@ -53,7 +61,9 @@ def fast_pass(roster: Roster, weights: Floats[PARAMETERS]) -> FastPass:
     W, b, finish = _last_layer(roster, *layers.pop())
     hidden: list[Layer] = [(W.astype(np.float32), b.astype(np.float32)) for W, b in layers]
     activate = value_in_place(ACTIVATIONS[architecture.activation])
-    return FastPass(None if is_folded else encode, hidden, activate, W.astype(np.float32), b, finish)
+    return FastPass(
+        None if is_folded else encode, hidden, activate, W.astype(np.float32), b, finish
+    )
 
 
 def _last_layer(roster: Roster, W: Floats, b: Floats) -> tuple[Floats, Floats, Finish]:

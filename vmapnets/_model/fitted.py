@@ -4,6 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vmapnets._data.encode.scaling import take_scaling
+from vmapnets._data.matrices import checksum
+from vmapnets._data.read.targets import Targets
+from vmapnets._model.calibration import Calibration
+from vmapnets._model.roster import Roster
+from vmapnets._model.vectors import Vectors
+from vmapnets._util.arrays import MEMBERS, Floats, Ints
+from vmapnets._util.grouping import combinations
+
 
 @dataclass(frozen=True)
 class FittedModel:
@@ -29,7 +38,9 @@ class FittedModel:
         roster = roster.detach(np.array([member])).without_keys()
         if (schema := roster.schema).target_groups > 1:
             column, whole = roster.columns_of(0), schema.targets
-            targets = Targets(whole.task, whole.labels[column].tolist(), 1, True, whole.levels[column])
+            targets = Targets(
+                whole.task, whole.labels[column].tolist(), 1, True, whole.levels[column]
+            )
             scaling = take_scaling(roster.scaling, np.array([0]), targets=column)
             roster.members["target"] = 0
             roster = replace(roster, schema=replace(schema, targets=targets), scaling=scaling)

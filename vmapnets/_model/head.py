@@ -8,6 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vmapnets._data.encode.scaling import Scaling, target_unit
+from vmapnets._model.architecture import Architecture
+from vmapnets._rules.language import Real, Xp
+from vmapnets._rules.losses import Loss
+from vmapnets._util.arrays import Floats
+
 
 class Prediction(NamedTuple):
     """What some networks predict. The last axis is for targets, and the rest may be None."""

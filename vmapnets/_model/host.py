@@ -5,7 +5,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._model.prediction import Matrix, Stack
+from vmapnets._data.encode.scaling import FAR, warn_of_far_values
+from vmapnets._data.encode.target_means import NO_INNER_FOLD
+from vmapnets._data.read.frames import check_aligned
+from vmapnets._data.read.inputs import frame_of
+from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.head import Prediction
+from vmapnets._model.prediction import (
+    Backend,
+    Encoder,
+    Matrix,
+    Stack,
+    mean_prediction,
+    run_stacks,
+    stacks_of,
+)
+from vmapnets._model.roster import Member, Roster
+from vmapnets._model.vectors import Vectors
+from vmapnets._rules.translation import value_in_place
+from vmapnets._settings.options import Unknown
+from vmapnets._util.arrays import COLUMNS, MEMBERS, OUTPUTS, ROWS, TARGETS, Data, Floats, Ints, Mask
+from vmapnets._util.grouping import combinations, groups
+from vmapnets._util.memory import require_memory
 
 _BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in the processor's cache
 _WAY_OUT = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."
@@ -44,7 +66,9 @@ class NumpyBackend(Backend):
         x = x - x.max(axis, keepdims=True)
         return x - np.log(np.exp(x).sum(axis, keepdims=True))
 
-    def custom_network(self, architecture: CustomArchitecture, weights: Floats, x: Floats) -> Floats:
+    def custom_network(
+        self, architecture: CustomArchitecture, weights: Floats, x: Floats
+    ) -> Floats:
         from vmapnets._model.custom.running import network_outputs
 
         return network_outputs(architecture, weights, x)

@@ -11,6 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._data.encode import target_means
+from vmapnets._data.encode.scaling import take_scaling
+from vmapnets._data.encode.target_means import MISSING_LEVEL, NO_INNER_FOLD
+from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, VALUE, is_flag
+from vmapnets._model.architecture import Architecture
+from vmapnets._model.calibration import least_log_probability
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.head import Head, Prediction, of_classes
+from vmapnets._model.roster import Member, Roster
+from vmapnets._model.vectors import Vectors
+from vmapnets._rules.encodings import ramp, squash
+from vmapnets._rules.language import Real, Xp
+from vmapnets._util.arrays import INPUTS, MEMBERS, PARAMETERS, ROWS, Floats, Ints, N
+from vmapnets._util.grouping import groups
 
 
 class Backend:
@@ -67,7 +80,9 @@ class Encoder:
 
             def flags(matrix: Matrix, xp: Xp) -> Real:
                 raw = xp.take(matrix.high, source, axis=-1)
-                return xp.where(xp.isnan(raw), if_missing, (raw == level).astype(xp.wide) * if_equal)
+                return xp.where(
+                    xp.isnan(raw), if_missing, (raw == level).astype(xp.wide) * if_equal
+                )
 
             return flags
         fill, bound = scaling.x_fill[at] - mean, {ROBUST: squash, RAMP: ramp}.get(int(level[0]))

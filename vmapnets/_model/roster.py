@@ -1,9 +1,22 @@
 """Lists the members of a study: which MLP, key, target and fold each is, and what it reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+
+from vmapnets._data.dataset import Schema
+from vmapnets._data.encode.scaling import Scaling, take_scaling
+from vmapnets._model.architecture import Architecture, architectures_of
+from vmapnets._model.head import Head
+from vmapnets._model.selections import selections_of, without_idle_ramps
+from vmapnets._rules.losses import Loss
+from vmapnets._settings.mlp_table import Settings
+from vmapnets._util.arrays import INPUTS, MEMBERS, MLPS, Ints, Mask, Records, Values
+from vmapnets._util.checks import some
+from vmapnets._util.grouping import distinct, groups
 
 MEMBER = np.dtype(
     [

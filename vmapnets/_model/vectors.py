@@ -149,8 +149,6 @@ class Vectors:
         return self.buffers, self.buffer_ids, self.starts, self.lengths
 
 
-
-
 def filled(count: int, value: object) -> Values[N]:
     column = np.empty(count, object)
     column.fill(value)

@@ -1,30 +1,31 @@
 """Members that start from a trained network, the *donor*, and not from random weights."""
 
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from vmapnets._data.dataset import Table
 from vmapnets._data.encode import unions
-from vmapnets._data.encode.scaling import Rescaled, rescale, take_scaling
+from vmapnets._data.encode.scaling import Rescaled, take_scaling
 from vmapnets._data.encode.target_means import NO_INNER_FOLD, Means
 from vmapnets._data.read.inputs import MEAN
 from vmapnets._data.split.splits import Splits
-from vmapnets._model.fitted import Donor
+from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.custom.identity import for_predicting, may_match, traced
+from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._model.selections import extras_of
 from vmapnets._model.vectors import Vectors
+from vmapnets._operations import pipeline
+from vmapnets._operations.pipeline import ReadData
 from vmapnets._operations.rescaling import reset_unused_weights
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
-from vmapnets._settings.functions import may_match
 from vmapnets._settings.losses import loss_of, task_of_losses
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._state.state import State
 from vmapnets._util import checks
-from vmapnets._util.arrays import INPUTS, Floats
 
 # The fields that give weights their meaning.
 _SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories", "network"]
@@ -35,7 +36,9 @@ def as_pretrained(net: FittedModel) -> FittedModel:
     if not net.weights.lengths[0]:
         raise ValueError("init has no weights: it diverged, or had no rows to train on.")
     roster, schema = net.roster, net.roster.schema
-    inputs = unions.narrowed(schema.inputs, roster.inputs_used(), extras_of(roster.settings, schema))
+    inputs = unions.narrowed(
+        schema.inputs, roster.inputs_used(), extras_of(roster.settings, schema)
+    )
     scaling = unions.rescaled(roster.scaling, schema.inputs, inputs, schema.targets)
     roster = replace(roster, schema=replace(schema, inputs=inputs), scaling=scaling)
     return replace(net, roster=for_predicting(roster))
@@ -117,7 +120,9 @@ def _text(mlp: MLP, names: list[str], pretrained: FittedModel) -> str:
     return f"{'-'.join(map(str, widths))} with {fields}"
 
 
-def inherited_scaling(pretrained: FittedModel, read: ReadData, splits: Splits, standardize: bool) -> Rescaled:
+def inherited_scaling(
+    pretrained: FittedModel, read: ReadData, splits: Splits, standardize: bool
+) -> Rescaled:
     scaling = take_scaling(pretrained.roster.scaling, np.zeros(len(splits), np.intp))
     # Its inner folds were made of its own training rows, and mean nothing among these.
     scaling.level_means[..., :NO_INNER_FOLD] = scaling.level_means[..., NO_INNER_FOLD:]

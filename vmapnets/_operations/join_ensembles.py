@@ -9,6 +9,7 @@ from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import unions
 from vmapnets._data.encode.scaling import Scaling
 from vmapnets._data.read import labels
+from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.calibration import Calibration
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster

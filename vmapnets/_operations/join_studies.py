@@ -19,8 +19,9 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._operations import joining
 from vmapnets._operations.joining import same
 from vmapnets._rules.stopping import DIVERGED, NO_DATA, PRUNED
-from vmapnets._settings.functions import SavedFunction, description_of
+from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
+from vmapnets._settings.scorers import description_of
 from vmapnets._state.record import HeldOut, Record, most_rows
 from vmapnets._state.state import State
 from vmapnets._util import checks
@@ -82,7 +83,7 @@ def _options(records: Sequence[Record]) -> StudyOptions:
     same("standardize", [each.standardize for each in options])
     same("metric", [description_of(r.scorer) if r.scorer else r.options.metric for r in records])
     scorers = [saved_scorer(record.scorer) for record in records if record.scorer]
-    if not all(scorer.may_be(scorers[0]) for scorer in scorers):  # as all lambdas have one name
+    if not all(may_match(each.digest, scorers[0].digest) for each in scorers):  # as with lambdas
         raise ValueError(f"their metric {options[0].metric!r} differs in its code")
     if len({record.pretrained and record.pretrained.checksum() for record in records}) > 1:
         raise ValueError("they did not start from the same init")

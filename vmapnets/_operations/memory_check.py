@@ -1,14 +1,12 @@
 """Refuses a study that the machine cannot hold, before any of it is made."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import scaling, target_means
-from vmapnets._model.architecture import widest_architectures
-from vmapnets._model.roster import member_grid
+from vmapnets._model.roster import widest_architectures
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._state.recipes import patience_epochs
 from vmapnets._util.memory import require_memory
@@ -27,9 +25,7 @@ class MemoryNeeds:
     working: float  # bytes of the largest in training
 
     @classmethod
-    def of(
-        cls, schema: Schema, settings: Settings, keep: str, members: int
-    ) -> "MemoryNeeds":
+    def of(cls, schema: Schema, settings: Settings, keep: str, members: int) -> "MemoryNeeds":
         architectures, which = widest_architectures(settings, schema)
         sizes = np.array([float(architecture.size) for architecture in architectures])[which]
         kept = 4 * _COPIES[keep] * sizes.mean() + _BYTES_PER_MEMBER

@@ -8,9 +8,27 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vmapnets._data import seen_rows
+from vmapnets._data.dataset import Dataset, Schema
 from vmapnets._data.encode import encodings
 from vmapnets._data.read import labels
+from vmapnets._data.split.splits import TRAIN, VALIDATION
+from vmapnets._model.custom.identity import require_live
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.roster import MEMBER, Roster
+from vmapnets._model.selections import extras_of
 from vmapnets._operations import fine_tuning, pipeline
+from vmapnets._operations.memory_check import MemoryNeeds
+from vmapnets._rules.losses import TaskName
+from vmapnets._rules.stopping import NO_DATA
+from vmapnets._scoring.scores import SCORE_COLUMNS
+from vmapnets._settings.functions import Function
+from vmapnets._settings.mlp_table import Settings
+from vmapnets._settings.options import DataArguments, Keep, RunOptions, StudyOptions
+from vmapnets._state.recipes import has_targets
+from vmapnets._state.record import Record
+from vmapnets._state.state import State
+from vmapnets._util import checks
+from vmapnets._util.arrays import LEVELS, MEMBERS, Ints, Records
 
 MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
 
@@ -39,7 +57,9 @@ def new_study(
 
     if pretrained:
         settings = fine_tuning.suited(settings, pretrained, call.task, call.per_target)
-        read = pipeline.read_as(given, replace(pretrained.roster.schema, per_target=call.per_target))
+        read = pipeline.read_as(
+            given, replace(pretrained.roster.schema, per_target=call.per_target)
+        )
     else:
         like = problems.schema if problems else None
         read = pipeline.read_new(given, settings, call.task, call.per_target, like)
@@ -60,7 +80,11 @@ def new_study(
 
     if pretrained:
         inherited = fine_tuning.inherited_scaling(pretrained, read, splits, call.standardize)
-    scaling = inherited.scaling if pretrained else pipeline.scale_new(read, splits, call.standardize, settings)
+    scaling = (
+        inherited.scaling
+        if pretrained
+        else pipeline.scale_new(read, splits, call.standardize, settings)
+    )
     data = Dataset(read.table, validation_data, inputs, splits, scaling)
 
     if problems:
@@ -74,7 +98,13 @@ def new_study(
         fine_tuning.give_weights(pretrained, roster, state, inherited)
 
     options = StudyOptions(
-        given.cv is not None, folds, paired, call.standardize, call.split_seed, call.metric, call.keep
+        given.cv is not None,
+        folds,
+        paired,
+        call.standardize,
+        call.split_seed,
+        call.metric,
+        call.keep,
     )
     seen = seen_rows.NOTHING
     return Record(

@@ -10,7 +10,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, read_validation_data
+from vmapnets._data.dataset import column_checksums
+from vmapnets._data.split.splits import Splitter
 from vmapnets._data.encode import target_means
+from vmapnets._data.encode.scaling import Rescaled, Scaling, fit_scaling, rescale, without_outliers
+from vmapnets._data.encode.target_means import Means
+from vmapnets._data.read.frames import Frame, check_aligned
+from vmapnets._data.read.inputs import Inputs, frame_of
+from vmapnets._data.read.targets import Targets
+from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION, Splits
+from vmapnets._model.roster import Roster
+from vmapnets._rules.losses import TaskName
+from vmapnets._settings.losses import LossSetting, loss_of
+from vmapnets._settings.mlp_table import Settings
+from vmapnets._settings.options import DataArguments, StudyOptions
+from vmapnets._state.record import choose_held_out
+from vmapnets._util import checks
+from vmapnets._util.arrays import ROWS, SPLITS, TARGETS, Ints, Mask
 
 
 class ReadData(NamedTuple):
@@ -51,10 +68,14 @@ def read_as(given: DataArguments, schema: Schema) -> ReadData:
 def split(read: ReadData, seed: int) -> tuple[Splits, int, Table | None]:
     """Return the splits, the number of folds, and the rows of `validation=(X_val, y_val)`."""
     given, _, schema, table, keys = read
-    groups = None if given.groups is None else labelled_rows("groups", given.groups, len(table.x))[1]
+    groups = (
+        None if given.groups is None else labelled_rows("groups", given.groups, len(table.x))[1]
+    )
     validation_data = read_validation_data(given.validation, schema)
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
-    splitter = Splitter(table.x, table.y, stratify, keys, schema.key_count, groups, table.counted, seed, given)
+    splitter = Splitter(
+        table.x, table.y, stratify, keys, schema.key_count, groups, table.counted, seed, given
+    )
     validation_rows = len(validation_data.x) if validation_data else 0
     return *splitter.split(given.validation, given.cv, validation_rows), validation_data
 
@@ -62,26 +83,34 @@ def split(read: ReadData, seed: int) -> tuple[Splits, int, Table | None]:
 def fit_target_means(read: ReadData, splits: Splits, earlier: Scaling | None = None) -> Means:
     schema, table = read.schema, read.table
     means = Means(earlier.level_means, earlier.level_units) if earlier else None
-    return target_means.fit(schema.inputs, schema.targets, table.x, table.y, table.weight, splits, means)
+    return target_means.fit(
+        schema.inputs, schema.targets, table.x, table.y, table.weight, splits, means
+    )
 
 
 def scale_new(read: ReadData, splits: Splits, standardize: bool, settings: Settings) -> Scaling:
     inputs, task, table = read.schema.inputs, read.schema.targets.task, read.table
     y, means = table.y if task == "regression" else None, fit_target_means(read, splits)
-    scaling = fit_scaling(inputs, table.x, y, splits, standardize, inputs.precisions(read.frame), means)
+    scaling = fit_scaling(
+        inputs, table.x, y, splits, standardize, inputs.precisions(read.frame), means
+    )
     if standardize and all(loss_of(loss, task).is_robust for loss in settings.values["loss"]):
         return without_outliers(scaling, table.y, splits)
     return scaling
 
 
-def scale_as(read: ReadData, splits: Splits, standardize: bool, earlier: Scaling, means: Means) -> Rescaled:
+def scale_as(
+    read: ReadData, splits: Splits, standardize: bool, earlier: Scaling, means: Means
+) -> Rescaled:
     """Keep an earlier scaling, except for what was constant then and differs in these rows."""
     inputs, table = read.schema.inputs, read.table
     precisions = inputs.precisions(read.frame)
     return rescale(earlier, inputs, table.x, table.y, splits, standardize, precisions, means)
 
 
-def describe_rows(read: ReadData, data: Dataset, roster: Roster, options: StudyOptions) -> dict[str, Any]:
+def describe_rows(
+    read: ReadData, data: Dataset, roster: Roster, options: StudyOptions
+) -> dict[str, Any]:
     """Return the fields of a Record that say which rows it trains on."""
     return {
         "splits": data.splits,

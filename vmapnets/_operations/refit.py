@@ -4,6 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.read.frames import check_aligned
+from vmapnets._data.read.inputs import frame_of
+from vmapnets._model.custom.identity import require_live
+from vmapnets._operations.new_study import Call, new_study
+from vmapnets._scoring.leaderboard import healthy, leading
+from vmapnets._settings.options import DataArguments
+from vmapnets._state.record import Record
+from vmapnets._util.grouping import groups
+
 
 def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:
     roster, options, schema = record.roster, record.options, record.roster.schema

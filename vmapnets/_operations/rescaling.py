@@ -3,10 +3,9 @@
 import numpy as np
 
 from vmapnets._data.encode.scaling import Rescaled
-from vmapnets._model import head as meaning
+from vmapnets._model.head import Head
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
-from vmapnets._rules.losses import Loss
 from vmapnets._state.state import State
 from vmapnets._util.arrays import MEMBERS, PARAMETERS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._util.grouping import groups
@@ -38,7 +37,10 @@ def reset_unused_weights(roster: Roster, state: State, rescaled: Rescaled) -> No
             outputs = np.tile(woken, architecture.loss.copies)
             last_W[:, outputs] = last_b[outputs] = 0
             biases = np.tile(
-                _first_outputs(Head.of(architecture, rescaled.scaling, *own), rescaled.new_means[own]), architecture.loss.copies
+                _first_outputs(
+                    Head.of(architecture, rescaled.scaling, *own), rescaled.new_means[own]
+                ),
+                architecture.loss.copies,
             )
             architecture.params(shifts)[-1][1][outputs] = biases[outputs]
         for vectors in (state.weights, state.best):

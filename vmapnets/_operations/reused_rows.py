@@ -5,12 +5,13 @@ from numbers import Real
 
 import numpy as np
 
-from vmapnets._data.dataset import Dataset
+from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.seen_rows import MOST_MARKS, NOTHING, SeenRows
 from vmapnets._data.split.splits import TRAIN, VALIDATION
+from vmapnets._model.roster import Roster
 from vmapnets._state.record import Record
 from vmapnets._util import checks
-from vmapnets._util.arrays import ROWS, Ints
+from vmapnets._util.arrays import ROWS, Data, Ints
 
 
 def seen_after(

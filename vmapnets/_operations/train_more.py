@@ -4,25 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from vmapnets._data.dataset import Dataset, Table, column_checksums, read_validation_data
-from vmapnets._data.encode import target_means
-from vmapnets._data.encode.scaling import rescale
-from vmapnets._data.encode.target_means import Means
-from vmapnets._data.read.frames import Frame, check_aligned
-from vmapnets._data.read.inputs import MEAN, frame_of
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.read.inputs import MEAN
 from vmapnets._data.split.splits import TRAIN, Splits
+from vmapnets._engines.table import runs_here, runs_on_the_cpu
 from vmapnets._model.custom.identity import require_live
-from vmapnets._operations.prepare import check_targets, make_splitter
+from vmapnets._operations import pipeline
+from vmapnets._operations.pipeline import ReadData
 from vmapnets._operations.rescaling import reset_unused_weights
 from vmapnets._operations.reused_rows import seen_after
 from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING, is_exhausted
 from vmapnets._settings.functions import SavedFunction
-from vmapnets._settings.options import Validation
+from vmapnets._settings.options import DataArguments, Devices
 from vmapnets._state.consistency import check_run
 from vmapnets._state.recipes import MOST_EPOCHS, Recipes, has_targets
-from vmapnets._state.record import Record, choose_held_out
+from vmapnets._state.record import Record
 from vmapnets._util import checks
-from vmapnets._util.arrays import ROWS, Data, Ints
 
 
 def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[Record, Dataset]:
@@ -44,7 +41,9 @@ def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[
     result = replace(record, state=record.state.copy(), epochs=record.epochs.copy())
     keeps_splits = given.validation is None and read.table.checksums(read.keys) == record.checksums
     if keeps_splits:
-        data = Dataset(read.table, record.validation_data, schema.inputs, record.splits, roster.scaling)
+        data = Dataset(
+            read.table, record.validation_data, schema.inputs, record.splits, roster.scaling
+        )
         data.check_rows()
         pipeline.check_targets(roster, data)
     else:
@@ -109,7 +108,9 @@ def _warn_of_few_rows(record: Record, splits: Splits) -> None:
         )
 
 
-def for_this_machine(record: Record, device: Devices | None = None, progress: bool | None = None) -> Record:
+def for_this_machine(
+    record: Record, device: Devices | None = None, progress: bool | None = None
+) -> Record:
     """Keep the earlier call's engine, unless it cannot run on this machine or on `device`."""
     run = record.run
     if not runs_here(run.engine):  # It ran on an executor's card, or before a pickle.
@@ -117,6 +118,8 @@ def for_this_machine(record: Record, device: Devices | None = None, progress: bo
     if progress is not None:
         run = run._replace(progress=checks.flag("progress", progress))
     if device is not None:
-        can_run = device in (run.device, "auto") or (device == "cpu" and runs_on_the_cpu(run.engine))
+        can_run = device in (run.device, "auto") or (
+            device == "cpu" and runs_on_the_cpu(run.engine)
+        )
         run = run._replace(device=device, engine=run.engine if can_run else "auto")
     return replace(record, run=run)

@@ -11,14 +11,13 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.encode.encodings import input_names
 from vmapnets._data.matrices import checksum
-from vmapnets._data.split.splits import TRAIN, VALIDATION
-from vmapnets._io import format
-from vmapnets._model.custom.identity import saved_scorer
+from vmapnets._io import archive, format, legacy
+from vmapnets._io.format import restore_study, with_names_only
+from vmapnets._model.custom.identity import digests_of, saved_scorer
 from vmapnets._run.pauses import PausesPassed
 from vmapnets._run.run_state import RunState
-from vmapnets._settings.functions import describe
-from vmapnets._settings.mlp import FIELDS, LATER_FIELDS
-from vmapnets._settings.network import Network
+from vmapnets._settings.functions import function_name
+from vmapnets._settings.mlp import DEFAULTS, FIELDS
 from vmapnets._settings.options import Halving
 from vmapnets._state.consistency import check_run
 from vmapnets._state.recipes import Recipes
@@ -117,8 +116,6 @@ class Checkpoint:
         )
 
 
-
-
 def _stamp(path: Path) -> tuple[int, int] | None:
     """It changes whenever the file is written."""
     try:
@@ -126,8 +123,6 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_mtime_ns
-
-
 
 
 def digest_of_call(record: Record, prune: Halving | None) -> str:
@@ -150,5 +145,3 @@ def digest_of_call(record: Record, prune: Halving | None) -> str:
         record.pretrained and record.pretrained.checksum(),
     )
     return hashlib.sha256(repr(described).encode(errors="backslashreplace")).hexdigest()
-
-

@@ -11,15 +11,17 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.split.splits import SAMPLE, TEST, VALIDATION
 from vmapnets._data.totals import targets_at, totals
 from vmapnets._engines.trainer import ERROR, Judged, Rows, Trainer
-from vmapnets._model import head as meaning
 from vmapnets._model.architecture import Architecture
+from vmapnets._model.head import Head, Prediction
+from vmapnets._model.host import NUMPY
 from vmapnets._model.vectors import Vectors, filled
-from vmapnets._scoring.engine_sums import default_scores, target_places
+from vmapnets._scoring.engine_sums import SUMMED_TERMS, EngineSums
 from vmapnets._scoring.metrics import Metric
+from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES, Scores, Truth, scores_of
 from vmapnets._settings.options import Keep
 from vmapnets._state.recipes import Recipes
-from vmapnets._state.state import PARTS, SCORES
-from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N, Values
+from vmapnets._state.state import PARTS
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, N, Values
 from vmapnets._util.grouping import combinations, distinct, groups
 
 _BLOCK_VALUES = 2**20  # outputs that go to a metric at once
@@ -159,7 +161,9 @@ class JobScorer:
                 if metric and metric.needs_predictions:
                     own["metric"] = metric.scores(prediction.values, *truth)
                     if len(lacking := np.flatnonzero(np.isnan(own["metric"]))):
-                        first = (a[min(lacking[0], len(a) - 1)] for a in (prediction.values, *truth))
+                        first = (
+                            a[min(lacking[0], len(a) - 1)] for a in (prediction.values, *truth)
+                        )
                         faults[at[lacking]] = metric.fault(*first)
                 for name, scores in own.items():
                     found[name][at] = scores

@@ -3,11 +3,24 @@
 import numpy as np
 
 from vmapnets._data import matrices
-from vmapnets._data.totals import totals
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.encode.scaling import target_unit
+from vmapnets._data.totals import scaled_targets, totals
 from vmapnets._engines.trainer import ERROR, LOSS, RIGHT
+from vmapnets._model.architecture import Architecture
+from vmapnets._model.head import Head
+from vmapnets._rules.losses import LossKind
 from vmapnets._scoring import scores
+from vmapnets._scoring.scores import SCORES, Scores, TargetSums
+from vmapnets._util.arrays import MEMBERS, TARGETS, Floats, N, Records
+from vmapnets._util.grouping import groups
 
-SUMMED_TERMS = scores.squared_error, scores.negative_log_probability, scores.is_right, scores.training_loss
+SUMMED_TERMS = (
+    scores.squared_error,
+    scores.negative_log_probability,
+    scores.is_right,
+    scores.training_loss,
+)
 
 
 class EngineSums:
@@ -83,9 +96,15 @@ class EngineSums:
         found = np.zeros(len(split))
         for alike in groups(split, column):
             i = alike[0]
-            for rows in matrices.chunks(self.data.splits.count[split[i], self.part], self.loss.copies):
-                apart, weight = scaled_targets(self.data, self.part, split[i], np.r_[rows], column[i])
-                losses = scores.pointwise_losses(self.loss, constant[i], constant[i] + apart / unit[i])
+            for rows in matrices.chunks(
+                self.data.splits.count[split[i], self.part], self.loss.copies
+            ):
+                apart, weight = scaled_targets(
+                    self.data, self.part, split[i], np.r_[rows], column[i]
+                )
+                losses = scores.pointwise_losses(
+                    self.loss, constant[i], constant[i] + apart / unit[i]
+                )
                 found[alike] += (losses * weight).sum(where=weight > 0)
         sums[head.scale == 0] = found
         return sums

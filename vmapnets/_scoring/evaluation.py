@@ -2,8 +2,25 @@
 
 import numpy as np
 
+from vmapnets._data.read.frames import check_aligned
+from vmapnets._data.read.targets import Targets
+from vmapnets._data.read.weights import checked_weights
 from vmapnets._model import host
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.head import Prediction
 from vmapnets._model.host import Fallback
+from vmapnets._model.prediction import stacks_of
+from vmapnets._model.vectors import Vectors
+from vmapnets._rules.losses import Loss, LossKind
+from vmapnets._scoring.metrics import Metric, metric_of
+from vmapnets._scoring.scores import Scores, Truth, score_names, scores_of
+from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.losses import loss_of
+from vmapnets._settings.options import DataArguments
+from vmapnets._state.record import Record
+from vmapnets._util import checks
+from vmapnets._util.arrays import Data
+from vmapnets._util.memory import require_memory
 
 _BLOCK_VALUES = 2**20  # outputs are scored at once, unless one member has more
 _BYTES_PER_VALUE = 64

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vmapnets._data.split.splits import VALIDATION
 from vmapnets._rules.stopping import (
     DIVERGED,
     EARLY_STOPPED,
@@ -12,10 +13,11 @@ from vmapnets._rules.stopping import (
     NO_DATA,
     RUNNING,
 )
-from vmapnets._scoring.ranking import RankingScores, ranking_scores
+from vmapnets._scoring.ranking import RankingScores, ranking_score, ranking_scores
+from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES, score_names
 from vmapnets._settings.mlp import FIELDS
 from vmapnets._state.record import Record
-from vmapnets._state.state import PARTS, SCORES
+from vmapnets._state.state import PARTS
 from vmapnets._util import checks
 from vmapnets._util.arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, Values
 from vmapnets._util.grouping import combinations, group_means, places
@@ -46,7 +48,9 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
     shown = {"train": on_training_rows.any(), "val": True, "test": record.options.cv}
     for part in (part for part in PARTS if shown[part]):
         for name, stored in names.items():
-            columns[f"{part}_{name}"] = scores[:, PARTS.index(part), SCORE_COLUMNS.index(stored)].copy()
+            columns[f"{part}_{name}"] = scores[
+                :, PARTS.index(part), SCORE_COLUMNS.index(stored)
+            ].copy()
     return columns
 
 

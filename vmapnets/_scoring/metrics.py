@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from vmapnets._data.read.targets import Targets
-from vmapnets._rules.losses import SCORE_NAMES
-from vmapnets._settings.functions import Function, _name, function_name, is_scorer
+from vmapnets._scoring.scores import SCORES
+from vmapnets._settings.functions import Function, function_name
+from vmapnets._settings.scorers import is_scorer, name_of
 from vmapnets._util.arrays import LEVELS, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Values
 from vmapnets._util.checks import some, suggest
 
@@ -34,9 +35,7 @@ class Metric:
     takes_weights: bool = True
 
     @classmethod
-    def checked(
-        cls, name: str, own: Function | None, targets: Targets, width: int
-    ) -> "Metric":
+    def checked(cls, name: str, own: Function | None, targets: Targets, width: int) -> "Metric":
         """Try the scorer on made-up rows of `width` targets, before anything is trained."""
         from sklearn.metrics import get_scorer_names
 
@@ -233,9 +232,6 @@ def _stand_ins() -> tuple[type, type]:
             return X
 
     return Regressor, Classifier
-
-
-
 
 
 def checked_metric(metric: Any) -> tuple[str | None, Function | None]:

@@ -6,8 +6,9 @@ import numpy as np
 
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import PRUNED
+from vmapnets._scoring.scores import SCORE_COLUMNS
 from vmapnets._state.record import Record
-from vmapnets._state.state import PARTS, SCORES
+from vmapnets._state.state import PARTS
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N
 from vmapnets._util.grouping import combinations
 

@@ -11,6 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._model.head import Prediction
+from vmapnets._rules.losses import (
+    BUILT_IN,
+    DEFAULT_LOSSES,
+    LOSSES,
+    Loss,
+    LossKind,
+    LossScore,
+    TaskName,
+)
+from vmapnets._util.arrays import MEMBERS, ROWS, TARGETS, Floats
+
 Scores = dict[str, Floats[MEMBERS]]
 
 
@@ -128,8 +140,12 @@ def _has(score: LossScore) -> Callable[[Loss], bool]:
 SCORES: dict[str, Score] = {
     "rmse": Score(_regresses, squared_error, _root_mean, scorer="neg_root_mean_squared_error"),
     "r2": Score(_regresses, squared_error, _r_squared, higher_is_better=True, scorer="r2"),
-    "log_loss": Score(_classifies, negative_log_probability, _mean_of_labels, scorer="neg_log_loss"),
-    "accuracy": Score(_classifies, is_right, _share_of_rows, higher_is_better=True, scorer="accuracy"),
+    "log_loss": Score(
+        _classifies, negative_log_probability, _mean_of_labels, scorer="neg_log_loss"
+    ),
+    "accuracy": Score(
+        _classifies, is_right, _share_of_rows, higher_is_better=True, scorer="accuracy"
+    ),
     # Some losses are a score too: "nll", "deviance" and "pinball".
     **{n.score.name: Score(_has(n.score), training_loss, _mean) for n in BUILT_IN if n.score},
 }
@@ -141,7 +157,9 @@ SCORE_COLUMNS = (*SCORES, "metric", "loss", "error")
 def score_names(task: TaskName, losses: Iterable[Loss]) -> list[str]:
     """Return the scores of this task, and then those that only some of the losses have."""
     losses = dict.fromkeys([LOSSES[DEFAULT_LOSSES[task]], *losses])
-    return list({name: 0 for loss in losses for name, score in SCORES.items() if score.is_for(loss)})
+    return list(
+        {name: 0 for loss in losses for name, score in SCORES.items() if score.is_for(loss)}
+    )
 
 
 @np.errstate(all="ignore")
@@ -159,7 +177,9 @@ def scores_of(prediction: Prediction, truth: Truth, loss: Loss, names: Iterable[
     unit[unit == 0] = 1
     apart /= unit
     row_weight = weight.max(axis=-1).sum(axis=-1)
-    of = TargetSums(weight.sum(axis=-2), row_weight, summed(apart), summed(apart**2), unit[..., 0, :])
+    of = TargetSums(
+        weight.sum(axis=-2), row_weight, summed(apart), summed(apart**2), unit[..., 0, :]
+    )
     wanted, rows = {name: SCORES[name] for name in names}, Compared(prediction, truth, loss, unit)
     sums = {terms: summed(terms(rows)) for terms in {score.terms for score in wanted.values()}}
     return {name: score.finish(sums[score.terms], of) for name, score in wanted.items()}

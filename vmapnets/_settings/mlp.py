@@ -10,9 +10,9 @@ import numpy as np
 
 from vmapnets._rules.activations import ACTIVATIONS, ActivationName
 from vmapnets._rules.schedules import SCHEDULES, ScheduleName
-from vmapnets._settings.functions import Function
+from vmapnets._settings.functions import Function, SavedNetwork
 from vmapnets._settings.losses import LossSetting, checked_loss
-from vmapnets._settings.network import Network, checked_network
+from vmapnets._settings.network import Network
 from vmapnets._util import checks
 
 OptimizerName = Literal["adamw", "adam", "sgd"]
@@ -125,10 +125,6 @@ FIELDS = tuple(DEFAULTS)
 
 # Help and completion would otherwise show the catch-all arguments of __new__.
 MLP.__new__.__signature__ = inspect.signature(MLP.__init__)  # type: ignore[attr-defined]
-
-
-
-
 
 
 def from_checked(values: Iterable[object]) -> MLP:
@@ -249,5 +245,3 @@ CHECKS: dict[str, Callable[[str, object], object]] = {
     "categories": partial(checks.choice, valid=get_args(CategoriesName)),
     "network": _or_none(_network),
 }
-
-

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._settings.mlp import FIELDS, LATER_FIELDS, MLP, from_checked
+from vmapnets._settings.mlp import FIELDS, MLP, from_checked
 from vmapnets._util.arrays import MLPS, Ints, N, Values
 from vmapnets._util.grouping import combinations, distinct
 
@@ -57,7 +57,6 @@ class Settings:
             each = zip(parts, starts, strict=False)
             codes[name] = np.concatenate([which[start + part.codes[name]] for part, start in each])
         return cls(values, codes)
-
 
     def __len__(self) -> int:
         return len(self.codes["seed"])

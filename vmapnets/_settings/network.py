@@ -3,15 +3,13 @@
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from vmapnets._settings import libraries
-from vmapnets._settings.functions import Function, SavedFunction, digest, function_name, may_match
+from vmapnets._settings.functions import Function, function_name
 from vmapnets._util.arrays import Pytree
 
 
@@ -118,18 +116,6 @@ class Network:
             init = wrap(init)
         edition = _edition_of(init, apply, name, token)
         vars(self).update(init=edition.init, apply=edition.apply, name=name, _edition=edition)
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 def _require_function(name: str, form: str, value: object) -> None:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from vmapnets._model.roster import Roster
-from vmapnets._rules.stopping import RUNNING, STATUSES
+from vmapnets._rules.stopping import RUNNING
 from vmapnets._state.recipes import MOST_EPOCHS, Recipes
-from vmapnets._state.state import PARTS, SCORES, TEXTS, State, has_best
+from vmapnets._state.state import State, has_best
 from vmapnets._util.arrays import MEMBERS, Ints
 
 

@@ -219,5 +219,5 @@ def _keep_used(items: Sequence[T], codes: Ints[MEMBERS]) -> list[T]:
 def has_targets(roster: Roster, data: Dataset, part: int) -> Mask[MEMBERS]:
     """Whether each member has something to learn from, or be judged on, in this part."""
     usable, members = data.usable(part), roster.members
-    by_member = usable.reshape(len(usable), roster.schema.target_groups, -1).any(axis=2)
+    by_member = usable.reshape(len(usable), roster.schema.target_groups, -1).max(axis=2)
     return by_member[members["split"], members["target"]]

@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.matrices import checksum, column_checksums
-from vmapnets._data.seen_rows import UNKNOWN, SeenRows
+from vmapnets._data.seen_rows import SeenRows
 from vmapnets._data.split.splits import MOST_SPACED, SAMPLE, TEST, VALIDATION, Splits, spaced
-from vmapnets._model.fitted import Donor
+from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._settings.functions import Function
 from vmapnets._settings.options import RunOptions, StudyOptions
@@ -46,7 +45,6 @@ class Record:
     scorer: Function | None = None  # the user's own, which `options.metric` names
     pretrained: FittedModel | None = None
 
-
     def recognising(self, x: Floats[ROWS, COLUMNS]) -> "Record":
         """With the checksum of this X, if it lacked one and these are its columns."""
         if self.checksums[0] or not np.array_equal(column_checksums(x), self.column_checksums):
@@ -56,8 +54,6 @@ class Record:
     def take(self, members: Ints[MEMBERS]) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)
         return replace(self, roster=roster, state=state, epochs=self.epochs[members])
-
-
 
 
 # MERGED: Which rows' outputs a study keeps, so that a greedy ensemble needs no data.

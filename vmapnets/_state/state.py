@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._model.vectors import Vectors, as_vectors, filled
+from vmapnets._model.vectors import Vectors, filled
 from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values, Words
 
@@ -49,8 +49,6 @@ class State:
         vectors = (Vectors.joined(getattr(part, name) for part in parts) for name in VECTORS)
         columns: list[Any] = [*arrays, *vectors]
         return cls(*columns)
-
-
 
     def __getstate__(self) -> tuple[dict[str, Any], Mask[MEMBERS]]:
         state, best_is_last = self.without_duplicate_best()
@@ -110,8 +108,6 @@ class State:
             self.drop(ended, "moments")
         else:
             self.drop(ended, "weights", "best", "moments", "held_out")
-
-
 
 
 def has_best(progress: Records[MEMBERS]) -> Mask[MEMBERS]:

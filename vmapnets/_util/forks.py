@@ -3,8 +3,6 @@
 import os
 import sys
 
-from vmapnets._engines.trainer import Unusable
-
 _has_own_client = _is_orphaned = False
 
 

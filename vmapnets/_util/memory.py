@@ -5,9 +5,7 @@ import math
 import re
 from pathlib import Path
 
-from vmapnets._util.checks import (
-    number,
-)
+from vmapnets._util.checks import number
 
 CGROUP_LIMITS = (
     "/sys/fs/cgroup/memory.max",

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._data.encode import encodings, flags, quantiles, target_means
+from vmapnets._data.encode import encodings, flags, quantiles
 from vmapnets._data.encode.moments import Moments, moments
-from vmapnets._data.encode.target_means import INNER_FOLDS, MISSING_LEVEL, NO_INNER_FOLD, Means
+from vmapnets._data.encode.target_means import MISSING_LEVEL, Means
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE, Inputs, is_flag
 from vmapnets._data.split.splits import TRAIN, Splits, spaced
-from vmapnets._rules.encodings import ramp, squash
 from vmapnets._util import checks
-from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N
+from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
 
 FAR = 1000  # standard deviations. Of under a million training rows, none can lie so far out
 BYTES_PER_COLUMN = 100  # of one split while it is fitted: five sums, four results, and their steps
@@ -56,7 +55,6 @@ class Scaling:
     level_units: Floats
 
 
-
 class Rescaled(NamedTuple):
     """A scaling for further training. The masks are of what was constant and no longer is."""
 
@@ -64,10 +62,6 @@ class Rescaled(NamedTuple):
     inputs: Mask[SPLITS, INPUTS]
     targets: Mask[SPLITS, TARGETS]
     new_means: Floats[SPLITS, TARGETS]  # of those targets, in the new rows
-
-
-
-
 
 
 def target_unit(y_scale: Floats) -> Floats:
@@ -93,10 +87,6 @@ def take_scaling(
 
 
 NAMES = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
-
-
-
-
 
 
 def warn_of_far_values(inputs: Inputs, far: Ints[INPUTS]) -> None:
@@ -189,7 +179,11 @@ def _input_moments(
     """Robust inputs and ramps have those of their column."""
     values = np.flatnonzero(inputs.level == VALUE)
     columns = inputs.source[values]
-    of_values = moments(splits, lambda rows: x[rows].take(columns, 1).astype(np.float64, copy=False), precisions[values])
+    of_values = moments(
+        splits,
+        lambda rows: x[rows].take(columns, 1).astype(np.float64, copy=False),
+        precisions[values],
+    )
     if len(values) == len(inputs.level):
         return of_values
     mean, std, reach = found = np.zeros((3, len(splits), len(inputs.level)))

@@ -14,7 +14,7 @@ from vmapnets._data.read.inputs import MEAN, Extra, Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.split.splits import SAMPLE, SAMPLE_ROWS, TRAIN, Splits, spaced
 from vmapnets._rules import hashing
-from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, N
+from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, N
 from vmapnets._util.memory import require_memory
 
 INNER_FOLDS = 5
@@ -73,8 +73,6 @@ def places(inputs: Inputs, chosen: Ints) -> tuple[Ints, Ints]:
     columns, starts, _ = _entries(inputs)
     first = starts[np.searchsorted(columns, inputs.source[chosen])] - MISSING_LEVEL
     return encodings.parts(inputs)[chosen], first
-
-
 
 
 def inner_folds_of(splits: Splits) -> Ints[ROWS]:

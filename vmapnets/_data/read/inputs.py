@@ -168,7 +168,6 @@ class Inputs:
     def column_name(self, column: int | np.integer) -> Hashable:
         return int(column) if self.names is None else self.names[column]
 
-
     @cached_property
     def _is_number(self) -> Mask[COLUMNS]:
         return np.array([levels is None for levels in self.levels])

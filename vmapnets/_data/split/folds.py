@@ -5,23 +5,21 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._data.read.frames import Frame, take_rows
-from vmapnets._settings.options import CrossValidation
+from vmapnets._data.read.frames import take_rows
+from vmapnets._settings.options import CrossValidation, DataArguments
 from vmapnets._util import checks
-from vmapnets._util.arrays import COLUMNS, ROWS, TARGETS, Data, Floats, Ints, Mask, Values
+from vmapnets._util.arrays import COLUMNS, ROWS, TARGETS, Floats, Ints, Mask, Values
 from vmapnets._util.memory import require_memory
 
 NO_ROWS = np.zeros(0, np.int32)
 _BYTES_PER_ROW = 12  # of a fold: in its own list, in its training list, and among all the lists
 
 Fold = tuple[Ints[ROWS], Ints[ROWS]]
-
-
 
 
 class _TooLarge(ValueError):

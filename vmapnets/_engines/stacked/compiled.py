@@ -15,11 +15,12 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.split.splits import SAMPLE, VALIDATION
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import cache, constants, devices, options, program, rows
-from vmapnets._engines.stacked.spec import ProgramSpec, bucket
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._engines.trainer import Signals
-from vmapnets._model.custom.tracing import plain_settings
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
+from vmapnets._util.grouping import bucket
+from vmapnets._util.jax_runtime import plain_settings
 
 Name = Literal["first_state", "first_moments", "train", "judge"]
 

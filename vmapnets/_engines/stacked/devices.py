@@ -2,22 +2,18 @@
 
 import logging
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 
 from vmapnets._engines import installation
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.trainer import OutOfMemory
-from vmapnets._util import forks
+from vmapnets._util import forks, jax_runtime
 from vmapnets._util.arrays import Pytree
 
 _causes: list[str] = []  # why back ends did not start
-
-
 
 
 class _Listener(logging.Handler):
@@ -29,7 +25,10 @@ class _Listener(logging.Handler):
 def gpus() -> list[jax.Device]:
     """Start JAX's back ends, so that they take GPU memory as needed rather than 75% at once."""
     log, listener = logging.getLogger("jax"), _Listener()
-    with jax_runtime.starting, jax_runtime.default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):
+    with (
+        jax_runtime.starting,
+        jax_runtime.default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
+    ):
         log.addHandler(listener)  # JAX only logs why a plug-in did not start, and only once
         try:
             return jax.local_devices(backend="gpu")
@@ -87,7 +86,3 @@ def fetch(arrays: Pytree) -> Pytree:
     with reporting_memory():
         # Copying a result whose computation ran out of memory would abort the process.
         return jax.device_get(jax.block_until_ready(arrays))
-
-
-
-

@@ -16,13 +16,15 @@ from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group
 from vmapnets._engines.device import CPU, Device
 from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, costs, options
-from vmapnets._engines.stacked.spec import ProgramSpec, bucket
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._engines.stacked.stacks import stacks
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import JobSpec, Trainer, error_text
+from vmapnets._engines.trainer import JobSpec, Trainer, Unusable, error_text
+from vmapnets._model.custom.identity import digests_of
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD, Recipes
 from vmapnets._util import forks
 from vmapnets._util.arrays import MEMBERS, Floats, Ints
+from vmapnets._util.grouping import bucket
 
 # A tile stays about in a core's own caches, which are larger where the vectors are wider.
 _TILE_BYTES, _LARGEST_TILE = 4.5e6 if LANES == 16 else 1.6e6, 256

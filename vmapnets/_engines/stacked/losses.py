@@ -6,6 +6,7 @@ from jax import Array
 
 from vmapnets._engines.stacked.network import numbered, sum_over, total, with_written_slopes
 from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._model.custom.running import custom_losses
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
 
 
@@ -21,8 +22,6 @@ def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
         return rule(outputs, targets, jnp.float32(0))
     levels = jnp.array(loss.levels, jnp.float32).reshape(-1, *(1,) * (outputs.ndim - 1))
     return sum_over(rule(_by_copy(loss, outputs), targets[:, None], levels), 1) / loss.copies
-
-
 
 
 def loss_sums(

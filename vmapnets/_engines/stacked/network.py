@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._model.architecture import CustomArchitecture, DenseArchitecture
 from vmapnets._rules import hashing
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._util.arrays import Pytree

@@ -17,14 +17,11 @@ from vmapnets._engines.stacked.constants import named, recipe_fields
 from vmapnets._engines.stacked.costs import LEAST_CHUNK
 from vmapnets._engines.stacked.losses import loss_sums, score_sums
 from vmapnets._engines.stacked.network import Params
-from vmapnets._engines.stacked.optimizers import (
-    flatten,
-    initial_moments,
-    unflatten_moments,
-)
+from vmapnets._engines.stacked.optimizers import flatten, initial_moments, unflatten_moments
 from vmapnets._engines.stacked.padding import first_weights
 from vmapnets._engines.stacked.rows import DeviceData
 from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
 
@@ -157,7 +154,10 @@ def judge(
         count, index = recipe["counts"][part], first + jnp.arange(rows, dtype=jnp.uint32)
         taken = jnp.minimum(count, most)
         slots = spaced_position(index, count, jnp.maximum(taken, 1))
-        params, start = spec.architecture.params(weights, with_constants=False), recipe["starts"][part]
+        params, start = (
+            spec.architecture.params(weights, with_constants=False),
+            recipe["starts"][part],
+        )
         outputs, batch = one.judged_outputs(spec, data, params, recipe, start, slots, index < taken)
         return score_sums(spec.architecture.loss, outputs, batch.y, batch.weight), outputs.T
 
@@ -176,7 +176,9 @@ def first_moments(spec: ProgramSpec, weights: Array, fixed: Array) -> Array:
 def first_state(spec: ProgramSpec, progress: Array, fixed: Array) -> TileState:
     recipe = recipe_fields(spec, fixed)
     if isinstance(spec.architecture, CustomArchitecture):
-        weights = jax.vmap(flatten)(jax.vmap(spec.architecture.traced.first_weights)(recipe["seed"]))
+        weights = jax.vmap(flatten)(
+            jax.vmap(spec.architecture.traced.first_weights)(recipe["seed"])
+        )
     else:
         weights = first_weights(spec, recipe["rng_key"], recipe["widths"], recipe["limits"], jnp)
     best = jnp.zeros_like(weights) if spec.patient else None

@@ -18,9 +18,9 @@ from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
 from vmapnets._data.split.splits import VALIDATION
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import devices
-from vmapnets._engines.stacked.spec import bucket
 from vmapnets._rules.encodings import ramp, squash
 from vmapnets._util.arrays import COLUMNS, MEMBERS, Floats, Ints, N, Values
+from vmapnets._util.grouping import bucket
 
 # Small arrays are padded to one size, so that a few more rows need no new program. A GPU is sent
 # the padding too, so there it is for so many rows, within the two limits.

@@ -24,5 +24,3 @@ class ProgramSpec(NamedTuple):
     y_direct: bool
     encodings: tuple[int, ...]  # those of ROBUST, RAMP and MEAN that some member reads
     traced: tuple[str, ...] = ()  # digests of a user's loss and optimizer, whose globals may change
-
-

@@ -8,11 +8,11 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.device import Device
 from vmapnets._engines.stacked import costs
-from vmapnets._engines.stacked.spec import ProgramSpec, bucket
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._model.architecture import Architecture
 from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import INPUTS, KINDS, MEMBERS, Floats, Ints, N, Values
-from vmapnets._util.grouping import combinations, distinct, groups
+from vmapnets._util.grouping import bucket, combinations, distinct, groups
 
 _LANEWISE_SIZE, _LANEWISE_BATCH, _LANEWISE_MEMBERS = 64, 16, 32
 
@@ -54,7 +54,9 @@ def _partition(
     def prefix_costs(order: Ints[KINDS]) -> Floats[KINDS]:
         top, load = np.maximum.accumulate(extents[order]), np.cumsum(loads[order], axis=0)
         network_size = (
-            costs.NetworkSize.of_widths(top[:, :-2]) if example.is_dense else costs.NetworkSize.of(example)
+            costs.NetworkSize.of_widths(top[:, :-2])
+            if example.is_dense
+            else costs.NetworkSize.of(example)
         )
         step = costs.member_step(device, network_size, top[:, -2])
         if device.is_gpu:  # every member is carried along for as long as the longest

@@ -9,7 +9,7 @@ from vmapnets._engines.stacked import devices, padding
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.constants import constants
 from vmapnets._engines.stacked.program import Lengths, TileState
-from vmapnets._engines.stacked.spec import ProgramSpec, bucket
+from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._engines.trainer import JobSpec, Rows, Signals
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._state.state import words
@@ -25,6 +25,7 @@ from vmapnets._util.arrays import (
     Values,
     Words,
 )
+from vmapnets._util.grouping import bucket
 
 
 class Tile:

@@ -2,7 +2,10 @@
 
 import numpy as np
 
-from vmapnets._model.prediction import Matrix
+from vmapnets._model.fitted import FittedModel
+from vmapnets._model.head import Prediction
+from vmapnets._model.prediction import Matrix, mean_prediction, stacks_of
+from vmapnets._rules.language import Xp
 
 
 def require_whole(model: FittedModel, method: str) -> None:
@@ -17,11 +20,15 @@ def require_whole(model: FittedModel, method: str) -> None:
         raise ValueError("Some target has no network in this ensemble. Export its nets instead.")
 
 
-def whole_prediction(model: FittedModel, matrix: Matrix, xp: Xp, with_std: bool = False) -> Prediction:
+def whole_prediction(
+    model: FittedModel, matrix: Matrix, xp: Xp, with_std: bool = False
+) -> Prediction:
     """Predict all the targets of a model without keys, on all rows at once."""
     roster, found = model.roster, []
     for target in range(roster.schema.target_groups):
-        stacks = stacks_of(roster, model.weights, np.flatnonzero(roster.members["target"] == target))
+        stacks = stacks_of(
+            roster, model.weights, np.flatnonzero(roster.members["target"] == target)
+        )
         found.append(mean_prediction(model, list(stacks), matrix, xp, with_std))
     fields = zip(*found, strict=True)
     return Prediction(*(None if own[0] is None else xp.concatenate(own, axis=-1) for own in fields))

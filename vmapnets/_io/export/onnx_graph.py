@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from vmapnets._model.prediction import Backend
 from vmapnets._util.arrays import Values
 
 _OPERATORS = {"add": "Add", "sub": "Sub", "mul": "Mul", "truediv": "Div"}

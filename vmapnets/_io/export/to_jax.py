@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vmapnets._model.architecture import Architecture
+from vmapnets._io.export import require_whole, whole_prediction
+from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.prediction import Matrix, predictions, require_whole
+from vmapnets._model.prediction import Backend, Matrix
 from vmapnets._model.roster import Roster
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD
 from vmapnets._util import checks
@@ -54,7 +55,7 @@ def as_function(model: FittedModel) -> Callable[[Any], Array]:
             jax.numpy_dtype_promotion("standard"),
             np.errstate(over="ignore"),  # of a scale beyond float32, which has its own warning
         ):
-            matrix = Matrix(*(part.reshape(-1, schema.inputs.width) for part in (high, low)))
+            matrix = Matrix(high.reshape(-1, high.shape[-1]), low.reshape(-1, low.shape[-1]))
             found = whole_prediction(model, matrix, _Jax()).values
         return found.reshape(high.shape[:-1] + (() if is_flat else found.shape[1:]))
 

@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 
 from vmapnets._data.read.targets import Targets
+from vmapnets._io.export import require_whole, whole_prediction
 from vmapnets._io.export.onnx_graph import Onnx, Tensor, apply, element_type, written
+from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.prediction import Matrix, predictions, require_whole
+from vmapnets._model.head import Prediction
+from vmapnets._model.prediction import Matrix
 from vmapnets._model.roster import Roster
 from vmapnets._util import atomic
 from vmapnets._util.arrays import LEVELS, Values

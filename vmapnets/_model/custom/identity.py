@@ -13,7 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._model.architecture import Architecture, CustomArchitecture
+from vmapnets._model.custom.code_digest import code_digest
+from vmapnets._model.roster import Roster
 from vmapnets._settings import scorers
+from vmapnets._settings.functions import (
+    Function,
+    SavedFunction,
+    SavedNetwork,
+    Traced,
+    function_name,
+)
+from vmapnets._settings.mlp_table import Settings
+from vmapnets._settings.network import Network
+from vmapnets._util.arrays import Ints, N
 
 CUSTOM_FIELDS = ("loss", "optimizer", "network")  # are the fields of MLP that may hold functions
 

@@ -8,6 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._model.custom.code_digest import code_digest
+from vmapnets._model.custom.identity import (
+    CUSTOM_FIELDS,
+    is_live,
+    is_match,
+    may_match,
+    saved_scorer,
+    traced,
+    traced_shape,
+    users_of,
+)
+from vmapnets._model.roster import Roster
+from vmapnets._rules.losses import custom_loss
+from vmapnets._settings.functions import (
+    Function,
+    SavedFunction,
+    SavedNetwork,
+    Traced,
+    function_name,
+)
+from vmapnets._settings.network import Network
 from vmapnets._settings.scorers import is_scorer
 
 Match = Callable[[str, str], bool]  # compares two digests
@@ -38,7 +59,9 @@ def revived(roster: Roster, functions: list[Any]) -> Roster:
 
 
 def revived_scorer(saved: Any, functions: list[Any]) -> Function | None:
-    found = [f for f in filter(is_scorer, functions) if saved and saved_scorer(f).name == saved.name]
+    found = [
+        f for f in filter(is_scorer, functions) if saved and saved_scorer(f).name == saved.name
+    ]
     if len(found) > 1 and len(found := [f for f in found if saved_scorer(f) == saved]) != 1:
         raise _ambiguous(saved)
     return found[0] if found else saved
@@ -49,7 +72,9 @@ def reconciled(rosters: list[Roster]) -> list[Roster]:
     for field in reversed(CUSTOM_FIELDS):
         values = [value for roster in rosters for value in roster.settings.values[field]]
         if any(isinstance(value, SavedFunction) for value in values):
-            settings = (r.settings.with_values(field, partial(_common, r, field, values)) for r in rosters)
+            settings = (
+                r.settings.with_values(field, partial(_common, r, field, values)) for r in rosters
+            )
             rosters = [replace(r, settings=s) for r, s in zip(rosters, settings, strict=True)]
     return rosters
 
@@ -140,7 +165,9 @@ def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str |
     return None
 
 
-def _refuse_namesakes(roster: Roster, saved: SavedNetwork, unused: list[Any], live: list[Any]) -> None:
+def _refuse_namesakes(
+    roster: Roster, saved: SavedNetwork, unused: list[Any], live: list[Any]
+) -> None:
     """Nothing was taken for `saved`. Say why, if something seems to have been meant for it."""
     for network in (n for n in unused if isinstance(n, Network) and n.name == saved.name):
         if fault := _difference(roster, saved, network):
@@ -149,7 +176,9 @@ def _refuse_namesakes(roster: Roster, saved: SavedNetwork, unused: list[Any], li
             )
         raise _ambiguous(saved)
     is_given = any(isinstance(each, Network) and each.name == saved.name for each in live)
-    if not is_given and saved.name in set(map(function_name, filter(callable, live))) - {"<lambda>"}:
+    if not is_given and saved.name in set(map(function_name, filter(callable, live))) - {
+        "<lambda>"
+    }:
         raise TypeError(
             f"{saved.name!r} was a Network, so functions needs that, such as "
             f"vn.Network(init, {saved.name}) or vn.Network.flax({saved.name})."

@@ -1,12 +1,10 @@
 """What a user's Network is made of, found by running it on shapes alone. This imports JAX."""
 
-import hashlib
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +12,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
+from vmapnets._model.custom.traces import digest_of, trace
 from vmapnets._settings.libraries import EquinoxInit, KeepsState
-from vmapnets._settings.network import Arrays, Network, Traces
-from vmapnets._util.arrays import Pytree
+from vmapnets._settings.network import Network
+from vmapnets._util.arrays import Pytree, Values
+from vmapnets._util.jax_runtime import plain_settings
 
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 _READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
@@ -119,8 +119,6 @@ def require_unchanged(network: Network) -> None:
             "or a value that it reads. Make a new vn.Network to train it as it is now, or undo the "
             "change to go on with earlier members."
         )
-
-
 
 
 def _weights_in(network: Network, params: Pytree) -> list[tuple[str, Any]]:
@@ -267,10 +265,3 @@ def _is_real(array: Any) -> bool:
 
 def _as_key(words: Array | None) -> Array | None:
     return None if words is None else jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-
-
-
-
-

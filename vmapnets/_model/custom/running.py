@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from vmapnets._model.architecture import Block, CustomArchitecture
+from vmapnets._model.custom.network import TracedNetwork
+from vmapnets._model.custom.traces import loss_digest
+from vmapnets._rules import hashing
+from vmapnets._rules.losses import Loss
 from vmapnets._util import jax_runtime
+from vmapnets._util.arrays import INPUTS, MEMBERS, OUTPUTS, PARAMETERS, ROWS, TARGETS, Floats, N
+from vmapnets._util.grouping import bucket
+from vmapnets._util.jax_runtime import plain_settings
 
 _LEAST_ROWS, _PROBED_ROWS = 16, 4
 _NUDGE, _SLACK = 1e-6, 1e-4  # both are relative
@@ -47,7 +55,9 @@ def loss_of_rows(
     rows, compiled = len(targets), partial(_losses, loss, loss_digest(loss, outputs))
     filled = np.minimum(np.arange(bucket(rows, 1)), rows - 1)  # keys of like sizes share a compile
     padded = targets[filled].astype(np.float32)
-    return lambda found: _on_the_cpu(compiled, found[:, filled].astype(np.float32), padded)[:, :rows]
+    return lambda found: _on_the_cpu(compiled, found[:, filled].astype(np.float32), padded)[
+        :, :rows
+    ]
 
 
 def custom_losses(loss: Loss, outputs: Array, targets: Array) -> Array:

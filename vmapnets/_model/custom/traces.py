@@ -13,6 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from vmapnets._rules.losses import Loss
+from vmapnets._settings.functions import Function, function_name
+from vmapnets._util.arrays import Pytree
+from vmapnets._util.jax_runtime import plain_settings
+
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -27,7 +32,9 @@ def digest_of(jaxpr: Any) -> str:
     jaxpr = trace(jaxpr_as_fun(jaxpr), *jaxpr.in_avals)
     text = _ADDRESS.sub("", str(jaxpr)).encode(errors="backslashreplace")
     inner = list(_inner_constants(jaxpr))
-    return f"{jax.__version__}:{_hashed(text, jaxpr.consts)}" + f"+{_hashed(b'', inner)}" * bool(inner)
+    return f"{jax.__version__}:{_hashed(text, jaxpr.consts)}" + f"+{_hashed(b'', inner)}" * bool(
+        inner
+    )
 
 
 def loss_digest(loss: Loss, outputs: int) -> str:
