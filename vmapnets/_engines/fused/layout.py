@@ -1,153 +1,32 @@
-"""The records that the kernel works on, and where a network lies in a thread's workspace.
-
-The kernel trains a *pack*: one member, with a row of its batch in each vector lane; or, *lanewise*,
-LANES members of one architecture, one in each lane. Either way a layer's values are a matrix of
-units by columns, so activations, losses and updates are the same code for both. A pack's settings
-and progress have a value for each lane, all equal when there is one member.
-"""
+"""Lays out the buffers of a network in a thread's workspace, and fills in its records."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from vmapnets._engines.fused.reading import LOOKUP_COST, Reading
+from vmapnets._engines.fused.records import (
+    DEPTH_BLOCK,
+    LANEWISE_COLUMNS,
+    LAYER,
+    LAYER_BUFFERS,
+    LINE,
+    NETWORK,
+    PACK_BUFFERS,
+    odd_lines,
+    row_major_stride,
+)
 from vmapnets._engines.host import LANES, round_up
 from vmapnets._engines.kinds import Kinds
 from vmapnets._model.architecture import Architecture
 from vmapnets._rules.hashing import SHUFFLE_ROUNDS
-from vmapnets._rules.stopping import PROGRESS
-from vmapnets._state.recipes import RECIPE
 from vmapnets._util.arrays import LAYERS, Ints, N, Records
 from vmapnets._util.grouping import offsets
 
-DEPTH_BLOCK = 192  # longer sums are taken in parts
-MISSING_LEVEL = 0  # floats between buffers; tests widen it and watch that they stay untouched
-_LINE = 16  # floats in a cache line, and in the widest vector
+GUARD_FLOATS = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _ROW_OVERHEAD = 200  # what a row costs beyond its weights, counted in weights
 _ROWS_TO_AN_UPDATE = 4  # a weight that is only updated costs about as much as in one row of so many
-
-LAYER_BUFFERS = (
-    "weights",
-    "gradient",
-    "first",
-    "second",
-    "below",
-    "above",
-    "slope",
-    "delta",
-    "keys",
-)
-LAYER = np.dtype(
-    [
-        ("inputs", "i8"),
-        ("outputs", "i8"),
-        ("terms", "i8"),  # rows of weights that are multiplied. Any others are looked up
-        ("stride", "i8"),  # between rows of weights; the last of the inputs + 1 rows is the bias
-        ("size", "i8"),  # floats in each of weights, gradient, first and second
-        ("narrow", "i8"),  # rows of weights are not padded to whole vectors
-        ("saved", "i8"),  # where its W, and then its b, lie in a vector of a State
-        # below, above: values before and after the layer, with a last row of ones for the bias.
-        # slope: of the activation. delta: the gradient at `above`. keys: of each unit's dropout.
-        *((name, "i8") for name in LAYER_BUFFERS),
-    ]
-)
-
-PACK_BUFFERS = (
-    "row_major",
-    "targets",
-    "row_weights",
-    "slots",
-    "row_keys",
-    "round_keys",
-    "inner_folds",
-    "picks",
-    "marks",
-)
-NETWORK = np.dtype(
-    [
-        ("layers", "i8"),  # address of `depth` LAYER records
-        ("levels", "i8"),  # and of `copies` floats
-        ("depth", "i8"),
-        ("parameters", "i8"),
-        ("target_count", "i8"),
-        *((name, "i8") for name in Kinds._fields),
-        *((name, "i8") for name in Reading._fields),
-        ("chunk", "i8"),  # vectors of columns that are worked on at once
-        ("pitch", "i8"),  # between the units of a matrix of values
-        ("row_cost", "i8"),
-        *((name, "i8") for name in PACK_BUFFERS),
-    ]
-)
-
-# What the kernel must know of a member besides its recipe and progress: mostly addresses.
-PLACES = np.dtype(
-    [
-        (name, "i8")
-        for name in (
-            "network",  # its NETWORK
-            "begun",  # 0 until it has weights
-            "direct",  # leading inputs that are scaled from the leading columns of X
-            *("means_start", "flags_start"),  # among its inputs
-            *("runs", "flags"),  # see `reading.py`
-            *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
-            "limits",  # of each layer's first weights
-            *("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "y_factor"),
-            *("saved_weights", "saved_best", "saved_moments", "train_losses", "val_losses"),
-            *("judged_rows", "sums", "results"),  # for scoring: see `Judged`. No results if 0
-        )
-    ]
-)
-
-
-def _per_lane(dtype: Any) -> list[tuple[str, np.dtype, int]]:
-    return [(name, dtype[name], LANES) for name in dtype.names]
-
-
-# `transfer.py` copies RECIPE, PROGRESS, PLACES and NETWORK in as wholes: keep their order.
-PACK = np.dtype(
-    [
-        *_per_lane(RECIPE),
-        *_per_lane(PROGRESS),
-        *_per_lane(PLACES),
-        ("log_beta1", "f4", LANES),
-        ("log_beta2", "f4", LANES),
-        ("limit", "f4", LANES),  # of the layer whose weights are being drawn
-        ("last_train_loss", "f4", LANES),  # of the epoch that is closing, on the way to the history
-        ("last_val_loss", "f4", LANES),
-        ("lane_row", "u4", LANES),  # of each lane within a vector of columns
-        ("member", "u4", LANES),  # its number in the job
-        *NETWORK.descr,
-        ("members", "i8"),  # the lanes past these repeat the last member
-        ("lanewise", "i8"),
-        ("vector_rows", "i8"),  # rows of a member's batch in one vector of columns
-        ("gathered", "i8"),  # vectors, if the workspace holds this pack's one batch already
-    ]
-)
-
-JOB = np.dtype(
-    [
-        *((name, "i8") for name in ("recipes", "progress", "places")),  # a record for each member
-        ("pack", "i8"),  # where the one PACK lies
-        ("stop", "i8"),  # the address of `Signals.stop`
-        ("members", "i8"),  # the address of `count` int32: those to work on, in order
-        ("count", "i8"),
-        ("lanewise", "i8"),
-        ("budget", "i8"),  # for training, in `row_cost` times rows
-        ("judged_most", "i8"),  # if above 0, score on at most so many rows instead
-    ]
-)
-
-TABLE = np.dtype(
-    [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")]
-    + [(name, "i8") for name in ("weight", "lists", "inner_folds", "level_means")]
-)
-
-# One record of each, as the kernel has it: its fields are attributes.
-Layer = Any
-Pack = Any
-JobRecord = Any
-TableRecord = Any
 
 
 class Layout(NamedTuple):
@@ -159,16 +38,7 @@ class Layout(NamedTuple):
 
     @property
     def floats(self) -> int:
-        return sum(self.spans[-1]) + MISSING_LEVEL
-
-
-def _odd_lines(count: int) -> int:
-    """A stride of an odd number of cache lines, so that successive rows use every cache set."""
-    return count if count <= 2 * _LINE else round_up(count, _LINE) | _LINE
-
-
-_LANEWISE_COLUMNS = 16 * LANES
-LANEWISE_PITCH = _odd_lines(_LANEWISE_COLUMNS)
+        return sum(self.spans[-1]) + GUARD_FLOATS
 
 
 def weights_in_a_row(architecture: Architecture, reading: Reading) -> int:
@@ -183,12 +53,12 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
     spans: list[tuple[int, int]] = []
 
     def claim(count: int) -> int:
-        spans.append((round_up((sum(spans[-1]) if spans else 0) + MISSING_LEVEL, _LINE), count))
+        spans.append((round_up((sum(spans[-1]) if spans else 0) + GUARD_FLOATS, LINE), count))
         return 4 * spans[-1][0]
 
     # Small networks want their values in the first-level cache; large ones want long products.
     columns = (
-        _LANEWISE_COLUMNS
+        LANEWISE_COLUMNS
         if lanewise
         else 64
         if max(widths) <= 64
@@ -196,13 +66,13 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
         if max(widths) <= 192
         else 256
     )
-    pitch = _odd_lines(columns)
+    pitch = odd_lines(columns)
     layers, marks, below = [], 0, claim((reading.multiplied + 1) * pitch)
     for W, after in zip(architecture.matrices, (*widths[2:], 0), strict=True):
         inputs, outputs = W.shape
         narrow = lanewise or 2 * outputs < LANES
         stride = outputs * LANES if lanewise else outputs if narrow else round_up(outputs)
-        stride = _odd_lines(stride) if outputs >= 128 and not lanewise else stride
+        stride = odd_lines(stride) if outputs >= 128 and not lanewise else stride
         size = round_up((inputs + 1) * stride)
         parameters = [claim(size) for _ in range(4)]
         above, slope = claim((outputs + 1) * pitch), claim(outputs * pitch)
@@ -251,9 +121,3 @@ def placed(layouts: list[Layout], workspace: int) -> tuple[Ints[LAYERS, N], Reco
     records = networks.view(NETWORK)[:, 0]
     records["layers"] = LAYER.itemsize * offsets(records["depth"])
     return layers, records
-
-
-def row_major_stride(width: int) -> int:
-    """Room for a row of `width` values in the buffer `row_major`."""
-    lines = (width + _LINE - 1) // _LINE
-    return _LINE * (lines if lines <= 2 else lines | 1)

@@ -9,6 +9,7 @@ from vmapnets._data.dataset import Table
 from vmapnets._data.encode.flags import Flags
 from vmapnets._data.split.splits import TRAIN, VALIDATION
 from vmapnets._engines.fused import layout, reading
+from vmapnets._engines.fused.records import JOB, PACK, PLACES, TABLE
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
 from vmapnets._engines.trainer import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
@@ -88,12 +89,12 @@ class FusedTrainer(Trainer):
         budget = int(self.job_spec.round_seconds * _WORK_A_SECOND)
         job = *map(_address, arrays), len(members), self.lanewise, budget, most
         tables = [self._table(self.data.table), self._table(self.data.table_of(part))]
-        self.run(np.array([job], layout.JOB), np.array(tables, layout.TABLE))
+        self.run(np.array([job], JOB), np.array(tables, TABLE))
 
     def _lay_out(self) -> None:
         """A NETWORK for each shape. They take turns in one workspace."""
         self.layouts = [layout.lay_out(*shape, self.lanewise) for shape in self.shapes]
-        self.pack = _aligned(layout.PACK.itemsize // 4)
+        self.pack = _aligned(PACK.itemsize // 4)
         self.workspace = _aligned(max(plan.floats for plan in self.layouts))
         self.layers, self.networks = layout.placed(self.layouts, _address(self.workspace))
         self.networks["layers"] += _address(self.layers)
@@ -103,7 +104,7 @@ class FusedTrainer(Trainer):
 
     def _places(self) -> Records[MEMBERS]:
         splits, split = self.data.splits, self.recipes["split"]
-        places = np.zeros(len(split), layout.PLACES)
+        places = np.zeros(len(split), PLACES)
         places["network"] = _rows(self.networks, self.shape)
         places["begun"] = self.start.weights.lengths > 0
         places["limits"] = _rows(self.limits, np.arange(len(split)))

@@ -4,14 +4,21 @@ import math
 
 from numba.core.registry import cpu_target
 
-from vmapnets._engines.fused import xp
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.functions import expm1
-from vmapnets._engines.fused.layout import Pack
-from vmapnets._engines.fused.losses import over_member
-from vmapnets._engines.fused.memory import Pointer, floats, get, layer_at, load, put, store, words
-from vmapnets._engines.fused.rules import schedule
-from vmapnets._engines.fused.simd import (
+from vmapnets._engines.fused.kernel import xp
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.losses import over_member
+from vmapnets._engines.fused.kernel.memory import (
+    Pointer,
+    floats,
+    get,
+    layer_at,
+    load,
+    put,
+    store,
+    words,
+)
+from vmapnets._engines.fused.kernel.rules import schedule
+from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     absolute,
     any_lane,
@@ -25,6 +32,8 @@ from vmapnets._engines.fused.simd import (
     to_floats,
     where,
 )
+from vmapnets._engines.fused.kernel.xp import expm1
+from vmapnets._engines.fused.records import Pack
 from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import ADAM_EPSILON
 from vmapnets._rules.schedules import stage

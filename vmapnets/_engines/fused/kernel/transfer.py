@@ -3,11 +3,8 @@
 import math
 from typing import Any
 
-from vmapnets._engines.fused import layout
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.functions import log
-from vmapnets._engines.fused.layout import JobRecord, Layer, Pack
-from vmapnets._engines.fused.memory import (
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     floats,
     get,
@@ -19,7 +16,9 @@ from vmapnets._engines.fused.memory import (
     store,
     words,
 )
-from vmapnets._engines.fused.simd import maximum, splat, to_floats, where
+from vmapnets._engines.fused.kernel.simd import maximum, splat, to_floats, where
+from vmapnets._engines.fused.kernel.xp import log
+from vmapnets._engines.fused.records import NETWORK, PACK, PLACES, JobRecord, Layer, Pack
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import centred, dropout_unit_key, weight_draw
 from vmapnets._rules.stopping import PROGRESS
@@ -30,15 +29,15 @@ WEIGHTS, FIRST, SECOND = range(3)
 
 def _span(record: Any) -> tuple[int, int]:
     """Where a record's fields begin in PACK, in bytes, and how many they are."""
-    offsets: Any = layout.PACK.fields
+    offsets: Any = PACK.fields
     return offsets[record.names[0]][1], len(record.names)
 
 
 _RECIPE_AT, _RECIPE_FIELDS = _span(RECIPE)
 _PROGRESS_AT, _PROGRESS_FIELDS = _span(PROGRESS)
-_PLACES_AT, _PLACES_FIELDS = _span(layout.PLACES)
-_NETWORK_AT, _NETWORK_FIELDS = _span(layout.NETWORK)
-_NETWORK, _BEGUN = (list(layout.PLACES.names or ()).index(name) for name in ("network", "begun"))
+_PLACES_AT, _PLACES_FIELDS = _span(PLACES)
+_NETWORK_AT, _NETWORK_FIELDS = _span(NETWORK)
+_NETWORK, _BEGUN = (list(PLACES.names or ()).index(name) for name in ("network", "begun"))
 
 
 @step

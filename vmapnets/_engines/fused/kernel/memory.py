@@ -9,9 +9,8 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.core.typing import Signature
 
-from vmapnets._engines.fused.compiling import intrinsic
-from vmapnets._engines.fused.layout import LAYER, PACK
-from vmapnets._engines.fused.simd import (
+from vmapnets._engines.fused.kernel.compiling import intrinsic
+from vmapnets._engines.fused.kernel.simd import (
     FLOATS,
     I32,
     I64,
@@ -24,6 +23,7 @@ from vmapnets._engines.fused.simd import (
     shuffle,
     spread,
 )
+from vmapnets._engines.fused.records import LAYER, PACK
 from vmapnets._engines.host import LANES
 from vmapnets._rules.stopping import PROGRESS, Progress
 

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.core.typing import Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from vmapnets._engines.fused.compiling import intrinsic
+from vmapnets._engines.fused.kernel.compiling import intrinsic
 from vmapnets._engines.host import LANES
 
 FUSE = ("contract",)  # a product and a sum may become one instruction; nothing is reordered

@@ -6,9 +6,8 @@ and one of a looked-up row that is not marked is zero, and is neither read nor w
 """
 
 from vmapnets._data.encode.flags import OFF
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.layout import Layer, Pack, TableRecord, row_major_stride
-from vmapnets._engines.fused.memory import (
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     doubles,
     floats,
@@ -19,7 +18,8 @@ from vmapnets._engines.fused.memory import (
     transpose_block,
     words,
 )
-from vmapnets._engines.fused.simd import any_lane, splat
+from vmapnets._engines.fused.kernel.simd import any_lane, splat
+from vmapnets._engines.fused.records import Layer, Pack, TableRecord, row_major_stride
 from vmapnets._engines.host import LANES
 
 

@@ -1,11 +1,17 @@
 """The forward and the backward pass over the columns that were gathered."""
 
-from vmapnets._engines.fused.activations import RELU, activate
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.layout import LANEWISE_PITCH, Layer, Pack, row_major_stride
-from vmapnets._engines.fused.lookups import add_up, scatter
-from vmapnets._engines.fused.memory import floats, layer_at, load, transpose_block
-from vmapnets._engines.fused.products import (
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.lookups import add_up, scatter
+from vmapnets._engines.fused.kernel.memory import (
+    floats,
+    get,
+    layer_at,
+    load,
+    store,
+    transpose_block,
+    words,
+)
+from vmapnets._engines.fused.kernel.products import (
     GATE,
     PLAIN,
     RECTIFY,
@@ -15,8 +21,15 @@ from vmapnets._engines.fused.products import (
     multiply,
     multiply_lanewise,
 )
-from vmapnets._engines.fused.simd import splat, total
+from vmapnets._engines.fused.kernel.rules import activation
+from vmapnets._engines.fused.kernel.simd import splat, total, where
+from vmapnets._engines.fused.records import LANEWISE_PITCH, Layer, Pack, row_major_stride
 from vmapnets._engines.host import LANES
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.hashing import dropout_draw
+
+# ReLU is part of the product unless units are dropped. The other two get loops of their own.
+RELU, TANH, GELU = (list(ACTIVATIONS).index(name) for name in ("relu", "tanh", "gelu"))
 
 
 @inline
@@ -48,7 +61,39 @@ def forward(pack: Pack, vectors: int, training: bool, drops: bool) -> None:
                 add_up(pack, layer, vectors)
             multiply(Product(layer.outputs, vectors, depth, W, x, out, looks_up, finish, 0))
         if hidden and not rectifies:
-            activate(pack, index, vectors, training, drops)
+            _activate(pack, index, vectors, training, drops)
+
+
+@inline
+def _apply(kind: int, pack: Pack, layer: Layer, vectors: int, training: bool, drops: bool) -> None:
+    values, slopes, pitch = floats(layer.above), floats(layer.slope), pack.pitch
+    row_keys, unit_keys = words(pack.row_keys), words(layer.keys)
+    threshold, scale = get(pack.drop_below), get(pack.keep_scale)
+    for unit in range(layer.outputs):
+        unit_key = splat(unit_keys[unit])
+        for v in range(vectors):
+            at = unit * pitch + v * LANES
+            value, slope = activation(kind, load(values, at))
+            if drops:
+                draw = dropout_draw(load(row_keys, v * LANES), unit_key)
+                kept = where(draw >= threshold, scale, 0.0)
+                value, slope = value * kept, slope * kept
+            store(values, at, value)
+            if training:
+                store(slopes, at, slope)
+
+
+@step
+def _activate(pack: Pack, index: int, vectors: int, training: bool, drops: bool) -> None:
+    """Turn the sums of a hidden layer into its values, in place."""
+    layer, kind = layer_at(pack.layers, index), pack.activation
+    # The dearest get a loop of their own, with no branch inside.
+    if kind == TANH:
+        _apply(TANH, pack, layer, vectors, training, drops)
+    elif kind == GELU:
+        _apply(GELU, pack, layer, vectors, training, drops)
+    else:
+        _apply(kind, pack, layer, vectors, training, drops)
 
 
 @step

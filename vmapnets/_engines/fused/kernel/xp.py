@@ -5,17 +5,24 @@ LLVM's own work on one value at a time.
 
 import math
 
-from vmapnets._engines.fused.compiling import inline
-from vmapnets._engines.fused.simd import (
+from vmapnets._engines.fused.kernel.compiling import inline
+from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     bits,
     from_bits,
     maximum,
     minimum,
     splat,
-    to_floats,
+    sqrt,
     where,
 )
+from vmapnets._engines.fused.kernel.simd import absolute as abs
+from vmapnets._engines.fused.kernel.simd import to_floats as float32
+
+__all__ = [
+    "abs", "cos", "exp", "expm1", "float32", "log", "log1p", "maximum", "minimum", "ones_like",
+    "sin", "sqrt", "tanh", "where",
+]  # fmt: skip
 
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first times k is exact
@@ -65,7 +72,7 @@ def twice_atanh(s: Lanes) -> Lanes:
 def _log_parts(x: Lanes) -> tuple[Lanes, Lanes]:
     """A whole `e` and a small `f` with x = 2**e * (1 + f)."""
     offset = bits(x) + (0x3F800000 - _SQRT_HALF_BITS)
-    return to_floats((offset >> 23) - 127), from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1.0
+    return float32((offset >> 23) - 127), from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1.0
 
 
 @inline

@@ -2,13 +2,14 @@
 
 import math
 
-from vmapnets._engines.fused import xp
-from vmapnets._engines.fused.compiling import entry, inline, step
-from vmapnets._engines.fused.gather import gather, vectors_for
-from vmapnets._engines.fused.judging import judge
-from vmapnets._engines.fused.layout import Pack, TableRecord
-from vmapnets._engines.fused.losses import loss
-from vmapnets._engines.fused.memory import (
+from numba import from_dtype, types
+
+from vmapnets._engines.fused.kernel import xp
+from vmapnets._engines.fused.kernel.compiling import entry, inline, step
+from vmapnets._engines.fused.kernel.gather import choose_slots, gather, prepare_shuffle, vectors_for
+from vmapnets._engines.fused.kernel.judging import judge
+from vmapnets._engines.fused.kernel.losses import loss
+from vmapnets._engines.fused.kernel.memory import (
     floats,
     get,
     get_progress,
@@ -19,9 +20,8 @@ from vmapnets._engines.fused.memory import (
     store,
     words,
 )
-from vmapnets._engines.fused.passes import backward, forward
-from vmapnets._engines.fused.randomness import choose_slots, prepare_shuffle
-from vmapnets._engines.fused.simd import (
+from vmapnets._engines.fused.kernel.passes import backward, forward
+from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     absolute,
     any_lane,
@@ -32,13 +32,15 @@ from vmapnets._engines.fused.simd import (
     splat,
     where,
 )
-from vmapnets._engines.fused.transfer import WEIGHTS, close_pack, copy, open_pack
-from vmapnets._engines.fused.update import update
+from vmapnets._engines.fused.kernel.transfer import WEIGHTS, close_pack, copy, open_pack
+from vmapnets._engines.fused.kernel.update import update
+from vmapnets._engines.fused.records import JOB, TABLE, Pack, TableRecord
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import dropout_row_key
 from vmapnets._rules.stopping import DIVERGED, close_epoch, is_active
 from vmapnets._util.arrays import N, Records
 
+SIGNATURE = types.none(from_dtype(JOB)[::1], from_dtype(TABLE)[::1])  # the types of `run`
 # A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
 _STEPS_BEFORE_REPACKING = 256
 
@@ -136,12 +138,12 @@ def _train(pack: Pack, tables: Records[N], most_steps: int, stop: int) -> int:
     while going and any_lane(_running(pack)):
         running = _running(pack)
         stepping = running & (get(pack.batch) < get(pack.batches))
-        has_gaps = steps >= _STEPS_BEFORE_REPACKING and any_lane(at_first ^ running)
+        has_idle = steps >= _STEPS_BEFORE_REPACKING and any_lane(at_first ^ running)
         if not any_lane(stepping):
             going = _close_epoch(pack, tables[1], running, stop)
         else:
             going = (
-                steps < most_steps and not has_gaps and _take_step(pack, tables[0], stepping, stop)
+                steps < most_steps and not has_idle and _take_step(pack, tables[0], stepping, stop)
             )
             steps += 1
     return steps

@@ -12,10 +12,10 @@ from numba import types
 from numba.core import cgutils
 from numba.core.typing import Signature
 
-from vmapnets._engines.fused.compiling import inline, intrinsic
-from vmapnets._engines.fused.layout import DEPTH_BLOCK
-from vmapnets._engines.fused.memory import read, write
-from vmapnets._engines.fused.simd import FLOATS, FUSE, I64, Context, Intrinsic, spread
+from vmapnets._engines.fused.kernel.compiling import inline, intrinsic
+from vmapnets._engines.fused.kernel.memory import read, write
+from vmapnets._engines.fused.kernel.simd import FLOATS, FUSE, I64, Context, Intrinsic, spread
+from vmapnets._engines.fused.records import DEPTH_BLOCK
 from vmapnets._engines.host import LANES
 
 # What happens to a finished sum on its way to memory: nothing; ReLU; zero unless the other

@@ -1,12 +1,11 @@
 """The sums that scores are made of, and the outputs, at the kept weights. See `Judged`."""
 
 from vmapnets._data.split.splits import spaced_position
-from vmapnets._engines.fused import xp
-from vmapnets._engines.fused.compiling import inline, shared, step
-from vmapnets._engines.fused.gather import gather, vectors_for
-from vmapnets._engines.fused.layout import Pack, TableRecord
-from vmapnets._engines.fused.losses import SOFTMAX, of_target, over_member
-from vmapnets._engines.fused.memory import (
+from vmapnets._engines.fused.kernel import xp
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.gather import IDLE, gather, vectors_for
+from vmapnets._engines.fused.kernel.losses import SOFTMAX, of_target, over_member
+from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     doubles,
     floats,
@@ -16,10 +15,9 @@ from vmapnets._engines.fused.memory import (
     store,
     words,
 )
-from vmapnets._engines.fused.passes import forward
-from vmapnets._engines.fused.randomness import IDLE
-from vmapnets._engines.fused.rules import link
-from vmapnets._engines.fused.simd import (
+from vmapnets._engines.fused.kernel.passes import forward
+from vmapnets._engines.fused.kernel.rules import link
+from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     any_lane,
     at_lane,
@@ -29,12 +27,11 @@ from vmapnets._engines.fused.simd import (
     splat,
     where,
 )
+from vmapnets._engines.fused.records import Pack, TableRecord
 from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import TASKS
 from vmapnets._engines.trainer import ERROR, LOSS, RIGHT
 from vmapnets._rules.losses import logistic
-
-shared(spaced_position)
 
 _MULTILABEL = TASKS.index("multilabel")
 
