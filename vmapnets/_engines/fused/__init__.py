@@ -1,1 +1,1 @@
-"""The CPU engine: one Numba kernel, with shapes as run-time values, for every network."""
+"""The CPU engine: one Numba kernel, which takes shapes at run time, trains every network."""

@@ -1,4 +1,7 @@
-"""The fused engine as the planner sees it."""
+"""Tells the planner what the fused engine refuses, which members share lanes, and their cost.
+
+Importing this module does not import Numba. `records.py` explains packs and lanes.
+"""
 
 import math
 from collections.abc import Callable
@@ -22,8 +25,8 @@ from vmapnets._model.architecture import Architecture
 from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask
 
-_BYTES_PER_WEIGHT = 4 * 6  # the last and the best weights, two moments, and the state before
-_UNCOUNTED_BYTES = 2**17  # of a workspace: so little is part of a thread, like its stack
+_BYTES_PER_WEIGHT = 4 * 6  # last and best weights, two moments, and the previous state
+_UNCOUNTED_BYTES = 2**17  # so much workspace counts as part of a thread, like its stack
 # Lanes pay for networks whose layers, or whose batches, would leave a vector mostly empty.
 _LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
 # Other networks gain about a fifth while a pack's weights stay in the first-level cache. That is
@@ -31,7 +34,7 @@ _LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
 _CACHED_WEIGHTS, _MANY_PACKS = 8000, 64
 _COMPILE_SECONDS = 15.0
 
-_is_loaded = False  # the kernel, in this process
+_is_loaded = False  # whether this process has the kernel
 
 
 class FusedEngine:
@@ -47,7 +50,7 @@ class FusedEngine:
     def groups(
         self, recipes: Recipes, data: Dataset, device: Device
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
-        """The dearest members come first, and those that may share lanes stay together."""
+        """Put the most expensive members first, and keep together those that may share lanes."""
         lanewise, found = _suits_lanes(recipes, device), []
         for packing in (Packing(lanewise=False), Packing(lanewise=True)):
             members = np.flatnonzero(lanewise == packing.lanewise)
@@ -61,7 +64,7 @@ class FusedEngine:
 
 @dataclass(frozen=True)
 class Packing:
-    """Members of any shapes, one at a time or, `lanewise`, one in each lane of a vector."""
+    """A group whose members train one at a time or, if `lanewise`, one in each vector lane."""
 
     lanewise: bool
     engine: ClassVar[str] = FusedEngine.name
@@ -77,12 +80,11 @@ class Packing:
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
-        """The rates are those of one AVX2 core. The kernel's one compile serves every call."""
+        """Estimate from the speed of one AVX2 core. No compile counts, since one serves all."""
         shapes, shape = shapes_of(recipes, self.lanewise)
         size = recipes.sizes()
-        multiplied, units, workspace = np.array([_needs(*s, self.lanewise) for s in shapes])[
-            shape
-        ].T
+        needs = np.array([_needs(*each, self.lanewise) for each in shapes])
+        multiplied, units, workspace = needs[shape].T
         rows = recipes["batch_size"].astype(float)
         if self.lanewise:
             overhead = 2e-7 / LANES + 2e-10 * rows
@@ -97,13 +99,13 @@ class Packing:
         return Description(f"cheapest on the CPU, with no compile for each shape{lanes}")
 
     def start(self, device: Device, needs_test: bool) -> list[Startup]:
-        """While the kernel compiles, the threads hold no jobs that a GPU could be training."""
+        """Compile in the background, so that no thread holds a job that a GPU could train."""
         if not self.start_seconds:
             return []
         return [startup.begin(self.engine, COMPILING_FOR_THE_CPU, partial(_kernel, Signals()))]
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
-        """The first job loads the kernel, which is all that any needs."""
+        """Do nothing: the first job loads the kernel, and a job needs nothing else."""
 
     def open(self, job_spec: JobSpec) -> Trainer:
         kernel = _kernel(job_spec.signals)
@@ -127,13 +129,14 @@ def _kernel(signals: Signals) -> Callable[..., None]:
 
 @lru_cache(maxsize=2**16)
 def _needs(architecture: Architecture, reading: Reading, lanewise: bool) -> tuple[int, int, float]:
-    """The weights and the units that a row passes, and the bytes of the workspace that count."""
+    """Return the weights and the units that a row passes, and the workspace's counted bytes."""
     units = reading.multiplied + reading.lookups + sum(architecture.widths[1:])
     workspace = 4.0 * lay_out(architecture, reading, lanewise).floats
     return weights_in_a_row(architecture, reading), units, max(0.0, workspace - _UNCOUNTED_BYTES)
 
 
 def _suits_lanes(recipes: Recipes, device: Device) -> Mask[MEMBERS]:
+    """Choose the members that train faster lanewise, if such a pack fits in memory."""
     size, which = recipes.sizes(), recipes["architecture"]
     is_narrow = recipes.by_architecture(
         lambda a: max(a.widths[1:]) <= LANES and a.inputs <= _LANEWISE_INPUTS

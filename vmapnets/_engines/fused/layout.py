@@ -26,11 +26,11 @@ from vmapnets._util.grouping import offsets
 
 GUARD_FLOATS = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _ROW_OVERHEAD = 200  # what a row costs beyond its weights, counted in weights
-_ROWS_TO_AN_UPDATE = 4  # a weight that is only updated costs about as much as in one row of so many
+_ROWS_TO_AN_UPDATE = 4  # so many weights that are only updated cost as much as one multiplied
 
 
 class Layout(NamedTuple):
-    """Offsets, in bytes from the start of the workspace."""
+    """Says where a network's buffers lie. Its records hold byte offsets into the workspace."""
 
     layers: Ints[LAYERS, N]  # the fields of LAYER
     network: tuple[int, ...]  # the fields of NETWORK
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 def weights_in_a_row(architecture: Architecture, reading: Reading) -> int:
-    """The work of taking one row through the network, counted in weights that are multiplied."""
+    """Return the work of taking one row through the network, in multiplied weights."""
     inputs = reading.multiplied + LOOKUP_COST * reading.lookups
     return architecture.size - (architecture.inputs - inputs) * architecture.widths[1]
 
@@ -57,15 +57,8 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
         return 4 * spans[-1][0]
 
     # Small networks want their values in the first-level cache; large ones want long products.
-    columns = (
-        LANEWISE_COLUMNS
-        if lanewise
-        else 64
-        if max(widths) <= 64
-        else 128
-        if max(widths) <= 192
-        else 256
-    )
+    columns = 64 if max(widths) <= 64 else 128 if max(widths) <= 192 else 256
+    columns = LANEWISE_COLUMNS if lanewise else columns
     pitch = odd_lines(columns)
     layers, marks, below = [], 0, claim((reading.multiplied + 1) * pitch)
     for W, after in zip(architecture.matrices, (*widths[2:], 0), strict=True):
@@ -85,34 +78,23 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
         layers.append((inputs, outputs, terms, stride, size, narrow, W.start, *parameters, *values))
         below = above
     row_major = columns * row_major_stride(max(*widths, reading.multiplied + reading.overrun))
-    keys, picks = (
-        3 * SHUFFLE_ROUNDS * LANES,
-        columns * (reading.lookups + 2) * bool(reading.lookups),
-    )
+    keys = 3 * SHUFFLE_ROUNDS * LANES
+    picks = columns * (reading.lookups + 2) * bool(reading.lookups)
     sizes = row_major, targets * pitch, columns, columns, columns, keys, columns, picks, marks
     multiplied = weights_in_a_row(architecture, reading)
     row_cost = multiplied + (architecture.size - multiplied) // _ROWS_TO_AN_UPDATE + _ROW_OVERHEAD
     if lanewise:
         row_cost = architecture.size * LANES // 2 + 2 * _ROW_OVERHEAD
     counts = len(layers), architecture.size, targets
-    network = (
-        0,
-        0,
-        *counts,
-        *Kinds.of(architecture),
-        *reading,
-        columns // LANES,
-        pitch,
-        row_cost,
-        *map(claim, sizes),
-    )
+    choices = *Kinds.of(architecture), *reading
+    network = 0, 0, *counts, *choices, columns // LANES, pitch, row_cost, *map(claim, sizes)
     return Layout(np.array(layers, np.int64), network, spans)
 
 
 def placed(layouts: list[Layout], workspace: int) -> tuple[Ints[LAYERS, N], Records[N]]:
-    """All their LAYER records and a NETWORK for each, in a workspace at this address.
+    """Return the LAYER and NETWORK records of these layouts for a workspace at this address.
 
-    A network's `layers` still counts from the first LAYER, and it has no `levels` yet.
+    The caller must add the first LAYER's address to each `layers`, and fill in `levels`.
     """
     layers = np.concatenate([plan.layers for plan in layouts])
     layers[:, -len(LAYER_BUFFERS) :] += workspace

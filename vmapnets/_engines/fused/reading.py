@@ -1,4 +1,7 @@
-"""How the kernel reads a member's inputs: which it multiplies, and which it looks up."""
+"""Decides which of a member's inputs the kernel multiplies, and which it looks up.
+
+A flag is a one-hot or is-missing input, and a ramp is the input of one bin.
+"""
 
 from typing import NamedTuple
 
@@ -12,21 +15,19 @@ from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import INPUTS, MEMBERS, Ints, N
 from vmapnets._util.grouping import combinations, distinct
 
-# What looking up costs, counted in inputs that are multiplied: for each column, and once.
+# The cost of lookups, in multiplied inputs: one cost for each column, and a fixed one.
 LOOKUP_COST, _FIXED_COST = 2, 8
 
 
 class Reading(NamedTuple):
-    multiplied: int  # the leading inputs
-    lookups: int  # the columns of the others, which are flags
+    multiplied: int  # the number of leading inputs that are multiplied
+    lookups: int  # the number of columns behind the other inputs, which are flags
     overrun: int  # floats past a row's inputs that may be written to
 
     @classmethod
     def of(cls, input_counts: InputCounts, lanewise: bool) -> "Reading":
-        others, overrun = (
-            input_counts.values + input_counts.ramps + input_counts.means,
-            LANES * bool(input_counts.ramps),
-        )
+        others = input_counts.values + input_counts.ramps + input_counts.means
+        overrun = LANES * bool(input_counts.ramps)
         if lanewise or input_counts.flags < LOOKUP_COST * input_counts.flag_columns + _FIXED_COST:
             return cls(others + input_counts.flags, 0, overrun)
         return cls(others, input_counts.flag_columns, overrun)
@@ -35,7 +36,7 @@ class Reading(NamedTuple):
 def shapes_of(
     recipes: Recipes, lanewise: bool
 ) -> tuple[list[tuple[Architecture, Reading]], Ints[MEMBERS]]:
-    """What a layout depends on, each once, and which each member has."""
+    """Return the distinct pairs that a layout depends on, and the index of each member's pair."""
     readings, which = distinct(
         [Reading.of(input_counts, lanewise) for input_counts in recipes.input_counts_by_selection]
     )
@@ -46,7 +47,7 @@ def shapes_of(
 
 
 def runs(source: Ints[N, INPUTS]) -> Ints[N, INPUTS]:
-    """How many inputs from each on have the same column, up to a vector of them."""
+    """Count at each input how many inputs from there on share its column, up to LANES."""
     place = np.arange(source.shape[1], dtype=np.int32)
     is_last = np.diff(source, append=-1) != 0
     last = np.minimum.accumulate(np.where(is_last, place, len(place))[:, ::-1], axis=1)[:, ::-1]
@@ -54,6 +55,6 @@ def runs(source: Ints[N, INPUTS]) -> Ints[N, INPUTS]:
 
 
 def packed(flags: Flags) -> Ints[N]:
-    """The source, start and last of each column, and then all their inputs."""
+    """Put each column's `source`, `start` and `last` in one array, followed by all `inputs`."""
     heads = np.column_stack([flags.source, flags.start + 3 * len(flags.source), flags.last])
     return np.concatenate([heads.reshape(-1), flags.inputs], dtype=np.int32)

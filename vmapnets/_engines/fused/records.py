@@ -1,4 +1,4 @@
-"""The records that the kernel works on, and where a network lies in a thread's workspace.
+"""Defines the records and strides that the host and the kernel share.
 
 The kernel trains a *pack*: one member, with a row of its batch in each vector lane; or, *lanewise*,
 LANES members of one architecture, one in each lane. Either way a layer's values are a matrix of
@@ -18,61 +18,48 @@ from vmapnets._state.recipes import RECIPE
 
 DEPTH_BLOCK = 192  # longer sums are taken in parts
 LINE = 16  # floats in a cache line, and in the widest vector
+LANEWISE_COLUMNS = 16 * LANES
 
 LAYER_BUFFERS = (
-    "weights",
-    "gradient",
-    "first",
-    "second",
-    "below",
-    "above",
-    "slope",
-    "delta",
-    "keys",
-)
+    "weights", "gradient", "first", "second", "below", "above", "slope", "delta", "keys",
+)  # fmt: skip
 LAYER = np.dtype(
     [
         ("inputs", "i8"),
         ("outputs", "i8"),
-        ("terms", "i8"),  # rows of weights that are multiplied. Any others are looked up
-        ("stride", "i8"),  # between rows of weights; the last of the inputs + 1 rows is the bias
+        ("terms", "i8"),  # the rows of weights that are multiplied, and not looked up
+        ("stride", "i8"),  # floats between rows of weights; the row after the inputs is the bias
         ("size", "i8"),  # floats in each of weights, gradient, first and second
-        ("narrow", "i8"),  # rows of weights are not padded to whole vectors
+        ("narrow", "i8"),  # whether rows of weights are left unpadded
         ("saved", "i8"),  # where its W, and then its b, lie in a vector of a State
-        # below, above: values before and after the layer, with a last row of ones for the bias.
-        # slope: of the activation. delta: the gradient at `above`. keys: of each unit's dropout.
+        # `below` and `above` hold the layer's inputs and outputs, then a row of ones for the bias.
+        # `slope` holds the activation's slope, and `delta` the gradient at `above`.
+        # `first` and `second` hold the optimizer's moments, and `keys` each unit's dropout key.
         *((name, "i8") for name in LAYER_BUFFERS),
     ]
 )
 
 PACK_BUFFERS = (
-    "row_major",
-    "targets",
-    "row_weights",
-    "slots",
-    "row_keys",
-    "round_keys",
-    "inner_folds",
-    "picks",
-    "marks",
-)
+    "row_major", "targets", "row_weights", "slots", "row_keys",
+    "round_keys", "inner_folds", "picks", "marks",
+)  # fmt: skip
 NETWORK = np.dtype(
     [
-        ("layers", "i8"),  # address of `depth` LAYER records
-        ("levels", "i8"),  # and of `copies` floats
+        ("layers", "i8"),  # the address of `depth` LAYER records
+        ("levels", "i8"),  # the address of `copies` quantile levels
         ("depth", "i8"),
         ("parameters", "i8"),
         ("target_count", "i8"),
         *((name, "i8") for name in Kinds._fields),
         *((name, "i8") for name in Reading._fields),
         ("chunk", "i8"),  # vectors of columns that are worked on at once
-        ("pitch", "i8"),  # between the units of a matrix of values
+        ("pitch", "i8"),  # floats between the units of a matrix of values
         ("row_cost", "i8"),
         *((name, "i8") for name in PACK_BUFFERS),
     ]
 )
 
-# What the kernel must know of a member besides its recipe and progress: mostly addresses.
+# The kernel needs these of a member, besides its recipe and progress. Most are addresses.
 PLACES = np.dtype(
     [
         (name, "i8")
@@ -80,13 +67,13 @@ PLACES = np.dtype(
             "network",  # its NETWORK
             "begun",  # 0 until it has weights
             "direct",  # leading inputs that are scaled from the leading columns of X
-            *("means_start", "flags_start"),  # among its inputs
-            *("runs", "flags"),  # see `reading.py`
+            *("means_start", "flags_start"),  # indices among its inputs
+            *("runs", "flags"),  # the results of `reading.runs` and `reading.packed`
             *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
-            "limits",  # of each layer's first weights
+            "limits",  # the bound on each layer's initial weights
             *("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "y_factor"),
             *("saved_weights", "saved_best", "saved_moments", "train_losses", "val_losses"),
-            *("judged_rows", "sums", "results"),  # for scoring: see `Judged`. No results if 0
+            *("judged_rows", "sums", "results"),  # for `Judged`; `results` is 0 if not wanted
         )
     ]
 )
@@ -104,16 +91,16 @@ PACK = np.dtype(
         *_per_lane(PLACES),
         ("log_beta1", "f4", LANES),
         ("log_beta2", "f4", LANES),
-        ("limit", "f4", LANES),  # of the layer whose weights are being drawn
-        ("last_train_loss", "f4", LANES),  # of the epoch that is closing, on the way to the history
+        ("limit", "f4", LANES),  # the bound on the weights that are being drawn
+        ("last_train_loss", "f4", LANES),  # the losses of the epoch that is closing
         ("last_val_loss", "f4", LANES),
-        ("lane_row", "u4", LANES),  # of each lane within a vector of columns
-        ("member", "u4", LANES),  # its number in the job
+        ("lane_row", "u4", LANES),  # each lane's row within a vector of columns
+        ("member", "u4", LANES),  # the member's index in the job
         *NETWORK.descr,
-        ("members", "i8"),  # the lanes past these repeat the last member
+        ("members", "i8"),  # the number of members; any further lanes repeat the last one
         ("lanewise", "i8"),
         ("vector_rows", "i8"),  # rows of a member's batch in one vector of columns
-        ("gathered", "i8"),  # vectors, if the workspace holds this pack's one batch already
+        ("gathered", "i8"),  # the vectors of the pack's only batch, once it is gathered, or 0
     ]
 )
 
@@ -125,7 +112,7 @@ JOB = np.dtype(
         ("members", "i8"),  # the address of `count` int32: those to work on, in order
         ("count", "i8"),
         ("lanewise", "i8"),
-        ("budget", "i8"),  # for training, in `row_cost` times rows
+        ("budget", "i8"),  # the work of one round, in `row_cost` times rows
         ("judged_most", "i8"),  # if above 0, score on at most so many rows instead
     ]
 )
@@ -135,7 +122,7 @@ TABLE = np.dtype(
     + [(name, "i8") for name in ("weight", "lists", "inner_folds", "level_means")]
 )
 
-# One record of each, as the kernel has it: its fields are attributes.
+# These annotate a single record in the kernel, where its fields are attributes.
 Layer = Any
 Pack = Any
 JobRecord = Any
@@ -143,15 +130,14 @@ TableRecord = Any
 
 
 def odd_lines(count: int) -> int:
-    """A stride of an odd number of cache lines, so that successive rows use every cache set."""
+    """Pad a long stride to an odd number of cache lines, so that rows use every cache set."""
     return count if count <= 2 * LINE else round_up(count, LINE) | LINE
 
 
-LANEWISE_COLUMNS = 16 * LANES
 LANEWISE_PITCH = odd_lines(LANEWISE_COLUMNS)
 
 
 def row_major_stride(width: int) -> int:
-    """Room for a row of `width` values in the buffer `row_major`."""
+    """Return the floats that a row of `width` values takes up in the buffer `row_major`."""
     lines = (width + LINE - 1) // LINE
     return LINE * (lines if lines <= 2 else lines | 1)

@@ -1,4 +1,4 @@
-"""The fused engine's trainer: lays out a job's memory, and tells the kernel where it all lies."""
+"""The fused engine's trainer, which allocates a job's memory and gives the kernel its addresses."""
 
 import itertools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _READ = ("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "
 
 
 class FusedTrainer(Trainer):
-    """Every array that the kernel has the address of is an attribute, and so stays alive."""
+    """Keeps each array whose address the kernel holds as an attribute, so that it stays alive."""
 
     def __init__(self, job_spec: JobSpec, kernel: Callable[..., None], lanewise: bool) -> None:
         super().__init__(job_spec)
@@ -92,7 +92,7 @@ class FusedTrainer(Trainer):
         self.run(np.array([job], JOB), np.array(tables, TABLE))
 
     def _lay_out(self) -> None:
-        """A NETWORK for each shape. They take turns in one workspace."""
+        """Make a NETWORK record for each shape. All shapes take turns in one workspace."""
         self.layouts = [layout.lay_out(*shape, self.lanewise) for shape in self.shapes]
         self.pack = _aligned(PACK.itemsize // 4)
         self.workspace = _aligned(max(plan.floats for plan in self.layouts))
@@ -114,7 +114,7 @@ class FusedTrainer(Trainer):
         places["saved_weights"] = _rows(self.weights, self.starts)
         places["saved_best"] = _rows(self.best, self.starts)
         places["saved_moments"] = _rows(self.moments, 2 * self.starts)
-        # The kernel goes by the epoch's number, and `losses` begins at the start's.
+        # The kernel indexes by epoch, and `losses` begins at the epoch where this job starts.
         before = 4 * self.start.progress["epoch"].astype(np.int64)
         for name, losses in zip(("train_losses", "val_losses"), self.losses, strict=True):
             places[name] = _rows(losses, np.arange(len(split))) - before
@@ -157,10 +157,11 @@ def _address(array: Values) -> int:
 
 
 def _rows(array: Values, rows: Ints[N]) -> Ints[N]:
-    """The address of each of these rows."""
+    """Return the address of each of these rows."""
     return _address(array) + np.int64(array.strides[0]) * rows
 
 
 def _aligned(floats: int) -> Floats[N]:
+    """Allocate at least so many floats, starting on a cache line."""
     memory = np.empty(floats + _LINE_BYTES // 4, np.float32)
     return memory[-_address(memory) % _LINE_BYTES // 4 :]

@@ -1,8 +1,8 @@
-"""The decorators of the kernel's functions.
+"""Defines the decorators of the kernel's functions.
 
 Numba optimises each function, and makes machine code of it, together with all that it calls. In a
 call tree as deep as the kernel's the innermost functions would be compiled six times over. Here
-only the entry point is, and the others are just linked into it.
+only the entry point becomes machine code, and the other functions are just linked into it.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from numba.core import codegen, compiler, registry, types
 
 
 class _WithoutEnvironments:
-    """A code generator that has no machine code in which to set a function's environment."""
+    """Wraps a code generator that has no machine code in which to set a function's environment."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
@@ -34,7 +34,7 @@ class _LinkOnlyLibrary(codegen.JITCodeLibrary):
     def add_ir_module(self, module: ir.Module) -> None:
         for function in module.functions:
             if not function.is_declaration and "alwaysinline" not in function.attributes:
-                # The loops are short and in vectors already: unrolling them only costs time.
+                # The loops are short and vectorised already, so unrolling them only costs time.
                 function.attributes.add("optsize")
                 function.attributes.add("noinline")
         super().add_ir_module(module)
@@ -53,8 +53,10 @@ class _LinkOnlyCompiler(compiler.Compiler):
 
 
 class _Inner(registry.CPUDispatcher):
-    """Numba would compile a function anew for each constant that it is passed. Where the function
-    is inlined, LLVM makes use of the constant anyway."""
+    """Compiles a function once, where Numba would compile it for each constant that is passed.
+
+    LLVM makes use of the constant anyway where the function is inlined.
+    """
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
         return super().get_call_template(tuple(map(types.unliteral, args)), kws)
@@ -75,12 +77,12 @@ def _inner(**options: bool) -> Callable[[Callable[..., Any]], Any]:
 
 
 _jit: Any = numba.njit  # its type hints leave out the options above
-entry: Any = _jit(**_SHARED, nogil=True)  # called from Python
-step: Any = _inner(forceinline=False)
+entry: Any = _jit(**_SHARED, nogil=True)  # for a function that Python calls
+step: Any = _inner(forceinline=False)  # for a function that is called, and never inlined
 inline: Any = _inner(forceinline=True)
-# Makes a function of LLVM instructions. Its callers leave out the first argument.
+# This makes a function from LLVM instructions. Its callers leave out the first argument.
 intrinsic: Any = numba.extending.intrinsic
-# Makes a plain Python function callable from the kernel as well.
+# This lets the kernel call a plain Python function, which Python can still call too.
 shared: Any = numba.extending.register_jitable(
     **_INNER, forceinline=True, pipeline_class=_LinkOnlyCompiler
 )

@@ -1,4 +1,8 @@
-"""From rows of the data to a pack's scaled inputs, targets and row weights."""
+"""Chooses a chunk's rows, and reads them into a pack's scaled inputs, targets and row weights.
+
+Each column of the pack has a *slot*, which holds an index into its member's list of rows at first,
+and that row's number in the data once it is gathered.
+"""
 
 from vmapnets._data.encode.target_means import INNER_FOLDS
 from vmapnets._data.read.inputs import IS_MISSING, RAMP, ROBUST
@@ -47,7 +51,7 @@ def prepare_shuffle(pack: Pack) -> None:
 
 @inline
 def _shuffle(pack: Pack, start: Lanes, vectors: int) -> None:
-    """Four vectors at a time, since each round has to wait for the one before."""
+    """Shuffle four vectors at a time, since each round has to wait for the one before."""
     slots, keys, count = words(pack.slots), words(pack.round_keys), get(pack.rows)
     rows = pack.vector_rows
     for v in range(0, vectors, 4):
@@ -66,7 +70,7 @@ def _shuffle(pack: Pack, start: Lanes, vectors: int) -> None:
 
 @step
 def choose_slots(pack: Pack, first: Lanes, end: Lanes, vectors: int, training: bool) -> None:
-    """Fill `slots` with each column's place in its list of rows, from position `first` on."""
+    """Fill `slots` with each column's index in its list of rows, from position `first` on."""
     slots, start = words(pack.slots), first + get(pack.lane_row)
     shuffled, bootstrap = get(pack.batches) > 1, get(pack.bootstrap) > 0
     shuffles, resamples = training and any_lane(shuffled), training and any_lane(bootstrap)
@@ -82,7 +86,7 @@ def choose_slots(pack: Pack, first: Lanes, end: Lanes, vectors: int, training: b
 
 @inline
 def vectors_for(pack: Pack, rows: Lanes) -> int:
-    """How many vectors of columns the next chunk needs, with this many rows left in each lane."""
+    """Return how many vectors the next chunk needs, with this many rows left in each lane."""
     longest = largest(rows)
     return min(pack.chunk, longest if pack.lanewise else (longest + LANES - 1) // LANES)
 
@@ -95,7 +99,8 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
     for lane in range(lanes):
         address = pack.train_list[lane] if training else pack.judged_list[lane]
         if pack.flags_start[lane] > pack.means_start[lane]:
-            _read_lots(pack, table.inner_folds + (address - table.lists) // 4, lane, lanes, columns)
+            folds = table.inner_folds + (address - table.lists) // 4
+            _read_inner_folds(pack, folds, lane, lanes, columns)
         rows, column = ints(address), lane
         while column < columns:
             if slots[column] >= 0:
@@ -127,7 +132,7 @@ def _stride(pack: Pack) -> int:
 
 
 @step
-def _read_lots(pack: Pack, address: int, lane: int, lanes: int, columns: int) -> None:
+def _read_inner_folds(pack: Pack, address: int, lane: int, lanes: int, columns: int) -> None:
     slots, inner_folds = ints(pack.slots), ints(pack.inner_folds)
     for column in range(lane, columns, lanes):
         inner_folds[column] = octets(address)[slots[column]] if slots[column] >= 0 else 0
@@ -137,11 +142,10 @@ def _read_lots(pack: Pack, address: int, lane: int, lanes: int, columns: int) ->
 def _read_inputs(
     pack: Pack, table: TableRecord, kind: Pointer, lane: int, lanes: int, columns: int
 ) -> None:
+    """Scale one member's inputs into `row_major`. `kind` is a pointer of X's element type."""
     inputs, slots, flags = pack.multiplied, ints(pack.slots), pack.flags_start[lane]
-    ramps, runs = (
-        pack.means_start[lane] * (ints(pack.level[lane])[0] == RAMP),
-        ints(pack.runs[lane]),
-    )
+    ramps = pack.means_start[lane] * (ints(pack.level[lane])[0] == RAMP)
+    runs = ints(pack.runs[lane])
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
     fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
     direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
@@ -164,7 +168,7 @@ def _read_inputs(
                     scaled = load_most_scaled(row, mean, factor, whole, rest)
                 store(out, whole, where(scaled == scaled, scaled, load(fill, whole)))
             i = 0
-            while i < ramps:  # a vector for each column. What is too much is overwritten next
+            while i < ramps:  # write a vector for each column; the next overwrites any excess
                 scaled = load_scaled(row[source[i]], mean, factor, i, LANES)
                 store(out, i, where(scaled == scaled, ramp(scaled, xp), load(fill, i)))
                 i += runs[i]
@@ -189,9 +193,8 @@ def _finish_inputs(pack: Pack, table: TableRecord, lane: int, lanes: int, column
             scaled = load(out, i)
             store(out, i, where(load(level, i) == ROBUST, squash(scaled, xp), scaled))
         for i in range(numbers, pack.flags_start[lane]):
-            out[i] = means[
-                starts[i] + int(out[i]) * (INNER_FOLDS + 1) + ints(pack.inner_folds)[column]
-            ]
+            entry = starts[i] + int(out[i]) * (INNER_FOLDS + 1)
+            out[i] = means[entry + ints(pack.inner_folds)[column]]
 
 
 @inline

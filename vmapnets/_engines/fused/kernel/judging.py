@@ -1,4 +1,4 @@
-"""The sums that scores are made of, and the outputs, at the kept weights. See `Judged`."""
+"""Runs the evaluation pass at the kept weights, for the sums and outputs that `Judged` holds."""
 
 from vmapnets._data.split.splits import spaced_position
 from vmapnets._engines.fused.kernel import xp
@@ -38,7 +38,7 @@ _MULTILABEL = TASKS.index("multilabel")
 
 @step
 def judge(pack: Pack, table: TableRecord, most: int) -> None:
-    """On at most `most` evenly spaced rows of `judged_list`, which has `val_rows` in all."""
+    """Evaluate at most `most` evenly spaced rows of `judged_list`, which has `val_rows` in all."""
     count = get(pack.val_rows)
     taken = minimum(count, most)
     is_spaced, done = any_lane(taken < count), 0
@@ -72,7 +72,7 @@ def _write_outputs(pack: Pack, taken: Lanes, done: int, rows: int) -> None:
 
 @step
 def _sort_levels(pack: Pack, vectors: int) -> None:
-    """By insertion, with no branch, since each lane is another row."""
+    """Sort each row's quantiles by insertion, with no branch, since each lane is another row."""
     above, spacing = layer_at(pack.layers, pack.depth - 1).above, pack.target_count * pack.pitch
     for t in range(pack.target_count):
         for v in range(vectors):
@@ -88,7 +88,7 @@ def _sort_levels(pack: Pack, vectors: int) -> None:
 
 @step
 def _add_sums(pack: Pack, vectors: int) -> None:
-    """A chunk is summed in float32, and the chunks in float64."""
+    """Add this chunk to each member's sums. A chunk is summed in float32, and chunks in float64."""
     count = pack.target_count
     for t in range(count):
         error, right, loss = splat(0.0), splat(0.0), splat(0.0)
@@ -106,7 +106,7 @@ def _add_sums(pack: Pack, vectors: int) -> None:
 
 @inline
 def _terms(pack: Pack, t: int, at: int) -> tuple[Lanes, Lanes, Lanes]:
-    """What one vector of columns adds to the three sums of target `t`."""
+    """Return what one vector of columns adds to the three sums of target `t`."""
     head, pitch = layer_at(pack.layers, pack.depth - 1), pack.pitch
     outputs, targets = floats(head.above + 4 * (t * pitch + at)), floats(pack.targets + 4 * at)
     target, row_weight = load(targets, t * pitch), load(floats(pack.row_weights), at)
@@ -139,7 +139,7 @@ def _likeliest(outputs: Pointer, classes: int, pitch: int) -> Lanes:
 
 @inline
 def _all_right(outputs: Pointer, targets: Pointer, labels: int, pitch: int) -> Lanes:
-    """1 in the columns that have some label, and none that is predicted wrongly."""
+    """Return 1 in the columns that have some label, and none that is predicted wrongly."""
     has_any, is_right = splat(0.0), splat(1.0)
     for t in range(labels):
         target = load(targets, t * pitch)

@@ -1,8 +1,8 @@
-"""The first layer's flags, as rows of its weights that are looked up and not multiplied.
+"""Handles the first layer's flags by looking up rows of its weights, in place of multiplying.
 
-A column of the pack has a list of *picks*: their count, the bias, and the flags that are on.
-Most rows are picked by no column of a batch. So each vector of the layer's gradient has a *mark*,
-and one of a looked-up row that is not marked is zero, and is neither read nor written.
+A column of the pack has a list of *picks*: their count, the bias, and the flags that are on. Most
+rows are picked by no column of a batch. So each vector of the layer's gradient has a *mark*. An
+unmarked vector of a looked-up row is zero, and is neither read nor written.
 """
 
 from vmapnets._data.encode.flags import OFF
@@ -30,7 +30,7 @@ def _picks(pack: Pack, column: int) -> Pointer:
 
 @step
 def pick(pack: Pack, table: TableRecord, columns: int) -> None:
-    """From the rows that `slots` names. `reading.packed` has the layout of `flags`."""
+    """List the picks of the rows that `slots` names. `reading.packed` lays out `flags`."""
     flags, factor, slots = ints(pack.flags[0]), doubles(pack.x_factor[0]), ints(pack.slots)
     for column in range(columns):
         picks, count, row = _picks(pack, column), 1, table.x + slots[column] * table.x_stride

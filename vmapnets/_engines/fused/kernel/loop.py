@@ -1,4 +1,4 @@
-"""The training loop of a pack: gather, forward, loss, backward, update, and each epoch's end."""
+"""Runs the training loop of a pack: gather, forward, loss, backward, update, and validation."""
 
 import math
 
@@ -56,7 +56,7 @@ def _sweep(
 ) -> tuple[Lanes, Lanes, Lanes, bool]:
     """Take each lane's positions `first` to `end` through the network, a chunk at a time.
 
-    Returns the sums that `loss` gives, and False if it was stopped on the way.
+    Return the sums that `loss` gives, and False if `stop` was set on the way.
     """
     loss_sum, weight_sum, counted, add = splat(0.0), splat(0.0), splat(0.0), 0
     drops = training and any_lane(get(pack.drop_below) > 0)
@@ -132,7 +132,7 @@ def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> b
 
 @inline
 def _train(pack: Pack, tables: Records[N], most_steps: int, stop: int) -> int:
-    """Returns the number of steps taken. Lanes wait for each other at the end of an epoch."""
+    """Train, and return the number of steps. Lanes wait for each other at the end of an epoch."""
     prepare_shuffle(pack)
     steps, at_first, going = 0, _running(pack), True
     while going and any_lane(_running(pack)):

@@ -1,4 +1,4 @@
-"""Losses. Each puts its gradient in the place of the network's outputs."""
+"""Computes the losses, and overwrites the network's outputs with the gradient at them."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ Sums = tuple[Lanes, Lanes, Lanes]
 
 @inline
 def over_member(pack: Pack, x: Lanes) -> Lanes:
-    """In each lane, the sum over the lanes that belong to the same member."""
+    """Return in each lane the sum over the lanes that belong to the same member."""
     return x if pack.lanewise else splat(total(x))
 
 
@@ -45,7 +45,7 @@ def cross_entropy(outputs: Pointer, classes: int, pitch: int, label: Lanes, weig
 def of_target(
     pack: Pack, form: int, rule: int, copies: int, outputs: Pointer, target: Lanes, weight: Lanes
 ) -> Lanes:
-    """The loss of one target, whose first output is at `outputs`."""
+    """Return the loss of one target, whose first output is at `outputs`."""
     spacing, counts = pack.target_count * pack.pitch, weight > 0.0
     if form == SOFTMAX:
         classes = layer_at(pack.layers, pack.depth - 1).outputs
@@ -81,7 +81,7 @@ def _sums(pack: Pack, form: int, rule: int, copies: int, vectors: int) -> Sums:
 
 
 def _loop_for(form: int) -> Callable[[Pack, int], Sums]:
-    """In one function, the forms' constants would crowd each other out of the registers."""
+    """Make a loop for one kind of loss. Together, their constants would not fit the registers."""
     return step(lambda pack, vectors: _sums(pack, form, pack.rule, pack.copies, vectors))
 
 
@@ -90,13 +90,13 @@ _pointwise_loop, _paired_loop, _softmax_loop = map(_loop_for, (POINTWISE, PAIRED
 
 @step
 def _first_rule_loop(pack: Pack, vectors: int) -> Sums:
-    """The squared error is so cheap that branches would cost more."""
+    """Sum the squared error, which is so cheap that branches would cost more than it does."""
     return _sums(pack, POINTWISE, 0, 1, vectors)
 
 
 @inline
 def loss(pack: Pack, vectors: int) -> Sums:
-    """These columns' weighted sum of losses, sum of weights, and count of targets with weight."""
+    """Return the weighted sum of losses, the sum of weights, and the count of weighted targets."""
     if pack.form == SOFTMAX:
         return _softmax_loop(pack, vectors)
     if pack.form == PAIRED:

@@ -1,4 +1,4 @@
-"""Unchecked loads and stores. Addresses are integers; offsets and strides count values."""
+"""Loads and stores without bounds checks. Addresses are integers; offsets count values."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -50,7 +50,7 @@ def pointer_like(context: Context, pointer: NumbaType, address: NumbaType) -> Lo
 
 
 def _record_at(dtype: np.dtype) -> Intrinsic:
-    """Makes `record_at(address, index)` for an array of such records."""
+    """Make the function `record_at(address, index)` for an array of such records."""
 
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
@@ -85,7 +85,7 @@ def write(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, value: ir.
 def _write_whole(
     builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, value: ir.Value
 ) -> None:
-    """The fence keeps a blend with the old value from becoming a masked store, slow on AMD."""
+    """Store behind a fence, which keeps a blend from becoming a masked store, slow on AMD."""
     fence = f"llvm.arithmetic.fence.v{LANES}f32"
     write(
         builder, pointer, offset, call(builder, fence, FLOATS.ir, builder.bitcast(value, FLOATS.ir))
@@ -106,7 +106,7 @@ def store(context: Context, pointer: NumbaType, offset: NumbaType, value: NumbaT
 
 @intrinsic
 def get(context: Context, field: NumbaType) -> Lowering:
-    """A record's field of LANES values, as a vector."""
+    """Load a record's field of LANES values as a vector."""
 
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
@@ -134,7 +134,7 @@ _PROGRESS = types.NamedTuple(
 
 
 def _progress_fields(builder: ir.IRBuilder, pack: ir.Value) -> Iterator[ir.Value]:
-    """A pointer to each of them."""
+    """Yield a pointer to each of the pack's fields of Progress."""
     fields: Any = PACK.fields
     for name, kind in zip(Progress._fields, _PROGRESS, strict=True):
         yield cgutils.get_record_member(builder, pack, fields[name][1], kind.ir.element)
@@ -189,7 +189,7 @@ def prefetch(context: Context, pointer: NumbaType) -> Lowering:
 def _read_some(
     builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value
 ) -> ir.Value:
-    """A vector of `lanes` values, of which only the first `count` touch memory."""
+    """Load a vector of `lanes` values, of which only the first `count` touch memory."""
     vector = ir.VectorType(pointer.type.pointee, lanes)
     place = _vector_at(builder, pointer, offset, vector)
     limit = spread(builder, builder.trunc(count, I32))
@@ -200,7 +200,7 @@ def _read_some(
 
 
 def _scaled_load(lanes: int, masked: bool) -> Intrinsic:
-    """`(row - mean) * factor` at `offset`, worked out in float64 and then rounded.
+    """Make a function that gives `(row - mean) * factor` at `offset`, rounded from float64.
 
     If `masked`, it reads no more than `count` values of the row. `row` may also be one number.
     """
@@ -241,7 +241,7 @@ load_few_scaled = _scaled_load(LANES // 2, masked=True)
 
 
 def _transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
-    """First each 4 × 4 block, inside the 128-bit groups where shuffles are cheap; then blocks."""
+    """Transpose each 4 × 4 block in its 128 bits, where shuffles are cheap, and then the blocks."""
 
     def grouped(a: ir.Value, b: ir.Value, picks: tuple[int, ...]) -> ir.Value:
         lanes = [g + p % 4 + LANES * (p // 4) for g in range(0, LANES, 4) for p in picks]

@@ -1,4 +1,4 @@
-"""The forward and the backward pass over the columns that were gathered."""
+"""Runs the forward pass, with activations and dropout, and the backward pass over a chunk."""
 
 from vmapnets._engines.fused.kernel.compiling import inline, step
 from vmapnets._engines.fused.kernel.lookups import add_up, scatter
@@ -28,7 +28,7 @@ from vmapnets._engines.host import LANES
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.hashing import dropout_draw
 
-# ReLU is part of the product unless units are dropped. The other two get loops of their own.
+# ReLU is applied inside the product unless units are dropped.
 RELU, TANH, GELU = (list(ACTIVATIONS).index(name) for name in ("relu", "tanh", "gelu"))
 
 
@@ -39,7 +39,7 @@ def _by_unit(pack: Pack, address: int) -> Matrix:
 
 @inline
 def _in_lanes(address: int) -> Matrix:
-    """The same where a vector is one row of the batch. Constant strides need no registers."""
+    """Return the values of a lanewise pack as a Matrix. Its constant strides need no registers."""
     return Matrix(address, LANEWISE_PITCH, LANES)
 
 
@@ -87,7 +87,7 @@ def _apply(kind: int, pack: Pack, layer: Layer, vectors: int, training: bool, dr
 def _activate(pack: Pack, index: int, vectors: int, training: bool, drops: bool) -> None:
     """Turn the sums of a hidden layer into its values, in place."""
     layer, kind = layer_at(pack.layers, index), pack.activation
-    # The dearest get a loop of their own, with no branch inside.
+    # The most expensive activations get a loop of their own, with no branch inside.
     if kind == TANH:
         _apply(TANH, pack, layer, vectors, training, drops)
     elif kind == GELU:
@@ -146,7 +146,7 @@ def _gradient(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
 
 @step
 def _transpose_delta(pack: Pack, layer: Layer, vectors: int) -> None:
-    """Into `row_major`. The gradient's sums run over the batch, and want units in a vector."""
+    """Transpose delta into `row_major`, since the gradient's product wants units in a vector."""
     outputs, pitch, stride = layer.outputs, pack.pitch, row_major_stride(layer.outputs)
     for unit in range(0, outputs, LANES):
         source, target = layer.delta + 4 * unit * pitch, pack.row_major + 4 * unit
@@ -165,7 +165,7 @@ def _gradient_by_product(pack: Pack, layer: Layer, vectors: int, add: int) -> No
 
 @step
 def _gradient_by_dots(layer: Layer, vectors: int, pitch: int, add: int) -> None:
-    """For a layer too narrow to fill a vector. Three rows at a time share the loads of delta."""
+    """Find the gradient of a layer too narrow for a vector. Three rows share each load of delta."""
     last, stride, below = layer.terms - 1, layer.stride, layer.below
     for unit in range(layer.outputs):
         delta, gradient = floats(layer.delta + 4 * unit * pitch), floats(layer.gradient + 4 * unit)

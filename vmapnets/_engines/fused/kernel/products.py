@@ -1,4 +1,4 @@
-"""The one matrix product that serves the forward pass, the backward pass and the gradient.
+"""Defines the one matrix product that serves the forward pass, backward pass and gradient.
 
 It is written as LLVM instructions so that a tile of sums stays in registers. It is inlined at each
 use, where the strides that are constants make the addressing simpler.
@@ -18,8 +18,8 @@ from vmapnets._engines.fused.kernel.simd import FLOATS, FUSE, I64, Context, Intr
 from vmapnets._engines.fused.records import DEPTH_BLOCK
 from vmapnets._engines.host import LANES
 
-# What happens to a finished sum on its way to memory: nothing; ReLU; zero unless the other
-# matrix is positive there; multiplied by the other matrix.
+# A finished sum is stored as it is, or after ReLU, or zeroed unless the other matrix is positive
+# there, or multiplied by the other matrix.
 PLAIN, RECTIFY, GATE, SCALE = _FINISHES = range(4)
 
 # A tile is up to six rows by two vectors in 16 registers, and by four in the 32 of AVX-512. That is
@@ -38,7 +38,7 @@ class Matrix(NamedTuple):
 
 
 class Product(NamedTuple):
-    """out[r, c] = finish(sum over k of left[r, k] * right[k, c]). A column is a vector."""
+    """Means out[r, c] = finish(sum over k of left[r, k] * right[k, c]). A column is a vector."""
 
     rows: int
     columns: int
@@ -74,7 +74,7 @@ class _Emitter:
         self.builder, self.p, self.other = builder, p, p.out._replace(address=p.other)
 
     def entry(self, matrix: Any, row: ir.Value, column: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """A pointer and an offset."""
+        """Return the pointer and the offset of one entry."""
         builder = self.builder
         offset = builder.add(builder.mul(row, matrix.row), builder.mul(column, matrix.column))
         return builder.inttoptr(matrix.address, ir.FloatType().as_pointer()), offset
@@ -83,7 +83,7 @@ class _Emitter:
         return read(self.builder, *self.entry(matrix, row, column))
 
     def single(self, matrix: Any, row: ir.Value, column: ir.Value) -> ir.Value:
-        """One float, in every lane."""
+        """Load one float into every lane."""
         pointer, offset = self.entry(matrix, row, column)
         return spread(self.builder, self.builder.load(self.builder.gep(pointer, [offset])))
 
@@ -102,7 +102,7 @@ class _Emitter:
         write(builder, *self.entry(self.p.out, row, column), value)
 
     def strip(self, lanewise: bool) -> None:
-        """A Product of at most one tile's height."""
+        """Emit a Product of at most one tile's height."""
         builder, columns, (widest, *narrower) = self.builder, self.p.columns, _WIDTHS
         for height in _cases(builder, self.p.rows, range(1, _HEIGHT + 1)):
             with cgutils.for_range(builder, builder.udiv(columns, I64(widest))) as tile:
@@ -133,8 +133,10 @@ class _Emitter:
                 self.put(finish, r, c, builder.load(cell))
 
     def shallow(self) -> None:
-        """A lanewise Product of little depth that adds to nothing. A row of `left` stays in
-        registers, and each sum is made whole in turn, in the order in which a tile would."""
+        """Emit a lanewise Product of little depth that overwrites `out`.
+
+        A row of `left` stays in registers. Each sum is completed in turn, in a tile's order.
+        """
         builder, p = self.builder, self.p
         for depth in _cases(builder, p.depth, range(1, _SHALLOW + 1)):
             for finish in _cases(builder, p.finish, _FINISHES):
@@ -170,7 +172,7 @@ def _moved(matrix: Matrix, row: int, column: int) -> Matrix:
 
 @inline
 def _next_strip(p: Product, row: int) -> Product:
-    """The last rows are shared out, since a low tile cannot keep the processor busy."""
+    """Return the strip at `row`. The last two share their rows, since a low tile is slow."""
     rest, out = p.rows - row, _moved(p.out, row, 0)
     rows = _HEIGHT if rest >= 2 * _HEIGHT else rest if rest <= _HEIGHT else (rest + 1) >> 1
     left, other = _moved(p.left, row, 0), p.other + out.address - p.out.address
@@ -179,7 +181,7 @@ def _next_strip(p: Product, row: int) -> Product:
 
 @inline
 def multiply_lanewise(p: Product) -> None:
-    """Every entry, of `left` too, is a vector with a member in each lane."""
+    """Multiply where every entry, of `left` too, is a vector with a member in each lane."""
     if p.depth <= _SHALLOW and not p.add:
         _shallow(p)
         return
@@ -192,7 +194,7 @@ def multiply_lanewise(p: Product) -> None:
 
 @inline
 def multiply(p: Product) -> None:
-    """The entries of `left` are single floats. Large products go in blocks that stay in cache."""
+    """Multiply where `left` has single floats. Large products go in blocks that stay in cache."""
     k = 0
     while k < p.depth:
         depth = DEPTH_BLOCK // 2 if p.depth - k > DEPTH_BLOCK else p.depth - k

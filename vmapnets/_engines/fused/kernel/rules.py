@@ -51,7 +51,7 @@ _share(
 
 
 def _chosen(rules: Iterable[Callable[..., Any]], number: int = 0) -> Callable[..., Any]:
-    """`f(which, *arguments)`. Where `which` is a constant, the compiler drops the other rules."""
+    """Make `f(which, *arguments)`. If `which` is a constant, the compiler drops the other rules."""
     rule, *others = rules
     if not others:
         return inline(lambda which, *arguments: rule(*arguments, xp))
@@ -72,7 +72,7 @@ _schedule = _chosen(SCHEDULES.values())
 
 @inline
 def schedule(which: Lanes, left: Lanes) -> Lanes:
-    """Here `which` is a vector: the members of a pack need not agree."""
+    """Apply each lane's schedule. `which` is a vector, since a pack's members may differ in it."""
     share = _schedule(0, left)
     for number in range(1, _SCHEDULE_COUNT):
         if any_lane(which == number):

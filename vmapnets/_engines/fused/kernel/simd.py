@@ -1,6 +1,6 @@
-"""Vector types for Numba, with the usual operators.
+"""Gives Numba vector types with the usual operators.
 
-FLOATS, WORDS (uint32) and MASK hold LANES values each. A scalar operand is spread over the lanes.
+FLOATS, WORDS (uint32) and MASK hold LANES values each. A scalar operand is broadcast to all lanes.
 """
 
 import operator
@@ -19,10 +19,10 @@ from vmapnets._engines.host import LANES
 FUSE = ("contract",)  # a product and a sum may become one instruction; nothing is reordered
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
-# For annotations, which Numba does not read. A type checker cannot follow what it makes of them.
+# These are only annotations: Numba ignores them, and a type checker cannot follow Numba's types.
 Lanes = Any  # in the kernel, a value of FLOATS, WORDS or MASK
 NumbaType = Any
-Context = Any  # Numba's, for typing or for lowering
+Context = Any  # Numba's typing or lowering context
 Intrinsic = Any  # a function that only the kernel can call
 Lowering = tuple[Signature, Callable[..., ir.Value | None]]  # what defines an intrinsic
 
@@ -67,6 +67,7 @@ def _as_vector(
 
 
 def _common(*given: NumbaType) -> Vector | None:
+    """Return the operands' one vector type, or None unless all others are plain numbers."""
     kinds = {kind for kind in given if isinstance(kind, Vector)}
     plain = all(isinstance(kind, Vector | types.Number) for kind in given)
     return kinds.pop() if len(kinds) == 1 and plain else None
@@ -117,11 +118,11 @@ def _extreme(symbol: str) -> Callable[..., ir.Value]:
 
 
 def minimum(a: Lanes, b: Lanes) -> Lanes:
-    """The smaller in each lane; NaN in `a` stays NaN."""
+    """Return the smaller value in each lane. NaN in `a` stays NaN."""
 
 
 def maximum(a: Lanes, b: Lanes) -> Lanes:
-    """The larger in each lane; NaN in `a` stays NaN."""
+    """Return the larger value in each lane. NaN in `a` stays NaN."""
 
 
 for _row in [
@@ -181,7 +182,7 @@ def _sqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 def _inverse_sqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """The flags let x86 refine its estimate, to a few units in the last place, and not divide."""
+    """Let x86 refine its estimate, to a few units in the last place, in place of dividing."""
     return builder.fdiv(FLOATS.ir([1.0] * LANES), _sqrt(builder, x), flags=("arcp", "afn"))
 
 
@@ -213,7 +214,7 @@ def at_lane(context: Context, x: NumbaType, lane: NumbaType) -> Lowering:
 
 @intrinsic
 def splat(context: Context, x: NumbaType) -> Lowering:
-    """A float in every lane of FLOATS, or an integer in every lane of WORDS."""
+    """Broadcast a float to FLOATS, or an integer to WORDS."""
     kind = FLOATS if isinstance(x, types.Float) else WORDS
     return kind(x), lambda context, builder, _, args: _as_vector(context, builder, args[0], x, kind)
 
@@ -233,7 +234,7 @@ def where(context: Context, mask: NumbaType, a: NumbaType, b: NumbaType) -> Lowe
 
 @intrinsic
 def multiply_add(context: Context, a: NumbaType, b: NumbaType, c: NumbaType) -> Lowering:
-    """`a * b + c`, where `c` is a product too.
+    """Compute `a * b + c` with `a * b` as the fused product, for when `c` is a product too.
 
     Left to itself the compiler could fuse either, and choose differently in two copies of a loop.
     """

@@ -1,4 +1,4 @@
-"""Between a job's records and vectors, which go by member, and a pack's, which go by lane."""
+"""Moves members between a job's arrays, indexed by member, and a pack's, indexed by lane."""
 
 import math
 from typing import Any
@@ -28,7 +28,7 @@ WEIGHTS, FIRST, SECOND = range(3)
 
 
 def _span(record: Any) -> tuple[int, int]:
-    """Where a record's fields begin in PACK, in bytes, and how many they are."""
+    """Return the byte offset in PACK of a record's first field, and the number of its fields."""
     offsets: Any = PACK.fields
     return offsets[record.names[0]][1], len(record.names)
 
@@ -62,6 +62,7 @@ def open_pack(job: JobRecord, pack: Pack, done: int) -> None:
 
 @step
 def close_pack(job: JobRecord, pack: Pack) -> None:
+    """Write the members' weights, moments and progress back to the job."""
     by_lane = words(job.pack + _PROGRESS_AT)
     for lane in range(pack.members):
         member = pack.member[lane]
@@ -76,8 +77,8 @@ def _seat_members(job: JobRecord, pack: Pack, done: int) -> None:
     """Fill in `pack` for the next member or, lanewise, for those that follow with its network."""
     members, places = ints(job.members + 4 * done), longs(job.places)
     network, count = places[members[0] * _PLACES_FIELDS + _NETWORK], 1
-    room = min(LANES if job.lanewise else 1, job.count - done)
-    while count < room and places[members[count] * _PLACES_FIELDS + _NETWORK] == network:
+    most = min(LANES if job.lanewise else 1, job.count - done)
+    while count < most and places[members[count] * _PLACES_FIELDS + _NETWORK] == network:
         count += 1
     for field in range(_NETWORK_FIELDS):
         longs(job.pack + _NETWORK_AT)[field] = longs(network)[field]
@@ -126,7 +127,7 @@ def _prepare_training(pack: Pack) -> None:
 
 @step
 def _draw_weights(pack: Pack, index: int) -> None:
-    """The biases stay zero."""
+    """Draw one layer's initial weights. The biases stay zero."""
     layer, key = layer_at(pack.layers, index), get(pack.rng_key)
     for lane in range(LANES):
         pack.limit[lane] = floats(pack.limits[lane])[index]
@@ -142,7 +143,7 @@ def _draw_weights(pack: Pack, index: int) -> None:
 
 @inline
 def _as_rows(layer: Layer, rows: int) -> tuple[int, int]:
-    """So many rows of weights and their width. Without padding they are as good as one long row."""
+    """Return the count and the width of these rows of weights. Unpadded rows count as one row."""
     return (1, rows * layer.outputs) if layer.narrow else (rows, layer.outputs)
 
 

@@ -1,4 +1,4 @@
-"""One step of the optimizer."""
+"""Takes one step of the optimizer."""
 
 import math
 
@@ -49,6 +49,7 @@ _ROOTS_ARE_SLOW = _TRIPLE.startswith("x86_64") and not _PROCESSOR.startswith("zn
 
 @inline
 def _rate(pack: Pack) -> Lanes:
+    """Return this step's learning rate, after the warm-up and the schedule."""
     which, warmup = get(pack.schedule), get(pack.warmup)
     if not any_lane((which > 0) | (warmup > 0.0)):
         return get(pack.lr)
@@ -61,7 +62,7 @@ def _rate(pack: Pack) -> Lanes:
 
 @inline
 def _clipped(pack: Pack, scale: Lanes) -> Lanes:
-    """`scale`, lowered where the scaled gradient would be longer than the member's limit."""
+    """Return `scale`, lowered where the scaled gradient would be longer than the member's limit."""
     limit = get(pack.clip)
     if not any_lane(limit < math.inf):
         return scale
@@ -77,7 +78,7 @@ def _clipped(pack: Pack, scale: Lanes) -> Lanes:
 
 @inline
 def _root(x: Lanes) -> Lanes:
-    """The limits keep the roots of zero and of infinity from being NaN."""
+    """Return the square root. The clamp keeps the roots of zero and of infinity from being NaN."""
     if _ROOTS_ARE_SLOW:
         return x * inverse_sqrt(minimum(maximum(x, _FLUSH), 1e37))
     return sqrt(x)
@@ -132,7 +133,7 @@ def _sweep(
             at = v * LANES
             gradient, is_weight = load(gradients, at) * scale, lane_row + at < biases
             poison += _move(arrays, at, gradient, is_weight, moving, terms, case) * 0.0
-        for v in range(multiplied, vectors):  # of rows that are looked up: see `lookups.py`
+        for v in range(multiplied, vectors):  # these rows are looked up: see `lookups.py`
             at = v * LANES
             is_weight = lane_row + at < biases
             if marks[v]:
@@ -145,14 +146,14 @@ def _sweep(
 
 @step
 def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
-    """Update the lanes that are `moving`. Returns NaN where a weight is no longer finite."""
+    """Update the lanes that are `moving`. Return NaN where a weight has ceased to be finite."""
     rate, updates = _rate(pack), get(pack.updates) + 1
     put(pack.updates, where(moving, updates, get(pack.updates)))
     beta1, beta2 = get(pack.beta1), get(pack.beta2)
     shrink, penalty = rate * get(pack.decay), get(pack.penalty)
     share1, epsilon, sgd = splat(1.0), splat(0.0), pack.sgd != 0
     if not sgd:
-        # Adam's bias corrections go into the rate and epsilon, which saves two divisions a weight.
+        # Adam's bias corrections go into `rate` and `epsilon`, which saves two divisions a weight.
         count = to_floats(updates)
         root = sqrt(-expm1(count * get(pack.log_beta2)))
         rate *= root / -expm1(count * get(pack.log_beta1))
@@ -162,7 +163,7 @@ def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
     terms = rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty, least
     shrinks, penalises = any_lane(shrink > 0.0), any_lane(penalty > 0.0)
     masked = any_lane(invert(moving))
-    # The usual cases get loops that do not branch on these.
+    # The usual cases get loops that do not branch on these four conditions.
     if sgd or masked or (shrinks and penalises):
         poison = _sweep(pack, moving, scale, terms, (sgd, shrinks, penalises, masked))
     elif penalises:

@@ -1,6 +1,7 @@
-"""Elementary functions on vectors, good to a few units in the last place of float32.
+"""Serves as the `xp` of a rule in the kernel: it has each of `language.FUNCTIONS` for vectors.
 
-LLVM's own work on one value at a time.
+LLVM's elementary functions work on one value at a time, so they are written out here. They are
+accurate to a few units in the last place of float32.
 """
 
 import math
@@ -25,11 +26,11 @@ __all__ = [
 ]  # fmt: skip
 
 _LOG2_E = 1.4426950408889634
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first times k is exact
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # a multiple of the first is exact
 _ROUNDER = 12582912.0  # 1.5 * 2**23: adding it leaves the nearest integer in the low bits
 _SQRT_HALF_BITS = 0x3F3504F3
-_LARGEST_EXPONENT = 88.0  # its power of two is the last that float32 has
-# π in three parts, of which the first two times k are exact up to some thousands of turns.
+_LARGEST_EXPONENT = 88.0  # it gives the largest power of two that float32 has
+# π is split in three. Multiples of the first two parts are exact up to some thousands of turns.
 _PI_HIGH = 3.140625
 _PI_MIDDLE = 2029 / 2**21
 _PI_LOW = math.pi - _PI_HIGH - _PI_MIDDLE
@@ -37,7 +38,7 @@ _PI_LOW = math.pi - _PI_HIGH - _PI_MIDDLE
 
 @inline
 def exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
-    """A power of two `s` and a small `p` with exp(x) = s * (1 + p)."""
+    """Return a power of two `s` and a small `p` with exp(x) = s * (1 + p)."""
     x = minimum(maximum(x, -87.0), _LARGEST_EXPONENT)
     shifted = x * _LOG2_E + _ROUNDER
     k = shifted - _ROUNDER
@@ -48,7 +49,7 @@ def exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
 
 @inline
 def exp(x: Lanes) -> Lanes:
-    """Zero below -40, where it would only breed denormals."""
+    """Return exp(x), or zero below -40, where the result would only lead to denormals."""
     scale, part = exp_parts(x)
     return where(x < -40.0, 0.0, where(x > _LARGEST_EXPONENT, math.inf, scale * part + scale))
 
@@ -61,7 +62,7 @@ def expm1(x: Lanes) -> Lanes:
 
 @inline
 def twice_atanh(s: Lanes) -> Lanes:
-    """log((1 + s) / (1 - s)), for |s| up to 1/3."""
+    """Return log((1 + s) / (1 - s)), for |s| up to 1/3."""
     u = s * s
     return s * (
         2 + u * (2 / 3 + u * (2 / 5 + u * (2 / 7 + u * (2 / 9 + u * (2 / 11 + u * (2 / 13))))))
@@ -70,14 +71,14 @@ def twice_atanh(s: Lanes) -> Lanes:
 
 @inline
 def _log_parts(x: Lanes) -> tuple[Lanes, Lanes]:
-    """A whole `e` and a small `f` with x = 2**e * (1 + f)."""
+    """Return a whole `e` and a small `f` with x = 2**e * (1 + f)."""
     offset = bits(x) + (0x3F800000 - _SQRT_HALF_BITS)
     return float32((offset >> 23) - 127), from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1.0
 
 
 @inline
 def log(x: Lanes) -> Lanes:
-    """For positive x. Infinity and NaN give NaN."""
+    """Return the logarithm of a positive x. Infinity and NaN give NaN."""
     exponent, part = _log_parts(x)
     return exponent * (1 / _LOG2_E) + twice_atanh(part / (part + 2.0)) + x * 0.0
 
@@ -85,23 +86,23 @@ def log(x: Lanes) -> Lanes:
 @inline
 def log1p(x: Lanes) -> Lanes:
     exponent, part = _log_parts(1.0 + x)
-    part = where(exponent == 0.0, x, part)  # with the digits that adding 1 rounded away
+    part = where(exponent == 0.0, x, part)  # x has the digits that adding 1 rounded away
     return exponent * (1 / _LOG2_E) + twice_atanh(part / (part + 2.0)) + x * 0.0
 
 
 @inline
 def tanh(x: Lanes) -> Lanes:
-    """A rational function fitted to the relative error on [0, 9], beyond which tanh rounds to 1."""
+    """Use a rational function fitted to the relative error on [0, 9]. Past 9, tanh rounds to 1."""
     u = minimum(x * x, 81.0)
     above = 1 + u * (0.133839803 + u * (3.49899615e-3 + u * (2.06612638e-5 + u * 1.34198236e-8)))
     below = 1 + u * (0.467173018 + u * (2.58902067e-2 + u * (3.2910385e-4 + u * 7.80473006e-7)))
-    # Out there it must be exactly 1: GELU's slope multiplies what is left by the cube of z.
+    # The tails must be exactly ±1: GELU's slope multiplies any remainder by the cube of z.
     return minimum(maximum(x * above / below, -1.0), 1.0)
 
 
 @inline
 def _sine_from(x: Lanes, half_turns: Lanes, parity: Lanes) -> Lanes:
-    """sin(x - half_turns * π), negated where the last bit of `parity` is set."""
+    """Return sin(x - half_turns * π), negated where the last bit of `parity` is set."""
     r = x - half_turns * _PI_HIGH - half_turns * _PI_MIDDLE - half_turns * _PI_LOW
     r = minimum(maximum(r, -1.6), 1.6)  # past 1e7, x no longer tells one turn from the next
     u = r * r
