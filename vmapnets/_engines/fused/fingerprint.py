@@ -23,6 +23,7 @@ from vmapnets._engines.fused import kernel
 _PLAIN = (type(None), type(...), bool, int, float, str, bytes, range, slice, GenericAlias)
 _KNOWN_BY_NAME = (ModuleType, type, BuiltinFunctionType, np.ufunc)  # if from another package
 _KERNEL = f"{kernel.__name__}."
+_METADATA = ("__doc__", "__firstlineno__", "__static_attributes__")  # Python assigns these itself
 _IMPORT_NAME, _STORE_NAME = dis.opmap["IMPORT_NAME"], dis.opmap["STORE_NAME"]
 
 
@@ -57,7 +58,6 @@ def describe(value: Any, seen: list[object]) -> object:
         return each(kind, value.value)
     if kind is CodeType:
         return _bytecode(value, seen)
-
     if kind is functools.partial:
         return each(kind, value.func, value.args, value.keywords)
 
@@ -76,7 +76,7 @@ def describe(value: Any, seen: list[object]) -> object:
         named = {k: value.__globals__[k] for k in _names(value.__code__) if k in value.__globals__}
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return each(value.__code__, value.__defaults__, value.__kwdefaults__, cells, named)
-    if kind is EnumType or (kind is type and hasattr(value, "_fields")):  # or a NamedTuple
+    if kind is EnumType or (kind is type and hasattr(value, "_fields")):  # an enum or NamedTuple
         if kind is EnumType:
             fields = {k: member.value for k, member in value.__members__.items()}
         else:
@@ -99,7 +99,7 @@ def _bytecode(code: CodeType, seen: list[object]) -> object:
         extension = argument << 8 if operation == dis.EXTENDED_ARG else 0
         if operation == _IMPORT_NAME and code.co_name != "<module>":
             raise TypeError(f"The kernel's cache cannot follow the import in {code.co_name}.")
-        if operation == _STORE_NAME and code.co_names[argument] in ("__doc__", "__firstlineno__"):
+        if operation == _STORE_NAME and code.co_names[argument] in _METADATA:
             steps.pop()
         elif operation in dis.hasconst:
             steps.append((operation, describe(code.co_consts[argument], seen)))
