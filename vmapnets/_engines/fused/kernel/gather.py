@@ -1,15 +1,19 @@
-"""From rows of the data to a pack's scaled inputs, targets and row weights."""
+"""Chooses a chunk's rows, and reads them into a pack's scaled inputs, targets and row weights.
+
+Each column of the pack has a *slot*, which holds an index into its member's list of rows at first,
+and that row's number in the data once it is gathered.
+"""
 
 from vmapnets._data.encode.target_means import INNER_FOLDS
 from vmapnets._data.read.inputs import IS_MISSING, RAMP, ROBUST
-from vmapnets._engines.fused import xp
-from vmapnets._engines.fused.compiling import inline, shared, step
-from vmapnets._engines.fused.layout import Pack, TableRecord, row_major_stride
-from vmapnets._engines.fused.lookups import pick
-from vmapnets._engines.fused.memory import (
+from vmapnets._engines.fused.kernel import simd, xp
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.lookups import pick
+from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     doubles,
     floats,
+    get,
     ints,
     layer_at,
     load,
@@ -21,19 +25,68 @@ from vmapnets._engines.fused.memory import (
     prefetch,
     store,
     transpose_block,
+    words,
 )
-from vmapnets._engines.fused.randomness import IDLE
-from vmapnets._engines.fused.simd import Lanes, largest, splat, where
+from vmapnets._engines.fused.kernel.simd import Lanes, any_lane, largest, splat, where
+from vmapnets._engines.fused.records import Pack, TableRecord, row_major_stride
 from vmapnets._engines.host import LANES
 from vmapnets._rules.encodings import ramp, squash
+from vmapnets._rules.hashing import SHUFFLE_ROUNDS, order_key, resampled, round_keys, swap
 
-for _function in (row_major_stride, ramp, squash):
-    shared(_function)
+IDLE = 0xFFFFFFFF  # the slot of a column that holds no row
+
+
+@step
+def prepare_shuffle(pack: Pack) -> None:
+    """Work out the keys of this epoch's row order."""
+    if not any_lane(get(pack.batches) > 1):
+        return
+    epoch_key, keys = order_key(get(pack.rng_key), get(pack.epoch)), words(pack.round_keys)
+    for index in range(SHUFFLE_ROUNDS):
+        pivot, multiplier, offset = round_keys(epoch_key, index, get(pack.rows))
+        store(keys, (3 * index + 0) * LANES, pivot)
+        store(keys, (3 * index + 1) * LANES, multiplier)
+        store(keys, (3 * index + 2) * LANES, offset)
+
+
+@inline
+def _shuffle(pack: Pack, start: Lanes, vectors: int) -> None:
+    """Shuffle four vectors at a time, since each round has to wait for the one before."""
+    slots, keys, count = words(pack.slots), words(pack.round_keys), get(pack.rows)
+    rows = pack.vector_rows
+    for v in range(0, vectors, 4):
+        a = start + v * rows
+        b, c, d = a + rows, a + 2 * rows, a + 3 * rows
+        for index in range(SHUFFLE_ROUNDS):
+            at = 3 * index * LANES
+            round_ = load(keys, at), load(keys, at + LANES), load(keys, at + 2 * LANES)
+            a, b = swap(a, round_, count, simd), swap(b, round_, count, simd)
+            c, d = swap(c, round_, count, simd), swap(d, round_, count, simd)
+        store(slots, (v + 0) * LANES, a)
+        store(slots, (v + 1) * LANES, b)
+        store(slots, (v + 2) * LANES, c)
+        store(slots, (v + 3) * LANES, d)
+
+
+@step
+def choose_slots(pack: Pack, first: Lanes, end: Lanes, vectors: int, training: bool) -> None:
+    """Fill `slots` with each column's index in its list of rows, from position `first` on."""
+    slots, start = words(pack.slots), first + get(pack.lane_row)
+    shuffled, bootstrap = get(pack.batches) > 1, get(pack.bootstrap) > 0
+    shuffles, resamples = training and any_lane(shuffled), training and any_lane(bootstrap)
+    if shuffles:
+        _shuffle(pack, start, vectors)
+    for v in range(vectors):
+        position = start + v * pack.vector_rows
+        slot = where(shuffled, load(slots, v * LANES), position) if shuffles else position
+        if resamples:
+            slot = where(bootstrap, resampled(get(pack.rng_key), slot, get(pack.rows)), slot)
+        store(slots, v * LANES, where(position < end, slot, IDLE))
 
 
 @inline
 def vectors_for(pack: Pack, rows: Lanes) -> int:
-    """How many vectors of columns the next chunk needs, with this many rows left in each lane."""
+    """Return how many vectors the next chunk needs, with this many rows left in each lane."""
     longest = largest(rows)
     return min(pack.chunk, longest if pack.lanewise else (longest + LANES - 1) // LANES)
 
@@ -46,7 +99,8 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
     for lane in range(lanes):
         address = pack.train_list[lane] if training else pack.judged_list[lane]
         if pack.flags_start[lane] > pack.means_start[lane]:
-            _read_lots(pack, table.inner_folds + (address - table.lists) // 4, lane, lanes, columns)
+            folds = table.inner_folds + (address - table.lists) // 4
+            _read_inner_folds(pack, folds, lane, lanes, columns)
         rows, column = ints(address), lane
         while column < columns:
             if slots[column] >= 0:
@@ -78,7 +132,7 @@ def _stride(pack: Pack) -> int:
 
 
 @step
-def _read_lots(pack: Pack, address: int, lane: int, lanes: int, columns: int) -> None:
+def _read_inner_folds(pack: Pack, address: int, lane: int, lanes: int, columns: int) -> None:
     slots, inner_folds = ints(pack.slots), ints(pack.inner_folds)
     for column in range(lane, columns, lanes):
         inner_folds[column] = octets(address)[slots[column]] if slots[column] >= 0 else 0
@@ -88,11 +142,10 @@ def _read_lots(pack: Pack, address: int, lane: int, lanes: int, columns: int) ->
 def _read_inputs(
     pack: Pack, table: TableRecord, kind: Pointer, lane: int, lanes: int, columns: int
 ) -> None:
+    """Scale one member's inputs into `row_major`. `kind` is a pointer of X's element type."""
     inputs, slots, flags = pack.multiplied, ints(pack.slots), pack.flags_start[lane]
-    ramps, runs = (
-        pack.means_start[lane] * (ints(pack.level[lane])[0] == RAMP),
-        ints(pack.runs[lane]),
-    )
+    ramps = pack.means_start[lane] * (ints(pack.level[lane])[0] == RAMP)
+    runs = ints(pack.runs[lane])
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
     fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
     direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
@@ -115,7 +168,7 @@ def _read_inputs(
                     scaled = load_most_scaled(row, mean, factor, whole, rest)
                 store(out, whole, where(scaled == scaled, scaled, load(fill, whole)))
             i = 0
-            while i < ramps:  # a vector for each column. What is too much is overwritten next
+            while i < ramps:  # write a vector for each column; the next overwrites any excess
                 scaled = load_scaled(row[source[i]], mean, factor, i, LANES)
                 store(out, i, where(scaled == scaled, ramp(scaled, xp), load(fill, i)))
                 i += runs[i]
@@ -140,9 +193,8 @@ def _finish_inputs(pack: Pack, table: TableRecord, lane: int, lanes: int, column
             scaled = load(out, i)
             store(out, i, where(load(level, i) == ROBUST, squash(scaled, xp), scaled))
         for i in range(numbers, pack.flags_start[lane]):
-            out[i] = means[
-                starts[i] + int(out[i]) * (INNER_FOLDS + 1) + ints(pack.inner_folds)[column]
-            ]
+            entry = starts[i] + int(out[i]) * (INNER_FOLDS + 1)
+            out[i] = means[entry + ints(pack.inner_folds)[column]]
 
 
 @inline

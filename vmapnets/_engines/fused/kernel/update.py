@@ -1,17 +1,24 @@
-"""One step of the optimizer."""
+"""Takes one step of the optimizer."""
 
 import math
 
 from numba.core.registry import cpu_target
 
-from vmapnets._engines.fused import xp
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.functions import expm1
-from vmapnets._engines.fused.layout import Pack
-from vmapnets._engines.fused.losses import over_member
-from vmapnets._engines.fused.memory import Pointer, floats, get, layer_at, load, put, store, words
-from vmapnets._engines.fused.rules import schedule
-from vmapnets._engines.fused.simd import (
+from vmapnets._engines.fused.kernel import xp
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.losses import over_member
+from vmapnets._engines.fused.kernel.memory import (
+    Pointer,
+    floats,
+    get,
+    layer_at,
+    load,
+    put,
+    store,
+    words,
+)
+from vmapnets._engines.fused.kernel.rules import schedule
+from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     absolute,
     any_lane,
@@ -25,6 +32,8 @@ from vmapnets._engines.fused.simd import (
     to_floats,
     where,
 )
+from vmapnets._engines.fused.kernel.xp import expm1
+from vmapnets._engines.fused.records import Pack
 from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import ADAM_EPSILON
 from vmapnets._rules.schedules import stage
@@ -40,6 +49,7 @@ _ROOTS_ARE_SLOW = _TRIPLE.startswith("x86_64") and not _PROCESSOR.startswith("zn
 
 @inline
 def _rate(pack: Pack) -> Lanes:
+    """Return this step's learning rate, after the warm-up and the schedule."""
     which, warmup = get(pack.schedule), get(pack.warmup)
     if not any_lane((which > 0) | (warmup > 0.0)):
         return get(pack.lr)
@@ -52,7 +62,7 @@ def _rate(pack: Pack) -> Lanes:
 
 @inline
 def _clipped(pack: Pack, scale: Lanes) -> Lanes:
-    """`scale`, lowered where the scaled gradient would be longer than the member's limit."""
+    """Return `scale`, lowered where the scaled gradient would be longer than the member's limit."""
     limit = get(pack.clip)
     if not any_lane(limit < math.inf):
         return scale
@@ -68,7 +78,7 @@ def _clipped(pack: Pack, scale: Lanes) -> Lanes:
 
 @inline
 def _root(x: Lanes) -> Lanes:
-    """The limits keep the roots of zero and of infinity from being NaN."""
+    """Return the square root. The clamp keeps the roots of zero and of infinity from being NaN."""
     if _ROOTS_ARE_SLOW:
         return x * inverse_sqrt(minimum(maximum(x, _FLUSH), 1e37))
     return sqrt(x)
@@ -123,7 +133,7 @@ def _sweep(
             at = v * LANES
             gradient, is_weight = load(gradients, at) * scale, lane_row + at < biases
             poison += _move(arrays, at, gradient, is_weight, moving, terms, case) * 0.0
-        for v in range(multiplied, vectors):  # of rows that are looked up: see `lookups.py`
+        for v in range(multiplied, vectors):  # these rows are looked up: see `lookups.py`
             at = v * LANES
             is_weight = lane_row + at < biases
             if marks[v]:
@@ -136,14 +146,14 @@ def _sweep(
 
 @step
 def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
-    """Update the lanes that are `moving`. Returns NaN where a weight is no longer finite."""
+    """Update the lanes that are `moving`. Return NaN where a weight has ceased to be finite."""
     rate, updates = _rate(pack), get(pack.updates) + 1
     put(pack.updates, where(moving, updates, get(pack.updates)))
     beta1, beta2 = get(pack.beta1), get(pack.beta2)
     shrink, penalty = rate * get(pack.decay), get(pack.penalty)
     share1, epsilon, sgd = splat(1.0), splat(0.0), pack.sgd != 0
     if not sgd:
-        # Adam's bias corrections go into the rate and epsilon, which saves two divisions a weight.
+        # Adam's bias corrections go into `rate` and `epsilon`, which saves two divisions a weight.
         count = to_floats(updates)
         root = sqrt(-expm1(count * get(pack.log_beta2)))
         rate *= root / -expm1(count * get(pack.log_beta1))
@@ -153,7 +163,7 @@ def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
     terms = rate, beta1, beta2, share1, 1.0 - beta2, epsilon, shrink, penalty, least
     shrinks, penalises = any_lane(shrink > 0.0), any_lane(penalty > 0.0)
     masked = any_lane(invert(moving))
-    # The usual cases get loops that do not branch on these.
+    # The usual cases get loops that do not branch on these four conditions.
     if sgd or masked or (shrinks and penalises):
         poison = _sweep(pack, moving, scale, terms, (sgd, shrinks, penalises, masked))
     elif penalises:

@@ -1,13 +1,10 @@
-"""Between a job's records and vectors, which go by member, and a pack's, which go by lane."""
+"""Moves members between a job's arrays, indexed by member, and a pack's, indexed by lane."""
 
 import math
 from typing import Any
 
-from vmapnets._engines.fused import layout
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.functions import log
-from vmapnets._engines.fused.layout import JobRecord, Layer, Pack
-from vmapnets._engines.fused.memory import (
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     floats,
     get,
@@ -19,7 +16,9 @@ from vmapnets._engines.fused.memory import (
     store,
     words,
 )
-from vmapnets._engines.fused.simd import maximum, splat, to_floats, where
+from vmapnets._engines.fused.kernel.simd import maximum, splat, to_floats, where
+from vmapnets._engines.fused.kernel.xp import log
+from vmapnets._engines.fused.records import NETWORK, PACK, PLACES, JobRecord, Layer, Pack
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import centred, dropout_unit_key, weight_draw
 from vmapnets._rules.stopping import PROGRESS
@@ -29,16 +28,16 @@ WEIGHTS, FIRST, SECOND = range(3)
 
 
 def _span(record: Any) -> tuple[int, int]:
-    """Where a record's fields begin in PACK, in bytes, and how many they are."""
-    offsets: Any = layout.PACK.fields
+    """Return the byte offset in PACK of a record's first field, and the number of its fields."""
+    offsets: Any = PACK.fields
     return offsets[record.names[0]][1], len(record.names)
 
 
 _RECIPE_AT, _RECIPE_FIELDS = _span(RECIPE)
 _PROGRESS_AT, _PROGRESS_FIELDS = _span(PROGRESS)
-_PLACES_AT, _PLACES_FIELDS = _span(layout.PLACES)
-_NETWORK_AT, _NETWORK_FIELDS = _span(layout.NETWORK)
-_NETWORK, _BEGUN = (list(layout.PLACES.names or ()).index(name) for name in ("network", "begun"))
+_PLACES_AT, _PLACES_FIELDS = _span(PLACES)
+_NETWORK_AT, _NETWORK_FIELDS = _span(NETWORK)
+_NETWORK, _BEGUN = (list(PLACES.names or ()).index(name) for name in ("network", "begun"))
 
 
 @step
@@ -63,6 +62,7 @@ def open_pack(job: JobRecord, pack: Pack, done: int) -> None:
 
 @step
 def close_pack(job: JobRecord, pack: Pack) -> None:
+    """Write the members' weights, moments and progress back to the job."""
     by_lane = words(job.pack + _PROGRESS_AT)
     for lane in range(pack.members):
         member = pack.member[lane]
@@ -77,8 +77,8 @@ def _seat_members(job: JobRecord, pack: Pack, done: int) -> None:
     """Fill in `pack` for the next member or, lanewise, for those that follow with its network."""
     members, places = ints(job.members + 4 * done), longs(job.places)
     network, count = places[members[0] * _PLACES_FIELDS + _NETWORK], 1
-    room = min(LANES if job.lanewise else 1, job.count - done)
-    while count < room and places[members[count] * _PLACES_FIELDS + _NETWORK] == network:
+    most = min(LANES if job.lanewise else 1, job.count - done)
+    while count < most and places[members[count] * _PLACES_FIELDS + _NETWORK] == network:
         count += 1
     for field in range(_NETWORK_FIELDS):
         longs(job.pack + _NETWORK_AT)[field] = longs(network)[field]
@@ -127,7 +127,7 @@ def _prepare_training(pack: Pack) -> None:
 
 @step
 def _draw_weights(pack: Pack, index: int) -> None:
-    """The biases stay zero."""
+    """Draw one layer's initial weights. The biases stay zero."""
     layer, key = layer_at(pack.layers, index), get(pack.rng_key)
     for lane in range(LANES):
         pack.limit[lane] = floats(pack.limits[lane])[index]
@@ -143,7 +143,7 @@ def _draw_weights(pack: Pack, index: int) -> None:
 
 @inline
 def _as_rows(layer: Layer, rows: int) -> tuple[int, int]:
-    """So many rows of weights and their width. Without padding they are as good as one long row."""
+    """Return the count and the width of these rows of weights. Unpadded rows count as one row."""
     return (1, rows * layer.outputs) if layer.narrow else (rows, layer.outputs)
 
 

@@ -1,14 +1,13 @@
-"""The first layer's flags, as rows of its weights that are looked up and not multiplied.
+"""Handles the first layer's flags by looking up rows of its weights, in place of multiplying.
 
-A column of the pack has a list of *picks*: their count, the bias, and the flags that are on.
-Most rows are picked by no column of a batch. So each vector of the layer's gradient has a *mark*,
-and one of a looked-up row that is not marked is zero, and is neither read nor written.
+A column of the pack has a list of *picks*: their count, the bias, and the flags that are on. Most
+rows are picked by no column of a batch. So each vector of the layer's gradient has a *mark*. An
+unmarked vector of a looked-up row is zero, and is neither read nor written.
 """
 
 from vmapnets._data.encode.flags import OFF
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.layout import Layer, Pack, TableRecord, row_major_stride
-from vmapnets._engines.fused.memory import (
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     doubles,
     floats,
@@ -19,7 +18,8 @@ from vmapnets._engines.fused.memory import (
     transpose_block,
     words,
 )
-from vmapnets._engines.fused.simd import any_lane, splat
+from vmapnets._engines.fused.kernel.simd import any_lane, splat
+from vmapnets._engines.fused.records import Layer, Pack, TableRecord, row_major_stride
 from vmapnets._engines.host import LANES
 
 
@@ -30,7 +30,7 @@ def _picks(pack: Pack, column: int) -> Pointer:
 
 @step
 def pick(pack: Pack, table: TableRecord, columns: int) -> None:
-    """From the rows that `slots` names. `reading.packed` has the layout of `flags`."""
+    """List the picks of the rows that `slots` names. `reading.packed` lays out `flags`."""
     flags, factor, slots = ints(pack.flags[0]), doubles(pack.x_factor[0]), ints(pack.slots)
     for column in range(columns):
         picks, count, row = _picks(pack, column), 1, table.x + slots[column] * table.x_stride

@@ -1,11 +1,17 @@
-"""The forward and the backward pass over the columns that were gathered."""
+"""Runs the forward pass, with activations and dropout, and the backward pass over a chunk."""
 
-from vmapnets._engines.fused.activations import RELU, activate
-from vmapnets._engines.fused.compiling import inline, step
-from vmapnets._engines.fused.layout import LANEWISE_PITCH, Layer, Pack, row_major_stride
-from vmapnets._engines.fused.lookups import add_up, scatter
-from vmapnets._engines.fused.memory import floats, layer_at, load, transpose_block
-from vmapnets._engines.fused.products import (
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.lookups import add_up, scatter
+from vmapnets._engines.fused.kernel.memory import (
+    floats,
+    get,
+    layer_at,
+    load,
+    store,
+    transpose_block,
+    words,
+)
+from vmapnets._engines.fused.kernel.products import (
     GATE,
     PLAIN,
     RECTIFY,
@@ -15,8 +21,15 @@ from vmapnets._engines.fused.products import (
     multiply,
     multiply_lanewise,
 )
-from vmapnets._engines.fused.simd import splat, total
+from vmapnets._engines.fused.kernel.rules import activation
+from vmapnets._engines.fused.kernel.simd import splat, total, where
+from vmapnets._engines.fused.records import LANEWISE_PITCH, Layer, Pack, row_major_stride
 from vmapnets._engines.host import LANES
+from vmapnets._rules.activations import ACTIVATIONS
+from vmapnets._rules.hashing import dropout_draw
+
+# ReLU is applied inside the product unless units are dropped.
+RELU, TANH, GELU = (list(ACTIVATIONS).index(name) for name in ("relu", "tanh", "gelu"))
 
 
 @inline
@@ -26,7 +39,7 @@ def _by_unit(pack: Pack, address: int) -> Matrix:
 
 @inline
 def _in_lanes(address: int) -> Matrix:
-    """The same where a vector is one row of the batch. Constant strides need no registers."""
+    """Return the values of a lanewise pack as a Matrix. Its constant strides need no registers."""
     return Matrix(address, LANEWISE_PITCH, LANES)
 
 
@@ -48,7 +61,39 @@ def forward(pack: Pack, vectors: int, training: bool, drops: bool) -> None:
                 add_up(pack, layer, vectors)
             multiply(Product(layer.outputs, vectors, depth, W, x, out, looks_up, finish, 0))
         if hidden and not rectifies:
-            activate(pack, index, vectors, training, drops)
+            _activate(pack, index, vectors, training, drops)
+
+
+@inline
+def _apply(kind: int, pack: Pack, layer: Layer, vectors: int, training: bool, drops: bool) -> None:
+    values, slopes, pitch = floats(layer.above), floats(layer.slope), pack.pitch
+    row_keys, unit_keys = words(pack.row_keys), words(layer.keys)
+    threshold, scale = get(pack.drop_below), get(pack.keep_scale)
+    for unit in range(layer.outputs):
+        unit_key = splat(unit_keys[unit])
+        for v in range(vectors):
+            at = unit * pitch + v * LANES
+            value, slope = activation(kind, load(values, at))
+            if drops:
+                draw = dropout_draw(load(row_keys, v * LANES), unit_key)
+                kept = where(draw >= threshold, scale, 0.0)
+                value, slope = value * kept, slope * kept
+            store(values, at, value)
+            if training:
+                store(slopes, at, slope)
+
+
+@step
+def _activate(pack: Pack, index: int, vectors: int, training: bool, drops: bool) -> None:
+    """Turn the sums of a hidden layer into its values, in place."""
+    layer, kind = layer_at(pack.layers, index), pack.activation
+    # The most expensive activations get a loop of their own, with no branch inside.
+    if kind == TANH:
+        _apply(TANH, pack, layer, vectors, training, drops)
+    elif kind == GELU:
+        _apply(GELU, pack, layer, vectors, training, drops)
+    else:
+        _apply(kind, pack, layer, vectors, training, drops)
 
 
 @step
@@ -101,7 +146,7 @@ def _gradient(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
 
 @step
 def _transpose_delta(pack: Pack, layer: Layer, vectors: int) -> None:
-    """Into `row_major`. The gradient's sums run over the batch, and want units in a vector."""
+    """Transpose delta into `row_major`, since the gradient's product wants units in a vector."""
     outputs, pitch, stride = layer.outputs, pack.pitch, row_major_stride(layer.outputs)
     for unit in range(0, outputs, LANES):
         source, target = layer.delta + 4 * unit * pitch, pack.row_major + 4 * unit
@@ -120,7 +165,7 @@ def _gradient_by_product(pack: Pack, layer: Layer, vectors: int, add: int) -> No
 
 @step
 def _gradient_by_dots(layer: Layer, vectors: int, pitch: int, add: int) -> None:
-    """For a layer too narrow to fill a vector. Three rows at a time share the loads of delta."""
+    """Find the gradient of a layer too narrow for a vector. Three rows share each load of delta."""
     last, stride, below = layer.terms - 1, layer.stride, layer.below
     for unit in range(layer.outputs):
         delta, gradient = floats(layer.delta + 4 * unit * pitch), floats(layer.gradient + 4 * unit)
