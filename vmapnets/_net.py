@@ -15,6 +15,7 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._predictor import Distribution, Predictor
 from vmapnets._scoring.evaluation import evaluate_mean
 from vmapnets._settings.functions import Function
+from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import DataArguments
 from vmapnets._util.arrays import PARAMETERS, Data, Floats, Pytree, Values
 

@@ -1,7 +1,7 @@
 """Caruana's selection of an ensemble, with replacement, by the predictions on held-out rows."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 

@@ -25,7 +25,7 @@ from vmapnets._model.custom import code_digest
 from vmapnets._model.custom.identity import saved_scorer, traced
 from vmapnets._model.vectors import Vectors
 from vmapnets._settings.functions import SavedFunction, SavedNetwork, Traced, function_name
-from vmapnets._settings.mlp import DEFAULTS, FIELDS
+from vmapnets._settings.mlp import DEFAULTS, FIELDS, MLP
 from vmapnets._settings.network import Network
 from vmapnets._settings.options import Halving, RunOptions
 from vmapnets._state.record import Record
@@ -276,7 +276,8 @@ class _SavedNetwork:
     def __setstate__(self, state: dict[str, Any]) -> None:
         layouts = state.pop("layouts").items()
         traces = (
-            Traced(shape, own, paths, shapes, probe) for shape, ((paths, shapes), probe, own) in layouts
+            Traced(shape, own, paths, shapes, probe)
+            for shape, ((paths, shapes), probe, own) in layouts
         )
         vars(self).update(state, traces=tuple(traces))
         self.__class__ = SavedNetwork  # type: ignore[assignment]

@@ -7,7 +7,7 @@ implements it for an MLP, and `CustomArchitecture` for the user's own `Network`.
 import math
 import reprlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar

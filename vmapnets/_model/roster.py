@@ -13,6 +13,7 @@ from vmapnets._model.architecture import Architecture, architectures_of
 from vmapnets._model.head import Head
 from vmapnets._model.selections import selections_of, without_idle_ramps
 from vmapnets._rules.losses import Loss
+from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._util.arrays import INPUTS, MEMBERS, MLPS, Ints, Mask, Records, Values
 from vmapnets._util.checks import some

@@ -13,7 +13,7 @@ from vmapnets._data.encode import unions
 from vmapnets._data.encode.scaling import Scaling
 from vmapnets._data.read.inputs import Inputs
 from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION, spaced
-from vmapnets._model.custom.identity import saved_scorer
+from vmapnets._model.custom.identity import may_match, saved_scorer
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._operations import joining

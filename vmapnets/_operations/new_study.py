@@ -22,6 +22,7 @@ from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._scoring.scores import SCORE_COLUMNS
 from vmapnets._settings.functions import Function
+from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.options import DataArguments, Keep, RunOptions, StudyOptions
 from vmapnets._state.recipes import has_targets

@@ -10,16 +10,21 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vmapnets._data.dataset import Dataset, Schema, Table, labelled_rows, read_validation_data
-from vmapnets._data.dataset import column_checksums
-from vmapnets._data.split.splits import Splitter
+from vmapnets._data.dataset import (
+    Dataset,
+    Schema,
+    Table,
+    column_checksums,
+    labelled_rows,
+    read_validation_data,
+)
 from vmapnets._data.encode import target_means
 from vmapnets._data.encode.scaling import Rescaled, Scaling, fit_scaling, rescale, without_outliers
 from vmapnets._data.encode.target_means import Means
 from vmapnets._data.read.frames import Frame, check_aligned
 from vmapnets._data.read.inputs import Inputs, frame_of
 from vmapnets._data.read.targets import Targets
-from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION, Splits
+from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION, Splits, Splitter
 from vmapnets._model.roster import Roster
 from vmapnets._rules.losses import TaskName
 from vmapnets._settings.losses import LossSetting, loss_of

@@ -111,7 +111,7 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
 def _fits_registers(architecture: Architecture) -> bool:
     """Return whether the network fits. The sine's code is too long to repeat for every unit."""
     is_small = architecture.size <= _MOST_PARAMETERS and sum(architecture.widths) <= _MOST_UNITS
-    return is_small and architecture.activation != "sine"
+    return is_small and getattr(architecture, "activation", None) != "sine"
 
 
 def _features(recipes: Recipes, data: Dataset, chunk: int) -> list[str]:
