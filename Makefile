@@ -16,7 +16,7 @@ test-slow: $(VENV)/.dev
 # The contract suite on the cuda engine, with a kernel compiled for each of its hundreds of shapes.
 test-shapes: $(VENV)/.dev
 	VMAPNETS_CUDA_SHAPES=always $(BIN)/python -m pytest -n 2 --dist worksteal -k cuda \
-		--ignore-glob='tests/test_cuda*'
+		--ignore-glob='tests/gpu/test_cuda*'
 
 # The quick tests, in an environment with each dependency at the floor that pyproject.toml gives it.
 # It has CuPy as well, which `dev` lacks since it would clash with that of the extra `cuda12`.

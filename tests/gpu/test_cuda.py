@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import vmapnets as vn
 from tests import cards, oracle, workout
 from tests.emulation import cupy
+from tests.engines.test_contract import EVERY_LOSS, HELD, problem, variations
 from tests.support import assert_same_members, classification, regression, run_python, train
-from tests.test_contract import EVERY_LOSS, HELD, problem, variations
 from vmapnets._engines.cuda import card, layout, records
 from vmapnets._engines.cuda.chip import H100, T4
 from vmapnets._engines.trainer import OutOfMemory

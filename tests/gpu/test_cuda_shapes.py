@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import vmapnets as vn
 from tests import cards, oracle, workout
+from tests.engines.test_contract import EVERY_LOSS, HELD, problem
+from tests.gpu.test_cuda import interrupted, on_cuda
 from tests.support import assert_same_members, regression, train
-from tests.test_contract import EVERY_LOSS, HELD, problem
-from tests.test_cuda import interrupted, on_cuda
 from tests.workout import compiling_shapes
 from vmapnets._engines import self_test, verdicts
 from vmapnets._engines.cuda import card, shaped

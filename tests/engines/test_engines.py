@@ -32,7 +32,7 @@ def where(table):
 
 def test_the_planner_and_the_run_name_no_engine():
     names = re.compile(rf"\b({'|'.join(ENGINES)}|(import|from) (jax|numba))", re.I)
-    files = [*ROOT.glob("vmapnets/_plan/*.py"), *ROOT.glob("vmapnets/_run/*.py")]
+    files = list(ROOT.glob("vmapnets/_run/**/*.py"))
     assert len(files) > 10
     lines = [line for file in files for line in file.read_text().splitlines()]
     # PyTorch's name for a device is met with a hint.
@@ -45,7 +45,7 @@ def test_the_planner_and_the_run_name_no_engine():
 def test_a_gpu_is_found_and_used_without_jax():
     code = """
 import sys
-from tests.test_engines import *
+from tests.engines.test_engines import *
 ENGINES.clear()
 ENGINES["toy"] = ToyEngine(CARD)
 print(*where(train(MLPS, X, Y, device="gpu").table()).pop())

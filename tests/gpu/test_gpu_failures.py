@@ -11,8 +11,8 @@ import vmapnets as vn
 from bench.traffic import stand_in_gpu
 from tests import cards
 from tests.emulation import cupy
+from tests.gpu.test_gpu import WithStandIn
 from tests.support import assert_same_members, regression, train
-from tests.test_gpu import WithStandIn
 from vmapnets._engines import self_test, verdicts
 from vmapnets._engines.cuda import costs
 from vmapnets._engines.cuda.engine import Blocks

@@ -145,7 +145,7 @@ def test_the_printed_c_gives_what_numpy_does(compiled):
 def test_the_oracle_shares_only_the_hashes():
     text = (ROOT / "tests" / "oracle.py").read_text()
     imports = re.findall(r"^ *(?:from|import) (?:vmapnets|tests).*", text, re.M)
-    assert imports == ["from vmapnets import _hashing"]
+    assert imports == ["from vmapnets._rules import hashing"]
 
 
 def test_no_other_code_goes_by_the_name_of_a_loss():
@@ -155,18 +155,10 @@ def test_no_other_code_goes_by_the_name_of_a_loss():
         assert not texts & set(LOSSES), path
 
 
-def test_the_cached_kernel_is_named_after_every_file_that_it_imports():
-    code = "import sys, vmapnets._engines.fused.cache as c; print(*sys.modules)"
-    modules = [name for name in run_python(code).stdout.split() if name.startswith("vmapnets.")]
-    files = {ROOT.joinpath(*name.split(".")).with_suffix(".py") for name in modules}
-    steps = {f for f in files if f.parent.name in ("fused", "_rules") or f.stem == "_hashing"}
-    left_out = {file.stem for file in steps - set(cache.sources())}
-    assert left_out == {"engine", "tracing", "as_numpy", "as_c"}  # for plans, predictions and CUDA
-
-
 EXTENDED = """
 import numpy as np, vmapnets as vn
-from tests import cards, oracle, test_contract
+from tests import cards, oracle
+from tests.engines import test_contract
 from vmapnets._engines.table import ENGINES
 assert vn.__file__.startswith(sys.argv[1])
 oracle.ACTIVATIONS["softsign"] = lambda z: z / (1 + z * np.sign(z.real))

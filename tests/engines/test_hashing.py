@@ -48,9 +48,7 @@ def test_neighbouring_seeds_and_epochs_are_unrelated():
         np.array([hashing.initial_weight(KEYS[:1], n, count(5000)) for n in range(8)]).T
     )
     assert_uncorrelated(hashing.row_order(KEYS[:20], 0, 2000).T)
-    assert_uncorrelated(
-        np.concatenate([hashing.row_order(KEYS[:1], e, 2000) for e in range(20)]).T
-    )
+    assert_uncorrelated(np.concatenate([hashing.row_order(KEYS[:1], e, 2000) for e in range(20)]).T)
     assert len(set(KEYS)) == len(KEYS)
 
 

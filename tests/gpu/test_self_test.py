@@ -323,7 +323,7 @@ NO_PROCESS = """
 train(few, X, y)  # whatever Numba starts as it is imported is not ours
 started = []
 sys.addaudithook(lambda event, _: event in ("subprocess.Popen", "os.fork") and started.append(1))
-from vmapnets._plan import idle_gpu
+from vmapnets._run.planning import idle_gpu
 idle_gpu.add(1000)
 mlps = vn.grid(hidden=(32, 32), epochs=100, patience=None, seed=range(100))
 train(mlps, X, y, device=sys.argv[1])

@@ -9,9 +9,9 @@ import pytest
 
 import vmapnets as vn
 from tests import encoded, oracle
+from tests.engines.test_contract import check, variations
 from tests.support import regression, run_python, train
-from tests.test_contract import check, variations
-from tests.test_guarantee import HELD, X, Y, wide_mix
+from tests.training.test_guarantee import HELD, X, Y, wide_mix
 from vmapnets._engines.fused import cache, functions, layout, trainer
 from vmapnets._engines.fused.compiling import entry
 from vmapnets._engines.fused.memory import floats, load, store
@@ -122,7 +122,7 @@ def check_bounds():
 
 
 def test_the_kernel_stays_inside_its_buffers():
-    run_python("from tests.test_fused import check_bounds; check_bounds()")
+    run_python("from tests.engines.test_fused import check_bounds; check_bounds()")
 
 
 def test_a_penalty_takes_idle_weights_to_zero_and_spares_the_next_lanes():
@@ -172,7 +172,7 @@ def check_this_width():
 @pytest.mark.slow
 def test_other_vector_widths_and_processors(width):
     setting = {"NUMBA_CPU_NAME" if width == "generic" else "VMAPNETS_VECTOR_WIDTH": str(width)}
-    code = "from tests.test_fused import *; check_this_width(); print(LANES)"
+    code = "from tests.engines.test_fused import *; check_this_width(); print(LANES)"
     assert run_python(code, **setting).stdout.split() == [str(width).replace("generic", "4")]
 
 

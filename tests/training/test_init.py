@@ -9,8 +9,8 @@ import pytest
 
 import vmapnets as vn
 from tests import oracle
+from tests.results.test_concat import saved, shops
 from tests.support import assert_same_members, classification, flat, regression, train
-from tests.test_concat import saved, shops
 
 X, Y = regression()
 KEYS = np.arange(120) % 3

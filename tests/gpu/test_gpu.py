@@ -16,6 +16,7 @@ import pytest
 import vmapnets as vn
 from bench.traffic import stand_in_gpu
 from tests import oracle
+from tests.engines.test_contract import HELD, problem, variations
 from tests.networks import GRU, RESIDUAL
 from tests.support import (
     assert_same_members,
@@ -25,7 +26,6 @@ from tests.support import (
     run_python,
     train,
 )
-from tests.test_contract import HELD, problem, variations
 from vmapnets._check import trial
 from vmapnets._engines.contract import Found
 from vmapnets._engines.stacked.engine import StackedEngine

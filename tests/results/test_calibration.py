@@ -11,8 +11,8 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import KFold
 
 import vmapnets as vn
+from tests.results.test_concat import saved
 from tests.support import contents, regression, rewrite, train
-from tests.test_concat import saved
 
 MLP = vn.MLP(hidden=8, lr=0.03, epochs=30)
 

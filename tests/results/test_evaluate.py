@@ -11,8 +11,8 @@ from sklearn import metrics
 from sklearn.metrics import make_scorer
 
 import vmapnets as vn
+from tests.results.test_concat import saved
 from tests.support import classification, regression, train
-from tests.test_concat import saved
 
 MLPS = vn.grid(hidden=4, lr=[0.01, 0.1], epochs=4)
 X, Y = regression(targets=2)

@@ -1,0 +1,1 @@
+"""What goes into a call: X, y, weights, folds, keys and settings."""

@@ -1,0 +1,1 @@
+"""What comes out of a call: studies, scores, ensembles, intervals, tables and plots."""

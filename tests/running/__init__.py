@@ -1,0 +1,1 @@
+"""Where a run takes place and how it ends: workers, memory, checkpoints and interrupts."""

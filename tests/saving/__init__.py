@@ -1,0 +1,1 @@
+"""Files, pickles and exports, and what earlier releases saved."""
