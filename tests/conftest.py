@@ -1,12 +1,9 @@
-import os
+import gc
 import re
 
-# JAX reads this as it starts: two host devices stand in for two GPUs.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
-)
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("MPLBACKEND", "Agg")
+from tests import environment
+
+environment.prepare()
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,6 +33,11 @@ def pytest_make_collect_report(collector):
     if report.failed and missing and collector.config.option.markexpr == "gpu":
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
     return report
+
+
+def pytest_collection_finish():
+    """What the imports have made stays to the end, so the garbage collector need not search it."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

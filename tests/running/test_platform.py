@@ -42,7 +42,7 @@ def test_either_kind_of_container_limits_the_memory(limits, tmp_path, monkeypatc
 def test_the_process_own_limit_counts_too():
     code = """
 import resource
-from vmapnets._util.checks import machine_memory
+from vmapnets._util.memory import machine_memory
 resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
 print(machine_memory())
 """
