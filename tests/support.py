@@ -5,6 +5,8 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +79,30 @@ def contents(path):
     with np.load(path, allow_pickle=False) as file:
         arrays = dict(file)
     return json.loads(arrays.pop("header").tobytes()), arrays
+
+
+def stored(study):
+    """The arrays of a study's file, which show what it holds under names that do not change."""
+    with tempfile.TemporaryDirectory() as folder:
+        study.save(path := Path(folder) / "study.npz")
+        return contents(path)[1]
+
+
+@contextmanager
+def jax_programs():
+    """Yield a list that grows with each program that JAX lowers, even one that its cache holds."""
+    import jax
+
+    def note(event, seconds, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            programs.append(details)
+
+    programs = []
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield programs
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def rewrite(path, header, arrays):

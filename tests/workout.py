@@ -15,7 +15,7 @@ import pandas as pd
 
 import vmapnets as vn
 from tests import encoded
-from tests.support import assert_same_members, regression, train
+from tests.support import assert_same_members, regression, stored, train
 from tests.toy import ToyEngine
 from vmapnets._engines.cuda import card, layout, shaped
 from vmapnets._engines.cuda.records import HEADER_FLOATS
@@ -75,7 +75,7 @@ def compare(mlps, x, y, **arguments):
     assert_same_members(found, expected, 1e-4)
     scores = [name for name in expected.table() if name.startswith(("val_", "train_"))]
     pd.testing.assert_frame_equal(found.table()[scores], expected.table()[scores], rtol=1e-3)
-    held_out = (study._record.state.held_out.flat() for study in (found, expected))
+    held_out = (stored(study)["held_out"] for study in (found, expected))
     np.testing.assert_allclose(*held_out, atol=1e-4)
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import vmapnets as vn
 from tests import oracle
+from tests.oracle import ACTIVATIONS
 from tests.support import assert_same_members, flat, regression, train
 from vmapnets._rules import hashing
-from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
 from vmapnets._run import job_run
 

@@ -67,6 +67,10 @@ def test_each_activation_holds_for_arguments_in_the_hundreds(name):
         np.testing.assert_allclose(found, slope, atol=2e-5)
 
 
+def test_the_oracle_lists_every_activation_for_the_other_tests():
+    assert set(oracle.ACTIVATIONS) == set(ACTIVATIONS)
+
+
 def test_a_prediction_works_out_no_slope():
     assert value_in_place(ACTIVATIONS["sine"]).__code__.co_names == ("sin",)
 

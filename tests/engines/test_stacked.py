@@ -10,38 +10,22 @@ import pytest
 
 import vmapnets as vn
 from tests import oracle
-from tests.support import assert_same_members, classification, flat, regression, train
-from vmapnets._engines.stacked import member, rows
+from tests.support import assert_same_members, classification, flat, jax_programs, regression, train
+from vmapnets._engines.stacked import rows
 from vmapnets._engines.stacked.trainer import StackedTrainer
 from vmapnets._rules import hashing
 
 
-def test_new_rates_seeds_and_row_counts_compile_nothing(monkeypatch):
-    traces = []
-    for name in ("step", "judged_outputs"):
-        original = getattr(member, name)
-        monkeypatch.setattr(
-            member, name, lambda *a, _f=original, **k: traces.append(1) or _f(*a, **k)
-        )
-
-    def run(count, seeds, **settings):
+def test_new_rates_seeds_and_row_counts_compile_nothing():
+    def programs_of(count, seeds, **settings):
         mlps = vn.grid(hidden=(5, 7, 3), batch_size=16, seed=seeds, **settings)
-        return train(mlps, *regression(count, 3), engine="stacked", threads=1)
+        with jax_programs() as programs:
+            train(mlps, *regression(count, 3), engine="stacked", threads=1)
+        return programs
 
-    run(250, range(8), lr=0.01, epochs=2, dropout=0.1, warmup=0.1)
-    first = len(traces)
-    run(
-        262,
-        range(50, 57),
-        lr=0.003,
-        epochs=5,
-        dropout=0.3,
-        weight_decay=0.1,
-        schedule="cosine",
-        patience=2,
-    )
-    assert first > 0
-    assert len(traces) == first
+    assert programs_of(250, range(8), lr=0.01, epochs=2, dropout=0.1, warmup=0.1)
+    others = {"weight_decay": 0.1, "schedule": "cosine", "patience": 2}
+    assert not programs_of(262, range(50, 57), lr=0.003, epochs=5, dropout=0.3, **others)
 
 
 def test_ended_members_stop_costing_time(monkeypatch):

@@ -18,12 +18,12 @@ import vmapnets as vn
 from tests import cards, oracle, workout
 from tests.emulation import cupy
 from tests.engines.test_contract import EVERY_LOSS, HELD, problem, variations
-from tests.support import assert_same_members, classification, regression, run_python, train
+from tests.oracle import ACTIVATIONS
+from tests.support import assert_same_members, classification, regression, run_python, stored, train
 from vmapnets._engines.cuda import card, layout, records
 from vmapnets._engines.cuda.chip import H100, T4
 from vmapnets._engines.trainer import OutOfMemory
 from vmapnets._model.architecture import Architecture
-from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import LOSSES
 from vmapnets._run import job_run
 from vmapnets._settings.default_space import Widths, default_space
@@ -123,7 +123,7 @@ def test_a_checkpoint_begun_on_one_engine_goes_on_on_another(cuda, first, then, 
     path = tmp_path / "checkpoint.npz"
     mlps = [replace(mlp, batch_size=8, patience=2) for mlp in MLPS]
     begun = interrupted(first, mlps, X, Y, checkpoint=path)
-    assert begun._record.state.progress["updates"].any()
+    assert stored(begun)["progress.updates"].any()
     resumed = then(mlps, X, Y, checkpoint=path)
     assert {*begun.table()["engine"], *resumed.table()["engine"]} >= {"cuda", "fused"}
     assert_same_members(resumed, train(mlps, X, Y), 1e-4)
@@ -296,7 +296,7 @@ def test_running_out_of_memory_while_scoring_trains_nobody_twice(machine, monkey
     cramped = on_cuda(mlps, x, y, cv=2)
     assert blocks("train") == trained and min(blocks("judge")) <= 16
     pd.testing.assert_frame_equal(cramped.table(), whole.table())
-    np.testing.assert_array_equal(*(s._record.state.held_out.flat() for s in (cramped, whole)))
+    np.testing.assert_array_equal(*(stored(s)["held_out"] for s in (cramped, whole)))
 
 
 @pytest.mark.gpu

@@ -11,13 +11,13 @@ import vmapnets as vn
 from tests import cards, oracle, workout
 from tests.engines.test_contract import EVERY_LOSS, HELD, problem
 from tests.gpu.test_cuda import interrupted, on_cuda
-from tests.support import assert_same_members, regression, train
+from tests.oracle import ACTIVATIONS
+from tests.support import assert_same_members, regression, stored, train
 from tests.workout import compiling_shapes
 from vmapnets._engines import self_test, verdicts
 from vmapnets._engines.cuda import card, shaped
 from vmapnets._engines.cuda.engine import subject
 from vmapnets._engines.verdicts import Paces, Verdict
-from vmapnets._rules.activations import ACTIVATIONS
 
 X, Y = regression(150, 3)
 KINDS = pytest.mark.parametrize("hidden", workout.SHAPES, ids=["in registers", "in a block"])
@@ -115,8 +115,7 @@ def test_the_two_kinds_of_kernel_resume_each_others_checkpoints(
     cuda, hidden, first, then, tmp_path
 ):
     mlps, path = unalike(hidden, activation="elu"), tmp_path / "checkpoint.npz"
-    progress = interrupted(first, mlps, X, Y, checkpoint=path)._record.state.progress
-    assert (progress["batch"] > 0).any()
+    assert stored(interrupted(first, mlps, X, Y, checkpoint=path))["progress.batch"].any()
     assert_same_members(then(mlps, X, Y, checkpoint=path), train(mlps, X, Y), 1e-4)
 
 

@@ -24,6 +24,7 @@ from tests.support import (
     has_gpu,
     regression,
     run_python,
+    stored,
     train,
 )
 from vmapnets._check import trial
@@ -114,7 +115,7 @@ def test_scores_and_held_out_outputs_of_many_rows_agree_with_the_cpu(gpu, monkey
     study, cpu = (train(mlps, x, y, device=device, **arguments) for device in ("gpu", "cpu"))
     scores = [name for name in cpu.table() if name.startswith(("val_", "test_"))]
     pd.testing.assert_frame_equal(study.table()[scores], cpu.table()[scores], rtol=1e-4)
-    found, expected = (each._record.state.held_out.matrix() for each in (study, cpu))
+    found, expected = (stored(each)["held_out"].reshape(6, -1) for each in (study, cpu))
     assert found.shape == (6, 1024)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 

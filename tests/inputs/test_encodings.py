@@ -14,7 +14,6 @@ import vmapnets as vn
 from tests import encoded, oracle
 from tests.encoded import every_encoding
 from tests.support import assert_same_members, flat, train
-from vmapnets._data.encode import quantiles
 
 FRAME, Y = encoded.table()
 HELD, WEIGHT = np.arange(90) % 4 == 0, 1.0 + np.arange(90) % 3
@@ -190,7 +189,7 @@ def test_a_wild_cell_is_bounded_and_warned_of(numbers):
 
 
 def test_a_memmap_is_not_copied_and_its_quantiles_come_from_a_sample(tmp_path):
-    rows = 12 * quantiles.MOST_ROWS
+    rows = 12 * 2**15  # twelve times as many as are sorted
     X = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (rows, 64))
     X[:] = np.random.default_rng(0).random((rows, 64), np.float32)
     X[:, 0] = np.arange(rows) % 12  # in step with a sample at even distances

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import fbeta_score, make_scorer
 
 import vmapnets as vn
-from tests.support import assert_same_members, classification, regression, train
+from tests.support import assert_same_members, classification, regression, stored, train
 
 A = vn.grid(hidden=4, lr=[0.01, 0.1], epochs=4, seed=range(2))
 B = [replace(A[0], seed=2), *vn.grid(hidden=[(), (3, 3)], loss="gaussian", epochs=3, seed=[0, 1])]
@@ -89,10 +89,10 @@ def test_studies_of_other_sizes_keep_the_held_out_rows_of_the_one_call(monkeypat
     monkeypatch.setattr("vmapnets._state.record._RANGE", (4, 1000))
     parts = A[:1], A[1:], B
     *studies, whole = (train(mlps, X, Y, cv=2) for mlps in (*parts, A + B))
-    assert len({study._record.held_out.most for study in studies}) == 3
+    assert len({stored(study)["held_out.lengths"][0] for study in studies}) == 3
     joined = vn.concat(studies)
     assert_same_study(joined, whole, X)
-    np.testing.assert_array_equal(joined._record.held_out.y, whole._record.held_out.y)
+    np.testing.assert_array_equal(stored(joined)["held_out.y"], stored(whole)["held_out.y"])
 
 
 def test_a_study_with_resamples_joins_one_without():

@@ -8,9 +8,7 @@ import pytest
 
 import vmapnets as vn
 from tests.data.release_1 import more as release_1_more
-from tests.support import ROOT, assert_same_members, train
-from vmapnets._data import seen_rows as seen
-from vmapnets._data.split.splits import TRAIN, VALIDATION
+from tests.support import ROOT, assert_same_members, regression, stored, train
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(200, 30)), RNG.normal(size=200)  # noise: no honest R² is above zero
@@ -63,12 +61,12 @@ def test_rows_from_two_calls_ago_are_remembered(bagged):
         more.predict_held_out(X[:90])
 
 
-def test_of_very_many_rows_a_sample_is_remembered(monkeypatch):
-    monkeypatch.setattr(seen, "MOST_MARKS", 20)
-    study = train(SMALL, X[:100], Y[:100]).train_more(X[100:], Y[100:], epochs=1)
-    assert len(study._record.seen.marks) == 20
+def test_of_very_many_rows_a_sample_is_remembered():
+    x, y = regression(600_000, 2)
+    study = train(SMALL, x[:300_000], y[:300_000]).train_more(x[300_000:], y[300_000:], epochs=1)
+    assert len(stored(study)["seen"]) == 2**18
     with pytest.warns(UserWarning, match="trained on before"):
-        study.train_more(X, Y, epochs=1, validation=0.5)
+        study.train_more(x, y, epochs=1, validation=0.5)
 
 
 @pytest.mark.parametrize(
@@ -134,8 +132,8 @@ def test_a_study_from_before_rows_were_recorded_warns():
 
 def test_the_copies_of_a_repeated_row_are_not_parted_by_validation():
     folds = [(np.tile(np.arange(100), 3), np.arange(100, 200))]
-    splits = train(SMALL, X, Y, cv=folds)._record.splits
-    trained, held = splits.of(0, TRAIN), splits.of(0, VALIDATION)
+    arrays = stored(train(SMALL, X, Y, cv=folds))
+    trained, _, held, *_ = np.split(arrays["splits.rows"], arrays["splits.count"][0].cumsum())
     assert (len(trained), len(held)) == (240, 60) and not np.isin(held, trained).any()
 
 

@@ -3,10 +3,12 @@
 import tracemalloc
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import psutil
 import pytest
 from sklearn.model_selection import LeaveOneOut
 
@@ -16,7 +18,6 @@ from tests.support import assert_same_members, regression, train
 from vmapnets._data.read import columns
 from vmapnets._engines.fused import trainer as fused
 from vmapnets._run import job_run
-from vmapnets._util import checks
 
 RNG = np.random.default_rng(0)
 X, Y = regression(100, 3)
@@ -121,7 +122,8 @@ TOO_MUCH = {
 def test_a_refusal_comes_before_the_allocation(case, monkeypatch):
     error, message, arguments = TOO_MUCH[case]
     given = {"mlps": ONE, "X": MANY[:, None] * 1.0, "y": MANY * 1.0} | arguments()
-    monkeypatch.setattr(checks, "machine_memory", lambda: 10**9)
+    memory = SimpleNamespace(total=10**9, available=10**9)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     with allocating_under(30), pytest.raises(error, match=message):
         train(**given)
 

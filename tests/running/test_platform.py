@@ -12,7 +12,7 @@ from vmapnets._engines.stacked import devices
 from vmapnets._engines.trainer import OutOfMemory
 from vmapnets._run.planning import hardware
 from vmapnets._run.planning.hardware import available_threads
-from vmapnets._util import checks
+from vmapnets._util import memory
 
 X, Y = regression(60, 3)
 
@@ -34,7 +34,7 @@ def test_either_kind_of_container_limits_the_memory(limits, tmp_path, monkeypatc
     for path, limit in zip(paths, limits, strict=True):
         if limit:
             path.write_text(limit)
-    monkeypatch.setattr(checks, "CGROUP_LIMITS", paths)
+    monkeypatch.setattr(memory, "CGROUP_LIMITS", paths)
     with pytest.raises(MemoryError, match="this machine has 200.0 MB"):
         vn.plan(vn.MLP(hidden=(4000, 4000)), X, Y)
 
@@ -42,11 +42,14 @@ def test_either_kind_of_container_limits_the_memory(limits, tmp_path, monkeypatc
 def test_the_process_own_limit_counts_too():
     code = """
 import resource
-from vmapnets._util.memory import machine_memory
+import numpy as np, vmapnets as vn
 resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
-print(machine_memory())
+try:
+    vn.plan(vn.MLP(hidden=(20_000, 20_000)), np.eye(30), np.arange(30.0), device="cpu")
+except MemoryError as error:
+    print(error)
 """
-    assert int(run_python(code).stdout) <= 2**31
+    assert "this machine has 2.1 GB" in run_python(code).stdout
 
 
 ASKING_FOR_A_GPU = """

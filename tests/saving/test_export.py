@@ -13,8 +13,8 @@ from sklearn.datasets import load_diabetes
 
 import vmapnets as vn
 from tests.networks import GRU, RESIDUAL
+from tests.oracle import ACTIVATIONS
 from tests.support import classification, regression, run_python, train
-from vmapnets._rules.activations import ACTIVATIONS
 
 X, Y = regression()
 QUANTILES = vn.Quantiles([0.1, 0.4, 0.9])

@@ -7,6 +7,7 @@ import errno
 import io
 import os
 import pickle
+import resource
 import tracemalloc
 import uuid
 import zipfile
@@ -26,7 +27,6 @@ from tests.support import (
     run_python,
     train,
 )
-from vmapnets._util import atomic as _atomic
 
 X, Y = regression(60, 3)
 LABELS = classification(60, 3)[1]
@@ -345,18 +345,16 @@ def test_pickled_content_is_never_run(study, path, name):
 @pytest.mark.parametrize("room", [0, 100, 5000, 15_000])
 # NumPy 2.0 leaves its archive open after an error, to complain when it is collected.
 @pytest.mark.filterwarnings("ignore:Exception ignored in.*ZipFile")
-def test_a_full_disk_leaves_the_earlier_file(study, path, monkeypatch, room):
-    class Filling(io.FileIO):
-        def write(self, content):
-            if self.tell() + len(content) > room:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().write(content)
-
+def test_a_full_disk_leaves_the_earlier_file(study, path, room):
     study[0].save(path)
     before = path.read_bytes()
-    monkeypatch.setattr(_atomic, "open", Filling, raising=False)
-    with pytest.raises(OSError, match="No space"):
-        study.save(path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+            study.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.support import assert_same_members, flat, regression, train
+from tests.support import assert_same_members, flat, regression, stored, train
 
 X, Y = regression()
 MLPS = vn.grid(hidden=4, lr=[0.001, 0.01, 0.03, 0.1], dropout=0.1, epochs=9, patience=None)
@@ -91,7 +91,7 @@ def test_an_exception_comes_after_the_checkpoint_and_the_call_goes_on(failing, k
     assert calls == sorted([3, 6, 9, failing])
     unbroken = train(MLPS, X, Y, callback=stop_the_worst, **arguments)
     pd.testing.assert_frame_equal(resumed.table(), unbroken.table())
-    assert resumed._record.state.weights.lengths.any() == (keep == "all")
+    assert stored(resumed)["weights.lengths"].any() == (keep == "all")
 
 
 def test_ctrl_c_in_it_returns_the_study():

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import vmapnets as vn
 from tests import oracle
+from tests.oracle import ACTIVATIONS
 from tests.support import assert_same_members, flat, regression, train
-from vmapnets._rules.activations import ACTIVATIONS
 
 X, Y = regression(45, 6, 2)
 HELD = np.arange(45) >= 37

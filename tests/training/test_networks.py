@@ -15,8 +15,15 @@ import pytest
 
 import vmapnets as vn
 from tests.networks import GRU, RESIDUAL, alone, gru, gru_init, residual, residual_init
-from tests.support import classification, contents, regression, rewrite, run_python, train
-from vmapnets._engines.stacked import cache
+from tests.support import (
+    classification,
+    contents,
+    jax_programs,
+    regression,
+    rewrite,
+    run_python,
+    train,
+)
 
 X, Y = regression(90)
 SETTINGS = {"epochs": 4, "batch_size": 32, "weight_decay": 0.3}
@@ -54,9 +61,9 @@ def test_a_member_trains_as_a_plain_loop_does_whatever_its_neighbours(network):
 
 
 def test_other_rates_and_seeds_need_no_compile(study):
-    before = len(cache._programs)
-    other = train(vn.grid(network=RESIDUAL, lr=[0.1, 0.2], seed=[7, 8], **SETTINGS), X, Y)
-    assert len(cache._programs) == before and other.table()["val_rmse"].is_unique
+    with jax_programs() as programs:
+        other = train(vn.grid(network=RESIDUAL, lr=[0.1, 0.2], seed=[7, 8], **SETTINGS), X, Y)
+    assert not programs and other.table()["val_rmse"].is_unique
 
 
 def test_training_on_and_a_checkpoint_equal_one_call(study, tmp_path):
