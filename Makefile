@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := -m pytest -n 2 --dist worksteal
+# The tests start hundreds of processes, which should not each compile the package's source.
+BYTECODE := -m compileall -q vmapnets bench tests
 
 .PHONY: demo test test-slow test-shapes test-oldest lint notebooks bench cardless gpu gpu-rehearsal
 
@@ -8,21 +11,29 @@ demo: $(VENV)/.core
 	$(BIN)/python -m vmapnets
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+	$(BIN)/python $(BYTECODE)
+	$(BIN)/python $(PYTEST) -m "not slow"
 
+# The tests have XLA compile in haste. The last line checks its programs as a user gets them.
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
+	$(BIN)/python $(BYTECODE)
+	$(BIN)/python $(PYTEST) -m slow
+	VMAPNETS_TEST_XLA=default $(BIN)/python $(PYTEST) tests/engines/test_contract.py \
+		-k "stacked and (by_hand or lanes or blows_up)"
 
 # The contract suite on the cuda engine, with a kernel compiled for each of its hundreds of shapes.
 test-shapes: $(VENV)/.dev
-	VMAPNETS_CUDA_SHAPES=always $(BIN)/python -m pytest -n 2 --dist worksteal -k cuda \
+	VMAPNETS_CUDA_SHAPES=always $(BIN)/python $(PYTEST) -k cuda \
 		--ignore-glob='tests/gpu/test_cuda*'
 
-# The quick tests, in an environment with each dependency at the floor that pyproject.toml gives it.
-# It has CuPy as well, which `dev` lacks since it would clash with that of the extra `cuda12`.
+# The quick tests that lean on a dependency, with each at the floor that pyproject.toml gives it.
+# CuPy is there as well, which `dev` lacks since it would clash with that of the extra `cuda12`.
+OLDEST := tests/engines/test_contract.py tests/engines/test_stacked.py tests/inputs tests/saving \
+	tests/results tests/package/test_sklearn.py tests/gpu/test_cuda_tools.py \
+	tests/running/test_executors.py tests/running/test_platform.py tests/running/test_progress.py
 test-oldest:
 	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest
-	$(VENV)-oldest/bin/python -m pytest -n 2 --dist worksteal -m "not slow"
+	$(VENV)-oldest/bin/python $(PYTEST) -m "not slow" $(OLDEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

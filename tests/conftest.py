@@ -35,6 +35,15 @@ def pytest_make_collect_report(collector):
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each case of the stacked engine takes a compile, so most of them are left to the slow run."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if given.get("engine") == "stacked" and not item.get_closest_marker("quick_on_stacked"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     """What the imports have made stays to the end, so the garbage collector need not search it."""
     gc.freeze()

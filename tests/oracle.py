@@ -4,6 +4,7 @@ It shares with the engines only the hashes that define initial weights, row orde
 """
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -93,10 +94,16 @@ def initial_params(key, widths, init_scale):
     return params
 
 
+@lru_cache(maxsize=1024)
+def row_order(key, epoch, rows):
+    """Hundreds of the networks that the tests compare have the same seed and rows."""
+    return hashing.row_order(np.uint32([key]), epoch, rows)[0]
+
+
 def batches(mlp, key, epoch, rows):
     """The positions and the rows of each batch of an epoch."""
     size = mlp.batch_size or rows
-    order = hashing.row_order(key, epoch, rows)[0] if size < rows else np.arange(rows)
+    order = row_order(int(key[0]), epoch, rows) if size < rows else np.arange(rows)
     if mlp.bootstrap:
         order = hashing.resampled(key, order.astype(np.uint32), np.uint32(rows))
     for start in range(0, rows, size):
@@ -148,7 +155,7 @@ def train_on(mlp, start, X, y, loss, weight, held):
         values, slopes = [X[rows]], []
         for layer in range(len(mlp.hidden)):
             z, mask = values[-1] @ params[2 * layer] + params[2 * layer + 1], 1
-            if row_keys is not None and mlp.dropout:
+            if row_keys is not None:
                 units = hashing.dropout_unit_key(
                     np.uint32([layer]), np.arange(z.shape[1], dtype="u4")
                 )
@@ -180,8 +187,9 @@ def train_on(mlp, start, X, y, loss, weight, held):
             step, rows = step + 1, own[slots]
             if not weight[rows].any():
                 continue
+            places = positions.astype("u4")
             value, grads = evaluate(
-                rows, hashing.dropout_row_key(key, epoch, positions.astype("u4"))
+                rows, hashing.dropout_row_key(key, epoch, places) if mlp.dropout else None
             )
             total = total + value * weight[rows].sum()
             count = count + weight[rows].sum()

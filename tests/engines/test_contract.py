@@ -14,6 +14,8 @@ from vmapnets._rules import hashing
 from vmapnets._rules.losses import LOSSES
 from vmapnets._run import job_run
 
+pytestmark = pytest.mark.quick_on_stacked
+
 EVERY_LOSS = [*LOSSES, vn.Quantiles([0.2, 0.5, 0.9])]
 ROWS = 47
 HELD = np.arange(ROWS) % 4 == 0

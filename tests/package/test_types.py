@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 import subprocess
 import sys
 from typing import get_args
@@ -16,6 +17,7 @@ from vmapnets._settings.spaces import Fields
 
 # Each line with an `ignore` must be an error, and no other may be.
 PROGRAM = """
+# mypy: warn-unused-ignores
 from typing import assert_type
 
 import numpy as np
@@ -57,11 +59,12 @@ vn.plan(mlp, X, y, engine="quick")  # type: ignore[arg-type]
 
 @pytest.mark.slow
 def test_a_type_checker_follows_a_users_program(tmp_path):
-    options = ["--warn-unused-ignores", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
+    """With the options of `make lint`, so that mypy can use what that has left in its cache."""
     (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", *options, tmp_path / "program.py"]
+    command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    output = result.stdout + result.stderr
+    assert re.search(r"(in|checked) 1 source file", output) and "program.py" not in output, output
 
 
 def test_the_types_list_the_choices_that_there_are():

@@ -242,6 +242,7 @@ def test_asking_for_a_gpu_never_runs_on_a_workers_cpu(threads):
 
 
 @pytest.mark.parametrize("victims", [1, 2])
+@pytest.mark.slow
 def test_dask_workers_may_be_killed_midway(dask, victims, monkeypatch):
     """With both gone, so is every copy of the data."""
     expected = train(MLPS, X, Y, **RICH)

@@ -66,7 +66,10 @@ def test_members_in_lanes_equal_themselves_alone(mix):
         assert_same_members(study[[i]], train(mlp, X, Y, validation=HELD), 1e-4)
 
 
-@pytest.mark.parametrize(("activation", "optimizer"), [("sigmoid", "adamw"), ("relu", "sgd")])
+@pytest.mark.parametrize(
+    ("activation", "optimizer"),
+    [("sigmoid", "adamw"), pytest.param("relu", "sgd", marks=pytest.mark.slow)],
+)
 @settings(max_examples=5, **NO_SHRINKING)
 @given(st.data())
 def test_padded_members_equal_themselves_alone(activation, optimizer, data):
