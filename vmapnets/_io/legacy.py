@@ -20,6 +20,7 @@ from vmapnets._data.matrices import checksum
 from vmapnets._data.read.inputs import IS_MISSING
 from vmapnets._data.split.splits import TRAIN, VALIDATION
 from vmapnets._io import values
+from vmapnets._settings import network
 from vmapnets._io.values import Arrays, Header
 from vmapnets._model.custom import code_digest
 from vmapnets._model.custom.identity import saved_scorer, traced
@@ -289,8 +290,8 @@ class _Tuple(tuple[Any, ...]):
 
 
 def _unpickled_network(*state: object) -> Network:
-    (network := object.__new__(Network)).__setstate__(state)
-    return network
+    (made := object.__new__(Network)).__setstate__(state)
+    return made
 
 
 def _set_mlp_state(mlp: MLP, given: list[object]) -> None:
@@ -312,6 +313,7 @@ def restore_module_paths(public: dict[str, Any]) -> None:
         "_results.loading": {"load": public["load"]},
         "_settings.network": dict.fromkeys(["SavedLayout", "Arrays", "Traces"], _Tuple)
         | {"SavedNetwork": _SavedNetwork, "_unpickled": _unpickled_network},
+        "_settings.libraries": {n: getattr(network, n) for n in ("EquinoxInit", "equinox", "FlaxInit", "flax")},
         "_settings.mlp": {"SavedFunction": SavedFunction},
         "_settings.table": {"Settings": _Fields},
         "_members.record": dict.fromkeys(["Record", "Roster", "HeldOut", "Terms"], _Fields),

@@ -3,19 +3,22 @@
 from dataclasses import replace
 from numbers import Real
 
+from typing import TYPE_CHECKING
 import numpy as np
 
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.seen_rows import MOST_MARKS, NOTHING, SeenRows
 from vmapnets._data.split.splits import TRAIN, VALIDATION
 from vmapnets._model.roster import Roster
-from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, Data, Ints
 
+if TYPE_CHECKING:
+    from vmapnets._state.record import Record
+
 
 def seen_after(
-    record: Record,
+    record: "Record",
     data: Dataset,
     keys: Ints[ROWS] | None,
     checksums: tuple[str, str],
@@ -32,7 +35,7 @@ def seen_after(
     return replace(record.seen.and_training(data.table, keys, data.splits), is_redrawn=is_redrawn)
 
 
-def _has_the_same_rows(record: Record, data: Dataset, checksums: tuple[str, str]) -> bool:
+def _has_the_same_rows(record: "Record", data: Dataset, checksums: tuple[str, str]) -> bool:
     """In the same places. Either X shows it, or a y that is too varied to come again by chance."""
     if checksums[0] == record.checksums[0]:
         return True
@@ -41,7 +44,7 @@ def _has_the_same_rows(record: Record, data: Dataset, checksums: tuple[str, str]
 
 
 def _check_validation(
-    record: Record, data: Dataset, keys: Ints[ROWS] | None, in_place: bool, is_drawn: bool
+    record: "Record", data: Dataset, keys: Ints[ROWS] | None, in_place: bool, is_drawn: bool
 ) -> None:
     seen, held = record.seen, data.splits.all_of(VALIDATION)
     found, by_chance = seen.overlap(data.table_of(VALIDATION), keys, held)
@@ -63,7 +66,7 @@ def _check_validation(
         )
 
 
-def _redraws(record: Record, data: Dataset, keys: Ints[ROWS] | None, in_place: bool) -> bool:
+def _redraws(record: "Record", data: Dataset, keys: Ints[ROWS] | None, in_place: bool) -> bool:
     before, rows = record.splits, data.splits.all_of(TRAIN)
     if not in_place:
         return record.seen.has_some(data.table, keys, rows)

@@ -2,7 +2,7 @@
 
 A rule is a plain function of numbers, with no loop and no branch on them. It uses Python's
 operators and the FUNCTIONS of its last argument `xp`, which is `numpy`, `jax.numpy`, the kernel's
-`fused/xp.py`, or a `Trace`. It may call another rule. Each result must be worked out from an
+`fused/kernel/xp.py`, or a `Trace`. It may call another rule. Each result must be worked out from an
 argument: for a constant, use `xp.ones_like`.
 """
 

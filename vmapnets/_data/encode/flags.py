@@ -36,7 +36,7 @@ class Flags(NamedTuple):
         return self.inputs[self.start + slots.astype(np.intp)]
 
 
-def shares(
+def flag_shares(
     source: Ints[INPUTS], level: Ints[INPUTS], x: Floats[ROWS, COLUMNS], splits: Splits
 ) -> Floats[SPLITS, INPUTS]:
     """In how many of its training rows each flag is on; NaN where there are none."""

@@ -17,7 +17,7 @@ _SORTED_VALUES = 2**21  # at a time
 _TIED, _LEAST_GAP = 2.0**-44, 1e-300
 
 
-def fit(
+def fit_quantiles(
     inputs: Inputs,
     x: Floats[ROWS, COLUMNS],
     splits: Splits,

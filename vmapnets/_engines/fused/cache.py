@@ -7,6 +7,7 @@ stores a checksum in it. Whatever goes wrong with the file costs only a compile.
 
 import contextlib
 import hashlib
+import inspect
 import pickle
 import sys
 import threading
@@ -16,16 +17,30 @@ from pathlib import Path
 
 import llvmlite
 import numba
+import numpy as np
 from numba.core import caching, compiler, serialize
 from numba.core.typing import Signature
 
-from vmapnets._engines.fused.fingerprint import fingerprint
 from vmapnets._engines.fused.kernel.loop import SIGNATURE, run
 from vmapnets._engines.fused.kernel.simd import Context
 from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, cpu_kernel_file
 from vmapnets._engines.trainer import Signals
 from vmapnets._util.atomic import replacing
 
+KERNEL, RULES = "vmapnets._engines.fused.kernel.", "vmapnets._rules."
+CONSTANTS = (int, float, tuple, np.dtype)  # are all that the kernel may import from elsewhere
+
+
+def _ingredients() -> Iterator[object]:
+    """Yield the sources of the kernel and the rules, and the constants that the kernel imports."""
+    for name, module in sorted(sys.modules.copy().items()):
+        if name.startswith((KERNEL, RULES)) and name != f"{RULES}translation":
+            yield inspect.getsource(module)
+        if name.startswith(KERNEL):
+            yield [item for item in vars(module).items() if isinstance(item[1], CONSTANTS)]
+
+
+_CODE = repr(list(_ingredients()))  # is read on import, in case the files change afterwards
 _lock = threading.Lock()
 
 
@@ -47,7 +62,7 @@ def kernel(signals: Signals) -> Callable[..., None]:
 def cache_file() -> Path:
     target = run.targetctx.codegen().magic_tuple()
     versions = sys.version, numba.__version__, llvmlite.__version__, LANES, target
-    digest = hashlib.sha256(repr((versions, fingerprint())).encode())
+    digest = hashlib.sha256(repr((versions, _CODE)).encode())
     return cpu_kernel_file(digest.hexdigest()[:24])
 
 
