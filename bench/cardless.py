@@ -23,7 +23,7 @@ from bench import networks, resources, traffic
 from bench.peers import recipe
 from bench.timing import in_turn, print_head, print_row, train
 from bench.workloads import WORKLOADS, Workload
-from vmapnets._data.split.splits import VALIDATION
+from vmapnets._data.splits import VALIDATION
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.options import GPU_OPTIONS, GRAPHS
 

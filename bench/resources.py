@@ -5,11 +5,11 @@ from functools import cache
 from bench import nvrtc
 from bench.timing import print_head, print_row
 from bench.workloads import Hidden, Workload
-from vmapnets._engines.cuda.chip import H100, T4, Chip
 from vmapnets._engines.cuda.layout import Block, lay_out
 from vmapnets._engines.cuda.records import MOST_CHUNK, QUAD
 from vmapnets._engines.cuda.shaped import block_for
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
+from vmapnets._engines.cuda.work import H100, T4, Chip
 from vmapnets._engines.host import round_up
 from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._rules.losses import LOSSES

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import jax
 import numpy as np
 
-from vmapnets._engines.device import Device
+from vmapnets._engines.contract import Device
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import Programs
 

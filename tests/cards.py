@@ -14,11 +14,10 @@ import pytest
 from tests.emulation import cupy, pynvml
 from tests.support import ROOT
 from vmapnets._engines import installation, startup, verdicts
-from vmapnets._engines.contract import Found, Request
+from vmapnets._engines.contract import ANY_GPU, CPU, Found, Request
 from vmapnets._engines.cuda import card
 from vmapnets._engines.cuda.engine import CudaEngine, subject
 from vmapnets._engines.cuda.source import VARIANTS
-from vmapnets._engines.device import ANY_GPU, CPU
 from vmapnets._engines.host import cache_folder
 from vmapnets._engines.verdicts import Paces
 from vmapnets._run.job_run import JobRun

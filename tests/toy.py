@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vmapnets._check.numpy_engine import STEP_SECONDS, NumpyEngine
-from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.contract import CPU, Device
 
 
 @dataclass(frozen=True)

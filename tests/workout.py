@@ -20,7 +20,7 @@ from tests.toy import ToyEngine
 from vmapnets._engines.cuda import card, layout, shaped
 from vmapnets._engines.cuda.records import HEADER_FLOATS
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
-from vmapnets._engines.cuda.tiling import Tiling
+from vmapnets._engines.cuda.work import Tiling
 from vmapnets._engines.table import ENGINES
 from vmapnets._run import job_run
 

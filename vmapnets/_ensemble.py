@@ -8,15 +8,14 @@ import numpy as np
 
 from vmapnets._analysis.intervals import fit_calibration, intervals
 from vmapnets._data.read import labels
-from vmapnets._data.seen_rows import SeenRows
 from vmapnets._display import views
 from vmapnets._model.fitted import FittedModel
 from vmapnets._net import Net
-from vmapnets._operations.reused_rows import warn_if_trained_on
 from vmapnets._predictor import Distribution, Fallback, Predictor, fallback
 from vmapnets._scoring.evaluation import evaluate_mean
 from vmapnets._settings.functions import Function
 from vmapnets._settings.options import DataArguments
+from vmapnets._state.seen_rows import SeenRows, warn_if_trained_on
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, MEMBERS, Data, Floats, Values
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vmapnets._data.encode.scaling import Scaling
-from vmapnets._display.plan import Plan
+from vmapnets._display.views import Plan
 from vmapnets._io.legacy import restore_module_paths
 from vmapnets._predictor import Distribution
 from vmapnets._settings.functions import SavedFunction, SavedNetwork

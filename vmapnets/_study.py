@@ -24,20 +24,20 @@ from vmapnets._model.fitted import FittedModel
 from vmapnets._model.host import predict_each
 from vmapnets._model.vectors import Vectors
 from vmapnets._net import Net
-from vmapnets._operations.refit import for_refit
+from vmapnets._operations.new_study import for_refit
 from vmapnets._operations.train_more import for_more_epochs, for_this_machine
 from vmapnets._predictor import Fallback, fallback, require_made_here
 from vmapnets._rules.losses import TaskName
 from vmapnets._run import driver
 from vmapnets._scoring.evaluation import evaluate_each
-from vmapnets._scoring.leaderboard import Leaderboard, healthy, leading, report_unranked
+from vmapnets._scoring.ranking import Leaderboard, healthy, leading, report_unranked
 from vmapnets._settings.functions import Function
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import DataArguments, Devices, RunOptions, Validation
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import EPOCHS, LEVELS, MEMBERS, Data, Floats, HasArray, Ints, Values
-from vmapnets._util.memory import require_memory
+from vmapnets._util.checks import require_memory
 
 if TYPE_CHECKING:
     import pandas as pd

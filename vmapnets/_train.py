@@ -12,7 +12,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._display import tables
-from vmapnets._display.plan import Plan
+from vmapnets._display.views import Plan
 from vmapnets._engines.table import ENGINES, EngineName
 from vmapnets._net import Net
 from vmapnets._operations.fine_tuning import as_pretrained
@@ -37,7 +37,7 @@ from vmapnets._state.record import Record
 from vmapnets._study import Study
 from vmapnets._util import checks
 from vmapnets._util.arrays import MEMBERS, Data, Mask
-from vmapnets._util.memory import byte_count
+from vmapnets._util.checks import byte_count
 
 _Arguments = ParamSpec("_Arguments")
 

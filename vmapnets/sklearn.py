@@ -16,7 +16,7 @@ from vmapnets._data.encode import encodings, target_means
 from vmapnets._data.read.frames import Frame, check_aligned, without_masks
 from vmapnets._data.read.inputs import VALUE, Inputs
 from vmapnets._data.read.targets import Targets
-from vmapnets._data.split.folds import is_users_splitter
+from vmapnets._data.splits import is_users_splitter
 from vmapnets._ensemble import Ensemble
 from vmapnets._rules.losses import TaskName
 from vmapnets._settings.default_space import Widths, default_space

@@ -9,9 +9,8 @@ import pytest
 import vmapnets as vn
 from tests.support import ROOT, assert_same_members, has_gpu, regression, run_python, train
 from tests.toy import ToyEngine
-from vmapnets._engines.device import Device
+from vmapnets._engines.contract import Device, OutOfMemory
 from vmapnets._engines.table import ENGINES
-from vmapnets._engines.trainer import OutOfMemory
 
 X, Y = regression(60)
 MLPS = vn.grid(hidden=[(3,), (20, 4)], activation="tanh", epochs=3, seed=range(3))

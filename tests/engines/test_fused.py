@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from vmapnets._engines.fused.compiling import entry
+from vmapnets._engines.fused.memory import floats, load, store
 
 import vmapnets as vn
 from tests import encoded, oracle
 from tests.engines.test_contract import check, variations
 from tests.support import regression, run_python, train
 from tests.training.test_guarantee import HELD, X, Y, wide_mix
+from vmapnets._engines.contract import Signals
 from vmapnets._engines.fused import cache, functions, layout, trainer
-from vmapnets._engines.fused.compiling import entry
-from vmapnets._engines.fused.memory import floats, load, store
 from vmapnets._engines.host import LANES
-from vmapnets._engines.trainer import Signals
 
 CANARY = np.float32(-1.2345e33)
 
@@ -86,7 +86,7 @@ class Guarded(trainer.FusedTrainer):
 def check_bounds():
     """A store outside a buffer kills a canary, and a load from outside spoils the result."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "MISSING_LEVEL", 64)
+        patch.setattr(layout, "GUARD_FLOATS", 64)
         patch.setattr(layout, "lay_out", layout.lay_out.__wrapped__)
         patch.setattr(trainer, "FusedTrainer", Guarded)
         shapes = [(), (1,), (3, 2), (7, 17), (15, 16, 33), (129,), (5, 200), (260, 9)]

@@ -3,22 +3,13 @@
 No test here compiles. Each case edits a copy of the package and asks it for `cache_file()`.
 """
 
+import ast
+import importlib
 import json
-import math
-import re
 import shutil
-from collections import namedtuple
-from enum import IntEnum
-
-import numpy as np
-import pytest
 
 from tests.support import ROOT, run_python
 from vmapnets._engines.fused import cache
-from vmapnets._engines.fused.fingerprint import describe
-from vmapnets._rules import hashing
-
-KERNEL = "_engines/fused/kernel/"
 
 # One process serves all copies, so that Numba is imported once.
 NAMES = """
@@ -31,131 +22,45 @@ for folder in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     package.__path__ = [str(folder)]
     from vmapnets._engines.fused import cache
     shutil.rmtree(folder)  # the name must come from what was imported
-    try:
-        names[folder.name] = cache.cache_file().name
-    except TypeError as error:
-        names[folder.name] = str(error)
+    names[folder.name] = cache.cache_file().name
 print(json.dumps(names))
 """
-
-
-def replaced(file, old, new):
-    def edit(package):
-        text = (package / file).read_text()
-        assert old in text, f"{file} has changed, and this case needs another line to edit"
-        (package / file).write_text(text.replace(old, new, 1))
-
-    return edit
-
-
-def appended(file, line):
-    def edit(package):
-        (package / file).write_text(f"{(package / file).read_text()}\n{line}\n")
-
-    return edit
-
-
-def with_other_prose(package):
-    """Reword every docstring, comment and error message, and move every line."""
-    for path in package.rglob("*.py"):
-        text = re.sub(r'(?m)(\A|:\n +)"""', r'\1"""More\nwords. ', path.read_text())
-        text = re.sub(r"(  |^)# ", r"\1# More words. ", text, flags=re.M)
-        text = re.sub(r'(Error\(\s*f?")', r"\1More words. ", text)
-        path.write_text("# A new comment.\n" + text)
-
-
-NEW_IMPORT = appended(KERNEL + "update.py", "from vmapnets._rules.hashing import NEW")
-SAME = {
-    "prose": [with_other_prose],
-    "new docstrings": [
-        replaced("_rules/encodings.py", "    return xp.min", '    """Words."""\n    return xp.min'),
-        replaced(
-            KERNEL + "transfer.py", "float) -> None:\n", 'float) -> None:\n    """Words."""\n'
-        ),
-    ],
-    "code that is not compiled": [
-        appended("_rules/hashing.py", "def seed_keys(seeds): return seeds"),
-        appended("_rules/losses.py", "DEFAULT_LOSSES['regression'] = 'mae'"),
-        appended("_data/split/splits.py", "UNRELATED = 1"),
-        appended("_engines/fused/layout.py", "_ROW_OVERHEAD = 300"),
-        appended("_engines/fused/trainer.py", "_WORK_A_SECOND = 1e9"),
-    ],
+# Each case is a file, and a line that is appended to it.
+CHANGES = {
+    "a rule": ("_rules/activations.py", "def relu(z, xp): return z, z"),
+    "a hash": ("_rules/hashing.py", "_GOLDEN = np.uint32(1)"),
+    "a dtype": ("_state/recipes.py", "RECIPE = np.dtype(RECIPE.descr[::-1])"),
+    "an imported constant": ("_data/encode/target_means.py", "INNER_FOLDS += 1"),
+    "the fields of Kinds": ("_engines/kinds.py", "Kinds._fields = Kinds._fields[::-1]"),
+    "the kernel": ("_engines/fused/kernel/update.py", "pass"),
 }
-DIFFERENT = {
-    "a rule": [replaced("_rules/activations.py", "0.01 * z", "0.02 * z")],
-    "a function that a rule calls": [replaced("_rules/losses.py", "small + 1.0", "small - 1.0")],
-    "a constant of a hash": [appended("_rules/hashing.py", "_GOLDEN = np.uint32(1)")],
-    "a record's dtype": [replaced("_state/recipes.py", '("patience", "u4")', '("patience", "f4")')],
-    "an imported constant": [appended("_data/encode/target_means.py", "INNER_FOLDS += 1")],
-    "an imported function": [replaced("_data/split/splits.py", "count % taken", "taken % count")],
-    "the order of activations": [
-        appended("_rules/activations.py", "ACTIVATIONS['elu'] = ACTIVATIONS.pop('elu')")
-    ],
-    "the order of losses": [appended("_rules/losses.py", "RULES[LossKind.POINTWISE].reverse()")],
-    "a line of the kernel": [replaced(KERNEL + "update.py", "weight -= rate", "weight += rate")],
-    "a top-level statement": [replaced(KERNEL + "simd.py", '_extreme("<")', '_extreme("<=")')],
-    "a new import": [NEW_IMPORT, appended("_rules/hashing.py", "NEW = 1")],
-    "a new import of another value": [NEW_IMPORT, appended("_rules/hashing.py", "NEW = 2")],
-}
-REFUSED = {"an unknown object": [NEW_IMPORT, appended("_rules/hashing.py", "NEW = object()")]}
 
 
-@pytest.fixture(scope="module")
-def names(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("copies")
-    for case, edits in (SAME | DIFFERENT | REFUSED).items():
-        shutil.copytree(ROOT / "vmapnets", folder / case, ignore=shutil.ignore_patterns("*.pyc"))
-        for edit in edits:
-            edit(folder / case)
-    return json.loads(run_python(NAMES, folder, PYTHONHASHSEED="random").stdout)
+def is_compiled(path):
+    return path.parent.name in ("kernel", "_rules") and path.name != "translation.py"
 
 
-def test_only_what_is_compiled_changes_the_name(names):
-    """The cases share one test, so that parallel workers do not each make the copies."""
-    original = cache.cache_file().name
-    assert {case: names[case] for case in SAME} == dict.fromkeys(SAME, original)
-    taken = {original}
-    for case in DIFFERENT:
-        assert names[case].startswith("kernel-") and names[case] not in taken, case
-        taken.add(names[case])
-    assert "cannot describe <object" in names["an unknown object"]
+def test_only_what_is_compiled_changes_the_name(tmp_path):
+    for case in [*CHANGES, "all else"]:
+        shutil.copytree(ROOT / "vmapnets", tmp_path / case, ignore=shutil.ignore_patterns("*.pyc"))
+    edits = [(tmp_path / case / file, line) for case, (file, line) in CHANGES.items()]
+    others = [path for path in (tmp_path / "all else").rglob("*.py") if not is_compiled(path)]
+    for path, line in edits + [(path, "UNRELATED = 1") for path in others]:
+        path.write_text(f"{path.read_text()}\n{line}\n")
+    names = json.loads(run_python(NAMES, tmp_path, PYTHONHASHSEED="random").stdout)
+    assert names["all else"] == cache.cache_file().name
+    assert len(set(names.values())) == len(names)
 
 
-def test_values_that_compile_differently_are_described_differently():
-    def times(factor):
-        return lambda x: x * factor
-
-    values = [1, 1.0, True, "1", np.uint32(1), np.int32(1), 0.0, -0.0, (1, 2), [1, 2], {1, 2}]
-    values += [{"a": 1, "b": 2}, {"b": 2, "a": 1}, np.zeros(2), np.zeros((2, 1)), np.ones(2)]
-    values += [np.dtype([("a", "u1"), ("b", "f4")], align=align) for align in (False, True)]
-    values += [math.sin, math.cos, times(2), times(3), lambda x=1: x, lambda x=2: x]
-    for fields in ("a b", "b a"):
-        values += [IntEnum("Kind", fields, module="vmapnets")]
-        values += [namedtuple("Pair", fields, module="vmapnets")]
-    described = [repr(describe(value, [])) for value in values]
-    assert len(set(described)) == len(values)
-    assert " at 0x" not in "".join(described)
-
-
-def imports_late():
-    from vmapnets._rules.hashing import SHUFFLE_ROUNDS
-
-    return SHUFFLE_ROUNDS
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        object(),
-        hashing,
-        lambda: hashing.ORDER,
-        cache._Cache,
-        {}.get,
-        np.array([None]),
-        imports_late,
-    ],
-    ids=["object", "module", "through a module", "class", "method", "objects", "late import"],
-)
-def test_what_cannot_be_described_is_an_error(value):
-    with pytest.raises(TypeError, match="The kernel's cache cannot"):
-        describe(value, [])
+def test_the_kernel_imports_nothing_that_the_name_would_miss():
+    """From the rest of the package it may take constants and annotations, but no code."""
+    for path in filter(is_compiled, (ROOT / "vmapnets").rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            is_covered = module.startswith((cache.KERNEL, cache.RULES, "vmapnets._util.arrays"))
+            if module.startswith("vmapnets") and not is_covered:
+                assert path.parent.name == "kernel", f"{path} imports {module}"
+                for name in node.names:
+                    value = getattr(importlib.import_module(node.module), name.name)
+                    is_fields = name.name == "Kinds"  # whose names reach the key through PACK
+                    assert isinstance(value, cache.CONSTANTS) or is_fields, f"{path}: {name.name}"

@@ -39,7 +39,7 @@ def test_ended_members_stop_costing_time(monkeypatch):
         lambda self, *rest: tiles.append(running_tiles(self)) or original(self, *rest),
     )
     monkeypatch.setattr("vmapnets._engines.stacked.engine._LARGEST_TILE", 4)
-    monkeypatch.setattr("vmapnets._run.planning.jobs.shortest_job", lambda total, threads: 1e9)
+    monkeypatch.setattr("vmapnets._run.planning.queue.shortest_job", lambda total, threads: 1e9)
     X, y = regression(40)
     mlps = vn.grid(hidden=4, seed=range(4), optimizer="sgd", lr=[0.01, 1e30, 1e31, 1e32], epochs=50)
     with pytest.warns(UserWarning, match="12 of 16 members diverged"):

@@ -20,10 +20,10 @@ from tests.emulation import cupy
 from tests.engines.test_contract import EVERY_LOSS, HELD, problem, variations
 from tests.oracle import ACTIVATIONS
 from tests.support import assert_same_members, classification, regression, run_python, stored, train
+from vmapnets._engines.contract import OutOfMemory
 from vmapnets._engines.cuda import card, layout, records
-from vmapnets._engines.cuda.chip import H100, T4
-from vmapnets._engines.trainer import OutOfMemory
-from vmapnets._model.architecture import Architecture
+from vmapnets._engines.cuda.work import H100, T4
+from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._rules.losses import LOSSES
 from vmapnets._run import job_run
 from vmapnets._settings.default_space import Widths, default_space
@@ -380,7 +380,7 @@ def test_dask_workers_train_on_cuda():
 
 
 def layout_of(widths, batch, chip):
-    return layout.lay_out(Architecture(tuple(widths), "relu", LOSSES["mse"], "adam"), batch, chip)
+    return layout.lay_out(DenseArchitecture(tuple(widths), "relu", LOSSES["mse"], "adam"), batch, chip)
 
 
 @given(

@@ -14,9 +14,8 @@ from tests.cards import keep
 from tests.emulation import cupy
 from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._engines import verdicts
-from vmapnets._engines.contract import Found
+from vmapnets._engines.contract import ANY_GPU, Device, Found
 from vmapnets._engines.cuda import card, engine
-from vmapnets._engines.device import ANY_GPU, Device
 from vmapnets._engines.stacked.engine import StackedEngine
 from vmapnets._engines.table import ENGINES
 from vmapnets._engines.verdicts import Paces, Verdict

@@ -19,9 +19,9 @@ from tests.emulation import cupy
 from tests.support import ROOT, has_gpu, regression, run_python, train
 from vmapnets._check import cases
 from vmapnets._engines.cuda import card, shaped
-from vmapnets._engines.cuda.chip import H100, T4
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
-from vmapnets._model.architecture import Architecture
+from vmapnets._engines.cuda.work import H100, T4
+from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._rules.losses import LOSSES
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -61,7 +61,7 @@ def test_nvrtc_builds_cuda_kernels_for_a_shape_with_every_feature_and_no_spills(
         ((6, 4, 4, 2), "gelu", "gaussian"),
         ((16, 32, 30, 1), "relu", "mse"),
     ]:
-        block = shaped.block_for(Architecture(widths, activation, LOSSES[loss], "adam"), 64, chip)
+        block = shaped.block_for(DenseArchitecture(widths, activation, LOSSES[loss], "adam"), 64, chip)
         built = nvrtc.build(architecture, block.kernel)
         used = built.usage["train_shaped"]
         assert used.spilled_bytes == 0

@@ -14,16 +14,15 @@ from tests.emulation import cupy
 from tests.gpu.test_gpu import WithStandIn
 from tests.support import assert_same_members, regression, train
 from vmapnets._engines import self_test, verdicts
-from vmapnets._engines.cuda import costs
+from vmapnets._engines.contract import Device, OutOfMemory, Unusable
+from vmapnets._engines.cuda import engine as costs
 from vmapnets._engines.cuda.engine import Blocks
 from vmapnets._engines.cuda.trainer import CudaTrainer
-from vmapnets._engines.device import Device
 from vmapnets._engines.self_test import Outcome
 from vmapnets._engines.stacked import options
 from vmapnets._engines.stacked.engine import Stacking
 from vmapnets._engines.stacked.trainer import StackedTrainer
 from vmapnets._engines.table import ENGINES
-from vmapnets._engines.trainer import OutOfMemory, Unusable
 from vmapnets._engines.verdicts import Paces, Verdict
 from vmapnets._run.planning import idle_gpu
 
@@ -153,7 +152,7 @@ def after_the_startups(method):
 
 
 def test_an_error_outside_the_engine_is_not_blamed_on_the_card(passed, monkeypatch):
-    monkeypatch.setattr("vmapnets._run.scoring.default_scores", cards.fail_with(KeyError("ours")))
+    monkeypatch.setattr("vmapnets._scoring.jobs.default_scores", cards.fail_with(KeyError("ours")))
     with pytest.raises(KeyError, match="ours"):
         train(MLPS, X, Y, device="gpu")
 

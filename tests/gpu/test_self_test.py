@@ -16,7 +16,8 @@ from tests import cards
 from tests.emulation import cupy, pynvml
 from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._engines import self_test, startup, verdicts
-from vmapnets._engines.cuda import card, costs
+from vmapnets._engines.cuda import card
+from vmapnets._engines.cuda import engine as costs
 from vmapnets._engines.cuda.engine import subject
 from vmapnets._engines.self_test import Outcome
 from vmapnets._engines.verdicts import Verdict

@@ -11,7 +11,7 @@ import vmapnets as vn
 from bench.traffic import stand_in_gpu, watched
 from tests.networks import GRU, RESIDUAL
 from tests.support import assert_same_members, regression, run_python, train
-from vmapnets._data.split.splits import VALIDATION
+from vmapnets._data.splits import VALIDATION
 from vmapnets._engines.stacked import cache, compiled
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.tiles import Tile

@@ -19,7 +19,7 @@ from vmapnets._engines.fused import trainer as fused
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.tiles import Tile
 from vmapnets._run import job_run
-from vmapnets._run.planning import jobs
+from vmapnets._run.planning import queue as jobs
 
 X, Y = regression(200)
 STACK = vn.grid(hidden=(18, 18), activation="tanh", epochs=4, seed=range(24))

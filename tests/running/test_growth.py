@@ -15,7 +15,7 @@ from sklearn.model_selection import LeaveOneOut
 import vmapnets as vn
 from bench.traffic import stand_in_gpu
 from tests.support import assert_same_members, regression, train
-from vmapnets._data.read import columns
+from vmapnets._data.read import frames as columns
 from vmapnets._engines.fused import trainer as fused
 from vmapnets._run import job_run
 

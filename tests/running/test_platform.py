@@ -8,11 +8,11 @@ import pytest
 
 import vmapnets as vn
 from tests.support import ROOT, has_gpu, regression, run_python
+from vmapnets._engines.contract import OutOfMemory
 from vmapnets._engines.stacked import devices
-from vmapnets._engines.trainer import OutOfMemory
 from vmapnets._run.planning import hardware
 from vmapnets._run.planning.hardware import available_threads
-from vmapnets._util import memory
+from vmapnets._util import checks as memory
 
 X, Y = regression(60, 3)
 

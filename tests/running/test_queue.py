@@ -6,11 +6,9 @@ from itertools import count
 import numpy as np
 import pytest
 
-from vmapnets._engines.contract import Cost
-from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.contract import CPU, Cost, Device
 from vmapnets._run.planning.hardware import Worker
-from vmapnets._run.planning.jobs import Job, Offer
-from vmapnets._run.planning.queue import Queue
+from vmapnets._run.planning.queue import Job, Offer, Queue
 
 ROUND = 0.2
 GPUS = [Device("gpu", index) for index in range(2)]

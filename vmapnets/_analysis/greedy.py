@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._analysis.held_out import check_resamples, out_of_bag
-from vmapnets._data.split.splits import SAMPLE, SAMPLE_ROWS, spaced
+from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, spaced
 from vmapnets._model.head import Head
 from vmapnets._model.host import NUMPY
 from vmapnets._model.roster import Member
 from vmapnets._rules.losses import Loss
-from vmapnets._scoring.leaderboard import Leaderboard, report_unranked
+from vmapnets._scoring.ranking import Leaderboard, report_unranked
 from vmapnets._scoring.scores import Compared, Truth, negative_log_probability, pointwise_losses
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._state.record import Record

@@ -6,15 +6,15 @@ import numpy as np
 
 from vmapnets._data.encode.target_means import training_inner_folds
 from vmapnets._data.matrices import checksum
-from vmapnets._data.split.splits import TEST, TRAIN
+from vmapnets._data.splits import TEST, TRAIN
 from vmapnets._model import host
 from vmapnets._model.prediction import Stack, stacks_of
 from vmapnets._rules import hashing
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, Data, Floats, Ints, Mask
+from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import groups
-from vmapnets._util.memory import require_memory
 
 
 @np.errstate(all="ignore")

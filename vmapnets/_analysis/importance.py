@@ -11,7 +11,7 @@ import numpy as np
 from vmapnets._display import tables, views
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import DIVERGED
-from vmapnets._scoring.leaderboard import Leaderboard, report_unranked
+from vmapnets._scoring.ranking import Leaderboard, report_unranked
 from vmapnets._state.record import Record
 from vmapnets._util.arrays import COLUMNS, ENTRIES, MEMBERS, ROWS, Floats, Ints, N
 from vmapnets._util.grouping import combinations, group_means, groups

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION
+from vmapnets._data.splits import TEST, TRAIN, VALIDATION
 from vmapnets._model.host import NUMPY
 from vmapnets._scoring.evaluation import all_scores
-from vmapnets._scoring.leaderboard import Leaderboard, default_column, measures
 from vmapnets._scoring.metrics import metric_of
+from vmapnets._scoring.ranking import Leaderboard, default_column, measures
 from vmapnets._scoring.scores import Truth
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._state.record import Record

@@ -12,22 +12,27 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.encode.target_means import INNER_FOLDS
 from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
-from vmapnets._data.split.splits import TRAIN, VALIDATION, spaced
-from vmapnets._engines.contract import Cost, Description, Found, Group, Request
-from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.inputs import member_inputs
-from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import (
+from vmapnets._data.splits import TRAIN, VALIDATION, spaced
+from vmapnets._engines.contract import (
+    CPU,
     ERROR,
     LOSS,
     RIGHT,
     SUMS,
+    Cost,
+    Description,
+    Device,
+    Found,
+    Group,
     JobSpec,
     Judged,
+    Request,
     Rows,
     Trainer,
     VectorName,
 )
+from vmapnets._engines.inputs import member_inputs
+from vmapnets._engines.startup import Startup
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules import hashing, stopping
 from vmapnets._rules.activations import ACTIVATIONS

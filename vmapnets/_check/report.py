@@ -10,7 +10,7 @@ from vmapnets._engines.cuda import card
 from vmapnets._engines.cuda.card import Card
 from vmapnets._engines.cuda.source import VARIANTS
 from vmapnets._engines.stacked import options
-from vmapnets._util.memory import size_text
+from vmapnets._util.checks import size_text
 
 _PACKAGES = re.compile(r"(numpy|numba|jax|jaxlib|cupy|nvidia.cuda.nvrtc)([-_].*)?")
 

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -16,20 +17,24 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 import vmapnets as vn
-from vmapnets._check import cases, timings
+from vmapnets._check import cases
 from vmapnets._check.cases import Case
 from vmapnets._check.numpy_engine import NumpyEngine
 from vmapnets._engines import self_test
-from vmapnets._engines.contract import Request
-from vmapnets._engines.cuda import card, launches, shaped
+from vmapnets._engines.contract import Device, Request, Signals, Unusable, error_text
+from vmapnets._engines.cuda import card, shaped, trainer
 from vmapnets._engines.cuda import engine as cuda_engine
+from vmapnets._engines.cuda.layout import lay_out, step_seconds
 from vmapnets._engines.cuda.source import ON_CHIP, SHAPED, Kernel
-from vmapnets._engines.device import Device
+from vmapnets._engines.cuda.work import Chip
 from vmapnets._engines.stacked import options
 from vmapnets._engines.table import ENGINES
-from vmapnets._engines.trainer import Signals, Unusable, error_text
 from vmapnets._engines.verdicts import Paces, Subject, Verdict
+from vmapnets._model.architecture import DenseArchitecture
+from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
 
 # A call that takes longer on the card counts as hung. The stacked engine compiles in each call.
 CALL_SECONDS = {card.ENGINE: 30, options.ENGINE: 120}
@@ -103,7 +108,7 @@ def _compare(case: Case, engine: str, device: Device) -> bool:
 
 def _repeats(case: Case, device: Device, study: vn.Study) -> bool:
     """Return whether the case repeats bit for bit when launches are cut short, as in a long run."""
-    with patch.object(launches, "LAUNCH_SECONDS", 0):
+    with patch.object(trainer, "LAUNCH_SECONDS", 0):
         return not cases.differences(study, case.train(engine=card.ENGINE, device=device)).any()
 
 
@@ -115,7 +120,7 @@ def _measure(engine: str, device: Device) -> Paces:
     chip = card.cards()[device.index or 0].chip
     crowded = _time(_TIMED_ON_A_MULTIPROCESSOR * chip.multiprocessors, where)
     with _deadline(CALL_SECONDS[engine]):
-        paces = timings.paces(chip, timings.seconds_a_step(1, **where), crowded)
+        paces = measure_paces(chip, seconds_a_step(1, **where), crowded)
     print(
         f"Against the planner's estimate: {paces.alone:.2f} times as long for one member, "
         f"{paces.crowded:.2f} on a full card."
@@ -126,11 +131,11 @@ def _measure(engine: str, device: Device) -> Paces:
 def _time(members: int, where: dict[str, Any]) -> float:
     """Print a step's time on the GPU and on the CPU. Return the GPU's time for each member."""
     with _deadline(CALL_SECONDS[where["engine"]]):
-        ours = timings.seconds_a_step(members, **where)
-    cpu = timings.seconds_a_step(members, device="cpu")
-    shape = "-".join(map(str, timings.WIDTHS))
+        ours = seconds_a_step(members, **where)
+    cpu = seconds_a_step(members, device="cpu")
+    shape = "-".join(map(str, WIDTHS))
     print(
-        f"A step of {members:,} networks of {shape} on {timings.BATCH} rows: "
+        f"A step of {members:,} networks of {shape} on {BATCH} rows: "
         f"{ours * 1e6:,.0f} microseconds, and {cpu * 1e6:,.0f} on the CPU."
     )
     return ours / members
@@ -148,3 +153,33 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 def _report(**fields: object) -> None:
     print(self_test.REPORT + json.dumps(fields), flush=True)
+
+
+# MERGED: Times an engine on one workload, which is lengthened until it can be measured.
+
+WIDTHS, BATCH, _BATCHES = (16, 32, 32, 1), 64, 8
+_LONG_ENOUGH = 0.5  # seconds, beside which the call's own cost is small
+
+
+def seconds_a_step(members: int, **where: Any) -> float:
+    """Measure the seconds in which this many members all take one step."""
+    X = np.random.default_rng(0).normal(size=(BATCH * _BATCHES, WIDTHS[0])).astype(np.float32)
+
+    def seconds(epochs: int) -> float:
+        mlps = vn.grid(hidden=WIDTHS[1:-1], batch_size=BATCH, epochs=epochs, seed=range(members))
+        started = time.perf_counter()
+        vn.train(mlps, X, np.sin(X[:, 0]), validation=None, keep="scores", progress=False, **where)
+        return time.perf_counter() - started
+
+    epochs = 2
+    seconds(epochs)  # This call compiles.
+    while (taken := seconds(epochs)) < _LONG_ENOUGH:
+        epochs *= 4
+    return taken / (epochs * _BATCHES)
+
+
+def measure_paces(chip: Chip, alone: float, crowded: float) -> Paces:
+    """Divide a member's measured step times, alone and on a full card, by their estimates."""
+    architecture = DenseArchitecture(WIDTHS, "relu", LOSSES[DEFAULT_LOSSES["regression"]], "adam")
+    estimates = step_seconds([lay_out(architecture, BATCH, chip).block], np.arange(1), BATCH, chip)
+    return Paces(alone / float(estimates[0][0]), crowded / float(estimates[1][0]))

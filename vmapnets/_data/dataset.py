@@ -1,19 +1,21 @@
 """The data of one call: a schema that results keep, and the numbers that engines read."""
 
+import threading
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.encode import target_means
-from vmapnets._data.encode.scaling import Scaling
-from vmapnets._data.read import labels, weights
+from vmapnets._data.encode.scaling import Scaling, target_unit
+from vmapnets._data.read import labels
 from vmapnets._data.read.frames import Frame, check_aligned, one_column
 from vmapnets._data.read.inputs import Inputs
 from vmapnets._data.read.targets import Targets
-from vmapnets._data.split.splits import TRAIN, VALIDATION, Splits
+from vmapnets._data.splits import TRAIN, VALIDATION, Splits
 from vmapnets._util import checks
 from vmapnets._util.arrays import (
     COLUMNS,
@@ -96,9 +98,9 @@ class Table:
     def weighted(self, sample_weight: Data | None, keys: Ints[ROWS] | None) -> "Table":
         if sample_weight is None:
             return self
-        given = weights.checked_weights(sample_weight, len(self.x))
-        as_in_files = matrices.checksum(weights.below_one(given, given.max()))
-        return Table(self.x, self.y, weights.ratios(given, keys), as_in_files)
+        given = checked_weights(sample_weight, len(self.x))
+        as_in_files = matrices.checksum(below_one(given, given.max()))
+        return Table(self.x, self.y, ratios(given, keys), as_in_files)
 
     @property
     def row_bytes(self) -> int:
@@ -194,3 +196,110 @@ def labelled_rows(what: str, given: Data, rows: int) -> tuple[Values[LEVELS], In
         raise ValueError(f"{what} is missing in row {codes.argmin()}. Fill it in, or drop the row.")
     labels.warn_of_lookalikes(what, levels)
     return levels, codes
+
+
+# MERGED: `sample_weight` as the float32 ratios that engines read.
+
+# Less than this share of a problem's largest weight is no weight. It leaves the products of a
+# backward pass clear of float32's denormals.
+_NEGLIGIBLE = 2.0**-100
+
+
+def checked_weights(sample_weight: Data, rows: int) -> Floats[ROWS]:
+    column = one_column("sample_weight", sample_weight, rows)
+    if not column.is_numeric:
+        raise TypeError(f"sample_weight must be numbers; got {column.values[0]!r}.")
+    weight = column.floats()
+    if (bad := np.flatnonzero(~np.isfinite(weight) | (weight < 0))).size:
+        raise ValueError(
+            f"sample_weight must be finite and not negative; got {weight[bad[0]]} in row {bad[0]}."
+        )
+    if not weight.any():
+        raise ValueError("sample_weight must be above zero in some row; got all zeros.")
+    return weight
+
+
+def below_one(weight: Floats[ROWS], largest: float | Floats[ROWS]) -> Floats[ROWS]:
+    """A power of two brings weights into float32's range, and changes no ratio."""
+    return np.ldexp(weight, -np.frexp(largest)[1]).astype(np.float32)
+
+
+def ratios(weight: Floats[ROWS], keys: Ints[ROWS] | None) -> Floats[ROWS]:
+    """Each key's weights on a scale of their own."""
+    largest = weight.max()
+    if keys is not None:
+        np.maximum.at(by_key := np.zeros(keys.max() + 1), keys, weight)
+        largest = by_key[keys]
+    result = below_one(weight, largest)
+    result[result < _NEGLIGIBLE] = 0
+    return result
+
+
+# MERGED: What scores need to know of the targets alone, worked out once for all the members of a split.
+
+
+class Totals(NamedTuple):
+    """Float64 sums over the rows of a part, without missing targets."""
+
+    weight: Floats[SPLITS, TARGETS]
+    first: Floats[SPLITS, TARGETS]  # of the weight times the scaled target
+    second: Floats[SPLITS, TARGETS]  # and times its square
+    row_weight: Floats[SPLITS, TARGETS]  # of the rows with any target; the same in every column
+    weighted: Floats[SPLITS, TARGETS]  # how many rows have weight
+    weighted_rows: Floats[SPLITS, TARGETS]  # how many have weight and any target
+
+
+_known: weakref.WeakKeyDictionary[Dataset, dict[int, Totals]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def totals(data: Dataset, part: int) -> Totals:
+    with _lock:
+        known = _known.setdefault(data, {})
+        if part not in known:
+            known[part] = _summed(data, part)
+        return known[part]
+
+
+def targets_at(
+    data: Dataset, part: int, split: Ints, place: Ints, column: Ints
+) -> tuple[Floats, Floats]:
+    """The float64 target at these places of a part, and its weight. Both are 0 where it is missing.
+
+    The three indices broadcast against each other.
+    """
+    table, rows = data.table_of(part), data.splits.rows[data.splits.start[split, part] + place]
+    targets = table.y[rows, column].astype(np.float64)
+    missing = np.isnan(targets)
+    targets[missing] = 0
+    return targets, ~missing * (np.float32(1) if table.weight is None else table.weight[rows])
+
+
+def scaled_targets(
+    data: Dataset, part: int, split: Ints, place: Ints, column: Ints
+) -> tuple[Floats, Floats]:
+    """As `targets_at`, in the units of the split. One without weight is 0."""
+    targets, weights = targets_at(data, part, split, place, column)
+    if data.scaling.y_mean.size:
+        targets -= data.scaling.y_mean[split, column]
+        targets /= target_unit(data.scaling.y_scale[split, column])
+        np.copyto(targets, 0, where=weights == 0)
+    return targets, weights
+
+
+def _summed(data: Dataset, part: int) -> Totals:
+    """Goes through the part's rows of all the splits as one list."""
+    counts, width = data.splits.count[:, part], data.table.y.shape[1]
+    ends, sums = np.cumsum(counts), np.zeros((len(Totals._fields), len(counts), width))
+    for some in matrices.chunks(int(ends[-1]), 4 * width):
+        position = np.arange(some.start, some.stop)
+        split = np.searchsorted(ends, position, "right")
+        place = position - (ends - counts)[split]
+        y, weight = scaled_targets(data, part, split[:, None], place[:, None], np.arange(width))
+        starts = np.flatnonzero((place == 0) | (position == some.start))
+        of_row = weight.max(axis=1, keepdims=True)
+        with np.errstate(over="ignore", invalid="ignore"):  # a held-out target may be absurd
+            terms = weight, weight * y, weight * y * y, of_row, weight > 0, of_row > 0
+        for total, term in zip(sums, terms, strict=True):
+            total[split[starts]] += np.add.reduceat(term, starts, dtype=np.float64)
+    return Totals(*sums)

@@ -10,7 +10,7 @@ import numpy as np
 
 from vmapnets._rules import hashing
 from vmapnets._util.arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
-from vmapnets._util.memory import require_memory
+from vmapnets._util.checks import require_memory
 
 _CHUNK_VALUES = 2**18
 _LARGE_BYTES = 2**26

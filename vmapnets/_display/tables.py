@@ -10,7 +10,7 @@ from vmapnets._data.read.labels import objects
 from vmapnets._model.custom.identity import CUSTOM_FIELDS
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import STATUSES
-from vmapnets._scoring.leaderboard import Leaderboard, measures
+from vmapnets._scoring.ranking import Leaderboard, measures
 from vmapnets._settings.functions import SavedNetwork, function_name
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
 from vmapnets._settings.network import Network

@@ -15,8 +15,7 @@ from vmapnets._data.encode.scaling import OF_MEANS, Scaling
 from vmapnets._data.encode.unions import X_NAMES
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, Extra, Inputs
 from vmapnets._data.read.targets import Targets
-from vmapnets._data.seen_rows import SeenRows
-from vmapnets._data.split.splits import MOST_SPACED, SAMPLE, SAMPLE_ROWS, TEST, TRAIN, Splits
+from vmapnets._data.splits import MOST_SPACED, SAMPLE, SAMPLE_ROWS, TEST, TRAIN, Splits
 from vmapnets._io import archive, layout, values
 from vmapnets._io.archive import Contents, Path
 from vmapnets._io.layout import Reader
@@ -24,8 +23,7 @@ from vmapnets._io.values import Arrays, Header
 from vmapnets._model.calibration import Calibration
 from vmapnets._model.custom.identity import by_name, for_predicting, saved_scorer
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.roster import MEMBER, Roster
-from vmapnets._model.selections import extras_of
+from vmapnets._model.roster import MEMBER, Roster, extras_of
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._scoring.scores import SCORE_COLUMNS
@@ -35,6 +33,7 @@ from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
 from vmapnets._state.consistency import check_lengths, check_state, require, within
 from vmapnets._state.record import HeldOut, Record
+from vmapnets._state.seen_rows import SeenRows
 from vmapnets._state.state import TEXTS, VECTORS, State
 from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, TARGETS, Floats

@@ -18,13 +18,13 @@ from vmapnets._data.encode.scaling import Scaling
 from vmapnets._data.encode.target_means import INNER_FOLDS
 from vmapnets._data.matrices import checksum
 from vmapnets._data.read.inputs import IS_MISSING
-from vmapnets._data.split.splits import TRAIN, VALIDATION
+from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._io import values
-from vmapnets._settings import network
 from vmapnets._io.values import Arrays, Header
-from vmapnets._model.custom import code_digest
+from vmapnets._model.custom import identity
 from vmapnets._model.custom.identity import saved_scorer, traced
 from vmapnets._model.vectors import Vectors
+from vmapnets._settings import network
 from vmapnets._settings.functions import SavedFunction, SavedNetwork, Traced, function_name
 from vmapnets._settings.mlp import DEFAULTS, FIELDS, MLP
 from vmapnets._settings.network import Network
@@ -169,12 +169,12 @@ class _Text(str):
 def _described_setting(value: object) -> object:
     if isinstance(value, Network):
         return value.name
-    return _described_code(value, code_digest.DEPTH) if callable(value) else value
+    return _described_code(value, identity.DEPTH) if callable(value) else value
 
 
 def _described_code(value: Any, depth: int) -> object:
     """This misses what a function reads from a list or a dict, unlike a trace."""
-    if (numbers := code_digest.described_numbers(value)) is not None:
+    if (numbers := identity.described_numbers(value)) is not None:
         return numbers
     if isinstance(value, CodeType):
         kept = [c for c in value.co_consts if isinstance(c, int | float | tuple | CodeType)]
@@ -183,7 +183,7 @@ def _described_code(value: Any, depth: int) -> object:
         return [_described_code(item, depth) for item in value]
     if not callable(value):
         return None
-    parts = code_digest.parts_of(value, with_code=True, with_inner=False) if depth else []
+    parts = identity.parts_of(value, with_code=True, with_inner=False) if depth else []
     return function_name(value), _described_code(tuple(parts), depth - 1)
 
 
@@ -313,7 +313,9 @@ def restore_module_paths(public: dict[str, Any]) -> None:
         "_results.loading": {"load": public["load"]},
         "_settings.network": dict.fromkeys(["SavedLayout", "Arrays", "Traces"], _Tuple)
         | {"SavedNetwork": _SavedNetwork, "_unpickled": _unpickled_network},
-        "_settings.libraries": {n: getattr(network, n) for n in ("EquinoxInit", "equinox", "FlaxInit", "flax")},
+        "_settings.libraries": {
+            n: getattr(network, n) for n in ("EquinoxInit", "equinox", "FlaxInit", "flax")
+        },
         "_settings.mlp": {"SavedFunction": SavedFunction},
         "_settings.table": {"Settings": _Fields},
         "_members.record": dict.fromkeys(["Record", "Roster", "HeldOut", "Terms"], _Fields),

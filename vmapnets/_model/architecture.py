@@ -27,7 +27,7 @@ from vmapnets._util.arrays import MEMBERS, PARAMETERS, Floats, Ints, N, Pytree, 
 from vmapnets._util.grouping import combinations, distinct
 
 if TYPE_CHECKING:
-    from vmapnets._model.custom.network import TracedNetwork
+    from vmapnets._model.custom.tracing import TracedNetwork
 
 Array = TypeVar("Array", bound=Any)  # of NumPy or JAX
 Optimizer = Literal["adam", "sgd"] | Function
@@ -184,7 +184,7 @@ class CustomArchitecture(Architecture):
     def traced(self) -> "TracedNetwork":
         if isinstance(self.network, SavedNetwork):
             raise ValueError(f"The network {self.network.why_missing()}")
-        from vmapnets._model.custom.network import traced_network
+        from vmapnets._model.custom.tracing import traced_network
 
         return traced_network(self.network, self.inputs, self.outputs)
 

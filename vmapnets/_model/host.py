@@ -26,8 +26,8 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._rules.translation import value_in_place
 from vmapnets._settings.options import Unknown
 from vmapnets._util.arrays import COLUMNS, MEMBERS, OUTPUTS, ROWS, TARGETS, Data, Floats, Ints, Mask
+from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import combinations, groups
-from vmapnets._util.memory import require_memory
 
 _BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in the processor's cache
 _WAY_OUT = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."

@@ -9,16 +9,14 @@ from vmapnets._data.encode import unions
 from vmapnets._data.encode.scaling import Rescaled, take_scaling
 from vmapnets._data.encode.target_means import NO_INNER_FOLD, Means
 from vmapnets._data.read.inputs import MEAN
-from vmapnets._data.split.splits import Splits
+from vmapnets._data.splits import Splits
 from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.custom.identity import for_predicting, may_match, traced
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.roster import Roster
-from vmapnets._model.selections import extras_of
+from vmapnets._model.roster import Roster, extras_of
 from vmapnets._model.vectors import Vectors
 from vmapnets._operations import pipeline
-from vmapnets._operations.pipeline import ReadData
-from vmapnets._operations.rescaling import reset_unused_weights
+from vmapnets._operations.pipeline import ReadData, reset_unused_weights
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings.losses import loss_of, task_of_losses

@@ -7,21 +7,20 @@ from typing import get_args
 
 import numpy as np
 
-from vmapnets._data import seen_rows
 from vmapnets._data.dataset import Table
 from vmapnets._data.encode import unions
 from vmapnets._data.encode.scaling import Scaling
 from vmapnets._data.read.inputs import Inputs
-from vmapnets._data.split.splits import TEST, TRAIN, VALIDATION, spaced
+from vmapnets._data.splits import TEST, TRAIN, VALIDATION, spaced
 from vmapnets._model.custom.identity import may_match, saved_scorer
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._operations import joining
 from vmapnets._operations.joining import same
 from vmapnets._rules.stopping import DIVERGED, NO_DATA, PRUNED
-from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.functions import SavedFunction, description_of
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
-from vmapnets._settings.scorers import description_of
+from vmapnets._state import seen_rows
 from vmapnets._state.record import HeldOut, Record, most_rows
 from vmapnets._state.state import State
 from vmapnets._util import checks

@@ -1,35 +1,38 @@
 """Makes the Record of untrained members that `train` or `refit` starts from, and their Dataset."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vmapnets._data import seen_rows
 from vmapnets._data.dataset import Dataset, Schema
-from vmapnets._data.encode import encodings
+from vmapnets._data.encode import encodings, scaling, target_means
 from vmapnets._data.read import labels
-from vmapnets._data.split.splits import TRAIN, VALIDATION
+from vmapnets._data.read.frames import check_aligned
+from vmapnets._data.read.inputs import frame_of
+from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._model.custom.identity import require_live
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.roster import MEMBER, Roster
-from vmapnets._model.selections import extras_of
+from vmapnets._model.roster import MEMBER, Roster, extras_of, widest_architectures
 from vmapnets._operations import fine_tuning, pipeline
-from vmapnets._operations.memory_check import MemoryNeeds
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
+from vmapnets._scoring.ranking import healthy, leading
 from vmapnets._scoring.scores import SCORE_COLUMNS
 from vmapnets._settings.functions import Function
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.options import DataArguments, Keep, RunOptions, StudyOptions
-from vmapnets._state.recipes import has_targets
+from vmapnets._state import seen_rows
+from vmapnets._state.recipes import has_targets, patience_epochs
 from vmapnets._state.record import Record
 from vmapnets._state.state import State
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, MEMBERS, Ints, Records
+from vmapnets._util.checks import require_memory
+from vmapnets._util.grouping import groups
 
 MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
 
@@ -156,3 +159,70 @@ def _one_problem_each(settings: Settings, problems: Roster, schema: Schema) -> R
         keys = labels.positions(schema.keys, earlier[problems.members["key"]])
         members["key"] = members["split"] = keys
     return members[members["key"] >= 0]
+
+
+# MERGED: Prepares `Study.refit`, which trains each problem's best configuration again on all rows.
+
+
+def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:
+    roster, options, schema = record.roster, record.options, record.roster.schema
+    best = healthy(record, leading(record, None, 1), has_weights=False)
+    require_live(roster.settings, roster.members["settings"][best])
+    check_aligned(X=given.X, y=given.y, per=given.per, sample_weight=given.sample_weight)
+    frame = frame_of(given.X)
+    schema.key_codes(given.per, len(frame), "The study has no best configuration for them.")
+
+    mlps, leaders = [], []
+    for group in groups(roster.problem[best]):
+        members = best[group]
+        epochs = int(np.ceil(np.median(record.state.progress["kept_epoch"][members])))
+        rows = np.unique(roster.members["settings"][members])
+        for mlp in dict.fromkeys(map(roster.settings.mlp, rows)):
+            mlps.append(replace(mlp, epochs=epochs, patience=None))
+            leaders.append(members[0])
+    kept = schema.targets.task, schema.per_target, options.standardize, options.split_seed
+    call = Call(*kept, "weights", record.run, record.pretrained)
+    return new_study(mlps, given._replace(X=frame), call, roster.take(np.array(leaders)))
+
+
+# MERGED: Refuses a study that the machine cannot hold, before any of it is made.
+
+_BYTES_PER_MEMBER = 900  # its columns, in the study and on their way through a job
+_COPIES = {"all": 4, "weights": 1, "scores": 0}  # of a member's weights, by `keep`
+_WORKING_BYTES = 4 * 8  # for each weight of a member in training
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    schema: Schema
+    settings: Settings
+    members: int  # in each fold
+    kept: float  # bytes of a member on average, without its history
+    working: float  # bytes of the largest in training
+
+    @classmethod
+    def of(cls, schema: Schema, settings: Settings, keep: str, members: int) -> "MemoryNeeds":
+        architectures, which = widest_architectures(settings, schema)
+        sizes = np.array([float(architecture.size) for architecture in architectures])[which]
+        kept = 4 * _COPIES[keep] * sizes.mean() + _BYTES_PER_MEMBER
+        return cls(schema, settings, members, kept, _WORKING_BYTES * sizes.max())
+
+    def require(self, folds: int, validates: bool) -> None:
+        schema, epochs = self.schema, self.settings.column("epochs")
+        splits = folds * schema.key_count
+        columns = len(schema.inputs.source) + schema.targets.width
+        require_memory(
+            f"The scaling of {columns:,} inputs and targets in {splits:,} keys and folds",
+            float(splits) * columns * scaling.BYTES_PER_COLUMN,
+            "Leave out a column of many levels, or use fewer bins, keys or folds.",
+        )
+        target_means.require_room(schema.inputs, schema.targets, splits)
+        if validates:  # only the epochs that are sure to be run
+            patience = self.settings.column("patience", patience_epochs)
+            epochs = np.where(patience > 0, np.minimum(epochs, patience), epochs)
+        require_memory(
+            f"A study of {self.members * folds:,} members",
+            self.members * folds * (self.kept + 8.0 * epochs.mean()) + self.working,
+            "Train fewer or smaller networks, or keep less of them: keep='weights' or "
+            "keep='scores'.",
+        )

@@ -6,19 +6,18 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.read.inputs import MEAN
-from vmapnets._data.split.splits import TRAIN, Splits
+from vmapnets._data.splits import TRAIN, Splits
 from vmapnets._engines.table import runs_here, runs_on_the_cpu
 from vmapnets._model.custom.identity import require_live
 from vmapnets._operations import pipeline
-from vmapnets._operations.pipeline import ReadData
-from vmapnets._operations.rescaling import reset_unused_weights
-from vmapnets._operations.reused_rows import seen_after
+from vmapnets._operations.pipeline import ReadData, reset_unused_weights
 from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED, RUNNING, is_exhausted
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.options import DataArguments, Devices
 from vmapnets._state.consistency import check_run
 from vmapnets._state.recipes import MOST_EPOCHS, Recipes, has_targets
 from vmapnets._state.record import Record
+from vmapnets._state.seen_rows import seen_after
 from vmapnets._util import checks
 
 

@@ -6,6 +6,7 @@ kernel's vectors of uint32 alike, and can be printed as C. Changing any of them 
 member's results.
 """
 
+
 import numpy as np
 
 from vmapnets._rules.language import Count, Real, Xp
@@ -111,3 +112,11 @@ def dropout_draw(row_key: Count, unit_key: Count) -> Count:
     """
     x = (row_key ^ unit_key) * _FIRST
     return (x ^ (x >> 16)) * _SECOND
+
+
+def spaced_position(index: Count, count: Count, taken: Count) -> Count:
+    """`index * count // taken`, for engines too.
+
+    It stays within 32 bits if `taken` is at most MOST_SPACED or is all of `count`.
+    """
+    return index * (count // taken) + index * (count % taken) // taken

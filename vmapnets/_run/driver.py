@@ -9,7 +9,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import startup
-from vmapnets._engines.trainer import Unusable
+from vmapnets._engines.contract import Unusable
 from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, PRUNED, RUNNING
 from vmapnets._run import remote
 from vmapnets._run.checkpoint import Checkpoint
@@ -17,11 +17,11 @@ from vmapnets._run.local import LocalRunner
 from vmapnets._run.pauses import Callback, CallbackPauses, Controller, PausesPassed, Pruner
 from vmapnets._run.planning import idle_gpu
 from vmapnets._run.planning.hardware import Hardware
-from vmapnets._run.planning.jobs import Job
 from vmapnets._run.planning.planner import Planner
+from vmapnets._run.planning.queue import Job
 from vmapnets._run.progress import ProgressBar
 from vmapnets._run.run_state import RunState
-from vmapnets._run.scoring import ScoringOptions
+from vmapnets._scoring.jobs import ScoringOptions
 from vmapnets._scoring.metrics import Metric
 from vmapnets._settings.options import Executor, Halving
 from vmapnets._state.recipes import Recipes

@@ -6,12 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.contract import Group
-from vmapnets._engines.device import Device
-from vmapnets._engines.trainer import JobSpec, Signals
+from vmapnets._engines.contract import Device, Group, JobSpec, Signals
 from vmapnets._model.vectors import filled
 from vmapnets._rules.stopping import DIVERGED, FINISHED, RUNNING
-from vmapnets._run.scoring import JobScorer, ScoringOptions
+from vmapnets._scoring.jobs import JobScorer, ScoringOptions
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import State, copied
 from vmapnets._util.arrays import MEMBERS, Ints

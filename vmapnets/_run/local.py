@@ -8,16 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from vmapnets._engines.device import Device
+from vmapnets._engines.contract import Device, OutOfMemory, Signals, blaming
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import OutOfMemory, Signals, blaming
 from vmapnets._rules.stopping import RUNNING
 from vmapnets._run.job_run import JobRun
 from vmapnets._run.planning import idle_gpu
 from vmapnets._run.planning.hardware import Worker
 from vmapnets._run.planning.idle_gpu import Notice
-from vmapnets._run.planning.jobs import Job
-from vmapnets._run.planning.queue import Queue
+from vmapnets._run.planning.queue import Job, Queue
 from vmapnets._run.run_state import RunState
 
 TICK_SECONDS = 0.1

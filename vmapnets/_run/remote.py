@@ -21,18 +21,16 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.contract import Group
-from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable, blaming
+from vmapnets._engines.contract import CPU, Device, Group, OutOfMemory, Signals, Unusable, blaming
 from vmapnets._run.job_run import JobRun
 from vmapnets._run.local import TICK_SECONDS, found_full, too_large
 from vmapnets._run.planning import idle_gpu
 from vmapnets._run.planning.hardware import Hardware
 from vmapnets._run.planning.idle_gpu import Notice
-from vmapnets._run.planning.jobs import Job
 from vmapnets._run.planning.planner import Planner
+from vmapnets._run.planning.queue import Job
 from vmapnets._run.run_state import RunState
-from vmapnets._run.scoring import ScoringOptions
+from vmapnets._scoring.jobs import ScoringOptions
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import State
 from vmapnets._util.arrays import MEMBERS, Ints

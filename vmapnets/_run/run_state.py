@@ -8,9 +8,9 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._rules.stopping import RUNNING
-from vmapnets._run.planning.jobs import Job
 from vmapnets._run.planning.planner import Planner
-from vmapnets._run.scoring import ScoringOptions
+from vmapnets._run.planning.queue import Job
+from vmapnets._scoring.jobs import ScoringOptions
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import State
 from vmapnets._util.arrays import MEMBERS, Ints, Mask, Records

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from vmapnets._data.dataset import checked_weights
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.targets import Targets
-from vmapnets._data.read.weights import checked_weights
 from vmapnets._model import host
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
@@ -20,7 +20,7 @@ from vmapnets._settings.options import DataArguments
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import Data
-from vmapnets._util.memory import require_memory
+from vmapnets._util.checks import require_memory
 
 _BLOCK_VALUES = 2**20  # outputs are scored at once, unless one member has more
 _BYTES_PER_VALUE = 64

@@ -10,8 +10,7 @@ import numpy as np
 
 from vmapnets._data.read.targets import Targets
 from vmapnets._scoring.scores import SCORES
-from vmapnets._settings.functions import Function, function_name
-from vmapnets._settings.scorers import is_scorer, name_of
+from vmapnets._settings.functions import Function, function_name, is_scorer, name_of
 from vmapnets._util.arrays import LEVELS, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Values
 from vmapnets._util.checks import some, suggest
 

@@ -24,7 +24,7 @@ from vmapnets._settings.mlp import (
 )
 from vmapnets._settings.network import Network
 from vmapnets._util import checks
-from vmapnets._util.memory import require_memory
+from vmapnets._util.checks import require_memory
 
 _TUPLE_FIELDS = ("hidden", "betas", "inputs")
 _BYTES_PER_MLP = 200

@@ -8,11 +8,10 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._data.dataset import Dataset
+from vmapnets._data.dataset import Dataset, totals
 from vmapnets._data.encode.encodings import InputCounts
 from vmapnets._data.encode.scaling import target_unit
-from vmapnets._data.split.splits import TRAIN, VALIDATION
-from vmapnets._data.totals import totals
+from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._model.architecture import Architecture
 from vmapnets._model.roster import Roster
 from vmapnets._rules import hashing

@@ -7,12 +7,12 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.matrices import checksum, column_checksums
-from vmapnets._data.seen_rows import SeenRows
-from vmapnets._data.split.splits import MOST_SPACED, SAMPLE, TEST, VALIDATION, Splits, spaced
+from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, VALIDATION, Splits, spaced
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._settings.functions import Function
 from vmapnets._settings.options import RunOptions, StudyOptions
+from vmapnets._state.seen_rows import SeenRows
 from vmapnets._state.state import State
 from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N
 

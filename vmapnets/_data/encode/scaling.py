@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._data.encode import encodings, flags, quantiles
-from vmapnets._data.encode.moments import Moments, moments
+from vmapnets._data.encode import encodings, statistics
+from vmapnets._data.encode.encodings import flag_shares
+from vmapnets._data.encode.statistics import Moments, moments
 from vmapnets._data.encode.target_means import MISSING_LEVEL, Means
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE, Inputs, is_flag
-from vmapnets._data.split.splits import TRAIN, Splits, spaced
+from vmapnets._data.splits import TRAIN, Splits, spaced
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
 
@@ -113,7 +114,7 @@ def fit_scaling(
     x_mean, x_scale, x_fill, x_spread = _of_inputs(
         inputs, _input_moments(inputs, x, splits, precisions), standardize
     )
-    quantiles.fit_quantiles(inputs, x, splits, (x_mean, x_scale, x_fill))
+    statistics.fit_quantiles(inputs, x, splits, (x_mean, x_scale, x_fill))
     unscaled: Floats[SPLITS, TARGETS] = np.zeros((len(splits), 0))
     y_mean = y_scale = y_spread = unscaled
     if y is not None:
@@ -150,7 +151,7 @@ def rescale(
     wakes = np.isinf(old.x_scale) & (std > 0) & (encodings.parts(inputs) == 0)
     fresh = _of_inputs(inputs, found._replace(mean=mean, std=std), standardize)
     if wakes.any():
-        quantiles.fit_quantiles(inputs, x, splits, fresh[:3], most_bins=1)
+        statistics.fit_quantiles(inputs, x, splits, fresh[:3], most_bins=1)
     kept = old.x_mean, old.x_scale, old.x_fill, old.x_spread
     x_mean, x_scale, x_fill, x_spread = np.where(wakes, fresh, kept)
     y_scale, y_spread, y_wakes = old.y_scale, old.y_spread, old.y_scale == 0
@@ -188,7 +189,7 @@ def _input_moments(
         return of_values
     mean, std, reach = found = np.zeros((3, len(splits), len(inputs.level)))
     if is_flag(inputs.level).any():
-        mean[:] = flags.flag_shares(inputs.source, inputs.level, x, splits)
+        mean[:] = flag_shares(inputs.source, inputs.level, x, splits)
         std[:] = _or_zero(np.sqrt(mean * (1 - mean)))
     numbers = np.flatnonzero(np.isin(inputs.level, (VALUE, ROBUST, RAMP)))
     value_of = np.zeros(inputs.width, np.intp)

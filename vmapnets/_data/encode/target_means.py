@@ -12,10 +12,10 @@ import numpy as np
 from vmapnets._data.encode import encodings
 from vmapnets._data.read.inputs import MEAN, Extra, Inputs
 from vmapnets._data.read.targets import Targets
-from vmapnets._data.split.splits import SAMPLE, SAMPLE_ROWS, TRAIN, Splits, spaced
+from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, TRAIN, Splits, spaced
 from vmapnets._rules import hashing
 from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, N
-from vmapnets._util.memory import require_memory
+from vmapnets._util.checks import require_memory
 
 INNER_FOLDS = 5
 NO_INNER_FOLD = INNER_FOLDS  # of a row that is not trained on

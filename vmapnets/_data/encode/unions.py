@@ -12,7 +12,7 @@ from vmapnets._data.read.inputs import IS_MISSING, MEAN, VALUE, Extra, Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, INPUTS, LEVELS, Ints, Values
-from vmapnets._util.memory import require_memory
+from vmapnets._util.checks import require_memory
 
 ABSENT = -1
 X_NAMES = ("x_mean", "x_scale", "x_fill", "x_spread")

@@ -13,8 +13,7 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.read import labels
-from vmapnets._data.read.columns import Column
-from vmapnets._data.read.frames import Frame
+from vmapnets._data.read.frames import Column, Frame
 from vmapnets._data.read.text_checks import first_non_number, misread_as_text
 from vmapnets._util.arrays import COLUMNS, INPUTS, LEVELS, ROWS, Data, Floats, Ints, Mask, Values
 from vmapnets._util.checks import suggest, warn

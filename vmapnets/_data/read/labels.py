@@ -9,7 +9,7 @@ from numbers import Real
 
 import numpy as np
 
-from vmapnets._data.read.columns import Column
+from vmapnets._data.read.frames import Column
 from vmapnets._util.arrays import LEVELS, ROWS, Ints, N, Values
 from vmapnets._util.checks import some, warn
 from vmapnets._util.grouping import distinct

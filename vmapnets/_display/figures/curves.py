@@ -9,7 +9,7 @@ from vmapnets._display import tables, views
 from vmapnets._display.figures import shared
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
-from vmapnets._scoring.leaderboard import Leaderboard
+from vmapnets._scoring.ranking import Leaderboard
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import EPOCHS, MEMBERS, Floats, Ints, N

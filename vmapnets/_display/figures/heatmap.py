@@ -12,12 +12,12 @@ from matplotlib.image import AxesImage
 
 from vmapnets._display import tables, views
 from vmapnets._display.figures import shared
-from vmapnets._scoring.leaderboard import higher_is_better
+from vmapnets._scoring.ranking import higher_is_better
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, MEMBERS, Floats, Ints, Mask, N, Values
+from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import combinations
-from vmapnets._util.memory import require_memory
 
 _MOST_TICKS, _MOST_NAMED_TICKS, _SPARSE_TICKS = 12, 25, 6
 _MOST_WRITTEN_COLUMNS, _MOST_WRITTEN_ROWS = 8, 12

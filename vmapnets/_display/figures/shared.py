@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import XAxis, YAxis
 
 from vmapnets._rules.stopping import DIVERGED
-from vmapnets._scoring.leaderboard import default_column, measures
+from vmapnets._scoring.ranking import default_column, measures
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import MEMBERS, Floats, Mask, N, Values

@@ -12,9 +12,9 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._engines import installation
-from vmapnets._engines.cuda.chip import Chip
+from vmapnets._engines.contract import OutOfMemory, Signals, Unusable, error_text
 from vmapnets._engines.cuda.source import OPTIONS, Kernel
-from vmapnets._engines.trainer import OutOfMemory, Signals, Unusable, error_text
+from vmapnets._engines.cuda.work import Chip
 from vmapnets._util.arrays import Ints, N, Values
 
 ENGINE = "cuda"

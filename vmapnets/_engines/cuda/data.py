@@ -14,10 +14,10 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.read.inputs import VALUE, is_flag
+from vmapnets._engines.contract import Unusable
 from vmapnets._engines.cuda.card import ENGINE, Buffer, Card, Launch
 from vmapnets._engines.cuda.records import DOUBLES, MOST_THREADS, ROW_LIST
 from vmapnets._engines.cuda.source import Kernel
-from vmapnets._engines.trainer import Unusable
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD, Recipes
 from vmapnets._util.arrays import (
     COLUMNS,

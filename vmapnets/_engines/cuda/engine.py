@@ -11,16 +11,28 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import installation, self_test, startup, verdicts
-from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
-from vmapnets._engines.cuda import card, costs, shaped
-from vmapnets._engines.cuda.chip import T4, Chip
+from vmapnets._engines.contract import (
+    TOO_LATE,
+    Cost,
+    Description,
+    Device,
+    Found,
+    Group,
+    JobSpec,
+    Request,
+    Signals,
+    Trainer,
+    Unusable,
+)
+from vmapnets._engines.cuda import card, shaped
 from vmapnets._engines.cuda.layout import lay_out, shapes_of, step_seconds
+from vmapnets._engines.cuda.records import MEMBER, READER
+from vmapnets._engines.cuda.shaped import Shaped, blocks_of
 from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, SHAPED, VARIANTS, Kernel, source
 from vmapnets._engines.cuda.trainer import CudaTrainer
-from vmapnets._engines.device import Device
+from vmapnets._engines.cuda.work import T4, Chip
 from vmapnets._engines.kinds import custom_function_refusal
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import JobSpec, Signals, Trainer, Unusable
 from vmapnets._engines.verdicts import Paces, Subject
 from vmapnets._model.architecture import Architecture
 from vmapnets._state.recipes import Recipes
@@ -88,7 +100,7 @@ class Blocks:
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
-        return costs.cost(recipes, steps, self.chip, self.paces, self.own_blocks)
+        return cost(recipes, steps, self.chip, self.paces, self.own_blocks)
 
     def describe(self, device: Device) -> Description:
         if not (count := len(self.own_blocks)):
@@ -127,7 +139,7 @@ def _code() -> str:
 def _without_importing_cupy(request: Request) -> Found | None:
     """Answer a call that can do without a card, if the card is absent or not worth starting."""
     seconds, has_cupy = request.seconds + request.credit, card.has_cupy()
-    if seconds < costs.START_SECONDS and not card.known_cards():
+    if seconds < START_SECONDS and not card.known_cards():
         return Found([], TOO_LATE * has_cupy)
     if not has_cupy:  # A plan mentions this only on a machine with a card.
         return Found([], card.why_no_cupy(), True) if installation.has_card() else Found([])
@@ -183,3 +195,29 @@ def _why_not_on(device: Device) -> str | None:
     except card.NoCard as missing:
         return f"cannot use {device.name}: {missing}"
     return None if is_ours else f"finds no card {device.name}"
+
+
+# MERGED: Estimates time and memory. `python -m vmapnets check` measures how far off the times are.
+
+START_SECONDS = 1.5  # importing CuPy and opening the card
+JOB_SECONDS = 0.002  # of copies and launches, however little is trained
+_BYTES_PER_WEIGHT = 4 * 5  # the last and the best weights, two moments and a gradient
+
+
+def cost(
+    recipes: Recipes,
+    steps: Ints[MEMBERS] | Floats[MEMBERS],
+    chip: Chip,
+    paces: Paces,
+    shaped: Shaped,
+) -> Cost:
+    """Estimate a job, which lasts as long as its slowest member or as all sharing the card."""
+    shapes, which = shapes_of(recipes)
+    layouts = [lay_out(*shape, chip) for shape in shapes]
+    blocks = blocks_of(shapes, [layout.block for layout in layouts], shaped)
+    by_itself, crowded = step_seconds(blocks, which, recipes["batch_size"], chip)
+    alone, share = JOB_SECONDS + paces.alone * steps * by_itself, paces.crowded * steps * crowded
+    off_chip = np.array([layout.off_chip_floats for layout in layouts])[which]
+    readers = READER.itemsize * recipes.by_architecture(lambda a: a.inputs + a.targets)
+    sizes = _BYTES_PER_WEIGHT * recipes.sizes() + 4 * off_chip + readers + MEMBER.itemsize
+    return Cost(0.0, JOB_SECONDS, share, sizes, alone=alone).with_the_slowest()

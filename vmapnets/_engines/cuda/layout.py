@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vmapnets._engines.cuda import work
-from vmapnets._engines.cuda.chip import CYCLES_A_SECOND, Chip
 from vmapnets._engines.cuda.records import (
     HEADER_FLOATS,
     LAYER,
@@ -37,8 +36,7 @@ from vmapnets._engines.cuda.records import (
     divisor,
 )
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
-from vmapnets._engines.cuda.tiling import Tiling, quads
-from vmapnets._engines.cuda.work import Work
+from vmapnets._engines.cuda.work import CYCLES_A_SECOND, Chip, Tiling, Work, quads
 from vmapnets._engines.host import round_up
 from vmapnets._engines.kinds import Kinds
 from vmapnets._model.architecture import Architecture

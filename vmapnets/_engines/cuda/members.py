@@ -4,7 +4,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.read.inputs import IS_MISSING, VALUE, is_flag
-from vmapnets._data.split.splits import TRAIN, VALIDATION
+from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.cuda.card import Buffer, Card
 from vmapnets._engines.cuda.data import Units, encodes, on_card
 from vmapnets._engines.cuda.layout import Layout

@@ -12,11 +12,11 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.cuda import work
-from vmapnets._engines.cuda.chip import Chip
 from vmapnets._engines.cuda.data import encodes, needs_pairs
 from vmapnets._engines.cuda.layout import Block, Shape, lay_out, step_seconds
 from vmapnets._engines.cuda.records import FEATURES, HEADER, MOST_THREADS, WARP
 from vmapnets._engines.cuda.source import ON_CHIP, shaped_kernel
+from vmapnets._engines.cuda.work import Chip
 from vmapnets._model.architecture import Architecture
 from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, N

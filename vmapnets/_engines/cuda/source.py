@@ -9,13 +9,14 @@ import numpy as np
 
 from vmapnets._data.encode.target_means import INNER_FOLDS
 from vmapnets._data.read import inputs
-from vmapnets._data.split.splits import spaced_position
-from vmapnets._engines import trainer
+from vmapnets._engines import contract
 from vmapnets._engines.cuda import records
 from vmapnets._engines.kinds import ADAM_EPSILON, TASKS
+from vmapnets._engines.stacked import trainer
 from vmapnets._rules import hashing, translation
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
+from vmapnets._rules.hashing import spaced_position
 from vmapnets._rules.losses import LossKind
 from vmapnets._rules.stopping import DIVERGED, Progress
 from vmapnets._util.arrays import Records
@@ -125,7 +126,7 @@ def _constants() -> list[str]:
         **{name.upper(): place for place, name in enumerate(records.REGIONS)},
         **{name.upper(): place for place, name in enumerate(TASKS)},
         **{form.name: form.value for form in LossKind},
-        "SUMS": len(trainer.SUMS),
+        "SUMS": len(contract.SUMS),
         "ACTIVATIONS": len(ACTIVATIONS),
         "RELU": list(ACTIVATIONS).index("relu"),
         "HEADER_FLOATS": records.HEADER_FLOATS,

@@ -1,15 +1,93 @@
-"""Estimates a block's work in instructions, from which its size is chosen and its time predicted.
+"""Describes what a card's multiprocessors can hold, which is all that planning knows of a card."""
 
-The counts of instructions and their cycles are fitted to a simulation of the kernel's machine code
-on three kinds of card. They have not been measured on a card.
-"""
-
+from bisect import bisect
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vmapnets._engines.cuda.records import QUAD, WARP
-from vmapnets._engines.cuda.tiling import Tiling, quads
+from vmapnets._engines.host import round_up
+from vmapnets._model.architecture import Architecture
+
+CYCLES_A_SECOND = 1.5e9  # cards run at between half and twice this
+# Every card since 2012 has 65,536 registers in a multiprocessor, and a thread of the general kernel
+# takes up to 128.
+_RESIDENT_THREADS = 512
+_ISSUED_A_CYCLE = 1.6, 2.4, 2.9
+_SHARED_GRAIN = 256  # bytes; the coarsest that any card hands out shared memory in
+
+
+class Chip(NamedTuple):
+    multiprocessors: int
+    block_bytes: int  # the most shared memory that one block can have
+    multiprocessor_bytes: int
+    reserved_bytes: int  # the shared memory that the driver adds to each block's
+
+    @property
+    def issued_a_cycle(self) -> float:
+        """Return how many instructions a full multiprocessor issues, for this kernel.
+
+        The size of its shared memory tells the kinds apart: Turing, with half the float32 lanes;
+        later consumer cards; and those for data centres, whose shared memory is quicker.
+        """
+        return _ISSUED_A_CYCLE[bisect([2**16, 2**17], self.multiprocessor_bytes - 1)]
+
+    def resident(self, threads: int, shared_bytes: int) -> int:
+        """Return how many such blocks run at once on a multiprocessor."""
+        taken = round_up(shared_bytes + self.reserved_bytes, _SHARED_GRAIN)
+        return max(1, min(_RESIDENT_THREADS // threads, self.multiprocessor_bytes // taken))
+
+
+# These figures are from NVIDIA's data sheets. A card in another process is assumed to be a T4.
+T4 = Chip(40, 64 * 1024, 64 * 1024, 0)
+H100 = Chip(132, 227 * 1024, 228 * 1024, 1024)
+
+# MERGED: Cuts a network's work into pieces for a block's threads. `kernel/block/` does the work.
+
+# A warp gets through this many rounds of singles, or of a head's outputs, in the time of a tile.
+_ROUNDS_A_TILE = 4
+
+
+def quads(count: Any) -> Any:
+    return -(-count // QUAD)
+
+
+class Tiling(NamedTuple):
+    """A network's parameters as *tiles* of 4 x 4 weights, and *singles* that are in no tile."""
+
+    layers: list[tuple[int, int]]  # each layer's quads of inputs and of outputs
+    tiled: list[tuple[int, int]]  # the same, without a narrow head of fewer than four outputs
+    outputs: int
+    tiles: int
+    singles: int  # the biases and the weights of a narrow head, with their padding
+
+    @classmethod
+    def of(cls, architecture: Architecture) -> "Tiling":
+        layers, outputs = list(pairwise(map(quads, architecture.widths))), architecture.outputs
+        is_narrow = outputs < QUAD
+        tiled = layers[: len(layers) - is_narrow]
+        singles = QUAD * (sum(above for _, above in layers) + is_narrow * layers[-1][0] * outputs)
+        return cls(layers, tiled, outputs, sum(below * above for below, above in tiled), singles)
+
+    def threads_for_singles(self, threads: int) -> int:
+        """Give the singles to the warps that have a tile less if they have time, else to all."""
+        idle = -self.tiles % threads // WARP * WARP
+        return idle if self.singles <= _ROUNDS_A_TILE * idle else threads
+
+    def splits_head(self, rows: int, threads: int) -> bool:
+        """Return whether the last forward product is shared out by outputs, and not by tiles."""
+        is_quicker = self.outputs * round_up(rows, WARP) <= _ROUNDS_A_TILE * threads
+        return is_quicker or self.outputs < QUAD
+
+    def most_pieces(self, rows: int) -> int:
+        """Return the most pieces of work in any phase. Further threads would always be idle."""
+        return max(self.tiles, self.singles, *(quads(rows) * max(each) for each in self.layers))
+
+
+# MERGED: Estimates a block's work in instructions, from which its size is chosen and its time predicted.
+# MERGED: The counts of instructions and their cycles are fitted to a simulation of the kernel's machine code
+# MERGED: on three kinds of card. They have not been measured on a card.
 
 _TURN, _OFF_CHIP_TURN = 85, 10  # a turn of a product's loop; extra for each region off chip
 _TILE, _UPDATED_TILE = 75, 450  # a tile's instructions outside that loop

@@ -11,7 +11,7 @@ import inspect
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +21,10 @@ import numpy as np
 from numba.core import caching, compiler, serialize
 from numba.core.typing import Signature
 
+from vmapnets._engines.contract import Signals
 from vmapnets._engines.fused.kernel.loop import SIGNATURE, run
 from vmapnets._engines.fused.kernel.simd import Context
 from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, cpu_kernel_file
-from vmapnets._engines.trainer import Signals
 from vmapnets._util.atomic import replacing
 
 KERNEL, RULES = "vmapnets._engines.fused.kernel.", "vmapnets._rules."

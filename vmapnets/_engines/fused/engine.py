@@ -13,14 +13,23 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import startup
-from vmapnets._engines.contract import Cost, Description, Found, Group, Request
-from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.fused.layout import lay_out, weights_in_a_row
-from vmapnets._engines.fused.reading import Reading, shapes_of
+from vmapnets._engines.contract import (
+    CPU,
+    Cost,
+    Description,
+    Device,
+    Found,
+    Group,
+    JobSpec,
+    Request,
+    Signals,
+    Trainer,
+    Unusable,
+)
+from vmapnets._engines.fused.layout import Reading, lay_out, shapes_of, weights_in_a_row
 from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, has_cpu_kernel_file
 from vmapnets._engines.kinds import custom_function_refusal
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import JobSpec, Signals, Trainer, Unusable
 from vmapnets._model.architecture import Architecture
 from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask

@@ -6,13 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from vmapnets._data.dataset import Table
-from vmapnets._data.encode.flags import Flags
-from vmapnets._data.split.splits import TRAIN, VALIDATION
-from vmapnets._engines.fused import layout, reading
-from vmapnets._engines.fused.records import JOB, PACK, PLACES, TABLE
+from vmapnets._data.encode.encodings import Flags
+from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._engines.contract import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
+from vmapnets._engines.fused import layout
+from vmapnets._engines.fused.kernel.records import JOB, PACK, PLACES, TABLE
+from vmapnets._engines.fused.layout import Reading, packed, runs, shapes_of
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
-from vmapnets._engines.trainer import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
 from vmapnets._model.vectors import Vectors
 from vmapnets._state.state import copied, has_best
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values
@@ -37,7 +38,7 @@ class FusedTrainer(Trainer):
         # The kernel reads the moments of members that have begun, and a file may lack them.
         blank = np.zeros if state.weights.lengths.any() else np.empty
         self.moments = state.moments.spread(2 * self.sizes, blank)
-        self.shapes, self.shape = reading.shapes_of(recipes, lanewise)
+        self.shapes, self.shape = shapes_of(recipes, lanewise)
         overrun = max(how.overrun for _, how in self.shapes)
         self.inputs = inputs_by_width(recipes, self.data, LANES, overrun)
         self.inner_folds, self.lists = self.data.inner_folds, list[Ints]()
@@ -127,16 +128,16 @@ class FusedTrainer(Trainer):
             for name in _READ:
                 places[name][members] = _rows(getattr(inputs, name), inputs.row)
             if any(input_counts.ramps for input_counts in recipes.input_counts_by_selection):
-                self.lists.append(reading.runs(inputs.source))
+                self.lists.append(runs(inputs.source))
                 places["runs"][members] = _rows(self.lists[-1], inputs.row)
         starts = np.zeros((len(recipes.selections), 3), np.int64)
         for own, chosen, input_counts in zip(
             starts, recipes.selections, recipes.input_counts_by_selection, strict=True
         ):
             own[:2] = input_counts.values + input_counts.ramps, len(chosen) - input_counts.flags
-            if reading.Reading.of(input_counts, self.lanewise).lookups:
+            if Reading.of(input_counts, self.lanewise).lookups:
                 flags = Flags.of(all_inputs.source[chosen], all_inputs.level[chosen])
-                self.lists.append(reading.packed(flags))
+                self.lists.append(packed(flags))
                 own[2] = _address(self.lists[-1])
         for name, column in zip(("means_start", "flags_start", "flags"), starts.T, strict=True):
             places[name] = column.take(recipes["selection"])

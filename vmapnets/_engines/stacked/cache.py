@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
-from vmapnets._engines.device import Device
+from vmapnets._engines.contract import Device
 from vmapnets._engines.stacked.spec import ProgramSpec
 
 if TYPE_CHECKING:

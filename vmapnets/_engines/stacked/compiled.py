@@ -12,11 +12,11 @@ import numpy as np
 from jax.stages import Compiled, Lowered, Traced
 
 from vmapnets._data.dataset import Dataset
-from vmapnets._data.split.splits import SAMPLE, VALIDATION
-from vmapnets._engines.device import Device
-from vmapnets._engines.stacked import cache, constants, devices, options, program, rows
+from vmapnets._data.splits import SAMPLE, VALIDATION
+from vmapnets._engines.contract import Device, Signals
+from vmapnets._engines.stacked import cache, devices, options, program, rows
+from vmapnets._engines.stacked.rows import row_type
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._engines.trainer import Signals
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
 from vmapnets._util.grouping import bucket
@@ -67,7 +67,7 @@ class Programs:
         spec = self.spec
         progress, fixed = (
             jax.ShapeDtypeStruct((self.tile, record.itemsize // 4), np.uint32)
-            for record in (PROGRESS, constants.row_type(spec))
+            for record in (PROGRESS, row_type(spec))
         )
         state = jax.eval_shape(partial(program.first_state, spec), progress, fixed)
         rest = fixed, self._data_for(name, part), jax.ShapeDtypeStruct((3,), np.uint32)

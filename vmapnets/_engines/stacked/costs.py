@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._engines.device import Device
+from vmapnets._engines.contract import Device
 from vmapnets._model.architecture import Architecture
 from vmapnets._util.arrays import Floats, N
 

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 import jax
 
 from vmapnets._engines import installation
-from vmapnets._engines.device import CPU, Device
-from vmapnets._engines.trainer import OutOfMemory
+from vmapnets._engines.contract import CPU, Device, OutOfMemory
 from vmapnets._util import forks, jax_runtime
 from vmapnets._util.arrays import Pytree
 

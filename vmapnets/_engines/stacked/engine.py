@@ -12,14 +12,25 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import installation, self_test, startup
-from vmapnets._engines.contract import TOO_LATE, Cost, Description, Found, Group, Request
-from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.contract import (
+    CPU,
+    TOO_LATE,
+    Cost,
+    Description,
+    Device,
+    Found,
+    Group,
+    JobSpec,
+    Request,
+    Trainer,
+    Unusable,
+    error_text,
+)
 from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, costs, options
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._engines.stacked.stacks import stacks
 from vmapnets._engines.startup import Startup
-from vmapnets._engines.trainer import JobSpec, Trainer, Unusable, error_text
 from vmapnets._model.custom.identity import digests_of
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD, Recipes
 from vmapnets._util import forks
@@ -180,7 +191,7 @@ class Stacking:
 def _checked(spec: ProgramSpec) -> ProgramSpec:
     """Trace any custom functions, so that a mistake in them shows before training."""
     if network := spec.architecture.functions.get("network"):
-        from vmapnets._model.custom.network import require_unchanged
+        from vmapnets._model.custom.tracing import require_unchanged
 
         require_unchanged(network)
     return spec._replace(traced=digests_of([spec.architecture]))

@@ -4,8 +4,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from vmapnets._engines import installation, self_test, verdicts
+from vmapnets._engines.contract import Unusable
 from vmapnets._engines.host import LANES
-from vmapnets._engines.trainer import Unusable
 from vmapnets._engines.verdicts import Subject
 
 if TYPE_CHECKING:

@@ -11,17 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vmapnets._data.split.splits import VALIDATION, spaced_position
+from vmapnets._data.splits import VALIDATION
 from vmapnets._engines.stacked import member as one
-from vmapnets._engines.stacked.constants import named, recipe_fields
 from vmapnets._engines.stacked.costs import LEAST_CHUNK
-from vmapnets._engines.stacked.losses import loss_sums, score_sums
-from vmapnets._engines.stacked.network import Params
-from vmapnets._engines.stacked.optimizers import flatten, initial_moments, unflatten_moments
-from vmapnets._engines.stacked.padding import first_weights
-from vmapnets._engines.stacked.rows import DeviceData
+from vmapnets._engines.stacked.member import flatten, initial_moments, unflatten_moments
+from vmapnets._engines.stacked.network import Params, first_weights, loss_sums, score_sums
+from vmapnets._engines.stacked.rows import DeviceData, named, recipe_fields
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._rules.hashing import spaced_position
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
 

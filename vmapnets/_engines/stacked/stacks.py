@@ -6,7 +6,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE
-from vmapnets._engines.device import Device
+from vmapnets._engines.contract import Device
 from vmapnets._engines.stacked import costs
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._model.architecture import Architecture

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 from jax import Array
 
-from vmapnets._engines.stacked import devices, padding
+from vmapnets._engines.contract import JobSpec, Rows, Signals
+from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import Programs
-from vmapnets._engines.stacked.constants import constants
+from vmapnets._engines.stacked.network import first_weights
 from vmapnets._engines.stacked.program import Lengths, TileState
+from vmapnets._engines.stacked.rows import constants
 from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._engines.trainer import JobSpec, Rows, Signals
+from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import NO_DATA
+from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import words
 from vmapnets._util.arrays import (
     MEMBERS,
@@ -25,7 +28,7 @@ from vmapnets._util.arrays import (
     Values,
     Words,
 )
-from vmapnets._util.grouping import bucket
+from vmapnets._util.grouping import bucket, groups
 
 
 class Tile:
@@ -149,18 +152,16 @@ class Tiling:
             weights = np.array(devices.fetch(tile.state.weights))
         elif not begun.all():
             widths = recipes.by_architecture(lambda a: a.widths).astype(np.uint32)
-            weights = padding.first_weights(
-                spec, recipes["rng_key"], widths, recipes.init_limits(), np
-            )
-        padding.put_padded(weights, spec, recipes, start.weights)
+            weights = first_weights(spec, recipes["rng_key"], widths, recipes.init_limits(), np)
+        put_padded(weights, spec, recipes, start.weights)
         best = None
         if spec.patient:
-            best = padding.put_padded(np.zeros_like(weights), spec, recipes, start.best)
+            best = put_padded(np.zeros_like(weights), spec, recipes, start.best)
         if callable(spec.architecture.optimizer):
             moments = tile.first_moments(weights)
         else:
             moments = np.zeros((len(filled), 2 * spec.architecture.size), np.float32)
-        padding.put_padded(moments, spec, recipes, start.moments)
+        put_padded(moments, spec, recipes, start.moments)
         tile.load(TileState(weights, best, moments, progress))
 
 
@@ -172,3 +173,44 @@ def _progress_words(tile: Tile, progress: Records[MEMBERS]) -> Words[MEMBERS, N]
     own = progress.take(_filled(tile.members, tile.programs.tile))
     own["status"][len(tile.members) :] = NO_DATA
     return words(own)
+
+
+# MERGED: Between the vectors of a State and the zero-padded rows of a stack.
+
+
+def put_padded(
+    rows: Floats[MEMBERS, N], spec: ProgramSpec, recipes: Recipes, vectors: Vectors
+) -> Floats[MEMBERS, N]:
+    """Write the vectors that there are into `rows`, whose padding is zero, and return it."""
+    present = np.flatnonzero(vectors.lengths)
+    if spec.padded:
+        for members, places in _places(spec, recipes, present, rows.shape[1]):
+            rows[members[:, None], places] = vectors.take(members).matrix()
+    elif len(present):
+        rows[present] = vectors.take(present).matrix()
+    return rows
+
+
+def unpadded(spec: ProgramSpec, recipes: Recipes, rows: Floats[MEMBERS, N]) -> Vectors:
+    """Without padding, these are views of `rows`."""
+    if not spec.padded:
+        return Vectors.of_rows(rows)
+    vectors = Vectors.empty(len(rows))
+    for members, places in _places(spec, recipes, np.arange(len(rows)), rows.shape[1]):
+        vectors.put(members, Vectors.of_rows(rows[members[:, None], places]))
+    return vectors
+
+
+def _places(
+    spec: ProgramSpec, recipes: Recipes, members: Ints[MEMBERS], width: int
+) -> Iterator[tuple[Ints[MEMBERS], Ints[N]]]:
+    """For each architecture: its members, and where each of its values lies in a padded row."""
+    size = spec.architecture.size
+    every = np.arange(size)
+    padded = [block.view(every) for block in spec.architecture.blocks]
+    copies = np.arange(0, width, size)[:, None]  # a row of moments holds two
+    for group in groups(recipes["architecture"][members]):
+        own = recipes.architectures[recipes["architecture"][members[group[0]]]]
+        pairs = zip(padded, own.blocks, strict=True)
+        parts = [places[tuple(map(slice, block.shape))].reshape(-1) for places, block in pairs]
+        yield members[group], (np.concatenate(parts) + copies).reshape(-1)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from vmapnets._engines.stacked import devices, padding
+from vmapnets._engines.contract import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
+from vmapnets._engines.stacked import devices, tiles
 from vmapnets._engines.stacked.program import MOST_EPOCHS, Lengths, val_chunk
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._engines.stacked.tiles import Tile, Tiling
-from vmapnets._engines.trainer import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
 from vmapnets._model.vectors import Vectors
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import words
@@ -93,11 +93,11 @@ class StackedTrainer(Trainer):
         if name == "best" and not self.spec.patient:
             return self.start.best.take(np.arange(len(self.recipes)))
         if len(self.tiles) == 1:  # which has the members in order
-            return padding.unpadded(self.spec, self.recipes, self.tiles[0].column(name))
+            return tiles.unpadded(self.spec, self.recipes, self.tiles[0].column(name))
         vectors = Vectors.empty(len(self.recipes))
         for tile in self.tiles:
             recipes = self.recipes.take(tile.members)
-            vectors.put(tile.members, padding.unpadded(self.spec, recipes, tile.column(name)))
+            vectors.put(tile.members, tiles.unpadded(self.spec, recipes, tile.column(name)))
         return vectors
 
     def _row_counts(self, rows: Rows) -> Ints[MEMBERS]:

@@ -17,7 +17,7 @@ from vmapnets._model.prediction import Matrix
 from vmapnets._model.roster import Roster
 from vmapnets._util import atomic
 from vmapnets._util.arrays import LEVELS, Values
-from vmapnets._util.memory import size_text
+from vmapnets._util.checks import size_text
 
 try:
     from onnx import ValueInfoProto, helper

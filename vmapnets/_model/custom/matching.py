@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._model.custom.code_digest import code_digest
 from vmapnets._model.custom.identity import (
     CUSTOM_FIELDS,
+    code_digest,
     is_live,
     is_match,
     may_match,
@@ -27,9 +27,9 @@ from vmapnets._settings.functions import (
     SavedNetwork,
     Traced,
     function_name,
+    is_scorer,
 )
 from vmapnets._settings.network import Network
-from vmapnets._settings.scorers import is_scorer
 
 Match = Callable[[str, str], bool]  # compares two digests
 

@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from vmapnets._model.architecture import Block, CustomArchitecture
-from vmapnets._model.custom.network import TracedNetwork
-from vmapnets._model.custom.traces import loss_digest
+from vmapnets._model.custom.tracing import TracedNetwork, loss_digest
 from vmapnets._rules import hashing
 from vmapnets._rules.losses import Loss
 from vmapnets._util import jax_runtime

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from functools import cache
 
-from vmapnets._engines.device import CPU, Device
+from vmapnets._engines.contract import CPU, Device
 from vmapnets._settings.options import RunOptions
 from vmapnets._util import checks
 

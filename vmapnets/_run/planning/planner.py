@@ -6,20 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.contract import Engine, Request
-from vmapnets._engines.device import ANY_GPU, CPU, Device
+from vmapnets._engines.contract import ANY_GPU, CPU, Device, Engine, Request, Unusable
 from vmapnets._engines.table import ENGINES, GENERAL, runs_on_the_cpu
-from vmapnets._engines.trainer import Unusable
-from vmapnets._run.planning import idle_gpu, jobs
-from vmapnets._run.planning.assignment import NONE, Assignment, accepted
-from vmapnets._run.planning.gpu_search import Failed, Search, engines_for, search
+from vmapnets._run.planning import idle_gpu, queue
+from vmapnets._run.planning.assignment import (
+    NONE,
+    Assignment,
+    Failed,
+    Search,
+    accepted,
+    engines_for,
+    search,
+)
 from vmapnets._run.planning.hardware import Hardware, Worker
 from vmapnets._run.planning.idle_gpu import Notice
-from vmapnets._run.planning.jobs import Job, Offer
+from vmapnets._run.planning.queue import Job, Offer
 from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import MEMBERS, Floats, Ints
+from vmapnets._util.checks import require_memory, size_text
 from vmapnets._util.grouping import groups
-from vmapnets._util.memory import require_memory, size_text
 
 _USABLE_SHARE = 0.8  # of a device's memory; its libraries and programs need some too
 _PIECES_PER_WORKER = 8  # small enough for workers of unknown speeds to finish a group together
@@ -324,14 +329,14 @@ class Planner:
         (home, offer), *others = whole.offers.items()
         # For a GPU of this process, the queue cuts further what does not fit.
         is_own_gpu = home.is_gpu and self.hardware.gpus != "elsewhere"
-        free = math.inf if is_own_gpu else jobs.thread_room(home)
-        shortest, grain = jobs.shortest_job(total, slots), offer.group.grain
+        free = math.inf if is_own_gpu else queue.thread_room(home)
+        shortest, grain = queue.shortest_job(total, slots), offer.group.grain
         if home == CPU and not others:
-            return jobs.cut(offer.cost, grain, free, shortest, slots)
+            return queue.cut(offer.cost, grain, free, shortest, slots)
         if slots == 1:
-            return [slice(None)] if is_own_gpu else jobs.cut(offer.cost, grain, free, math.inf)
+            return [slice(None)] if is_own_gpu else queue.cut(offer.cost, grain, free, math.inf)
         even = total / (_PIECES_PER_WORKER * slots)
-        return jobs.cut(offer.cost, grain, free, max(even, shortest * (home == CPU)))
+        return queue.cut(offer.cost, grain, free, max(even, shortest * (home == CPU)))
 
 
 def _speedup(job: Job) -> float:

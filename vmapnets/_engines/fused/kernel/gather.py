@@ -8,7 +8,6 @@ from vmapnets._data.encode.target_means import INNER_FOLDS
 from vmapnets._data.read.inputs import IS_MISSING, RAMP, ROBUST
 from vmapnets._engines.fused.kernel import simd, xp
 from vmapnets._engines.fused.kernel.compiling import inline, step
-from vmapnets._engines.fused.kernel.lookups import pick
 from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     doubles,
@@ -27,8 +26,9 @@ from vmapnets._engines.fused.kernel.memory import (
     transpose_block,
     words,
 )
+from vmapnets._engines.fused.kernel.passes import pick
+from vmapnets._engines.fused.kernel.records import Pack, TableRecord, row_major_stride
 from vmapnets._engines.fused.kernel.simd import Lanes, any_lane, largest, splat, where
-from vmapnets._engines.fused.records import Pack, TableRecord, row_major_stride
 from vmapnets._engines.host import LANES
 from vmapnets._rules.encodings import ramp, squash
 from vmapnets._rules.hashing import SHUFFLE_ROUNDS, order_key, resampled, round_keys, swap

@@ -1,6 +1,6 @@
 """Runs the evaluation pass at the kept weights, for the sums and outputs that `Judged` holds."""
 
-from vmapnets._data.split.splits import spaced_position
+from vmapnets._engines.contract import ERROR, LOSS, RIGHT
 from vmapnets._engines.fused.kernel import xp
 from vmapnets._engines.fused.kernel.compiling import inline, step
 from vmapnets._engines.fused.kernel.gather import IDLE, gather, vectors_for
@@ -16,6 +16,7 @@ from vmapnets._engines.fused.kernel.memory import (
     words,
 )
 from vmapnets._engines.fused.kernel.passes import forward
+from vmapnets._engines.fused.kernel.records import Pack, TableRecord
 from vmapnets._engines.fused.kernel.rules import link
 from vmapnets._engines.fused.kernel.simd import (
     Lanes,
@@ -27,10 +28,9 @@ from vmapnets._engines.fused.kernel.simd import (
     splat,
     where,
 )
-from vmapnets._engines.fused.records import Pack, TableRecord
 from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import TASKS
-from vmapnets._engines.trainer import ERROR, LOSS, RIGHT
+from vmapnets._rules.hashing import spaced_position
 from vmapnets._rules.losses import logistic
 
 _MULTILABEL = TASKS.index("multilabel")

@@ -21,6 +21,7 @@ from vmapnets._engines.fused.kernel.memory import (
     words,
 )
 from vmapnets._engines.fused.kernel.passes import backward, forward
+from vmapnets._engines.fused.kernel.records import JOB, TABLE, Pack, TableRecord
 from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     absolute,
@@ -34,7 +35,6 @@ from vmapnets._engines.fused.kernel.simd import (
 )
 from vmapnets._engines.fused.kernel.transfer import WEIGHTS, close_pack, copy, open_pack
 from vmapnets._engines.fused.kernel.update import update
-from vmapnets._engines.fused.records import JOB, TABLE, Pack, TableRecord
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import dropout_row_key
 from vmapnets._rules.stopping import DIVERGED, close_epoch, is_active

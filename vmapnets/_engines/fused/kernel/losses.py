@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from vmapnets._engines.fused.kernel.compiling import inline, step
 from vmapnets._engines.fused.kernel.memory import Pointer, floats, layer_at, load, store
+from vmapnets._engines.fused.kernel.records import Pack
 from vmapnets._engines.fused.kernel.rules import paired, pointwise
 from vmapnets._engines.fused.kernel.simd import Lanes, maximum, splat, total, where
 from vmapnets._engines.fused.kernel.xp import exp, log
-from vmapnets._engines.fused.records import Pack
 from vmapnets._engines.host import LANES
 from vmapnets._rules.losses import LossKind
 

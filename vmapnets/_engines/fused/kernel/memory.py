@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.core.typing import Signature
 
 from vmapnets._engines.fused.kernel.compiling import intrinsic
+from vmapnets._engines.fused.kernel.records import LAYER, PACK
 from vmapnets._engines.fused.kernel.simd import (
     FLOATS,
     I32,
@@ -23,7 +24,6 @@ from vmapnets._engines.fused.kernel.simd import (
     shuffle,
     spread,
 )
-from vmapnets._engines.fused.records import LAYER, PACK
 from vmapnets._engines.host import LANES
 from vmapnets._rules.stopping import PROGRESS, Progress
 

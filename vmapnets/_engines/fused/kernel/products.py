@@ -14,8 +14,8 @@ from numba.core.typing import Signature
 
 from vmapnets._engines.fused.kernel.compiling import inline, intrinsic
 from vmapnets._engines.fused.kernel.memory import read, write
+from vmapnets._engines.fused.kernel.records import DEPTH_BLOCK
 from vmapnets._engines.fused.kernel.simd import FLOATS, FUSE, I64, Context, Intrinsic, spread
-from vmapnets._engines.fused.records import DEPTH_BLOCK
 from vmapnets._engines.host import LANES
 
 # A finished sum is stored as it is, or after ReLU, or zeroed unless the other matrix is positive

@@ -8,11 +8,10 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from vmapnets._data.split.splits import spaced_position
 from vmapnets._engines.fused.kernel import xp
 from vmapnets._engines.fused.kernel.compiling import inline, shared
+from vmapnets._engines.fused.kernel.records import row_major_stride
 from vmapnets._engines.fused.kernel.simd import Lanes, any_lane, where
-from vmapnets._engines.fused.records import row_major_stride
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
 from vmapnets._rules.hashing import (
@@ -23,6 +22,7 @@ from vmapnets._rules.hashing import (
     order_key,
     resampled,
     round_keys,
+    spaced_position,
     swap,
     weight_draw,
 )

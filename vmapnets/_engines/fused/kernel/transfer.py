@@ -16,9 +16,9 @@ from vmapnets._engines.fused.kernel.memory import (
     store,
     words,
 )
+from vmapnets._engines.fused.kernel.records import NETWORK, PACK, PLACES, JobRecord, Layer, Pack
 from vmapnets._engines.fused.kernel.simd import maximum, splat, to_floats, where
 from vmapnets._engines.fused.kernel.xp import log
-from vmapnets._engines.fused.records import NETWORK, PACK, PLACES, JobRecord, Layer, Pack
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import centred, dropout_unit_key, weight_draw
 from vmapnets._rules.stopping import PROGRESS

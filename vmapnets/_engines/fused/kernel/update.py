@@ -17,6 +17,7 @@ from vmapnets._engines.fused.kernel.memory import (
     store,
     words,
 )
+from vmapnets._engines.fused.kernel.records import Pack
 from vmapnets._engines.fused.kernel.rules import schedule
 from vmapnets._engines.fused.kernel.simd import (
     Lanes,
@@ -33,7 +34,6 @@ from vmapnets._engines.fused.kernel.simd import (
     where,
 )
 from vmapnets._engines.fused.kernel.xp import expm1
-from vmapnets._engines.fused.records import Pack
 from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import ADAM_EPSILON
 from vmapnets._rules.schedules import stage

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._engines.fused.reading import Reading
+from vmapnets._engines.fused.layout import Reading
 from vmapnets._engines.host import LANES, round_up
 from vmapnets._engines.kinds import Kinds
 from vmapnets._rules.stopping import PROGRESS

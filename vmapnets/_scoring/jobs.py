@@ -7,21 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._data.dataset import Dataset
-from vmapnets._data.split.splits import SAMPLE, TEST, VALIDATION
-from vmapnets._data.totals import targets_at, totals
-from vmapnets._engines.trainer import ERROR, Judged, Rows, Trainer
+from vmapnets._data import matrices
+from vmapnets._data.dataset import Dataset, scaled_targets, targets_at, totals
+from vmapnets._data.encode.scaling import target_unit
+from vmapnets._data.splits import SAMPLE, TEST, VALIDATION
+from vmapnets._engines.contract import ERROR, LOSS, RIGHT, Judged, Rows, Trainer
 from vmapnets._model.architecture import Architecture
 from vmapnets._model.head import Head, Prediction
 from vmapnets._model.host import NUMPY
 from vmapnets._model.vectors import Vectors, filled
-from vmapnets._scoring.engine_sums import SUMMED_TERMS, EngineSums
+from vmapnets._rules.losses import LossKind
+from vmapnets._scoring import scores
 from vmapnets._scoring.metrics import Metric
-from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES, Scores, Truth, scores_of
+from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES, Scores, TargetSums, Truth, scores_of
 from vmapnets._settings.options import Keep
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import PARTS
-from vmapnets._util.arrays import MEMBERS, Floats, Ints, N, Values
+from vmapnets._util.arrays import MEMBERS, TARGETS, Floats, Ints, N, Records, Values
 from vmapnets._util.grouping import combinations, distinct, groups
 
 _BLOCK_VALUES = 2**20  # outputs that go to a metric at once
@@ -165,8 +167,8 @@ class JobScorer:
                             a[min(lacking[0], len(a) - 1)] for a in (prediction.values, *truth)
                         )
                         faults[at[lacking]] = metric.fault(*first)
-                for name, scores in own.items():
-                    found[name][at] = scores
+                for name, column in own.items():
+                    found[name][at] = column
         return faults
 
     def _predicted(
@@ -206,3 +208,100 @@ def _judged(trainer: Trainer, members: Ints[MEMBERS], rows: Rows) -> Judged:
     """An error here is the engine's, whereas one elsewhere in scoring may be a user's metric's."""
     with trainer.job_spec.blaming():
         return trainer.judge(members, rows)
+
+
+# MERGED: Finishes scores from the sums that an engine has taken, as `Judged` defines them.
+
+SUMMED_TERMS = (
+    scores.squared_error,
+    scores.negative_log_probability,
+    scores.is_right,
+    scores.training_loss,
+)
+
+
+class EngineSums:
+    """The sums of members that have the same loss, over one part of each one's split."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        recipes: Records[MEMBERS],
+        data: Dataset,
+        part: int,
+        sums: Floats[MEMBERS, N, TARGETS],
+    ) -> None:
+        self.data, self.part, self.loss = data, part, architecture.loss
+        split, target = recipes["split"], recipes["target"]
+        self.at = split[:, None], target[:, None] + np.arange(architecture.targets)
+        self.head = Head.of(architecture, data.scaling, *self.at)
+        self.sums = np.where(np.isnan(sums), np.inf, sums)
+        of_rows, at = totals(data, part), self.at
+        row_weight = (of_rows.weight if architecture.targets == 1 else of_rows.row_weight)[at][:, 0]
+        moments = of_rows.first[at], of_rows.second[at], target_unit(self.head.scale)
+        self.of = TargetSums(of_rows.weight[at], row_weight, *moments)
+
+    def scores(self) -> Scores:
+        """Return the columns of `SCORE_COLUMNS` that these sums give. NaN is for want of rows."""
+        sums = self._by_terms()
+        found = {
+            name: score.finish(sums[score.terms], self.of)
+            for name, score in SCORES.items()
+            if score.is_for(self.loss) and score.terms in sums
+        }
+        if self.loss.task == "regression":
+            relative = self.of._replace(unit=self.of.unit / self.head.spread)
+            found["error"] = SCORES["rmse"].finish(sums[scores.squared_error], relative)
+        else:
+            found["error"] = found["log_loss"]
+        return found | ({"loss": self._ranking_loss()} if self.loss.ranks else {})
+
+    def _by_terms(self) -> dict[object, Floats[MEMBERS, TARGETS]]:
+        """Convert the sums to the units of the terms in `scores.py`."""
+        error, loss, scale, weight = self.sums[:, ERROR], self.loss, self.head.scale, self.of.weight
+        if loss.task != "regression":
+            right = np.where(np.isinf(error), np.nan, self.sums[:, RIGHT])
+            return {scores.negative_log_probability: error, scores.is_right: right}
+        # A target that was constant is predicted as that constant, whatever the outputs are.
+        unit = self.head.training_units()[1]
+        squares = np.where(scale > 0, error * (unit / scale) ** 2, self.of.second)
+        if not loss.score:
+            return {scores.squared_error: squares}
+        losses = np.where(scale > 0, self.sums[:, LOSS], self._losses_of_constants())
+        in_units = weight * loss.score.in_units(losses / weight, unit)
+        return {scores.squared_error: squares, scores.training_loss: in_units}
+
+    def _ranking_loss(self) -> Floats[MEMBERS]:
+        sums, loss, weight = self.sums[:, LOSS], self.loss, self.of.weight
+        if loss.function:
+            return sums[:, 0] / self.of.row_weight
+        if loss.task == "regression":
+            # Several targets add up only when scaled. One is in the user's units, alike in all folds.
+            if loss.score and self.head.targets == 1:
+                sums = weight * loss.score.in_units(sums / weight, self.head.training_units()[1])
+            sums = np.where(self.head.scale > 0, sums, 0)  # A constant tells no members apart.
+        return sums.sum(axis=1) / weight.sum(axis=1)
+
+    def _losses_of_constants(self) -> Floats[MEMBERS, TARGETS]:
+        """Sum the loss of each target that is predicted as a constant. A density has none."""
+        head, sums = self.head, np.full(self.at[1].shape, np.nan)
+        if self.loss.kind != LossKind.POINTWISE:
+            return sums
+        origin, unit = head.training_units()
+        cells = np.broadcast_arrays(*self.at, (head.mean - origin) / unit, unit)
+        split, column, constant, unit = (each[head.scale == 0] for each in cells)
+        found = np.zeros(len(split))
+        for alike in groups(split, column):
+            i = alike[0]
+            for rows in matrices.chunks(
+                self.data.splits.count[split[i], self.part], self.loss.copies
+            ):
+                apart, weight = scaled_targets(
+                    self.data, self.part, split[i], np.r_[rows], column[i]
+                )
+                losses = scores.pointwise_losses(
+                    self.loss, constant[i], constant[i] + apart / unit[i]
+                )
+                found[alike] += (losses * weight).sum(where=weight > 0)
+        sums[head.scale == 0] = found
+        return sums

@@ -1,1 +1,0 @@
-"""Divides the rows of each key into folds, and into training, validation and test rows."""
