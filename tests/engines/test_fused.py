@@ -6,8 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from vmapnets._engines.fused.compiling import entry
-from vmapnets._engines.fused.memory import floats, load, store
 
 import vmapnets as vn
 from tests import encoded, oracle
@@ -15,7 +13,10 @@ from tests.engines.test_contract import check, variations
 from tests.support import regression, run_python, train
 from tests.training.test_guarantee import HELD, X, Y, wide_mix
 from vmapnets._engines.contract import Signals
-from vmapnets._engines.fused import cache, functions, layout, trainer
+from vmapnets._engines.fused import cache, layout, trainer
+from vmapnets._engines.fused.kernel import xp as functions
+from vmapnets._engines.fused.kernel.compiling import entry
+from vmapnets._engines.fused.kernel.memory import floats, load, store
 from vmapnets._engines.host import LANES
 
 CANARY = np.float32(-1.2345e33)

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from vmapnets._engines.fused.compiling import entry
-from vmapnets._engines.fused.memory import floats, load, store
 
 from tests import cards, oracle
 from tests.support import ROOT, run_python
-from vmapnets._engines.fused import cache, rules, xp
+from vmapnets._engines.fused import cache
+from vmapnets._engines.fused.kernel import rules, xp
+from vmapnets._engines.fused.kernel.compiling import entry
+from vmapnets._engines.fused.kernel.memory import floats, load, store
 from vmapnets._engines.host import LANES
 from vmapnets._rules import language
 from vmapnets._rules import translation as as_c

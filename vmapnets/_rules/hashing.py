@@ -6,7 +6,6 @@ kernel's vectors of uint32 alike, and can be printed as C. Changing any of them 
 member's results.
 """
 
-
 import numpy as np
 
 from vmapnets._rules.language import Count, Real, Xp

@@ -291,8 +291,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-
-
 def from_pandas(series: "pd.Series | pd.Index") -> Column:
     missing, dtype = np.asarray(series.isna()), series.dtype
     if dtype.name == "category":

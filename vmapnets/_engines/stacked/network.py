@@ -21,7 +21,7 @@ from vmapnets._model.architecture import CustomArchitecture, DenseArchitecture
 from vmapnets._model.custom.running import custom_losses
 from vmapnets._rules import hashing
 from vmapnets._rules.activations import ACTIVATIONS
-from vmapnets._rules.language import Xp
+from vmapnets._rules.language import Count, Real, Xp
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
 from vmapnets._util.arrays import Pytree
 
