@@ -26,7 +26,8 @@ from vmapnets._engines.contract import (
     Trainer,
     Unusable,
 )
-from vmapnets._engines.fused.layout import Reading, lay_out, shapes_of, weights_in_a_row
+from vmapnets._engines.fused.kernel.records import Reading
+from vmapnets._engines.fused.layout import lay_out, shapes_of, weights_in_a_row
 from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, has_cpu_kernel_file
 from vmapnets._engines.kinds import custom_function_refusal
 from vmapnets._engines.startup import Startup

@@ -17,6 +17,7 @@ from vmapnets._engines.fused.kernel.records import (
     LINE,
     NETWORK,
     PACK_BUFFERS,
+    Reading,
     odd_lines,
     row_major_stride,
 )
@@ -32,18 +33,12 @@ from vmapnets._util.grouping import combinations, distinct, offsets
 LOOKUP_COST, _FIXED_COST = 2, 8
 
 
-class Reading(NamedTuple):
-    multiplied: int  # the number of leading inputs that are multiplied
-    lookups: int  # the number of columns behind the other inputs, which are flags
-    overrun: int  # floats past a row's inputs that may be written to
-
-    @classmethod
-    def of(cls, input_counts: InputCounts, lanewise: bool) -> "Reading":
-        others = input_counts.values + input_counts.ramps + input_counts.means
-        overrun = LANES * bool(input_counts.ramps)
-        if lanewise or input_counts.flags < LOOKUP_COST * input_counts.flag_columns + _FIXED_COST:
-            return cls(others + input_counts.flags, 0, overrun)
-        return cls(others, input_counts.flag_columns, overrun)
+def reading_of(input_counts: InputCounts, lanewise: bool) -> Reading:
+    others = input_counts.values + input_counts.ramps + input_counts.means
+    overrun = LANES * bool(input_counts.ramps)
+    if lanewise or input_counts.flags < LOOKUP_COST * input_counts.flag_columns + _FIXED_COST:
+        return Reading(others + input_counts.flags, 0, overrun)
+    return Reading(others, input_counts.flag_columns, overrun)
 
 
 def shapes_of(
@@ -51,7 +46,7 @@ def shapes_of(
 ) -> tuple[list[tuple[Architecture, Reading]], Ints[MEMBERS]]:
     """Return the distinct pairs that a layout depends on, and the index of each member's pair."""
     readings, which = distinct(
-        [Reading.of(input_counts, lanewise) for input_counts in recipes.input_counts_by_selection]
+        [reading_of(input_counts, lanewise) for input_counts in recipes.input_counts_by_selection]
     )
     architecture, reading = recipes["architecture"], which[recipes["selection"]]
     first, shape = combinations(architecture, reading)

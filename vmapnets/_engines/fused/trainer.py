@@ -11,7 +11,7 @@ from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.contract import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
 from vmapnets._engines.fused import layout
 from vmapnets._engines.fused.kernel.records import JOB, PACK, PLACES, TABLE
-from vmapnets._engines.fused.layout import Reading, packed, runs, shapes_of
+from vmapnets._engines.fused.layout import packed, reading_of, runs, shapes_of
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
 from vmapnets._model.vectors import Vectors
@@ -135,7 +135,7 @@ class FusedTrainer(Trainer):
             starts, recipes.selections, recipes.input_counts_by_selection, strict=True
         ):
             own[:2] = input_counts.values + input_counts.ramps, len(chosen) - input_counts.flags
-            if Reading.of(input_counts, self.lanewise).lookups:
+            if reading_of(input_counts, self.lanewise).lookups:
                 flags = Flags.of(all_inputs.source[chosen], all_inputs.level[chosen])
                 self.lists.append(packed(flags))
                 own[2] = _address(self.lists[-1])

@@ -6,11 +6,10 @@ units by columns, so activations, losses and updates are the same code for both.
 and progress have a value for each lane, all equal when there is one member.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._engines.fused.layout import Reading
 from vmapnets._engines.host import LANES, round_up
 from vmapnets._engines.kinds import Kinds
 from vmapnets._rules.stopping import PROGRESS
@@ -19,6 +18,13 @@ from vmapnets._state.recipes import RECIPE
 DEPTH_BLOCK = 192  # longer sums are taken in parts
 LINE = 16  # floats in a cache line, and in the widest vector
 LANEWISE_COLUMNS = 16 * LANES
+
+
+class Reading(NamedTuple):
+    multiplied: int  # the number of leading inputs that are multiplied
+    lookups: int  # the number of columns behind the other inputs, which are flags
+    overrun: int  # floats past a row's inputs that may be written to
+
 
 LAYER_BUFFERS = (
     "weights", "gradient", "first", "second", "below", "above", "slope", "delta", "keys",
@@ -68,7 +74,7 @@ PLACES = np.dtype(
             "begun",  # 0 until it has weights
             "direct",  # leading inputs that are scaled from the leading columns of X
             *("means_start", "flags_start"),  # indices among its inputs
-            *("runs", "flags"),  # the results of `reading.runs` and `reading.packed`
+            *("runs", "flags"),  # the results of `layout.runs` and `layout.packed`
             *("train_list", "judged_list"),  # row numbers to train on, and to validate or score on
             "limits",  # the bound on each layer's initial weights
             *("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "y_factor"),
