@@ -324,10 +324,11 @@ def restore_module_paths(public: dict[str, Any]) -> None:
         "_data.inputs": {"Inputs": _Fields},
         "_data.targets": {"Targets": _Fields},
         "_data.splits": {"Splits": _Fields},
+        "_data.dataset": {"Schema": _Fields, "Table": _Fields},
         "_data.scaling": {"Scaling": _Scaling},
         "_results": {},
         "_members": {},
     }
     for path, names in moved.items():
-        name = f"vmapnets.{path}"
-        vars(sys.modules.setdefault(name, ModuleType(name))).update(names)
+        module = sys.modules.setdefault(f"vmapnets.{path}", ModuleType(f"vmapnets.{path}"))
+        vars(module).update(names | vars(module))  # What is still there stays.
