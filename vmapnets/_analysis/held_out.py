@@ -17,7 +17,6 @@ from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import groups
 
 
-@np.errstate(all="ignore")
 def predict_held_out(record: Record, X: Data) -> Floats:
     roster, schema = record.roster, record.roster.schema
     matrix = schema.inputs.matrix(X)
@@ -39,7 +38,7 @@ def predict_held_out(record: Record, X: Data) -> Floats:
     sums, counts = np.zeros((2, *shape))
     rows = host.Rows(roster, matrix, np.zeros(0, np.int32))
     for stack, own, inner_folds in _held_out_rows(record):
-        columns = host.result_columns(roster, stack.members[0])
+        columns = roster.result_columns(stack.members[0])
         for members, at, outputs in rows.outputs(stack, own, inner_folds):
             found = stack.head.predict(outputs, host.NUMPY).values
             for slot, values in zip(config[members], found, strict=True):

@@ -12,15 +12,7 @@ from vmapnets._data.read.inputs import frame_of
 from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
-from vmapnets._model.prediction import (
-    Backend,
-    Encoder,
-    Matrix,
-    Stack,
-    mean_prediction,
-    run_stacks,
-    stacks_of,
-)
+from vmapnets._model.prediction import Backend, Encoder, Matrix, Stack, mean_prediction, stacks_of
 from vmapnets._model.roster import Member, Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.translation import value_in_place
@@ -129,13 +121,18 @@ class Rows:
         """Yield a stack's raw outputs in pieces, each with its members and its slice of `rows`."""
         for at, blocks, block, xp in self.chunks([stack], rows):
             folds = NO_INNER_FOLD if inner_folds is None else inner_folds[at, None]
-            for part, outputs in run_stacks(blocks, Matrix(block, None, folds), xp):
+            with np.errstate(all="ignore"):
+                x = stack.encoder(Matrix(block, None, folds), xp)
+            for part in blocks:
+                with np.errstate(all="ignore"):
+                    outputs = stack.architecture.forward(part.weights, x, xp)
                 yield part.members, at, outputs
 
     def warn_of_far_values(self) -> None:
         warn_of_far_values(self.roster.schema.inputs, np.array(list(self._far), np.int64))
 
 
+@np.errstate(all="ignore")
 def _far_inputs(encoder: Encoder, block: Floats[ROWS, COLUMNS]) -> list[int]:
     centre, limit = encoder.scaling.x_fill, FAR * encoder.scaling.x_spread
     if max(block.max(), -block.min()) <= (limit - np.abs(centre)).min():
@@ -144,7 +141,6 @@ def _far_inputs(encoder: Encoder, block: Floats[ROWS, COLUMNS]) -> list[int]:
     return encoder.chosen[(high - centre > limit) | (centre - low > limit)].tolist()
 
 
-@np.errstate(all="ignore")
 def predict_mean(
     model: FittedModel, X: Data, per: Data | None, unknown: Fallback, *fields: str
 ) -> Prediction:
@@ -156,7 +152,7 @@ def predict_mean(
     members = rows.members()
     for group in groups(roster.problem[members]):
         first = members[group[0]]
-        own, columns = rows.of_member(first), result_columns(roster, first)
+        own, columns = rows.of_member(first), roster.result_columns(first)
         stacks = list(stacks_of(roster, model.weights, members[group]))
         for at, blocks, block, xp in rows.chunks(stacks, own) if stacks else ():
             mean = mean_prediction(model, blocks, Matrix(block), xp, "std" in fields)
@@ -171,7 +167,6 @@ def predict_mean(
     return Prediction(**found)
 
 
-@np.errstate(all="ignore")
 def predict_each(
     roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: Fallback, field: str
 ) -> Floats:
@@ -184,7 +179,7 @@ def predict_each(
     require_memory("The predictions", 8.0 * np.prod(shape, dtype=float), way_out)
     result = np.full(shape, np.nan)
     for stack in stacks_of(roster, weights, rows.members()):
-        own, columns = rows.of_member(stack.members[0]), result_columns(roster, stack.members[0])
+        own, columns = rows.of_member(stack.members[0]), roster.result_columns(stack.members[0])
         for members, at, outputs in rows.outputs(stack, own):
             found = getattr(stack.head.predict(outputs, NUMPY), field)
             result[slot[members, None], own[at], ..., columns] = found
@@ -193,11 +188,6 @@ def predict_each(
         passed = PassedOn.of(roster, weights, X, per)
         passed.fill(result, getattr(predict_mean(unknown, passed.X, None, "error", field), field))
     return result
-
-
-def result_columns(roster: Roster, member: Member) -> slice:
-    """Return the member's part of the last axis of a prediction."""
-    return roster.columns_of(member) if roster.schema.target_groups > 1 else slice(None)
 
 
 def _shape(roster: Roster, field: str) -> tuple[int, ...]:

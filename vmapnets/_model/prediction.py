@@ -5,7 +5,7 @@ Rows are encoded as inputs, go through the networks, and their predictions are a
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class Encoder:
 
     def __init__(self, roster: Roster, member: Member) -> None:
         self.inputs, self.chosen = roster.schema.inputs, roster.selections[roster.selection[member]]
-        split, columns = int(roster.members["split"][member]), roster.columns_of(member)
+        split, columns = int(roster.members["split"][member]), roster.result_columns(member)
         self.scaling = take_scaling(roster.scaling, split, self.chosen, columns)
         self.source, self.level = self.inputs.source[self.chosen], self.inputs.level[self.chosen]
         kinds = np.minimum(self.level, IS_MISSING) * (self.level != VALUE)  # all flags are one kind
@@ -138,24 +138,24 @@ def stacks_of(roster: Roster, weights: Vectors, members: Ints[MEMBERS]) -> Itera
             yield Stack(alike, encoder, architecture, head, weights.take(alike).matrix())
 
 
-def run_stacks(stacks: Iterable[Stack], matrix: Matrix, xp: Xp) -> Iterator[tuple[Stack, Real]]:
-    """Yield each stack with its raw outputs, (members, rows, outputs)."""
-    encoder = x = None
-    for stack in stacks:
-        if stack.encoder is not encoder:
-            encoder, x = stack.encoder, stack.encoder(matrix, xp)
-        yield stack, stack.architecture.forward(stack.weights, x, xp)
+def _run(
+    stacks: list[Stack], shares: Floats[MEMBERS], matrix: Matrix, xp: Xp
+) -> Iterator[tuple[Head, Real, Floats[MEMBERS]]]:
+    """Yield each stack's head, raw outputs and shares. Only one stack's outputs are held at once."""
+    total = sum(shares[stack.members].sum() for stack in stacks)
+    for encoder, readers in groupby(stacks, lambda stack: stack.encoder):
+        x = encoder(matrix, xp)
+        for stack in readers:
+            outputs = stack.architecture.forward(stack.weights, x, xp)
+            yield stack.head, outputs, shares[stack.members] / total
 
 
+@np.errstate(all="ignore")
 def mean_prediction(
     model: FittedModel, stacks: list[Stack], matrix: Matrix, xp: Xp, with_std: bool
 ) -> Prediction:
     """Return the weighted mean of these stacks, which are all for one problem."""
-    first, total = stacks[0], sum(model.shares[stack.members].sum() for stack in stacks)
-    parts = (
-        (stack.head, outputs, model.shares[stack.members] / total)
-        for stack, outputs in run_stacks(stacks, matrix, xp)
-    )
+    first, parts = stacks[0], _run(stacks, model.shares, matrix, xp)
     if first.head.loss.task == "regression":
         return _mean_of_values(first.head, parts, xp, with_std)
     # Probabilities are averaged as logarithms, since float32 would lose those that a temperature

@@ -110,6 +110,10 @@ class Roster:
         first = int(self.members["target"][member])
         return slice(first, first + self.schema.member_targets)
 
+    def result_columns(self, member: Member) -> slice:
+        """Return the member's part of the last axis of a prediction, which may be of classes."""
+        return self.columns_of(member) if self.schema.target_groups > 1 else slice(None)
+
     def head(self, member: Member) -> Head:
         split, columns = self.members["split"][member], self.columns_of(member)
         return Head.of(self.architecture_of(member), self.scaling, split, columns)

@@ -18,7 +18,7 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._operations import joining
 from vmapnets._operations.joining import same
 from vmapnets._rules.stopping import DIVERGED, NO_DATA, PRUNED
-from vmapnets._settings.functions import SavedFunction, description_of
+from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
 from vmapnets._state import seen_rows
 from vmapnets._state.record import HeldOut, Record, most_rows
@@ -80,7 +80,7 @@ def _options(records: Sequence[Record]) -> StudyOptions:
     options = [record.options for record in records]
     same("cv", [f"{each.folds} folds" if each.cv else None for each in options])
     same("standardize", [each.standardize for each in options])
-    same("metric", [description_of(r.scorer) if r.scorer else r.options.metric for r in records])
+    same("metric", [saved_scorer(r.scorer).name if r.scorer else r.options.metric for r in records])
     scorers = [saved_scorer(record.scorer) for record in records if record.scorer]
     if not all(may_match(each.digest, scorers[0].digest) for each in scorers):  # as with lambdas
         raise ValueError(f"their metric {options[0].metric!r} differs in its code")

@@ -76,7 +76,6 @@ def evaluate_mean(
     return {name: float(v[0]) for name, v in all_scores(as_one_member, truth, loss, scorer).items()}
 
 
-@np.errstate(all="ignore")
 def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric: object) -> Scores:
     """Score each member on the rows of its key. A member that has none gets NaN."""
     X, y, per, sample_weight = given[:4]

@@ -12,7 +12,6 @@ from vmapnets._data.read import inputs
 from vmapnets._engines import contract
 from vmapnets._engines.cuda import records
 from vmapnets._engines.kinds import ADAM_EPSILON, TASKS
-from vmapnets._engines.stacked import trainer
 from vmapnets._rules import hashing, translation
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
@@ -122,7 +121,7 @@ def _constants() -> list[str]:
             for name in ("QUAD", "WARP", "MOST_THREADS", "MOST_CHUNK", "ROWS_AHEAD", "TILE_GROUP")
         },
         **{name: place for place, name in enumerate(records.FEATURES)},
-        **{name: getattr(trainer, name) for name in ("ERROR", "RIGHT", "LOSS")},
+        **{name: getattr(contract, name) for name in ("ERROR", "RIGHT", "LOSS")},
         **{name.upper(): place for place, name in enumerate(records.REGIONS)},
         **{name.upper(): place for place, name in enumerate(TASKS)},
         **{form.name: form.value for form in LossKind},

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._engines.host import LANES, round_up
+from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import Kinds
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._state.recipes import RECIPE
@@ -137,7 +137,7 @@ TableRecord = Any
 
 def odd_lines(count: int) -> int:
     """Pad a long stride to an odd number of cache lines, so that rows use every cache set."""
-    return count if count <= 2 * LINE else round_up(count, LINE) | LINE
+    return count if count <= 2 * LINE else -(-count // LINE) * LINE | LINE
 
 
 LANEWISE_PITCH = odd_lines(LANEWISE_COLUMNS)
