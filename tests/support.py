@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -107,3 +108,16 @@ def jax_programs():
 
 def rewrite(path, header, arrays):
     np.savez(path, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+
+
+def follow_the_manual(folder, *files):
+    """Apply the architecture page's changes to these files, in a copy of the package."""
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    changes = dict(re.findall(r"^```diff\n--- (\S+)\n(.*?)^```", page, re.S | re.M))
+    for name in files:
+        path = folder / "vmapnets" / name
+        for hunk in changes[name].split("@@\n")[1:]:
+            lines, text = hunk.splitlines(keepends=True), path.read_text()
+            old, new = ("".join(n[1:] or n for n in lines if n[0] != sign) for sign in "+-")
+            assert text.count(old) == 1
+            path.write_text(text.replace(old, new))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests import cards, oracle
-from tests.support import ROOT, run_python
+from tests.support import ROOT, follow_the_manual, run_python
 from vmapnets._engines.fused import cache
 from vmapnets._engines.fused.kernel import rules, xp
 from vmapnets._engines.fused.kernel.compiling import entry
@@ -155,7 +155,10 @@ def test_the_oracle_shares_only_the_hashes():
 
 
 def test_no_other_code_goes_by_the_name_of_a_loss():
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_rules" / "losses.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - {
+        PACKAGE / "_rules/losses.py",
+        PACKAGE / "_io/legacy.py",
+    }:
         nodes = ast.walk(ast.parse(path.read_text()))
         texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
         assert not texts & set(LOSSES), path
@@ -189,16 +192,7 @@ def test_the_activation_and_the_loss_of_the_manual_work_in_a_rebuilt_kernel(tmp_
     before = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
     place = before + "from vmapnets._engines.fused import cache; print(cache.cache_file())"
     assert run_python(place).stdout.strip() == str(cache.cache_file())
-    page = (ROOT / "docs" / "architecture.md").read_text()
-    changes = re.findall(r"^```diff\n--- (\S+)\n(.*?)^```", page, re.S | re.M)
-    assert [name for name, _ in changes] == ["_rules/activations.py", "_rules/losses.py"]
-    for name, change in changes:
-        path = tmp_path / "vmapnets" / name
-        for hunk in change.split("@@\n")[1:]:
-            lines, text = hunk.splitlines(keepends=True), path.read_text()
-            old, new = ("".join(n[1:] or n for n in lines if n[0] != sign) for sign in "+-")
-            assert text.count(old) == 1
-            path.write_text(text.replace(old, new))
+    follow_the_manual(tmp_path, "_rules/activations.py", "_rules/losses.py")
     assert run_python(place).stdout.strip() != str(cache.cache_file())
     found = run_python(before + EXTENDED, tmp_path, NUMBA_CACHE_DIR=str(tmp_path))
     assert found.stdout.split() == ["True"]

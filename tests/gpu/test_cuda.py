@@ -380,7 +380,9 @@ def test_dask_workers_train_on_cuda():
 
 
 def layout_of(widths, batch, chip):
-    return layout.lay_out(DenseArchitecture(tuple(widths), "relu", LOSSES["mse"], "adam"), batch, chip)
+    return layout.lay_out(
+        DenseArchitecture(tuple(widths), "relu", LOSSES["mse"], "adam"), batch, chip
+    )
 
 
 @given(

@@ -61,7 +61,9 @@ def test_nvrtc_builds_cuda_kernels_for_a_shape_with_every_feature_and_no_spills(
         ((6, 4, 4, 2), "gelu", "gaussian"),
         ((16, 32, 30, 1), "relu", "mse"),
     ]:
-        block = shaped.block_for(DenseArchitecture(widths, activation, LOSSES[loss], "adam"), 64, chip)
+        block = shaped.block_for(
+            DenseArchitecture(widths, activation, LOSSES[loss], "adam"), 64, chip
+        )
         built = nvrtc.build(architecture, block.kernel)
         used = built.usage["train_shaped"]
         assert used.spilled_bytes == 0

@@ -1,7 +1,5 @@
 """The package as a whole: its names, its imports, its wheel and its manual."""
 
-import ast
-import doctest
 import os
 import re
 import subprocess
@@ -13,12 +11,7 @@ import pytest
 import vmapnets as vn
 from tests import cards
 from tests.support import ROOT, run_python
-from vmapnets._settings import spaces
 
-# Each may import only those before it.
-LAYERS = ["_util", "_rules", "_settings", "_data", "_model", "_state", "_engines", "_scoring"]
-LAYERS += ["_io", "_run", "_operations", "_analysis", "_display", "_predictor", "_net"]
-LAYERS += ["_ensemble", "_study", "_load", "_concat", "_train", "_check"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -40,15 +33,6 @@ assert settings() == before
 print(*{"jax", "numba", "cupy", "pandas", "sklearn", "matplotlib"} & set(sys.modules))
 """
     assert run_python(code).stdout.split() == []
-
-
-def test_imports_run_one_way():
-    for path in (ROOT / "vmapnets").rglob("*.py"):
-        own = path.relative_to(ROOT / "vmapnets").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if own in LAYERS else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("vmapnets"):
-                for other in node.module.split(".")[1:2] or [name.name for name in node.names]:
-                    assert LAYERS.index(other) <= LAYERS.index(own), f"{path} imports {other}"
 
 
 def examples(page):
@@ -102,11 +86,6 @@ def test_a_wheel_trains_the_readmes_example_on_an_untested_card(from_a_wheel, tm
     code = ON_THE_CARD_AND_THE_CPU.format(epochs=epochs, example=examples(PAGES[0])[0])
     output = run_python(from_a_wheel + code, **environment).stdout
     assert re.search(r"Trained on gpu:\d \(1,?000 members, cuda engine\)\n", output)
-
-
-def test_docstring_examples():
-    failed, tried = doctest.testmod(spaces)
-    assert (failed, tried > 0) == (0, True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

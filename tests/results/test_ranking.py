@@ -201,7 +201,7 @@ def test_any_factor_of_halving_leaves_a_winner(factor):
 def test_results_are_not_made_by_hand(kind):
     parts = [train(MLPS[0], X, Y)] * 2
     with pytest.raises(TypeError, match="cannot be made from a list"):
-        kind(parts) if kind is vn.Study else kind(parts, None, None)
+        kind(parts)
 
 
 def test_the_metrics_column_gives_way_as_the_metric_does():

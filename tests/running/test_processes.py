@@ -25,14 +25,14 @@ def test_files_with_edited_numbers_are_refused_or_safe(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("progress.batch", 2**32 - 1, "the counter batch"),
+        ("progress.batch", 2**32 - 1, "progress.batch"),
         ("progress.batch", 7, "the counter batch"),
-        ("progress.updates", 2**32 - 1, "the counter updates"),
+        ("progress.updates", 2**32 - 1, "progress.updates"),
         ("progress.kept_epoch", 10**9, "the counter kept_epoch"),
         ("progress.status", 2**32, "progress.status"),
-        ("epochs", 2**31, "the epochs"),
-        ("scaling.x_scale", 0, "the scaling x_scale"),
-        ("scaling.y_mean", np.nan, "the scaling y_mean"),
+        ("epochs", 2**31, "epochs"),
+        ("scaling.x_scale", 0, "scaling.x_scale"),
+        ("scaling.y_mean", np.nan, "scaling.y_mean"),
         ("splits.rows", 2**32 + 1, "splits.rows"),
     ],
 )

@@ -318,8 +318,8 @@ def test_foreign_files_are_named_as_such(path):
 def test_a_newer_file_asks_for_an_upgrade(study, path):
     study.save(path)
     header, arrays = contents(path)
-    rewrite(path, header | {"version": 3}, arrays)
-    with pytest.raises(ValueError, match="version 3.*upgrade"):
+    rewrite(path, header | {"version": 99}, arrays)
+    with pytest.raises(ValueError, match="version 99.*upgrade"):
         vn.load(path)
 
 

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.support import assert_same_members, regression, train
-from vmapnets.sklearn import EnsembleRegressor
+from tests.data import release_2
+from tests.support import ROOT, assert_same_members, regression, run_python, train
 
 X, Y = regression(60)
 MLPS = vn.grid(hidden=4, loss=vn.Quantiles([0.2, 0.8]), epochs=2, warmup=[0, 0.5])
@@ -29,18 +29,24 @@ def copied(value):
     return pickle.loads(pickle.dumps(value))
 
 
-def named_classes(value):
+def named_modules(value):
     found = [text for op, text, _ in pickletools.genops(pickle.dumps(value, 2)) if op.code == "c"]
-    return {text.split()[1] for text in found if text.startswith("vmapnets")}
+    return {text.split()[0] for text in found if text.startswith("vmapnets")}
 
 
-def test_a_pickle_names_only_public_classes():
-    study = train(MLPS, pd.DataFrame(X).assign(text=["a", "b"] * 30), Y, per=np.arange(60) % 2)
-    (net := study[0])(np.ones(5))
-    estimator = EnsembleRegressor(MLPS).fit(X, Y)
-    for model in (study, study.best(), net, estimator):
-        assert named_classes(model) <= {*vn.__all__, "EnsembleRegressor"}
-        assert type(model).__name__ in named_classes(model)
+def test_a_pickle_names_only_public_paths():
+    """The kept pickle has one of everything that a user can hold."""
+    things = pickle.loads((ROOT / "tests/data/release_2/models.pickle").read_bytes())
+    things["net"](things["net"].encode(release_2.FRAME))  # which caches its fast pass
+    things["ensemble"].nets[0].predict(release_2.FRAME)
+    for name, thing in things.items():
+        assert {"vmapnets"} <= named_modules(thing) <= {"vmapnets", "vmapnets.sklearn"}, name
+
+
+def test_a_new_process_finds_the_paths_of_older_pickles():
+    code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))))"
+    for path in ("release_1/study.pickle", "release_2/protocol_0.pickle"):
+        assert run_python(code, ROOT / "tests/data" / path).stdout.startswith("<class 'vmapnets.")
 
 
 def test_a_pickle_of_a_newer_format_says_so():

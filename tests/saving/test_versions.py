@@ -3,6 +3,7 @@
 import json
 import pickle
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pytest
 
 import vmapnets as vn
 from tests import oracle
-from tests.data import version_1, version_2
+from tests.data import release_2, version_1, version_2
 from tests.networks import RESIDUAL
 from tests.support import ROOT, contents, flat
 
@@ -79,18 +80,48 @@ def test_the_ensemble_and_net_of_version_1_open_and_predict():
     assert net.mlp == version_1.GAUSSIAN and np.isfinite(flat(net)).all()
 
 
-@pytest.mark.parametrize("kind", ["study", "ensemble", "net"])
-def test_an_upgraded_file_holds_all_that_it_held(kind, tmp_path):
-    header, arrays = contents(KEPT / f"version_1/{kind}.npz")
-    vn.load(KEPT / f"version_1/{kind}.npz").save(tmp_path / "new.npz")
+@pytest.mark.parametrize(
+    "path", sorted(KEPT.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}/{p.stem}"
+)
+def test_a_kept_file_that_is_saved_again_holds_all_that_it_held(path, tmp_path):
+    header, arrays = contents(path)
+    vn.load(path).save(tmp_path / "new.npz")
     new_header, new_arrays = contents(tmp_path / "new.npz")
-    if kind == "study":
-        new_arrays["scores"] = new_arrays["scores"][..., :-1]
-    later = {"init_scale": [1], "warmup": [0], "numbers": ["standard"], "bins": [16]}
-    later |= {"categories": ["one_hot"], "network": [None]}
-    header |= {"version": 2, "settings": header["settings"] | later}
+    if header.get("checkpoint"):  # which opens as a Study whose members were interrupted
+        del header["checkpoint"], arrays["progress.status"]
+    if header["version"] == new_header["version"]:
+        assert (header.keys(), arrays.keys()) == (new_header.keys(), new_arrays.keys())
+    else:
+        as_in_version_2(new_header, new_arrays)
+        if header["version"] == 1:
+            as_in_version_1(new_header, new_arrays)
     np.testing.assert_equal({name: new_header[name] for name in header}, header)
     np.testing.assert_equal({name: new_arrays[name] for name in arrays}, arrays)
+
+
+def as_in_version_2(header, arrays):
+    header["version"] = 2
+    for item in chain(*header["settings"].values(), header.get("scorer") or ()):
+        if isinstance(item, list) and item[0] == "function":
+            assert item.pop() == []
+        elif isinstance(item, list) and item[0] == "network":
+            item[3] = [[shape, *rest, digests] for shape, digests, *rest in item[3]]
+    if header.get("init"):
+        as_in_version_2(header["init"], {})
+    if "scores" in arrays:
+        named = dict(zip(header["scores"], np.moveaxis(arrays["scores"], 2, 0), strict=True))
+        named["own"] = np.fmax.reduce([named[name] for name in ("nll", "deviance", "pinball")])
+        order = "error", "rmse", "r2", "own", "log_loss", "accuracy", "metric", "loss"
+        arrays["scores"] = np.stack([named[name] for name in order], axis=2)
+
+
+def as_in_version_1(header, arrays):
+    later = {"init_scale": [1], "warmup": [0], "numbers": ["standard"], "bins": [16]}
+    later |= {"categories": ["one_hot"], "network": [None]}
+    assert {name: header["settings"].pop(name) for name in later} == later
+    header["version"] = 1
+    if "scores" in arrays:
+        arrays["scores"] = arrays["scores"][..., :-1]
 
 
 def test_the_files_of_version_2_open_and_predict():
@@ -150,11 +181,9 @@ def test_the_pickles_of_version_2_predict():
         np.testing.assert_allclose(found, EXPECTED_2["quantiles"][0], rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "kind", ["study", "net", "encoded", "tuned", "calibrated", "network", *version_2.FORECASTERS]
-)
-def test_what_is_written_today_is_still_version_2(kind, tmp_path):
-    vn.load(KEPT / f"version_2/{kind}.npz").save(tmp_path / "new.npz")
-    np.testing.assert_equal(
-        contents(tmp_path / "new.npz"), contents(KEPT / f"version_2/{kind}.npz")
-    )
+def test_the_study_of_version_3_predicts_and_trains_on():
+    study = vn.load(KEPT / "version_3/study.npz", functions=release_2.FUNCTIONS)
+    expected = json.loads((KEPT / "release_2/expected.json").read_text())
+    more = study.train_more(release_2.NUMBERS, release_2.Y, epochs=2, progress=False)
+    for model, name in ((study, "custom"), (more, "custom_further")):
+        np.testing.assert_allclose(model.predict(release_2.NUMBERS[:6]), expected[name], rtol=1e-3)

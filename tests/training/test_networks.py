@@ -176,7 +176,7 @@ def test_another_network_of_the_saved_name_is_refused(study, tmp_path):
     with pytest.raises(TypeError, match="functions must be a list"):
         vn.load(tmp_path / "saved.npz", functions={"residual": RESIDUAL})
     header, arrays = contents(tmp_path / "saved.npz")
-    header["settings"]["network"][0][3][0][2][0] = [2]
+    header["settings"]["network"][0][3][0][3][0] = [2]
     rewrite(tmp_path / "saved.npz", header, arrays)
     with pytest.raises(ValueError, match="length of weights"):
         vn.load(tmp_path / "saved.npz")
