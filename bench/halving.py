@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import vmapnets as vn
-from bench import uci
+from bench.datasets import uci
 
 
 def configurations(count: int, epochs: int) -> list[vn.MLP]:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import vmapnets as vn
-from bench import uci
+from bench.datasets import uci
 
 # The mean and spread of RMSE, then of NLL.
 PAPER = {

@@ -2,7 +2,7 @@
 
 The error is RMSE or log loss on a fifth of the rows, averaged over three shuffled splits. The time
 is the CPU time of a fit on one thread. The default space was chosen on the tuning half of
-`bench.tables` alone, so the reporting half is the fair test. RealMLP is slow, and runs on the six
+`bench.datasets` alone, so the reporting half is the fair test. RealMLP is slow, and runs on the six
 smallest tables of a half.
 """
 
@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from threadpoolctl import threadpool_limits
 
-from bench.tables import HALVES, TABLES, Data, Table
+from bench.datasets.tables import HALVES, TABLES, Data, Table
 
 SPLITS, REALMLP_TABLES = 3, 6
 OURS = "vmapnets"

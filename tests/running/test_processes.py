@@ -109,7 +109,9 @@ def test_ctrl_c_again_and_again_loses_no_study(monkeypatch):
             signal.raise_signal(signal.SIGINT)
         shed(self, keep)
 
-    monkeypatch.setattr(driver, "_climb", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(
+        driver, "_train_through_pauses", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
     monkeypatch.setattr(State, "shed", interrupted_shed)
     try:
         with pytest.warns(UserWarning, match="Interrupted: 2 of 2"):

@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vmapnets as vn
-from bench import halving, uci
+from bench import halving
+from bench.datasets import uci
 from tests.support import assert_same_members, classification, flat, regression, train
 
 X, y = regression()
