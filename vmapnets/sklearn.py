@@ -61,7 +61,7 @@ class _Search(BaseEstimator):
         return hasattr(self, "ensemble_")
 
     def _checked_inputs(self, X: Data, reset: bool) -> Data:
-        """Frames stay frames: their column names and dtypes decide how they are encoded."""
+        """Check X. A frame stays a frame, since its names and dtypes decide how it is encoded."""
         if reset:
             # A fit that fails must not leave the old networks beside the new column names.
             for name in ("ensemble_", "study_"):
@@ -81,7 +81,7 @@ class _Search(BaseEstimator):
         return y if isinstance(y, list | tuple) else without_masks("y", y)
 
     def _folds(self, X: Data, y: Data) -> CrossValidation:
-        """A splitter of the user's gets X and y as they were passed."""
+        """Return `cv`, or its folds if it is a splitter, which must see X and y as they came."""
         cv: Any = self.cv
         return list(cv.split(X, y, None)) if is_users_splitter(cv) else cv
 
@@ -113,31 +113,36 @@ class _Search(BaseEstimator):
             threads=self.threads,
             progress=False,
         )
-        # train returns on Ctrl-C. An enclosing search would take that for a fit and go on.
+        # train returns on Ctrl-C. An enclosing search would take that for a finished fit.
         if (study.table()["status"] == "interrupted").any():
             raise KeyboardInterrupt
         self.study_, self.ensemble_ = study, study.ensemble(greedy=True)
 
 
 class EnsembleRegressor(RegressorMixin, _Search):
-    """A cross-validated search over MLPs, and the weighted mean of those that do best together.
+    """Cross-validates many MLPs, and predicts with a weighted mean of those that do best together.
 
-    X needs no scaling, and may hold NaN and text columns. y may have several columns.
+    X needs no scaling, and may hold missing values and text columns. y may have several columns.
 
     Args:
-        mlps: The MLPs, or dicts of their fields, to search over. By default a space that suits
+        mlps: The MLPs, or dicts of their fields, to search over. The default is a space that suits
             the size of X, and may change between releases.
         cv: A number of folds (at most one for each row is used), a scikit-learn splitter, or a
             list of `(train, test)` indices.
-        random_state: Decides the folds, and is mixed into the seed of each MLP.
-        threads: CPU threads; by default one for each core.
-        device: As in `vmapnets.train`.
+        random_state: The seed of the folds. It is also mixed into the seed of each MLP.
+        threads: The number of CPU threads. By default there is one for each core.
+        device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
 
     Attributes:
         study_: The `Study` of every MLP on every fold, without optimizer state.
         ensemble_: The `Ensemble` that predicts.
         n_features_in_: The number of columns of X.
-        feature_names_in_: Their names, if X was a frame with text for names.
+        feature_names_in_: The names of those columns, if X was a frame whose names are strings.
+
+    >>> from vmapnets.sklearn import EnsembleRegressor
+    >>> model = EnsembleRegressor(vn.grid(hidden=8, lr=[0.01, 0.1], epochs=5), cv=3)
+    >>> model.fit(X, y).predict(X[:3]).shape
+    (3,)
     """
 
     def __sklearn_tags__(self) -> Tags:
@@ -146,47 +151,57 @@ class EnsembleRegressor(RegressorMixin, _Search):
         return tags
 
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
-        """y is (rows,) or (rows, targets). `sample_weight` weighs the loss and the selection."""
-        inputs, targets = (
-            self._checked_inputs(X, reset=True),
-            self._checked_targets(X, y, sample_weight),
-        )
+        """Train every MLP on every fold of the rows `X`, and choose the ensemble.
+
+        `y` has the shape (rows,) or (rows, targets). `sample_weight` gives each row a weight in the
+        loss and in the choice.
+        """
+        inputs = self._checked_inputs(X, reset=True)
+        targets = self._checked_targets(X, y, sample_weight)
         targets = check_array(targets, dtype=float, ensure_2d=False, input_name="y", estimator=self)
         self._search(inputs, targets, sample_weight, self._folds(X, y), "regression")
         return self
 
     def predict(self, X: Data) -> Values:
-        """(rows,), or (rows, targets) if y was 2-D."""
+        """Return predictions for `X`, of the shape (rows,), or (rows, targets) if y was 2-D."""
         X = self._checked_inputs(X, reset=False)
         return self.ensemble_.predict(X)
 
 
 class EnsembleClassifier(ClassifierMixin, _Search):
-    """A cross-validated search over MLPs, and the weighted mean of those that do best together.
+    """Cross-validates many MLPs, and predicts with a weighted mean of those that do best together.
 
-    X needs no scaling, and may hold NaN and text columns. y is one column of labels.
+    X needs no scaling, and may hold missing values and text columns. y is one column of labels.
 
     Args:
-        mlps: The MLPs, or dicts of their fields, to search over. By default a space that suits
+        mlps: The MLPs, or dicts of their fields, to search over. The default is a space that suits
             the size of X, and may change between releases.
         cv: A number of stratified folds (at most one for each row is used), a scikit-learn
             splitter, or a list of `(train, test)` indices.
-        random_state: Decides the folds, and is mixed into the seed of each MLP.
-        threads: CPU threads; by default one for each core.
-        device: As in `vmapnets.train`.
+        random_state: The seed of the folds. It is also mixed into the seed of each MLP.
+        threads: The number of CPU threads. By default there is one for each core.
+        device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
 
     Attributes:
         study_: The `Study` of every MLP on every fold, without optimizer state.
         ensemble_: The `Ensemble` that predicts.
         classes_: The sorted labels, which the columns of `predict_proba` follow.
         n_features_in_: The number of columns of X.
-        feature_names_in_: Their names, if X was a frame with text for names.
+        feature_names_in_: The names of those columns, if X was a frame whose names are strings.
+
+    >>> from vmapnets.sklearn import EnsembleClassifier
+    >>> model = EnsembleClassifier(vn.grid(hidden=8, lr=[0.01, 0.1], epochs=5), cv=3)
+    >>> model.fit(X, y > np.median(y)).predict_proba(X[:3]).shape
+    (3, 2)
     """
 
     classes_: Values[LEVELS]
 
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
-        """y is (rows,). `sample_weight` weighs the loss and the selection."""
+        """Train every MLP on every fold of the rows `X`, and choose the ensemble.
+
+        `y` has each row's label, and `sample_weight` its weight in the loss and in the choice.
+        """
         inputs = self._checked_inputs(X, reset=True)
         labels = column_or_1d(self._checked_targets(X, y, sample_weight), warn=True)
         if (missing := Frame("y", labels).column(0).missing).any():
@@ -198,12 +213,12 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         return self
 
     def predict(self, X: Data) -> Values[ROWS]:
-        """(rows,): the likeliest of `classes_`."""
+        """Return the likeliest of `classes_` for each row of `X`."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
     def predict_proba(self, X: Data) -> Floats[ROWS, LEVELS]:
-        """(rows, classes)."""
+        """Return the probabilities for `X`, with a column for each of `classes_`."""
         X = self._checked_inputs(X, reset=False)
         probabilities = self.ensemble_.predict_proba(X)
         if (lost := np.isnan(probabilities).any(axis=1)).any():
@@ -215,6 +230,7 @@ class EnsembleClassifier(ClassifierMixin, _Search):
 
 
 def _widths(X: Data, y: Values, task: TaskName) -> Widths:
+    """Count the inputs that X makes under each encoding, to size the default space."""
     targets = Targets.fit(y, task, [])[0]
     means = [target_means.extra_of(targets, per_target=False)]
     inputs = encodings.extended(Inputs.fit(X, [None])[0], means)

@@ -1,1 +1,1 @@
-"""What the user asks for: MLPs, search spaces and options, checked when made."""
+"""Defines and checks what the user asks for: MLPs, search spaces and the options of `train`."""

@@ -1,4 +1,4 @@
-"""What the scikit-learn estimators search over when they are given no MLPs."""
+"""Defines the MLPs that the scikit-learn estimators search over when they are given none."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,17 +6,17 @@ from typing import NamedTuple
 from vmapnets._rules.activations import ActivationName
 from vmapnets._settings.mlp import MLP, CategoriesName, OptimizerName
 
-_MOST_RAMPS = 2048  # inputs from bins. A wide table gets fewer bins, down to two
-_MOST_MEANS = 2**24  # 64 MB for each fold
+_MOST_RAMPS = 2048  # inputs from bins. A wide table gets fewer bins, down to two for a column.
+_MOST_MEANS = 2**24  # target means, which take 64 MB for each fold
 
 
 class Widths(NamedTuple):
-    """The inputs that X makes."""
+    """The numbers of inputs that X makes under each encoding."""
 
     numbers: int  # one for each numeric column
-    one_hot: int  # all the others, under `categories="one_hot"`
+    one_hot: int  # from all the other columns, under `categories="one_hot"`
     target: int  # the same under `categories="target"`
-    means: int  # that each fold then keeps in its table
+    means: int  # the target means that each fold keeps under `categories="target"`
 
 
 class _Candidate(NamedTuple):
@@ -32,9 +32,9 @@ class _Candidate(NamedTuple):
     epochs: int  # at 1000 rows
 
 
-# A greedy ensemble gains more from unlike candidates than from many. These were chosen together, on
-# the tuning half of bench/tables.py. None has standard numbers, whose scale one wild cell can set.
-# Under "adam" the decay is an L2 penalty, which is why it is so much smaller.
+# A greedy ensemble gains more from diverse candidates than from many. These were chosen together on
+# the tuning half of bench/tables.py. None uses standard scaling, which one outlier can distort.
+# Under "adam" the weight decay is an L2 penalty, which is why it is so much smaller.
 # fmt: off
 _CANDIDATES = (
     _Candidate((),           "relu", "adamw", 0.02,  0.1,  0.0,  None, "one_hot", 32, 40),
@@ -52,22 +52,22 @@ _CANDIDATES = (
 
 
 def default_space(rows: int, widths: Widths) -> list[MLP]:
-    """No clock is read, so that a fit repeats.
+    """Return the candidates, sized for the data. No clock is read, so that a fit is repeatable.
 
-    Each follows a cosine to its end rather than stopping early: the folds then choose how long
-    to train, and no rows are spent on validation.
+    Each follows a cosine schedule to its end rather than stopping early. The folds then choose how
+    long to train, and no rows are spent on validation.
     """
     return [_sized(candidate, rows, widths, seed) for seed, candidate in enumerate(_CANDIDATES)]
 
 
 def _sized(candidate: _Candidate, rows: int, widths: Widths, seed: int) -> MLP:
-    # Means are no help where no column has many levels, or there are as many classes as levels.
+    # Target means do not help if no column has many levels, or if classes are as many as levels.
     means_pay = widths.target < widths.one_hot and widths.means <= _MOST_MEANS
     has_means = candidate.categories == "target" and means_pay
     most_bins = max(2, _MOST_RAMPS // max(widths.numbers, 1))
     bins = min(candidate.bins, most_bins) if candidate.bins else None
     inputs = widths.numbers * (bins or 1) + (widths.target if has_means else widths.one_hot)
-    # Larger batches keep the count of steps, and so the pull of weight decay, much the same.
+    # Larger batches keep the number of steps, and so the effect of weight decay, much the same.
     growth = 1 if rows < 2000 else 2 if rows < 6000 else 4
     mlp = MLP(
         hidden=candidate.hidden,
@@ -79,7 +79,7 @@ def _sized(candidate: _Candidate, rows: int, widths: Widths, seed: int) -> MLP:
         betas=(0.9, 0.99),
         weight_decay=candidate.weight_decay,
         batch_size=candidate.batch_size * growth,
-        epochs=max(1, round(candidate.epochs * _length(rows, inputs))),
+        epochs=max(1, round(candidate.epochs * _epoch_factor(rows, inputs))),
         patience=None,
         numbers="robust",
         categories="target" if has_means else "one_hot",
@@ -88,8 +88,8 @@ def _sized(candidate: _Candidate, rows: int, widths: Widths, seed: int) -> MLP:
     return replace(mlp, numbers="bins", bins=bins) if bins else mlp
 
 
-def _length(rows: int, inputs: int) -> float:
-    """The share of its epochs that makes work grow as the data's size to the power 0.7."""
-    # The later layers cost about as much as 100 inputs, so a row with few counts as one.
+def _epoch_factor(rows: int, inputs: int) -> float:
+    """Return the factor on the epochs that makes work grow as the data's size to the power 0.7."""
+    # The later layers cost about as much as 100 inputs, so a row of up to 50 inputs counts as one.
     size = rows * max(1, (100 + inputs) / 150)
     return (1000 / max(size, 100)) ** 0.3

@@ -1,4 +1,7 @@
-"""Names the user's functions, and defines what stands for them in a file."""
+"""Names custom functions and scikit-learn's scorers, and defines their placeholders in a file.
+
+This is the only file that reads the attributes of scorers, which are not public.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +24,10 @@ class Traced(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class SavedFunction:
-    """Stands for a custom function after loading. A file never holds a function's code."""
+    """A placeholder for a custom function after loading, since a file never holds code."""
 
     name: str
-    digest: str = ""  # is of the Python code, for a function that has no traces
+    digest: str = ""  # A function that has no traces is known by this digest of its Python code.
     traces: tuple[Traced, ...] = ()
 
     def __post_init__(self) -> None:
@@ -47,7 +50,7 @@ class SavedFunction:
 
 
 class SavedNetwork(SavedFunction):
-    """Stands for a `Network` after loading."""
+    """A placeholder for a `Network` after loading."""
 
 
 def function_name(function: Function) -> str:
@@ -56,9 +59,6 @@ def function_name(function: Function) -> str:
     if isinstance(function, partial):
         return function_name(function.func)
     return getattr(function, "__name__", type(function).__name__)
-
-
-# MERGED: Reads the attributes of scikit-learn's scorers, which are not public. No other file does.
 
 
 def is_scorer(value: object) -> bool:

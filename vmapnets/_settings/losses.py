@@ -1,31 +1,28 @@
-"""What the field `loss` may hold, and the Loss that each value stands for."""
+"""Checks the field `loss` of an MLP, and finds the Loss and the task that its value stands for."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from vmapnets._rules.losses import (
-    DEFAULT_LOSSES,
-    LOSSES,
-    QUANTILES,
-    Loss,
-    LossName,
-    TaskName,
-    custom_loss,
-)
+from vmapnets._rules import losses
+from vmapnets._rules.losses import LOSSES, Loss, LossName, TaskName
 from vmapnets._settings.functions import Function, function_name
 from vmapnets._util import checks
 
-_MOST_LEVELS = 999  # engines sort a row's outputs pair by pair
+_MOST_LEVELS = 999  # Engines sort a row's outputs pair by pair.
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Quantiles:
-    """For `loss=`: an output for each level and target, trained on the mean pinball loss.
+    """The mean pinball loss, with an output for each level and target. Pass it as an MLP's `loss`.
 
-    `levels` rise, and lie between 0 and 1. `predict_quantiles` gives all of them, sorted so that
-    they never cross, and `predict` the one nearest 0.5.
+    `levels` are up to 999 rising numbers between 0 and 1. `predict_quantiles` returns all the
+    quantiles, sorted so that they never cross, and `predict` the one whose level is nearest 0.5.
+
+    >>> mlp = vn.MLP(hidden=8, loss=vn.Quantiles([0.1, 0.5, 0.9]), epochs=5)
+    >>> vn.train(mlp, X, y, progress=False).best().predict_quantiles(X).shape
+    (100, 3)
     """
 
     levels: tuple[float, ...]
@@ -64,14 +61,14 @@ def checked_loss(name: str, value: object) -> LossSetting:
 
 def loss_of(setting: LossSetting, task: TaskName) -> Loss:
     if isinstance(setting, Quantiles):
-        return QUANTILES._replace(levels=setting.levels)
+        return losses.QUANTILES._replace(levels=setting.levels)
     if callable(setting):
-        return custom_loss(setting, task)
-    return LOSSES[DEFAULT_LOSSES[task] if setting == "auto" else setting]
+        return losses.custom_loss(setting, task)
+    return LOSSES[losses.DEFAULT_LOSSES[task] if setting == "auto" else setting]
 
 
 def task_of_losses(settings: Collection[LossSetting], task: TaskName | None) -> TaskName | None:
-    """The task that these losses of one call settle, given the one that was asked for, if any."""
+    """Return the task that a call's losses imply. `task` is the one that was asked for, if any."""
     if len(settings) > 1 and any(isinstance(setting, Quantiles) for setting in settings):
         raise ValueError(
             "Quantiles cannot share a call with other losses or levels, which predict other "

@@ -1,4 +1,4 @@
-"""The settings of one network."""
+"""Defines `MLP`, the settings of one network, and the check of each field."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,9 +18,9 @@ from vmapnets._util import checks
 OptimizerName = Literal["adamw", "adam", "sgd"]
 NumbersName = Literal["standard", "robust", "bins"]
 CategoriesName = Literal["one_hot", "target"]
-LAYER_FIELDS = ("hidden", "activation", "dropout", "init_scale")  # that a Network replaces
+LAYER_FIELDS = ("hidden", "activation", "dropout", "init_scale")  # A Network replaces these.
 MOST_BINS = 1000
-_LARGEST_SCALE = 1e38  # so that the first weights are finite in float32
+_LARGEST_SCALE = 1e38  # so that the initial weights are finite in float32
 
 if TYPE_CHECKING:
 
@@ -36,44 +36,49 @@ else:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class MLP:
-    """The settings of one network. Every field may differ within one call of `train`.
+    """The settings of one network. Any field may differ between the MLPs of one call of `train`.
+
+    An MLP is frozen and hashable, and its fields are checked when it is made.
 
     Attributes:
-        hidden: Widths of the hidden layers; an int is one layer and `()` a linear model.
+        hidden: The widths of the hidden layers. An int is one layer, and `()` a linear model.
         activation: "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "elu", "sine" or
             "identity".
-        dropout: The share of units dropped after each hidden layer, in training only.
+        dropout: The share of units that are dropped after each hidden layer, in training only.
         loss: "auto", "mse", "mae", "huber", "gaussian", "poisson", "cross_entropy",
-            "binary_cross_entropy", `vn.Quantiles(levels)`, or a JAX function of one row:
-            `(outputs, targets) -> scalar`, standardised, or for classes
-            `(logits, label) -> scalar`.
+            "binary_cross_entropy", `vn.Quantiles(levels)`, or a JAX function of one row. That is
+            `(outputs, targets) -> scalar` on scaled targets, or `(logits, label) -> scalar`.
         optimizer: "adamw", "adam", "sgd", or a function of the learning rate that returns an
             Optax transformation.
         lr: The learning rate.
-        schedule: "constant", or "cosine" to zero over the member's steps.
-        betas: Adam's decay rates; ignored by SGD.
-        momentum: SGD's momentum; ignored by Adam.
-        weight_decay: On weights, not biases; decoupled in "adamw", else added to the gradient.
-        clip_norm: A limit on the norm of this network's gradient.
-        batch_size: Rows in a step; None is all of them.
-        epochs: Passes over the training rows; 0 gives the initial weights.
+        schedule: "constant", or "cosine", which takes the learning rate to zero over all the steps.
+        betas: Adam's decay rates. SGD ignores them.
+        momentum: SGD's momentum. Adam ignores it.
+        weight_decay: The decay of weights, but not of biases. It is decoupled in "adamw", and is
+            otherwise added to the gradient.
+        clip_norm: A limit on the norm of this network's gradient, or None for no limit.
+        batch_size: The number of rows in a step. None takes all of them.
+        epochs: The number of passes over the training rows. 0 gives the initial weights.
         patience: Stop after this many epochs without a better validation loss, and keep the
             best epoch's weights. "auto" is 16 where there are validation rows. None trains
             every epoch and keeps the last weights.
-        inputs: The columns of X that this network sees, by name or position.
-        bootstrap: Train on one fixed resample of the training rows.
-        seed: Decides initial weights, row order, dropout and the resample.
-        init_scale: Multiplies the initial weights: a number, or a tuple with one for each layer,
+        inputs: The columns of X that this network reads, by name or position. None is all of them.
+        bootstrap: Whether to train on one fixed resample of the training rows.
+        seed: The seed of the initial weights, the order of the rows, dropout and the resample.
+        init_scale: A factor on the initial weights: a number, or a tuple with one for each layer,
             the output layer included.
-        warmup: The share of the member's steps over which the rate rises linearly from zero. The
+        warmup: The share of the steps over which the learning rate rises linearly from zero. The
             schedule runs over the rest.
-        numbers: How numeric columns become inputs. "standard": by mean and standard deviation.
-            "robust": by median and quartiles, bounded smoothly at ±3. "bins": a ramp from 0 to 1
-            over each quantile bin.
-        bins: The most bins for a column; ignored unless `numbers` is "bins".
-        categories: "one_hot", or "target": a column of over 10 levels becomes the smoothed mean of
-            the targets for its level, which for a training row never includes that row.
+        numbers: How numeric columns become inputs. "standard" scales by mean and standard
+            deviation. "robust" scales by median and quartiles, and bounds the result smoothly at
+            ±3. "bins" makes an input for each quantile bin, which rises from 0 to 1 across the bin.
+        bins: The most bins for a column. It is ignored unless `numbers` is "bins".
+        categories: "one_hot", or "target", which replaces a column of over 10 levels by each
+            level's smoothed mean target. A training row's mean never includes that row.
         network: A `vn.Network`, in place of `hidden`, `activation`, `dropout` and `init_scale`.
+
+    >>> vn.MLP(hidden=32, activation="tanh", lr=0.01)
+    MLP(hidden=(32,), activation='tanh', lr=0.01)
     """
 
     hidden: Widths = (64, 64)  # type: ignore[assignment]
@@ -100,7 +105,7 @@ class MLP:
     categories: CategoriesName = "one_hot"
     network: Network | None = None
 
-    if not TYPE_CHECKING:  # which would take these for the arguments
+    if not TYPE_CHECKING:  # A type checker would take these for the arguments of MLP.
 
         def __new__(cls, *values: object, **named: object) -> Self:
             for name in named:
@@ -128,7 +133,7 @@ MLP.__new__.__signature__ = inspect.signature(MLP.__init__)  # type: ignore[attr
 
 
 def from_checked(values: Iterable[object]) -> MLP:
-    """An MLP from values, in the order of FIELDS, that have each passed their check."""
+    """Make an MLP from values that have passed their checks, and are in the order of `FIELDS`."""
     mlp = object.__new__(MLP)
     for name, value in zip(FIELDS, values, strict=True):
         object.__setattr__(mlp, name, value)
@@ -157,9 +162,8 @@ def check_layers(mlp: MLP) -> None:
 
 
 def _hidden(name: str, value: object) -> tuple[int, ...]:
-    return tuple(
-        checks.integer(f"each width in {name}", width, 1) for width in checks.items(name, value)
-    )
+    widths = checks.items(name, value)
+    return tuple(checks.integer(f"each width in {name}", width, 1) for width in widths)
 
 
 def _betas(name: str, value: object) -> tuple[float, ...]:
@@ -170,9 +174,8 @@ def _betas(name: str, value: object) -> tuple[float, ...]:
 
 
 def _init_scale(name: str, value: Any) -> float | tuple[float, ...]:
-    scales = tuple(
-        checks.number(name, scale, below=_LARGEST_SCALE) for scale in checks.items(name, value)
-    )
+    given = checks.items(name, value)
+    scales = tuple(checks.number(name, scale, below=_LARGEST_SCALE) for scale in given)
     return scales if np.ndim(value) or isinstance(value, Iterator) else scales[0]
 
 

@@ -1,4 +1,4 @@
-"""Many MLPs as columns."""
+"""Stores many MLPs as a table, with a row for each MLP and a column for each field."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from vmapnets._settings.mlp import FIELDS, MLP, from_checked
 from vmapnets._util.arrays import MLPS, Ints, N, Values
 from vmapnets._util.grouping import combinations, distinct
 
-# For each field, a function from MLPs to its values. Python reads a slot that the code names in a
-# third of the time that `attrgetter` takes.
+# Each of these functions reads one field from a list of MLPs. They are made with `eval` because
+# Python reads a slot that the code names in a third of the time that `attrgetter` takes.
 _READERS = {name: eval(f"lambda mlps: [mlp.{name} for mlp in mlps]") for name in FIELDS}
 
 
@@ -25,7 +25,7 @@ def as_mlp(item: object) -> MLP:
 
 @dataclass(frozen=True)
 class Settings:
-    """For each field of MLP its distinct values, and which of them each row has."""
+    """A table of MLPs: each field's distinct `values`, and each row's index into them."""
 
     values: dict[str, list[Any]]
     codes: dict[str, Ints[MLPS]]
@@ -48,12 +48,12 @@ class Settings:
 
     @classmethod
     def joined(cls, parts: Sequence["Settings"]) -> "Settings":
-        """The rows of one after those of another."""
+        """Concatenate the rows of several tables."""
         values, codes = {}, {}
         for name in FIELDS:
             lists = [part.values[name] for part in parts]
             starts = np.cumsum([0, *map(len, lists)])
-            values[name], which = distinct([value for own in lists for value in own])
+            values[name], which = distinct([value for listed in lists for value in listed])
             each = zip(parts, starts, strict=False)
             codes[name] = np.concatenate([which[start + part.codes[name]] for part, start in each])
         return cls(values, codes)
@@ -68,23 +68,25 @@ class Settings:
         return from_checked(self.value(name, row) for name in FIELDS)
 
     def column(self, name: str, convert: Callable[[Any], object] | None = None) -> Values:
-        """A field as numbers; `convert` is called once for each distinct value."""
+        """Return a field as an array. `convert` is called once for each distinct value."""
         values = self.values[name]
         return np.array(list(map(convert, values)) if convert else values).take(self.codes[name], 0)
 
     def configurations(self) -> Ints[MLPS]:
+        """Number the rows so that those that differ only in their seed share a number."""
         return self.combinations([name for name in FIELDS if name != "seed"])[1]
 
     def combinations(self, names: list[str]) -> tuple[Ints[N], Ints[MLPS]]:
-        """Of the values of these fields, as the function of this name gives them."""
+        """Group the rows by these fields. Return each group's first row, and each row's group."""
         varying = [name for name in names if len(self.values[name]) > 1]
         return combinations(*(self.codes[name] for name in varying or names[:1]))
 
     def with_values(self, name: str, convert: Callable[[Any], object]) -> "Settings":
-        """Values that become equal stay apart, and so do their configurations."""
+        """Convert a field's values. Those that become equal stay apart, as do configurations."""
         return Settings(self.values | {name: list(map(convert, self.values[name]))}, self.codes)
 
     def converted(self, name: str, convert: Callable[[Any], Hashable]) -> "Settings":
+        """Convert a field's values, and merge those that become equal."""
         values, which = distinct(list(map(convert, self.values[name])))
         return Settings(self.values | {name: values}, self.codes | {name: which[self.codes[name]]})
 

@@ -1,4 +1,7 @@
-"""A user's own model, and what stands for it in a file."""
+"""Defines `Network`, a custom model, and wraps modules of Equinox and Flax as its two functions.
+
+Each of those libraries is imported on first use.
+"""
 
 import inspect
 import threading
@@ -14,32 +17,36 @@ import numpy as np
 from vmapnets._settings.functions import Function, function_name
 from vmapnets._util.arrays import Pytree
 
+_in_use: weakref.WeakValueDictionary[str, "Edition"] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+class KeepsState(Exception):
+    """A model keeps state between calls, which is not supported. The argument says how it does."""
+
 
 @dataclass(eq=False)
 class Edition:
-    """A pair of functions, for as long as they compute what they did when first traced.
+    """A version of a Network's functions, which is current while they compute what was traced.
 
-    A notebook may change a helper or a value that they read. Trained members go on with the
-    traces, and the next Network of the same functions gets a new Edition.
+    A notebook may change a helper or a value that the functions read. Trained members then keep
+    using the traces, and the next Network of the same functions gets a new Edition.
     """
 
     init: Function
     apply: Function
     name: str
-    token: str  # by which a pickle finds it
-    traced: dict[tuple[int, int], Any] = field(default_factory=dict)  # an OwnNetwork by its widths
+    token: str  # the key by which an unpickled Network finds this Edition
+    traced: dict[tuple[int, int], Any] = field(default_factory=dict)  # by inputs and outputs
 
     def is_current(self) -> bool:
-        return all(own.is_current() for own in list(self.traced.values())[:1])
-
-
-_in_use: weakref.WeakValueDictionary[str, Edition] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+        return all(trace.is_current() for trace in list(self.traced.values())[:1])
 
 
 def _edition_of(init: Function, apply: Function, name: str, token: str) -> Edition:
-    """A worker gets a notebook's functions anew with each task, and must not compile for each."""
+    """Find or make the functions' Edition, so that equal Networks share their compiles."""
     with _lock:
+        # A worker gets new copies of a notebook's functions with each task, but the same token.
         if (known := _in_use.get(token)) is not None:
             return known
         for other in list(_in_use.values()):
@@ -50,21 +57,26 @@ def _edition_of(init: Function, apply: Function, name: str, token: str) -> Editi
 
 
 def _is_same(function: Function, other: Function) -> bool:
-    """These wrappers are made anew at each use. A user's own `==` may mean anything."""
+    """Compare by value only the wrappers that each use makes anew. A custom `==` is unsafe."""
     is_wrapper = isinstance(function, MethodType | EquinoxInit | FlaxInit)
     return function == other if is_wrapper else function is other
 
 
 @dataclass(frozen=True, repr=False)
 class Network:
-    """Your own model, as two pure JAX functions. Give it to an MLP as `network=`.
+    """A custom model, given as two pure JAX functions. Pass it as an MLP's `network`.
 
     Attributes:
-        init: `(key, inputs, outputs) -> params`, a pytree of float arrays, for so many inputs and
-            outputs. The key is `jax.random.key(seed)`.
-        apply: `(params, x, key) -> outputs` for one row, from the shape `(inputs,)` to
-            `(outputs,)`. The key is new for each row and epoch, and None outside training.
-        name: What tables and files call it; by default the name of `apply`.
+        init: A function `(key, inputs, outputs) -> params`, which makes a pytree of float arrays
+            for that many inputs and outputs. The key is `jax.random.key(seed)`.
+        apply: A function `(params, x, key) -> outputs` of one row, from the shape `(inputs,)` to
+            `(outputs,)`. The key is new for each row and epoch, and is None outside training.
+        name: What tables and files call the model. By default it is the name of `apply`.
+
+    >>> def init(key, inputs, outputs):
+    ...     return np.zeros((inputs, outputs), np.float32)
+    >>> vn.MLP(network=vn.Network(init, lambda w, x, key: x @ w, name="linear"))
+    MLP(network=Network('linear'))
     """
 
     init: Callable[[Any, int, int], Pytree] = field(compare=False)
@@ -83,20 +95,22 @@ class Network:
 
     @classmethod
     def equinox(cls, make: Callable[[int, int, Any], Any], name: str | None = None) -> "Network":
-        """From a function `(inputs, outputs, key) -> module`, whose module takes one row.
+        """Make a Network from an Equinox module that takes one row.
 
-        It gets `key=` and a flag such as `inference=` if it takes them, and is in inference mode
-        outside training. `net.params` is the module.
+        `make` is a function `(inputs, outputs, key) -> module`, and `name` defaults to its name.
+        The module is called with `key=` and a flag such as `inference=` if it takes them, and is in
+        inference mode outside training. After training, `net.params` is the module.
         """
         _require_function("make", "(inputs, outputs, key) -> module", make)
         return cls(EquinoxInit(make), equinox, name or function_name(make))
 
     @classmethod
     def flax(cls, make: Callable[[int, int, Any], Any], name: str | None = None) -> "Network":
-        """From a function `(inputs, outputs, rngs) -> nnx_module`, whose module takes one row.
+        """Make a Network from a Flax NNX module that takes one row.
 
-        It gets `rngs=` and a flag such as `train=` if it takes them, and is in `eval()` mode
-        outside training. `nnx.merge(*net.params)` is the module.
+        `make` is a function `(inputs, outputs, rngs) -> module`, and `name` defaults to its name.
+        The module is called with `rngs=` and a flag such as `train=` if it takes them, and is in
+        `eval()` mode outside training. After training, `nnx.merge(*net.params)` is the module.
         """
         _require_function("make", "(inputs, outputs, rngs) -> module", make)
         return cls(FlaxInit(make), flax, name or function_name(make))
@@ -105,7 +119,7 @@ class Network:
         return f"Network({self.name!r})"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """A module's wrappers go by the name of their library, since they are not public."""
+        """Pickle a module's wrappers as the name of their library, since they are not public."""
         for library, (init, apply) in WRAPPERS.items():
             if isinstance(self.init, init) and self.apply is apply:
                 return self.init.make, library, self.name, self._edition.token
@@ -123,13 +137,6 @@ class Network:
 def _require_function(name: str, form: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function {form}; got a {type(value).__name__}.")
-
-
-# MERGED: The `init` and `apply` of a module of Equinox or Flax. Each library is imported on first use.
-
-
-class KeepsState(Exception):
-    """Its argument says how."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +168,7 @@ class FlaxInit:
     make: Function
 
     def __call__(self, key: Any, inputs: int, outputs: int) -> Pytree:
-        """Its random streams are left as constants, and `flax` seeds them."""
+        """Split a new module. Its random streams become constants, which `flax` seeds later."""
         import jax
         from flax import nnx
 
@@ -172,8 +179,8 @@ class FlaxInit:
         graph, params, keys, counts, rest = parts
         if paths := ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(rest)]:
             raise KeepsState(f"its {paths[0]} is no nnx.Param (keep a fixed array outside it)")
-        keys = jax.tree.map(lambda own: np.zeros((*own.shape, 2), np.uint32), keys)
-        counts = jax.tree.map(lambda own: np.zeros(own.shape, np.uint32), counts)
+        keys = jax.tree.map(lambda leaf: np.zeros((*leaf.shape, 2), np.uint32), keys)
+        counts = jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.uint32), counts)
         return graph, params, keys, counts
 
 
@@ -184,7 +191,7 @@ def flax(parts: Pytree, x: Any, key: Any) -> Any:
     graph, params, keys, counts = parts
     rngs = None if key is None else nnx.Rngs(key)
     if rngs is not None:
-        keys = jax.tree.map(lambda own: jax.random.split(rngs(), own.shape[:-1]), keys)
+        keys = jax.tree.map(lambda leaf: jax.random.split(rngs(), leaf.shape[:-1]), keys)
     # Mapping makes new Variables, so that calling the module changes nothing of `parts`.
     module = nnx.merge(graph, *jax.tree.map(jax.numpy.asarray, (params, keys, counts)))
     if key is None:
@@ -196,19 +203,18 @@ WRAPPERS: dict[str, Any] = {"equinox": (EquinoxInit, equinox), "flax": (FlaxInit
 
 
 def _made(make: Function, inputs: int, outputs: int, name: str, randomness: Any) -> Any:
-    """Both libraries' own layers take their randomness by keyword only."""
-    argument = inspect.signature(make.__init__ if inspect.isclass(make) else make).parameters.get(
-        name
-    )
+    """Call `make`, with the randomness by keyword if it demands that, as built-in layers do."""
+    function = make.__init__ if inspect.isclass(make) else make
+    argument = inspect.signature(function).parameters.get(name)
     if argument and argument.kind is argument.KEYWORD_ONLY:
         return make(inputs, outputs, **{name: randomness})
     return make(inputs, outputs, randomness)
 
 
 def _called(module: Any, x: Any, name: str, randomness: Any) -> Any:
-    """With those arguments that it has. A flag's default would hold in and out of training."""
+    """Pass the module each flag that it takes, since a default would ignore whether it trains."""
     is_training = randomness is not None
     offered = {name: randomness} | dict.fromkeys(("train", "training", "is_training"), is_training)
     offered |= dict.fromkeys(("deterministic", "inference"), not is_training)
-    taken = inspect.signature(type(module).__call__).parameters  # the class sees through a jit
+    taken = inspect.signature(type(module).__call__).parameters  # The class sees through a jit.
     return module(x, **{flag: value for flag, value in offered.items() if flag in taken})

@@ -1,4 +1,4 @@
-"""The small objects that arguments of `train` take, and those arguments once checked."""
+"""Defines `Halving` and `last`, the types of `train`'s arguments, and the records of them."""
 
 import concurrent.futures
 from collections.abc import Iterable, Sequence
@@ -21,11 +21,11 @@ Devices = OneDevice | Sequence[OneDevice]
 
 
 class StudyOptions(NamedTuple):
-    """The arguments of a call that decide its result. They are saved with it."""
+    """The arguments of a call that decide its result. They are saved with the Study."""
 
     cv: bool
     folds: int
-    paired: bool
+    paired: bool  # whether `mlps` was a mapping that gave each key its own MLP
     standardize: bool
     split_seed: int
     metric: str | None
@@ -33,7 +33,7 @@ class StudyOptions(NamedTuple):
 
 
 class RunOptions(NamedTuple):
-    """Where and how a call ran, which `train_more` and `refit` take over. Files leave them out."""
+    """Where and how a call ran. `train_more` and `refit` reuse these, and files leave them out."""
 
     device: Devices = "auto"
     threads: int | None = None
@@ -44,10 +44,16 @@ class RunOptions(NamedTuple):
 
 @dataclass(frozen=True)
 class Halving:
-    """Successive halving, for `prune=`.
+    """Successive halving, which stops the worse configurations early. Pass it as `prune=`.
 
-    After `min_epochs`, then `factor` times as many, and so on, only the best `1 / factor` of the
-    configurations go on, judged on validation rows within each problem and fold.
+    Only the best `1 / factor` of the configurations continue after `min_epochs` epochs, the same
+    share of those after `factor` times as many epochs, and so on. They are compared on validation
+    rows, within each key, target and fold.
+
+    >>> mlps = vn.grid(hidden=8, lr=np.geomspace(1e-4, 0.1, 9), epochs=10)
+    >>> study = vn.train(mlps, X, y, prune=vn.Halving(min_epochs=2, factor=3), progress=False)
+    >>> sorted(study.table()["epochs_run"].tolist())
+    [2, 2, 2, 2, 2, 2, 6, 6, 10]
     """
 
     min_epochs: int = 5
@@ -62,18 +68,21 @@ class Halving:
 
 @dataclass(frozen=True)
 class Last:
-    """What `vn.last` returns."""
+    """The request for validation rows that `vn.last` returns."""
 
     fraction: float
 
 
 def last(fraction: float) -> Last:
-    """For `validation=`: the last `fraction` of each key's and fold's rows, in their order."""
+    """Validate on the last rows, as suits data in time order. Pass the result as `validation=`.
+
+    `fraction` lies between 0 and 1, and is taken from the training rows of each key and fold.
+    """
     return Last(checks.number("The fraction in vn.last", fraction, below=1, positive=True))
 
 
 class Splitter(Protocol):
-    """Such as scikit-learn's `KFold`."""
+    """A cross-validation splitter, such as scikit-learn's `KFold`."""
 
     def split(self, X: Any, y: Any, groups: Any, /) -> Iterable[tuple[Data, Data]]: ...
 

@@ -1,4 +1,4 @@
-"""Lists of MLPs from a grid or a random search."""
+"""Makes lists of MLPs for a grid search or a random search."""
 
 import itertools
 import math
@@ -9,22 +9,12 @@ import numpy as np
 
 from vmapnets._rules.activations import ActivationName
 from vmapnets._rules.schedules import ScheduleName
+from vmapnets._settings import mlp
 from vmapnets._settings.functions import Function
 from vmapnets._settings.losses import LossSetting
-from vmapnets._settings.mlp import (
-    CHECKS,
-    DEFAULTS,
-    MLP,
-    CategoriesName,
-    NumbersName,
-    OptimizerName,
-    check_layers,
-    check_name,
-    from_checked,
-)
+from vmapnets._settings.mlp import MLP, CategoriesName, NumbersName, OptimizerName
 from vmapnets._settings.network import Network
 from vmapnets._util import checks
-from vmapnets._util.checks import require_memory
 
 _TUPLE_FIELDS = ("hidden", "betas", "inputs")
 _BYTES_PER_MLP = 200
@@ -40,14 +30,14 @@ class _RandomVariable(Protocol):
     def icdf(self, *args: Any, **named: Any) -> Any: ...
 
 
-# The last three are for `sample` alone.
+# Only `sample` takes the last three kinds.
 Axis: TypeAlias = (
     T | Iterable[T] | _Distribution | _RandomVariable | Callable[[np.random.Generator], object]
 )
 
 
 class Fields(TypedDict, total=False):
-    """Those of MLP, for an editor to complete."""
+    """The fields of `MLP` as arguments of `grid` and `sample`, so that an editor completes them."""
 
     hidden: Axis[int | Sequence[int]]
     activation: Axis[ActivationName]
@@ -75,16 +65,17 @@ class Fields(TypedDict, total=False):
 
 
 def grid(**fields: Unpack[Fields]) -> list[MLP]:
-    """Every combination of the given fields; the last axis varies fastest.
+    """Return an MLP for every combination of the given values. The last axis varies fastest.
 
-    A list, range or array is an axis. Anything else, a tuple too, is one value.
+    `fields` are fields of `MLP`. A list, range or array is an axis of the grid. Anything else is a
+    single value, and so is a tuple.
 
-    >>> grid(hidden=(8, 8), lr=[0.1, 0.01])
+    >>> vn.grid(hidden=(8, 8), lr=[0.1, 0.01])
     [MLP(hidden=(8, 8), lr=0.1), MLP(hidden=(8, 8), lr=0.01)]
     """
     axes = {name: _axis(name, value) for name, value in fields.items()}
-    _require_room(math.prod(map(_length, axes.values())))
-    checked = [[CHECKS[name](name, value) for value in axis] for name, axis in axes.items()]
+    _require_memory_for(math.prod(map(_length, axes.values())))
+    checked = [[mlp.CHECKS[name](name, value) for value in axis] for name, axis in axes.items()]
     return [_make(axes, values) for values in itertools.product(*checked)]
 
 
@@ -95,24 +86,27 @@ def sample(
     seeds: int | None = None,
     **fields: Unpack[Fields],
 ) -> list[MLP]:
-    """`n` MLPs with each field drawn at random.
+    """Return MLPs whose fields are drawn at random.
 
-    A field is drawn from a list, a SciPy distribution or a function of a NumPy generator.
-    Anything else is one value. A function given as `loss` or `optimizer` is that loss or
-    optimizer; list several to draw among them. With `seeds=3`, each of the `n` comes three times
-    in a row, with the seeds 0, 1 and 2.
+    Args:
+        n: The number of configurations to draw.
+        rng: A seed or a NumPy generator. None gives different draws at each call.
+        seeds: If given, each configuration comes this many times in a row, with seeds from 0.
+        **fields: Fields of `MLP`. Each is drawn from a list, a SciPy distribution or a function of
+            a NumPy generator, and anything else is a single value. A function given as `loss` or
+            `optimizer` is that loss or optimizer, so list several to draw among them.
 
-    >>> len(sample(100, hidden=lambda rng: (rng.integers(8, 64),), lr=[0.1, 0.01]))
-    100
+    >>> len(vn.sample(100, hidden=lambda rng: (rng.integers(8, 64),), lr=[0.1, 0.01], seeds=3))
+    300
     """
     if seeds is not None and "seed" in fields:
         raise ValueError("Pass seeds, to repeat each configuration, or seed, but not both.")
     repeats = 1 if seeds is None else checks.integer("seeds", seeds, 1)
-    _require_room(checks.integer("n", n, 1, 2**63) * repeats)
+    _require_memory_for(checks.integer("n", n, 1, 2**63) * repeats)
     generator = np.random.default_rng(rng)
-    draws = {name: _drawer(name, value) for name, value in fields.items()}
+    draws = {name: _sampler(name, value) for name, value in fields.items()}
     drawn = (
-        [CHECKS[name](name, draw(generator)) for name, draw in draws.items()] for _ in range(n)
+        [mlp.CHECKS[name](name, draw(generator)) for name, draw in draws.items()] for _ in range(n)
     )
     if seeds is None:
         return [_make(draws, values) for values in drawn]
@@ -120,28 +114,28 @@ def sample(
 
 
 def _make(names: Iterable[str], values: Iterable[object]) -> MLP:
-    mlp = from_checked((DEFAULTS | dict(zip(names, values, strict=True))).values())
-    check_layers(mlp)
-    return mlp
+    made = mlp.from_checked((mlp.DEFAULTS | dict(zip(names, values, strict=True))).values())
+    mlp.check_layers(made)
+    return made
 
 
-def _require_room(count: int) -> None:
+def _require_memory_for(count: int) -> None:
     way_out = "Use fewer values, or draw from the space with vn.sample."
-    require_memory(f"A list of {count:,} MLPs", count * _BYTES_PER_MLP, way_out)
+    checks.require_memory(f"A list of {count:,} MLPs", count * _BYTES_PER_MLP, way_out)
 
 
 def _length(axis: Sized) -> int:
-    """Like `len`, which overflows on a range of all 2**63 seeds."""
+    """Return `len(axis)`, even for a range of all 2**63 seeds, on which `len` overflows."""
     if isinstance(axis, range):
         return max(0, -((axis.start - axis.stop) // axis.step))
     return len(axis)
 
 
 def _axis(name: str, value: Any) -> Any:
-    check_name(name)
-    if isinstance(value, set | frozenset) or (
-        isinstance(value, tuple) and name not in (*_TUPLE_FIELDS, "init_scale")
-    ):
+    """Return the values that a field is to take, and refuse what could be meant in two ways."""
+    mlp.check_name(name)
+    is_stray_tuple = isinstance(value, tuple) and name not in (*_TUPLE_FIELDS, "init_scale")
+    if isinstance(value, set | frozenset) or is_stray_tuple:
         raise TypeError(
             f"{name} must be one value, or a list, range or array of them; got {value!r}. "
             f"Write {name}={list(value)}."
@@ -164,7 +158,7 @@ def _axis(name: str, value: Any) -> Any:
     return value
 
 
-def _drawer(name: str, value: Any) -> Callable[[np.random.Generator], object]:
+def _sampler(name: str, value: Any) -> Callable[[np.random.Generator], object]:
     axis = _axis(name, value)
     if hasattr(value, "rvs"):
         return lambda generator: value.rvs(random_state=generator)
