@@ -1,4 +1,4 @@
-"""`study.plot`. Matplotlib is imported on first use."""
+"""Defines `study.plot`, which imports Matplotlib on first use."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Plots:
-    """Each method draws on `ax`, or else on a new figure, and returns the Matplotlib axes."""
+    """The plots of a study. Each method returns the Matplotlib axes that it has drawn on."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -19,12 +19,14 @@ class Plots:
     def curves(
         self, ax: "Axes | None" = None, *, loss: Literal["train_loss", "val_loss"] | None = None
     ) -> "Axes":
-        """The members' loss by epoch in grey, and the best configurations' in colour.
+        """Draw every member's loss by epoch in grey, and the best configurations' in colour.
 
-        `loss` is "val_loss", the default where there are validation rows, or "train_loss". A
-        coloured line is its configuration's longest run, with a dot at the epoch that was kept.
-        With several keys or targets, the colours are for the best of up to five of them, from the
-        lowest loss to the highest. Of more than 2,000 members, a sample is drawn.
+        A coloured line is its configuration's longest run, with a dot at the epoch that was kept.
+        With several keys or targets, the colours show the best of up to five of them, which range
+        from the lowest loss to the highest. Of more than 2,000 members, a sample is drawn.
+
+        `ax` is the axes to draw on, by default those of a new figure. `loss` is "train_loss" or
+        "val_loss", which is the default where there are validation rows.
         """
         _require_matplotlib()
         from vmapnets._display.figures import curves
@@ -34,12 +36,17 @@ class Plots:
     def heatmap(
         self, x: str, y: str, ax: "Axes | None" = None, *, value: str | None = None
     ) -> "Axes":
-        """A cell for each pair of values of the columns `x` and `y` of `table()`.
+        """Draw the members' mean score for each pair of values of two columns of `table()`.
 
-        It shows the mean of the column `value` over the members there that have one: by default
-        the score that ranks them, on test, else validation, else training rows. Brighter is
-        better. A cell is grey if its members diverged, and blank if it has none. The values of a
-        random search are put in bins.
+        Brighter is better. A cell is grey if its members diverged, and blank if it has no members.
+        The values of a random search are put in bins.
+
+        Args:
+            x: The column along the horizontal axis, such as "lr".
+            y: The column along the vertical axis.
+            ax: The axes to draw on. By default a new figure is made.
+            value: The column to average, over the members that have a value in it. By default it
+                is the score that ranks them, on test rows, else validation, else training rows.
         """
         _require_matplotlib()
         from vmapnets._display.figures import heatmap
@@ -49,10 +56,11 @@ class Plots:
     def slices(
         self, axes: "Sequence[Axes] | None" = None, *, value: str | None = None
     ) -> Values[N]:
-        """The score against each field that varies, in a panel each. Returns an array of axes.
+        """Draw the score against each field that varies, and return an array of the panels' axes.
 
-        A dot is a configuration's mean over its members, of `value` as in `heatmap`, and a line
-        follows the medians.
+        A dot is the mean over a configuration's members, and a line follows the medians. `axes` has
+        one Axes for each such field, and by default a new figure is made. `value` is the column of
+        `table()` to show, by default the score that ranks the members.
         """
         _require_matplotlib()
         from vmapnets._display.figures import slices

@@ -1,4 +1,4 @@
-"""A study as pandas tables."""
+"""Builds the pandas tables of a study, and reads the masks that users make from them."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -36,10 +36,8 @@ def member_table(record: Record) -> "pd.DataFrame":
         columns["fold"] = roster.members["fold"].astype(np.int64)
     columns["status"] = np.array(STATUSES, object)[state.status]
     columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}
-    columns |= {
-        name: np.where(v == "", np.array(None), v)
-        for name, v in (("engine", state.engine), ("device", state.device))
-    }
+    for name, texts in (("engine", state.engine), ("device", state.device)):
+        columns[name] = np.where(texts == "", np.array(None), texts)
     return frame(columns | results)
 
 
@@ -60,12 +58,12 @@ def summary_table(
             columns[f"{name}_std"] = np.sqrt(variance)
     order = np.lexsort((leaderboard.place, leaders.problem))
     table = frame({name: values[order] for name, values in (columns | more).items()})
-    table.attrs["rows"] = "configurations"  # pandas hands this on to masks: see `member_mask`
+    table.attrs["rows"] = "configurations"  # pandas copies this to masks, for `member_mask`.
     return table
 
 
 def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
-    """A mask in the order of the members, even if it was made from a sorted table."""
+    """Return the mask in the order of the members, even if it was made from a sorted table."""
     values = np.asarray(mask)
     is_of_summary = getattr(mask, "attrs", {}).get("rows") == "configurations"
     if len(values) != members or is_of_summary:
@@ -81,22 +79,21 @@ def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
 
 
 def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
-    """A member with a Network has no value for the fields that this replaces."""
-    columns, settings, rows = {}, roster.settings, roster.members["settings"]
-    is_own = roster.field("network", bool)
+    """Return a column for each field of MLP. Those that a member's Network replaces are empty."""
+    columns, is_custom = {}, roster.field("network", bool)
     for name in FIELDS:
-        values = settings.values[name]
+        values = roster.settings.values[name]
         values = _with_names(values) if name in CUSTOM_FIELDS else values
         is_numeric = all(isinstance(value, int | float) for value in values)
-        distinct = np.array(values) if is_numeric else objects(values)
-        columns[name] = distinct[settings.codes[name][rows]]
-        if name in LAYER_FIELDS and is_own.any():
-            columns[name][is_own] = np.nan if is_numeric else None
+        levels = np.array(values) if is_numeric else objects(values)
+        columns[name] = levels[roster.codes(name)]
+        if name in LAYER_FIELDS and is_custom.any():
+            columns[name][is_custom] = np.nan if is_numeric else None
     return columns
 
 
 def _with_names(values: list[Any]) -> list[object]:
-    """For the user's functions. A second Network of the same name is "name (2)"."""
+    """Replace functions and Networks by their names. A second Network of a name is "name (2)"."""
     shown, counts = [], Counter[str]()
     for value in values:
         if isinstance(value, Network | SavedNetwork):
@@ -109,6 +106,7 @@ def _with_names(values: list[Any]) -> list[object]:
 
 
 def problem_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
+    """Return the columns "key" and "target", each only if members are trained per key or target."""
     schema, columns = roster.schema, {}
     if schema.keys is not None:
         columns["key"] = schema.keys[roster.members["key"]]
@@ -118,7 +116,7 @@ def problem_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
 
 
 def natural_levels(column: Iterable[object]) -> tuple[list[object], Ints[MEMBERS]]:
-    """The distinct values in a natural order, and each row's position among them."""
+    """Return the distinct values in a natural order, and each row's position among them."""
     listed = column.tolist() if isinstance(column, np.ndarray) else list(column)
     values, codes = distinct([None if value != value else value for value in listed])
 

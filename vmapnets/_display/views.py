@@ -1,4 +1,4 @@
-"""Short text and HTML views: a heading of a line or two, and the top of a table."""
+"""Shows a Study, an Ensemble or a Plan as text and HTML, and defines `Plan` itself."""
 
 import html
 from collections import Counter
@@ -30,9 +30,11 @@ _SHOWN_ROWS, _LONGEST_CELL = 5, 120
 
 
 class View(NamedTuple):
+    """What `repr` and a notebook show: a heading of a few lines, and the top of a table."""
+
     heading: list[str]
     columns: dict[str, list[str]]
-    more: int = 0  # rows left out
+    more: int = 0  # the number of rows that are left out
 
 
 def of_study(record: Record) -> View:
@@ -77,6 +79,93 @@ def of_ensemble(model: FittedModel) -> View:
     return View([heading], columns, len(first) - len(top))
 
 
+class _Row(NamedTuple):
+    engine: str
+    device: str
+    shape: str
+    members: int
+    memory: int
+    reason: str
+
+
+class Plan:
+    """The jobs that `train` would make, and where each would run. `vn.plan` returns one.
+
+    It is only a forecast, since the workers share one queue as they run.
+    """
+
+    def __init__(self, run_state: RunState) -> None:
+        planner, workers = run_state.planner, run_state.planner.workers()
+        takings = Queue(run_state.jobs(len(workers)), workers).forecast()
+        takings.sort(key=lambda taking: workers.index(taking[0]))
+        self._rows = [tuple(_row(jobs, worker.device, planner)) for worker, jobs in takings]
+
+    def table(self) -> "pd.DataFrame":
+        """Return a DataFrame with a row for each job.
+
+        The columns are the job's `engine` and `device`, the `shape` and number of its `members`, an
+        estimate of its working `memory` in bytes, and the `reason` why it goes there.
+        """
+        columns = {name: [row[i] for row in self._rows] for i, name in enumerate(_Row._fields)}
+        return tables.frame(columns)
+
+    def _view(self) -> View:
+        table = self.table()
+        jobs, members = plural(len(table), "job"), int(table["members"].sum())
+        heading = [f"Plan of {jobs} for {plural(members, 'member')}"]
+        if table.empty:
+            return View(heading, {})
+        totals = table.groupby(["engine", "device", "reason"], sort=False, as_index=False).agg(
+            jobs=("members", "size"), members=("members", "sum"), memory=("memory", "max")
+        )
+        columns = {name: cells(totals[name]) for name in ("engine", "device")}
+        columns |= {name: [f"{n:,}" for n in totals[name]] for name in ("jobs", "members")}
+        columns["largest job"] = [size_text(size) for size in totals["memory"]]
+        columns["reason"] = cells(totals["reason"])
+        return View(heading, columns)
+
+    def __repr__(self) -> str:
+        return as_text(*self._view())
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._view())
+
+
+def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
+    recipes = planner.recipes.take(np.concatenate([job.members for job in jobs]))
+    group, architectures = jobs[0].offers[device].group, recipes.architectures
+    widths = {architecture.widths for architecture in architectures}
+    largest = max(architectures, key=lambda architecture: sum(architecture.widths))
+    shape = largest.changed(widths=group.describe(device).padded_to or largest.widths).text
+    shape = shape if len(widths) == 1 else f"{len(widths)} shapes up to {shape}"
+    memory = sum(job.offers[device].bytes for job in jobs)
+    reason = _reason(jobs[0], device, planner)
+    return _Row(group.engine, device.name, shape, len(recipes), int(memory), reason)
+
+
+def _reason(job: Job, device: Device, planner: Planner) -> str:
+    """Say why a job goes to this device and engine."""
+    reason, first = job.offers[device].group.describe(device).reason, planner.engines[0]
+    if device != CPU:
+        return "; ".join(filter(None, [reason, *_why_not_others(job, device, planner)]))
+    if planner.forced != "auto":
+        reason = f"engine={planner.forced!r} was asked for"
+    elif refusal := first.refusals(planner.recipes.take(job.members[:1]), CPU)[0]:
+        reason = f"the {first.name} engine {refusal}"
+    elif planner.devices and len(job.offers) == 1:
+        reason = "a thread is done with these sooner than a GPU would be, with any compile counted"
+    return f"{reason}; {planner.no_gpu}" if planner.no_gpu else reason
+
+
+def _why_not_others(job: Job, device: Device, planner: Planner) -> Iterator[str]:
+    """Say why each engine that is only for GPUs, and had an earlier claim, leaves the job."""
+    for engine in planner.engines:
+        if engine.name == job.offers[device].group.engine:
+            return
+        if not runs_on_the_cpu(engine.name):
+            yield planner.why_not(engine, job.members[:1])
+
+
 def as_text(heading: list[str], columns: dict[str, list[str]], more: int) -> str:
     padded = []
     for name, texts in columns.items():
@@ -114,41 +203,37 @@ def plural(count: int, noun: str) -> str:
 
 
 def cells(values: Iterable[object]) -> list[str]:
-    """One short line of text for each value."""
+    """Return one short line of text for each value."""
     texts = (f"{v:.4g}" if isinstance(v, float) else " ".join(str(v).splitlines()) for v in values)
     return [t if len(t) <= _LONGEST_CELL else t[: _LONGEST_CELL - 1] + "…" for t in texts]
 
 
 def score_text(value: float, digits: int = 4) -> str:
-    """With its trailing zeros, so that a column lines up, and no exponent for mere thousands."""
+    """Format a score with trailing zeros, so that a column lines up, and thousands in full."""
     if 10 ** (digits - 1) <= abs(value) < 1e7:
         return f"{value:,.0f}"
     return f"{value:#.{digits}g}".rstrip(".")
 
 
 def varied_fields(roster: Roster) -> list[str]:
-    """The settings, other than the seed, in which the members differ."""
-    rows, codes = roster.members["settings"], roster.settings.codes
-    of_mlps = rows[~roster.field("network", bool)]
-    own = {name: codes[name][of_mlps if name in LAYER_FIELDS else rows] for name in DEFAULTS}
-    return [name for name, found in own.items() if name != "seed" and (found != found[:1]).any()]
+    """Return the fields, other than the seed, in which the members differ."""
+    is_mlp = ~roster.field("network", bool)
+    codes = {name: roster.codes(name) for name in DEFAULTS if name != "seed"}
+    codes |= {name: codes[name][is_mlp] for name in LAYER_FIELDS}
+    return [name for name, found in codes.items() if (found != found[:1]).any()]
 
 
 def _changed_fields(roster: Roster) -> list[str]:
-    """The settings, other than the seed, in which any member differs from the default."""
-    rows, settings = roster.members["settings"], roster.settings
-    return [
-        name
-        for name, default in DEFAULTS.items()
-        if name != "seed"
-        and any(settings.values[name][c] != default for c in np.unique(settings.codes[name][rows]))
-    ]
+    """Return the fields, other than the seed, in which any member differs from the default."""
+    values = roster.settings.values
+    used = {name: np.unique(roster.codes(name)) for name in DEFAULTS if name != "seed"}
+    return [name for name in used if any(values[name][c] != DEFAULTS[name] for c in used[name])]
 
 
 def shape_fields(roster: Roster) -> list[str]:
-    """Those that say what kind of network each member is."""
-    is_own = roster.field("network", bool)
-    return ["network"] * int(is_own.any()) + ["hidden"] * int(not is_own.all())
+    """Return the fields that say what kind of network each member is: "network" or "hidden"."""
+    is_custom = roster.field("network", bool)
+    return ["network"] * int(is_custom.any()) + ["hidden"] * int(not is_custom.all())
 
 
 def _with_shape(roster: Roster, fields: list[str]) -> list[str]:
@@ -156,7 +241,7 @@ def _with_shape(roster: Roster, fields: list[str]) -> list[str]:
 
 
 def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:
-    """The scores on the rows that rank: test rows, else validation rows, else training rows."""
+    """Return the score columns for test rows, else validation rows, else training rows."""
     for part in ("test_", "val_", "train_"):
         names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
         # A member's own loss is in standardised units, and does not compare between losses.
@@ -178,6 +263,7 @@ def _devices(state: State) -> list[str]:
 
 
 def _extent(roster: Roster) -> str:
+    """Return words such as "regression, 4 configurations, 5 folds"."""
     counts = {n: len(np.unique(roster.members[n])) for n in ("config", "key", "target", "fold")}
     parts = [plural(counts.pop("config"), "configuration")]
     parts += [plural(count, noun) for noun, count in counts.items() if count > 1]
@@ -185,91 +271,5 @@ def _extent(roster: Roster) -> str:
 
 
 def _is_prose(texts: list[str]) -> bool:
-    """Words and tuples read best from the left, and numbers from the right."""
+    """Return whether to align a column to the left, as suits words and tuples but not numbers."""
     return not any(text.lstrip("-")[:1].isdigit() for text in texts)
-
-
-# MERGED: What `vn.plan` returns.
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-
-class _Row(NamedTuple):
-    engine: str
-    device: str
-    shape: str
-    members: int
-    memory: int
-    reason: str
-
-
-class Plan:
-    """Where each job would go. It is a forecast: workers share the queue as they run."""
-
-    def __init__(self, run_state: RunState) -> None:
-        planner, workers = run_state.planner, run_state.planner.workers()
-        takings = Queue(run_state.jobs(len(workers)), workers).forecast()
-        takings.sort(key=lambda taking: workers.index(taking[0]))
-        self._rows = [tuple(_row(jobs, worker.device, planner)) for worker, jobs in takings]
-
-    def table(self) -> "pd.DataFrame":
-        """A row for each job. `memory` is an estimate of its working memory, in bytes."""
-        return tables.frame(
-            {name: [row[i] for row in self._rows] for i, name in enumerate(_Row._fields)}
-        )
-
-    def _view(self) -> View:
-        table = self.table()
-        jobs, members = plural(len(table), "job"), int(table["members"].sum())
-        heading = [f"Plan of {jobs} for {plural(members, 'member')}"]
-        if table.empty:
-            return View(heading, {})
-        totals = table.groupby(["engine", "device", "reason"], sort=False, as_index=False).agg(
-            jobs=("members", "size"), members=("members", "sum"), memory=("memory", "max")
-        )
-        columns = {name: cells(totals[name]) for name in ("engine", "device")}
-        columns |= {name: [f"{n:,}" for n in totals[name]] for name in ("jobs", "members")}
-        columns["largest job"] = [size_text(size) for size in totals["memory"]]
-        columns["reason"] = cells(totals["reason"])
-        return View(heading, columns)
-
-    def __repr__(self) -> str:
-        return as_text(*self._view())
-
-    def _repr_html_(self) -> str:
-        return as_html(*self._view())
-
-
-def _row(jobs: list[Job], device: Device, planner: Planner) -> _Row:
-    recipes = planner.recipes.take(np.concatenate([job.members for job in jobs]))
-    group, architectures = jobs[0].offers[device].group, recipes.architectures
-    widths = {architecture.widths for architecture in architectures}
-    largest = max(architectures, key=lambda architecture: sum(architecture.widths))
-    shape = largest.changed(widths=group.describe(device).padded_to or largest.widths).text
-    shape = shape if len(widths) == 1 else f"{len(widths)} shapes up to {shape}"
-    memory = sum(job.offers[device].bytes for job in jobs)
-    reason = _reason(jobs[0], device, planner)
-    return _Row(group.engine, device.name, shape, len(recipes), int(memory), reason)
-
-
-def _reason(job: Job, device: Device, planner: Planner) -> str:
-    reason, first = job.offers[device].group.describe(device).reason, planner.engines[0]
-    if device != CPU:
-        return "; ".join(filter(None, [reason, *_why_not_others(job, device, planner)]))
-    if planner.forced != "auto":
-        reason = f"engine={planner.forced!r} was asked for"
-    elif refusal := first.refusals(planner.recipes.take(job.members[:1]), CPU)[0]:
-        reason = f"the {first.name} engine {refusal}"
-    elif planner.devices and len(job.offers) == 1:
-        reason = "a thread is done with these sooner than a GPU would be, with any compile counted"
-    return f"{reason}; {planner.no_gpu}" if planner.no_gpu else reason
-
-
-def _why_not_others(job: Job, device: Device, planner: Planner) -> Iterator[str]:
-    """Of the engines that are for GPUs alone, and would have had the first claim."""
-    for engine in planner.engines:
-        if engine.name == job.offers[device].group.engine:
-            return
-        if not runs_on_the_cpu(engine.name):
-            yield planner.why_not(engine, job.members[:1])

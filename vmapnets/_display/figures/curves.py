@@ -1,4 +1,6 @@
-"""Loss by epoch: a grey crowd, and the leaders in colour."""
+"""Draws the loss by epoch: the crowd of all members in grey, and the leaders in colour."""
+
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -28,7 +30,7 @@ def draw(record: Record, ax: Axes | None, loss: str | None) -> Axes:
     if not len(crowd):
         raise ValueError(f"No member of this study has a {loss} to draw.")
     if len(crowd) > _MOST_LINES:
-        # At random, since a stride could fall in step with an axis of the grid.
+        # The sample is random, since a stride could fall in step with an axis of the grid.
         crowd = np.sort(np.random.default_rng(0).choice(crowd, _MOST_LINES, replace=False))
     leaders, title = _leaders(record, curves)
 
@@ -41,13 +43,13 @@ def draw(record: Record, ax: Axes | None, loss: str | None) -> Axes:
 
 
 def _leaders(record: Record, curves: Vectors) -> tuple[Ints[MEMBERS], str]:
-    """The longest run of some entries, and what they are. A mean would jump as members stop."""
+    """Return each leader's longest run, as a mean would jump when members stop, and a title."""
     leaderboard, epochs = Leaderboard.of(record, None, warn=False), curves.lengths
     ranked = np.argsort(leaderboard.place, kind="stable")
     ranked = ranked[np.bincount(leaderboard.entry, epochs)[ranked] > 0]
     problem = record.roster.problem[leaderboard.first[ranked]]
     title = "Best configurations"
-    if np.ptp(problem) > 0:  # whose configurations do not compete
+    if np.ptp(problem) > 0:  # Keys and targets do not compete, so show the winners of a few.
         winners = ranked[combinations(problem)[0]]
         drawn = np.flatnonzero(epochs)
         lowest = np.full(len(leaderboard.first), np.inf)
@@ -57,9 +59,8 @@ def _leaders(record: Record, curves: Vectors) -> tuple[Ints[MEMBERS], str]:
         steps = np.linspace(0, len(winners) - 1, count).round().astype(int)
         ranked = winners[np.argsort(lowest[winners], kind="stable")][steps]
         title = f"The best for each {' and '.join(tables.problem_columns(record.roster))}"
-        title += f": {count} of {len(winners):,},\nfrom the lowest loss to the highest" * (
-            count < len(winners)
-        )
+        if count < len(winners):
+            title += f": {count} of {len(winners):,},\nfrom the lowest loss to the highest"
     runs = [(epochs * (leaderboard.entry == entry)).argmax() for entry in ranked[:_MOST_LEADERS]]
     return np.array(runs), title
 
@@ -77,16 +78,12 @@ def _draw_crowd(ax: Axes, curves: Vectors) -> None:
 def _draw_leaders(
     ax: Axes, record: Record, leaders: Ints[MEMBERS], curves: Vectors, title: str
 ) -> None:
+    """Draw the leaders' curves, with the best on top and a dot at each one's kept epoch."""
     lines, kept_epochs = [], record.state.progress["kept_epoch"][leaders].tolist()
-    for place, (curve, kept) in enumerate(zip(curves, kept_epochs, strict=True)):
-        lines += ax.plot(
-            *_points(curve).T,
-            linewidth=1.6,
-            marker="o",
-            markevery=[kept - 1] if 0 < kept <= len(curve) else [],
-            markeredgecolor="white",
-            zorder=2.5 - place / 100,  # the best on top
-        )
+    plot = partial(ax.plot, linewidth=1.6, marker="o", markeredgecolor="white")
+    for rank, (curve, kept) in enumerate(zip(curves, kept_epochs, strict=True)):
+        dot = [kept - 1] if 0 < kept <= len(curve) else []
+        lines += plot(*_points(curve).T, markevery=dot, zorder=2.5 - rank / 100)
     names = _describe(record.roster, leaders)
     legend = ax.legend(
         lines, names, title=title, fontsize="small", title_fontsize="small", loc="upper right"
@@ -97,7 +94,7 @@ def _draw_leaders(
 
 
 def _describe(roster: Roster, leaders: Ints[MEMBERS]) -> list[str]:
-    """Each leader by its problem and a few settings, preferring those in which leaders differ."""
+    """Label each leader by key, target and a few fields, preferably ones where leaders differ."""
     chosen = roster.take(leaders)
     fields = tables.field_columns(chosen)
     names = list(dict.fromkeys(views.varied_fields(chosen) + views.varied_fields(roster)))
@@ -108,7 +105,7 @@ def _describe(roster: Roster, leaders: Ints[MEMBERS]) -> list[str]:
 
 
 def _fit_limits(ax: Axes, curves: Vectors, leaders: Vectors) -> None:
-    """Curves that blow up are cut off, unless they have a label."""
+    """Set the limits of the axes. They cut off the curves that blow up, but never a leader's."""
     ax.set_xlim(1, max(2, curves.lengths.max()) * 1.02)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     values, starts = curves.flat().astype(float), np.array([c[0] for c in curves])

@@ -1,4 +1,4 @@
-"""A score over two columns of the table."""
+"""Draws a heatmap of a score over two columns of a study's table."""
 
 import math
 from functools import partial
@@ -22,8 +22,8 @@ from vmapnets._util.grouping import combinations
 _MOST_TICKS, _MOST_NAMED_TICKS, _SPARSE_TICKS = 12, 25, 6
 _MOST_WRITTEN_COLUMNS, _MOST_WRITTEN_ROWS = 8, 12
 _CHARACTERS_ACROSS = 54  # of tick labels, side by side under a figure of the default size
-# A map with a smaller share of its cells filled is of a random search, and is drawn in bins: so
-# many along an axis at most, with about so many points in a cell.
+# A map that has less than _LEAST_FILLED of its cells filled comes from a random search, and is
+# drawn with up to _MOST_BINS bins along an axis and about _POINTS_IN_A_BIN points in a cell.
 _LEAST_FILLED, _MOST_BINS, _POINTS_IN_A_BIN = 0.75, 8, 4
 _DIVERGED_COLOUR = "0.8"
 
@@ -31,8 +31,8 @@ _DIVERGED_COLOUR = "0.8"
 class _Axis(NamedTuple):
     name: str
     levels: list[object]
-    cell: Ints[MEMBERS]
-    firsts: Ints[N] | None = None  # of each bin, among the levels
+    cell: Ints[MEMBERS]  # each member's position along the axis
+    firsts: Ints[N] | None = None  # the index of each bin's first level, if there are bins
 
     @property
     def cells(self) -> int:
@@ -57,8 +57,7 @@ def draw(record: Record, x: str, y: str, ax: Axes | None, value: str | None) -> 
 
     ax = shared.axes(ax)
     is_lost = (counts == 0) & (diverged > 0)
-    label = f"{value} (grey: diverged)" if is_lost.any() else value
-    image = _draw_cells(ax, means, is_lost, label, higher_is_better(record, value))
+    image = _draw_cells(ax, means, is_lost, value, higher_is_better(record, value))
     if across.cells <= _MOST_WRITTEN_COLUMNS and up.cells <= _MOST_WRITTEN_ROWS:
         _write_cells(ax, image, means, diverged)
     _label_axis(ax.xaxis, across)
@@ -67,7 +66,7 @@ def draw(record: Record, x: str, y: str, ax: Axes | None, value: str | None) -> 
 
 
 def _binned(axes: list[_Axis]) -> list[_Axis]:
-    """Where the map would be specks, an axis of many numbers or shapes gets equally full bins."""
+    """If the map would be sparse, put each axis of many numbers or shapes in equally full bins."""
     points = len(combinations(*(axis.cell for axis in axes))[0])
     is_fine = [
         axis.cells > _MOST_BINS
@@ -80,9 +79,7 @@ def _binned(axes: list[_Axis]) -> list[_Axis]:
     others = math.prod(axis.cells for axis, fine in zip(axes, is_fine, strict=True) if not fine)
     bins = round((points / _POINTS_IN_A_BIN / others) ** (1 / sum(is_fine)))
     bins = min(max(bins, 2), _MOST_BINS)
-    return [
-        _in_bins(axis, bins) if fine else axis for axis, fine in zip(axes, is_fine, strict=True)
-    ]
+    return [_in_bins(a, bins) if fine else a for a, fine in zip(axes, is_fine, strict=True)]
 
 
 def _in_bins(axis: _Axis, bins: int) -> _Axis:
@@ -91,20 +88,16 @@ def _in_bins(axis: _Axis, bins: int) -> _Axis:
 
 
 def _draw_cells(
-    ax: Axes,
-    means: Floats[LEVELS, LEVELS],
-    is_lost: Mask[LEVELS, LEVELS],
-    label: str,
-    is_gain: bool,
+    ax: Axes, means: Floats[LEVELS, LEVELS], is_lost: Mask[LEVELS, LEVELS], name: str, is_gain: bool
 ) -> AxesImage:
-    """A cell without a value stays blank, unless it is lost to divergence."""
+    """Colour the cells. One without a mean stays blank, or is grey if its members diverged."""
     norm, extend = _colour_scale(means[np.isfinite(means)], is_gain)
     show = partial(ax.imshow, origin="lower", aspect="auto", interpolation="nearest")
     image = show(means, cmap="viridis" if is_gain else "viridis_r", norm=norm)
     if is_lost.any():
         show(np.where(is_lost, 0.0, np.nan), cmap=colors.ListedColormap([_DIVERGED_COLOUR]))
     bar = ax.figure.colorbar(image, ax=ax, extend=extend)
-    bar.set_label(label, parse_math=False)
+    bar.set_label(f"{name} (grey: diverged)" if is_lost.any() else name, parse_math=False)
     if isinstance(norm, colors.LogNorm):
         bar.locator, bar.formatter = shared.logarithmic_ticks(*image.get_clim())
         bar.minorticks_off()
@@ -112,12 +105,11 @@ def _draw_cells(
 
 
 def _colour_scale(shown: Floats[N], is_gain: bool) -> tuple[colors.Normalize, str]:
-    """A scale that leaves out the far worst cells, and the end at which it does so."""
+    """Return a scale that leaves out the outlying worst cells, and the end where it does so."""
     if not len(shown):
         return colors.Normalize(0, 1), "neither"
     losses = -shown if is_gain else shown
-    best = losses.min()
-    worst = shared.worst_shown(losses)
+    best, worst = losses.min(), shared.worst_shown(losses)
     is_cut = worst < losses.max()
     if is_gain:
         return colors.Normalize(-worst, -best), "min" if is_cut else "neither"
@@ -145,18 +137,14 @@ def _label_axis(drawn: XAxis | YAxis, axis: _Axis) -> None:
     name, levels, _, firsts = axis
     positions: Values[N]
     are_numbers = all(map(tables.is_number, levels))
-    if firsts is not None and are_numbers:  # at the bins' edges
+    if firsts is not None and are_numbers:  # The ticks are at the edges of the bins.
         edges = [levels[first] for first in (*firsts, -1)]
         positions, texts = np.arange(len(edges)) - 0.5, shared.labels(edges, digits=2)
     elif firsts is not None:
-        lows, highs = (
-            shared.labels([levels[i] for i in at]) for at in (firsts, np.roll(firsts, -1) - 1)
-        )
-        spans = zip(lows, highs, strict=True)
-        positions, texts = (
-            np.arange(len(firsts)),
-            [a if a == b else f"{a} to {b}" for a, b in spans],
-        )
+        lows = shared.labels([levels[i] for i in firsts])
+        highs = shared.labels([levels[i] for i in np.roll(firsts, -1) - 1])
+        positions = np.arange(len(firsts))
+        texts = [a if a == b else f"{a} to {b}" for a, b in zip(lows, highs, strict=True)]
     elif len(levels) > _MOST_TICKS and are_numbers:
         positions, texts = _round_ticks(np.array(levels, float))
     else:
@@ -166,7 +154,7 @@ def _label_axis(drawn: XAxis | YAxis, axis: _Axis) -> None:
 
 
 def _round_ticks(levels: Floats[LEVELS]) -> tuple[Values[N], list[str]]:
-    """A few round numbers, each where it falls among the levels, however those are spaced."""
+    """Return ticks at a few round numbers, placed among the levels however those are spaced."""
     cells, ticks = np.arange(len(levels)), []
     for cell in np.linspace(0, len(levels) - 1, _SPARSE_TICKS).round().astype(int):
         for digits in range(1, 18):
@@ -175,6 +163,6 @@ def _round_ticks(levels: Floats[LEVELS]) -> tuple[Values[N], list[str]]:
             if abs(position - cell) <= len(levels) / 25:
                 break
             if digits == 3 and np.isinf(position):
-                break  # an end of the axis, rounded outwards by too little to see
+                break  # This is an end of the axis, rounded outwards by too little to see.
         ticks.append(tick)
     return np.interp(ticks, levels, cells), [f"{tick:.15g}" for tick in ticks]

@@ -1,4 +1,4 @@
-"""Axes, limits and labels that the figures share."""
+"""Holds what the figures share: the column to show, and their axes, limits and labels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,16 +17,26 @@ from vmapnets._util.arrays import MEMBERS, Floats, Mask, N, Values
 _LONGEST_LABEL = 30
 
 
+def chosen(record: Record, value: str | None) -> tuple[str, Values[MEMBERS], Mask[MEMBERS]]:
+    """Return the name and values of the column to show, and a mask of the diverged members."""
+    if not len(record.roster):
+        raise ValueError("This study has no members to draw.")
+    scores, value = measures(record), default_column(record) if value is None else value
+    found = scores[checks.choice("value", value, scores)]
+    # Weights can stay finite while a score overflows.
+    return value, found, (record.state.status == DIVERGED) | np.isinf(found)
+
+
 def axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
-    from matplotlib import pyplot  # not at the top: a figure of the user's own may do without it
+    from matplotlib import pyplot  # It is imported late, since a user's figure may not need it.
 
     return pyplot.subplots(layout="constrained")[1]
 
 
 def ceiling(values: Floats[N], typical: float) -> float:
-    """The highest of `values` that is in scale with `typical`, measured from the lowest.
+    """Return the highest of `values` that is in scale with `typical`, measured from the lowest.
 
     Members on their way to diverging would otherwise flatten all the rest.
     """
@@ -40,7 +50,7 @@ def worst_shown(losses: Floats[N]) -> float:
 
 
 def fit_height(ax: Axes, low: float, high: float, margin: float = 0.05) -> None:
-    """On a logarithmic scale if the two are far apart."""
+    """Fit the y axis to the range, with a logarithmic scale if `low` and `high` are far apart."""
     if 0 < 5 * low < high:
         factor = (high / low) ** margin
         ax.set(yscale="log", ylim=(low / factor, high * factor))
@@ -53,7 +63,7 @@ def fit_height(ax: Axes, low: float, high: float, margin: float = 0.05) -> None:
 def set_ticks(
     axis: XAxis | YAxis, name: str, positions: Values[N], texts: list[str], characters: int
 ) -> None:
-    """They slant if they have more `characters` than fit side by side."""
+    """Label an axis. Horizontal labels slant if they are wider than `characters` in all."""
     slant: dict[str, Any] = {}
     if axis.axis_name == "x" and len(texts) * max(map(len, texts)) > characters:
         slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
@@ -62,14 +72,14 @@ def set_ticks(
 
 
 def logarithmic_ticks(low: float, high: float) -> tuple[ticker.Locator, ticker.Formatter]:
-    """Plain numbers, and enough of them where the range is only a decade or two."""
+    """Return ticks with plain numbers, and more of them if the range is only a decade or two."""
     decades = np.log10(high / low)
     steps = (1, 2, 3, 5) if decades < 1.5 else (1, 3) if decades < 3.5 else (1,)
     return ticker.LogLocator(subs=steps), ticker.StrMethodFormatter("{x:g}")
 
 
 def labels(values: Sequence[object], digits: int = 3) -> list[str]:
-    """Short texts, with as many digits as it takes to tell different numbers apart."""
+    """Return short texts, with as many digits as it takes to tell different numbers apart."""
     numbers = {value for value in values if isinstance(value, float) and value == value}
     while len({f"{number:.{digits}g}" for number in numbers}) < len(numbers):
         digits += 1
@@ -77,19 +87,6 @@ def labels(values: Sequence[object], digits: int = 3) -> list[str]:
 
 
 def _shortened(text: str) -> str:
-    # From the middle, since long names tend to differ at one end or the other.
+    # Cut out the middle, since long names tend to differ at one end or the other.
     half = _LONGEST_LABEL // 2
     return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}"
-
-
-# MERGED: The column of the table that a figure shows.
-
-
-def chosen(record: Record, value: str | None) -> tuple[str, Values[MEMBERS], Mask[MEMBERS]]:
-    """Its name, its values, and who has diverged. By default it is the score that ranks."""
-    if not len(record.roster):
-        raise ValueError("This study has no members to draw.")
-    scores, value = measures(record), default_column(record) if value is None else value
-    found = scores[checks.choice("value", value, scores)]
-    # Weights can stay finite while a score overflows.
-    return value, found, (record.state.status == DIVERGED) | np.isinf(found)
