@@ -1,4 +1,4 @@
-"""Takes the members of a Record from where they are to their end."""
+"""Drives a run: plans it, trains a record's members from pause to pause, and handles Ctrl-C."""
 
 import contextlib
 from collections.abc import Callable
@@ -32,10 +32,10 @@ from vmapnets._util import checks
 class Runner(Protocol):
     """Trains jobs, in this process or in others, and hands their members in to the RunState."""
 
-    slots: int  # jobs that can be under way at once
+    slots: int  # the number of jobs that can be under way at once
 
     def drain(self, jobs: list[Job], tick: Callable[[], None]) -> None:
-        """Return when all are done, and call `tick` several times a second until then."""
+        """Train all the jobs, and call `tick` several times a second until they are done."""
 
 
 def prepare(
@@ -50,27 +50,23 @@ def prepare(
             raise ValueError(
                 "With an executor each worker uses its own devices: pass device by name."
             )
-        if hardware.gpus != "no":  # the workers find their own
+        if hardware.gpus != "no":  # The workers find their own GPUs.
             hardware = replace(hardware, gpus="elsewhere")
-    metric = (
-        Metric.checked(options.metric, record.scorer, schema.targets, schema.member_targets)
-        if options.metric is not None
-        else None
-    )
+    metric = None
+    if (name := options.metric) is not None:
+        metric = Metric.checked(name, record.scorer, schema.targets, schema.member_targets)
     keep = "weights" if has_callback and options.keep == "scores" else options.keep
     scoring = ScoringOptions(metric, record.held_out.part, record.held_out.most, keep)
-    planner = Planner(
-        recipes, data, hardware, record.run.engine, scoring.scoring_bytes(recipes, data)
-    )
+    scoring_bytes = scoring.scoring_bytes(recipes, data)
+    planner = Planner(recipes, data, hardware, record.run.engine, scoring_bytes)
     return RunState(planner, record.state, data, scoring)
 
 
 def check_validation_rows(record: Record, recipes: Recipes, prune: Halving | None) -> None:
+    """Raise if pruning or a numeric patience lacks validation rows. With keys, only warn."""
     roster = record.roster
-    numeric = roster.field("patience", lambda p: isinstance(p, int))
-    lacking = (
-        (recipes["val_rows"] == 0) & (record.state.status != NO_DATA) & (numeric | bool(prune))
-    )
+    needs_rows = roster.field("patience", lambda patience: isinstance(patience, int)) | bool(prune)
+    lacking = needs_rows & (recipes["val_rows"] == 0) & (record.state.status != NO_DATA)
     if not lacking.any():
         return
     what = "prune" if prune else "A numeric patience"
@@ -94,7 +90,7 @@ def run(
     saver: Checkpoint | None = None,
     watch: Callback | None = None,
 ) -> None:
-    """Train, changing `record.state` in place."""
+    """Train the members, changing `record.state` in place. Ctrl-C ends the run with a warning."""
     status = record.state.status
     diverged_before = int((status == DIVERGED).sum())
     passed, validates = saver.passed if saver else PausesPassed(), run_state.recipes["val_rows"] > 0
@@ -127,7 +123,7 @@ def run(
     try:
         controllers: list[Controller] = [c for c in (pruner, watcher) if c]
         _climb(run_state, controllers, _drainer(record, run_state, executor, tick))
-        if record.options.keep == "scores":  # a callback has had the weights until now
+        if record.options.keep == "scores":  # The weights may have been kept for a callback.
             record.state.shed("scores")
         is_done = not (status == RUNNING).any()
     except KeyboardInterrupt:
@@ -135,7 +131,7 @@ def run(
     finally:
         _despite_ctrl_c(close)
         if saver:
-            with contextlib.suppress(KeyboardInterrupt):  # gives up this write, and not the Study
+            with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C loses this write, not the Study.
                 saver.save(run_state)
         _despite_ctrl_c(settle)
     with contextlib.suppress(KeyboardInterrupt):
@@ -151,7 +147,7 @@ def run(
 
 
 def _climb(run_state: RunState, controllers: list[Controller], drain: Callable[[], None]) -> None:
-    """From pause to pause, and then to the end. At one epoch, controllers decide in their order."""
+    """Train from pause to pause, and then to the end. Controllers decide in the order given."""
     recipes, state = run_state.recipes, run_state.state
     while True:
         pauses = {c: epoch for c in controllers if (epoch := c.next_pause()) is not None}
@@ -173,7 +169,7 @@ def _climb(run_state: RunState, controllers: list[Controller], drain: Callable[[
 def _drainer(
     record: Record, run_state: RunState, executor: Executor, tick: Callable[[], None]
 ) -> Callable[[], None]:
-    """A function that trains all that is due, without an engine that turns out to be unusable."""
+    """Return a function that trains all that is due, and plans anew if an engine is unusable."""
     runner: Runner = LocalRunner(run_state)
     if executor is not None:
         hardware = Hardware.of(record.run)
@@ -194,7 +190,7 @@ def _drainer(
 
 
 def _despite_ctrl_c(step: Callable[[], None]) -> None:
-    """For a short step that can be done over, and without which the Study would be lost."""
+    """Repeat a short step until Ctrl-C lets it finish. Without it the Study would be lost."""
     while True:
         with contextlib.suppress(KeyboardInterrupt):
             return step()

@@ -1,4 +1,4 @@
-"""The loop that trains one job, here or in another process."""
+"""Trains one job round by round and scores its members, in this process or in a worker's."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,14 +16,14 @@ from vmapnets._util.arrays import MEMBERS, Ints
 
 # Progress, Ctrl-C and checkpoints wait for the end of a round.
 ROUND_SECONDS = 0.2
-_QUICK_SCORING = 1e10  # weights times rows: what may still be scored after Ctrl-C
-# A job has room for the losses of so many epochs of all its members together, and always for so
-# many of each: more where none can stop early.
+_QUICK_SCORING = 1e10  # the most weights times rows that are still scored after Ctrl-C
+# A job's loss history holds _HISTORY_VALUES epochs over all its members. Each member always gets
+# _FEWEST_EPOCHS, and up to _SURE_EPOCHS if no member can stop early.
 _HISTORY_VALUES, _FEWEST_EPOCHS, _SURE_EPOCHS = 2**22, 32, 4096
 
 
 class JobRun:
-    """A job under way. Whatever `settle` returns is a state that training can go on from."""
+    """A job under way. Training can continue from any state that `settle` returns."""
 
     def __init__(
         self,
@@ -53,18 +53,19 @@ class JobRun:
         self._held_out = state.held_out.take(np.arange(len(state)))
 
     def run(self, go_on: Callable[[], bool]) -> State:
-        """Train round after round, until all have ended or paused or `go_on` says no."""
+        """Train in rounds, until every member has ended or paused, or `go_on` returns False."""
         trainer = self.trainer
         while trainer.active.any() and not trainer.signals.stop[0]:
             with trainer.job_spec.blaming():
                 trainer.advance()
-                self.scorer.prepare()  # while a device works
+                self.scorer.prepare()  # This overlaps with the device's work.
                 trainer.wait()
             if not go_on():
                 break
         return self.settle(final=True)
 
     def settle(self, final: bool) -> State:
+        """Score the members that have ended or paused, and return the state of all of them."""
         trainer, progress = self.trainer, self.trainer.progress
         due = ~self._is_scored & ~trainer.active
         if trainer.signals.stop[0]:
@@ -94,9 +95,10 @@ class JobRun:
 
 
 def _within_history(recipes: Recipes, done: Ints[MEMBERS], memory: float) -> Recipes:
-    """Planned epochs may never be run, so members pause where the room for their losses ends.
+    """Make members pause when their loss history is full, which sends them back to the queue.
 
-    They then go back to the queue. The room doubles each time, so that this happens seldom.
+    Planned epochs may never be run, so the history is not sized for all of them. It doubles at each
+    such pause, so that these are rare.
     """
     left = recipes["pause_epoch"].astype(np.int64) - done
     sure = 0 if recipes["patience"].any() else min(left.min(), _SURE_EPOCHS)

@@ -138,7 +138,7 @@ class LocalRunner:
                 return not self.queue.report(worker, done, seconds, now)
 
         group, signals = jobs[0].offers[worker.device].group, Signals(run_state.stop, compiling)
-        device = replace(worker.device, memory=worker.room)
+        device = replace(worker.device, memory=worker.memory)
         training = JobRun(group, recipes, state, run_state.data, device, run_state.scoring, signals)
         if worker.device.is_gpu:
             self._warm_up_next(worker)

@@ -1,4 +1,7 @@
-"""What makes members wait at certain epochs, and decides there who goes on."""
+"""Pauses members at certain epochs, where successive halving or a callback may stop them.
+
+Each of the two is a *controller*. An epoch at which halving decides is a *rung*.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,28 +22,25 @@ from vmapnets._util.grouping import combinations, group_means, places
 class PausesPassed:
     """The pauses that have been decided. A checkpoint keeps this, so that none is decided twice."""
 
-    rung: int = 0  # how many of Halving's
-    watched: int = 0  # the epoch of the callback's last
+    rung: int = 0  # the number of rungs passed
+    watched: int = 0  # the epoch of the callback's last pause
 
 
 class Controller(Protocol):
-    waiting: Mask[MEMBERS] | np.bool_  # the members that its pauses are for
+    waiting: Mask[MEMBERS] | np.bool_  # the members that wait at this controller's pauses
 
     def next_pause(self) -> int | None:
-        """The epoch of its next decision, if there is one left."""
+        """Return the epoch of the next decision, or None if there is none left."""
 
     def decide(self) -> Mask[MEMBERS]:
-        """At that epoch: the members to stop, if they are still running."""
+        """Return the members to stop at that epoch, if they are still running."""
 
     def move_on(self) -> None:
-        """The decision has taken effect."""
-
-
-# MERGED: Successive halving: where members pause, and who is stopped there.
+        """Record that the decision has taken effect."""
 
 
 def rungs(rule: Halving, last_epoch: int) -> Iterator[int]:
-    """The epochs at which members wait to be judged."""
+    """Yield the epochs at which members wait to be compared."""
     epoch = rule.min_epochs
     while epoch < last_epoch:
         yield epoch
@@ -48,14 +48,14 @@ def rungs(rule: Halving, last_epoch: int) -> Iterator[int]:
 
 
 class Pruner:
-    """A Controller. Only members that have validation rows can be judged."""
+    """The Controller for successive halving. It prunes only members that have validation rows."""
 
     def __init__(
         self, record: Record, rule: Halving, passed: PausesPassed, validates: Mask[MEMBERS]
     ) -> None:
         self.record, self.rule, self.passed = record, rule, passed
         self.waiting: Mask[MEMBERS] | np.bool_ = validates
-        self.warning = ""  # the first, if the metric had to be passed over
+        self.warning = ""  # the first warning that the metric could not be used
         self._rungs = itertools.islice(rungs(rule, int(record.epochs.max())), passed.rung, None)
         self._epoch = next(self._rungs, None)
 
@@ -63,7 +63,7 @@ class Pruner:
         return self._epoch if (self.record.state.status == RUNNING).any() else None
 
     def decide(self) -> Mask[MEMBERS]:
-        """Configurations that have ended by themselves still compete, with their final score."""
+        """Return the losers. A configuration that has ended still competes, by its last score."""
         record, members, status = self.record, self.record.roster.members, self.record.state.status
         contest = combinations(record.roster.problem, members["fold"])[1]
         first, entry = combinations(contest, members["config"])
@@ -75,15 +75,12 @@ class Pruner:
         with np.errstate(over="ignore"):
             cut = np.float64(self.rule.factor) ** (self.passed.rung + 1)
         survivors = np.maximum(np.ceil(np.bincount(contest[first]) / cut), 1)
-        has_scores = np.bincount(contest, np.isfinite(found.first)) > 0  # or there is no telling
+        has_scores = np.bincount(contest, np.isfinite(found.first)) > 0  # Without any, none is cut.
         return (place[entry] >= survivors[contest]) & has_scores[contest] & self.waiting
 
     def move_on(self) -> None:
         self.passed.rung += 1
         self._epoch = next(self._rungs, None)
-
-
-# MERGED: The pauses at which a user's callback sees the members.
 
 
 class Callback(NamedTuple):
@@ -92,12 +89,11 @@ class Callback(NamedTuple):
 
 
 class CallbackPauses:
-    """A Controller."""
+    """The Controller for a callback. `keep` says what the members that have ended still hold."""
 
     waiting: Mask[MEMBERS] | np.bool_ = np.True_
 
     def __init__(self, record: Record, watch: Callback, passed: PausesPassed, keep: Keep) -> None:
-        """`keep` is what members that have ended still have."""
         self.record, self.watch, self.passed, self.keep = record, watch, passed, keep
 
     @property
@@ -114,7 +110,7 @@ class CallbackPauses:
         if not (record.state.progress["epoch"] == self._epoch).any():
             return np.zeros(len(record.state), bool)
         options = record.options._replace(keep=self.keep)
-        # A copy, since the callback may hold on to it while training goes on.
+        # Pass a copy, since the callback may keep it while training continues.
         return self.watch.look(replace(record, state=record.state.copy(), options=options))
 
     def move_on(self) -> None:

@@ -207,7 +207,7 @@ class RemoteRunner:
     def __init__(
         self, run_state: RunState, executor: Any, hardware: Hardware, checksum: str
     ) -> None:
-        """`checksum` is that of X."""
+        """Prepare the data for the workers. They check a memmap against `checksum`, that of X."""
         self.run_state, self.executor, self.hardware = run_state, executor, hardware
         self.parcel: Any = run_state.data
         self.token = ""  # names the data in the workers of a pool, which keep it between legs
@@ -272,14 +272,10 @@ class RemoteRunner:
     def _submit(self, job: Job) -> _Future:
         run_state, parcel = self.run_state, self.parcel
         thread = replace(CPU, memory=self.hardware.memory, threads=self.hardware.threads)
-        leg = Leg(
-            *run_state.check_out(job.members),
-            run_state.scoring,
-            (job.offers[CPU].group, thread) if CPU in job.offers else None,
-            self.hardware,
-            run_state.planner.forced,
-            LEG_SECONDS,
-        )
+        on_cpu = (job.offers[CPU].group, thread) if CPU in job.offers else None
+        recipes, state = run_state.check_out(job.members)
+        engine = run_state.planner.forced
+        leg = Leg(recipes, state, run_state.scoring, on_cpu, self.hardware, engine, LEG_SECONDS)
         if self._parcels_sent < self._parcels_due:
             self._parcels_sent += 1
         elif self.token:

@@ -36,9 +36,8 @@ class RunState:
         """Update the estimate of the seconds that these members have left."""
         recipes = Recipes(self.recipes.table.take(members), [], [], [])
         steps = np.maximum(recipes.steps_left(progress, "last_epoch"), 1)
-        self.seconds_left[members] = (
-            (progress["status"] == RUNNING) * steps * self.planner.step_seconds[members]
-        )
+        is_running = progress["status"] == RUNNING
+        self.seconds_left[members] = is_running * steps * self.planner.step_seconds[members]
 
     def hand_in(self, members: Ints[MEMBERS], state: State) -> None:
         with self.lock:
@@ -53,9 +52,8 @@ class RunState:
     def is_due(self, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
         """Return which of `members` must be trained, or at least scored, before the next pause."""
         epoch, recipes = self.state.progress["epoch"][members], self.recipes
-        waits = (epoch >= recipes["pause_epoch"][members]) & (
-            epoch < recipes["last_epoch"][members]
-        )
+        pause, last = recipes["pause_epoch"][members], recipes["last_epoch"][members]
+        waits = (pause <= epoch) & (epoch < last)
         return (self.state.status[members] == RUNNING) & ~waits
 
     def jobs(self, slots: int) -> list[Job]:

@@ -1,4 +1,4 @@
-"""Decides which engine and group would train each member on one device, and at what cost."""
+"""Finds the engines' GPUs, and decides each member's engine, group and cost on a device."""
 
 import math
 from collections.abc import Iterable
@@ -9,11 +9,12 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import CPU, Cost, Device, Engine, Group, Request
-from vmapnets._engines.table import GENERAL
 from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import MEMBERS, Ints, Mask
 
 NONE = -1
+# The engines that have failed in this run, each with its device, or with None for all devices.
+Failed = frozenset[tuple[str, Device | None]]
 
 
 class Assignment:
@@ -44,9 +45,8 @@ class Assignment:
         if self._device == CPU and not engine.devices(request).devices:
             return
         found = self._grouped(engine, members)
-        gaining = np.concatenate(
-            [own[cost.each_alone() < self._alone[own]] for _, own, cost in found]
-        )
+        gains = [own[cost.each_alone() < self._alone[own]] for _, own, cost in found]
+        gaining = np.concatenate(gains)
         if len(gaining) < len(members):  # These may group better without the others.
             found = self._grouped(engine, np.sort(gaining)) if len(gaining) else []
         for group, own, cost in found:
@@ -69,12 +69,6 @@ def accepted(engine: Engine, recipes: Recipes, device: Device) -> Mask[MEMBERS]:
     """Return a mask of the members that `engine` can train on `device`."""
     refusals = engine.refusals(recipes, device)
     return np.array([refusal is None for refusal in refusals])[recipes["architecture"]]
-
-
-# MERGED: Asks the engines for their GPUs, and starts no engine that no member would go to.
-
-# The engines that have failed in this run, each with its device, or with None for all devices.
-Failed = frozenset[tuple[str, Device | None]]
 
 
 class Search(NamedTuple):
@@ -105,22 +99,6 @@ def search(
         found.why_none[engine.name] = answer.why_none
         found.mendable.extend([engine] * answer.is_mendable)
     return found
-
-
-def engines_for(
-    named: Device, engines: list[Engine], by_name: bool, failed: Failed
-) -> list[Engine]:
-    """Return the engines that may use a device that the user named.
-
-    Even an engine that is sure to have the device is asked, so that it can warn of a failed test.
-    """
-    request = Request(named.kind, math.inf, by_name)
-    return [
-        engine
-        for engine in engines
-        if (engine.name, named) not in failed
-        and (named in engine.devices(request).devices or by_name or engine.name == GENERAL)
-    ]
 
 
 def _would_gain(engine: Engine, found: Search, recipes: Recipes, data: Dataset) -> bool:

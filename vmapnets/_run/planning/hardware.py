@@ -19,7 +19,8 @@ class Worker:
     most_bytes: float = math.inf  # for a job of several members; lowered when memory runs out
 
     @property
-    def room(self) -> float:
+    def memory(self) -> float:
+        """The bytes that this worker's next job may take."""
         return min(self.device.memory, self.most_bytes)
 
     @property
@@ -51,9 +52,8 @@ class Hardware:
                     f"device must be 'auto', 'cpu' or 'gpu'; got {item!r}. Did you mean 'gpu'? To "
                     "use only some cards, set CUDA_VISIBLE_DEVICES."
                 )
-        words = {
-            checks.choice("device", i, ["auto", "cpu", "gpu"]) for i in items if i not in named
-        }
+        choices = ["auto", "cpu", "gpu"]
+        words = {checks.choice("device", item, choices) for item in items if item not in named}
         gpus = "required" if "gpu" in words else "if useful" if "auto" in words else "no"
         cpu = bool(words & {"auto", "cpu"})
         return cls(run.threads or available_threads(), run.memory or math.inf, cpu, gpus, named)

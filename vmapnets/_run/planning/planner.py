@@ -9,15 +9,7 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._engines.contract import ANY_GPU, CPU, Device, Engine, Request, Unusable
 from vmapnets._engines.table import ENGINES, GENERAL, runs_on_the_cpu
 from vmapnets._run.planning import idle_gpu, queue
-from vmapnets._run.planning.assignment import (
-    NONE,
-    Assignment,
-    Failed,
-    Search,
-    accepted,
-    engines_for,
-    search,
-)
+from vmapnets._run.planning.assignment import NONE, Assignment, Failed, Search, accepted, search
 from vmapnets._run.planning.hardware import Hardware, Worker
 from vmapnets._run.planning.idle_gpu import Notice
 from vmapnets._run.planning.queue import Job, Offer
@@ -52,7 +44,7 @@ class Planner:
         scoring_bytes: float = 0,
         failed: Failed = frozenset(),
     ) -> None:
-        """`scoring_bytes` is the memory that each CPU thread keeps free for scoring."""
+        """Make the plan. `scoring_bytes` is the memory that each CPU thread keeps for scoring."""
         self.recipes, self.hardware, self.forced = recipes, hardware, engine
         allowed = ENGINES.values() if engine == "auto" else [ENGINES[engine]]
         self.engines = [each for each in allowed if (each.name, None) not in failed]
@@ -121,8 +113,8 @@ class Planner:
         total = float(left @ self.step_seconds)
         ways = {device: self._worthwhile_groups(device, left) for device in self.assignments}
         for_devices, for_threads = [], []
-        for places in groups(*(way[members] for way in ways.values())):
-            whole = self._whole_job(members[places], ways, left)
+        for indices in groups(*(way[members] for way in ways.values())):
+            whole = self._whole_job(members[indices], ways, left)
             cuts = self._cut(whole, total, slots)
             pieces = [whole] if len(cuts) == 1 else list(map(whole.part, cuts))
             if list(whole.offers) != [CPU]:
@@ -139,24 +131,21 @@ class Planner:
     def _require_an_engine(self) -> None:
         """Raise ValueError, before any device is opened, if no engine takes some member."""
         hardware, recipes = self.hardware, self.recipes
-        places = [CPU] * hardware.cpu + [*hardware.named] + [ANY_GPU] * (hardware.gpus != "no")
+        devices = [CPU] * hardware.cpu + [*hardware.named] + [ANY_GPU] * (hardware.gpus != "no")
         lacking = np.ones(len(recipes), bool)
-        for device in places:
+        for device in devices:
             for engine in self.engines:
                 lacking &= ~accepted(engine, recipes, device)
                 if not lacking.any():
                     return
         engine, member = self.engines[0], recipes.take(np.flatnonzero(lacking)[:1])
+        refusals = {e.name: e.refusals(member, devices[0])[0] for e in self.engines}
         if len(self.engines) > 1:
-            refusals = (
-                f"the {e.name} one {e.refusals(member, places[0])[0]}" for e in self.engines
-            )
-            raise ValueError(f"No engine can train every member: {'; '.join(refusals)}.")
+            reasons = "; ".join(f"the {name} one {refusal}" for name, refusal in refusals.items())
+            raise ValueError(f"No engine can train every member: {reasons}.")
         has_device = any(accepted(engine, member, device)[0] for device in (CPU, ANY_GPU))
-        raise ValueError(
-            f"engine={engine.name!r} {engine.refusals(member, places[0])[0]}. "
-            f"Pass {'device' if has_device else 'engine'}='auto'."
-        )
+        culprit = "device" if has_device else "engine"
+        raise ValueError(f"engine={engine.name!r} {refusals[engine.name]}. Pass {culprit}='auto'.")
 
     def _require_scoring_memory(self) -> None:
         what = "metric takes all of a member's predictions at once, which"
@@ -175,9 +164,8 @@ class Planner:
         assignment = Assignment(self.recipes, data, device, self.engines)
         if (assignment.group != NONE).any():
             largest = max(1.0, assignment.bytes.max()) + self.scoring_bytes
-            require_memory(
-                "One member in training", largest, "Use a smaller network or batch_size."
-            )
+            way_out = "Use a smaller network or batch_size."
+            require_memory("One member in training", largest, way_out)
             threads = int(np.clip(memory / largest, 1, threads))
             free = memory / threads - self.scoring_bytes
             self.assignments[replace(CPU, memory=free, threads=threads)] = assignment
@@ -185,7 +173,7 @@ class Planner:
     def _find_devices(self, data: Dataset) -> dict[Device, list[Engine]]:
         """Return each device with its engines. Start optional GPUs only if they may help."""
         gpus, by_name, failed = self.hardware.gpus, self.forced != "auto", self._failed
-        named = {d: engines_for(d, self.engines, by_name, failed) for d in self.hardware.named}
+        named = {device: self._engines_for(device, by_name) for device in self.hardware.named}
         able = [e for e in self.engines if accepted(e, self.recipes, ANY_GPU).any()]
         if gpus == "no" or not (able or gpus == "required"):
             return named
@@ -208,15 +196,22 @@ class Planner:
             self._require_no_need_of_a_gpu(seconds)
         return named | {d: e for d, e in found.devices.items() if able and d not in named}
 
+    def _engines_for(self, named: Device, by_name: bool) -> list[Engine]:
+        """Return the engines that may use a device that the user named."""
+        request = Request(named.kind, math.inf, by_name)
+        # Even an engine that is sure to have the device is asked, so that it warns of failed tests.
+        left = [e for e in self.engines if (e.name, named) not in self._failed]
+        return [
+            e for e in left if named in e.devices(request).devices or by_name or e.name == GENERAL
+        ]
+
     def _advice(self, found: Search) -> Notice | None:
         """Name the engines that the user can mend, and that would take members that lack a GPU."""
         lacking = np.ones(len(self.recipes), bool)
         for engine in {e.name: e for own in found.devices.values() for e in own}.values():
             lacking &= ~accepted(engine, self.recipes, ANY_GPU)
-        names = [
-            e.name for e in found.mendable if accepted(e, self.recipes, ANY_GPU)[lacking].any()
-        ]
-        if not names:
+        helpful = (e for e in found.mendable if accepted(e, self.recipes, ANY_GPU)[lacking].any())
+        if not (names := [engine.name for engine in helpful]):
             return None
         causes = ". Also, ".join(found.why_none[name] for name in names)
         return Notice(
@@ -301,9 +296,8 @@ class Planner:
             own = np.flatnonzero((way == number) & (left > 0))
             if len(own) and (on_cpu[own] != NONE).all():
                 cost = group.cost(self.recipes.take(own), left[own], device)
-                first = cpu.groups[on_cpu[own[0]]].cost(
-                    self.recipes.take(own[:1]), left[own[:1]], CPU
-                )
+                cpu_group = cpu.groups[on_cpu[own[0]]]
+                first = cpu_group.cost(self.recipes.take(own[:1]), left[own[:1]], CPU)
                 thread = first.compile + left[own] @ cpu.step_seconds[own]
                 if thread < cost.compile + cost.fixed + cost.seconds.sum():
                     way[own] = NONE
@@ -319,9 +313,8 @@ class Planner:
         recipes, offers = self.recipes.take(members), {}
         for device, number in numbers.items():
             group = self.assignments[device].groups[number]
-            offers[device] = Offer.of(
-                group, group.cost(recipes, left[members], device), slice(None)
-            )
+            cost = group.cost(recipes, left[members], device)
+            offers[device] = Offer.of(group, cost, slice(None))
         return Job(members, left[members], offers)
 
     def _cut(self, whole: Job, total: float, slots: int) -> list[slice]:
@@ -329,7 +322,7 @@ class Planner:
         (home, offer), *others = whole.offers.items()
         # For a GPU of this process, the queue cuts further what does not fit.
         is_own_gpu = home.is_gpu and self.hardware.gpus != "elsewhere"
-        free = math.inf if is_own_gpu else queue.thread_room(home)
+        free = math.inf if is_own_gpu else queue.thread_memory(home)
         shortest, grain = queue.shortest_job(total, slots), offer.group.grain
         if home == CPU and not others:
             return queue.cut(offer.cost, grain, free, shortest, slots)

@@ -1,11 +1,16 @@
-"""Defines a job, the members that one worker trains together, and cuts groups into jobs."""
+"""Cuts groups into jobs, the members that one worker trains together, and queues the jobs.
+
+Devices take jobs from the front of the queue and CPU threads from the back, until they meet. There
+is one rule: a worker takes a job, and keeps it, unless the others would finish all the work without
+it sooner than it finishes that job. Estimates are corrected by the pace that each device has shown.
+The queue starts no thread and reads no clock. Its caller tells it the time.
+"""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import heappush, heapreplace
-from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +21,12 @@ from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask
 
 JOB_SECONDS = 0.002  # of Python overhead for each job, which threads cannot run in parallel
 _JOB_BYTES = 2**26  # the most for a CPU thread's job. It bounds the copy that a hand-in makes
+_PRIOR_SECONDS = 0.02  # the weight of the first estimate of a pace
+_TIMING_DECAY = 0.8  # the factor by which each new timing discounts the earlier ones
+# Handing back costs a copy of the state, so it must save a tenth of at least half a second.
+_WORTH_HANDING_BACK, _SHORTEST_HAND_BACK = 0.9, 0.5
 
-_Places = Ints[MEMBERS] | Mask[MEMBERS] | slice
+_Indices = Ints[MEMBERS] | Mask[MEMBERS] | slice
 _Steps = Ints[MEMBERS] | Floats[MEMBERS]  # A partly finished job has fractions of steps left.
 
 
@@ -31,11 +40,11 @@ class Offer(NamedTuple):
     largest: float  # the bytes that the largest member needs
 
     @classmethod
-    def of(cls, group: Group, cost: Cost, places: _Places, share: float = 1) -> "Offer":
-        """Return the offer for the members at `places` of `cost`, with `share` of their steps."""
-        seconds, sizes = cost.seconds[places] * share, cost.bytes[places]
-        scratch = _scratch(cost)[places]
-        alone = None if cost.alone is None else cost.alone[places] * share
+    def of(cls, group: Group, cost: Cost, indices: _Indices, share: float = 1) -> "Offer":
+        """Return the offer for the members at `indices` of `cost`, with `share` of their steps."""
+        seconds, sizes = cost.seconds[indices] * share, cost.bytes[indices]
+        scratch = _scratch(cost)[indices]
+        alone = None if cost.alone is None else cost.alone[indices] * share
         part = Cost(cost.compile, cost.fixed * share, seconds, sizes, scratch, alone)
         part = part.with_the_slowest()
         total, largest = sizes.sum() + scratch.max(), (sizes + scratch).max()
@@ -53,12 +62,12 @@ class Job:
         offer = self.offers.get(device)
         return offer if offer and offer.largest <= device.memory else None
 
-    def part(self, places: _Places, steps: _Steps | None = None) -> "Job":
-        """Return a job of the members at `places`, with `steps` left if that is given."""
-        steps = self.steps[places] if steps is None else steps
-        share = steps.sum() / self.steps[places].sum()
-        offers = {d: Offer.of(o.group, o.cost, places, share) for d, o in self.offers.items()}
-        return Job(self.members[places], steps, offers)
+    def part(self, indices: _Indices, steps: _Steps | None = None) -> "Job":
+        """Return a job of the members at `indices`, with `steps` left if that is given."""
+        steps = self.steps[indices] if steps is None else steps
+        share = steps.sum() / self.steps[indices].sum()
+        offers = {d: Offer.of(o.group, o.cost, indices, share) for d, o in self.offers.items()}
+        return Job(self.members[indices], steps, offers)
 
     def fitted(self, device: Device, memory: float) -> list["Job"]:
         """Cut the job into parts that take at most `memory` bytes, or have a single member."""
@@ -74,7 +83,7 @@ def shortest_job(total: float, threads: int) -> float:
     return min(ample, max(total / threads, (total * JOB_SECONDS) ** 0.5, 2 * JOB_SECONDS))
 
 
-def thread_room(device: Device) -> float:
+def thread_memory(device: Device) -> float:
     return min(_JOB_BYTES, device.memory)
 
 
@@ -111,17 +120,6 @@ def _next_wave_seconds(left_each: float, shortest: float, threads: int) -> float
     if left_each > 1.5 * shortest:
         return max(left_each / 2, shortest)
     return max(left_each, shortest / 2)
-
-
-# MERGED: The two-ended queue: devices take from the front, CPU threads from the back, until they meet.
-# MERGED: There is one rule. A worker takes a job, and keeps it, unless the others would finish all the work
-# MERGED: without it sooner than it finishes that job. Estimates are corrected by the pace that each device
-# MERGED: has shown. The queue knows neither threads nor a clock, and is told the time.
-
-_PRIOR_SECONDS = 0.02  # the weight of the first estimate of a pace
-_TIMING_DECAY = 0.8  # the factor by which each new timing discounts the earlier ones
-# Handing back costs a copy of the state, so it must save a tenth of at least half a second.
-_WORTH_HANDING_BACK, _SHORTEST_HAND_BACK = 0.9, 0.5
 
 
 @dataclass
@@ -168,9 +166,8 @@ class Queue:
         if taken := run[:count]:
             gone = set(taken)
             self.jobs = [job for job in self.jobs if job not in gone]
-            self.held[worker] = _Holding(
-                taken, _seconds(taken, device), self._end(device, taken, now)
-            )
+            free_at = self._end(device, taken, now)
+            self.held[worker] = _Holding(taken, _seconds(taken, device), free_at)
             self._opened.add((device, taken[0].offers[device].group))
         return taken
 
@@ -187,10 +184,9 @@ class Queue:
             return False
         holding = self.held[worker]
         taken, estimated = self._timings.get(worker.device, (_PRIOR_SECONDS, _PRIOR_SECONDS))
-        self._timings[worker.device] = (
-            _TIMING_DECAY * taken + seconds,
-            _TIMING_DECAY * estimated + (done - holding.done) * holding.seconds,
-        )
+        taken = _TIMING_DECAY * taken + seconds
+        estimated = _TIMING_DECAY * estimated + (done - holding.done) * holding.seconds
+        self._timings[worker.device] = taken, estimated
         remaining = self._pace(worker.device) * holding.seconds * (1 - done)
         holding.done, holding.free_at = done, now + remaining
         if remaining < _SHORTEST_HAND_BACK:
@@ -224,13 +220,13 @@ class Queue:
         device = worker.device
         if (at := _next_for(device, self.jobs)) is None:
             return
-        self.jobs[at : at + 1] = self.jobs[at].fitted(device, worker.room)
+        self.jobs[at : at + 1] = self.jobs[at].fitted(device, worker.memory)
         yield self.jobs[at]
         first = self.jobs[at].offers[device]
-        room = worker.room - first.bytes
+        free = worker.memory - first.bytes
         for job in self.jobs[at + 1 :] if device.is_gpu else []:
             offer = job.offer(device)
-            if not offer or offer.group != first.group or (room := room - offer.bytes) < 0:
+            if not offer or offer.group != first.group or (free := free - offer.bytes) < 0:
                 return
             yield job
 
@@ -257,7 +253,7 @@ class Queue:
                 else:
                     end = self._end(device, [left[at]], start)
                 bids.append((end, at, device))
-            end, at, device = min(bids, key=lambda bid: bid[0], default=(inf, 0, CPU))
+            end, at, device = min(bids, key=lambda bid: bid[0], default=(math.inf, 0, CPU))
             if end >= limit:
                 return False
             begun.add((device, left.pop(at).offers[device].group))
