@@ -122,7 +122,7 @@ def run(
     interrupted_before, is_done = int((status == INTERRUPTED).sum()), False
     try:
         controllers: list[Controller] = [c for c in (pruner, watcher) if c]
-        _climb(run_state, controllers, _drainer(record, run_state, executor, tick))
+        _train_through_pauses(run_state, controllers, _drainer(record, run_state, executor, tick))
         if record.options.keep == "scores":  # The weights may have been kept for a callback.
             record.state.shed("scores")
         is_done = not (status == RUNNING).any()
@@ -146,7 +146,9 @@ def run(
             )
 
 
-def _climb(run_state: RunState, controllers: list[Controller], drain: Callable[[], None]) -> None:
+def _train_through_pauses(
+    run_state: RunState, controllers: list[Controller], drain: Callable[[], None]
+) -> None:
     """Train from pause to pause, and then to the end. Controllers decide in the order given."""
     recipes, state = run_state.recipes, run_state.state
     while True:
