@@ -1,4 +1,7 @@
-"""The data of one call: a schema that results keep, and the numbers that engines read."""
+"""The data of one call: a schema that results keep, and the numbers that engines read.
+
+This file also reads sample weights, and sums the targets of each split for its members' scores.
+"""
 
 import threading
 import weakref
@@ -30,6 +33,10 @@ from vmapnets._util.arrays import (
     Values,
 )
 
+# A weight below this share of its key's largest counts as zero. That keeps the products of a
+# backward pass clear of float32's denormals.
+_NEGLIGIBLE = 2.0**-100
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -42,23 +49,23 @@ class Schema:
 
     @property
     def key_count(self) -> int:
-        """Without `per`, all rows are of one key."""
+        """The number of keys. Without `per`, all rows belong to one key."""
         return 1 if self.keys is None else len(self.keys)
 
     @property
     def member_targets(self) -> int:
-        """How many columns of y one member learns."""
+        """The number of columns of y that one member learns."""
         return 1 if self.per_target else self.targets.width
 
     @property
     def target_groups(self) -> int:
-        """How many members it takes to learn all the columns of y."""
+        """The number of members that it takes to learn all the columns of y."""
         return self.targets.width // self.member_targets
 
     def key_codes(self, per: Data | None, rows: int, way_out: str | None = None) -> Ints[ROWS]:
         """Return the number of each row's key, which is 0 if there are no keys.
 
-        An unknown key is an error that ends in `way_out`. Without that, its number is negative.
+        An unknown key raises an error that ends in `way_out`, or else gets a negative number.
         """
         if self.keys is None:
             if per is not None:
@@ -84,7 +91,7 @@ class Table:
     x: Floats[ROWS, COLUMNS]
     y: Floats[ROWS, TARGETS]
     weight: Floats[ROWS] | None  # float32
-    weight_checksum: str = "-"
+    weight_checksum: str = "-"  # taken with all keys on one scale, as saved files have it
 
     @classmethod
     def checked(cls, x: Floats[ROWS, COLUMNS], y: Floats[ROWS, TARGETS]) -> "Table":
@@ -96,11 +103,19 @@ class Table:
         return cls(x, y, None)
 
     def weighted(self, sample_weight: Data | None, keys: Ints[ROWS] | None) -> "Table":
+        """Return the table with float32 weights, which are scaled separately for each key."""
         if sample_weight is None:
             return self
         given = checked_weights(sample_weight, len(self.x))
-        as_in_files = matrices.checksum(below_one(given, given.max()))
-        return Table(self.x, self.y, ratios(given, keys), as_in_files)
+        largest = given.max()
+        checksum = matrices.checksum(_below_one(given, largest))
+        if keys is not None:
+            largest_by_key = np.zeros(keys.max() + 1)
+            np.maximum.at(largest_by_key, keys, given)
+            largest = largest_by_key[keys]
+        weight = _below_one(given, largest)
+        weight[weight < _NEGLIGIBLE] = 0
+        return Table(self.x, self.y, weight, checksum)
 
     @property
     def row_bytes(self) -> int:
@@ -108,21 +123,21 @@ class Table:
 
     @property
     def counted(self) -> Mask[ROWS] | None:
-        """A mask of the rows that have weight; None if they all do."""
+        """A mask of the rows that have weight, or None if they all do."""
         return None if self.weight is None or self.weight.all() else self.weight > 0
 
     def checksums(self, keys: Ints[ROWS] | None) -> tuple[str, str]:
-        """One of X, and one of the rest."""
+        """Return one checksum of X, and one of y, the weights and the keys."""
         rest = matrices.checksum(self.y), self.weight_checksum, matrices.checksum(keys)
         return matrices.checksum(self.x), " ".join(rest)
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A member's data is a list of row numbers and a scaling applied as rows are gathered."""
+    """A table with the splits that select a member's rows and the scaling that is applied."""
 
     table: Table
-    validation_data: Table | None  # (X_val, y_val), which validation rows then count in
+    validation_data: Table | None  # (X_val, y_val), which the validation rows then index
     inputs: Inputs
     splits: Splits
     scaling: Scaling
@@ -132,20 +147,17 @@ class Dataset:
 
     @cached_property
     def inner_folds(self) -> Ints[ROWS] | None:
-        """For each place in `splits.rows`, which target means its row reads, if there are any."""
+        """The inner fold of each entry of `splits.rows`, or None if there are no target means."""
         return target_means.inner_folds_of(self.splits) if self.scaling.level_means.size else None
 
     @property
     def nbytes(self) -> int:
         tables = [self.table, self.validation_data] if self.validation_data else [self.table]
-        return (
-            self.splits.rows.nbytes
-            + self.scaling.level_means.nbytes
-            + sum(t.x.nbytes + t.y.nbytes for t in tables)
-        )
+        of_tables = sum(table.x.nbytes + table.y.nbytes for table in tables)
+        return of_tables + self.splits.rows.nbytes + self.scaling.level_means.nbytes
 
     def usable(self, part: int) -> Mask[SPLITS, TARGETS]:
-        """Whether any row of this part has the target and some weight."""
+        """Return whether this part of each split has a row with the target and some weight."""
         table = self.table_of(part)
         counts = np.isfinite(table.y)
         if table.weight is not None:
@@ -166,12 +178,12 @@ class Dataset:
 
 
 def column_checksums(frame: Frame, x: Floats[ROWS, COLUMNS]) -> Ints[COLUMNS]:
-    """An array needs none: its matrix holds every column, and so its one checksum covers them."""
+    """Checksum each column of a frame. An array is read whole, so its one checksum suffices."""
     return matrices.column_checksums(x) if frame.array is None else np.zeros(0, np.uint64)
 
 
 def read_validation_data(validation: Any, schema: Schema) -> Table | None:
-    """The rows of `validation=(X_val, y_val)`; None for its other forms."""
+    """Return the rows of `validation=(X_val, y_val)`, or None for any other `validation`."""
     is_pair = isinstance(validation, tuple | list) and len(validation) == 2
     if not is_pair or np.isscalar(validation[0]):
         return None
@@ -182,27 +194,18 @@ def read_validation_data(validation: Any, schema: Schema) -> Table | None:
         )
     X, y = validation
     check_aligned(X_val=X, y_val=y)
-    # Copies, since a study keeps these rows and the user may write to theirs.
-    x, y = (
-        matrices.contiguous(m, m.dtype) for m in (schema.inputs.matrix(X), schema.targets.matrix(y))
-    )
-    return Table.checked(x, y)
+    x, y = schema.inputs.matrix(X), schema.targets.matrix(y)
+    # Copy the rows, since a study keeps them and the user may write to the originals.
+    return Table.checked(matrices.contiguous(x, x.dtype), matrices.contiguous(y, y.dtype))
 
 
 def labelled_rows(what: str, given: Data, rows: int) -> tuple[Values[LEVELS], Ints[ROWS]]:
-    """The distinct keys or groups, and each row's."""
+    """Return the distinct keys or groups, and each row's index among them."""
     levels, codes = labels.factorize(one_column(what, given, rows))
     if (codes < 0).any():
         raise ValueError(f"{what} is missing in row {codes.argmin()}. Fill it in, or drop the row.")
     labels.warn_of_lookalikes(what, levels)
     return levels, codes
-
-
-# MERGED: `sample_weight` as the float32 ratios that engines read.
-
-# Less than this share of a problem's largest weight is no weight. It leaves the products of a
-# backward pass clear of float32's denormals.
-_NEGLIGIBLE = 2.0**-100
 
 
 def checked_weights(sample_weight: Data, rows: int) -> Floats[ROWS]:
@@ -219,56 +222,19 @@ def checked_weights(sample_weight: Data, rows: int) -> Floats[ROWS]:
     return weight
 
 
-def below_one(weight: Floats[ROWS], largest: float | Floats[ROWS]) -> Floats[ROWS]:
-    """A power of two brings weights into float32's range, and changes no ratio."""
+def _below_one(weight: Floats[ROWS], largest: float | Floats[ROWS]) -> Floats[ROWS]:
+    """Divide by the power of two that brings `largest` below 1, which changes no ratio."""
     return np.ldexp(weight, -np.frexp(largest)[1]).astype(np.float32)
 
 
-def ratios(weight: Floats[ROWS], keys: Ints[ROWS] | None) -> Floats[ROWS]:
-    """Each key's weights on a scale of their own."""
-    largest = weight.max()
-    if keys is not None:
-        np.maximum.at(by_key := np.zeros(keys.max() + 1), keys, weight)
-        largest = by_key[keys]
-    result = below_one(weight, largest)
-    result[result < _NEGLIGIBLE] = 0
-    return result
-
-
-# MERGED: What scores need to know of the targets alone, worked out once for all the members of a split.
-
-
-class Totals(NamedTuple):
-    """Float64 sums over the rows of a part, without missing targets."""
-
-    weight: Floats[SPLITS, TARGETS]
-    first: Floats[SPLITS, TARGETS]  # of the weight times the scaled target
-    second: Floats[SPLITS, TARGETS]  # and times its square
-    row_weight: Floats[SPLITS, TARGETS]  # of the rows with any target; the same in every column
-    weighted: Floats[SPLITS, TARGETS]  # how many rows have weight
-    weighted_rows: Floats[SPLITS, TARGETS]  # how many have weight and any target
-
-
-_known: weakref.WeakKeyDictionary[Dataset, dict[int, Totals]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-
-
-def totals(data: Dataset, part: int) -> Totals:
-    with _lock:
-        known = _known.setdefault(data, {})
-        if part not in known:
-            known[part] = _summed(data, part)
-        return known[part]
-
-
 def targets_at(
-    data: Dataset, part: int, split: Ints, place: Ints, column: Ints
+    data: Dataset, part: int, split: Ints, index: Ints, column: Ints
 ) -> tuple[Floats, Floats]:
-    """The float64 target at these places of a part, and its weight. Both are 0 where it is missing.
+    """Return the float64 targets and the weights at `index` within a part of each `split`.
 
-    The three indices broadcast against each other.
+    The three indices broadcast against each other. A missing target is 0, and has the weight 0.
     """
-    table, rows = data.table_of(part), data.splits.rows[data.splits.start[split, part] + place]
+    table, rows = data.table_of(part), data.splits.rows[data.splits.start[split, part] + index]
     targets = table.y[rows, column].astype(np.float64)
     missing = np.isnan(targets)
     targets[missing] = 0
@@ -276,10 +242,10 @@ def targets_at(
 
 
 def scaled_targets(
-    data: Dataset, part: int, split: Ints, place: Ints, column: Ints
+    data: Dataset, part: int, split: Ints, index: Ints, column: Ints
 ) -> tuple[Floats, Floats]:
-    """As `targets_at`, in the units of the split. One without weight is 0."""
-    targets, weights = targets_at(data, part, split, place, column)
+    """Return `targets_at` with y in its split's units. A scaled target without weight is 0."""
+    targets, weights = targets_at(data, part, split, index, column)
     if data.scaling.y_mean.size:
         targets -= data.scaling.y_mean[split, column]
         targets /= target_unit(data.scaling.y_scale[split, column])
@@ -287,18 +253,42 @@ def scaled_targets(
     return targets, weights
 
 
-def _summed(data: Dataset, part: int) -> Totals:
-    """Goes through the part's rows of all the splits as one list."""
+class Totals(NamedTuple):
+    """Float64 sums over one part of each split, which leave out missing targets."""
+
+    weight: Floats[SPLITS, TARGETS]
+    first: Floats[SPLITS, TARGETS]  # the sum of the weight times the scaled target
+    second: Floats[SPLITS, TARGETS]  # the sum of the weight times that target's square
+    row_weight: Floats[SPLITS, TARGETS]  # the weight of rows with any target, in every column
+    weighted: Floats[SPLITS, TARGETS]  # the number of rows that have weight
+    weighted_rows: Floats[SPLITS, TARGETS]  # the number that have weight and any target
+
+
+_cached_totals: weakref.WeakKeyDictionary[Dataset, dict[int, Totals]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def totals(data: Dataset, part: int) -> Totals:
+    """Return the totals of a part, which are computed once and shared by all members."""
+    with _lock:
+        known = _cached_totals.setdefault(data, {})
+        if part not in known:
+            known[part] = _sum_totals(data, part)
+        return known[part]
+
+
+def _sum_totals(data: Dataset, part: int) -> Totals:
+    """Sum this part of all splits in one pass, treating their rows as one long list."""
     counts, width = data.splits.count[:, part], data.table.y.shape[1]
     ends, sums = np.cumsum(counts), np.zeros((len(Totals._fields), len(counts), width))
-    for some in matrices.chunks(int(ends[-1]), 4 * width):
-        position = np.arange(some.start, some.stop)
+    for chunk in matrices.chunks(int(ends[-1]), 4 * width):
+        position = np.arange(chunk.start, chunk.stop)
         split = np.searchsorted(ends, position, "right")
-        place = position - (ends - counts)[split]
-        y, weight = scaled_targets(data, part, split[:, None], place[:, None], np.arange(width))
-        starts = np.flatnonzero((place == 0) | (position == some.start))
+        index = position - (ends - counts)[split]
+        y, weight = scaled_targets(data, part, split[:, None], index[:, None], np.arange(width))
+        starts = np.flatnonzero((index == 0) | (position == chunk.start))
         of_row = weight.max(axis=1, keepdims=True)
-        with np.errstate(over="ignore", invalid="ignore"):  # a held-out target may be absurd
+        with np.errstate(over="ignore", invalid="ignore"):  # A held-out target may be huge.
             terms = weight, weight * y, weight * y * y, of_row, weight > 0, of_row > 0
         for total, term in zip(sums, terms, strict=True):
             total[split[starts]] += np.add.reduceat(term, starts, dtype=np.float64)

@@ -1,4 +1,4 @@
-"""Passes over matrices that may be far larger than memory."""
+"""Copies, scans and checksums matrices a chunk at a time, since they may not fit in memory."""
 
 import math
 import mmap
@@ -23,7 +23,7 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
 
 
 def backing(array: Values) -> np.memmap | None:
-    """The memmap that `array` is a view of, if any."""
+    """Return the memmap that `array` is a view of, if there is one."""
     owner: object = array
     while isinstance(owner, np.ndarray):
         if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
@@ -37,7 +37,7 @@ def is_large(array: Values) -> bool:
 
 
 def as_matrix(array: Values[ROWS, COLUMNS]) -> Floats[ROWS, COLUMNS]:
-    """`array` itself if it has contiguous float32 or float64 rows, else such a copy."""
+    """Return `array` if it has contiguous float32 or float64 rows, or else a copy that has."""
     is_float = array.dtype in (np.float32, np.float64)
     rows_contiguous = array.strides[1] == array.itemsize or array.shape[1] == 1
     if is_float and rows_contiguous and array.flags.aligned:
@@ -47,9 +47,9 @@ def as_matrix(array: Values[ROWS, COLUMNS]) -> Floats[ROWS, COLUMNS]:
 
 
 def contiguous(array: Values[ROWS, COLUMNS], dtype: type | np.dtype) -> Values[ROWS, COLUMNS]:
-    """A C-ordered copy. That of a large memmap goes to a temporary file, not to memory."""
+    """Return a C-ordered copy. A large memmap is copied to a temporary file, not to memory."""
     if backing(array) is None or array.size * np.dtype(dtype).itemsize <= _LARGE_BYTES:
-        _require_room(array.shape, dtype)
+        _require_memory_for(array.shape, dtype)
         return np.array(array, dtype, order="C")
     with tempfile.TemporaryFile() as file:
         copy = np.memmap(file, dtype, "w+", shape=array.shape)
@@ -59,11 +59,11 @@ def contiguous(array: Values[ROWS, COLUMNS], dtype: type | np.dtype) -> Values[R
 
 
 def blank(rows: int, width: int) -> Floats[ROWS, COLUMNS]:
-    _require_room((rows, width), np.float64)
+    _require_memory_for((rows, width), np.float64)
     return np.zeros((rows, width))
 
 
-def _require_room(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
+def _require_memory_for(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
     require_memory(
         f"A matrix of the data, of shape {shape},",
         math.prod(shape) * np.dtype(dtype).itemsize,
@@ -74,7 +74,7 @@ def _require_room(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
 def scan(
     matrix: Floats[ROWS, COLUMNS], used: Ints[COLUMNS]
 ) -> tuple[Mask[COLUMNS], tuple[int, int] | None]:
-    """Which columns have NaN, and the first (row, column) among `used` that overflows float32."""
+    """Return which columns have NaN, and the first (row, column) of `used` beyond float32."""
     has_missing = np.zeros(matrix.shape[1], bool)
     for rows in chunks(*matrix.shape):
         block = matrix[rows]
@@ -88,7 +88,7 @@ def scan(
 
 
 def checksum(*arrays: Values | None) -> str:
-    """Tells the same data from other data; it guards against mistakes, not forgery."""
+    """Return a checksum of the arrays. It guards against mistakes, not against forgery."""
     parts = []
     for array in arrays:
         crc = 0
@@ -100,11 +100,11 @@ def checksum(*arrays: Values | None) -> str:
 
 
 def column_checksums(matrix: Floats[ROWS, COLUMNS]) -> Ints[COLUMNS]:
-    """As uint64. That of a column of zeros, which is what an unread one holds, is zero."""
+    """Return a uint64 for each column. It is 0 for a column of zeros, such as an unread one."""
     sums = np.zeros(matrix.shape[1], np.uint64)
     for rows in chunks(*matrix.shape):
         bits = matrix[rows].astype(np.float64, copy=False).view(np.uint64)
         halves = hashing.mix(np.arange(2 * rows.start, 2 * rows.stop).astype(np.uint32))
-        # A whole number's low bits are all zero, and a product carries nothing downwards.
+        # Fold the high bits down: a whole number's low bits are zero, and products carry upwards.
         sums += (halves.view(np.uint64) | np.uint64(1)) @ (bits ^ (bits >> np.uint64(32)))
     return sums

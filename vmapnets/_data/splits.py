@@ -1,4 +1,4 @@
-"""`cv` as the training and test rows of each key."""
+"""Turns `cv` and `validation` into splits: the lists of row numbers of each key and fold."""
 
 import contextlib
 import reprlib
@@ -12,48 +12,88 @@ from numpy.typing import ArrayLike
 
 from vmapnets._data.read.frames import take_rows
 from vmapnets._rules import hashing
-from vmapnets._rules.hashing import spaced_position
 from vmapnets._settings.options import CrossValidation, DataArguments, Last, Validation
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N, Values
-from vmapnets._util.checks import require_memory
+from vmapnets._util.grouping import offsets
 
+# These are the parts of a split. SAMPLE holds the training rows that training scores are taken on.
+TRAIN, SAMPLE, VALIDATION, TEST = range(4)
+SAMPLE_ROWS = 1000
+MOST_SPACED = 2**16  # the most rows that an engine can take, evenly spaced, from a longer list
 NO_ROWS = np.zeros(0, np.int32)
-_BYTES_PER_ROW = 12  # of a fold: in its own list, in its training list, and among all the lists
+_AUTO_FRACTION, _AUTO_MIN_ROWS = 0.2, 20
+_BYTES_PER_ROW = 12  # A fold's row has an int32 in the fold, in its part and in `Splits.rows`.
 
 Fold = tuple[Ints[ROWS], Ints[ROWS]]
-
-
-class _TooLarge(ValueError):
-    """Unlike a splitter's own errors, this is not for one key alone."""
-
-
-def require_lists(rows: float) -> None:
-    if rows >= 2**31:
-        raise _TooLarge(f"Rows times folds must be below 2**31; got {rows:,}. Use fewer folds.")
-    require_memory("The row numbers of the folds", _BYTES_PER_ROW * rows, "Use fewer folds.")
-
-
-def is_users_splitter(cv: object) -> bool:
-    """scikit-learn's own only count rows and compare labels, and take no gaps among those."""
-    is_splitter = hasattr(cv, "split") and not isinstance(cv, type | str)
-    return is_splitter and not type(cv).__module__.startswith("sklearn.")
+# A holdout says which rows are for validation. A float is a fraction, and a mask covers all rows.
+_Holdout = Literal["auto"] | float | Last | Mask[ROWS] | None
 
 
 @dataclass(frozen=True)
-class FoldMaker:
+class Splits:
+    """The rows of every split. A split is one key and fold, numbered `key * folds + fold`."""
+
+    rows: Ints[ROWS]  # the row numbers of every part of every split, end to end
+    start: Ints[SPLITS, N]  # the offset in `rows` of each of a split's four parts
+    count: Ints[SPLITS, N]
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def of(self, split: int, part: int) -> Ints[ROWS]:
+        start = self.start[split, part]
+        return self.rows[start : start + self.count[split, part]]
+
+    def check(self, rows: int, validation_rows: int) -> None:
+        """Refuse row numbers outside the data, which a file may hold and engines do not check."""
+        sizes = np.array([rows, rows, validation_rows, rows], np.int32)
+        limits = np.repeat(np.tile(sizes, len(self)), self.count.reshape(-1))
+        if ((self.rows < 0) | (self.rows >= limits)).any():
+            raise ValueError("The study's splits name rows that the data does not have.")
+
+    def all_of(self, part: int) -> Ints[ROWS]:
+        """Return the row numbers of this part of every split, end to end."""
+        if len(self) == 1:
+            return self.of(0, part)
+        return np.concatenate([self.of(split, part) for split in range(len(self))])
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Makes the splits of one call. Each key is split as if its rows were all the data."""
+
     x: Floats[ROWS, COLUMNS]
     y: Floats[ROWS, TARGETS]
     stratify: bool
-    keys: Ints[ROWS] | None  # from 0
+    keys: Ints[ROWS] | None  # each row's key, numbered from 0
     key_count: int
-    groups: Ints[ROWS] | None  # from 0
-    counted: Mask[ROWS] | None  # whether a row has weight; None if all do
+    groups: Ints[ROWS] | None  # each row's group, numbered from 0
+    counted: Mask[ROWS] | None  # the rows that have weight, or None if all do
     seed: int
     given: DataArguments  # A custom splitter gets X, y and groups as the user passed them.
 
-    def folds_by_key(self, cv: CrossValidation) -> list[list[Fold]]:
-        """A key that `cv` cannot split gets no folds."""
+    def split(
+        self, validation: Validation, cv: CrossValidation, validation_data_rows: int
+    ) -> tuple[Splits, int]:
+        """Return the splits and the number of folds. `validation_data_rows` counts X_val's."""
+        holdout = None if validation_data_rows else self._checked_holdout(validation, cv)
+        folds = self._folds_by_key(cv)
+        fold_count = max(map(len, folds))
+        lists = []
+        for of_key in folds:
+            for rows, test in of_key + [(NO_ROWS, NO_ROWS)] * (fold_count - len(of_key)):
+                train, val = self._train_and_validation(rows, holdout, may_repeat=cv is not None)
+                if validation_data_rows:
+                    val = np.arange(validation_data_rows, dtype=np.int32)
+                lists += [train, train[spaced(len(train), SAMPLE_ROWS)], val, test]
+        count = np.array([len(rows) for rows in lists], np.int64)
+        _require_indices(count.sum())
+        rows = np.concatenate(lists, dtype=np.int32)
+        return Splits(rows, offsets(count).reshape(-1, 4), count.reshape(-1, 4)), fold_count
+
+    def _folds_by_key(self, cv: CrossValidation) -> list[list[Fold]]:
+        """Return each key's (train, test) rows. A key that `cv` cannot split gets no folds."""
         if cv is None:
             return [[(rows, NO_ROWS)] for rows in self._rows_by_key()]
         cv = self._checked_cv(cv)
@@ -61,7 +101,7 @@ class FoldMaker:
         cause, total = "it gave no folds.", 0
         for rows in self._rows_by_key():
             try:
-                pairs = cv if isinstance(cv, list) else self._ask(rows, cv, total)
+                pairs = cv if isinstance(cv, list) else self._folds_of_key(rows, cv, total)
             except _TooLarge:
                 raise
             except ValueError as error:
@@ -74,14 +114,6 @@ class FoldMaker:
             raise ValueError(f"cv={cv!r} cannot split {len(self.x)} rows: {cause}")
         raise ValueError(f"cv={cv!r} can split no key; fewer folds may help. For the last: {cause}")
 
-    def weighted(self, rows: Ints[ROWS]) -> Ints[ROWS]:
-        return rows if self.counted is None else rows[self.counted[rows]]
-
-    def strata(self, rows: Ints[ROWS]) -> Ints[ROWS]:
-        if not self.stratify:
-            return np.zeros(len(rows), np.int8)
-        return np.nan_to_num(self.y[rows, 0] + 1).astype(np.int32)  # 0 is a missing label
-
     def _rows_by_key(self) -> list[Ints[ROWS]]:
         if self.keys is None:
             return [np.arange(len(self.x), dtype=np.int32)]
@@ -92,7 +124,7 @@ class FoldMaker:
         if isinstance(cv, Real | str):
             cv = checks.integer("cv", cv, 2)
             sizes = np.array([len(self.x)]) if self.keys is None else np.bincount(self.keys)
-            require_lists(cv * int(sizes[sizes >= cv].sum()))
+            _require_indices(cv * int(sizes[sizes >= cv].sum()))
             return cv
         if hasattr(cv, "split") and not isinstance(cv, type):
             return cv
@@ -104,21 +136,21 @@ class FoldMaker:
             )
         if self.keys is not None:
             raise ValueError("per cannot be combined with listed folds. Pass an int or a splitter.")
-        require_lists(sum(np.size(part) for fold in folds for part in fold))
+        _require_indices(sum(np.size(part) for fold in folds for part in fold))
         return folds
 
-    def _ask(self, rows: Ints[ROWS], cv: Any, total: int) -> list[list[Values]]:
-        """Pairs of places among `rows`. Other keys have `total` rows in their folds already."""
+    def _folds_of_key(self, rows: Ints[ROWS], cv: Any, total: int) -> list[list[Values]]:
+        """Return (train, test) indices into `rows`. Earlier keys' folds hold `total` rows."""
         if isinstance(cv, int):
-            return [_compact(pair) for pair in self._dealt(rows, cv)]
+            return [_as_int32(pair) for pair in self._weighted_k_fold(rows, cv)]
         arguments, expected = self._arguments(rows, cv), 1
-        with contextlib.suppress(Exception):  # the count only makes a refusal come sooner
+        with contextlib.suppress(Exception):  # The count only makes a refusal come sooner.
             expected = int(cv.get_n_splits(*arguments))
         pairs: list[list[Values]] = []
         for pair in cv.split(*arguments):
             size = sum(map(np.size, pair))
-            require_lists(total + size * (1 if pairs else expected))
-            pairs.append(_compact(pair))
+            _require_indices(total + size * (1 if pairs else expected))
+            pairs.append(_as_int32(pair))
             total += size
         return pairs
 
@@ -129,21 +161,21 @@ class FoldMaker:
             return tuple(a if a is None or is_whole else take_rows(a, rows) for a in given)
         y = self.y[rows, 0] if self.y.shape[1] == 1 else self.y[rows]
         groups = None if self.groups is None else self.groups[rows]
-        return rows[:, None], self.strata(rows) if self.stratify else y, groups
+        return rows[:, None], self._strata(rows) if self.stratify else y, groups
 
-    def _dealt(self, rows: Ints[ROWS], count: int) -> Iterable[Fold]:
-        """The rows of no weight decide nothing. They are tested, so that they are predicted."""
+    def _weighted_k_fold(self, rows: Ints[ROWS], count: int) -> Iterable[Fold]:
+        """Draw folds from the rows with weight. The others are tested too, to be predicted."""
         if self.counted is None or self.counted[rows].all():
             return self._k_fold(rows, count)
-        places = np.flatnonzero(self.counted[rows])
+        kept = np.flatnonzero(self.counted[rows])
         units = np.arange(len(rows))
         if self.groups is not None:
             units = np.unique(self.groups[rows], return_inverse=True)[1]
-        if len(np.unique(units[places])) < count:
+        if len(np.unique(units[kept])) < count:
             return self._k_fold(rows, count)
         fold_of_unit = np.arange(len(rows)) % count
-        for fold, (_, test) in enumerate(self._k_fold(rows[places], count)):
-            fold_of_unit[units[places[test]]] = fold
+        for fold, (_, test) in enumerate(self._k_fold(rows[kept], count)):
+            fold_of_unit[units[kept[test]]] = fold
         tested = (fold_of_unit[units] == fold for fold in range(count))
         return ((np.flatnonzero(~test), np.flatnonzero(test)) for test in tested)
 
@@ -151,10 +183,10 @@ class FoldMaker:
         from sklearn import model_selection
 
         groups = None if self.groups is None else self.groups[rows]
-        strata = self.strata(rows)
+        strata = self._strata(rows)
         sizes = np.bincount(strata, minlength=1)
         stratify = self.stratify and sizes.max() >= count
-        # A class too rare to be in every fold is dealt out with the commonest.
+        # A class too rare to be in every fold joins the stratum of the commonest class.
         strata = np.where(sizes[strata] < count, sizes.argmax(), strata)
         name = "Stratified" * bool(stratify) + "Group" * (groups is not None) + "KFold"
         if groups is not None and len(np.unique(groups)) < count:
@@ -162,119 +194,7 @@ class FoldMaker:
         splitter = getattr(model_selection, name)(count, shuffle=True, random_state=self.seed)
         return splitter.split(rows, strata, groups)
 
-
-def row_numbers(what: str, given: ArrayLike, count: int) -> Ints[ROWS]:
-    rows = np.asarray(given)
-    if np.ma.is_masked(given):
-        raise ValueError(f"{what} has masked values. Fill them in.")
-    if rows.dtype == bool and rows.shape == (count,):
-        return np.flatnonzero(rows)
-    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
-        raise ValueError(
-            f"{what} must be row indices or a mask of {count} booleans; "
-            f"got {rows.dtype} of shape {rows.shape}."
-        )
-    if (outside := rows[(rows < -count) | (rows >= count)]).size:
-        raise ValueError(f"{what} has the row {outside[0]}, but there are {count} rows.")
-    return rows.astype(np.int64) % count
-
-
-def _compact(pair: Iterable[ArrayLike]) -> list[Values]:
-    """All of a key's folds are held at once, and splitters give eight bytes a row."""
-    parts = list(map(np.asarray, pair))
-    fit = (p.dtype == np.int64 and np.abs(p).max(initial=0) < 2**31 for p in parts)
-    return [part.astype(np.int32) if fits else part for part, fits in zip(parts, fit, strict=True)]
-
-
-def _checked_fold(rows: Ints[ROWS], pair: Iterable[ArrayLike]) -> Fold:
-    train, test = (rows[row_numbers("A fold of cv", part, len(rows))] for part in pair)
-    if not len(train) or np.isin(test, train).any():
-        raise ValueError("Each fold of cv needs training rows, and other rows to test on.")
-    return train, test
-
-
-# MERGED: Folds and their validation rows, all reduced to lists of row numbers.
-
-# The lists of a split. SAMPLE is the training rows that training scores are taken on.
-TRAIN, SAMPLE, VALIDATION, TEST = range(4)
-SAMPLE_ROWS = 1000
-MOST_SPACED = 2**16  # rows that an engine can take evenly spaced from a longer list
-
-_AUTO_FRACTION, _AUTO_MIN_ROWS = 0.2, 20
-
-# What is held out for validation. A float is a fraction, and a mask is over all rows.
-_Rule = Literal["auto"] | float | Last | Mask[ROWS] | None
-
-
-@dataclass(frozen=True)
-class Splits:
-    """A split is one key and fold; they are numbered key * folds + fold."""
-
-    rows: Ints[ROWS]  # every list, end to end
-    start: Ints[SPLITS, N]  # of each of a split's four lists
-    count: Ints[SPLITS, N]
-
-    def __len__(self) -> int:
-        return len(self.start)
-
-    def of(self, split: int, part: int) -> Ints[ROWS]:
-        start = self.start[split, part]
-        return self.rows[start : start + self.count[split, part]]
-
-    def check(self, rows: int, validation_rows: int) -> None:
-        """Engines do not check row numbers, and these may have come from a file."""
-        sizes = np.array([rows, rows, validation_rows, rows], np.int32)
-        limits = np.repeat(np.tile(sizes, len(self)), self.count.reshape(-1))
-        if ((self.rows < 0) | (self.rows >= limits)).any():
-            raise ValueError("The study's splits name rows that the data does not have.")
-
-    def all_of(self, part: int) -> Ints[ROWS]:
-        """This part of every split, end to end."""
-        if len(self) == 1:
-            return self.of(0, part)
-        return np.concatenate([self.of(split, part) for split in range(len(self))])
-
-
-@dataclass(frozen=True)
-class Splitter(FoldMaker):
-    """Each key is split as if its rows were all the data."""
-
-    def split(
-        self, validation: Validation, cv: CrossValidation, validation_data_rows: int
-    ) -> tuple[Splits, int]:
-        """The splits and the number of folds. `validation_data_rows` is the length of an X_val."""
-        rule = None if validation_data_rows else self._validation_rule(validation, cv)
-        folds = self.folds_by_key(cv)
-        fold_count = max(map(len, folds))
-        lists = []
-        for of_key in folds:
-            for rows, test in of_key + [(NO_ROWS, NO_ROWS)] * (fold_count - len(of_key)):
-                train, val = self._train_and_validation(rows, rule, may_repeat=cv is not None)
-                val = (
-                    np.arange(validation_data_rows, dtype=np.int32) if validation_data_rows else val
-                )
-                lists += [train, train[spaced(len(train), SAMPLE_ROWS)], val, test]
-        count = np.array([len(rows) for rows in lists], np.int64)
-        require_lists(count.sum())
-        start = np.cumsum(count) - count
-        rows = np.concatenate(lists, dtype=np.int32)
-        return Splits(rows, start.reshape(-1, 4), count.reshape(-1, 4)), fold_count
-
-    def _train_and_validation(self, rows: Ints[ROWS], rule: _Rule, may_repeat: bool) -> Fold:
-        """Rows of no weight are in neither. Only a rule that goes by place counts them."""
-        if not isinstance(rule, Last | np.ndarray):
-            rows = self.weighted(rows)
-        if may_repeat and rule is not None and _has_repeats(rows):  # all copies go one way
-            distinct = rows[np.sort(np.unique(rows, return_index=True)[1])]
-            held = np.isin(rows, distinct[self._validation_mask(distinct, rule)])
-        else:
-            held = self._validation_mask(rows, rule)
-        train = rows[~held] if held.any() else rows
-        if len(rows) and not len(train) and self.keys is None:
-            raise ValueError("validation takes every row, and leaves none to train on.")
-        return self.weighted(train), self.weighted(rows[held])
-
-    def _validation_rule(self, validation: Any, cv: object) -> _Rule:
+    def _checked_holdout(self, validation: Any, cv: object) -> _Holdout:
         if isinstance(validation, Last) and isinstance(cv, Integral):
             raise ValueError(
                 "vn.last is for ordered rows, and an int cv shuffles them. "
@@ -294,30 +214,44 @@ class Splitter(FoldMaker):
                 "the test rows. Pass a fraction."
             )
         mask = np.zeros(len(self.x), bool)
-        mask[row_numbers("validation", validation, len(self.x))] = True
+        mask[_row_numbers("validation", validation, len(self.x))] = True
         return mask
 
-    def _validation_mask(self, rows: Ints[ROWS], rule: _Rule) -> Mask[ROWS]:
-        if isinstance(rule, np.ndarray):
-            return rule[rows]
-        if isinstance(rule, str):
-            rule = _AUTO_FRACTION if len(rows) >= _AUTO_MIN_ROWS else None
-        if rule is None or len(rows) < 2:
+    def _train_and_validation(self, rows: Ints[ROWS], holdout: _Holdout, may_repeat: bool) -> Fold:
+        """Split `rows`, and drop those of no weight. Only `Last` and a mask count them first."""
+        if not isinstance(holdout, Last | np.ndarray):
+            rows = self._with_weight(rows)
+        if may_repeat and holdout is not None and _has_repeats(rows):  # Copies stay together.
+            distinct = rows[np.sort(np.unique(rows, return_index=True)[1])]
+            held = np.isin(rows, distinct[self._validation_mask(distinct, holdout)])
+        else:
+            held = self._validation_mask(rows, holdout)
+        train = rows[~held] if held.any() else rows
+        if len(rows) and not len(train) and self.keys is None:
+            raise ValueError("validation takes every row, and leaves none to train on.")
+        return self._with_weight(train), self._with_weight(rows[held])
+
+    def _validation_mask(self, rows: Ints[ROWS], holdout: _Holdout) -> Mask[ROWS]:
+        if isinstance(holdout, np.ndarray):
+            return holdout[rows]
+        if isinstance(holdout, str):
+            holdout = _AUTO_FRACTION if len(rows) >= _AUTO_MIN_ROWS else None
+        if holdout is None or len(rows) < 2:
             return np.zeros(len(rows), bool)
         if self.groups is None:
-            return self._choose(self.strata(rows), rule)
+            return self._choose(self._strata(rows), holdout)
         # Whole groups are chosen, in the order of their last rows, each with that row's class.
         _, from_end, group = np.unique(self.groups[rows[::-1]], True, True)
         order = np.argsort(-from_end)
-        chosen = self._choose(self.strata(rows[::-1][from_end[order]]), rule)
+        chosen = self._choose(self._strata(rows[::-1][from_end[order]]), holdout)
         return chosen[np.argsort(order)][group][::-1]
 
-    def _choose(self, strata: Ints[N], rule: float | Last) -> Mask[N]:
-        """A share of the units, in proportion from each stratum and never all of one."""
+    def _choose(self, strata: Ints[N], holdout: float | Last) -> Mask[N]:
+        """Choose a share of the rows or groups. A draw is stratified, and empties no class."""
         units = len(strata)
-        fraction = rule.fraction if isinstance(rule, Last) else rule
+        fraction = holdout.fraction if isinstance(holdout, Last) else holdout
         wanted = min(max(1, round(fraction * units)), units - 1)
-        if isinstance(rule, Last):
+        if isinstance(holdout, Last):
             return np.arange(units, dtype=np.int32) >= units - wanted
         sizes = np.bincount(strata) if self.stratify else np.array([units])
         exact = sizes * (wanted / units)
@@ -325,25 +259,80 @@ class Splitter(FoldMaker):
         spare = [s for s in np.argsort(quota - exact, kind="stable") if quota[s] + 1 < sizes[s]]
         quota[spare[: wanted - quota.sum()]] += 1
         key = hashing.seed_keys(np.array([self.seed]))
-        inner_folds = np.arange(units, dtype=np.uint32)
+        draws = np.arange(units, dtype=np.uint32)
         for start in range(0, units, 2**18):
-            inner_folds[start : start + 2**18] = hashing.fold(
-                key, inner_folds[start : start + 2**18]
-            )
-        if len(sizes) == 1:  # which needs no sort. No two lots are equal
-            return inner_folds < np.partition(inner_folds, quota[0])[quota[0]]
-        order = np.lexsort((inner_folds, strata))
+            draws[start : start + 2**18] = hashing.fold(key, draws[start : start + 2**18])
+        if len(sizes) == 1:  # One stratum needs no sort, because no two draws are equal.
+            return draws < np.partition(draws, quota[0])[quota[0]]
+        order = np.lexsort((draws, strata))
         chosen = np.zeros(units, bool)
-        for start, count in zip(np.cumsum(sizes) - sizes, quota, strict=True):
+        for start, count in zip(offsets(sizes), quota, strict=True):
             chosen[order[start : start + count]] = True
         return chosen
 
+    def _with_weight(self, rows: Ints[ROWS]) -> Ints[ROWS]:
+        return rows if self.counted is None else rows[self.counted[rows]]
+
+    def _strata(self, rows: Ints[ROWS]) -> Ints[ROWS]:
+        if not self.stratify:
+            return np.zeros(len(rows), np.int8)
+        return np.nan_to_num(self.y[rows, 0] + 1).astype(np.int32)  # Missing labels become 0.
+
+
+def is_users_splitter(cv: object) -> bool:
+    """Return whether `cv` is a custom splitter, which needs the data as the user passed it.
+
+    Those of scikit-learn only count rows and compare labels, and they refuse missing labels.
+    """
+    is_splitter = hasattr(cv, "split") and not isinstance(cv, type | str)
+    return is_splitter and not type(cv).__module__.startswith("sklearn.")
+
 
 def spaced(count: int, most: int) -> Ints[N]:
-    """At most `most` evenly spaced positions among `count`."""
+    """Return at most `most` evenly spaced indices below `count`."""
     if count <= most:
         return np.arange(count)
-    return spaced_position(np.arange(most), count, max(most, 1))
+    return hashing.spaced_position(np.arange(most), count, max(most, 1))
+
+
+class _TooLarge(ValueError):
+    """The folds hold too many rows. Unlike a splitter's errors, this ends the call for all keys."""
+
+
+def _require_indices(rows: float) -> None:
+    if rows >= 2**31:
+        raise _TooLarge(f"Rows times folds must be below 2**31; got {rows:,}. Use fewer folds.")
+    checks.require_memory("The row numbers of the folds", _BYTES_PER_ROW * rows, "Use fewer folds.")
+
+
+def _row_numbers(what: str, given: ArrayLike, count: int) -> Ints[ROWS]:
+    rows = np.asarray(given)
+    if np.ma.is_masked(given):
+        raise ValueError(f"{what} has masked values. Fill them in.")
+    if rows.dtype == bool and rows.shape == (count,):
+        return np.flatnonzero(rows)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise ValueError(
+            f"{what} must be row indices or a mask of {count} booleans; "
+            f"got {rows.dtype} of shape {rows.shape}."
+        )
+    if (outside := rows[(rows < -count) | (rows >= count)]).size:
+        raise ValueError(f"{what} has the row {outside[0]}, but there are {count} rows.")
+    return rows.astype(np.int64) % count
+
+
+def _as_int32(pair: Iterable[ArrayLike]) -> list[Values]:
+    """Narrow a splitter's int64 indices, since all the folds of a key are held at once."""
+    parts = list(map(np.asarray, pair))
+    fit = (p.dtype == np.int64 and np.abs(p).max(initial=0) < 2**31 for p in parts)
+    return [part.astype(np.int32) if fits else part for part, fits in zip(parts, fit, strict=True)]
+
+
+def _checked_fold(rows: Ints[ROWS], pair: Iterable[ArrayLike]) -> Fold:
+    train, test = (rows[_row_numbers("A fold of cv", part, len(rows))] for part in pair)
+    if not len(train) or np.isin(test, train).any():
+        raise ValueError("Each fold of cv needs training rows, and other rows to test on.")
+    return train, test
 
 
 def _has_repeats(rows: Ints[ROWS]) -> bool:

@@ -1,4 +1,1 @@
-"""Each rule of training, written once for NumPy, JAX, the fused kernel and C.
-
-`language.py` says what a rule may hold.
-"""
+"""The formulas of training, each written once for every engine, as `language.py` describes."""

@@ -1,4 +1,4 @@
-"""Each activation gives its value and its slope."""
+"""The activation functions. Each returns its value and its slope at `z`."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from vmapnets._rules.language import Real, Xp
 
-# Each is the name of a function below.
+# Each name is that of a function below.
 ActivationName = Literal[
     "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "elu", "sine", "identity"
 ]

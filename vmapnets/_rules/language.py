@@ -1,15 +1,14 @@
-"""What a rule is written in.
+"""Defines the small language of rules, the formulas that every engine runs.
 
 A rule is a plain function of numbers, with no loop and no branch on them. It uses Python's
-operators and the FUNCTIONS of its last argument `xp`, which is `numpy`, `jax.numpy`, the kernel's
-`fused/kernel/xp.py`, or a `Trace`. It may call another rule. Each result must be worked out from an
-argument: for a constant, use `xp.ones_like`.
+operators and the FUNCTIONS of its last argument `xp`, which is `numpy`, `jax.numpy`, the module
+`_engines/fused/kernel/xp.py`, or a `Trace` from `translation.py`. It may call another rule. Each
+result must be computed from an argument: for a constant, use `xp.ones_like`.
 """
 
 from typing import Annotated, Any
 
-# A value may be an array of NumPy or JAX, a vector of the kernel, or a symbol. The texts are its
-# type in NumPy.
+# A value is a NumPy or JAX array, a vector of the fused kernel or a symbol, of the dtype given.
 Real = Annotated[Any, "f4"]
 Count = Annotated[Any, "u4"]
 Flag = Annotated[Any, "?"]
@@ -22,5 +21,5 @@ FUNCTIONS = (
 
 
 def kind_of(annotation: Any) -> str:
-    """The text of one of the four types above."""
+    """Return the string that one of the four types above is annotated with."""
     return annotation.__metadata__[0]

@@ -1,4 +1,4 @@
-"""What a loss is. `losses.py` has the built-in ones."""
+"""Defines `Loss` and the built-in losses, each of which is a rule and an entry in LOSSES."""
 
 import math
 from collections.abc import Callable
@@ -11,35 +11,41 @@ from vmapnets._rules.language import Real, Xp
 from vmapnets._util.arrays import Floats
 
 TaskName = Literal["regression", "classification", "multilabel"]
+LossName = Literal[
+    "mse", "mae", "huber", "gaussian", "poisson", "cross_entropy", "binary_cross_entropy"
+]
+
+_LEAST_VARIANCE = 1e-6
+_LOG_TWO_PI = math.log(2 * math.pi)
 
 
 class LossKind(IntEnum):
-    """How a loss reads a network's outputs, and so what its rule takes and gives.
+    """How a loss reads a network's outputs, and so what its rule takes and returns.
 
-    Where a target has several outputs, those of all targets lie together: all the means and then
-    all the variances, or all of one level and then all of the next.
+    If each target has several outputs, they are grouped by role: all the means and then all the
+    variances, or all targets at one quantile level and then all at the next.
     """
 
     POINTWISE = 0  # (output, target, level, xp) -> (loss, slope), averaged over any levels
     PAIRED = 1  # (first, second, target, xp) -> (loss, slope of first, slope of second)
-    SOFTMAX = 2  # an output for each class. This is no rule: each engine writes it
-    CUSTOM = 3  # the user's JAX function of a whole row
+    SOFTMAX = 2  # There is an output for each class, and no rule: each engine implements it.
+    CUSTOM = 3  # a custom JAX function of a whole row
 
 
 class Link(NamedTuple):
-    """Between y and an output. Engines see the *scaled target*, `(y - origin) / unit`."""
+    """A link between an output and the target that engines see, `(y - origin) / unit`."""
 
-    value: Callable[[Real, Xp], Real]  # a rule: the scaled target that an output predicts
-    output: Callable[[Floats], Floats]  # its inverse
-    # The origin and the unit, from a split's `y_mean` and its `y_scale` with 1 for 0.
+    value: Callable[[Real, Xp], Real]  # the rule that maps an output to a scaled target
+    output: Callable[[Floats], Floats]  # the inverse of `value`
+    # `units` maps a split's `y_mean` and `y_scale` (with 0 replaced by 1) to (origin, unit).
     units: Callable[[Floats, Floats], tuple[Floats, Floats]]
 
 
 class LossScore(NamedTuple):
-    """A loss as a column of the table."""
+    """The score under which a loss appears in a study's table."""
 
     name: str
-    in_units: Callable[[Floats, Floats], Floats]  # the user's, from the mean loss and the unit
+    in_units: Callable[[Floats, Floats], Floats]  # (mean loss, unit) -> score in the units of y
 
 
 def unchanged(output: Real, xp: Xp) -> Real:
@@ -55,7 +61,7 @@ def _standardised(mean: Floats, scale: Floats) -> tuple[Floats, Floats]:
 
 
 def _over_the_mean(mean: Floats, scale: Floats) -> tuple[Floats, Floats]:
-    """Zero stays zero, and an output of zero predicts the mean."""
+    """Divide by the mean and do not centre, so that an output of zero predicts the mean."""
     return np.zeros_like(mean), np.where(mean > 0, mean, scale)
 
 
@@ -64,40 +70,41 @@ LOGARITHM = Link(exponential, np.log, _over_the_mean)
 
 
 class Loss(NamedTuple):
-    """All that the package knows of a loss. Nothing else goes by its name."""
+    """Everything that the package knows about a loss. No other code depends on a loss's name."""
 
     task: TaskName
     kind: LossKind
     rule: Callable[..., Any] | None
     link: Link = IDENTITY
-    least: float = -np.inf  # the lowest y that it takes
-    # The standard deviation around a prediction in the user's units, from that prediction, the
-    # last output of its target, and the unit.
+    least: float = -np.inf  # the lowest y that the loss accepts
+    # `noise` maps (prediction, the target's last output, unit) to a standard deviation of y.
     noise: Callable[[Real, Real, Real, Xp], Real] | None = None
     score: LossScore | None = None
-    ranks: bool = False  # members that all have it go by it, and not by RMSE or log loss
-    is_robust: bool = False  # outliers hardly move its optimum, and must not set its scale either
-    levels: tuple[float, ...] = ()  # an output for each, sorted at prediction
+    ranks: bool = (
+        False  # If all members have this loss, it ranks them in place of RMSE or log loss.
+    )
+    is_robust: bool = False  # Outliers hardly move the optimum, so they must not set y's scale.
+    levels: tuple[float, ...] = ()  # quantile levels, whose outputs are sorted at prediction
 
     @property
     def function(self) -> Callable[..., Any] | None:
-        """The user's, if this is theirs."""
+        """The function of a custom loss, or None for a built-in loss."""
         return self.rule if self.kind == LossKind.CUSTOM else None
 
     @property
     def copies(self) -> int:
-        """Outputs for each target, other than under classification."""
+        """The number of outputs for each target, except under classification."""
         return 2 if self.kind == LossKind.PAIRED else max(1, len(self.levels))
 
     @property
     def middle(self) -> int:
-        """Which of a target's outputs is its prediction: the level nearest 0.5, or the first."""
+        """The index of a target's prediction among its outputs: the level nearest 0.5, or 0."""
         distances = [round(abs(level - 0.5), 12) for level in self.levels or (0.5,)]
         return distances.index(min(distances))
 
     @property
     def is_judged(self) -> bool:
-        """Whether scores need its own sum, besides the squared error or the log loss."""
+        """Whether evaluation must sum this loss, besides the squared error or the log loss."""
         return self.ranks or self.score is not None
 
     def outputs(self, targets: int, classes: int) -> int:
@@ -109,16 +116,6 @@ class Loss(NamedTuple):
 
 def custom_loss(function: Callable[..., Any], task: TaskName) -> Loss:
     return Loss(task, LossKind.CUSTOM, function, ranks=True)
-
-
-# MERGED: The built-in losses: a rule for each, as `LossKind` describes it, and its entry in LOSSES.
-
-LossName = Literal[
-    "mse", "mae", "huber", "gaussian", "poisson", "cross_entropy", "binary_cross_entropy"
-]
-
-_LEAST_VARIANCE = 1e-6
-_LOG_TWO_PI = math.log(2 * math.pi)
 
 
 def squared_error(output: Real, target: Real, level: Real, xp: Xp) -> tuple[Real, Real]:
@@ -143,13 +140,13 @@ def pinball(output: Real, target: Real, level: Real, xp: Xp) -> tuple[Real, Real
 
 
 def poisson(output: Real, target: Real, level: Real, xp: Xp) -> tuple[Real, Real]:
-    """Half the deviance, which is zero for a perfect prediction."""
+    """Return half the deviance, which is zero for a perfect prediction, and its slope."""
     slope = xp.exp(output) - target
     return slope - xp.where(target > 0.0, target * (output - xp.log(target)), 0.0), slope
 
 
 def softplus(x: Real, xp: Xp) -> tuple[Real, Real]:
-    """log(1 + exp(x)), and its slope, the sigmoid."""
+    """Return log(1 + exp(x)) and its slope, the sigmoid."""
     small = xp.exp(-xp.abs(x))
     return xp.maximum(x, 0.0) + xp.log1p(small), xp.where(x < 0.0, small, 1.0) / (small + 1.0)
 
@@ -175,7 +172,7 @@ def _poisson_noise(mean: Real, output: Real, unit: Real, xp: Xp) -> Real:
     return xp.sqrt(mean)
 
 
-def _of_a_density(loss: Floats, unit: Floats) -> Floats:
+def _nll_in_units(loss: Floats, unit: Floats) -> Floats:
     return loss + np.log(unit)
 
 
@@ -192,7 +189,7 @@ LOSSES: dict[LossName, Loss] = {
         LossKind.PAIRED,
         gaussian,
         noise=_gaussian_noise,
-        score=LossScore("nll", _of_a_density),
+        score=LossScore("nll", _nll_in_units),
     ),
     "poisson": Loss(
         "regression",
@@ -207,7 +204,7 @@ LOSSES: dict[LossName, Loss] = {
     "cross_entropy": Loss("classification", LossKind.SOFTMAX, None),
     "binary_cross_entropy": Loss("multilabel", LossKind.POINTWISE, logistic),
 }
-# `vn.Quantiles` gives it its levels.
+# `vn.Quantiles` fills in the levels of this loss.
 QUANTILES = Loss(
     "regression",
     LossKind.POINTWISE,
@@ -224,7 +221,7 @@ DEFAULT_LOSSES: dict[TaskName, LossName] = {
 
 BUILT_IN = (*LOSSES.values(), QUANTILES)
 
-# A kernel knows a rule, and a link, by its place in one of these lists.
+# A kernel identifies a rule or a link by its index in one of these lists.
 RULES: dict[LossKind, list[Callable[..., Any]]] = {
     kind: list(dict.fromkeys(loss.rule for loss in BUILT_IN if loss.rule and loss.kind == kind))
     for kind in (LossKind.POINTWISE, LossKind.PAIRED)

@@ -1,7 +1,7 @@
-"""The share of its learning rate that a member takes a step with.
+"""The warm-up and the schedules, which give the factor on the learning rate at each step.
 
-A schedule gives that share from `left`, the part of its steps that is still to come, this one
-included. It begins where the warm-up ends.
+A schedule begins where the warm-up ends. It computes the factor from `left`, the fraction of its
+steps that is still to come, including the current one.
 """
 
 import math
@@ -10,10 +10,10 @@ from typing import Literal, get_args
 
 from vmapnets._rules.language import Count, Real, Xp
 
-# Each is the name of a function below. Engines skip the first, which changes nothing.
+# Each name is that of a function below. Engines skip the first, which changes nothing.
 ScheduleName = Literal["constant", "cosine"]
 
-_ONE_STEP = 1 - 1e-6  # however `warmup * steps` rounds
+_ONE_STEP = 1 - 1e-6  # just under 1, to allow for the rounding of `warmup * steps`
 
 
 def constant(left: Real, xp: Xp) -> Real:
@@ -21,7 +21,7 @@ def constant(left: Real, xp: Xp) -> Real:
 
 
 def cosine(left: Real, xp: Xp) -> Real:
-    root = xp.sin(math.pi / 2 * left)  # as a square, it keeps its digits near the end
+    root = xp.sin(math.pi / 2 * left)  # The squared sine stays precise near the end of training.
     return root * root
 
 
@@ -39,12 +39,12 @@ def stage(
     warmup: Real,
     xp: Xp,
 ) -> tuple[Real, Real]:
-    """The warm-up's share of the rate, which starts from zero as Optax's does, and `left`."""
+    """Return the warm-up's factor, which starts at zero as in Optax, and the schedule's `left`."""
     each, into_epoch = xp.float32(batches), xp.float32(batch)
     steps = xp.float32(last_epoch - first_epoch) * each
     done = xp.float32(epoch - first_epoch) * each + into_epoch
     to_come = xp.float32(last_epoch - epoch) * each - into_epoch
-    # A warm-up of less than a step is none: a run of one step would take it at a rate of zero.
+    # A warm-up of less than a step is dropped, or a one-step run would have a learning rate of 0.
     rising = xp.where(warmup * steps < _ONE_STEP, 0.0, warmup * steps)
     is_rising = done < rising
     return (

@@ -1,4 +1,4 @@
-"""How far a member has come, and what the end of an epoch makes of that."""
+"""Tracks each member's progress, and decides at the end of an epoch whether the member stops."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from vmapnets._rules.language import Count, Flag, Real, Xp, kind_of
 
-# Files hold these numbers: add to the end only.
+# Saved files hold these numbers, so add a new status only at the end.
 STATUSES = ("running", "finished", "early_stopped", "pruned", "diverged", "interrupted", "no_data")
 RUNNING, FINISHED, EARLY_STOPPED, PRUNED, DIVERGED, INTERRUPTED, NO_DATA = range(len(STATUSES))
 
@@ -17,12 +17,12 @@ class Progress(NamedTuple):
     epoch: Count  # epochs completed
     batch: Count  # batches completed in this epoch
     updates: Count  # steps that changed the weights, which a batch of no weight does not
-    loss_sum: Real  # of this epoch so far
+    loss_sum: Real  # the weighted loss of this epoch so far
     weight_sum: Real
     best_loss: Real  # infinite until there are best weights
     stale: Count  # epochs since the best
-    kept_epoch: Count
-    train_loss: Real  # of the kept epoch
+    kept_epoch: Count  # the best epoch, or the latest while there are no best weights
+    train_loss: Real  # the training loss of the kept epoch
     val_loss: Real
 
 
@@ -30,21 +30,21 @@ PROGRESS = np.dtype([(name, kind_of(kind)) for name, kind in Progress.__annotati
 
 
 def is_active(status: Count, epoch: Count, pause_epoch: Count) -> Flag:
-    """Whether a member has steps left before its end or its pause."""
+    """Return whether a member has steps left before it ends or pauses."""
     return (status == RUNNING) & (epoch < pause_epoch)
 
 
 def is_exhausted(stale: Count, patience: Count) -> Flag:
-    """A `patience` of 0 is none."""
+    """Return whether a member should stop early. A `patience` of 0 turns early stopping off."""
     return (patience > 0) & (stale >= patience)
 
 
 def close_epoch(
     before: Progress, closing: Flag, val_loss: Real, patience: Count, last_epoch: Count, xp: Xp
 ) -> tuple[Progress, Real, Flag]:
-    """The progress afterwards, the epoch's training loss, and whether its weights are the best.
+    """Return the new progress, the epoch's training loss, and whether its weights are the best.
 
-    A member that is not `closing` stays as it is.
+    The progress of a member that is not `closing` its epoch stays as it is.
     """
     epoch, train_loss = before.epoch + 1, before.loss_sum / before.weight_sum
     is_patient = closing & (patience > 0)

@@ -1,4 +1,9 @@
-"""Runs a rule on symbols, which writes it down as a list of steps, to be printed."""
+"""Translates rules into C, which is valid CUDA C++ too, and into straight-line NumPy.
+
+A rule is first run on symbols, which records its steps. Its C function takes the rule's arguments,
+with tuples flattened, and then a pointer for each result. The file that includes the C text must
+define `RULE`, for example as `static __device__ inline`.
+"""
 
 import inspect
 import math
@@ -15,7 +20,7 @@ from vmapnets._rules.language import FUNCTIONS, kind_of
 from vmapnets._rules.losses import LINKS, RULES, LossKind
 from vmapnets._util.arrays import Floats
 
-# Python's name for each operator, and NumPy's.
+# These tables map Python's name for each operator to NumPy's.
 _OPERATORS = {
     "add": "add",
     "sub": "subtract",
@@ -36,12 +41,49 @@ _COMPARISONS = {
     "eq": "equal",
 }
 
+# Each key names a C function whose first argument is the index of the rule to run.
+CHOICES: dict[str, Iterable[Callable[..., Any]]] = {
+    "activation": ACTIVATIONS.values(),
+    "pointwise_loss": RULES[LossKind.POINTWISE],
+    "paired_loss": RULES[LossKind.PAIRED],
+    "link": LINKS,
+    "schedule": schedules.SCHEDULES.values(),
+}
+SINGLE_RULES: list[Callable[..., Any]] = [schedules.stage, stopping.is_active, stopping.close_epoch]
+
+_TYPES = {"f4": "float", "u4": "unsigned", "?": "bool"}
+# A function that is not listed here becomes C's float function of that name, such as `expf`.
+_EXPRESSIONS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "floor_divide": "{0} / {1}",  # This and the next two are only for counts.
+    "remainder": "{0} % {1}",
+    "right_shift": "{0} >> {1}",
+    "negative": "-{0}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "greater": "{0} > {1}",
+    "greater_equal": "{0} >= {1}",
+    "equal": "{0} == {1}",
+    "where": "{0} ? {1} : {2}",
+    "maximum": "{0} < {1} ? {1} : {0}",  # This keeps a NaN in {0}, which fmaxf would hide.
+    "minimum": "{0} > {1} ? {1} : {0}",
+    "abs": "fabsf({0})",
+    "ones_like": "1",
+    "float32": "(float){0}",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
     trace: "Trace"
     name: str
-    kind: str  # as in `language.py`
+    kind: str  # the dtype: "f4", "u4" or "?"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A rule may not branch on a number. Use xp.where.")
@@ -66,13 +108,13 @@ Operand = Symbol | float | int
 
 class Step(NamedTuple):
     result: Symbol
-    function: str  # its name in NumPy
+    function: str  # the function's name in NumPy
     operands: tuple[Operand, ...]
-    kind: str  # of the numbers among them
+    kind: str  # the dtype of the operands, apart from the condition of a `where`
 
 
 class Trace:
-    """One rule, run once. It is the rule's `xp` as well."""
+    """The steps that a rule takes when it is run on symbols. A trace is also the rule's `xp`."""
 
     def __init__(self, rule: Callable[..., Any]) -> None:
         self.steps: list[Step] = []
@@ -89,15 +131,14 @@ class Trace:
         numbers = operands[1:] if function == "where" else operands
         kinds = [operand.kind for operand in numbers if isinstance(operand, Symbol)]
         kind = kinds[0] if kinds else "f4" if isinstance(numbers[0], float) else "u4"
-        gives = (
-            "?" if function in _COMPARISONS.values() else "f4" if function == "float32" else kind
-        )
-        result = Symbol(self, f"t{len(self.steps)}", gives)
+        result_kind = "f4" if function == "float32" else kind
+        is_comparison = function in _COMPARISONS.values()
+        result = Symbol(self, f"t{len(self.steps)}", "?" if is_comparison else result_kind)
         self.steps.append(Step(result, function, operands, kind))
         return result
 
     def steps_to(self, results: list[Symbol]) -> list[Step]:
-        """Without those that only other results need."""
+        """Return the steps that these results depend on."""
         needed, kept = {result.name for result in results}, []
         for step in reversed(self.steps):
             if step.result.name in needed:
@@ -106,7 +147,7 @@ class Trace:
         return kept[::-1]
 
     def _argument(self, name: str, annotation: Any) -> Any:
-        if hasattr(annotation, "_fields"):  # a record, such as Progress
+        if hasattr(annotation, "_fields"):  # a named tuple, such as Progress
             fields = annotation.__annotations__.items()
             return annotation(*(self._argument(f"{name}_{n}", kind) for n, kind in fields))
         if get_origin(annotation) is tuple:
@@ -123,50 +164,8 @@ def _symbols(value: object) -> Iterator[Symbol]:
             yield from _symbols(item)
 
 
-# MERGED: The rules as C, which is valid CUDA C++ too.
-# MERGED: Each function takes its rule's arguments, with records spread out, and then a pointer for each
-# MERGED: result. The file that includes the text defines `RULE`, such as `static __device__ inline`.
-
-# The functions that choose a rule by its place, which they take first.
-CHOICES: dict[str, Iterable[Callable[..., Any]]] = {
-    "activation": ACTIVATIONS.values(),
-    "pointwise_loss": RULES[LossKind.POINTWISE],
-    "paired_loss": RULES[LossKind.PAIRED],
-    "link": LINKS,
-    "schedule": schedules.SCHEDULES.values(),
-}
-SINGLE_RULES: list[Callable[..., Any]] = [schedules.stage, stopping.is_active, stopping.close_epoch]
-
-_TYPES = {"f4": "float", "u4": "unsigned", "?": "bool"}
-# Any other is the function of that name for floats, such as `expf`.
-_EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "floor_divide": "{0} / {1}",  # this and the next two are for counts
-    "remainder": "{0} % {1}",
-    "right_shift": "{0} >> {1}",
-    "negative": "-{0}",
-    "bitwise_and": "{0} & {1}",
-    "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "equal": "{0} == {1}",
-    "where": "{0} ? {1} : {2}",
-    "maximum": "{0} < {1} ? {1} : {0}",  # NaN in the first stays, which fmaxf would hide
-    "minimum": "{0} > {1} ? {1} : {0}",
-    "abs": "fabsf({0})",
-    "ones_like": "1",
-    "float32": "(float){0}",
-}
-
-
 def source() -> str:
-    """Every rule. The names begin with `rule_`, since C has a `tanh` and a `link` of its own."""
+    """Return every rule as C. Names begin with `rule_`, as C already has `tanh` and `link`."""
     parts = [function(rule) for rule in SINGLE_RULES]
     for name, rules in CHOICES.items():
         parts += [*map(function, rules), _choice(name, list(rules))]
@@ -174,6 +173,7 @@ def source() -> str:
 
 
 def function(rule: Callable[..., Any]) -> str:
+    """Return the definition of one rule as a C function."""
     trace = Trace(rule)
     lines = [_statement(step) for step in trace.steps_to(trace.results)]
     lines += [f"*result{i} = {result.name};" for i, result in enumerate(trace.results)]
@@ -208,20 +208,17 @@ def _operand(operand: Operand, kind: str) -> str:
         return operand.name
     if kind != "f4":
         return f"{int(operand)}u"
-    if math.isinf(operand):  # NVRTC has no <math.h>, and so no INFINITY
+    if math.isinf(operand):  # NVRTC has no <math.h>, and so no INFINITY.
         return f"({math.copysign(1, operand)}f / 0.0f)"
     return f"{float(operand)!r}f"
 
 
-# MERGED: An activation's value alone, so that a prediction pays for no slope.
-
-
 @cache
 def value_in_place(rule: Callable[..., Any]) -> Callable[[Floats], Floats]:
-    """A function of one array, which it may overwrite.
+    """Return a NumPy function for an activation's value without its slope, for prediction.
 
-    On one row a NumPy call costs more than its arithmetic, so the steps are compiled to straight
-    Python, with arrays for constants, and with each result in the place of a spent operand.
+    The function may overwrite its argument. On one row a NumPy call costs more than its arithmetic,
+    so constants are made arrays in advance, and each result overwrites an operand that is spent.
     """
     trace = Trace(rule)
     (argument,), value = trace.arguments, trace.results[0]

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of networks: array types, argument checks, memory, grouping."""
+"""Helpers that know nothing of networks: array types, checks, grouping, files and JAX's start."""

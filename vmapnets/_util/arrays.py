@@ -1,9 +1,8 @@
-"""The types of arrays, with a name for each axis: `Floats[SPLITS, INPUTS]`.
+"""Array types with a name for each axis, such as `Floats[SPLITS, INPUTS]`.
 
-The type checker holds an array to its kind of element, and the axes are for the reader. A type
-without axes is for an array of any shape.
+The type checker enforces the kind of element, and the axes are only for the reader. A type without
+axes stands for an array of any shape.
 """
-
 
 # Python has no way to say that all of `Axes` are integers, as NumPy asks.
 # mypy: disable-error-code="type-var"
@@ -20,22 +19,22 @@ Ints: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[np.integer[Any]]]
 Words: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[np.uint32]]
 Mask: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[np.bool_]]
 Records: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[np.void]]
-# Of any element: the user's labels, texts, or whatever a column holds.
+# Values may have any dtype: they are labels, texts, or whatever a column holds.
 Values: TypeAlias = np.ndarray[tuple[*Axes], np.dtype[Any]]
-# What JAX maps over: an array or None, or tuples, lists and dicts of them, to any depth.
+# A pytree is an array or None, or tuples, lists and dicts of them, to any depth.
 Pytree: TypeAlias = Any
 
 # An axis counts what it is named for, whether all of them or some: `members: Ints[MEMBERS]` holds
 # the positions of some members, and `steps: Ints[MEMBERS]` a count for each.
 MEMBERS: TypeAlias = int
 MLPS: TypeAlias = int  # rows of Settings
-ENTRIES: TypeAlias = int  # of a ranking: a configuration on one problem
-CANDIDATES: TypeAlias = int  # for a greedy ensemble
-KINDS: TypeAlias = int  # of members in a stack: those alike in their shapes and batches
+ENTRIES: TypeAlias = int  # rows of a leaderboard, each a configuration on one key and target
+CANDIDATES: TypeAlias = int  # candidates for a greedy ensemble
+KINDS: TypeAlias = int  # sets of members in a stack that have the same shapes and batches
 SPLITS: TypeAlias = int
-ROWS: TypeAlias = int  # of the data
-COLUMNS: TypeAlias = int  # of X, or of a result
-INPUTS: TypeAlias = int  # of a network
+ROWS: TypeAlias = int
+COLUMNS: TypeAlias = int  # columns of X, or of a result
+INPUTS: TypeAlias = int  # inputs of a network, after encoding
 LAYERS: TypeAlias = int
 OUTPUTS: TypeAlias = int
 TARGETS: TypeAlias = int  # columns of y
@@ -51,5 +50,5 @@ class HasArray(Protocol):
     def __array__(self) -> Values: ...
 
 
-# X, y, keys or weights, as the user has them.
+# X, y, keys and weights may be passed in any of these forms.
 Data: TypeAlias = HasArray | Sequence[object]

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either the old one or the whole new one."""
+"""Writes a file atomically, so that a reader finds either the old file or the whole new one."""
 
 import contextlib
 import glob
@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Yield a draft file beside `path`, which replaces `path` if the block ends without error."""
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {os.fspath(path)!r}: its folder does not exist.")
@@ -32,7 +33,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def remove_drafts(path: str | os.PathLike[str]) -> None:
-    """Remove what a process that was killed while writing `path` left beside it."""
+    """Remove the drafts left by any process that was killed while it was writing `path`."""
     target = Path(os.path.realpath(path))
     for draft in target.parent.glob(f"{glob.escape(_draft_stem(target))}.????????.part"):
         with contextlib.suppress(OSError):
@@ -40,5 +41,5 @@ def remove_drafts(path: str | os.PathLike[str]) -> None:
 
 
 def _draft_stem(target: Path) -> str:
-    """Short enough for any file system, yet different for long names that start alike."""
+    """Return a name that any file system accepts, and that tells similar long names apart."""
     return f".{target.name[:40]}.{zlib.crc32(os.fsencode(target.name)):08x}"

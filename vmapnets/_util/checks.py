@@ -1,4 +1,4 @@
-"""Checks of single values. Each error gives the rule, the value received and a way out."""
+"""Checks arguments and memory. Each error gives the rule, the value received and a way out."""
 
 import contextlib
 import difflib
@@ -15,12 +15,15 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 _Name = TypeVar("_Name", bound=str)
-
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# These files hold a container's memory limit under cgroup v2 and v1.
+CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def warn(message: str) -> None:
-    """Warn at the first line outside this package."""
+    """Issue a warning that points at the first calling line outside this package."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
@@ -28,13 +31,13 @@ def warn(message: str) -> None:
 
 
 def suggest(value: object, valid: Iterable[str]) -> str:
-    """The nearest valid name, as a question to end an error with."""
+    """Return a question that suggests the nearest valid name, or "" if none is near."""
     close = difflib.get_close_matches(str(value).lower(), list(valid), n=1, cutoff=0.4)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def some(values: Iterable[object], most: int = 5) -> str:
-    """The first few values, for an error."""
+    """List the first few values for a message, and say how many more there are."""
     items = list(values)
     shown = ", ".join(repr(v.item() if isinstance(v, np.generic) else v) for v in items[:most])
     return shown + (f" and {len(items) - most} more" if len(items) > most else "")
@@ -49,7 +52,7 @@ def choice(name: str, value: object, valid: Iterable[_Name]) -> _Name:
 
 
 def _scalar(value: object) -> object:
-    """The number in an array without axes, which is what JAX has for a scalar."""
+    """Unwrap an array without axes, which is how JAX represents a scalar."""
     return np.asarray(value)[()] if getattr(value, "shape", None) == () else value
 
 
@@ -63,11 +66,11 @@ def integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
 
 
 def number(name: str, value: object, *, below: float = math.inf, positive: bool = False) -> float:
-    """A finite number from zero, or from just above zero, up to but not including `below`."""
+    """Return `value` as a float in [0, below), or in (0, below) if it must be `positive`."""
     value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number; got {value!r}.")
-    # Through text, so that float32(0.1) is the 0.1 that was meant.
+    # Convert through text, so that float32(0.1) is the 0.1 that was meant.
     result = float(str(value)) if isinstance(value, np.float32 | np.float16) else float(value)
     if not 0 <= result < below or (positive and result == 0):
         lower = "above 0" if positive else "at least 0"
@@ -77,6 +80,7 @@ def number(name: str, value: object, *, below: float = math.inf, positive: bool 
 
 
 def items(name: str, value: Any) -> list[object]:
+    """Return the items of an ordered collection. A text or a scalar counts as one item."""
     if isinstance(value, set | frozenset | Mapping):
         raise TypeError(f"{name} must be in a definite order; got {value!r}. Pass a tuple.")
     if hasattr(value, "ndim"):
@@ -88,16 +92,6 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False; got {value!r}.")
     return bool(value)
-
-
-# MERGED: TODO.
-
-CGROUP_LIMITS = (
-    "/sys/fs/cgroup/memory.max",
-    "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-)  # v2, v1
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def byte_count(name: str, value: object) -> int:
@@ -117,7 +111,7 @@ def size_text(count: float) -> str:
 
 
 def require_memory(what: str, needed: float, way_out: str) -> None:
-    """Refuse, before allocating, what this machine cannot hold."""
+    """Raise a MemoryError if the machine cannot hold `needed` bytes. Call it before allocating."""
     if needed > 2**27 and needed > machine_memory():
         raise MemoryError(
             f"{what} would take about {size_text(needed)}, and this machine has "
@@ -126,7 +120,7 @@ def require_memory(what: str, needed: float, way_out: str) -> None:
 
 
 def machine_memory() -> int:
-    """Within a container's limit, and this process's own (`ulimit -v`)."""
+    """Return the bytes of memory, capped by the limits of a container and of `ulimit -v`."""
     import psutil
 
     limits = [psutil.virtual_memory().total]

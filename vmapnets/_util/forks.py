@@ -1,4 +1,4 @@
-"""JAX's threads do not survive a fork, and a child that waits for them hangs or dies."""
+"""Refuses JAX in a forked child, which would hang or die because JAX's threads are gone."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ _has_own_client = _is_orphaned = False
 
 
 def note_own_client() -> None:
+    """Record that this package has started a private JAX client, which JAX does not list."""
     global _has_own_client
     _has_own_client = True
 
@@ -24,7 +25,7 @@ def require_threads() -> None:
 
 
 def _after_fork() -> None:
-    """JAX has no public way to ask whether it has started, short of starting it."""
+    """Note whether JAX had started. Its public interface cannot tell without starting it."""
     global _is_orphaned
     back_ends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
     _is_orphaned = _has_own_client or bool(back_ends)

@@ -1,4 +1,4 @@
-"""TODO."""
+"""Groups, numbers and ranks the rows of arrays without a Python loop over them."""
 
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
@@ -11,7 +11,7 @@ _Item = TypeVar("_Item", bound=Hashable)
 
 
 def distinct(items: Sequence[_Item]) -> tuple[list[_Item], Ints[N]]:
-    """The distinct items in order of first appearance, and each item's position among them."""
+    """Return the distinct items in order of first appearance, and each item's index among them."""
     values = list(dict.fromkeys(items))
     if len(values) == 1:
         return values, np.zeros(len(items), np.int32)
@@ -24,7 +24,7 @@ def distinct(items: Sequence[_Item]) -> tuple[list[_Item], Ints[N]]:
 def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
     """Number the distinct rows of integer columns in order of first appearance.
 
-    Returns the first row of each, and each row's number.
+    Return the index at which each distinct row first appears, and the number of every row.
     """
     first, code = np.zeros(min(1, len(columns[0])), np.int64), np.zeros(len(columns[0]), np.int64)
     for column in columns:
@@ -38,7 +38,7 @@ def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
 
 
 def groups(*columns: Ints[N]) -> list[Ints[N]]:
-    """The row numbers of each distinct row of integer columns, in order of first appearance."""
+    """Return the indices at which each distinct row occurs, in order of first appearance."""
     first, code = combinations(*columns)
     if len(first) <= 1:
         return [np.arange(len(code))] * len(first)
@@ -50,14 +50,14 @@ def offsets(sizes: Ints[N]) -> Ints[N]:
 
 
 def group_means(group: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[N]:
-    """The mean in each group, leaving out NaN."""
+    """Return the mean of each group's values, leaving out NaN."""
     known = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
         return np.bincount(group, np.where(known, values, 0)) / np.bincount(group, known)
 
 
 def places(contest: Ints[ENTRIES], *keys: Values[ENTRIES]) -> Ints[ENTRIES]:
-    """Each entry's place, from 0, within its contest. Earlier keys count first; NaN is last."""
+    """Rank the entries of each contest from 0. Earlier keys count first, and NaN ranks last."""
     order = np.lexsort((*keys[::-1], contest))
     result = np.empty(len(order), np.int64)
     result[order] = np.arange(len(order)) - np.searchsorted(contest[order], contest[order])

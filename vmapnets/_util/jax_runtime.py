@@ -11,7 +11,7 @@ import jax
 from vmapnets._util import forks
 
 _cpus: dict[int, jax.Device] = {}
-starting = threading.Lock()  # is held while a back end starts, since that sets variables
+starting = threading.Lock()  # A back end starts under this lock, since it needs `os.environ` set.
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def plain_settings() -> Iterator[None]:
 
 @contextmanager
 def default_variable(name: str, value: str) -> Iterator[None]:
-    """Set an environment variable, unless it is set. XLA reads it once, as a client starts."""
+    """Give an environment variable a temporary default, for XLA to read as a client starts."""
     ours = name not in os.environ
     os.environ.setdefault(name, value)
     try:
@@ -38,7 +38,7 @@ def default_variable(name: str, value: str) -> Iterator[None]:
 
 
 def cpu(threads: int = 1) -> jax.Device:
-    """Return a private CPU device with this many threads. JAX's own would open every GPU too."""
+    """Return a private CPU device with this many threads. JAX's default opens every GPU too."""
     forks.require_threads()
     with starting:
         if threads not in _cpus:
@@ -50,7 +50,7 @@ def cpu(threads: int = 1) -> jax.Device:
 
 def _new_cpu() -> jax.Device:
     try:
-        from jaxlib.xla_client import make_cpu_client  # which is not public
+        from jaxlib.xla_client import make_cpu_client  # This is not part of JAX's public API.
 
         client: Any = make_cpu_client(num_devices=1)
     except (ImportError, TypeError):

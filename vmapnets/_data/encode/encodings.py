@@ -1,7 +1,7 @@
-"""The inputs that the encodings add to the plain ones, and which of them a network reads.
+"""Lists the inputs that encodings add to the plain ones, and selects those of each network.
 
-Each is a column, shifted and scaled as a plain value is, and then *finished* by its kind: squashed,
-cut to a ramp, or looked up among the target means.
+An added input is a column that is shifted and scaled like a plain value, and then squashed
+(ROBUST), clipped to the 0-to-1 ramp across one bin (RAMP), or looked up among target means (MEAN).
 """
 
 from collections.abc import Hashable, Iterable
@@ -26,12 +26,13 @@ from vmapnets._data.splits import TRAIN, Splits
 from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, Floats, Ints, N
 from vmapnets._util.checks import require_memory
 
-MOST_ONE_HOT = 10  # levels of a column that stays one-hot under target means
+MOST_ONE_HOT = 10  # the most levels with which a column stays one-hot under target encoding
+OFF = -1  # what `Flags` gives for a cell that turns no flag on
 _BYTES_PER_INPUT = 32
 
 
 def columns_of(inputs: Inputs, kind: int) -> Ints[COLUMNS]:
-    """Those that this kind of input is made from."""
+    """Return the columns that this kind of input is made from."""
     source, level = inputs.source[: inputs.plain], inputs.level[: inputs.plain]
     if kind == MEAN:
         return np.flatnonzero(np.bincount(source[level >= 0]) > MOST_ONE_HOT)
@@ -39,15 +40,14 @@ def columns_of(inputs: Inputs, kind: int) -> Ints[COLUMNS]:
 
 
 def extended(inputs: Inputs, extras: Iterable[Extra]) -> Inputs:
-    """The plain inputs, with these extras."""
+    """Return the plain inputs followed by these extras, which replace any earlier extras."""
     if not (distinct := tuple(dict.fromkeys(extras))) and not inputs.extras:
         return inputs
     columns = [columns_of(inputs, extra.kind) for extra in distinct]
-    sizes = [len(own) * extra.size for own, extra in zip(columns, distinct, strict=True)]
-    require_memory(
-        f"A list of {sum(sizes):,} inputs", _BYTES_PER_INPUT * sum(sizes), "Use fewer bins."
-    )
-    sources = (own.repeat(extra.size) for own, extra in zip(columns, distinct, strict=True))
+    sizes = [len(each) * extra.size for each, extra in zip(columns, distinct, strict=True)]
+    total = sum(sizes)
+    require_memory(f"A list of {total:,} inputs", _BYTES_PER_INPUT * total, "Use fewer bins.")
+    sources = (each.repeat(extra.size) for each, extra in zip(columns, distinct, strict=True))
     kinds = np.repeat(np.array([extra.kind for extra in distinct], np.int32), sizes)
     source = np.concatenate([inputs.source[: inputs.plain], *sources], dtype=np.int32)
     level = np.concatenate([inputs.level[: inputs.plain], kinds])
@@ -55,7 +55,7 @@ def extended(inputs: Inputs, extras: Iterable[Extra]) -> Inputs:
 
 
 def places(inputs: Inputs) -> dict[Extra, Ints[COLUMNS, N]]:
-    """The numbers of each Extra's inputs."""
+    """Return the numbers of each Extra's inputs, with a row for each column that it encodes."""
     found: dict[Extra, Ints[COLUMNS, N]] = {}
     start = inputs.plain
     for extra in inputs.extras:
@@ -65,7 +65,7 @@ def places(inputs: Inputs) -> dict[Extra, Ints[COLUMNS, N]]:
 
 
 def parts(inputs: Inputs) -> Ints[INPUTS]:
-    """Which of its column's ramps or means each input is, from 0."""
+    """Return each input's index among the ramps or means of its column, and 0 for the others."""
     part = np.zeros(len(inputs.source), np.int32)
     for extra, numbers in places(inputs).items():
         part[numbers] = np.arange(extra.size)
@@ -73,9 +73,9 @@ def parts(inputs: Inputs) -> Ints[INPUTS]:
 
 
 def select(inputs: Inputs, selection: Selection, extras: Iterable[Extra]) -> Ints[INPUTS]:
-    """The inputs of a network, in the order of its first weights: numbers, means, flags.
+    """Return a network's inputs in the order of its first weights: numbers, means, flags.
 
-    It has every ramp, of which a split may need fewer.
+    The result has every ramp, although a split may need fewer.
     """
     chosen = inputs.select(selection)
     for extra in extras:
@@ -110,13 +110,13 @@ def input_names(inputs: Inputs, chosen: Ints[INPUTS] | slice = slice(None)) -> l
 
 
 class InputCounts(NamedTuple):
-    """How many inputs of each kind a network has. They come in this order."""
+    """The number of inputs of each kind that a network has, in the order in which they come."""
 
     values: int  # standard or robust
     ramps: int
     means: int
     flags: int
-    flag_columns: int  # that those are made from
+    flag_columns: int  # the number of columns that the flags are made from
 
     @classmethod
     def of(cls, inputs: Inputs, chosen: Ints[INPUTS]) -> "InputCounts":
@@ -127,18 +127,16 @@ class InputCounts(NamedTuple):
         return cls(values, ramps, means, len(columns), len(set(columns.tolist())))
 
 
-# MERGED: Which one-hot or is-missing input a cell turns on, found without trying them all.
-
-OFF = -1
-
-
 class Flags(NamedTuple):
-    """A column has a stretch of `inputs`: for a gap, for each level, and for any other value."""
+    """A table that finds the flag which a cell turns on, without trying every flag.
 
-    source: Ints[COLUMNS]
-    start: Ints[COLUMNS]
-    last: Ints[COLUMNS]  # counted from `start`
-    inputs: Ints[N]  # a position in the list that this was made of, or OFF
+    Each column has a slot for a missing value, one for each level, and one for any other value.
+    """
+
+    source: Ints[COLUMNS]  # the columns that have flags
+    start: Ints[COLUMNS]  # the offset of each column's slots in `inputs`
+    last: Ints[COLUMNS]  # each column's last slot, counted from `start`
+    inputs: Ints[N]  # each slot's index among the inputs given to `of`, or OFF
 
     @classmethod
     def of(cls, source: Ints[INPUTS], level: Ints[INPUTS]) -> "Flags":
@@ -151,7 +149,7 @@ class Flags(NamedTuple):
         return cls(columns, start, last, inputs)
 
     def turned_on(self, cells: Floats[ROWS, COLUMNS]) -> Ints[ROWS, COLUMNS]:
-        """`cells` has the columns `source` of the matrix."""
+        """Return the flag that each cell turns on. `cells` holds the columns `source` of X."""
         slots = np.where(np.isnan(cells), 0, np.clip(cells + 1, 1, self.last))
         return self.inputs[self.start + slots.astype(np.intp)]
 
@@ -159,12 +157,12 @@ class Flags(NamedTuple):
 def flag_shares(
     source: Ints[INPUTS], level: Ints[INPUTS], x: Floats[ROWS, COLUMNS], splits: Splits
 ) -> Floats[SPLITS, INPUTS]:
-    """In how many of its training rows each flag is on; NaN where there are none."""
+    """Return the share of each split's training rows that turn each flag on, or NaN if no rows."""
     flags, counts = Flags.of(source, level), np.zeros((len(splits), len(source) + 1))
-    for split, own in enumerate(counts):
+    for split, of_split in enumerate(counts):
         rows = splits.of(split, TRAIN)
         for part in matrices.chunks(len(rows), x.shape[1]):
             on = flags.turned_on(x[rows[part]][:, flags.source])
-            own += np.bincount(on.reshape(-1) - OFF, minlength=len(own))
+            of_split += np.bincount(on.reshape(-1) - OFF, minlength=len(of_split))
     totals = splits.count[:, TRAIN, None]
     return counts[:, -OFF:] / np.where(totals > 0, totals, np.nan)

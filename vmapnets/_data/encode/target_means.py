@@ -1,7 +1,8 @@
-"""The smoothed mean of the targets for each level, from each split's training rows.
+"""Fits target encoding: the smoothed mean target of each level, on each split's training rows.
 
-A training row must not see its own target. So the training rows are dealt into *lots*, and each
-level has a mean without each lot, and one over all of them for every other row.
+A training row must not see its own target, so the means are cross-fitted on five inner folds. Each
+level has one mean without each inner fold, and one over all five for any other row. A column has an
+*entry* in the table of means for a missing value, for each level, and for an unknown level.
 """
 
 from collections.abc import Iterator
@@ -18,12 +19,12 @@ from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, 
 from vmapnets._util.checks import require_memory
 
 INNER_FOLDS = 5
-NO_INNER_FOLD = INNER_FOLDS  # of a row that is not trained on
-SMOOTHING = 5.0  # every level counts as having so many more rows, at the mean of all levels
-MISSING_LEVEL = -1  # stands for a missing level, so that a level's entry is its number plus one
+NO_INNER_FOLD = INNER_FOLDS  # the inner fold of a row that is not trained on
+SMOOTHING = 5.0  # Every level is treated as having this many more rows at the overall mean.
+MISSING_LEVEL = -1  # A missing value has this number, so a level's entry is its number plus one.
 
-LevelMeans = Floats[SPLITS, TARGETS, N, N]  # float32, by entry and by lot
-_MOST_MEANS = 2**31 - 1  # engines find them by 32-bit numbers
+LevelMeans = Floats[SPLITS, TARGETS, N, N]  # float32, by split, target, entry and inner fold
+_MOST_MEANS = 2**31 - 1  # Engines index the means with 32-bit integers.
 
 
 class Means(NamedTuple):
@@ -32,9 +33,8 @@ class Means(NamedTuple):
 
 
 def mean_count(targets: Targets) -> int:
-    """One for each column of y, or for each of over two classes."""
-    classes = len(targets.levels[0]) if targets.task == "classification" else 0
-    return classes if classes > 2 else targets.width
+    """Return how many means a level has: one per class if over two, or else one per target."""
+    return targets.class_count if targets.class_count > 2 else targets.width
 
 
 def extra_of(targets: Targets, per_target: bool) -> Extra:
@@ -42,14 +42,14 @@ def extra_of(targets: Targets, per_target: bool) -> Extra:
 
 
 def _entries(inputs: Inputs) -> tuple[Ints[COLUMNS], Ints[COLUMNS], Ints[COLUMNS]]:
-    """The columns, their first entries, and their counts: a gap, each level, and a new level."""
+    """Return the columns that have means, each one's first entry, and its number of entries."""
     columns = np.unique(inputs.source[inputs.level == MEAN])
-    counts = np.array([len(inputs.levels[j]) + 2 for j in columns], np.int64)  # type: ignore[arg-type]  # they have levels
+    counts = np.array([len(inputs.levels[j]) + 2 for j in columns], np.int64)  # type: ignore[arg-type]  # These have levels.
     return columns, np.cumsum(counts) - counts, counts
 
 
 def entries(inputs: Inputs) -> dict[int, Ints[N]]:
-    """Of each column that has means."""
+    """Return the indices of the entries of each column that has means."""
     each = np.column_stack(_entries(inputs)).tolist()
     return {column: np.arange(start, start + count) for column, start, count in each}
 
@@ -69,24 +69,24 @@ def require_room(inputs: Inputs, targets: Targets, splits: int) -> None:
 
 
 def places(inputs: Inputs, chosen: Ints) -> tuple[Ints, Ints]:
-    """For inputs that are means: which target's, from a member's first; and level 0's entry."""
+    """Return each mean input's target, counted from a member's first, and its level 0's entry."""
     columns, starts, _ = _entries(inputs)
     first = starts[np.searchsorted(columns, inputs.source[chosen])] - MISSING_LEVEL
     return encodings.parts(inputs)[chosen], first
 
 
 def inner_folds_of(splits: Splits) -> Ints[ROWS]:
-    """For each place in `splits.rows`, as uint8."""
+    """Return the inner fold of each item of `splits.rows`, as uint8."""
     inner_folds = np.full(len(splits.rows), NO_INNER_FOLD, np.uint8)
     for split, (starts, counts) in enumerate(zip(splits.start, splits.count, strict=True)):
-        own = training_inner_folds(splits.of(split, TRAIN))
-        inner_folds[starts[TRAIN] :][: counts[TRAIN]] = own
-        inner_folds[starts[SAMPLE] :][: counts[SAMPLE]] = own[spaced(len(own), SAMPLE_ROWS)]
+        of_rows = training_inner_folds(splits.of(split, TRAIN))
+        inner_folds[starts[TRAIN] :][: counts[TRAIN]] = of_rows
+        inner_folds[starts[SAMPLE] :][: counts[SAMPLE]] = of_rows[spaced(len(of_rows), SAMPLE_ROWS)]
     return inner_folds
 
 
 def training_inner_folds(rows: Ints[ROWS]) -> Ints[ROWS]:
-    """By place in the list, as it would be alone. All copies of a row are in one lot."""
+    """Assign inner folds by position in `rows` alone. All copies of a row get the same fold."""
     _, first, which = np.unique(rows, return_index=True, return_inverse=True)
     return hashing.inner_fold_at(first.astype(np.uint32), INNER_FOLDS)[which].astype(np.uint8)
 
@@ -100,10 +100,10 @@ def fit(
     splits: Splits,
     earlier: Means | None = None,
 ) -> Means:
-    """Each is given as its distance from the mean of all levels, in standard deviations.
+    """Fit the means, each as its distance from the overall mean in standard deviations.
 
-    Given `earlier` means, those two stay, since the networks have learned to read them. A level
-    that no training row has keeps its earlier mean, or has zero.
+    If `earlier` means are given, their centre and scale are kept, since the networks have learned
+    to read them. A level that no training row has keeps its earlier mean, or else gets zero.
     """
     shape = shape_of(inputs, targets, len(splits))
     table, units = np.zeros(shape, np.float32), np.zeros((*shape[:2], 2))
@@ -115,7 +115,7 @@ def fit(
     for split in range(len(splits)):
         rows = splits.of(split, TRAIN)
         inner_folds = training_inner_folds(rows)
-        for target, values in enumerate(_columns(targets, y[rows])):
+        for target, values in enumerate(_values_to_average(targets, y[rows])):
             if not (known := ~np.isnan(values)).any():
                 continue
             counted, values = rows[known], values[known]
@@ -126,18 +126,16 @@ def fit(
             centre, scale = units[split, target]
             values = (values - centre) / (scale or 1)
             for column, start, count in columns:
-                entry = (
-                    np.nan_to_num(x[counted, column], nan=MISSING_LEVEL) - MISSING_LEVEL
-                ).astype(np.intp)
-                found = _smoothed(
-                    entry * INNER_FOLDS + inner_folds[known], count, values, weights, is_first
-                )
-                seen = np.unique(entry[entry < count - 1])  # the last stands for any new level
+                level = np.nan_to_num(x[counted, column], nan=MISSING_LEVEL)
+                entry = (level - MISSING_LEVEL).astype(np.intp)
+                cell = entry * INNER_FOLDS + inner_folds[known]
+                found = _smoothed(cell, count, values, weights, is_first)
+                seen = np.unique(entry[entry < count - 1])  # The last entry is for unknown levels.
                 table[split, target, start + seen] = found[seen]
     return Means(table, units)
 
 
-def _columns(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[Floats[ROWS]]:
+def _values_to_average(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[Floats[ROWS]]:
     if mean_count(targets) == targets.width:
         return iter(y.T.astype(np.float64))
     labels = y[:, 0]
@@ -145,7 +143,7 @@ def _columns(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[Floats[ROWS
 
 
 def _units(values: Floats[ROWS], weights: Floats[ROWS]) -> tuple[float, float]:
-    shifted = values - values[0]  # so that neither an offset nor a tiny size costs digits
+    shifted = values - values[0]  # Shift and scale, so that no offset or tiny size costs digits.
     size = np.abs(shifted).max() or 1
     return values[0] + np.average(shifted, weights=weights), (shifted / size).std() * size
 
@@ -153,9 +151,9 @@ def _units(values: Floats[ROWS], weights: Floats[ROWS]) -> tuple[float, float]:
 def _smoothed(
     cell: Ints[ROWS], entries: int, values: Floats[ROWS], weights: Floats[ROWS], recentres: bool
 ) -> Floats[N, N]:
-    """By entry and by the lot that is left out. `cell` counts through both.
+    """Return the means by entry and by left-out inner fold. `cell` is a flat index of the two.
 
-    A centre that these very rows set is found again without each lot.
+    If these same rows set the centre, `recentres` computes it again without each inner fold.
     """
     is_kept = 1 - np.eye(INNER_FOLDS, INNER_FOLDS + 1)
     total, count = (

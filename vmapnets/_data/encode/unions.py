@@ -1,4 +1,4 @@
-"""The inputs of several calls as one list, and a scaling carried over to another such list."""
+"""Unites the inputs of several calls in one list, and carries a scaling over to such a list."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from vmapnets._util.checks import require_memory
 
 ABSENT = -1
 X_NAMES = ("x_mean", "x_scale", "x_fill", "x_spread")
-_UNREAD = 0.0, np.inf, 0.0, np.inf  # those four, for an input that is always zero
+_UNREAD = 0.0, np.inf, 0.0, np.inf  # the values of those arrays for an input that is always zero
 
 
 def columns_read(inputs: Inputs) -> Ints[COLUMNS]:
@@ -24,7 +24,7 @@ def columns_read(inputs: Inputs) -> Ints[COLUMNS]:
 
 
 def narrowed(inputs: Inputs, chosen: Ints[INPUTS], extras: Sequence[Extra]) -> Inputs:
-    """Only the columns that the `chosen` inputs read, with these extras."""
+    """Return the inputs of only those columns that the `chosen` inputs read, with these extras."""
     columns = set(inputs.source[chosen].tolist())
     kept = np.flatnonzero(np.isin(inputs.source[: inputs.plain], list(columns)))
     levels = [found if j in columns else None for j, found in enumerate(inputs.levels)]
@@ -34,29 +34,29 @@ def narrowed(inputs: Inputs, chosen: Ints[INPUTS], extras: Sequence[Extra]) -> I
 
 
 def united(parts: Sequence[Inputs]) -> Inputs:
-    """Every input that any of them has, with the columns in the order of the first."""
+    """Return every input that any of the parts has, with the columns in the first part's order."""
     first = parts[0]
     columns = [_column_places(part, first) for part in parts]
-    kinds: dict[int, list[Values[LEVELS] | None]] = {}  # of the columns that had values
+    seen: dict[int, list[Values[LEVELS] | None]] = {}  # each part's levels, where it had values
     for part, places in zip(parts, columns, strict=True):
         for j in np.setdiff1d(columns_read(part), part.blank).astype(int):
-            kinds.setdefault(int(places[j]), []).append(part.levels[j])
-    levels = [_levels(first, j, kinds.get(j, [None])) for j in range(first.width)]
-    pairs = np.hstack([_plain(*each, levels) for each in zip(parts, columns, strict=True)])
+            seen.setdefault(int(places[j]), []).append(part.levels[j])
+    levels = [_united_levels(first, j, seen.get(j, [None])) for j in range(first.width)]
+    pairs = np.hstack([_plain_among(*each, levels) for each in zip(parts, columns, strict=True)])
     source, level = np.unique(pairs[:, pairs[1] >= IS_MISSING], axis=1).astype(np.int32)
-    # As one call has them: the values, and then each column's levels and its gap.
+    # Order them as `Inputs.fit` does: the values, then each column's levels and is-missing input.
     order = np.lexsort((level, level == IS_MISSING, source, level != VALUE))
-    blank = tuple(j for j in np.unique(source).tolist() if j not in kinds)
+    blank = tuple(j for j in np.unique(source).tolist() if j not in seen)
     plain = Inputs(first.names, levels, source[order], level[order], blank)
     return encodings.extended(plain, (extra for part in parts for extra in part.extras))
 
 
 def places(old: Inputs, new: Inputs) -> Ints[INPUTS]:
-    """For each input of `old`, its number in `new`, or ABSENT."""
+    """Return the number that each input of `old` has in `new`, or ABSENT."""
     columns, found = _column_places(old, new), np.full(len(old.source), ABSENT)
     pairs = zip(new.source[: new.plain].tolist(), new.level.tolist(), strict=False)
     number = {pair: i for i, pair in enumerate(pairs)}
-    wanted = zip(*_plain(old, columns, new.levels).tolist(), strict=True)
+    wanted = zip(*_plain_among(old, columns, new.levels).tolist(), strict=True)
     found[: old.plain] = [number.get(pair, ABSENT) for pair in wanted]
     in_new = encodings.places(new)
     for extra, numbers in encodings.places(old).items():
@@ -69,7 +69,7 @@ def places(old: Inputs, new: Inputs) -> Ints[INPUTS]:
 
 
 def rescaled(scaling: Scaling, old: Inputs, new: Inputs, targets: Targets) -> Scaling:
-    """The same scaling, of `new` inputs. Those that `old` lacks are always zero."""
+    """Return the scaling rearranged for the `new` inputs. Those that `old` lacks are read as 0."""
     found, splits, arrays = places(old, new), len(scaling.x_mean), {}
     require_memory(
         f"The scaling of {len(new.source):,} inputs in {splits:,} keys and folds",
@@ -90,14 +90,14 @@ def rescaled(scaling: Scaling, old: Inputs, new: Inputs, targets: Targets) -> Sc
             if column in old_entries:
                 j, before = old_entries[column]
                 level = _level_places(new.levels[column], old.levels[j])
-                # A gap comes first. The last is for any new level, as those that `old` lacks are.
+                # Entry 0 is for missing values. Levels that `old` lacks read the unknown entry.
                 entry = np.r_[0, np.where(level < 0, -1, level + 1), -1]
                 means[:, :, entries] = scaling.level_means[:, :, before[entry]]
     return replace(scaling, **arrays, level_means=means, level_units=units)
 
 
 def _column_places(inputs: Inputs, other: Inputs) -> Ints[COLUMNS]:
-    """Where each column of `inputs` is in `other`."""
+    """Return the position that each column of `inputs` has in `other`."""
     names, other_names = inputs.names, other.names
     if (names is None) != (other_names is None):
         raise ValueError("one was trained on a frame, and another on an array")
@@ -111,7 +111,9 @@ def _column_places(inputs: Inputs, other: Inputs) -> Ints[COLUMNS]:
     return np.array([place[name] for name in names])
 
 
-def _levels(inputs: Inputs, j: int, found: list[Values[LEVELS] | None]) -> Values[LEVELS] | None:
+def _united_levels(
+    inputs: Inputs, j: int, found: list[Values[LEVELS] | None]
+) -> Values[LEVELS] | None:
     if not (lists := [levels for levels in found if levels is not None]):
         return None
     name = f"the column {inputs.column_name(j)!r}"
@@ -125,17 +127,19 @@ def _level_places(levels: Values[LEVELS] | None, other: Values[LEVELS] | None) -
     return labels.positions(other, levels)
 
 
-def _plain(inputs: Inputs, columns: Ints[COLUMNS], levels: list[Values[LEVELS] | None]) -> Ints:
-    """The source and the level of each plain input, among other columns that have `levels`.
+def _plain_among(
+    inputs: Inputs, columns: Ints[COLUMNS], levels: list[Values[LEVELS] | None]
+) -> Ints:
+    """Return each plain input's source and level, renumbered for other `columns` and `levels`.
 
-    The level is below IS_MISSING for one that has no place there.
+    An input that does not exist there gets a level below IS_MISSING.
     """
     source, level = inputs.source[: inputs.plain], inputs.level[: inputs.plain].copy()
     for j in np.unique(source[level != IS_MISSING]):
-        own, new = inputs.levels[j], levels[columns[j]]
-        if own is None and new is None:
+        old, new = inputs.levels[j], levels[columns[j]]
+        if old is None and new is None:
             continue
         at = (source == j) & (level != IS_MISSING)
-        has_place = own is not None and new is not None
-        level[at] = _level_places(own, new)[level[at]] if has_place else IS_MISSING - 1
+        has_place = old is not None and new is not None
+        level[at] = _level_places(old, new)[level[at]] if has_place else IS_MISSING - 1
     return np.array([columns[source], level])

@@ -1,7 +1,7 @@
-"""The one way in for data: whatever X, y, keys or weights came in, as columns.
+"""Reads X, y, keys and weights from any container as columns of NumPy values and missing masks.
 
-Frames are recognised by their module and read through their own methods, so that reading an
-array imports none of pandas, Polars and Arrow.
+Frames are recognised by their module and read through their own methods, so that reading an array
+imports none of pandas, Polars and Arrow.
 """
 
 import datetime
@@ -21,12 +21,16 @@ from vmapnets._data import matrices
 from vmapnets._util.arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
 from vmapnets._util.checks import some
 
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
+
 _PLAIN_KINDS = {"f": "f", "i": "i", "u": "i", "b": "i"}
 
 
 @dataclass(frozen=True)
 class Column:
-    """One column. `kind` is float, integer, bool, text, category, time or nested."""
+    """One column of data. Its `kind` is float, integer, bool, text, category, time or nested."""
 
     values: Values[ROWS]  # arbitrary where missing
     missing: Mask[ROWS]
@@ -38,7 +42,7 @@ class Column:
 
     @property
     def holds_numbers(self) -> bool:
-        """Also as its categories."""
+        """Whether the values are numbers, even if those stand for categories."""
         return self.is_numeric or self.values.dtype.kind in "fiub"
 
     def present(self) -> Values[ROWS]:
@@ -51,13 +55,13 @@ class Column:
 
 
 class Frame:
-    """`array` is the whole of it, if that is a plain matrix of numbers."""
+    """One interface to an array, a list or a frame. `what` is the argument's name in errors."""
 
-    def __init__(self, what: str, source: object) -> None:
-        self.what, self._source = what, _readable(what, source)
-        source, self._library = self._source, _library(self._source)
+    def __init__(self, what: str, source: Any) -> None:
+        source = _readable(what, source)
+        self.what, self._source, self._library = what, source, _library(source)
         self.names: list[Hashable] | None = None
-        self.array: Values[ROWS, COLUMNS] | None = None
+        self.array: Values[ROWS, COLUMNS] | None = None  # the data, if it is a numeric array
         self.shape: tuple[int, ...] = tuple(source.shape)
         if not self._library and source.dtype.names:
             self._library, self.names = "records", list(source.dtype.names)
@@ -85,7 +89,7 @@ class Frame:
         return self.shape[1] if len(self.shape) == 2 else 1
 
     def take(self, rows: Ints[ROWS]) -> Any:
-        """Some rows, in a form that reads the same."""
+        """Return some rows, in a form that is read the same way as the whole."""
         return take_rows(self._source, rows)
 
     def label(self, position: int) -> str:
@@ -95,7 +99,7 @@ class Frame:
         return f"Column {name!r} of {self.what}"
 
     def positions(self, names: list[Hashable], wanted: Ints[COLUMNS]) -> Ints[COLUMNS]:
-        """Where the columns `wanted` of an earlier frame with these names are in this one."""
+        """Find in this frame the columns `wanted` of an earlier frame that had these `names`."""
         if self.names is None or self.names == names:
             return wanted
         position = {name: j for j, name in enumerate(self.names)}
@@ -122,32 +126,32 @@ class Frame:
         return column
 
     def plain_kinds(self) -> Values[COLUMNS]:
-        """For each column "f" or "i" if `copy_numbers` can read it, and else ""."""
+        """Return "f" or "i" for each column that `copy_numbers` can read, and "" for the others."""
         is_frame = self._library in ("pandas", "polars") and len(self.shape) == 2
         if self.array is None and not is_frame:
             return np.full(self.width, "")
         return self._by_dtype(lambda dtype: _PLAIN_KINDS.get(dtype.kind, ""))
 
     def precisions(self) -> Floats[COLUMNS]:
-        """For each column, the relative step of its type of float; else that of float64."""
+        """Return the machine epsilon of each column's float type, or else that of float64."""
         return self._by_dtype(lambda d: float(np.finfo(d if d.kind == "f" else np.float64).eps))
 
     def _by_dtype(self, value_of: Callable[[np.dtype], str | float]) -> Values[COLUMNS]:
-        """A value for each column of a table. `value_of` is called once for each type."""
+        """Return `value_of` each column's dtype, calling it only once for each dtype."""
         source = self._source
         if not self._library:
             return np.full(self.width, value_of(source.dtype))
         if self._library == "records":
             dtypes = [source.dtype[name] for name in source.dtype.names]
-        else:  # each of Polars' is an object of its own, and its class says enough
+        else:  # Polars makes a new dtype object for each column, so go by the class.
             dtypes = list(map(type, source.dtypes) if self._library == "polars" else source.dtypes)
-        values = {key: value_of(_in_numpy(d)) for key, d in {id(d): d for d in dtypes}.items()}
+        values = {key: value_of(_numpy_dtype(d)) for key, d in {id(d): d for d in dtypes}.items()}
         return np.array([values[id(dtype)] for dtype in dtypes])
 
     def copy_numbers(
-        self, positions: Ints[COLUMNS], matrix: Floats[ROWS, COLUMNS], places: Ints[COLUMNS]
+        self, positions: Ints[COLUMNS], matrix: Floats[ROWS, COLUMNS], into: Ints[COLUMNS]
     ) -> None:
-        """Into these columns of `matrix`, together: one by one, a wide frame takes seconds."""
+        """Copy columns `into` those of `matrix` together. One by one, wide frames take seconds."""
         if not len(positions):
             return
         source, is_all = self._source, np.array_equal(positions, np.arange(self.width))
@@ -159,7 +163,7 @@ class Frame:
             block = source[rows]
             if self._library == "pandas":
                 block = block.to_numpy(np.float64, na_value=np.nan)
-            matrix[rows, places] = block.to_numpy() if self._library == "polars" else block
+            matrix[rows, into] = block.to_numpy() if self._library == "polars" else block
 
 
 def one_column(what: str, source: object, rows: int) -> Column:
@@ -177,7 +181,7 @@ def one_column(what: str, source: object, rows: int) -> Column:
 
 
 def check_aligned(**named: Any) -> None:
-    """Rows are matched by position, which pandas users do not expect when indexes differ."""
+    """Refuse pandas arguments whose indexes differ, because rows are matched by position."""
     indexed = [(n, v.index) for n, v in named.items() if _is_indexed(v)]
     for name, index in indexed[1:]:
         if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):
@@ -189,7 +193,7 @@ def check_aligned(**named: Any) -> None:
 
 
 def take_rows(source: Any, rows: Ints[ROWS]) -> Any:
-    """Some rows of what the user passed, in the same form."""
+    """Return some rows of what the user passed, in the same form."""
     if _is_indexed(source):
         return source.iloc[rows]
     if _library(source) == "pyarrow":
@@ -198,10 +202,9 @@ def take_rows(source: Any, rows: Ints[ROWS]) -> Any:
 
 
 def without_masks(what: str, source: Any) -> Any:
-    """For scikit-learn's checks, which drop masks, refuse records and misread mixed lists."""
-    is_special = isinstance(source, np.ndarray) and (
-        np.ma.isMaskedArray(source) or source.dtype.names
-    )
+    """Convert for scikit-learn, which drops masks, refuses records and misreads mixed lists."""
+    is_records = isinstance(source, np.ndarray) and source.dtype.names
+    is_special = is_records or np.ma.isMaskedArray(source)
     if not (is_special or isinstance(source, list | tuple) or _library(source) == "pyarrow"):
         return source
     source = _readable(what, source)
@@ -210,85 +213,11 @@ def without_masks(what: str, source: Any) -> Any:
 
         frame = Frame(what, source)
         found = [frame.column(j) for j in range(frame.width)]
-        gapped = [pd.Series(c.values).mask(c.missing) for c in found]
-        return pd.DataFrame(dict(zip(source.dtype.names, gapped, strict=True)))
+        masked = [pd.Series(c.values).mask(c.missing) for c in found]
+        return pd.DataFrame(dict(zip(source.dtype.names, masked, strict=True)))
     if np.ma.isMaskedArray(source):
         return np.where(np.ma.getmaskarray(source), np.array(None), source.data)
     return source
-
-
-def _as_array(what: str, source: Any) -> Values:
-    """The result has a mask only where NaN cannot stand for the gaps."""
-    if isinstance(source, list | tuple) and source and np.ma.isMaskedArray(source[0]):
-        source = np.ma.array(source)
-    if np.ma.isMaskedArray(source):
-        if source.dtype.kind == "f":
-            source = source.filled(np.nan)
-        elif source.dtype.names or np.ma.is_masked(source):
-            return source
-    try:
-        array = np.asarray(source)
-    except ValueError as error:
-        raise ValueError(f"{what} must have rows of equal length: {error}") from None
-    if array.dtype.kind == "c":
-        raise ValueError(f"{what} must hold real numbers; got {array.dtype}.")
-    if array.dtype.kind == "V" and not array.dtype.names and np.can_cast(array.dtype, np.float32):
-        return array.astype(np.float32)  # JAX's bfloat16
-    if array.dtype.kind in "US" and not isinstance(source, np.ndarray):
-        return np.asarray(source, object)  # NumPy turns the numbers in a mixed list into text
-    return array
-
-
-def _readable(what: str, source: Any) -> Any:
-    """An object of pandas or Polars, or else a NumPy array."""
-    library = _library(source)
-    if hasattr(type(source), "toarray"):
-        raise TypeError(
-            f"{what} must be dense; got a sparse matrix of shape {source.shape}. "
-            f"Pass {what}.toarray()."
-        )
-    if library == "polars" and hasattr(source, "collect"):
-        raise TypeError(f"{what} must hold data; got a LazyFrame. Pass {what}.collect().")
-    if isinstance(source, Mapping | str | os.PathLike):
-        raise TypeError(
-            f"{what} must be an array or a frame; got a {type(source).__name__}. Make a frame "
-            "of it first, with pandas.DataFrame or pandas.read_csv."
-        )
-    if library == "pyarrow" and hasattr(source, "to_pandas"):
-        return source.to_pandas(integer_object_nulls=True)  # as floats, large ones would merge
-    return source if library in ("pandas", "polars") else _as_array(what, source)
-
-
-def _library(source: object) -> str | None:
-    for kind in type(source).__mro__:
-        if (name := kind.__module__.partition(".")[0]) in ("pandas", "polars", "pyarrow"):
-            return name
-    return None
-
-
-def _is_indexed(source: object) -> bool:
-    return _library(source) == "pandas" and hasattr(source, "iloc")
-
-
-def _in_numpy(dtype: Any) -> np.dtype:
-    """A type of pandas or Polars as NumPy's type of number, or else as that of objects."""
-    if isinstance(dtype, type):
-        name = dtype.__name__.lower()
-        return np.dtype(name if re.fullmatch(r"(float|u?int)(8|16|32|64)", name) else object)
-    if isinstance(dtype, np.dtype):
-        return dtype
-    return (
-        getattr(dtype, "numpy_dtype", np.dtype(object))
-        if dtype.kind in "fiub"
-        else np.dtype(object)
-    )
-
-
-# MERGED: One column of an array, of pandas or of Polars as plain NumPy values and their gaps.
-
-if TYPE_CHECKING:
-    import pandas as pd
-    import polars as pl
 
 
 def from_pandas(series: "pd.Series | pd.Index") -> Column:
@@ -370,3 +299,67 @@ def _is_missing(value: object) -> bool:
     if isinstance(value, float | np.floating | np.datetime64):
         return bool(np.isnan(value))
     return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant")
+
+
+def _readable(what: str, source: Any) -> Any:
+    """Return the data as an object of pandas or Polars, or else as a NumPy array."""
+    library = _library(source)
+    if hasattr(type(source), "toarray"):
+        raise TypeError(
+            f"{what} must be dense; got a sparse matrix of shape {source.shape}. "
+            f"Pass {what}.toarray()."
+        )
+    if library == "polars" and hasattr(source, "collect"):
+        raise TypeError(f"{what} must hold data; got a LazyFrame. Pass {what}.collect().")
+    if isinstance(source, Mapping | str | os.PathLike):
+        raise TypeError(
+            f"{what} must be an array or a frame; got a {type(source).__name__}. Make a frame "
+            "of it first, with pandas.DataFrame or pandas.read_csv."
+        )
+    if library == "pyarrow" and hasattr(source, "to_pandas"):
+        return source.to_pandas(integer_object_nulls=True)  # Floats would merge large integers.
+    return source if library in ("pandas", "polars") else _as_array(what, source)
+
+
+def _as_array(what: str, source: Any) -> Values:
+    """Convert to a NumPy array, which keeps a mask only if NaN cannot mark its missing values."""
+    if isinstance(source, list | tuple) and source and np.ma.isMaskedArray(source[0]):
+        source = np.ma.array(source)
+    if np.ma.isMaskedArray(source):
+        if source.dtype.kind == "f":
+            source = source.filled(np.nan)
+        elif source.dtype.names or np.ma.is_masked(source):
+            return source
+    try:
+        array = np.asarray(source)
+    except ValueError as error:
+        raise ValueError(f"{what} must have rows of equal length: {error}") from None
+    if array.dtype.kind == "c":
+        raise ValueError(f"{what} must hold real numbers; got {array.dtype}.")
+    if array.dtype.kind == "V" and not array.dtype.names and np.can_cast(array.dtype, np.float32):
+        return array.astype(np.float32)  # JAX's bfloat16
+    if array.dtype.kind in "US" and not isinstance(source, np.ndarray):
+        return np.asarray(source, object)  # NumPy would turn the numbers of a mixed list into text.
+    return array
+
+
+def _library(source: object) -> str | None:
+    for kind in type(source).__mro__:
+        if (name := kind.__module__.partition(".")[0]) in ("pandas", "polars", "pyarrow"):
+            return name
+    return None
+
+
+def _is_indexed(source: object) -> bool:
+    return _library(source) == "pandas" and hasattr(source, "iloc")
+
+
+def _numpy_dtype(dtype: Any) -> np.dtype:
+    """Return the NumPy dtype for a numeric type of pandas or Polars, and `object` for the rest."""
+    if isinstance(dtype, type):
+        name = dtype.__name__.lower()
+        return np.dtype(name if re.fullmatch(r"(float|u?int)(8|16|32|64)", name) else object)
+    if isinstance(dtype, np.dtype):
+        return dtype
+    is_number = dtype.kind in "fiub" and hasattr(dtype, "numpy_dtype")
+    return dtype.numpy_dtype if is_number else np.dtype(object)

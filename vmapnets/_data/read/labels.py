@@ -1,4 +1,4 @@
-"""Classes, keys, groups and categories: distinct values, and lookups by value."""
+"""Finds and looks up the levels, or distinct values, of classes, keys, groups and categories."""
 
 import datetime
 import re
@@ -19,7 +19,7 @@ _MIDNIGHT = re.compile(r"[T ]00:00(:00(\.0+)?)?$")
 
 
 def factorize(column: Column) -> tuple[Values[LEVELS], Ints[ROWS]]:
-    """The sorted distinct values, and each row's position among them or MISSING."""
+    """Return the sorted distinct values, and each row's index among them or MISSING."""
     present = column.present()
     if present.dtype == object:
         values, found = distinct(present.tolist())
@@ -39,7 +39,7 @@ def factorize(column: Column) -> tuple[Values[LEVELS], Ints[ROWS]]:
 
 
 def lookup(levels: Values[LEVELS], column: Column) -> Ints[ROWS]:
-    """Each row's position in `levels`, or MISSING, or UNKNOWN."""
+    """Return each row's index in `levels`, or MISSING, or UNKNOWN."""
     values, codes = factorize(column)
     return np.append(positions(levels, values), np.int32(MISSING))[codes]
 
@@ -50,31 +50,31 @@ def positions(levels: Values[LEVELS], values: Iterable[object]) -> Ints[N]:
 
 
 def united(label: str, lists: Sequence[Values[LEVELS]]) -> Values[LEVELS]:
-    """The sorted labels that are in any of the lists."""
+    """Return the sorted union of several lists of levels."""
     found = lists[0]
     for levels in lists[1:]:
         if not len(new := levels[positions(found, levels) < 0]):
             continue
         if pair := retyped(found, new):
             raise ValueError(f"{label} has {pair[1]} in one, and {pair[0]} in another")
-        is_alike = new.dtype.kind == found.dtype.kind
-        both = (
-            np.concatenate([found, new]) if is_alike else objects([*_listed(found), *_listed(new)])
-        )
+        if new.dtype.kind == found.dtype.kind:
+            both = np.concatenate([found, new])
+        else:
+            both = objects([*_listed(found), *_listed(new)])
         found = factorize(Column(both, np.zeros(len(both), bool), "category"))[0]
     return found
 
 
 def retyped(levels: Values[LEVELS], unknown: Iterable[object]) -> tuple[str, str] | None:
-    """A value that is a known level in another type, such as 7 for "7", and that level."""
+    """Find a value that is a known level in another type, such as 7 for "7". Return both reprs."""
     values = list(dict.fromkeys(unknown))
-    kinds = set(map(_kind_of, set(map(type, levels))))
-    if len(kinds.union(map(_kind_of, set(map(type, values))))) < 2:
+    kinds = set(map(_family, set(map(type, levels))))
+    if len(kinds.union(map(_family, set(map(type, values))))) < 2:
         return None
-    spelt = {(_spelling(level), _kind_of(type(level))): level for level in levels}
+    by_spelling = {(_spelling(level), _family(type(level))): level for level in levels}
     for value in values:
-        for kind in kinds - {_kind_of(type(value))}:
-            if (level := spelt.get((_spelling(value), kind))) is not None:
+        for kind in kinds - {_family(type(value))}:
+            if (level := by_spelling.get((_spelling(value), kind))) is not None:
                 return some([value]), some([level])
     return None
 
@@ -92,9 +92,9 @@ def require_same_type(
 def warn_of_lookalikes(
     label: str, values: Iterable[object], known: Iterable[object] | None = None
 ) -> None:
-    """Texts that differ only in spaces, case and the like are rarely meant to differ.
+    """Warn of two values that differ only in type, spaces, case or the like.
 
-    Twins are sought among `values`, or else between them and the `known` levels.
+    The pair is sought among `values`, or between them and the `known` levels if those are given.
     """
     if isinstance(values, np.ndarray) and values.dtype != object:
         return
@@ -107,9 +107,9 @@ def warn_of_lookalikes(
         return
     texts = [value for value in values if isinstance(value, str)]
     levels = texts if known is None else [level for level in known if isinstance(level, str)]
-    by_look = {_look(level): level for level in levels}
+    by_normalised = {_normalised(level): level for level in levels}
     for text in texts:
-        if (twin := by_look.get(_look(text), text)) != text:
+        if (twin := by_normalised.get(_normalised(text), text)) != text:
             warn(
                 f"{label} has {text!r}, which counts as a different value from {twin!r}. If they "
                 "are the same, clean the column, as with .str.strip().str.normalize('NFKC')."
@@ -118,29 +118,29 @@ def warn_of_lookalikes(
 
 
 def decode(levels: Values[LEVELS], codes: Ints) -> Values:
-    """The labels for `codes` in their own dtype, or as objects with None where MISSING."""
+    """Return the labels of `codes`. If any is MISSING, return objects, with None for those."""
     if (codes >= 0).all():
         return levels[codes]
     return objects([*_listed(levels), None])[codes]
+
+
+def objects(items: Collection[object]) -> Values[N]:
+    """Return a 1-D array of objects, even if the items are sequences."""
+    return np.fromiter(items, object, len(items))
 
 
 def _listed(levels: Values[LEVELS]) -> list[object]:
     return list(levels) if levels.dtype.kind in "Mm" else levels.tolist()
 
 
-def objects(items: Collection[object]) -> Values[N]:
-    """A 1-D array of objects, even if they are sequences."""
-    return np.fromiter(items, object, len(items))
-
-
-def _look(text: str) -> str:
-    """Case is left to tell short codes apart, such as the genotypes "Aa" and "aa"."""
+def _normalised(text: str) -> str:
+    """Remove what makes lookalikes differ. Short codes, such as "Aa" and "aa", keep their case."""
     text = unicodedata.normalize("NFKC", text).strip().rstrip(".\0")
     return text.lstrip("0") if text.isdigit() else text.casefold() if len(text) > 2 else text
 
 
-def _kind_of(kind: type) -> str:
-    """Within one of these, equal values compare equal."""
+def _family(kind: type) -> str:
+    """Name the family of a type. Within one family, equal values compare equal."""
     if issubclass(kind, str | bytes):
         return "text"
     if issubclass(kind, np.float32 | np.float16):
@@ -149,7 +149,7 @@ def _kind_of(kind: type) -> str:
 
 
 def _spelling(value: object) -> Hashable:
-    """The same for a value and for what a reader of another file might make of it."""
+    """Return a key that a value shares with what a file reader might turn it into."""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     try:
         number = Decimal(text)
@@ -159,7 +159,7 @@ def _spelling(value: object) -> Hashable:
 
 
 def _comparable(value: Hashable) -> Hashable:
-    """One spelling for text, be it bytes, and for a moment, from whichever library."""
+    """Return a key that is equal for equal text and bytes, and for equal times of any library."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None:

@@ -1,4 +1,4 @@
-"""y as one numeric matrix, and the task that it poses."""
+"""Reads y into one numeric matrix, and works out the task that it poses."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Val
 
 @dataclass(frozen=True)
 class Targets:
-    """The matrix holds values, or the number of each label; NaN is a missing target."""
+    """How y maps to a matrix of values or class numbers, in which NaN is a missing target."""
 
     task: TaskName
-    names: list[Hashable] | None  # of the columns of y, if it was a frame
+    names: list[Hashable] | None  # the names of the columns of y, if it was a frame
     width: int
-    flat: bool  # y was 1-D
+    flat: bool  # whether y was 1-D
     levels: list[Values[LEVELS]]  # the labels of each column; empty for regression
 
     @classmethod
@@ -34,7 +34,7 @@ class Targets:
         losses: list[LossSetting],
         like: "Targets | None" = None,
     ) -> tuple["Targets", Floats[ROWS, TARGETS]]:
-        """Given earlier targets to be `like`, the columns take their places."""
+        """Read y. If earlier targets are given as `like`, the columns are put in their order."""
         frame = _frame(y)
         if not len(frame):
             raise ValueError(f"y must have at least one row; got shape {frame.shape}.")
@@ -49,16 +49,15 @@ class Targets:
         labelled = [] if task == "regression" else order.tolist()
         levels = [_levels(frame.column(j), task, frame.label(j)) for j in labelled]
         for j, new, old in zip(labelled, levels, like.levels if like else (), strict=False):
-            labels.require_same_type(
-                frame.label(j), "class", old, new[labels.positions(old, new) < 0]
-            )
+            unknown = new[labels.positions(old, new) < 0]
+            labels.require_same_type(frame.label(j), "class", old, unknown)
         names = like.names or frame.names if like and like.width > 1 else frame.names
         targets = cls(task, names, frame.width, len(frame.shape) == 1, levels)
         return targets, targets.matrix(frame)
 
     @property
     def classes(self) -> Values[LEVELS] | None:
-        """What the last axis of probabilities stands for."""
+        """The classes or labels that the last axis of probabilities stands for."""
         if self.task == "multilabel":
             return self.labels
         return self.levels[0].copy() if self.levels else None
@@ -70,7 +69,7 @@ class Targets:
 
     @property
     def class_count(self) -> int:
-        """How many classes each column of y has; 0 for regression."""
+        """The number of classes in each column of y, which is 0 for regression."""
         return len(self.levels[0]) if self.levels else 0
 
     @property
@@ -87,10 +86,8 @@ class Targets:
             matrix = matrices.blank(len(frame), self.width)
             frame.copy_numbers(order, matrix, np.arange(self.width))
         else:
-            columns = [
-                self._encode(frame.column(j), i, frame.label(j))
-                for i, j in enumerate(order.tolist())
-            ]
+            found = enumerate(order.tolist())
+            columns = [self._encode(frame.column(j), i, frame.label(j)) for i, j in found]
             matrix = np.stack(columns, axis=1)
         if bad := matrices.scan(matrix, np.arange(self.width))[1]:
             raise ValueError(
@@ -106,13 +103,13 @@ class Targets:
             values = labels.decode(self.levels[0], codes)[..., None]
         elif self.task == "multilabel":
             codes = np.where(np.isnan(values), labels.MISSING, values > 0.5)
-            columns = [labels.decode(own, codes[..., j]) for j, own in enumerate(self.levels)]
+            columns = [labels.decode(known, codes[..., j]) for j, known in enumerate(self.levels)]
             is_uniform = len({column.dtype for column in columns}) == 1
             values = np.stack(columns, axis=-1, dtype=None if is_uniform else object)
         return values[..., 0] if self.flat else values
 
     def decode_quantiles(self, quantiles: Floats) -> Floats:
-        """Turn (..., levels, targets) into what `predict_quantiles` returns."""
+        """Turn an array of (..., levels, targets) into what `predict_quantiles` returns."""
         return quantiles[..., 0] if self.flat else np.ascontiguousarray(quantiles.mT)
 
     def require_classes(self) -> None:
@@ -174,9 +171,8 @@ def _task_of_columns(frame: Frame) -> TaskName:
                 "into numbers, or pass task='classification' if these are labels."
             )
         # A few short codes such as "1" and "2" are labels; many, or fractions, are measurements.
-        cause = (
-            misread_as_text(found.tolist()) if column.kind == "text" and len(found) > 2 else None
-        )
+        may_be_misread = column.kind == "text" and len(found) > 2
+        cause = misread_as_text(found.tolist()) if may_be_misread else None
         if cause and (len(found) > 20 or not all(str(text).isdigit() for text in found)):
             raise ValueError(
                 f"{frame.label(j)} is text that looks like {cause[0]}, such as {cause[1]!r}. "

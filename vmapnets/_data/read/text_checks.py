@@ -1,4 +1,4 @@
-"""Text that was meant as numbers or dates, and would silently become categories."""
+"""Detects text that was meant as numbers or dates, and would silently become categories."""
 
 import re
 from collections import Counter
@@ -16,14 +16,14 @@ _DATE = re.compile(
     r"([T ,].*)?",
     re.IGNORECASE,
 )
-# What people and spreadsheets write for an unknown number, and readers leave as text.
+# People and spreadsheets write these for an unknown number, and file readers leave them as text.
 _PLACEHOLDER = re.compile(r"\W*|#.*|n[./]?a\.?|nan|null|none|missing|unknown", re.IGNORECASE)
 # "16 GB" and "32 GB" may well be categories, as may "1", "2" and "3+". Dozens of them are not.
 _FEW_LEVELS = 12
 
 
 def misread_as_text(values: Sequence[object]) -> tuple[str, str] | None:
-    """If most of these distinct texts are "dates" or "numbers": which, and the oddest one."""
+    """If most of these distinct texts are "dates" or "numbers", return which, and an example."""
     texts = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in values]
     sample = texts[:: max(1, len(texts) // 2000)]
     sample = [text for text in sample if not _PLACEHOLDER.fullmatch(text.strip())]
@@ -42,11 +42,11 @@ def misread_as_text(values: Sequence[object]) -> tuple[str, str] | None:
 
 
 def first_non_number(values: Sequence[object]) -> object:
-    """The value to show of a column that should have held numbers."""
+    """Return the value that an error should show for a column that ought to hold numbers."""
     is_text = (value for value in values if not _NUMBER.fullmatch(str(value).strip()))
     return (misread_as_text(values) or ("", next(is_text, values[0])))[1]
 
 
 def _are_levels(texts: list[str]) -> bool:
-    """A few values of which one is no number at all, so that no conversion could mend them."""
+    """Return whether the texts are few and one is no number, so that no conversion would help."""
     return len(texts) <= _FEW_LEVELS and not all(_NUMBER.fullmatch(t.strip()) for t in texts)
