@@ -134,7 +134,7 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A table with the splits that select a member's rows and the scaling that is applied."""
+    """All that engines read. A member's data is a split's row numbers and that split's scaling."""
 
     table: Table
     validation_data: Table | None  # (X_val, y_val), which the validation rows then index

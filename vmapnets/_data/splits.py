@@ -76,7 +76,7 @@ class Splitter:
     def split(
         self, validation: Validation, cv: CrossValidation, validation_data_rows: int
     ) -> tuple[Splits, int]:
-        """Return the splits and the number of folds. `validation_data_rows` counts X_val's."""
+        """Return the splits and the fold count. `validation_data_rows` is len(X_val), or 0."""
         holdout = None if validation_data_rows else self._checked_holdout(validation, cv)
         folds = self._folds_by_key(cv)
         fold_count = max(map(len, folds))
@@ -142,7 +142,7 @@ class Splitter:
     def _folds_of_key(self, rows: Ints[ROWS], cv: Any, total: int) -> list[list[Values]]:
         """Return (train, test) indices into `rows`. Earlier keys' folds hold `total` rows."""
         if isinstance(cv, int):
-            return [_as_int32(pair) for pair in self._weighted_k_fold(rows, cv)]
+            return [list(map(_as_int32, pair)) for pair in self._weighted_k_fold(rows, cv)]
         arguments, expected = self._arguments(rows, cv), 1
         with contextlib.suppress(Exception):  # The count only makes a refusal come sooner.
             expected = int(cv.get_n_splits(*arguments))
@@ -150,7 +150,7 @@ class Splitter:
         for pair in cv.split(*arguments):
             size = sum(map(np.size, pair))
             _require_indices(total + size * (1 if pairs else expected))
-            pairs.append(_as_int32(pair))
+            pairs.append(list(map(_as_int32, pair)))
             total += size
         return pairs
 
@@ -164,7 +164,7 @@ class Splitter:
         return rows[:, None], self._strata(rows) if self.stratify else y, groups
 
     def _weighted_k_fold(self, rows: Ints[ROWS], count: int) -> Iterable[Fold]:
-        """Draw folds from the rows with weight. The others are tested too, to be predicted."""
+        """Draw folds from the rows with weight. The others are added, to get predictions too."""
         if self.counted is None or self.counted[rows].all():
             return self._k_fold(rows, count)
         kept = np.flatnonzero(self.counted[rows])
@@ -188,7 +188,7 @@ class Splitter:
         stratify = self.stratify and sizes.max() >= count
         # A class too rare to be in every fold joins the stratum of the commonest class.
         strata = np.where(sizes[strata] < count, sizes.argmax(), strata)
-        name = "Stratified" * bool(stratify) + "Group" * (groups is not None) + "KFold"
+        name = ("Stratified" if stratify else "") + ("KFold" if groups is None else "GroupKFold")
         if groups is not None and len(np.unique(groups)) < count:
             raise ValueError(f"there are only {len(np.unique(groups))} groups.")
         splitter = getattr(model_selection, name)(count, shuffle=True, random_state=self.seed)
@@ -241,9 +241,10 @@ class Splitter:
         if self.groups is None:
             return self._choose(self._strata(rows), holdout)
         # Whole groups are chosen, in the order of their last rows, each with that row's class.
-        _, from_end, group = np.unique(self.groups[rows[::-1]], True, True)
+        reverse = rows[::-1]
+        _, from_end, group = np.unique(self.groups[reverse], return_index=True, return_inverse=True)
         order = np.argsort(-from_end)
-        chosen = self._choose(self._strata(rows[::-1][from_end[order]]), holdout)
+        chosen = self._choose(self._strata(reverse[from_end[order]]), holdout)
         return chosen[np.argsort(order)][group][::-1]
 
     def _choose(self, strata: Ints[N], holdout: float | Last) -> Mask[N]:
@@ -266,8 +267,8 @@ class Splitter:
             return draws < np.partition(draws, quota[0])[quota[0]]
         order = np.lexsort((draws, strata))
         chosen = np.zeros(units, bool)
-        for start, count in zip(offsets(sizes), quota, strict=True):
-            chosen[order[start : start + count]] = True
+        for first, count in zip(offsets(sizes), quota, strict=True):
+            chosen[order[first : first + count]] = True
         return chosen
 
     def _with_weight(self, rows: Ints[ROWS]) -> Ints[ROWS]:
@@ -321,11 +322,11 @@ def _row_numbers(what: str, given: ArrayLike, count: int) -> Ints[ROWS]:
     return rows.astype(np.int64) % count
 
 
-def _as_int32(pair: Iterable[ArrayLike]) -> list[Values]:
+def _as_int32(indices: ArrayLike) -> Values:
     """Narrow a splitter's int64 indices, since all the folds of a key are held at once."""
-    parts = list(map(np.asarray, pair))
-    fit = (p.dtype == np.int64 and np.abs(p).max(initial=0) < 2**31 for p in parts)
-    return [part.astype(np.int32) if fits else part for part, fits in zip(parts, fit, strict=True)]
+    array = np.asarray(indices)
+    fits = array.dtype == np.int64 and np.abs(array).max(initial=0) < 2**31
+    return array.astype(np.int32) if fits else array
 
 
 def _checked_fold(rows: Ints[ROWS], pair: Iterable[ArrayLike]) -> Fold:

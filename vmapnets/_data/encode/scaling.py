@@ -18,7 +18,7 @@ FAR = 1000  # standard deviations, which none of under a million training rows c
 BYTES_PER_COLUMN = 100  # while a split is fitted: five sums, four results and their temporaries
 # A target mean's input has this x_mean, x_scale, x_fill and x_spread, which keep a level's number.
 OF_MEANS = 0.0, 1.0, MISSING_LEVEL, np.inf
-NAMES = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
+_PER_COLUMN = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
 
 _TAIL = 0.01  # the share of the rows at each end that may be outliers
 _INFLATED = 3  # Tails must inflate the standard deviation this much. A standard lognormal has 1.4.
@@ -44,7 +44,8 @@ class Scaling:
         x_fill: What replaces a missing value: the mean, or the median for robust inputs and bins.
         y_mean: The training mean of the target, or 0 with `standardize=False`.
         y_scale: The standard deviation of the target, or 1 with `standardize=False`. It is 0 if
-            the target had no value or was constant, so that the constant is predicted.
+            the target had no value or was constant, so that the constant is predicted. Under
+            `vn.Quantiles`, it and `y_mean` leave out outliers that would inflate it.
         y_spread: The target's standard deviation even with `standardize=False`, or 1 if constant.
         x_spread: The standard deviation that decides whether a value is far enough from the
             training rows for a warning. It is infinite for an input that never warns.
@@ -87,7 +88,7 @@ def take_scaling(
 ) -> Scaling:
     arrays = {
         name: getattr(scaling, name)[splits][..., inputs if name[0] == "x" else targets]
-        for name in NAMES
+        for name in _PER_COLUMN
     }
     means = scaling.level_means[splits][..., targets, :, :]
     units = scaling.level_units[splits][..., targets, :]
@@ -200,11 +201,11 @@ def _input_moments(
     """Return the moments of each input. Robust inputs and ramps get those of their column."""
     values = np.flatnonzero(inputs.level == VALUE)
     columns = inputs.source[values]
-    of_values = moments(
-        splits,
-        lambda rows: x[rows].take(columns, 1).astype(np.float64, copy=False),
-        precisions[values],
-    )
+
+    def read(rows: Ints[ROWS]) -> Floats[ROWS, COLUMNS]:
+        return x[rows].take(columns, 1).astype(np.float64, copy=False)
+
+    of_values = moments(splits, read, precisions[values])
     if len(values) == len(inputs.level):
         return of_values
     mean, std, reach = found = np.zeros((3, len(splits), len(inputs.level)))

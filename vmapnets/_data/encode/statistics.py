@@ -98,8 +98,10 @@ def fit_quantiles(
     The arrays start as those of plain values, and stay so for a column whose sample is constant.
     """
     numeric = {e: numbers for e, numbers in encodings.places(inputs).items() if e.kind != MEAN}
-    columns, (shift, scale, fill) = encodings.columns_of(inputs, ROBUST), scaling
-    for split, some, ordered in _sorted_samples(x, columns, splits) if numeric else ():
+    if not numeric:
+        return
+    shift, scale, fill = scaling
+    for split, some, ordered in _sorted_samples(x, encodings.columns_of(inputs, ROBUST), splits):
         quartiles = _quantiles(ordered, np.array([0.25, 0.5, 0.75])).T
         median = quartiles[1]
         for extra, numbers in numeric.items():

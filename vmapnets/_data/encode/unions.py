@@ -12,7 +12,6 @@ from vmapnets._data.read.inputs import IS_MISSING, MEAN, VALUE, Extra, Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, INPUTS, LEVELS, Ints, Values
-from vmapnets._util.checks import require_memory
 
 ABSENT = -1
 X_NAMES = ("x_mean", "x_scale", "x_fill", "x_spread")
@@ -71,7 +70,7 @@ def places(old: Inputs, new: Inputs) -> Ints[INPUTS]:
 def rescaled(scaling: Scaling, old: Inputs, new: Inputs, targets: Targets) -> Scaling:
     """Return the scaling rearranged for the `new` inputs. Those that `old` lacks are read as 0."""
     found, splits, arrays = places(old, new), len(scaling.x_mean), {}
-    require_memory(
+    checks.require_memory(
         f"The scaling of {len(new.source):,} inputs in {splits:,} keys and folds",
         8.0 * len(X_NAMES) * splits * len(new.source),
         "Leave out a column of many levels.",

@@ -60,7 +60,7 @@ class Inputs:
         frame = frame_of(X)
         if not len(frame):
             raise ValueError(f"X must have at least one row; got shape {frame.shape}.")
-        names = like.names or frame.names if like else frame.names
+        names = (like.names or frame.names) if like else frame.names
         width = like.width if like else frame.width
         finder = _ColumnFinder(names if like is None else like.names, width)
         used = np.unique(np.concatenate([finder.positions(s) for s in selections]))

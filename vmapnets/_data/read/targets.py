@@ -51,7 +51,7 @@ class Targets:
         for j, new, old in zip(labelled, levels, like.levels if like else (), strict=False):
             unknown = new[labels.positions(old, new) < 0]
             labels.require_same_type(frame.label(j), "class", old, unknown)
-        names = like.names or frame.names if like and like.width > 1 else frame.names
+        names = (like.names or frame.names) if like and like.width > 1 else frame.names
         targets = cls(task, names, frame.width, len(frame.shape) == 1, levels)
         return targets, targets.matrix(frame)
 
