@@ -33,7 +33,7 @@ class _Candidate(NamedTuple):
 
 
 # A greedy ensemble gains more from diverse candidates than from many. These were chosen together on
-# the tuning half of bench/datasets/tables.py. None uses standard scaling, which one outlier can distort.
+# the tuning half of bench/datasets. None uses standard scaling, which one outlier can distort.
 # Under "adam" the weight decay is an L2 penalty, which is why it is so much smaller.
 # fmt: off
 _CANDIDATES = (
