@@ -150,8 +150,8 @@ class Reader:
         (_, dtype, shape, valid), saved = _ALL[name], self.arrays[name]
         with np.errstate(all="ignore"):  # A whole number that the type cannot hold wraps around.
             array = np.ascontiguousarray(saved, dtype or np.result_type(saved, np.float32))
-        is_exact = array.dtype in ("f4", "f8") or np.array_equal(array, saved)
-        require(is_exact and (dtype or array.dtype.kind == "f"), name)
+        is_float = array.dtype in ("f4", "f8")
+        require(is_float or (dtype is not None and np.array_equal(array, saved)), name)
         sizes = zip(shape, saved.shape, strict=False)
         expected = [self.sizes.setdefault(a, n) if isinstance(a, str) else a for a, n in sizes]
         require(saved.ndim == len(shape) and list(saved.shape) == expected, f"the shape of {name}")

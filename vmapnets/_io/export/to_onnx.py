@@ -7,6 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+try:  # This comes before `onnx_graph`, which imports onnx too.
+    from onnx import ValueInfoProto, helper
+except ImportError as error:
+    raise ImportError("to_onnx needs onnx: pip install onnx (the extra `onnx`).") from error
+
 from vmapnets._data.read.targets import Targets
 from vmapnets._io.export import require_whole, whole_prediction
 from vmapnets._io.export.onnx_graph import Onnx, Tensor, apply, element_type, written
@@ -18,11 +23,6 @@ from vmapnets._model.roster import Roster
 from vmapnets._util import atomic
 from vmapnets._util.arrays import LEVELS, Values
 from vmapnets._util.checks import size_text
-
-try:
-    from onnx import ValueInfoProto, helper
-except ImportError as error:
-    raise ImportError("to_onnx needs onnx: pip install onnx (the extra `onnx`).") from error
 
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8  # which ONNX Runtime has read since 1.13
 _MOST_BYTES = 2**31 - 2**26  # of weights: a file has 2 GiB at most

@@ -20,13 +20,14 @@ import numpy as np
 
 from vmapnets._model.architecture import Architecture, CustomArchitecture
 from vmapnets._model.roster import Roster
-from vmapnets._settings import functions
 from vmapnets._settings.functions import (
     Function,
     SavedFunction,
     SavedNetwork,
     Traced,
+    description_of,
     function_name,
+    function_of,
 )
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.network import Network
@@ -101,9 +102,7 @@ def for_predicting(roster: Roster) -> Roster:
 def saved_scorer(scorer: Function) -> SavedFunction:
     if isinstance(scorer, SavedFunction):
         return scorer
-    return SavedFunction(
-        functions.description_of(scorer), code_digest(functions.function_of(scorer))
-    )
+    return SavedFunction(description_of(scorer), code_digest(function_of(scorer)))
 
 
 def is_live(value: object) -> bool:
@@ -125,11 +124,12 @@ def _saved(roster: Roster, field: str, value: Any) -> object:
         from vmapnets._model.custom.running import probe
 
         traces = (traced(each, field)._replace(probe=probe(each)) for each in users)
-        return SavedNetwork(str(value.name), "", tuple(traces))
+        return SavedNetwork(str(value.name), code_digest(value.init, value.apply), tuple(traces))
+    saved = SavedFunction(function_name(value), code_digest(value))
     # The function may have broken since it trained, which must not cost the user the weights.
     with contextlib.suppress(TypeError, ValueError):
-        return SavedFunction(function_name(value), "", tuple(traced(u, field) for u in users))
-    return SavedFunction(function_name(value))
+        return replace(saved, traces=tuple(traced(each, field) for each in users))
+    return saved
 
 
 # MERGED: Digests the Python code of a function that JAX cannot trace, such as a scorer's.
@@ -139,9 +139,9 @@ DEPTH = 4  # is how deep the functions and values inside a function are followed
 _LIBRARIES = {"equinox", "flax", "jax", "numpy", "optax", "scipy", "sklearn", "vmapnets"}
 
 
-def code_digest(function: object) -> str:
+def code_digest(*functions: object) -> str:
     """Return a digest that is the same in every process. Files hold it, so it cannot change."""
-    text = repr([_described(function, DEPTH)]).encode(errors="backslashreplace")
+    text = repr(_described(functions, DEPTH)).encode(errors="backslashreplace")
     return _PYTHON + hashlib.sha256(text).hexdigest()[:16]
 
 

@@ -32,6 +32,7 @@ from vmapnets._settings.functions import (
 from vmapnets._settings.network import Network
 
 Match = Callable[[str, str], bool]  # compares two digests
+Known = dict[object, Traced]  # has the traces of live functions, so that each is made only once
 
 
 def checked_functions(functions: Any) -> list[Any]:
@@ -49,7 +50,7 @@ def revived(roster: Roster, functions: list[Any]) -> Roster:
     """Put these functions in the place of the saved ones, and ignore those that are not needed."""
     live = [function for function in functions if not is_scorer(function)]
     for field in reversed(CUSTOM_FIELDS if live else ()):  # An optimizer's trace needs the Network.
-        settings = roster.settings.with_values(field, partial(_chosen, roster, field, live))
+        settings = roster.settings.with_values(field, partial(_chosen, roster, field, live, {}))
         unused = [function for function in live if function not in settings.values["network"]]
         for saved in settings.values[field]:
             if isinstance(saved, SavedNetwork) and saved.traces:
@@ -70,16 +71,17 @@ def revived_scorer(saved: Any, functions: list[Any]) -> Function | None:
 def reconciled(rosters: list[Roster]) -> list[Roster]:
     """Make a function the same object in all these rosters, and a live one if any has it live."""
     for field in reversed(CUSTOM_FIELDS):
-        values = [value for roster in rosters for value in roster.settings.values[field]]
+        values = list(dict.fromkeys(v for roster in rosters for v in roster.settings.values[field]))
         if any(isinstance(value, SavedFunction) for value in values):
-            settings = (
-                r.settings.with_values(field, partial(_common, r, field, values)) for r in rosters
-            )
-            rosters = [replace(r, settings=s) for r, s in zip(rosters, settings, strict=True)]
+            common = partial(_common, field, values, {})
+            rosters = [
+                replace(roster, settings=roster.settings.with_values(field, partial(common, roster)))
+                for roster in rosters
+            ]
     return rosters
 
 
-def _chosen(roster: Roster, field: str, live: list[Any], saved: Any) -> Any:
+def _chosen(roster: Roster, field: str, live: list[Any], known: Known, saved: Any) -> Any:
     """A name is enough, with the right outputs for a Network, unless it fits several."""
     if not isinstance(saved, SavedFunction):
         return saved
@@ -88,7 +90,7 @@ def _chosen(roster: Roster, field: str, live: list[Any], saved: Any) -> Any:
     if not found or (len(rivals) > 1 and not users_of(roster, field, saved)):
         return saved
     if sum(len(_namesakes(roster, rival, found)) for rival in rivals) > 1:
-        found = [each for each in found if _agrees(roster, field, saved, each, is_match)]
+        found = [each for each in found if _agrees(roster, field, saved, each, is_match, known)]
         # Functions with the same traces compute the same. The same code may read other values.
         is_clear = found and (saved.traces or len(found) == rivals.count(saved) == 1)
         if not is_clear and field != "network":
@@ -96,11 +98,11 @@ def _chosen(roster: Roster, field: str, live: list[Any], saved: Any) -> Any:
     return found[0] if found else saved
 
 
-def _common(roster: Roster, field: str, values: list[Any], saved: Any) -> Any:
+def _common(field: str, values: list[Any], known: Known, roster: Roster, saved: Any) -> Any:
     if not isinstance(saved, SavedFunction):
         return saved
-    live = _namesakes(roster, saved, list(dict.fromkeys(filter(is_live, values))))
-    found = [each for each in live if _agrees(roster, field, saved, each, may_match)]
+    live = _namesakes(roster, saved, list(filter(is_live, values)))
+    found = [each for each in live if _agrees(roster, field, saved, each, may_match, known)]
     if len(found) == 1 or (found and field == "network"):
         return found[0]
     twins = [other for other in values if _are_twins(saved, other)]  # which have other shapes too
@@ -116,16 +118,21 @@ def _namesakes(roster: Roster, saved: SavedFunction, live: list[Any]) -> list[An
     return [network for network in named if not _difference(roster, saved, network)]
 
 
-def _agrees(roster: Roster, field: str, saved: SavedFunction, live: Any, match: Match) -> bool:
-    if not saved.traces:  # An older release saved a digest of the code, or nothing.
+def _agrees(
+    roster: Roster, field: str, saved: SavedFunction, live: Any, match: Match, known: Known
+) -> bool:
+    """Return whether the live function has the traces that were saved, or failing those the code."""
+    if not saved.traces:  # An older release saved only a digest of the code, or nothing.
         return field == "network" or match(saved.digest, code_digest(live))
     try:
-        return all(
-            all(map(match, traced(now, field).digests, before.digests))
-            for now, before in _in_its_place(roster, field, saved, live)
-        )
-    except (TypeError, ValueError):  # It does not run in that place.
-        return False
+        for now, before in _in_its_place(roster, field, saved, live):
+            if (case := (id(live), before.shape)) not in known:
+                known[case] = traced(now, field)
+            if not all(map(match, known[case].digests, before.digests)):
+                return False
+    except (TypeError, ValueError):  # It does not run there, as an optimizer without its Network.
+        return is_match(saved.digest, code_digest(live))
+    return True
 
 
 def _are_twins(saved: SavedFunction, other: Any) -> bool:
@@ -134,8 +141,10 @@ def _are_twins(saved: SavedFunction, other: Any) -> bool:
         return False
     pairs = [(own, found) for own in saved.traces if (found := other.traced_for(own.shape))]
     if not isinstance(saved, SavedNetwork):
-        return saved.digest == other.digest and all(own == found for own, found in pairs)
-    return may_match(saved.digest, other.digest) and all(
+        return all(own == found for own, found in pairs) if pairs else saved.digest == other.digest
+    if not pairs:  # Traces for different shapes cannot be compared.
+        return may_match(saved.digest, other.digest)
+    return all(
         (own.paths, own.array_shapes) == (found.paths, found.array_shapes)
         and np.allclose(own.probe, found.probe, atol=1e-4)
         and all(map(may_match, own.digests, found.digests))
