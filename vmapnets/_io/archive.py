@@ -1,4 +1,4 @@
-"""An .npz file of plain arrays and one JSON header, read without trusting it."""
+"""Writes an .npz file of plain arrays and one JSON header, and reads one without trusting it."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _VERSIONS = range(1, VERSION + 1)
 _PIECE_BYTES = 2**22
 
 Path = str | os.PathLike[str]
-Contents = tuple[Header, Arrays]  # of a file, or of a pickle
+Contents = tuple[Header, Arrays]  # what a file or a pickle holds
 
 
 def stamped(header: Header, arrays: Arrays) -> Contents:
@@ -36,6 +36,7 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def reading(path: Path) -> AbstractContextManager[Contents]:
+    """Read a file, and return its contents in the context that `upgraded` gives."""
     name = repr(os.fspath(path))
     with open(path, "rb") as file:
         if file.read(4) != b"PK\x03\x04":
@@ -58,9 +59,9 @@ def reading(path: Path) -> AbstractContextManager[Contents]:
 
 @contextmanager
 def upgraded(contents: Contents, name: str = "The pickle") -> Iterator[Contents]:
-    """As the present version has them; the header keeps the number of its own.
+    """Upgrade the contents to the present format. The header keeps its own version number.
 
-    Whatever goes wrong while making sense of them becomes one kind of error.
+    Any error inside the `with` block becomes a ValueError that calls the file corrupt.
     """
     header, arrays = contents
     if header.get("version") not in _VERSIONS:
@@ -86,7 +87,7 @@ def _as_damage(name: str) -> Iterator[None]:
 
 
 def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Values:
-    """The size is checked before anything is allocated, and the CRC as the last byte is read."""
+    """Read one array. Its size is checked before allocating, and its CRC at the last byte."""
     require(entry.compress_type == zipfile.ZIP_STORED, f"the compression of {entry.filename}")
     with archive.open(entry) as stream:
         require(np.lib.format.read_magic(stream) == (1, 0), f"the start of {entry.filename}")
@@ -97,7 +98,6 @@ def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Values:
             raise Damage(f"{entry.filename} claims the shape {shape}, which is not its size")
         content = np.empty(size, np.uint8)
         for start in range(0, size, _PIECE_BYTES):
-            content[start : start + _PIECE_BYTES] = np.frombuffer(
-                stream.read(_PIECE_BYTES), np.uint8
-            )
+            piece = stream.read(_PIECE_BYTES)
+            content[start : start + _PIECE_BYTES] = np.frombuffer(piece, np.uint8)
     return content.view(dtype).reshape(shape, order="F" if is_fortran else "C")

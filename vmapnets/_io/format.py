@@ -19,7 +19,7 @@ from vmapnets._data.splits import MOST_SPACED, SAMPLE, SAMPLE_ROWS, TEST, TRAIN,
 from vmapnets._io import archive, layout, values
 from vmapnets._io.archive import Contents, Path
 from vmapnets._io.layout import Reader
-from vmapnets._io.values import Arrays, Header
+from vmapnets._io.values import Arrays, Header, Json
 from vmapnets._model.calibration import Calibration
 from vmapnets._model.custom.identity import by_name, for_predicting, saved_scorer
 from vmapnets._model.fitted import FittedModel
@@ -95,9 +95,8 @@ def dump_study(record: Record, checkpoint: Header | None = None) -> Contents:
 
 def with_names_only(record: Record) -> Record:
     """Replace every live function by its identity, which is all that a file holds of it."""
-    init = record.pretrained and replace(
-        record.pretrained, roster=by_name(record.pretrained.roster)
-    )
+    if init := record.pretrained:
+        init = replace(init, roster=by_name(init.roster))
     scorer = record.scorer and saved_scorer(record.scorer)
     return replace(record, roster=by_name(record.roster), scorer=scorer, pretrained=init)
 
@@ -110,9 +109,7 @@ def restore_study(header: Header, arrays: Arrays) -> Record:
     roster = _restore_roster(header, read := Reader(arrays))
     state, splits, epochs = _state(roster, header, read), _splits(read), read["epochs"]
     require((epochs[:, 1] >= state.progress["epoch"]).all(), "the epochs")
-    seen = SeenRows(
-        read["seen"], **{name: kind(header["seen"][name]) for name, kind in _SEEN.items()}
-    )
+    seen = SeenRows(read["seen"], **{n: kind(header["seen"][n]) for n, kind in _SEEN.items()})
     require(0 <= seen.chance <= 1, "the record of rows")
     (of_x, of_rest), of_columns = header["checksums"], read["column_checksums"]
     require(len(of_columns) in (0, roster.schema.inputs.width), "the checksums")
@@ -125,7 +122,7 @@ def restore_study(header: Header, arrays: Arrays) -> Record:
         run=RunOptions(),
         splits=splits,
         validation_data=_validation_data(roster, read) if header["validation"] else None,
-        held_out=_held_out(roster, state, splits, header, read),
+        held_out=_held_out(roster, state, splits, header["held_out"], read),
         checksums=(of_x, of_rest),
         column_checksums=of_columns,
         epochs=epochs,
@@ -136,24 +133,10 @@ def restore_study(header: Header, arrays: Arrays) -> Record:
 
 
 def _dump_roster(roster: Roster) -> Contents:
-    schema, arrays = roster.schema, layout.written(layout.ROSTER, roster)
-    inputs, targets = schema.inputs, schema.targets
-    header = {
-        name: [values.dump_labels(own, f"{name}.{j}", arrays) for j, own in enumerate(labels)]
-        for name, labels in (("categories", inputs.levels), ("classes", targets.levels))
-    }
-    return header | {
-        "columns": values.dump_list(inputs.names),
-        "blank": list(inputs.blank),
-        "encodings": [list(extra) for extra in inputs.extras],
-        "task": targets.task,
-        "targets": values.dump_list(targets.names),
-        "target_count": targets.width,
-        "flat": targets.flat,
-        "keys": values.dump_labels(schema.keys, "keys", arrays),
-        "per_target": schema.per_target,
-        "settings": {name: values.dump_list(own) for name, own in roster.settings.values.items()},
-    }, arrays
+    header, arrays = values.dump_schema(roster.schema, roster.settings)
+    inputs = roster.schema.inputs
+    header |= {"blank": list(inputs.blank), "encodings": [list(each) for each in inputs.extras]}
+    return header, arrays | layout.written(layout.ROSTER, roster)
 
 
 def _restore_roster(header: Header, read: Reader) -> Roster:
@@ -162,10 +145,8 @@ def _restore_roster(header: Header, read: Reader) -> Roster:
     task_of_losses(settings.values["loss"], (targets := schema.targets).task)
     _, means, entries, _ = target_means.shape_of(schema.inputs, targets, 1)
     read.sizes |= {"inputs": len(schema.inputs.source), "means": means, "entries": entries}
-    read.sizes |= {
-        "targets": targets.width,
-        "scaled targets": 0 if targets.levels else targets.width,
-    }
+    read.sizes |= {"targets": targets.width}
+    read.sizes |= {"scaled targets": 0 if targets.levels else targets.width}
     read.sizes |= {"keys": schema.key_count, "target groups": schema.target_groups}
     scaling = Scaling(**{field.name: read[f"scaling.{field.name}"] for field in fields(Scaling)})
     of_means = [getattr(scaling, name)[:, schema.inputs.level == MEAN] for name in X_NAMES]
@@ -197,9 +178,8 @@ def _schema(header: Header, read: Reader) -> Schema:
 def _targets(header: Header, read: Reader) -> Targets:
     task, width = header["task"], int(header["target_count"])
     names, classes = values.restore_list(header["targets"]), _labels(header["classes"], read)
-    require(
-        task in get_args(TaskName) and len(classes) == width * (task != "regression"), "the task"
-    )
+    require(task in get_args(TaskName), "the task")
+    require(len(classes) == (0 if task == "regression" else width), "the task")
     require(width == 1 or (width > 1 and task != "classification"), "the task")
     require(names is None or len(names) == width, "the names of the targets")
     sizes = {len(labels) for labels in classes}
@@ -207,7 +187,7 @@ def _targets(header: Header, read: Reader) -> Targets:
     return Targets(task, names, width, bool(header["flat"]), classes)
 
 
-def _labels(items: list[values.Json], read: Reader) -> list[Any]:
+def _labels(items: list[Json], read: Reader) -> list[Any]:
     return [values.restore_labels(item, read.arrays) for item in items]
 
 
@@ -222,12 +202,12 @@ def _settings(header: Header, read: Reader) -> Settings:
 
 
 def _state(roster: Roster, header: Header, read: Reader) -> State:
-    """A score that the file lacks is NaN, so a new score needs no new version of the format."""
+    """Read the state. A score that the file lacks is NaN, so a new score needs no new format."""
     read.sizes |= {name: len(header[name]) for name in (*TEXTS, "scores")}
     scores, saved = State.fresh(len(roster), len(SCORE_COLUMNS)).scores, read["scores"]
-    for place, name in enumerate(header["scores"]):
+    for index, name in enumerate(header["scores"]):
         if name in SCORE_COLUMNS:
-            scores[..., SCORE_COLUMNS.index(name)] = saved[..., place]
+            scores[..., SCORE_COLUMNS.index(name)] = saved[..., index]
     texts = (np.array(list(map(str, header[name])), object)[read[name]] for name in TEXTS)
     state = State(read.columns("progress", PROGRESS), scores, *texts, *map(read.ragged, VECTORS))
     check_state(roster, state := state.with_duplicate_best(read["best.is_last"]))
@@ -250,10 +230,8 @@ def _validation_data(roster: Roster, read: Reader) -> Table:
     return Table(x, y, None)
 
 
-def _held_out(
-    roster: Roster, state: State, splits: Splits, header: Header, read: Reader
-) -> HeldOut:
-    part, most = map(int, header["held_out"])
+def _held_out(roster: Roster, state: State, splits: Splits, rows: Json, read: Reader) -> HeldOut:
+    part, most = map(int, rows)
     require(SAMPLE <= part <= TEST and 0 <= most <= MOST_SPACED, "the held-out rows")
     y, counts = read["held_out.y"], np.minimum(splits.count[:, part], most)
     require(len(y) == counts.sum() and _are_classes(roster, y), "the held-out rows")
@@ -271,9 +249,8 @@ def _are_classes(roster: Roster, y: Floats[ROWS, TARGETS]) -> bool:
 def _pretrained(header: Header, arrays: Arrays) -> FittedModel:
     own = {name.removeprefix(_INIT): a for name, a in arrays.items() if name.startswith(_INIT)}
     model = restore_model(header, own)
-    require(
-        len(model.roster) == len(model.roster.settings) == 1 and model.weights.lengths.all(), "init"
-    )
+    roster = model.roster
+    require(len(roster) == len(roster.settings) == 1 and model.weights.lengths.all(), "init")
     return model
 
 

@@ -1,4 +1,4 @@
-"""The table of a file's arrays: the name, type, shape and bounds of each, and where it comes from.
+"""Lists a file's arrays: the name, type, shape and bounds of each, and where it comes from.
 
 `format.py` writes and reads by this table. docs/saving.md says what the arrays mean.
 """
@@ -24,24 +24,19 @@ from vmapnets._util.grouping import distinct
 
 
 class Array(NamedTuple):
-    """An axis or a limit may be a name. The header gives its size, or the first array to have it."""
+    """Describes one array of a file.
 
-    of: Callable[[Any], Values]  # takes it from the object that is being saved
-    dtype: Any  # None stands for float32 or float64, as the data was given
+    An axis or a limit may be a name, whose size the header or the first array with that axis gives.
+    """
+
+    of: Callable[[Any], Values]  # takes the array from the object that is being saved
+    dtype: Any  # None stands for float32 or float64, as the data was given.
     shape: tuple[int | str, ...]
     valid: int | str | Callable[[Values], Any] | None = None  # A number is a limit: 0 <= x < limit.
 
 
 def _positive(x: Floats) -> Mask:
     return x > 0
-
-
-def _finite_and(valid: Callable[[Floats], Mask]) -> Callable[[Floats], Mask]:
-    return lambda x: np.isfinite(x) & valid(x)
-
-
-def _not_negative(x: Values) -> Mask:
-    return x >= 0
 
 
 def _not_infinite(x: Floats) -> Mask:
@@ -55,11 +50,10 @@ def _at(path: str, *rest: Any) -> dict[str, Array]:
 
 def _columns(name: str, path: str, dtype: Any, **valid: Any) -> dict[str, Array]:
     """Describe a structured array over the members, which is saved a field at a time."""
+    table = attrgetter(path)
 
     def column(field: str) -> Array:
-        return Array(
-            lambda x: attrgetter(path)(x)[field], dtype[field], ("members",), valid.get(field)
-        )
+        return Array(lambda x: table(x)[field], dtype[field], ("members",), valid.get(field))
 
     return {f"{name}.{field}": column(field) for field in dtype.names}
 
@@ -85,7 +79,9 @@ def _plain(name: str) -> Callable[[Roster], Ints]:
 
 
 _BY_INPUT, _BY_TARGET = ("splits", "inputs"), ("splits", "scaled targets")
+_BY_LEVEL = "splits", "means", "entries", INNER_FOLDS + 1
 _LIMITS = {"settings": "mlps", "key": "keys", "target": "target groups", "split": "splits"}
+_COUNTERS = {"status": len(STATUSES), "batch": 2**31, "updates": 2**31}
 
 ROSTER: dict[str, Array] = {
     "inputs.source": Array(_plain("source"), "i4", ("plain inputs",), "columns"),
@@ -96,11 +92,9 @@ ROSTER: dict[str, Array] = {
     **_at("scaling.x_fill", "f8", _BY_INPUT, np.isfinite),
     **_at("scaling.x_spread", "f8", _BY_INPUT, _positive),
     **_at("scaling.y_mean", "f8", _BY_TARGET, np.isfinite),
-    **_at("scaling.y_scale", "f8", _BY_TARGET, _finite_and(_not_negative)),
-    **_at("scaling.y_spread", "f8", _BY_TARGET, _finite_and(_positive)),
-    **_at(
-        "scaling.level_means", "f4", ("splits", "means", "entries", INNER_FOLDS + 1), np.isfinite
-    ),
+    **_at("scaling.y_scale", "f8", _BY_TARGET, lambda x: np.isfinite(x) & (x >= 0)),
+    **_at("scaling.y_spread", "f8", _BY_TARGET, lambda x: np.isfinite(x) & (x > 0)),
+    **_at("scaling.level_means", "f4", _BY_LEVEL, np.isfinite),
     **_at("scaling.level_units", "f8", ("splits", "means", 2), np.isfinite),
     **_columns("members", "members", MEMBER, mlp=2**31, config=2**31, fold=2**31, **_LIMITS),
 }
@@ -109,13 +103,11 @@ MODEL: dict[str, Array] = {
     **_at("shares", "f8", ("members",), lambda x: (x > 0) & (x <= 1)),
 }
 CALIBRATION: dict[str, Array] = {
-    "calibration": Array(attrgetter("values"), "f8", ("calibrated values",), _not_negative),
+    "calibration": Array(attrgetter("values"), "f8", ("calibrated values",), lambda x: x >= 0),
     "calibration.counts": Array(attrgetter("counts"), "i8", ("keys", "targets"), 2**40),
 }
 STUDY: dict[str, Array] = {
-    **_columns(
-        "progress", "state.progress", PROGRESS, status=len(STATUSES), batch=2**31, updates=2**31
-    ),
+    **_columns("progress", "state.progress", PROGRESS, **_COUNTERS),
     **{array: entry for name in VECTORS for array, entry in _ragged(name, f"state.{name}").items()},
     **{name: _text(name) for name in TEXTS},
     "scores": Array(attrgetter("state.scores"), "f8", ("members", len(PARTS), "scores")),
@@ -127,7 +119,7 @@ STUDY: dict[str, Array] = {
     "seen": Array(attrgetter("seen.marks"), "u8", ("seen rows",)),
     **_at("column_checksums", "u8", ("checked columns",)),
 }
-# This one is taken from the mask itself, since `best` is saved without those members.
+# This mask is given directly. It marks the members that `best` leaves out.
 BEST_IS_LAST: dict[str, Array] = {"best.is_last": Array(np.asarray, "?", ("members",))}
 VALIDATION_DATA: dict[str, Array] = {
     "validation.x": Array(attrgetter("x"), None, ("validation rows", "columns")),
@@ -137,6 +129,7 @@ _ALL = ROSTER | STUDY | MODEL | CALIBRATION | BEST_IS_LAST | VALIDATION_DATA
 
 
 def written(table: dict[str, Array], source: object) -> Arrays:
+    """Take the table's arrays from the object that is being saved."""
     return {name: entry.of(source) for name, entry in table.items()}
 
 

@@ -1,4 +1,4 @@
-"""Everything that the files, checkpoints and pickles of older releases need.
+"""Upgrades the files, recognises the checkpoints and opens the pickles of older releases.
 
 Nothing here may change, except to follow a name that has moved. Release 1 (949a0ea) wrote format
 version 1, and release 2 (5993300) wrote version 2.
@@ -34,13 +34,8 @@ from vmapnets._util.arrays import Floats, Values
 from vmapnets._util.grouping import distinct
 
 # These are the fields of MLP that release 1 lacked, with the values that it behaved as.
-_LATER_FIELDS: dict[str, object] = {
-    "init_scale": 1.0,
-    "warmup": 0.0,
-    "numbers": "standard",
-    "bins": 16,
-}
-_LATER_FIELDS |= {"categories": "one_hot", "network": None}
+_LATER_FIELDS: dict[str, object] = {"init_scale": 1.0, "warmup": 0.0, "numbers": "standard"}
+_LATER_FIELDS |= {"bins": 16, "categories": "one_hot", "network": None}
 _VERSION_2_FIELDS = FIELDS[: FIELDS.index("network") + 1]
 
 
@@ -63,9 +58,7 @@ def _from_version_1(header: Header, arrays: Arrays) -> None:
     count = len(arrays["scores"])
     # A custom loss was not taken on test rows, and on the others it is that of the kept epoch.
     losses = arrays["progress.train_loss"], arrays["progress.val_loss"], np.full(count, np.nan)
-    arrays["scores"] = np.concatenate(
-        [arrays["scores"], np.column_stack(losses)[..., None]], axis=2
-    )
+    arrays["scores"] = np.dstack([arrays["scores"], np.column_stack(losses)])
     arrays |= {"best.is_last": np.zeros(count, bool), "fault": np.zeros(count, np.int32)}
     arrays["seen"] = arrays["column_checksums"] = np.zeros(0, np.uint64)
     header |= {"fault": [""], "scorer": None, "init": None}
@@ -75,7 +68,7 @@ def _from_version_1(header: Header, arrays: Arrays) -> None:
 
 
 def _later_scaling(x_mean: Floats, x_scale: Floats) -> Arrays:
-    """Release 1 had no target means, and kept the spread only of standardised inputs."""
+    """Return the arrays that release 1 lacked. It knew `x_spread` only for standardised inputs."""
     return {
         "x_spread": np.where((x_mean == 0) & (x_scale == 1), np.inf, x_scale),
         "level_means": np.zeros((*x_mean.shape[:-1], 0, 0, INNER_FOLDS + 1), np.float32),
@@ -94,22 +87,24 @@ def _from_version_2(header: Header, arrays: Arrays) -> None:
     if header["kind"] != "study":
         return
     # The scores that only some losses have shared the fourth column.
-    named = {"gaussian": "nll", "poisson": "deviance"}
-    losses = values.restore_list(header["settings"]["loss"])
-    names = [
-        named.get(n) if isinstance(n, str) else None if callable(n) else "pinball" for n in losses
-    ]
-    own = np.array(names)[arrays["settings.loss"]][arrays["members.settings"], None, None]
-    shared, separate = arrays["scores"][..., 3:4], ["nll", "deviance", "pinball"]
+    names = [_loss_score(loss) for loss in values.restore_list(header["settings"]["loss"])]
+    own = np.array(names)[arrays["settings.loss"]][arrays["members.settings"], None]
+    shared, separate = arrays["scores"][..., 3], ["nll", "deviance", "pinball"]
     columns = [np.where(own == name, shared, np.nan) for name in separate]
-    arrays["scores"] = np.concatenate([np.delete(arrays["scores"], 3, axis=2), *columns], axis=2)
+    arrays["scores"] = np.dstack([np.delete(arrays["scores"], 3, axis=2), *columns])
     header["scores"] = ["error", "rmse", "r2", "log_loss", "accuracy", "metric", "loss", *separate]
+
+
+def _loss_score(loss: object) -> str:
+    if isinstance(loss, str):
+        return {"gaussian": "nll", "poisson": "deviance"}.get(loss, "")
+    return "" if callable(loss) else "pinball"
 
 
 UPGRADES = (_from_version_1, _from_version_2)
 
 
-# Checkpoints
+# Checkpoints. Each holds a digest of its call, which is computed here as those releases did.
 
 
 def is_checkpoint_of(
@@ -123,23 +118,16 @@ def is_checkpoint_of(
         return False
     # Release 1 kept rows of no weight in its lists, and could part the copies of a repeated row.
     shared = (np.isin(splits.of(s, VALIDATION), splits.of(s, TRAIN)) for s in range(len(splits)))
-    differed = data.table.counted is not None or (
-        not data.validation_data and any(map(np.any, shared))
-    )
+    has_parted_copies = not data.validation_data and any(map(np.any, shared))
+    differed = data.table.counted is not None or has_parted_copies
     return differed and digest == _digest_of_call(resumed, prune)
 
 
 def _digest_of_call(record: Record, prune: Halving | None) -> str:
-    roster, options, splits, extra = (
-        record.roster,
-        record.options,
-        record.splits,
-        record.validation_data,
-    )
-    schema, found = roster.schema, roster.settings.values
-    names = [
-        n for n in _VERSION_2_FIELDS if n not in _LATER_FIELDS or found[n] != [_LATER_FIELDS[n]]
-    ]
+    roster, options, splits = record.roster, record.options, record.splits
+    schema, found, extra = roster.schema, roster.settings.values, record.validation_data
+    unused = {name for name, value in _LATER_FIELDS.items() if found[name] == [value]}
+    names = [name for name in _VERSION_2_FIELDS if name not in unused]
     described: tuple[object, ...] = (
         {name: list(map(_described_setting, found[name])) for name in names},
         checksum(*map(roster.settings.codes.get, names), splits.rows, splits.count),
@@ -173,7 +161,7 @@ def _described_setting(value: object) -> object:
 
 
 def _described_code(value: Any, depth: int) -> object:
-    """This misses what a function reads from a list or a dict, unlike a trace."""
+    """Describe a function by its code. This misses what it reads from a list or a dict."""
     if (numbers := identity.described_numbers(value)) is not None:
         return numbers
     if isinstance(value, CodeType):
@@ -187,7 +175,7 @@ def _described_code(value: Any, depth: int) -> object:
     return function_name(value), _described_code(tuple(parts), depth - 1)
 
 
-# Pickles
+# Pickles. They name classes by old paths, and those of release 1 hold private objects.
 
 
 class _Fields:
@@ -198,22 +186,13 @@ class _Fields:
 
 
 def _version_1_roster(kind: str, roster: Any) -> tuple[Header, Arrays]:
-    schema, inputs, targets = roster.schema, roster.schema.inputs, roster.schema.targets
-    arrays: Arrays = {"inputs.source": inputs.source, "inputs.level": inputs.level}
+    """Turn an unpickled roster of release 1 into what its file would have held."""
+    header, arrays = values.dump_schema(roster.schema, roster.settings)
+    arrays |= {f"inputs.{n}": getattr(roster.schema.inputs, n) for n in ("source", "level")}
     arrays |= {f"settings.{name}": codes for name, codes in roster.settings.codes.items()}
     arrays |= {f"scaling.{name}": array for name, array in vars(roster.scaling).items()}
     arrays |= {f"members.{name}": roster.members[name] for name in roster.members.dtype.names}
-    header: Header = {"version": 1, "kind": kind, "per_target": schema.per_target}
-    header |= {"task": targets.task, "target_count": targets.width, "flat": targets.flat}
-    header |= {
-        "columns": values.dump_list(inputs.names),
-        "targets": values.dump_list(targets.names),
-    }
-    header["keys"] = values.dump_labels(schema.keys, "keys", arrays)
-    header["settings"] = {n: values.dump_list(own) for n, own in roster.settings.values.items()}
-    for name, labels in (("categories", inputs.levels), ("classes", targets.levels)):
-        header[name] = [values.dump_labels(v, f"{name}.{j}", arrays) for j, v in enumerate(labels)]
-    return header, arrays
+    return header | {"version": 1, "kind": kind}, arrays
 
 
 def _ragged(name: str, column: Values) -> Arrays:
@@ -231,12 +210,8 @@ def _model_state(kind: str) -> Callable[..., object]:
 
 def _study_state(record: Any) -> object:
     header, arrays = _version_1_roster("study", record.roster)
-    state, held_out, terms, extra = (
-        record.state,
-        record.held_out,
-        vars(record.terms),
-        record.separate,
-    )
+    state, held_out = record.state, record.held_out
+    terms, extra = vars(record.terms), record.separate
     header |= {"terms": terms, "checksums": record.checksums, "checkpoint": None}
     header |= {"held_out": [held_out.part, held_out.most], "validation": extra is not None}
     arrays |= {"scores": state.scores, "epochs": record.epochs}
@@ -252,7 +227,10 @@ def _study_state(record: Any) -> object:
 
 
 def _becoming(real: type, state_of: Callable[..., object]) -> type:
-    """Release 1 called such a class with its parts, and release 2 gave it a state as today."""
+    """Return a class whose instances turn into `real` as they are unpickled.
+
+    A pickle of release 1 calls the class with its parts, and one of release 2 sets its state.
+    """
 
     class Old:
         def __init__(self, *parts: object) -> None:
@@ -266,7 +244,7 @@ def _becoming(real: type, state_of: Callable[..., object]) -> type:
 
 
 class _Scaling:
-    """Release 1 had fewer arrays."""
+    """Becomes a Scaling, with the arrays that release 1 lacked."""
 
     def __setstate__(self, arrays: Arrays) -> None:
         vars(self).update(_later_scaling(arrays["x_mean"], arrays["x_scale"]) | arrays)
@@ -274,17 +252,18 @@ class _Scaling:
 
 
 class _SavedNetwork:
+    """Becomes a SavedNetwork, with traces in the place of release 2's layouts."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         layouts = state.pop("layouts").items()
-        traces = (
-            Traced(shape, own, paths, shapes, probe)
-            for shape, ((paths, shapes), probe, own) in layouts
-        )
+        traces = (Traced(shape, own, *arrays, probe) for shape, (arrays, probe, own) in layouts)
         vars(self).update(state, traces=tuple(traces))
         self.__class__ = SavedNetwork  # type: ignore[assignment]
 
 
 class _Tuple(tuple[Any, ...]):
+    """Unpickles a private NamedTuple as a plain tuple."""
+
     def __new__(cls, *items: object) -> Any:
         return items
 
@@ -301,8 +280,9 @@ def _set_mlp_state(mlp: MLP, given: list[object]) -> None:
 
 
 def restore_module_paths(public: dict[str, Any]) -> None:
-    """Let pickle find each path that it was given by releases 1 and 2, if that has moved since."""
+    """Register the module paths that pickles of releases 1 and 2 name, where those have moved."""
     MLP.__setstate__ = _set_mlp_state  # type: ignore[attr-defined]
+    wrappers = "EquinoxInit", "equinox", "FlaxInit", "flax"
     moved: dict[str, dict[str, object]] = {
         "_results.study": {"Study": _becoming(public["Study"], _study_state)},
         "_results.ensemble": {"Ensemble": _becoming(public["Ensemble"], _model_state("ensemble"))},
@@ -313,9 +293,7 @@ def restore_module_paths(public: dict[str, Any]) -> None:
         "_results.loading": {"load": public["load"]},
         "_settings.network": dict.fromkeys(["SavedLayout", "Arrays", "Traces"], _Tuple)
         | {"SavedNetwork": _SavedNetwork, "_unpickled": _unpickled_network},
-        "_settings.libraries": {
-            n: getattr(network, n) for n in ("EquinoxInit", "equinox", "FlaxInit", "flax")
-        },
+        "_settings.libraries": {name: getattr(network, name) for name in wrappers},
         "_settings.mlp": {"SavedFunction": SavedFunction},
         "_settings.table": {"Settings": _Fields},
         "_members.record": dict.fromkeys(["Record", "Roster", "HeldOut", "Terms"], _Fields),

@@ -1,4 +1,4 @@
-"""Labels, keys, column names and settings as JSON, with their types.
+"""Turns labels, keys, column names and settings into JSON and back, keeping their types.
 
 In a header, any value that plain JSON would not bring back waits in a holder. A file spells it out
 as it is written. A pickle keeps it as it is, so it may be of any type.
@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from vmapnets._data.dataset import Schema
 from vmapnets._data.read.labels import objects
 from vmapnets._settings.functions import SavedFunction, SavedNetwork, Traced
 from vmapnets._settings.losses import Quantiles
+from vmapnets._settings.mlp_table import Settings
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, Values
 
@@ -24,7 +26,7 @@ Json = Any  # a part of a header
 Header = dict[str, Json]
 Arrays = dict[str, Values]
 
-# Types that are rebuilt from their text.
+# These types are rebuilt from their text.
 _FROM_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
     "bytes": (bytes, bytes.hex, bytes.fromhex),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
@@ -35,6 +37,7 @@ _FROM_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]
 
 
 def spell(holder: SimpleNamespace) -> Json:
+    """Spell out a holder's value, when `json.dumps` reaches it."""
     return dump(holder.value)
 
 
@@ -73,8 +76,7 @@ def restore(item: Json) -> Any:
         return item
     kind, *parts = item
     if kind == "numpy":
-        dtype = np.dtype(parts[0])
-        return np.array(parts[1], np.int64).view(dtype)[()]
+        return np.array(parts[1], np.int64).view(np.dtype(parts[0]))[()]
     if kind == "tuple":
         return tuple(map(restore, parts))
     if kind == "datetime":
@@ -95,7 +97,7 @@ def dump_list(values: Iterable[object] | None) -> list[Json] | None:
 
 
 def _in_header(value: object) -> Json:
-    """The package's own classes are spelt out for a pickle too, but for a live Network."""
+    """Spell out plain values and the package's records at once, and put others in a holder."""
     own_classes = SavedFunction, SavedNetwork, Quantiles
     if value is None or type(value) in (str, int, float, bool, *own_classes):
         return dump(value)
@@ -106,7 +108,25 @@ def restore_list(items: Json) -> Any:
     return None if items is None else [restore(item) for item in items]
 
 
-def dump_labels(labels: Values[LEVELS] | None, name: str, arrays: dict[str, Values]) -> Json:
+def dump_schema(schema: Schema, settings: Settings) -> tuple[Header, Arrays]:
+    """Return the header fields for columns, labels and settings that every format version has."""
+    inputs, targets, arrays = schema.inputs, schema.targets, Arrays()
+    header = {
+        "columns": dump_list(inputs.names),
+        "task": targets.task,
+        "targets": dump_list(targets.names),
+        "target_count": targets.width,
+        "flat": targets.flat,
+        "keys": _dump_labels(schema.keys, "keys", arrays),
+        "per_target": schema.per_target,
+        "settings": {name: dump_list(own) for name, own in settings.values.items()},
+    }
+    for name, labels in (("categories", inputs.levels), ("classes", targets.levels)):
+        header[name] = [_dump_labels(own, f"{name}.{j}", arrays) for j, own in enumerate(labels)]
+    return header, arrays
+
+
+def _dump_labels(labels: Values[LEVELS] | None, name: str, arrays: Arrays) -> Json:
     """Labels of a NumPy type go into `arrays`, and the header has their name."""
     if labels is None or labels.dtype == object:
         return dump_list(None if labels is None else labels.tolist())
@@ -114,7 +134,7 @@ def dump_labels(labels: Values[LEVELS] | None, name: str, arrays: dict[str, Valu
     return name
 
 
-def restore_labels(item: Json, arrays: dict[str, Values]) -> Any:
+def restore_labels(item: Json, arrays: Arrays) -> Any:
     if isinstance(item, str):
         return arrays[item].reshape(-1)
     return None if item is None else objects(restore_list(item))
@@ -124,9 +144,8 @@ def _restore_trace(item: Json) -> Traced:
     shape, digests, paths, shapes, probe = item
     shapes = tuple(tuple(checks.integer("a shape", n, 0) for n in each) for each in shapes)
     paths = tuple(str(path) for path, _ in zip(paths, shapes, strict=True))
-    return Traced(
-        tuple(map(int, shape)), tuple(map(str, digests)), paths, shapes, tuple(map(float, probe))
-    )
+    shape, digests = tuple(map(int, shape)), tuple(map(str, digests))
+    return Traced(shape, digests, paths, shapes, tuple(map(float, probe)))
 
 
 def _zone(moment: datetime.datetime) -> str | None:

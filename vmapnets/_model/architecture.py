@@ -1,7 +1,7 @@
 """Describes the shape of a network and the layout of its parameters.
 
 `Architecture` is what the rest of the package knows about a kind of network. `DenseArchitecture`
-implements it for an MLP, and `CustomArchitecture` for the user's own `Network`.
+implements it for an MLP, and `CustomArchitecture` for a `Network`.
 """
 
 import math
@@ -29,18 +29,19 @@ from vmapnets._util.grouping import combinations, distinct
 if TYPE_CHECKING:
     from vmapnets._model.custom.tracing import TracedNetwork
 
-Array = TypeVar("Array", bound=Any)  # of NumPy or JAX
+Array = TypeVar("Array", bound=Any)  # an array of NumPy or JAX
 Optimizer = Literal["adam", "sgd"] | Function
+Shape = tuple[int, ...]
 
 
 class Block(NamedTuple):
     """One array of a network, stored in row order within the vector of all its parameters."""
 
-    name: str  # is "W" or "b" in an MLP, and the array's path in a Network's pytree
+    name: str  # "W" or "b" in an MLP, and the array's path in a Network's pytree
     layer: int
-    shape: tuple[int, ...]
+    shape: Shape
     start: int
-    decays: bool
+    decays: bool  # whether weight decay applies
 
     @property
     def end(self) -> int:
@@ -55,7 +56,7 @@ class Architecture(ABC):
     """Everything about a network that an engine cannot take as a number. It is hashable."""
 
     is_dense: ClassVar[bool]  # An MLP has layers that can be padded, widened and folded together.
-    widths: tuple[int, ...]  # of the inputs, any hidden layers and the outputs
+    widths: tuple[int, ...]  # the sizes of the inputs, any hidden layers and the outputs
     loss: Loss
     optimizer: Optimizer
 
@@ -172,7 +173,7 @@ class DenseArchitecture(Architecture):
 
 @dataclass(frozen=True)
 class CustomArchitecture(Architecture):
-    """A user's Network, for some number of inputs and outputs. If it is live, it needs JAX."""
+    """A Network with its numbers of inputs and outputs. It needs JAX, unless it is a saved name."""
 
     is_dense = False
     widths: tuple[int, ...]
@@ -191,9 +192,7 @@ class CustomArchitecture(Architecture):
     @property
     def blocks(self) -> tuple[Block, ...]:
         network = self.network
-        found = (
-            network.traced_for(self.widths) if isinstance(network, SavedNetwork) else self.traced
-        )
+        found = self.traced if isinstance(network, Network) else network.traced_for(self.widths)
         return _custom_blocks(found.paths, found.array_shapes) if found else ()
 
     @property
@@ -241,7 +240,7 @@ def architectures_of(
 
 @lru_cache(maxsize=2**16)
 def _dense_blocks(widths: tuple[int, ...]) -> tuple[Block, ...]:
-    """Files hold parameters in this order, and the fused kernel reads b as the last row of W."""
+    """Lay out an MLP. Files rely on this order, and the fused kernel reads b as W's last row."""
     blocks: list[Block] = []
     for layer, (inputs, outputs) in enumerate(pairwise(widths)):
         W = Block("W", layer, (inputs, outputs), blocks[-1].end if blocks else 0, decays=True)
@@ -250,9 +249,7 @@ def _dense_blocks(widths: tuple[int, ...]) -> tuple[Block, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _custom_blocks(
-    paths: tuple[str, ...], shapes: tuple[tuple[int, ...], ...]
-) -> tuple[Block, ...]:
+def _custom_blocks(paths: tuple[str, ...], shapes: tuple[Shape, ...]) -> tuple[Block, ...]:
     blocks: list[Block] = []
     for path, shape in zip(paths, shapes, strict=True):
         blocks.append(Block(path, 0, shape, blocks[-1].end if blocks else 0, len(shape) >= 2))

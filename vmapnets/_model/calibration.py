@@ -1,4 +1,4 @@
-"""What an Ensemble learns of its own errors from rows that it never trained on."""
+"""Holds and fits what an Ensemble learns of its own errors from rows that it never trained on."""
 
 import math
 from collections.abc import Sequence
@@ -7,26 +7,24 @@ from functools import cached_property
 
 import numpy as np
 
+from vmapnets._model.head import softmax
 from vmapnets._rules.losses import TaskName
 from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Floats, Ints, N
 from vmapnets._util.grouping import offsets
 
-_LOG_RANGE, _HALVINGS = 12.0, 32  # of the search for the logarithm of a temperature
+_LOG_RANGE, _HALVINGS = 12.0, 32  # These bound the bisection for a temperature's logarithm.
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Numbers for each key and column of y: a temperature, or the residuals in rising order.
-
-    There are none where there were no rows.
-    """
+    """For each key and target with any rows, holds a temperature or the sorted residuals."""
 
     values: Floats[N]  # key after key, and within each, column after column
     counts: Ints[LEVELS, TARGETS]
 
     @classmethod
     def blank(cls, targets: int) -> "Calibration":
-        """Of one key."""
+        """Return the calibration of one key that had no rows."""
         return cls(np.zeros(0), np.zeros((1, targets), np.int64))
 
     @classmethod
@@ -38,7 +36,7 @@ class Calibration:
     def of_residuals(
         cls, residuals: Floats[ROWS, TARGETS], key: Ints[ROWS], keys: int
     ) -> "Calibration":
-        """NaN is no residual."""
+        """Sort the residuals of each key and target, and leave out NaN."""
         targets, is_known = residuals.shape[1], ~np.isnan(residuals)
         cell, known = (key[:, None] * targets + np.arange(targets))[is_known], residuals[is_known]
         counts = np.bincount(cell, minlength=keys * targets).reshape(keys, targets)
@@ -51,9 +49,8 @@ class Calibration:
         """Find the temperatures that give these log probabilities the least log loss."""
         targets, is_known = truth.shape[1], ~np.isnan(truth + logits[:, 0])
         cell = (key[:, None] * targets + np.arange(targets))[is_known]
-        found = _temperatures(
-            logits.mT[is_known], truth[is_known].astype(int), cell, keys * targets
-        )
+        label = truth[is_known].astype(int)
+        found = _temperatures(logits.mT[is_known], label, cell, keys * targets)
         has_rows = np.bincount(cell, minlength=keys * targets) > 0
         return cls(found[has_rows], has_rows.astype(np.int64).reshape(keys, targets))
 
@@ -66,12 +63,11 @@ class Calibration:
         return Calibration(self.values[start : start + counts.sum()], counts)
 
     def residual_at(self, level: float) -> Floats[LEVELS, TARGETS]:
-        """What a new row's residual stays within, with this chance. NaN if the rows are too few."""
+        """Return the bound that a new residual keeps with this chance, or NaN for too few rows."""
         # A new residual is as likely to fall in any of the count + 1 gaps between the known ones.
         rank = np.ceil((self.counts + 1) * level * (1 - 1e-12)).astype(np.int64)
-        return np.append(self.values, np.nan)[
-            np.where(rank <= self.counts, self._starts + rank - 1, -1)
-        ]
+        index = np.where(rank <= self.counts, self._starts + rank - 1, -1)
+        return np.append(self.values, np.nan)[index]
 
     @cached_property
     def temperatures(self) -> Floats[LEVELS, TARGETS]:
@@ -82,18 +78,14 @@ class Calibration:
 
 def least_log_probability(task: TaskName) -> float:
     """Return the floor of what a temperature acts on. A label's 1 - p is no finer than eps."""
-    return math.log(getattr(np.finfo(np.float64), "eps" if task == "multilabel" else "tiny"))
-
-
-def _softmax(logits: Floats) -> Floats:
-    shares = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return shares / shares.sum(axis=-1, keepdims=True)
+    limits = np.finfo(np.float64)
+    return math.log(limits.eps if task == "multilabel" else limits.tiny)
 
 
 def _temperatures(
     logits: Floats[ROWS, LEVELS], label: Ints[ROWS], cell: Ints[ROWS], cells: int
 ) -> Floats[N]:
-    """All cells at once, by bisection on the slope of each one's summed log loss.
+    """Fit a temperature for each cell (a key and a target), by bisection on its log loss's slope.
 
     A standard normal prior on the logarithm keeps a few rows that are all right, or all wrong, from
     sending a temperature to zero or to infinity.
@@ -102,7 +94,7 @@ def _temperatures(
     log_inverse, step = np.zeros(cells), _LOG_RANGE
     for _ in range(_HALVINGS):
         scaled = margins * np.exp(log_inverse)[cell, None]
-        slope = np.bincount(cell, (_softmax(scaled) * scaled).sum(axis=1), cells) + log_inverse
+        slope = np.bincount(cell, (softmax(scaled) * scaled).sum(axis=1), cells) + log_inverse
         step /= 2
         log_inverse -= step * np.sign(slope)
     return np.exp(-log_inverse)

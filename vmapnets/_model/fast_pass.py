@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from vmapnets._data.read.inputs import VALUE
 from vmapnets._model.architecture import DenseArchitecture
+from vmapnets._model.head import softmax
 from vmapnets._model.host import NUMPY
 from vmapnets._model.prediction import Encoder, Matrix
 from vmapnets._model.roster import Roster
@@ -26,6 +27,8 @@ Finish = Callable[[Floats], Floats] | None
 
 
 class FastPass(NamedTuple):
+    """The steps of `net(x)` in order. `W` and `b` are the last layer, and None skips a step."""
+
     prepare: Callable[[ArrayLike], Floats] | None
     hidden: list[Layer]
     activate: Callable[[Floats], Floats]
@@ -54,23 +57,22 @@ def fast_pass(roster: Roster, weights: Floats[PARAMETERS]) -> FastPass:
     layers: list[tuple[Floats, Floats]] = architecture.params(weights.astype(np.float64))
     scale, shift = encoder.scaling.x_scale, encoder.scaling.x_mean / encoder.scaling.x_scale
     is_plain = np.array_equal(encoder.source, np.arange(encoder.inputs.width))
-    is_folded = is_plain and (encoder.level == VALUE).all() and np.abs(shift).max() <= _FOLDABLE
-    if is_folded:
+    prepare: Callable[[ArrayLike], Floats] | None = encode
+    if is_plain and (encoder.level == VALUE).all() and np.abs(shift).max() <= _FOLDABLE:
         W, b = layers[0]
-        layers[0] = W / scale[:, None], b - shift @ W
+        layers[0], prepare = (W / scale[:, None], b - shift @ W), None
     W, b, finish = _last_layer(roster, *layers.pop())
     hidden: list[Layer] = [(W.astype(np.float32), b.astype(np.float32)) for W, b in layers]
     activate = value_in_place(ACTIVATIONS[architecture.activation])
-    return FastPass(
-        None if is_folded else encode, hidden, activate, W.astype(np.float32), b, finish
-    )
+    return FastPass(prepare, hidden, activate, W.astype(np.float32), b, finish)
 
 
 def _last_layer(roster: Roster, W: Floats, b: Floats) -> tuple[Floats, Floats, Finish]:
+    """Fold the scaling of y into W and b, or else return a function that finishes the outputs."""
     head, is_flat = roster.head(0), roster.schema.targets.flat
     loss, targets = head.loss, head.targets
     if loss.task != "regression":
-        return W, b.astype(np.float32), _softmax if loss.task == "classification" else _sigmoid
+        return W, b.astype(np.float32), softmax if loss.task == "classification" else _sigmoid
     origin, unit = head.predicting_units()
     if loss.link != IDENTITY or loss.levels:
 
@@ -86,11 +88,6 @@ def _last_layer(roster: Roster, W: Floats, b: Floats) -> tuple[Floats, Floats, F
     if (np.abs(origin) <= _FOLDABLE * unit).all():
         b = b.astype(np.float32)
     return (W[:, 0], b[0], None) if is_flat else (W, b, None)
-
-
-def _softmax(outputs: Floats) -> Floats:
-    shares = np.exp(outputs - outputs.max(axis=-1, keepdims=True), dtype=np.float64)
-    return shares / shares.sum(axis=-1, keepdims=True)
 
 
 def _sigmoid(outputs: Floats) -> Floats:

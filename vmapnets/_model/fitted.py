@@ -20,7 +20,7 @@ class FittedModel:
 
     roster: Roster
     weights: Vectors  # A member that failed has none.
-    shares: Floats[MEMBERS]  # sum to one within each problem
+    shares: Floats[MEMBERS]  # These sum to one for each key and target.
     calibration: Calibration | None = None
 
     @classmethod
@@ -38,9 +38,8 @@ class FittedModel:
         roster = roster.detach(np.array([member])).without_keys()
         if (schema := roster.schema).target_groups > 1:
             column, whole = roster.columns_of(0), schema.targets
-            targets = Targets(
-                whole.task, whole.labels[column].tolist(), 1, True, whole.levels[column]
-            )
+            names = whole.labels[column].tolist()
+            targets = Targets(whole.task, names, 1, True, whole.levels[column])
             scaling = take_scaling(roster.scaling, np.array([0]), targets=column)
             roster.members["target"] = 0
             roster = replace(roster, schema=replace(schema, targets=targets), scaling=scaling)

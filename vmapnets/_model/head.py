@@ -16,12 +16,12 @@ from vmapnets._util.arrays import Floats
 
 
 class Prediction(NamedTuple):
-    """What some networks predict. The last axis is for targets, and the rest may be None."""
+    """What some networks predict. A field is None if it does not apply or was not asked for."""
 
     values: Real  # (..., rows, targets), or for classification (..., rows, classes)
     log_probabilities: Real = None  # (..., rows, classes, targets)
     quantiles: Real = None  # (..., rows, levels, targets)
-    std: Real = None  # combines the next two, which only a mean of networks has
+    std: Real = None  # A mean of networks also has its two parts, which follow.
     model_std: Real = None
     noise_std: Real = None
 
@@ -35,7 +35,7 @@ class Head(NamedTuple):
     loss: Loss
     outputs: int
     mean: Floats
-    scale: Floats  # is zero for a target that was constant in training
+    scale: Floats  # This is zero for a target that was constant in training
     spread: Floats
 
     @classmethod
@@ -55,7 +55,7 @@ class Head(NamedTuple):
         return self.loss.link.units(self.mean, target_unit(self.scale))
 
     def predicting_units(self) -> tuple[Floats, Floats]:
-        """Return the same for predictions, in which a constant target is that constant."""
+        """Return the origin and the unit of predictions, which keep a constant target constant."""
         origin, unit = self.training_units()
         return np.where(self.scale > 0, origin, self.mean), np.where(self.scale > 0, unit, 0.0)
 
@@ -77,7 +77,7 @@ class Head(NamedTuple):
 
     def log_probabilities(self, outputs: Real, xp: Xp) -> Real:
         logits = self._by_target(outputs, xp)
-        if self.loss.task == "multilabel":  # a label's two classes have the logits 0 and its output
+        if self.loss.task == "multilabel":  # A label's two logits are 0 and its output.
             logits = logits * np.array([[0.0], [1.0]])
         return xp.log_softmax(logits, axis=-2)
 
@@ -89,3 +89,8 @@ def of_classes(log_probabilities: Real, loss: Loss, xp: Xp) -> Prediction:
     """Add the probabilities: of every class, or with several labels of each one's second class."""
     index, axis = (1, -2) if loss.task == "multilabel" else (0, -1)
     return Prediction(xp.exp(xp.take(log_probabilities, index, axis=axis)), log_probabilities)
+
+
+def softmax(logits: Floats) -> Floats:
+    shares = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
+    return shares / shares.sum(axis=-1, keepdims=True)

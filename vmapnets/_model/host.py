@@ -21,7 +21,7 @@ from vmapnets._util.arrays import COLUMNS, MEMBERS, OUTPUTS, ROWS, TARGETS, Data
 from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import combinations, groups
 
-_BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # a block of values stays in the processor's cache
+_BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # A block of values stays in the processor's cache.
 _WAY_OUT = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."
 Fallback = Unknown | FittedModel  # says what becomes of rows whose key has no member
 
@@ -42,10 +42,10 @@ class NumpyBackend(Backend):
         """Keep the rows next to each other in memory, since theirs is the long axis."""
         return (W.mT @ x.mT).mT
 
-    def take(self, x: Floats, places: int | Ints, axis: int) -> Floats:
-        if isinstance(places, int):
-            return x[(slice(None),) * (axis % x.ndim) + (places,)]
-        return x.take(places, axis)
+    def take(self, x: Floats, indices: int | Ints, axis: int) -> Floats:
+        if isinstance(indices, int):
+            return x[(slice(None),) * (axis % x.ndim) + (indices,)]
+        return x.take(indices, axis)
 
     def logsumexp(self, x: Floats, axis: int, keepdims: bool = True) -> Floats:
         if x.shape[axis] == 1:
@@ -81,7 +81,7 @@ class Rows:
 
     @classmethod
     def read(cls, roster: Roster, X: Data, per: Data | None, way_out: str | None) -> "Rows":
-        """An unknown key is an error that ends in `way_out`, if that is given."""
+        """Read X. If `way_out` is given, an unknown key is an error whose message ends in it."""
         check_aligned(X=X, per=per)
         matrix = roster.schema.inputs.matrix(X, roster.inputs_used())
         return cls(roster, matrix, roster.schema.key_codes(per, len(matrix), way_out))
@@ -134,6 +134,7 @@ class Rows:
 
 @np.errstate(all="ignore")
 def _far_inputs(encoder: Encoder, block: Floats[ROWS, COLUMNS]) -> list[int]:
+    """Return the inputs in which some row of the block is far from the training rows."""
     centre, limit = encoder.scaling.x_fill, FAR * encoder.scaling.x_spread
     if max(block.max(), -block.min()) <= (limit - np.abs(centre)).min():
         return []
@@ -146,7 +147,7 @@ def predict_mean(
 ) -> Prediction:
     """Return `values` and these other fields of the model's prediction, NaN where it has none."""
     roster, fields = model.roster, ("values", *fields)
-    _require(roster, fields)
+    _require_fields(roster, fields)
     rows = Rows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
     found = {field: np.full((len(rows), *_shape(roster, field)), np.nan) for field in fields}
     members = rows.members()
@@ -171,7 +172,7 @@ def predict_each(
     roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: Fallback, field: str
 ) -> Floats:
     """Return one field of the prediction, with a first axis that has each MLP and fold."""
-    _require(roster, (field,))
+    _require_fields(roster, (field,))
     first, slot = combinations(roster.members["mlp"], roster.members["fold"])
     rows = Rows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
     shape = len(first), len(rows), *_shape(roster, field)
@@ -195,11 +196,12 @@ def _shape(roster: Roster, field: str) -> tuple[int, ...]:
     targets = roster.schema.targets
     if field == "quantiles":
         return len(roster.architectures[0].loss.levels), targets.width
-    is_by_class = field == "log_probabilities"
-    return (targets.class_count, targets.width) if is_by_class else (targets.result_width,)
+    if field == "log_probabilities":
+        return targets.class_count, targets.width
+    return (targets.result_width,)
 
 
-def _require(roster: Roster, fields: tuple[str, ...]) -> None:
+def _require_fields(roster: Roster, fields: tuple[str, ...]) -> None:
     levels = roster.architectures[0].loss.levels  # Quantiles share a call with no other loss.
     if "quantiles" in fields and not levels:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""A model's whole prediction, written once for NumPy, JAX and ONNX.
+"""Computes a model's whole prediction, in code that serves NumPy, JAX and ONNX.
 
 Rows are encoded as inputs, go through the networks, and their predictions are averaged. `xp` is a
 `Backend`. `host.py` runs this in NumPy, a chunk of rows at a time, and `_io/export` has the others.
@@ -27,14 +27,14 @@ from vmapnets._util.grouping import groups
 
 
 class Backend:
-    """The `xp` of a rule, with more functions and two types of float.
+    """The array functions that a prediction is written in, and its two types of float.
 
     A subclass supplies, under the names that JAX gives them, the functions of `_rules/language.py`
     and `take`, `isnan`, `matmul`, `sum`, `sort`, `concatenate`, `log_softmax` and `logsumexp`.
     """
 
-    wide: Any  # is the type of values in the user's units
-    narrow: Any  # is the type inside the networks
+    wide: Any  # the type of values in the user's units
+    narrow: Any  # the type inside the networks
 
     def activate(self, rule: Callable[..., Any], x: Real) -> Real:
         return rule(x, self)[0]
@@ -48,8 +48,8 @@ class Matrix(NamedTuple):
     """Rows as `encode` gives them, with what else it takes to turn them into inputs."""
 
     high: Real
-    low: Real = None  # has what float64 held beyond `high`, if the backend works in float32
-    inner_folds: Ints[ROWS, N] | int = NO_INNER_FOLD  # is for rows that were trained on
+    low: Real = None  # what float64 held beyond `high`, if the backend works in float32
+    inner_folds: Ints[ROWS, N] | int = NO_INNER_FOLD  # Training rows read their own fold's means.
 
 
 class Encoder:
@@ -60,16 +60,16 @@ class Encoder:
         split, columns = int(roster.members["split"][member]), roster.result_columns(member)
         self.scaling = take_scaling(roster.scaling, split, self.chosen, columns)
         self.source, self.level = self.inputs.source[self.chosen], self.inputs.level[self.chosen]
-        kinds = np.minimum(self.level, IS_MISSING) * (self.level != VALUE)  # all flags are one kind
+        kinds = np.minimum(self.level, IS_MISSING) * (self.level != VALUE)  # Flags are one kind.
         edges = [0, *(np.flatnonzero(kinds[1:] != kinds[:-1]) + 1).tolist(), len(kinds)]
-        self.runs = [self._run(slice(*ends)) for ends in pairwise(edges)]
+        self.runs = [self._encoding(slice(*ends)) for ends in pairwise(edges)]
 
     def __call__(self, matrix: Matrix, xp: Xp) -> Real:
         """Map (..., columns of X) to (..., inputs)."""
         runs = [run(matrix, xp).astype(xp.narrow) for run in self.runs]
         return runs[0] if len(runs) == 1 else xp.concatenate(runs, axis=-1)
 
-    def _run(self, at: slice) -> Callable[[Matrix, Xp], Real]:
+    def _encoding(self, at: slice) -> Callable[[Matrix, Xp], Real]:
         """Return a function that computes these neighbouring inputs, which are of one kind."""
         source, level, scaling = self.source[at], self.level[at], self.scaling
         mean, factor = scaling.x_mean[at], 1 / scaling.x_scale[at]
@@ -80,9 +80,8 @@ class Encoder:
 
             def flags(matrix: Matrix, xp: Xp) -> Real:
                 raw = xp.take(matrix.high, source, axis=-1)
-                return xp.where(
-                    xp.isnan(raw), if_missing, (raw == level).astype(xp.wide) * if_equal
-                )
+                known = (raw == level).astype(xp.wide) * if_equal
+                return xp.where(xp.isnan(raw), if_missing, known)
 
             return flags
         fill, bound = scaling.x_fill[at] - mean, {ROBUST: squash, RAMP: ramp}.get(int(level[0]))
@@ -108,10 +107,10 @@ class Encoder:
         def means(matrix: Matrix, xp: Xp) -> Real:
             codes = xp.take(matrix.high, source, axis=-1)
             known = xp.minimum(xp.maximum(codes, 0.0), new_level)
-            places = xp.where(xp.isnan(codes), MISSING_LEVEL, known).astype(np.int32) + starts
+            indices = xp.where(xp.isnan(codes), MISSING_LEVEL, known).astype(np.int32) + starts
             if isinstance(matrix.inner_folds, int):
-                return xp.take(overall, places, axis=0)
-            return by_fold[places, matrix.inner_folds]
+                return xp.take(overall, indices, axis=0)
+            return by_fold[indices, matrix.inner_folds]
 
         return means
 
@@ -127,7 +126,7 @@ class Stack(NamedTuple):
 
 
 def stacks_of(roster: Roster, weights: Vectors, members: Ints[MEMBERS]) -> Iterator[Stack]:
-    """Leave out the members that have no weights. Stacks that share an encoder come in a row."""
+    """Yield stacks of the members that have weights. Those that share an encoder come in a row."""
     members = members[weights.lengths[members] > 0]
     table = roster.members[members]
     for readers in groups(table["split"], roster.selection[members], table["target"]):
@@ -138,10 +137,10 @@ def stacks_of(roster: Roster, weights: Vectors, members: Ints[MEMBERS]) -> Itera
             yield Stack(alike, encoder, architecture, head, weights.take(alike).matrix())
 
 
-def _run(
+def _outputs(
     stacks: list[Stack], shares: Floats[MEMBERS], matrix: Matrix, xp: Xp
 ) -> Iterator[tuple[Head, Real, Floats[MEMBERS]]]:
-    """Yield each stack's head, raw outputs and shares. Only one stack's outputs are held at once."""
+    """Yield each stack's head, raw outputs and shares. Only one stack's outputs exist at once."""
     total = sum(shares[stack.members].sum() for stack in stacks)
     for encoder, readers in groupby(stacks, lambda stack: stack.encoder):
         x = encoder(matrix, xp)
@@ -155,7 +154,7 @@ def mean_prediction(
     model: FittedModel, stacks: list[Stack], matrix: Matrix, xp: Xp, with_std: bool
 ) -> Prediction:
     """Return the weighted mean of these stacks, which are all for one problem."""
-    first, parts = stacks[0], _run(stacks, model.shares, matrix, xp)
+    first, parts = stacks[0], _outputs(stacks, model.shares, matrix, xp)
     if first.head.loss.task == "regression":
         return _mean_of_values(first.head, parts, xp, with_std)
     # Probabilities are averaged as logarithms, since float32 would lose those that a temperature
@@ -178,24 +177,25 @@ def _mean_of_values(
     head: Head, parts: Iterable[tuple[Head, Real, Floats[MEMBERS]]], xp: Xp, with_std: bool
 ) -> Prediction:
     # Members are averaged around one origin, so that a large offset costs no digits. Counts may be
-    # nowhere near their mean. Variances are summed in a unit that keeps their squares in range.
-    origin, unit = head.mean * (head.loss.least == -np.inf), np.ldexp(1.0, np.frexp(head.spread)[1])
+    # nowhere near their mean, so their origin is zero.
+    origin = head.mean * (head.loss.least == -np.inf)
+    unit = np.ldexp(1.0, np.frexp(head.spread)[1])  # In this unit, squares stay in range.
     mean: Real = 0.0
-    between = within = None
+    between = within = None  # the variance of the members' means, and their mean noise variance
     total = 0.0
-    for own_head, outputs, own in parts:
-        each = own_head.predict(outputs, xp, origin)
-        values, share = each.quantiles if head.loss.levels else each.values, float(own.sum())
-        own = own.reshape(-1, *[1] * (3 if head.loss.levels else 2))
-        centre = xp.sum(values * (own / share), axis=0)
-        if with_std:  # the variances of the stacks are merged as by Chan, Golub and LeVeque
+    for own_head, outputs, shares in parts:
+        each, share = own_head.predict(outputs, xp, origin), float(shares.sum())
+        values = each.quantiles if head.loss.levels else each.values
+        shares = shares.reshape((-1, 1, 1, 1) if head.loss.levels else (-1, 1, 1))
+        centre = xp.sum(values * (shares / share), axis=0)
+        if with_std:  # The variances of the stacks are merged as by Chan, Golub and LeVeque.
             apart, step = (values - centre) / unit, (centre - mean) / unit
-            squares = xp.sum(apart * apart * own, axis=0)
+            squares = xp.sum(apart * apart * shares, axis=0)
             if total:
                 squares = squares + between + step * step * (total * share / (total + share))
             between = squares
             if each.std is not None:
-                noise = xp.sum((each.std / unit) * (each.std / unit) * own, axis=0)
+                noise = xp.sum((each.std / unit) * (each.std / unit) * shares, axis=0)
                 within = noise if within is None else within + noise
         mean = (mean * total + centre * share) / (total + share) if total else centre
         total += share

@@ -1,4 +1,8 @@
-"""Lists the members of a study: which MLP, key, target and fold each is, and what it reads."""
+"""Defines the roster, which lists the MLP, key, target and fold of each member of a study.
+
+It also finds each member's *selection*: the inputs that it reads, given its columns, its encodings
+and its training rows. A *problem* is one key and target, and a *split* is one key and fold.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,20 +14,20 @@ import numpy as np
 from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import encodings, target_means
 from vmapnets._data.encode.scaling import Scaling, take_scaling
-from vmapnets._data.read.inputs import RAMP, ROBUST, Extra, Inputs
+from vmapnets._data.read.inputs import RAMP, ROBUST, Extra
 from vmapnets._model.architecture import Architecture, architectures_of
 from vmapnets._model.head import Head
 from vmapnets._rules.losses import Loss
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
-from vmapnets._util.arrays import INPUTS, MEMBERS, MLPS, Ints, Mask, Records, Values
+from vmapnets._util.arrays import INPUTS, MEMBERS, MLPS, Ints, Mask, N, Records, Values
 from vmapnets._util.checks import some
 from vmapnets._util.grouping import combinations, distinct, groups
 
 MEMBER = np.dtype(
     [
         ("mlp", "i4"),  # the position in the user's list
-        ("config", "i4"),  # MLPs that differ only in their seed share one
+        ("config", "i4"),  # MLPs that differ only in their seed share one.
         ("settings", "i4"),  # the row of Settings, which differs from `mlp` under {key: MLP}
         ("key", "i4"),
         ("target", "i4"),  # the first column of y that the member learns
@@ -32,16 +36,18 @@ MEMBER = np.dtype(
     ]
 )
 Member = int | np.integer
+Selections = tuple[list[Ints[INPUTS]], Ints[N]]  # lists of inputs, and which each member or MLP has
+_ENCODING = ["numbers", "bins", "categories"]  # the fields of MLP that add inputs
 
 
 @dataclass(frozen=True)
 class Roster:
-    """Who the members are. Together with their weights, this is all that a prediction needs."""
+    """The list of members. Together with their weights, it is all that a prediction needs."""
 
     schema: Schema
     settings: Settings
     scaling: Scaling
-    members: Records[MEMBERS]  # MEMBER
+    members: Records[MEMBERS]  # with the type MEMBER
 
     @classmethod
     def crossed(
@@ -158,7 +164,7 @@ class Roster:
         return replace(self, members=self.members[members])
 
     def detach(self, members: Ints[MEMBERS]) -> "Roster":
-        """Like `take`, but drop the settings and scalings that only the other members use."""
+        """Take these members, and drop the settings and scalings that only the others use."""
         taken = self.members[members]
         rows, taken["settings"] = np.unique(taken["settings"], return_inverse=True)
         splits, taken["split"] = np.unique(taken["split"], return_inverse=True)
@@ -172,12 +178,28 @@ class Roster:
         return replace(self, schema=replace(self.schema, keys=None), members=members)
 
     @cached_property
-    def _selections(self) -> tuple[list[Ints[INPUTS]], Ints[MEMBERS]]:
-        selections, which = selections_of(self.settings, self.schema)
-        which, split = which[self.members["settings"]], self.members["split"]
-        if self._has_bins:
-            return without_idle_ramps(selections, which, split, self.schema.inputs, self.scaling)
-        return selections, which
+    def _selections(self) -> Selections:
+        selections, which = _widest_selections(self.settings, self.schema)
+        which = which[self.members["settings"]]
+        return (
+            self._without_empty_bins(selections, which) if self._has_bins else (selections, which)
+        )
+
+    def _without_empty_bins(self, full: list[Ints[INPUTS]], selection: Ints[MEMBERS]) -> Selections:
+        """Drop the bins that tied training rows leave empty, except for a column's first."""
+        inputs, split = self.schema.inputs, self.members["split"]
+        is_spare = (inputs.level == RAMP) & (encodings.parts(inputs) > 0)
+        narrowed: list[Ints[INPUTS]] = []
+        which = np.zeros(len(selection), np.int32)
+        for members in groups(selection):
+            widest = full[selection[members[0]]]
+            first, of_member = combinations(split[members] * is_spare[widest].any())
+            scales = self.scaling.x_scale[split[members[first], None], widest]
+            is_read = np.ascontiguousarray(np.isfinite(scales) | ~is_spare[widest])
+            _, examples, pattern = np.unique(is_read.view(f"V{len(widest)}")[:, 0], True, True)
+            which[members] = len(narrowed) + pattern[of_member]
+            narrowed += [widest[is_read[example]] for example in examples]
+        return narrowed, which
 
     @cached_property
     def _architectures(self) -> tuple[list[Architecture], Ints[MEMBERS]]:
@@ -197,14 +219,9 @@ def widest_architectures(
     settings: Settings, schema: Schema
 ) -> tuple[list[Architecture], Ints[MLPS]]:
     """Return the MLPs' architectures with every bin. Tied training rows may leave fewer."""
-    selections, which = selections_of(settings, schema)
+    selections, which = _widest_selections(settings, schema)
     inputs = np.array(list(map(len, selections)))[which]
     return architectures_of(settings, schema, np.arange(len(settings)), inputs)
-
-
-# MERGED: Which inputs each member reads, by its columns, its encodings and its training rows.
-
-_ENCODING = ["numbers", "bins", "categories"]
 
 
 def _extras(settings: Settings, row: np.integer, schema: Schema) -> list[Extra]:
@@ -216,40 +233,13 @@ def _extras(settings: Settings, row: np.integer, schema: Schema) -> list[Extra]:
 
 
 def extras_of(settings: Settings, schema: Schema) -> list[Extra]:
-    """All that these MLPs read."""
-    return [
-        e for row in settings.combinations(_ENCODING)[0] for e in _extras(settings, row, schema)
-    ]
+    """Return the encodings that these MLPs need besides the plain inputs."""
+    rows = settings.combinations(_ENCODING)[0]
+    return [extra for row in rows for extra in _extras(settings, row, schema)]
 
 
-def selections_of(settings: Settings, schema: Schema) -> tuple[list[Ints[INPUTS]], Ints[MLPS]]:
-    """The most inputs that MLPs may read, and which of these lists each has."""
+def _widest_selections(settings: Settings, schema: Schema) -> Selections:
+    """Return the lists of inputs that the MLPs read if no bin is empty, and which each MLP has."""
     first, which = settings.combinations(["inputs", *_ENCODING])
-    return [
-        encodings.select(
-            schema.inputs, settings.value("inputs", row), _extras(settings, row, schema)
-        )
-        for row in first
-    ], which
-
-
-def without_idle_ramps(
-    selections: list[Ints[INPUTS]],
-    selection: Ints[MEMBERS],
-    split: Ints[MEMBERS],
-    inputs: Inputs,
-    scaling: Scaling,
-) -> tuple[list[Ints[INPUTS]], Ints[MEMBERS]]:
-    """Tied training rows leave a column fewer bins, but one at least."""
-    is_spare = (inputs.level == RAMP) & (encodings.parts(inputs) > 0)
-    narrowed: list[Ints[INPUTS]] = []
-    which = np.zeros(len(selection), np.int32)
-    for members in groups(selection):
-        widest = selections[selection[members[0]]]
-        first, of_member = combinations(split[members] * is_spare[widest].any())
-        scales = scaling.x_scale[split[members[first], None], widest]
-        is_read = np.ascontiguousarray(np.isfinite(scales) | ~is_spare[widest])
-        _, examples, pattern = np.unique(is_read.view(f"V{len(widest)}")[:, 0], True, True)
-        which[members] = len(narrowed) + pattern[of_member]
-        narrowed += [widest[is_read[example]] for example in examples]
-    return narrowed, which
+    wanted = ((settings.value("inputs", row), _extras(settings, row, schema)) for row in first)
+    return [encodings.select(schema.inputs, columns, extras) for columns, extras in wanted], which

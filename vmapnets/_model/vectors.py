@@ -1,4 +1,4 @@
-"""A column with a float32 vector of any length for each member."""
+"""Defines a column with a float32 vector of any length for each member."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Values
 from vmapnets._util.grouping import offsets
 
 _NOTHING = np.zeros(0, np.float32)
-_FEW = 32  # so many vectors are copied sooner than their neighbours are found
+_FEW = 32  # Up to this many vectors are quicker to copy one by one than to find their neighbours.
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +21,8 @@ class Vectors:
     long as any member lies in it. A length of zero means that the member has no vector.
     """
 
-    buffers: Values[MEMBERS]  # of references: many members name the same buffer
-    buffer_ids: Ints[MEMBERS]  # their `id`, which NumPy can compare
+    buffers: Values[MEMBERS]  # Many members refer to the same buffer.
+    buffer_ids: Ints[MEMBERS]  # the `id` of each buffer, which NumPy can compare
     starts: Ints[MEMBERS]
     lengths: Ints[MEMBERS]
 
@@ -33,15 +33,16 @@ class Vectors:
 
     @classmethod
     def within(cls, buffer: Floats[N], starts: Ints[MEMBERS], lengths: Ints[MEMBERS]) -> "Vectors":
+        """Refer to these stretches of one buffer, without copying them."""
         count = len(lengths)
         if not lengths.any():
             return cls.empty(count)
-        places = starts.astype(np.int64), lengths.astype(np.int64)
-        return cls(filled(count, buffer), np.full(count, id(buffer), np.int64), *places)
+        ids = np.full(count, id(buffer), np.int64)
+        return cls(filled(count, buffer), ids, starts.astype(np.int64), lengths.astype(np.int64))
 
     @classmethod
     def packed(cls, buffer: Floats[N], lengths: Ints[MEMBERS]) -> "Vectors":
-        """Vectors that lie end to end."""
+        """Refer to vectors that lie end to end in the buffer."""
         return cls.within(buffer, offsets(lengths), lengths)
 
     @classmethod
@@ -50,14 +51,13 @@ class Vectors:
 
     @classmethod
     def of(cls, vectors: Iterable[Floats[N]]) -> "Vectors":
-        """Copies of separate arrays."""
+        """Copy separate arrays into one buffer."""
         arrays = list(vectors)
         buffer = np.concatenate([_NOTHING, *arrays], dtype=np.float32)
         return cls.packed(buffer, np.array([len(array) for array in arrays], np.int64))
 
     @classmethod
     def joined(cls, parts: Iterable["Vectors"]) -> "Vectors":
-        """The members of one after those of another."""
         return cls(*map(np.concatenate, zip(*(part._columns() for part in parts), strict=True)))
 
     def __len__(self) -> int:
@@ -71,7 +71,7 @@ class Vectors:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Callable[..., "Vectors"], tuple[Floats[N], Ints[MEMBERS]]]:
-        """Only the members' own stretches travel."""
+        """Pickle only the members' own stretches of the buffers."""
         return Vectors.packed, (self.flat(), self.lengths)
 
     def take(self, members: Ints[MEMBERS] | Mask[MEMBERS]) -> "Vectors":
@@ -85,17 +85,17 @@ class Vectors:
         self.put(members, _NONE)
 
     def where(self, mask: Mask[MEMBERS], other: "Vectors") -> "Vectors":
-        """These vectors where `mask` is set, and those of `other` elsewhere."""
+        """Return these vectors where `mask` is set, and those of `other` elsewhere."""
         pairs = zip(self._columns(), other._columns(), strict=True)
         return Vectors(*(np.where(mask, own, given) for own, given in pairs))
 
     def lies_at(self, other: "Vectors") -> Mask[MEMBERS]:
-        """Which members have the very same stretch of memory in both."""
+        """Return which members have the very same stretch of memory here and in `other`."""
         same_start = (self.buffer_ids == other.buffer_ids) & (self.starts == other.starts)
         return same_start & (self.lengths == other.lengths)
 
     def flat(self) -> Floats[N]:
-        """A new array of all the vectors, end to end. Neighbours in a buffer are copied as one."""
+        """Copy all the vectors end to end. Neighbours in a buffer are copied as one run."""
         if len(self) <= _FEW:
             return np.concatenate([_NOTHING, *self])
         present = np.flatnonzero(self.lengths)
@@ -103,16 +103,12 @@ class Vectors:
         ends = starts + self.lengths[present]
         opens_run = np.ones(len(present), bool)
         opens_run[1:] = (ids[1:] != ids[:-1]) | (starts[1:] != ends[:-1])
-        runs = zip(
-            self.buffers[present[opens_run]],
-            starts[opens_run].tolist(),
-            ends[np.roll(opens_run, -1)].tolist(),
-            strict=True,
-        )
+        buffers, is_last = self.buffers[present[opens_run]], np.roll(opens_run, -1)
+        runs = zip(buffers, starts[opens_run].tolist(), ends[is_last].tolist(), strict=True)
         return np.concatenate([_NOTHING, *(buffer[start:end] for buffer, start, end in runs)])
 
     def spread(self, sizes: Ints[MEMBERS], blank: Callable[..., Floats[N]]) -> Floats[N]:
-        """As `flat`, with `blank` room of these sizes for the members that have no vector."""
+        """Return `flat()`, with a `blank` stretch of its size for each member without a vector."""
         present = self.lengths > 0
         if present.all():
             return self.flat()
@@ -122,21 +118,21 @@ class Vectors:
         return flat
 
     def matrix(self) -> Floats[MEMBERS, N]:
-        """A new array with a row for each member, from vectors of one length."""
+        """Copy vectors of one length into a matrix with a row for each member."""
         return self.flat().reshape(len(self), -1)
 
     def padded(self, width: int, fill: float) -> Floats[MEMBERS, N]:
-        """Rows of `width` values, with `fill` after each vector's end."""
+        """Return rows of `width` values, with `fill` after each vector's end."""
         result = np.full((len(self), width), fill, np.float32)
         result[np.arange(width) < self.lengths[:, None]] = self.flat()
         return result
 
     def copy(self) -> "Vectors":
-        """In a buffer of their own, so that they keep no other member's memory alive."""
+        """Copy the vectors into a new buffer, so that they keep no other member's memory alive."""
         return Vectors.packed(self.flat(), self.lengths)
 
     def followed_by(self, later: "Vectors") -> "Vectors":
-        """Each vector with the one of `later` appended."""
+        """Append each member's vector in `later` to its vector here."""
         if not self.lengths.any():
             return later
         parts = np.column_stack([self.lengths, later.lengths]).reshape(-1)
@@ -150,6 +146,7 @@ class Vectors:
 
 
 def filled(count: int, value: object) -> Values[N]:
+    """Return an array of references to one object, which may itself be an array."""
     column = np.empty(count, object)
     column.fill(value)
     return column

@@ -1,4 +1,4 @@
-"""Writes a run to a file every few seconds, and lets the same call go on from it."""
+"""Writes a run to a file every few seconds, and lets the same call resume from it."""
 
 import hashlib
 import os
@@ -11,8 +11,8 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.encode.encodings import input_names
 from vmapnets._data.matrices import checksum
-from vmapnets._io import archive, format, legacy
-from vmapnets._io.format import restore_study, with_names_only
+from vmapnets._io import archive, legacy
+from vmapnets._io.format import restore_study, save_study, with_names_only
 from vmapnets._model.custom.identity import digests_of, saved_scorer
 from vmapnets._run.pauses import PausesPassed
 from vmapnets._run.run_state import RunState
@@ -25,12 +25,12 @@ from vmapnets._state.record import Record
 from vmapnets._util import atomic, checks
 
 INTERVAL_SECONDS = 3.0
-_TIME_SHARE = 0.02  # of the run, at most, goes to writing
-_NOTICE_SECONDS = 0.4  # for the workers to reach the end of a round and hand in
+_TIME_SHARE = 0.02  # At most this share of the run goes to writing.
+_NOTICE_SECONDS = 0.4  # Workers get this long to finish a round and hand in their state.
 
 
 class Checkpoint:
-    """`record` and `data` are what to train: as the file has them, if there is one."""
+    """The checkpoint of one call. If the file exists, `record` and `data` resume from it."""
 
     def __init__(
         self, path: str | os.PathLike[str], record: Record, data: Dataset, prune: Halving | None
@@ -43,13 +43,14 @@ class Checkpoint:
             self._resume(prune)
 
     def begin(self) -> None:
-        """A path that cannot be written is an error before training."""
-        self._named = with_names_only(self.record)  # traces the functions once, as they train
+        """Write the first checkpoint, so that an unwritable path fails before training."""
+        self._named = with_names_only(self.record)  # Functions are traced once, as they train.
         if not self._stamp:
             self._write(self._named)
         atomic.remove_drafts(self.path)
 
     def tick(self, run_state: RunState) -> None:
+        """Ask the workers for their state shortly before a write is due, and write when it is."""
         now = time.monotonic()
         if not self._asked and now >= self._due - _NOTICE_SECONDS:
             run_state.snapshot, self._asked = run_state.snapshot + 1, True
@@ -75,39 +76,32 @@ class Checkpoint:
         if _stamp(self.path) not in (None, self._stamp):
             raise FileExistsError(f"another run has written to {str(self.path)!r}")
         try:
-            format.save_study(self.path, record, {"call": self.call} | asdict(self.passed))
-        finally:  # Ctrl-C may come after the file is in place
+            save_study(self.path, record, {"call": self.call} | asdict(self.passed))
+        finally:  # Ctrl-C may come after the file is in place.
             self._stamp = _stamp(self.path)
 
     def _resume(self, prune: Halving | None) -> None:
-        """Members go on with the scaling and the rows that they began with."""
+        """Check that the file is this call's. Members keep the scaling and rows they began with."""
         with archive.reading(self.path) as (header, arrays):
             if mark := header.get("checkpoint"):
                 call, saved = mark["call"], restore_study(header, arrays)
                 passed = PausesPassed(*(checks.integer(n, mark[n], 0) for n in ("rung", "watched")))
         if not mark:
             raise self._foreign("by save()")
-        fresh, members = self.record, saved.roster.members
+        fresh, state, splits = self.record, saved.state, saved.splits
         schema = replace(fresh.roster.schema, inputs=saved.roster.schema.inputs)
         roster = replace(fresh.roster, schema=schema, scaling=saved.roster.scaling)
-        record = replace(
-            fresh, roster=roster, state=saved.state, splits=saved.splits, held_out=saved.held_out
-        )
-        data = replace(self.data, inputs=schema.inputs, splits=saved.splits, scaling=roster.scaling)
-        is_alike = schema.inputs.width == self.data.inputs.width and np.array_equal(
-            members, roster.members
-        )
+        record = replace(fresh, roster=roster, state=state, splits=splits, held_out=saved.held_out)
+        data = replace(self.data, inputs=schema.inputs, splits=splits, scaling=roster.scaling)
+        has_members = np.array_equal(saved.roster.members, roster.members)
+        is_alike = has_members and schema.inputs.width == self.data.inputs.width
         if is_alike and call != self.call:
             is_alike = legacy.is_checkpoint_of(header, fresh, record, data, prune)
         if not is_alike:
             raise self._foreign("with other data, MLPs or arguments")
         data.check_rows()
-        check_run(roster, saved.state, Recipes.of(record, data))
-        self.record, self.data, self.passed = (
-            record,
-            data,
-            passed,
-        )
+        check_run(roster, state, Recipes.of(record, data))
+        self.record, self.data, self.passed = record, data, passed
 
     def _foreign(self, cause: str) -> ValueError:
         return ValueError(
@@ -117,7 +111,7 @@ class Checkpoint:
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
-    """It changes whenever the file is written."""
+    """Return a value that changes whenever the file is written, or None if there is no file."""
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):

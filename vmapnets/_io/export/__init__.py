@@ -9,6 +9,7 @@ from vmapnets._rules.language import Xp
 
 
 def require_whole(model: FittedModel, method: str) -> None:
+    """Refuse a model that has keys or lacks a network, which an export cannot express."""
     roster, schema = model.roster, model.roster.schema
     if schema.keys is not None:
         raise ValueError(
@@ -26,9 +27,8 @@ def whole_prediction(
     """Predict all the targets of a model without keys, on all rows at once."""
     roster, found = model.roster, []
     for target in range(roster.schema.target_groups):
-        stacks = stacks_of(
-            roster, model.weights, np.flatnonzero(roster.members["target"] == target)
-        )
-        found.append(mean_prediction(model, list(stacks), matrix, xp, with_std))
+        members = np.flatnonzero(roster.members["target"] == target)
+        stacks = list(stacks_of(roster, model.weights, members))
+        found.append(mean_prediction(model, stacks, matrix, xp, with_std))
     fields = zip(*found, strict=True)
     return Prediction(*(None if own[0] is None else xp.concatenate(own, axis=-1) for own in fields))

@@ -1,4 +1,4 @@
-"""Arrays that write down what is done to them, as the nodes of an ONNX graph."""
+"""Defines arrays that record what is done to them, as the nodes of an ONNX graph."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,14 +25,14 @@ def element_type(dtype: DTypeLike) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An input of the graph, if it has no operands."""
+    """The result of an operator, or an input of the graph if it has no operands."""
 
     dtype: DTypeLike
     operator: str = ""
     operands: Sequence["Tensor | Values"] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
 
-    __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to the tensor
+    __array_ufunc__ = None  # This makes NumPy leave `array * tensor` to the tensor.
 
     def __neg__(self) -> "Tensor":
         return apply("Neg", self)
@@ -62,7 +62,7 @@ for _name, _operator in _OPERATORS.items():
 
 
 def apply(operator: str, *operands: Any, **attributes: Any) -> Tensor:
-    """Constants take the type of the tensor among the operands."""
+    """Record an operator. Constants take the type of the first tensor among the operands."""
     dtype, typed = _typed(operands)
     gives = np.bool_ if operator in (*_COMPARISONS.values(), "IsNaN") else dtype
     return Tensor(gives, operator, typed, attributes)
@@ -74,7 +74,7 @@ def _typed(operands: Sequence[Any]) -> tuple[DTypeLike, list[Tensor | Values]]:
 
 
 class Onnx(Backend):
-    """The `xp` of `prediction.py`."""
+    """The backend that records a prediction as a graph."""
 
     wide, narrow = np.float64, np.float32
 
@@ -97,9 +97,9 @@ class Onnx(Backend):
         dtype, typed = _typed([one, other])
         return Tensor(dtype, "Where", [condition, *typed])
 
-    def take(self, x: Tensor | Values, places: Any, axis: int) -> Tensor:
-        places = places if isinstance(places, Tensor) else np.asarray(places, np.int64)
-        return Tensor(x.dtype, "Gather", [x, places], {"axis": axis})
+    def take(self, x: Tensor | Values, indices: Any, axis: int) -> Tensor:
+        indices = indices if isinstance(indices, Tensor) else np.asarray(indices, np.int64)
+        return Tensor(x.dtype, "Gather", [x, indices], {"axis": axis})
 
     def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0] if len(parts) == 1 else apply("Concat", *parts, axis=axis)
@@ -127,9 +127,9 @@ class Onnx(Backend):
 def written(
     inputs: dict[str, Tensor], outputs: dict[str, Tensor]
 ) -> tuple[list[NodeProto], list[TensorProto]]:
-    """The nodes and the constants that the outputs need. The slope of a rule is not among them."""
+    """Return the nodes and constants that the outputs need, which omits activations' slopes."""
     names = {id(tensor): name for name, tensor in inputs.items()}
-    prefix = "t" + "_" * max(name.count("_") + 1 for name in inputs)  # no input starts so
+    prefix = "t" + "_" * max(name.count("_") + 1 for name in inputs)  # No input starts like this.
     nodes, constants = [], []
     for item in _in_order(list(outputs.values()), set(names)):
         name = names[id(item)] = f"{prefix}{len(names)}"
@@ -139,15 +139,14 @@ def written(
         domain, _, operator = item.operator.rpartition(".")
         operands = [names[id(operand)] for operand in item.operands]
         results = [name, f"{name}_places"] if operator == "TopK" else [name]
-        nodes.append(
-            helper.make_node(operator, operands, results, domain=domain, **item.attributes)
-        )
+        node = helper.make_node(operator, operands, results, domain=domain, **item.attributes)
+        nodes.append(node)
     nodes += [helper.make_node("Identity", [names[id(t)]], [name]) for name, t in outputs.items()]
     return nodes, constants
 
 
 def _in_order(wanted: list[Tensor | Values], done: set[int]) -> Iterator[Tensor | Values]:
-    """Each after its operands. A deep network would exhaust recursion."""
+    """Yield each item after its operands, without recursion, which a deep network would exhaust."""
     while wanted:
         item = wanted[-1]
         if waiting := [each for each in getattr(item, "operands", ()) if id(each) not in done]:

@@ -1,4 +1,4 @@
-"""`to_jax`."""
+"""Implements `to_jax`, which turns a model into a pure JAX function of encoded rows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,16 +18,16 @@ from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD
 from vmapnets._util import checks
 from vmapnets._util.arrays import MEMBERS, PARAMETERS, Floats, Mask
 
-_COARSE = 1e-4  # of a column's scale: a step of float32 beyond this is worth a warning
+_COARSE = 1e-4  # A step of float32 beyond this share of a standard deviation is worth a warning.
 _USE_FLOAT64 = "Use float64, with jax.enable_x64()."
 
 
 class _Jax(Backend):
-    """The `xp` of `prediction.py`. It works in float64 if JAX is set to."""
+    """The backend that runs a prediction in JAX. It works in float64 if JAX is set to."""
 
     def __init__(self) -> None:
         self.wide = self.narrow = jnp.result_type(float)
-        self.matmul = partial(jnp.matmul, precision="highest")  # not a GPU's default, TF32
+        self.matmul = partial(jnp.matmul, precision="highest")  # A GPU would default to TF32.
         self.log_softmax, self.logsumexp = jax.nn.log_softmax, jax.nn.logsumexp
 
     def __getattr__(self, name: str) -> Any:
@@ -44,7 +44,7 @@ def as_function(model: FittedModel) -> Callable[[Any], Array]:
     require_whole(model, "to_jax()")
     roster, schema = model.roster, model.roster.schema
     for architecture in roster.architectures:
-        _ = architecture.widest  # This raises now if a Network was saved by name only.
+        _ = architecture.widest  # This raises early if a Network was saved by name only.
     is_flat = schema.targets.flat and schema.targets.task == "regression"
     coarse, is_beyond = _beyond_float32(roster)
 
@@ -53,7 +53,7 @@ def as_function(model: FittedModel) -> Callable[[Any], Array]:
         with (
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
-            np.errstate(over="ignore"),  # of a scale beyond float32, which has its own warning
+            np.errstate(over="ignore"),  # A scale beyond float32 has its own warning.
         ):
             matrix = Matrix(high.reshape(-1, high.shape[-1]), low.reshape(-1, low.shape[-1]))
             found = whole_prediction(model, matrix, _Jax()).values
@@ -76,7 +76,7 @@ def as_function(model: FittedModel) -> Callable[[Any], Array]:
 
 
 def _checked(x: Any, width: int) -> Floats | Array:
-    if hasattr(x, "columns") or hasattr(x, "iloc"):  # whose columns may be in any order
+    if hasattr(x, "columns") or hasattr(x, "iloc"):  # A frame's columns may be in any order.
         raise TypeError("This function takes encoded rows. Pass model.encode(X).")
     is_traced = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
     x = jnp.asarray(x) if is_traced else np.asarray(x, np.float64)
@@ -88,7 +88,7 @@ def _checked(x: Any, width: int) -> Floats | Array:
 
 
 def _beyond_float32(roster: Roster) -> tuple[list[object], bool]:
-    """The columns that a float32 argument blurs, and whether any argument would go wrong."""
+    """Return the columns that a float32 argument blurs, and whether float32 fails for any rows."""
     used, scaling, inputs = roster.inputs_used(), roster.scaling, roster.schema.inputs
     is_coarse = _is_coarse(scaling.x_mean, scaling.x_spread)[:, used].any(axis=0)
     coarse: list[object] = list(map(inputs.column_name, np.unique(inputs.source[used[is_coarse]])))

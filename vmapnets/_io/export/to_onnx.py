@@ -1,4 +1,4 @@
-"""`to_onnx`: raw columns in, and what `predict` gives out."""
+"""Implements `to_onnx`, whose graph takes raw columns and gives what `predict` does."""
 
 import os
 from numbers import Integral, Real
@@ -24,16 +24,18 @@ from vmapnets._util import atomic
 from vmapnets._util.arrays import LEVELS, Values
 from vmapnets._util.checks import size_text
 
-_OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8  # which ONNX Runtime has read since 1.13
-_MOST_BYTES = 2**31 - 2**26  # of weights: a file has 2 GiB at most
-# A tensor of text has no gap. All but the first are what ONNX Runtime makes of Python's.
-_GAPS = ("", "nan", "None", "<NA>", "NaT")
+_OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8  # ONNX Runtime reads these since 1.13.
+_MOST_BYTES = 2**31 - 2**26  # This limits the weights, since a file has 2 GiB at most.
+# Text has no missing value in ONNX. The runtime turns those of Python into the last four of these.
+_MISSING_TEXTS = ("", "nan", "None", "<NA>", "NaT")
 _xp = Onnx()
 
 
 class _Port(NamedTuple):
+    """An input or an output of the graph."""
+
     tensor: Tensor
-    shape: tuple[int, ...] = ()  # of one row
+    shape: tuple[int, ...] = ()  # the shape of one row
 
 
 def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
@@ -61,9 +63,8 @@ def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
     nodes, constants = written(*tensors)
     graph = helper.make_graph(nodes, "vmapnets", _declared(inputs), _declared(outputs), constants)
     opsets = [helper.make_opsetid(*opset) for opset in _OPSETS.items()]
-    proto = helper.make_model(
-        graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="vmapnets"
-    )
+    proto = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    proto.producer_name = "vmapnets"
     with atomic.replacing(path) as file:
         file.write(proto.SerializeToString())
 
@@ -76,7 +77,7 @@ def _declared(ports: dict[str, _Port]) -> list[ValueInfoProto]:
 
 
 def _inputs(roster: Roster) -> tuple[dict[str, _Port], Tensor]:
-    """The graph's, and the matrix that `encode` would make of them."""
+    """Return the graph's inputs, and the matrix that `encode` would make of them."""
     inputs = roster.schema.inputs
     if inputs.names is None and all(levels is None for levels in inputs.levels):
         return {"X": _Port(matrix := Tensor(np.float64), (inputs.width,))}, matrix
@@ -90,40 +91,40 @@ def _inputs(roster: Roster) -> tuple[dict[str, _Port], Tensor]:
         ports[name] = _Port(given)
         columns.append(column.reshape(-1, 1))
     matrix = _xp.concatenate(columns, axis=1)
-    if len(used) < inputs.width:  # what stands in an unread column's place is never read
-        places = np.minimum(np.searchsorted(used, np.arange(inputs.width)), len(used) - 1)
-        matrix = _xp.take(matrix, places, axis=1)
+    if len(used) < inputs.width:  # Any column can stand in for one that no network reads.
+        indices = np.minimum(np.searchsorted(used, np.arange(inputs.width)), len(used) - 1)
+        matrix = _xp.take(matrix, indices, axis=1)
     return ports, matrix
 
 
 def _are_numbers(labels: Values[LEVELS]) -> bool:
-    """That float64 holds exactly."""
-    is_time = labels.dtype.kind in "mM"  # `tolist` makes integers of nanoseconds
+    """Return whether all the labels are numbers that float64 holds exactly."""
+    is_time = labels.dtype.kind in "mM"  # `tolist` would make integers of nanoseconds.
     return not is_time and all(isinstance(x, Real) and float(x) == x for x in labels.tolist())
 
 
 def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
-    """The number of each row's level: one past the last for a new level, and NaN for a gap."""
+    """Number each row's level: one past the last for a new level, and NaN for a missing value."""
     if given.dtype is not object:
         column = given.reshape(-1, 1)
         is_level = apply("Equal", column, levels).astype(np.float32)
-        is_new = apply("Equal", column, column).astype(np.float32)  # wins if no level does
+        is_new = apply("Equal", column, column).astype(np.float32)  # This wins if no level does.
         codes = _xp.argmax(_xp.concatenate([is_level, is_new], axis=1), axis=1)
         return _xp.where(_xp.isnan(given), given, codes.astype(np.float64))
     known = {str(level): float(code) for code, level in enumerate(levels)}
     if len(known) < len(levels):
         raise ValueError(f"ONNX takes the column {name!r} as text, in which two levels are alike.")
-    if levels.dtype.kind in "mM":  # which pandas writes in two more ways
+    if levels.dtype.kind in "mM":  # pandas writes times in two more ways.
         for texts in (map(str, pd.Index(levels)), pd.Index(levels).astype(str)):
             known |= {text: float(code) for code, text in enumerate(texts)}
-    known = dict.fromkeys(_GAPS, np.nan) | known
+    known = dict.fromkeys(_MISSING_TEXTS, np.nan) | known
     table = {"keys_strings": list(known), "values_floats": list(known.values())}
     attributes = table | {"default_float": float(len(levels))}
     return Tensor(np.float32, "ai.onnx.ml.LabelEncoder", [given], attributes).astype(np.float64)
 
 
 def _outputs(roster: Roster, found: Prediction) -> dict[str, _Port]:
-    """Shaped as `predict` and its like shape them."""
+    """Return the graph's outputs, in the shapes that the predicting methods give."""
     targets = roster.schema.targets
 
     def by_target(tensor: Tensor, *more: int) -> _Port:
@@ -143,14 +144,14 @@ def _outputs(roster: Roster, found: Prediction) -> dict[str, _Port]:
 
 
 def _labels(targets: Targets, shares: Tensor) -> Tensor:
-    """(rows, targets): booleans, integers or floats if all the classes are, and else text."""
+    """Return (rows, targets) of booleans, integers or floats if all classes are, or else text."""
     if targets.task == "classification":
-        places = _xp.argmax(shares, axis=1).reshape(-1, 1)
+        indices = _xp.argmax(shares, axis=1).reshape(-1, 1)
     else:
-        places = apply("Greater", shares, 0.5).astype(np.int64)
-        places = apply("Add", places, 2 * np.arange(targets.width))
+        is_second = apply("Greater", shares, 0.5).astype(np.int64)
+        indices = apply("Add", is_second, 2 * np.arange(targets.width))
     labels = [label for levels in targets.levels for label in levels]
     for kinds, dtype in (((bool, np.bool_), np.bool_), (Integral, np.int64), (Real, np.float64)):
         if all(isinstance(label, kinds) for label in labels):
-            return _xp.take(np.array(labels, dtype), places, axis=0)
-    return _xp.take(np.array(list(map(str, labels)), object), places, axis=0)
+            return _xp.take(np.array(labels, dtype), indices, axis=0)
+    return _xp.take(np.array(list(map(str, labels)), object), indices, axis=0)

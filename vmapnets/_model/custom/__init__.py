@@ -1,1 +1,1 @@
-"""Handles the user's own Networks, losses and optimizers: tracing, running and recognising them."""
+"""Traces, runs and recognises custom Networks, losses and optimizers."""

@@ -1,8 +1,9 @@
 """Says which function a custom function is, so that it can be recognised later.
 
 A Network, a loss or an optimizer is known by its name and the digests of its traces. Files,
-checkpoints, `concat`, `init=` and the cache of compiled programs all use this one identity. A
-scorer is plain Python and has no trace, so it is known by its arguments and its code.
+checkpoints, `concat`, `init=` and the cache of compiled programs all use this one identity.
+A digest of the Python code stands in where there are no traces to compare: for a scorer, which JAX
+cannot trace, for the functions of an older file, and between functions that ran on other shapes.
 """
 
 import contextlib
@@ -33,7 +34,10 @@ from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.network import Network
 from vmapnets._util.arrays import Ints, N
 
-CUSTOM_FIELDS = ("loss", "optimizer", "network")  # are the fields of MLP that may hold functions
+CUSTOM_FIELDS = ("loss", "optimizer", "network")  # the fields of MLP that may hold functions
+DEPTH = 4  # how deep a digest of code follows the functions and values inside a function
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}:"  # Each has its own bytecode.
+_LIBRARIES = {"equinox", "flax", "jax", "numpy", "optax", "scipy", "sklearn", "vmapnets"}
 
 
 def traced(architecture: Architecture, field: str) -> Traced:
@@ -71,12 +75,12 @@ def digests_of(architectures: Iterable[Architecture]) -> tuple[str, ...]:
 
 
 def may_match(digest: str, other: str) -> bool:
-    """Digests that different versions of JAX or Python made, or that are absent, tell nothing."""
+    """Return False only for digests that differ and come from one version of JAX or Python."""
     return is_match(digest, other) or digest.partition(":")[0] != other.partition(":")[0]
 
 
 def is_match(digest: str, other: str) -> bool:
-    """A digest in a file of format version 2 lacks the part from a plus on."""
+    """Compare two digests. One from a file of format version 2 lacks the part from the plus on."""
     return digest == other or digest == other.partition("+")[0] or other == digest.partition("+")[0]
 
 
@@ -106,6 +110,7 @@ def saved_scorer(scorer: Function) -> SavedFunction:
 
 
 def is_live(value: object) -> bool:
+    """Return whether a setting is a custom function itself, and not one saved by name."""
     return (callable(value) and not isinstance(value, SavedFunction)) or isinstance(value, Network)
 
 
@@ -132,13 +137,6 @@ def _saved(roster: Roster, field: str, value: Any) -> object:
     return saved
 
 
-# MERGED: Digests the Python code of a function that JAX cannot trace, such as a scorer's.
-
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}:"  # each has its own bytecode
-DEPTH = 4  # is how deep the functions and values inside a function are followed
-_LIBRARIES = {"equinox", "flax", "jax", "numpy", "optax", "scipy", "sklearn", "vmapnets"}
-
-
 def code_digest(*functions: object) -> str:
     """Return a digest that is the same in every process. Files hold it, so it cannot change."""
     text = repr(_described(functions, DEPTH)).encode(errors="backslashreplace")
@@ -146,9 +144,10 @@ def code_digest(*functions: object) -> str:
 
 
 def described_numbers(value: object) -> float | str | None:
+    """Return what stands for a number or an array in a digest, and None for any other value."""
     if isinstance(value, int | float | np.number):
         return float(value)
-    with contextlib.suppress(TypeError):  # JAX's random keys do not convert
+    with contextlib.suppress(TypeError):  # JAX's random keys do not convert.
         if hasattr(type(value), "__array__") and (array := np.asarray(value)).dtype.kind in "biuf":
             return f"{array.size}:{zlib.crc32(array.tobytes()):08x}"
     return None
@@ -161,14 +160,14 @@ def parts_of(function: object, with_code: bool, with_inner: bool) -> list[object
     if hasattr(function, "__wrapped__"):  # as by jax.jit
         return [function.__wrapped__]
     if isinstance(function, type):
-        methods = [vars(function).get(name) for name in ("__init__", "__call__")]
-        return [*methods] if with_code and with_inner else []
+        methods = ("__init__", "__call__") if with_code and with_inner else ()
+        return [vars(function).get(name) for name in methods]
     if not isinstance(function, FunctionType):
         return [*getattr(function, "__dict__", {}).values()]
     code, keywords = function.__code__, function.__kwdefaults__ or {}
     parts = [code, function.__defaults__, *keywords.values()] if with_code else []
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the variable is not assigned yet
+        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
             parts.append(cell.cell_contents)
     names = _globals(code, with_inner) if with_code else ()
     return parts + [function.__globals__.get(name) for name in names]

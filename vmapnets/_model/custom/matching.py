@@ -1,4 +1,7 @@
-"""Finds the live function that a saved one stands for, in `vn.load` and in `vn.concat`."""
+"""Finds the live function that a saved one stands for, in `vn.load` and in `vn.concat`.
+
+A *live* function is one that can be called. *Namesakes* are functions of one name, such as lambdas.
+"""
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -60,11 +63,11 @@ def revived(roster: Roster, functions: list[Any]) -> Roster:
 
 
 def revived_scorer(saved: Any, functions: list[Any]) -> Function | None:
-    found = [
-        f for f in filter(is_scorer, functions) if saved and saved_scorer(f).name == saved.name
-    ]
-    if len(found) > 1 and len(found := [f for f in found if saved_scorer(f) == saved]) != 1:
-        raise _ambiguous(saved)
+    found = [f for f in functions if saved and is_scorer(f) and saved_scorer(f).name == saved.name]
+    if len(found) > 1:
+        found = [scorer for scorer in found if saved_scorer(scorer) == saved]
+        if len(found) != 1:
+            raise _ambiguous(saved)
     return found[0] if found else saved
 
 
@@ -74,15 +77,13 @@ def reconciled(rosters: list[Roster]) -> list[Roster]:
         values = list(dict.fromkeys(v for roster in rosters for v in roster.settings.values[field]))
         if any(isinstance(value, SavedFunction) for value in values):
             common = partial(_common, field, values, {})
-            rosters = [
-                replace(roster, settings=roster.settings.with_values(field, partial(common, roster)))
-                for roster in rosters
-            ]
+            settings = (r.settings.with_values(field, partial(common, r)) for r in rosters)
+            rosters = [replace(r, settings=s) for r, s in zip(rosters, settings, strict=True)]
     return rosters
 
 
 def _chosen(roster: Roster, field: str, live: list[Any], known: Known, saved: Any) -> Any:
-    """A name is enough, with the right outputs for a Network, unless it fits several."""
+    """Choose a live function by its name and a Network's outputs, or among namesakes by trace."""
     if not isinstance(saved, SavedFunction):
         return saved
     found = _namesakes(roster, saved, live)
@@ -99,13 +100,14 @@ def _chosen(roster: Roster, field: str, live: list[Any], known: Known, saved: An
 
 
 def _common(field: str, values: list[Any], known: Known, roster: Roster, saved: Any) -> Any:
+    """Return the live function that `saved` is, or else one stand-in for it and all its twins."""
     if not isinstance(saved, SavedFunction):
         return saved
     live = _namesakes(roster, saved, list(filter(is_live, values)))
     found = [each for each in live if _agrees(roster, field, saved, each, may_match, known)]
     if len(found) == 1 or (found and field == "network"):
         return found[0]
-    twins = [other for other in values if _are_twins(saved, other)]  # which have other shapes too
+    twins = [other for other in values if _are_twins(saved, other)]  # They may have other shapes.
     traces = {each.shape: each for twin in twins[::-1] for each in twin.traces}
     return replace(twins[0], traces=tuple(traces[shape] for shape in sorted(traces)))
 
@@ -121,7 +123,7 @@ def _namesakes(roster: Roster, saved: SavedFunction, live: list[Any]) -> list[An
 def _agrees(
     roster: Roster, field: str, saved: SavedFunction, live: Any, match: Match, known: Known
 ) -> bool:
-    """Return whether the live function has the traces that were saved, or failing those the code."""
+    """Return whether the live function has the saved traces, or failing those the saved code."""
     if not saved.traces:  # An older release saved only a digest of the code, or nothing.
         return field == "network" or match(saved.digest, code_digest(live))
     try:
@@ -163,7 +165,7 @@ def _in_its_place(
 
 
 def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str | None:
-    """Say why the saved weights do not suit this Network. It holds across versions of JAX."""
+    """Say why the saved weights do not suit this Network. This works under any version of JAX."""
     from vmapnets._model.custom.running import gives
 
     for now, before in _in_its_place(roster, "network", saved, network):
@@ -177,7 +179,7 @@ def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str |
 def _refuse_namesakes(
     roster: Roster, saved: SavedNetwork, unused: list[Any], live: list[Any]
 ) -> None:
-    """Nothing was taken for `saved`. Say why, if something seems to have been meant for it."""
+    """Raise an error if a function seems meant for this Network, for which none was chosen."""
     for network in (n for n in unused if isinstance(n, Network) and n.name == saved.name):
         if fault := _difference(roster, saved, network):
             raise ValueError(
@@ -185,9 +187,8 @@ def _refuse_namesakes(
             )
         raise _ambiguous(saved)
     is_given = any(isinstance(each, Network) and each.name == saved.name for each in live)
-    if not is_given and saved.name in set(map(function_name, filter(callable, live))) - {
-        "<lambda>"
-    }:
+    names = {function_name(each) for each in live if callable(each)} - {"<lambda>"}
+    if not is_given and saved.name in names:
         raise TypeError(
             f"{saved.name!r} was a Network, so functions needs that, such as "
             f"vn.Network(init, {saved.name}) or vn.Network.flax({saved.name})."

@@ -19,13 +19,13 @@ from vmapnets._util.grouping import bucket
 from vmapnets._util.jax_runtime import plain_settings
 
 _LEAST_ROWS, _PROBED_ROWS = 16, 4
-_NUDGE, _SLACK = 1e-6, 1e-4  # both are relative
+_NUDGE, _SLACK = 1e-6, 1e-4  # Both are relative.
 
 
 def network_outputs(
     architecture: CustomArchitecture, weights: Floats[MEMBERS, PARAMETERS], x: Floats[ROWS, INPUTS]
 ) -> Floats[MEMBERS, ROWS, OUTPUTS]:
-    """Members and rows are padded to a few sizes, since each size is a compile."""
+    """Run a Network. Members and rows are padded to a few sizes, since each size is a compile."""
     members, rows = len(weights), len(x)
     weights = np.resize(weights, (bucket(members, 1), weights.shape[1]))
     x = np.resize(x.astype(np.float32), (bucket(max(rows, _LEAST_ROWS), 1), x.shape[1]))
@@ -39,7 +39,7 @@ def probe(architecture: CustomArchitecture) -> tuple[float, ...]:
 
 
 def gives(architecture: CustomArchitecture, expected: tuple[float, ...]) -> bool:
-    """Return whether that is the network's probe, but for what rounding can grow to in it."""
+    """Return whether `expected` is the network's probe, up to the rounding that it amplifies."""
     found, nudged = _probes(architecture)
     if len(expected) != len(found):
         return False
@@ -51,18 +51,16 @@ def loss_of_rows(
     loss: Loss, targets: Floats[ROWS, TARGETS], outputs: int
 ) -> Callable[[Floats[N, ROWS, OUTPUTS]], Floats[N, ROWS]]:
     """Return a function from several networks' outputs to their custom losses on these rows."""
-    rows, compiled = len(targets), partial(_losses, loss, loss_digest(loss, outputs))
-    filled = np.minimum(np.arange(bucket(rows, 1)), rows - 1)  # keys of like sizes share a compile
-    padded = targets[filled].astype(np.float32)
-    return lambda found: _on_the_cpu(compiled, found[:, filled].astype(np.float32), padded)[
-        :, :rows
-    ]
+    rows, losses = len(targets), partial(_losses, loss, loss_digest(loss, outputs))
+    filled = np.minimum(np.arange(bucket(rows, 1)), rows - 1)  # Similar sizes share a compile.
+    y = targets[filled].astype(np.float32)
+    return lambda found: _on_the_cpu(losses, found[:, filled].astype(np.float32), y)[:, :rows]
 
 
 def custom_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
     """Return a loss for each row. The function sees a missing target as predicted perfectly."""
     assert loss.function
-    if loss.task == "classification":  # a row without a label has no weight
+    if loss.task == "classification":  # A row without a label has no weight.
         return jax.vmap(loss.function)(outputs, jnp.nan_to_num(targets[:, 0]).astype(jnp.int32))
     perfect = jax.lax.stop_gradient(outputs)
     return jax.vmap(loss.function)(outputs, jnp.where(jnp.isnan(targets), perfect, targets))
@@ -90,8 +88,8 @@ def _probes(architecture: CustomArchitecture) -> Floats[N, N]:
     """Probe with fixed weights, and with nearly those. Vectors are positive, like variances."""
 
     def drawn(stream: int, count: int) -> Floats[N]:
-        places = np.arange(count, dtype=np.uint32)
-        return hashing.initial_weight(np.zeros(1, np.uint32), np.uint32(stream), places)
+        indices = np.arange(count, dtype=np.uint32)
+        return hashing.initial_weight(np.zeros(1, np.uint32), np.uint32(stream), indices)
 
     weights, x = drawn(0, architecture.size), drawn(1, _PROBED_ROWS * architecture.inputs)
     for block in architecture.blocks:

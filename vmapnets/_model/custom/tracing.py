@@ -1,6 +1,7 @@
-"""Traces a custom function with JAX, and digests the trace. The digest is its identity.
+"""Traces custom losses, optimizers and Networks with JAX, and digests the traces.
 
 A trace records the operations and the numbers that a function uses, wherever it read them from.
+Tracing needs only shapes, so it also finds a Network's arrays and mistakes before any training.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
+from jax.tree_util import keystr
 
 from vmapnets._rules.losses import Loss
 from vmapnets._settings.functions import Function, function_name
@@ -24,6 +26,8 @@ from vmapnets._util.arrays import Pytree, Values
 from vmapnets._util.jax_runtime import plain_settings
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_KEY = jax.ShapeDtypeStruct((2,), np.uint32)  # A random key is passed as its two words.
+_READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
 
 
 def trace(function: Callable[..., Any], *shapes: Any) -> Any:
@@ -32,14 +36,12 @@ def trace(function: Callable[..., Any], *shapes: Any) -> Any:
 
 
 def digest_of(jaxpr: Any) -> str:
-    """Return JAX's version, a colon and a digest. One of any inner constants follows a plus."""
+    """Return "version:digest", with "+digest" of the constants of any jitted inner functions."""
     # Whether an unused constant is listed depends on the garbage collector. A replay lists none.
     jaxpr = trace(jaxpr_as_fun(jaxpr), *jaxpr.in_avals)
     text = _ADDRESS.sub("", str(jaxpr)).encode(errors="backslashreplace")
-    inner = list(_inner_constants(jaxpr))
-    return f"{jax.__version__}:{_hashed(text, jaxpr.consts)}" + f"+{_hashed(b'', inner)}" * bool(
-        inner
-    )
+    digest, inner = _hashed(text, jaxpr.consts), list(_inner_constants(jaxpr))
+    return f"{jax.__version__}:{digest}" + (f"+{_hashed(b'', inner)}" if inner else "")
 
 
 def loss_digest(loss: Loss, outputs: int) -> str:
@@ -66,8 +68,8 @@ def loss_digest(loss: Loss, outputs: int) -> str:
 def optimizer_digest(optimizer: Function, params_of: Callable[[Any], Pytree], size: int) -> str:
     """Trace one update of the parameters that `params_of` makes from a vector of this size."""
 
-    def one_update(weights: jax.Array, rate: jax.Array) -> Pytree:
-        params, transformation = params_of(weights), optimizer(rate)
+    def one_update(weights: Array, learning_rate: Array) -> Pytree:
+        params, transformation = params_of(weights), optimizer(learning_rate)
         return transformation.update(params, transformation.init(params), params)
 
     shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((size,), ()))
@@ -83,7 +85,7 @@ def optimizer_digest(optimizer: Function, params_of: Callable[[Any], Pytree], si
 
 
 def _inner_constants(jaxpr: Any) -> Iterator[Any]:
-    """A jitted function keeps the arrays that it reads to itself, and its text omits them."""
+    """Yield the arrays that jitted inner functions read, which the jaxpr's text omits."""
     for equation in jaxpr.eqns:
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
@@ -99,14 +101,8 @@ def _hashed(text: bytes, constants: list[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-# MERGED: What a user's Network is made of, found by running it on shapes alone. This imports JAX.
-
-_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
-_READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
-
-
 class Traces(NamedTuple):
-    """Has an item for each way in which a Network is called: its jaxpr, or the digest of that."""
+    """Holds a jaxpr, or its digest, for each way in which a Network is called."""
 
     init: Any
     training: Any
@@ -115,35 +111,34 @@ class Traces(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TracedNetwork:
-    """A Network with so many inputs and outputs. Its *weights* are a list of float32 arrays."""
+    """A Network traced for its numbers of inputs and outputs. *Weights* are its float32 arrays."""
 
     network: Network
     inputs: int
     outputs: int
     tree: Any
-    constants: dict[int, Any]  # the leaves that are no weights, by their places
-    paths: tuple[str, ...]  # of the weights in the pytree
+    constants: dict[int, Any]  # the leaves that are not weights, by their indices
+    paths: tuple[str, ...]  # the paths of the weights in the pytree
     array_shapes: tuple[tuple[int, ...], ...]
-    jaxprs: Traces  # which run in place of the functions
+    jaxprs: Traces  # These run in place of the functions.
     digests: Traces
-    values: int = 0  # that the gradient of one row needs kept
+    values: int = 0  # how many values the gradient of one row keeps in memory
 
     def first_weights(self, key: Array) -> list[Array]:
-        """Keys come as their two words."""
         return jaxpr_as_fun(self.jaxprs.init)(key)
 
     def params(self, weights: Sequence[Any], with_constants: bool = True) -> Pytree:
-        """The user's pytree. An optimizer gets it with None for each constant."""
+        """Return the Network's pytree. An optimizer gets it with None for each constant."""
         rest, constants = iter(weights), self.constants
         constants = constants if with_constants else dict.fromkeys(constants)
-        places = range(self.tree.num_leaves)
-        return self.tree.unflatten(constants[i] if i in constants else next(rest) for i in places)
+        indices = range(self.tree.num_leaves)
+        return self.tree.unflatten(constants[i] if i in constants else next(rest) for i in indices)
 
     def forward(self, weights: Sequence[Array], x: Array, keys: Array | None = None) -> Array:
-        """(rows, inputs) to (rows, outputs), with a key for each row in training."""
+        """Map (rows, inputs) to (rows, outputs), with a key for each row in training."""
 
         def of_row(x: Array, key: Array | None) -> Array:
-            if x.dtype == np.float64:  # for `to_jax`; the jaxprs are of float32
+            if x.dtype == np.float64:  # `to_jax` may ask for float64, but the jaxprs are float32.
                 require_unchanged(self.network)
                 return _apply(self, weights, x, key)
             if key is None:
@@ -172,7 +167,7 @@ class TracedNetwork:
         return [np.asarray(array) for _, array in weights]
 
     def is_current(self) -> bool:
-        """Whether the functions still compute this."""
+        """Return whether the Network's functions still give these traces."""
         try:
             return _traced(self.network, self.inputs, self.outputs).digests == self.digests
         except TypeError:
@@ -180,7 +175,7 @@ class TracedNetwork:
 
 
 def traced_network(network: Network, inputs: int, outputs: int) -> TracedNetwork:
-    """Whatever would go wrong in training is refused here, in the user's terms."""
+    """Trace a Network once for each size. What would fail in training is refused here."""
     traced = network._edition.traced
     if (inputs, outputs) in traced:
         return traced[inputs, outputs]
@@ -205,20 +200,19 @@ def require_unchanged(network: Network) -> None:
 
 
 def _weights_in(network: Network, params: Pytree) -> list[tuple[str, Any]]:
-    """Each with its path."""
+    """Return each weight with its path."""
     leaves = jax.tree.leaves_with_path(params)
-    return [(jax.tree_util.keystr(path), a) for path, a in leaves if _is_weight(network, a)]
+    return [(keystr(path), leaf) for path, leaf in leaves if _is_weight(network, leaf)]
 
 
 def _constants_in(network: Network, params: Pytree) -> dict[str, Any]:
-    """Those that are data, by their paths."""
+    """Return the leaves that are neither weights nor functions, by their paths."""
     leaves = jax.tree.leaves_with_path(params)
-    kept = ((path, a) for path, a in leaves if not (_is_weight(network, a) or callable(a)))
-    return {jax.tree_util.keystr(path): constant for path, constant in kept}
+    return {keystr(path): a for path, a in leaves if not (_is_weight(network, a) or callable(a))}
 
 
 class _Unfit(Exception):
-    """Its argument goes on from the network's name."""
+    """Says what is wrong with a Network, in words that follow "The network 'name'"."""
 
 
 def _traced(network: Network, inputs: int, outputs: int) -> TracedNetwork:
@@ -236,15 +230,15 @@ def _traced(network: Network, inputs: int, outputs: int) -> TracedNetwork:
 
 
 def _from_init(network: Network, inputs: int, outputs: int) -> TracedNetwork:
-    """With the first of its jaxprs alone."""
+    """Trace `init` alone, and leave the other jaxprs and all the digests blank."""
     found: list[Any] = []
 
     def first_weights(key: Array) -> list[Array]:
         params = network.init(_as_key(key), inputs, outputs)
         (leaves, tree), weights = jax.tree.flatten_with_path(params), _weights_in(network, params)
         constants = {
-            place: _constant(jax.tree_util.keystr(path), leaf)
-            for place, (path, leaf) in enumerate(leaves)
+            index: _constant(keystr(path), leaf)
+            for index, (path, leaf) in enumerate(leaves)
             if not _is_weight(network, leaf)
         }
         shapes = tuple(np.shape(array) for _, array in weights)
@@ -256,13 +250,12 @@ def _from_init(network: Network, inputs: int, outputs: int) -> TracedNetwork:
     with _explained(network, f"while it was made for {inputs} inputs and {outputs} outputs"):
         jaxprs = Traces(_without_leftovers(trace(first_weights, _KEY)), None, None)
     tree, constants, paths, shapes = found
-    return TracedNetwork(
-        network, inputs, outputs, tree, constants, paths, shapes, jaxprs, Traces("", "", "")
-    )
+    digests = Traces("", "", "")
+    return TracedNetwork(network, inputs, outputs, tree, constants, paths, shapes, jaxprs, digests)
 
 
 def _constant(path: str, leaf: object) -> object:
-    """All members share it, so an array is a copy that cannot be written to."""
+    """Check a leaf that is no weight. All members share it, so an array becomes a frozen copy."""
     if isinstance(leaf, Array):
         raise _Unfit(
             f"has params{path} of the type {leaf.dtype}, and only real floats can be trained. "
@@ -276,10 +269,11 @@ def _weight_shapes(own: TracedNetwork) -> list[jax.ShapeDtypeStruct]:
 
 
 def _full_precision() -> Any:
-    return jax.default_matmul_precision("highest")  # not a GPU's default, TF32
+    return jax.default_matmul_precision("highest")  # A GPU would default to TF32.
 
 
 def _apply(own: TracedNetwork, weights: Sequence[Array], x: Array, key: Array | None) -> Array:
+    """Call the Network's `apply` on one row, and check what it does."""
     params = own.params(weights)
     before = jax.tree.leaves(params)
     result = own.network.apply(params, x, _as_key(key))
@@ -298,13 +292,15 @@ def _apply(own: TracedNetwork, weights: Sequence[Array], x: Array, key: Array | 
 
 
 def _without_leftovers(jaxpr: Any) -> Any:
-    """JAX's own search for leaks would be set off by a profiler, such as a Dask worker's."""
+    """Refuse leaked tracers. A profiler, as in a Dask worker, would set off JAX's own check."""
     if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
         raise KeepsState(_READS_LEFTOVERS)
     return jaxpr
 
 
 def _kept_values(own: TracedNetwork, rows: int) -> int:
+    """Count the values that the forward pass over these rows keeps for the backward pass."""
+
     def backward(weights: list[Array], x: Array, keys: Array) -> Pytree:
         outputs, pull = jax.vjp(lambda weights: own.forward(weights, x, keys), weights)
         return pull, pull(outputs)
