@@ -256,7 +256,10 @@ class _SavedNetwork:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         layouts = state.pop("layouts").items()
-        traces = (Traced(shape, own, *arrays, probe) for shape, (arrays, probe, own) in layouts)
+        traces = (
+            Traced(shape, digests, paths, shapes, probe)
+            for shape, ((paths, shapes), probe, digests) in layouts
+        )
         vars(self).update(state, traces=tuple(traces))
         self.__class__ = SavedNetwork  # type: ignore[assignment]
 
