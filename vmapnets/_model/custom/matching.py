@@ -1,4 +1,7 @@
-"""Finds the live function that a saved one stands for, in `vn.load` and in `vn.concat`."""
+"""Finds the live function that a saved one stands for, in `vn.load` and in `vn.concat`.
+
+A *live* function is one that can be called. *Namesakes* are functions of one name, such as lambdas.
+"""
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,6 +35,7 @@ from vmapnets._settings.functions import (
 from vmapnets._settings.network import Network
 
 Match = Callable[[str, str], bool]  # compares two digests
+Known = dict[object, Traced]  # has the traces of live functions, so that each is made only once
 
 
 def checked_functions(functions: Any) -> list[Any]:
@@ -49,7 +53,7 @@ def revived(roster: Roster, functions: list[Any]) -> Roster:
     """Put these functions in the place of the saved ones, and ignore those that are not needed."""
     live = [function for function in functions if not is_scorer(function)]
     for field in reversed(CUSTOM_FIELDS if live else ()):  # An optimizer's trace needs the Network.
-        settings = roster.settings.with_values(field, partial(_chosen, roster, field, live))
+        settings = roster.settings.with_values(field, partial(_chosen, roster, field, live, {}))
         unused = [function for function in live if function not in settings.values["network"]]
         for saved in settings.values[field]:
             if isinstance(saved, SavedNetwork) and saved.traces:
@@ -59,28 +63,27 @@ def revived(roster: Roster, functions: list[Any]) -> Roster:
 
 
 def revived_scorer(saved: Any, functions: list[Any]) -> Function | None:
-    found = [
-        f for f in filter(is_scorer, functions) if saved and saved_scorer(f).name == saved.name
-    ]
-    if len(found) > 1 and len(found := [f for f in found if saved_scorer(f) == saved]) != 1:
-        raise _ambiguous(saved)
+    found = [f for f in functions if saved and is_scorer(f) and saved_scorer(f).name == saved.name]
+    if len(found) > 1:
+        found = [scorer for scorer in found if saved_scorer(scorer) == saved]
+        if len(found) != 1:
+            raise _ambiguous(saved)
     return found[0] if found else saved
 
 
 def reconciled(rosters: list[Roster]) -> list[Roster]:
     """Make a function the same object in all these rosters, and a live one if any has it live."""
     for field in reversed(CUSTOM_FIELDS):
-        values = [value for roster in rosters for value in roster.settings.values[field]]
+        values = list(dict.fromkeys(v for roster in rosters for v in roster.settings.values[field]))
         if any(isinstance(value, SavedFunction) for value in values):
-            settings = (
-                r.settings.with_values(field, partial(_common, r, field, values)) for r in rosters
-            )
+            common = partial(_common, field, values, {})
+            settings = (r.settings.with_values(field, partial(common, r)) for r in rosters)
             rosters = [replace(r, settings=s) for r, s in zip(rosters, settings, strict=True)]
     return rosters
 
 
-def _chosen(roster: Roster, field: str, live: list[Any], saved: Any) -> Any:
-    """A name is enough, with the right outputs for a Network, unless it fits several."""
+def _chosen(roster: Roster, field: str, live: list[Any], known: Known, saved: Any) -> Any:
+    """Choose a live function by its name and a Network's outputs, or among namesakes by trace."""
     if not isinstance(saved, SavedFunction):
         return saved
     found = _namesakes(roster, saved, live)
@@ -88,7 +91,7 @@ def _chosen(roster: Roster, field: str, live: list[Any], saved: Any) -> Any:
     if not found or (len(rivals) > 1 and not users_of(roster, field, saved)):
         return saved
     if sum(len(_namesakes(roster, rival, found)) for rival in rivals) > 1:
-        found = [each for each in found if _agrees(roster, field, saved, each, is_match)]
+        found = [each for each in found if _agrees(roster, field, saved, each, is_match, known)]
         # Functions with the same traces compute the same. The same code may read other values.
         is_clear = found and (saved.traces or len(found) == rivals.count(saved) == 1)
         if not is_clear and field != "network":
@@ -96,14 +99,15 @@ def _chosen(roster: Roster, field: str, live: list[Any], saved: Any) -> Any:
     return found[0] if found else saved
 
 
-def _common(roster: Roster, field: str, values: list[Any], saved: Any) -> Any:
+def _common(field: str, values: list[Any], known: Known, roster: Roster, saved: Any) -> Any:
+    """Return the live function that `saved` is, or else one stand-in for it and all its twins."""
     if not isinstance(saved, SavedFunction):
         return saved
-    live = _namesakes(roster, saved, list(dict.fromkeys(filter(is_live, values))))
-    found = [each for each in live if _agrees(roster, field, saved, each, may_match)]
+    live = _namesakes(roster, saved, list(filter(is_live, values)))
+    found = [each for each in live if _agrees(roster, field, saved, each, may_match, known)]
     if len(found) == 1 or (found and field == "network"):
         return found[0]
-    twins = [other for other in values if _are_twins(saved, other)]  # which have other shapes too
+    twins = [other for other in values if _are_twins(saved, other)]  # They may have other shapes.
     traces = {each.shape: each for twin in twins[::-1] for each in twin.traces}
     return replace(twins[0], traces=tuple(traces[shape] for shape in sorted(traces)))
 
@@ -116,16 +120,21 @@ def _namesakes(roster: Roster, saved: SavedFunction, live: list[Any]) -> list[An
     return [network for network in named if not _difference(roster, saved, network)]
 
 
-def _agrees(roster: Roster, field: str, saved: SavedFunction, live: Any, match: Match) -> bool:
-    if not saved.traces:  # An older release saved a digest of the code, or nothing.
+def _agrees(
+    roster: Roster, field: str, saved: SavedFunction, live: Any, match: Match, known: Known
+) -> bool:
+    """Return whether the live function has the saved traces, or failing those the saved code."""
+    if not saved.traces:  # An older release saved only a digest of the code, or nothing.
         return field == "network" or match(saved.digest, code_digest(live))
     try:
-        return all(
-            all(map(match, traced(now, field).digests, before.digests))
-            for now, before in _in_its_place(roster, field, saved, live)
-        )
-    except (TypeError, ValueError):  # It does not run in that place.
-        return False
+        for now, before in _in_its_place(roster, field, saved, live):
+            if (case := (id(live), before.shape)) not in known:
+                known[case] = traced(now, field)
+            if not all(map(match, known[case].digests, before.digests)):
+                return False
+    except (TypeError, ValueError):  # It does not run there, as an optimizer without its Network.
+        return is_match(saved.digest, code_digest(live))
+    return True
 
 
 def _are_twins(saved: SavedFunction, other: Any) -> bool:
@@ -134,8 +143,10 @@ def _are_twins(saved: SavedFunction, other: Any) -> bool:
         return False
     pairs = [(own, found) for own in saved.traces if (found := other.traced_for(own.shape))]
     if not isinstance(saved, SavedNetwork):
-        return saved.digest == other.digest and all(own == found for own, found in pairs)
-    return may_match(saved.digest, other.digest) and all(
+        return all(own == found for own, found in pairs) if pairs else saved.digest == other.digest
+    if not pairs:  # Traces for different shapes cannot be compared.
+        return may_match(saved.digest, other.digest)
+    return all(
         (own.paths, own.array_shapes) == (found.paths, found.array_shapes)
         and np.allclose(own.probe, found.probe, atol=1e-4)
         and all(map(may_match, own.digests, found.digests))
@@ -154,7 +165,7 @@ def _in_its_place(
 
 
 def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str | None:
-    """Say why the saved weights do not suit this Network. It holds across versions of JAX."""
+    """Say why the saved weights do not suit this Network. This works under any version of JAX."""
     from vmapnets._model.custom.running import gives
 
     for now, before in _in_its_place(roster, "network", saved, network):
@@ -168,7 +179,7 @@ def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str |
 def _refuse_namesakes(
     roster: Roster, saved: SavedNetwork, unused: list[Any], live: list[Any]
 ) -> None:
-    """Nothing was taken for `saved`. Say why, if something seems to have been meant for it."""
+    """Raise an error if a function seems meant for this Network, for which none was chosen."""
     for network in (n for n in unused if isinstance(n, Network) and n.name == saved.name):
         if fault := _difference(roster, saved, network):
             raise ValueError(
@@ -176,9 +187,8 @@ def _refuse_namesakes(
             )
         raise _ambiguous(saved)
     is_given = any(isinstance(each, Network) and each.name == saved.name for each in live)
-    if not is_given and saved.name in set(map(function_name, filter(callable, live))) - {
-        "<lambda>"
-    }:
+    names = {function_name(each) for each in live if callable(each)} - {"<lambda>"}
+    if not is_given and saved.name in names:
         raise TypeError(
             f"{saved.name!r} was a Network, so functions needs that, such as "
             f"vn.Network(init, {saved.name}) or vn.Network.flax({saved.name})."
