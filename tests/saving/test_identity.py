@@ -78,3 +78,23 @@ def test_a_function_that_has_broken_since_training_does_not_stop_a_save(tmp_path
     settings.clear()
     study.save(tmp_path / "study.npz")
     np.testing.assert_array_equal(vn.load(tmp_path / "study.npz").predict(X), study.predict(X))
+
+
+def reloaded(study, folder, *functions):
+    study.save(folder / "study.npz")
+    return vn.load(folder / "study.npz", functions=functions)
+
+
+def test_namesakes_that_ran_on_different_shapes_stay_apart(tmp_path):
+    optimizers = [in_an_optimizer(level)["optimizer"] for level in (0.1, 0.9)]
+    mlps = [mlp_of({"hidden": width, "optimizer": optimizers[width - 1]}) for width in (1, 2)]
+    joined = vn.concat([reloaded(train(mlp, X, Y), tmp_path) for mlp in mlps])
+    assert [net.mlp for net in reloaded(joined, tmp_path, *optimizers[::-1])] == mlps
+
+
+def test_under_another_version_of_jax_namesakes_go_by_their_code(tmp_path, monkeypatch):
+    losses = [from_a_dict(level)["loss"] for level in (0.1, 0.9)]
+    train([mlp_of({"loss": loss}) for loss in losses], X, Y).save(tmp_path / "study.npz")
+    monkeypatch.setattr(jax, "__version__", "99.0")
+    study = vn.load(tmp_path / "study.npz", functions=losses[::-1])
+    assert [net.mlp.loss for net in study] == losses

@@ -27,7 +27,7 @@ class SavedFunction:
     """A placeholder for a custom function after loading, since a file never holds code."""
 
     name: str
-    digest: str = ""  # A function that has no traces is known by this digest of its Python code.
+    digest: str = ""  # of the Python code, for where traces cannot be compared
     traces: tuple[Traced, ...] = ()
 
     def __post_init__(self) -> None:

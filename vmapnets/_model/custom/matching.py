@@ -130,6 +130,9 @@ def _agrees(
         for now, before in _in_its_place(roster, field, saved, live):
             if (case := (id(live), before.shape)) not in known:
                 known[case] = traced(now, field)
+            versions = {each.digests[0].partition(":")[0] for each in (known[case], before)}
+            if len(versions) > 1 and field != "network":  # Another JAX traces otherwise.
+                return match(saved.digest, code_digest(live))
             if not all(map(match, known[case].digests, before.digests)):
                 return False
     except (TypeError, ValueError):  # It does not run there, as an optimizer without its Network.
