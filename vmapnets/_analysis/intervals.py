@@ -44,7 +44,7 @@ def intervals(
             "from rows that it never trained on. A model for unknown keys must be one too."
         )
     centre, spread = _centre_and_spread(model, X, per, "error" if unknown == "error" else "nan")
-    key = roster.schema.key_codes(per, len(centre))
+    key = roster.schema.key_codes(per, len(centre)).clip(0)  # An unknown key's centre is NaN.
     residual = calibration.residual_at(level)[key]
     if (is_lacking := np.isnan(residual) & ~np.isnan(centre)).any():
         raise _too_few(roster, calibration, key, is_lacking, level)
@@ -70,7 +70,7 @@ def _centre_and_spread(
 
 
 def _least(roster: Roster) -> Floats[LEVELS]:
-    """For each key, the lowest y that any of its networks takes."""
+    """Return for each key the lowest y that the loss of any of its networks accepts."""
     least = np.full(roster.schema.key_count, np.inf)
     of_architectures = np.array([a.loss.least for a in roster.architectures])
     np.minimum.at(least, roster.members["key"], of_architectures[roster.architecture])
@@ -78,11 +78,7 @@ def _least(roster: Roster) -> Floats[LEVELS]:
 
 
 def _too_few(
-    roster: Roster,
-    calibration: Calibration,
-    key: Ints[ROWS],
-    is_lacking: Mask[ROWS, TARGETS],
-    level: float,
+    roster: Roster, calibration: Calibration, key: Ints[ROWS], is_lacking: Mask, level: float
 ) -> ValueError:
     keys, where = roster.schema.keys, ""
     if keys is not None:
