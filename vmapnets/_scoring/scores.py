@@ -2,7 +2,7 @@
 
 A score has *terms*, one for each row and target, and a function that finishes their weighted sums.
 `table()`, `evaluate`, pruning, `gap_se` and files all read this table. NumPy sums the terms in
-`scores_of`. The engines sum the four kinds below themselves (see `engine_sums.py`), and any other
+`scores_of`. The engines sum the four kinds below themselves (see `jobs.EngineSums`), and any other
 kind is summed from the outputs that they return.
 """
 
@@ -46,9 +46,9 @@ class TargetSums(NamedTuple):
     """Weighted sums over the targets alone. Each broadcasts against (members, targets)."""
 
     weight: Floats
-    row_weight: Floats  # of the rows that have any target; it lacks the last axis
-    first: Floats  # of the targets, in `unit` and from any origin
-    second: Floats  # of their squares
+    row_weight: Floats  # the weight of the rows that have any target; it lacks the last axis
+    first: Floats  # the sum of the targets, in `unit` and from any origin
+    second: Floats  # the sum of their squares
     unit: Floats
 
     def mean_over_targets(self, each: Floats[MEMBERS, TARGETS]) -> Floats[MEMBERS]:
@@ -62,7 +62,7 @@ class Score(NamedTuple):
     terms: Callable[[Compared], Floats[MEMBERS, ROWS, TARGETS]]
     finish: Callable[[Floats[MEMBERS, TARGETS], TargetSums], Floats[MEMBERS]]
     higher_is_better: bool = False
-    scorer: str | None = None  # names scikit-learn's scorer for it, which then need not be called
+    scorer: str | None = None  # scikit-learn's scorer for it, which then need not be called
 
 
 def squared_error(rows: Compared) -> Floats:
@@ -85,7 +85,7 @@ def is_right(rows: Compared) -> Floats:
 
 
 def training_loss(rows: Compared) -> Floats:
-    """This is the loss that the networks were trained on, but in the user's units."""
+    """Return the loss that the networks were trained on, but in the user's units."""
     found, y, loss = rows.prediction, rows.truth.y, rows.loss
     assert loss.score
     if loss.kind == LossKind.PAIRED:  # A mean of networks has a `std`, but no raw outputs.
@@ -112,17 +112,17 @@ def _root_mean(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
 
 def _r_squared(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
     """As in scikit-learn, a target that varies by no more than rounding scores 1 or 0."""
-    variation = of.second - of.first**2 / of.weight
+    variation = of.second - of.first * (of.first / of.weight)  # A tiny sum's square is zero.
     each = np.where(variation > 1e-12 * of.second, 1 - sums / variation, 1.0 * (sums == 0))
     return of.mean_over_targets(each)
 
 
-def _mean_of_labels(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
+def _label_mean(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
     return sums.sum(axis=-1) / of.weight.sum(axis=-1)
 
 
-def _share_of_rows(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
-    return np.minimum(sums.sum(axis=-1) / of.row_weight, 1)  # the two sums round differently
+def _row_share(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
+    return np.minimum(sums.sum(axis=-1) / of.row_weight, 1)  # The two sums round differently.
 
 
 def _regresses(loss: Loss) -> bool:
@@ -140,12 +140,8 @@ def _has(score: LossScore) -> Callable[[Loss], bool]:
 SCORES: dict[str, Score] = {
     "rmse": Score(_regresses, squared_error, _root_mean, scorer="neg_root_mean_squared_error"),
     "r2": Score(_regresses, squared_error, _r_squared, higher_is_better=True, scorer="r2"),
-    "log_loss": Score(
-        _classifies, negative_log_probability, _mean_of_labels, scorer="neg_log_loss"
-    ),
-    "accuracy": Score(
-        _classifies, is_right, _share_of_rows, higher_is_better=True, scorer="accuracy"
-    ),
+    "log_loss": Score(_classifies, negative_log_probability, _label_mean, scorer="neg_log_loss"),
+    "accuracy": Score(_classifies, is_right, _row_share, higher_is_better=True, scorer="accuracy"),
     # Some losses are a score too: "nll", "deviance" and "pinball".
     **{n.score.name: Score(_has(n.score), training_loss, _mean) for n in BUILT_IN if n.score},
 }
@@ -157,9 +153,8 @@ SCORE_COLUMNS = (*SCORES, "metric", "loss", "error")
 def score_names(task: TaskName, losses: Iterable[Loss]) -> list[str]:
     """Return the scores of this task, and then those that only some of the losses have."""
     losses = dict.fromkeys([LOSSES[DEFAULT_LOSSES[task]], *losses])
-    return list(
-        {name: 0 for loss in losses for name, score in SCORES.items() if score.is_for(loss)}
-    )
+    names = (name for loss in losses for name, score in SCORES.items() if score.is_for(loss))
+    return list(dict.fromkeys(names))
 
 
 @np.errstate(all="ignore")
@@ -170,16 +165,14 @@ def scores_of(prediction: Prediction, truth: Truth, loss: Loss, names: Iterable[
     def summed(terms: Floats) -> Floats:
         return (terms * weight).sum(axis=-2, where=weight > 0)
 
-    # Targets are measured from one of them and in their own range, so that no offset or unit counts.
+    # Targets are measured from one of them and by their range, so that no offset or unit counts.
     origin = np.take_along_axis(y, weight.argmax(axis=-2, keepdims=True), axis=-2)
     apart = np.where(weight > 0, y - origin, 0)
     unit = np.abs(apart).max(axis=-2, keepdims=True)
     unit[unit == 0] = 1
     apart /= unit
-    row_weight = weight.max(axis=-1).sum(axis=-1)
-    of = TargetSums(
-        weight.sum(axis=-2), row_weight, summed(apart), summed(apart**2), unit[..., 0, :]
-    )
+    total, row_weight = weight.sum(axis=-2), weight.max(axis=-1).sum(axis=-1)
+    of = TargetSums(total, row_weight, summed(apart), summed(apart**2), unit[..., 0, :])
     wanted, rows = {name: SCORES[name] for name in names}, Compared(prediction, truth, loss, unit)
     sums = {terms: summed(terms(rows)) for terms in {score.terms for score in wanted.values()}}
     return {name: score.finish(sums[score.terms], of) for name, score in wanted.items()}
