@@ -37,12 +37,12 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
     if len(given) not in (len(records), len(models)):
         kinds = " and ".join(dict.fromkeys(type(part).__name__ for part in given))
         raise TypeError(f"concat takes only Studies, or only Ensembles; got {kinds}.")
-    rosters = reconciled([r.roster for r in records] + [n.roster for n in models])
+    rosters = reconciled([r.roster for r in records] + [m.roster for m in models])
     try:
         if records:
             records = [replace(r, roster=own) for r, own in zip(records, rosters, strict=True)]
             return Study(join_studies.joined(records))
-        models = [replace(n, roster=own) for n, own in zip(models, rosters, strict=True)]
+        models = [replace(m, roster=own) for m, own in zip(models, rosters, strict=True)]
         return Ensemble(join_ensembles.joined(models))
     except ValueError as difference:
         kinds = "Studies" if records else "Ensembles"

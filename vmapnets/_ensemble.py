@@ -37,7 +37,7 @@ class Ensemble(Predictor):
     """
 
     _kind = "ensemble"
-    _seen: SeenRows | None = None  # has its Study's training rows, which no file may give away
+    _seen: SeenRows | None = None  # It marks the Study's training rows, and is never saved.
 
     @cached_property
     def nets(self) -> list[Net]:
@@ -135,9 +135,8 @@ class Ensemble(Predictor):
             raise TypeError(
                 "Only an ensemble trained with per has keys. For a member, use nets[i]."
             )
-        if (place := int(labels.positions(keys, [key])[0])) not in self._model.roster.members[
-            "key"
-        ]:
+        place = int(labels.positions(keys, [key])[0])
+        if place not in self._model.roster.members["key"]:
             pair = labels.retyped(keys, [key])
             hint = f" It has {pair[1]}, which is of another type." if pair else ""
             raise KeyError(f"The ensemble has no network for the key {key!r}.{hint}")

@@ -60,7 +60,7 @@ class Net(Predictor):
         return self._mean(X, None, "error").values
 
     def predict_dist(self, X: Data) -> Distribution:
-        """Return the mean for the rows `X`, and the noise if the loss is "gaussian" or "poisson"."""
+        """Return the mean for the rows `X`, with the noise of a "gaussian" or "poisson" loss."""
         return self._distribution(X, None, "error")
 
     def predict_quantiles(self, X: Data) -> Floats:

@@ -14,7 +14,7 @@ _RETURNED = Distribution, Last, Plan, SavedFunction, SavedNetwork, Scaling
 
 
 def publish(package: dict[str, Any]) -> None:
-    """`package` is the namespace of `vmapnets`."""
+    """Move the public names to `vmapnets`, whose namespace is `package`."""
     public = {name: package[name] for name in package["__all__"]}
     public |= {kind.__name__: kind for kind in _RETURNED}
     for value in public.values():

@@ -1,4 +1,4 @@
-"""The methods that a Net and an Ensemble share. Both hold one `FittedModel`."""
+"""Defines the methods that a Net and an Ensemble share. Both hold one `FittedModel`."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
@@ -26,7 +26,7 @@ class Distribution:
         mean: The prediction.
         std: Its whole uncertainty. `std**2` is `model_std**2 + noise_std**2`.
         model_std: How much the networks disagree.
-        noise_std: The noise that they predict. It is zero unless the loss is "gaussian" or "poisson".
+        noise_std: The noise that they predict. It is zero without a "gaussian" or "poisson" loss.
     """
 
     mean: Floats
@@ -36,7 +36,7 @@ class Distribution:
 
 
 class Predictor:
-    _kind: ClassVar[str]  # names the class in a file
+    _kind: ClassVar[str]  # the name of the class in a file
 
     def __init__(self, model: FittedModel) -> None:
         require_made_here(self, model, FittedModel)
@@ -96,12 +96,11 @@ class Predictor:
     def _distribution(self, X: Data, per: Data | None, unknown: "Fallback") -> Distribution:
         spreads = [field.name for field in fields(Distribution)[1:]]
         found = self._mean(X, per, unknown, *spreads)
-        return Distribution(
-            *(self._targets.decode(getattr(found, n)) for n in ("values", *spreads))
-        )
+        arrays = [found.values, *(getattr(found, name) for name in spreads)]
+        return Distribution(*map(self._targets.decode, arrays))
 
 
-Fallback = Unknown | Predictor  # is what the argument `unknown` may be
+Fallback = Unknown | Predictor  # the type of the argument `unknown`
 
 
 def fallback(unknown: Fallback, roster: Roster) -> Unknown | FittedModel:

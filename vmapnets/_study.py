@@ -37,7 +37,6 @@ from vmapnets._settings.options import DataArguments, Devices, RunOptions, Valid
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import EPOCHS, LEVELS, MEMBERS, Data, Floats, HasArray, Ints, Values
-from vmapnets._util.checks import require_memory
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,7 +46,7 @@ class Study:
     """The members that one call trained, with their scores. It comes from `train` or `load`.
 
     A member is one MLP trained on one key, target and fold, and members are in that order. A
-    configuration is an MLP apart from its seed. Configurations are ranked within each key and target.
+    configuration is an MLP apart from its seed. Each key and target has its own ranking of them.
 
     >>> study = vn.train(vn.grid(lr=[0.01, 0.1], seed=range(3), epochs=5), X, y, progress=False)
     >>> len(study), len(study.summary()), study.best().predict(X).shape
@@ -89,7 +88,7 @@ class Study:
         return (self[member] for member in range(len(self)))
 
     def table(self) -> "pd.DataFrame":
-        """Return a row for each member: its settings, how it ended, where it ran, and its scores."""
+        """Return a row for each member: its settings, how it ended, where it ran, its scores."""
         return tables.member_table(self._record)
 
     def summary(self, by: str | None = None) -> "pd.DataFrame":
@@ -101,7 +100,7 @@ class Study:
 
         Args:
             by: The numeric column of `table()` to rank by. The default is `metric`. Without one it
-                is the loss, if all members share Poisson's, quantiles or a custom loss, and otherwise
+                is the loss, if all members share Poisson's, quantiles or a custom loss, and else
                 the RMSE or the log loss. It is taken on test, else validation, else training rows.
         """
         leaderboard = Leaderboard.of(self._record, by)
@@ -151,9 +150,8 @@ class Study:
     def history(self) -> dict[Literal["train_loss", "val_loss"], Floats[MEMBERS, EPOCHS]]:
         """The "train_loss" and "val_loss" as (members, epochs), with NaN after a member's end."""
         state, epochs = self._record.state, int(self._record.epochs.max(initial=0))
-        require_memory(
-            "The history", 8.0 * len(self) * epochs, "Take it from a slice of the study."
-        )
+        size = 8.0 * len(self) * epochs
+        checks.require_memory("The history", size, "Take it from a slice of the study.")
         return {
             "train_loss": state.train_losses.padded(epochs, np.nan),
             "val_loss": state.val_losses.padded(epochs, np.nan),
@@ -177,7 +175,7 @@ class Study:
     def predict(self, X: Data, per: Data | None = None, unknown: Fallback = "error") -> Values:
         """Return every network's values or labels: (networks, rows), or (networks, rows, targets).
 
-        The first axis has each MLP and fold. A failed or absent member gives NaN, or None as a label.
+        The first axis has each MLP and fold. A failed or absent member gives NaN or the label None.
 
         Args:
             X: Raw rows, with the columns of training.
@@ -197,21 +195,21 @@ class Study:
     def predict_quantiles(
         self, X: Data, per: Data | None = None, unknown: Fallback = "error"
     ) -> Floats:
-        """Return what `predict(X, per, unknown)` does, with a last axis for the quantiles' levels."""
+        """Return what `predict(X, per, unknown)` does, with a last axis for the levels."""
         return self._targets.decode_quantiles(self._each(X, per, unknown, "quantiles"))
 
     def predict_held_out(self, X: Data) -> Floats:
         """Return out-of-sample values or probabilities for the training `X`, by configuration.
 
-        The shape is (configurations, rows, ...). Each is the mean over the members for which the row
-        was a test row or out of bag, and is NaN if there is none.
+        The shape is (configurations, rows, ...). Each is the mean over the members for which the
+        row was a test row or out of bag, and is NaN if there is none.
         """
         return held_out.predict_held_out(self._weighted, X)
 
     def best(self, by: str | None = None) -> Ensemble:
         """Return the members of the best configuration of each key and target, as an Ensemble.
 
-        `by` is as in `summary`. The winner's score there is optimistic, since the same rows chose it.
+        `by` is as in `summary`. The winner's score there is optimistic: the same rows chose it.
         """
         return self._ensemble(healthy(self._weighted, leading(self._record, by, 1)))
 

@@ -37,7 +37,6 @@ from vmapnets._state.record import Record
 from vmapnets._study import Study
 from vmapnets._util import checks
 from vmapnets._util.arrays import MEMBERS, Data, Mask
-from vmapnets._util.checks import byte_count
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -155,7 +154,7 @@ def _untrained(given: SimpleNamespace) -> tuple[Record, Dataset]:
     run = RunOptions(
         given.device,
         None if given.threads is None else checks.integer("threads", given.threads, 1, 4096),
-        None if given.memory is None else byte_count("memory", given.memory),
+        None if given.memory is None else checks.byte_count("memory", given.memory),
         checks.flag("progress", given.progress),
         checks.choice("engine", given.engine, ["auto", *ENGINES]),
     )

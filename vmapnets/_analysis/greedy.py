@@ -1,4 +1,4 @@
-"""Caruana's selection of an ensemble, with replacement, by the predictions on held-out rows."""
+"""Selects an ensemble by its predictions on held-out rows, with replacement, as Caruana does."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,40 +16,29 @@ from vmapnets._scoring.scores import Compared, Truth, negative_log_probability, 
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._state.record import Record
 from vmapnets._util import checks
-from vmapnets._util.arrays import (
-    CANDIDATES,
-    MEMBERS,
-    OUTPUTS,
-    ROWS,
-    SPLITS,
-    TARGETS,
-    Floats,
-    Ints,
-    Mask,
-    N,
-)
+from vmapnets._util.arrays import CANDIDATES, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._util.grouping import combinations, groups, offsets
 
 _PICKS = 50
-_LEAST_PROBABILITY = np.finfo(np.float64).tiny  # keeps a logarithm finite after underflow
+_LEAST_PROBABILITY = np.finfo(np.float64).tiny  # It keeps a logarithm finite after underflow.
 
 
 class _Candidates(NamedTuple):
     """The predictions of one problem's candidates on its held-out rows."""
 
     values: Floats[CANDIDATES, ROWS, N, TARGETS]  # as `_mixable` gives them
-    truth: Floats[ROWS, TARGETS]  # is NaN for a missing target
+    truth: Floats[ROWS, TARGETS]  # NaN for a missing target
     weight: Floats[ROWS]
-    head: Head  # of the problem's first split
+    head: Head  # the head of the problem's first split
 
 
 class _Objective(NamedTuple):
     vectors: Floats  # for each candidate, a form of its predictions that mixes linearly
-    errors: Callable[[Floats], Floats[CANDIDATES]]  # of each of several mixes
+    errors: Callable[[Floats], Floats[CANDIDATES]]  # the error of each of several mixes
 
 
 def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS], Floats[MEMBERS]]:
-    """Those of `members` that are picked, in each problem, and their shares."""
+    """Return the members that are picked in each problem, and their shares."""
     roster, held, loss = record.roster, record.held_out, record.roster.ranking_loss()
     usable = _usable(record, members)
     if loss and isinstance(loss.function, SavedFunction):
@@ -60,7 +49,7 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
     starts, shares, is_unranked = offsets(sizes), np.zeros(len(roster)), np.zeros(len(roster), bool)
     for group in groups(roster.problem[members]):
         own = members[group]
-        if not usable[own].any():  # a key too small for held-out rows
+        if not usable[own].any():  # The key is too small to have held-out rows.
             shares[own] = 1
             continue
         own = own[usable[own]]
@@ -75,6 +64,7 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
 
 
 def _usable(record: Record, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
+    """Return a mask of the members that have outputs on rows which they did not train on."""
     usable = record.state.held_out.lengths > 0
     if record.held_out.part == SAMPLE:
         usable &= record.roster.field("bootstrap")
@@ -101,24 +91,18 @@ def _best_alone(
 
 
 def _candidates(
-    record: Record,
-    members: Ints[MEMBERS],
-    which: Ints[MEMBERS],
-    starts: Ints[SPLITS],
-    sizes: Ints[SPLITS],
+    record: Record, members: Ints[MEMBERS], which: Ints[MEMBERS], starts: Ints[N], sizes: Ints[N]
 ) -> _Candidates:
-    """`starts` and `sizes` say where each split's rows are among those held out."""
+    """Average the members into candidates. `starts` and `sizes` locate each split's kept rows."""
     roster, held = record.roster, record.held_out
     splits, first, split = np.unique(roster.members["split"][members], True, True)
     starts, sizes = starts[splits], sizes[splits]
     rows = np.concatenate(list(map(np.arange, starts, starts + sizes)))
-    truth, counts = (
-        held.y[rows, roster.columns_of(members[0])],
-        np.zeros((which.max() + 1, len(rows), 1, 1)),
-    )
+    truth = held.y[rows, roster.columns_of(members[0])]
+    counts = np.zeros((which.max() + 1, len(rows), 1, 1))
     sums: Any = None
     is_custom = getattr(roster.ranking_loss(), "function", None) is not None
-    with np.errstate(all="ignore"):  # an absurd row may have made the outputs infinite
+    with np.errstate(all="ignore"):  # An absurd row may have made the outputs infinite.
         for member, candidate, start in zip(members, which, offsets(sizes)[split], strict=True):
             places, outputs = _unseen_outputs(record, member)
             values = _mixable(roster.head(member), outputs, truth[start + places], is_custom)
@@ -136,9 +120,8 @@ def _candidates(
 
 def _unseen_outputs(record: Record, member: Member) -> tuple[Ints[ROWS], Floats[ROWS, OUTPUTS]]:
     """Return which of its split's kept rows the member did not train on, and its outputs there."""
-    outputs = (
-        record.state.held_out[member].reshape(record.roster.architecture_of(member).outputs, -1).T
-    )
+    width = record.roster.architecture_of(member).outputs
+    outputs = record.state.held_out[member].reshape(width, -1).T
     places = np.arange(len(outputs))
     if record.held_out.part == SAMPLE:
         unseen = out_of_bag(record, member)
@@ -193,22 +176,22 @@ def _by_function(found: _Candidates, loss: Loss) -> _Objective:
 
 def _by_rule(found: _Candidates, loss: Loss) -> _Objective:
     values, (origin, unit) = found.values, found.head.training_units()
-    # What all predict alike tells none apart, and its loss may be infinite: a count where there
-    # were only zeros to train on.
-    counts = ~np.isnan(found.truth) & (values != values[0]).any(axis=(0, 2))
-    if not counts.any():
+    # A target that all candidates predict alike tells none apart, and its loss may be infinite, as
+    # for a count where there were only zeros to train on.
+    counted = ~np.isnan(found.truth) & (values != values[0]).any(axis=(0, 2))
+    if not counted.any():
         return _Objective(np.ones((len(values), 1)), lambda mixes: mixes[:, 0])
-    truth = ((found.truth - origin) / unit)[counts]
-    weight = np.broadcast_to(found.weight[:, None], counts.shape)[counts]
-    scaled = np.moveaxis((values - origin) / unit, 2, 1)[:, :, counts]
+    truth = ((found.truth - origin) / unit)[counted]
+    weight = np.broadcast_to(found.weight[:, None], counted.shape)[counted]
+    scaled = np.moveaxis((values - origin) / unit, 2, 1)[:, :, counted]
     return _Objective(scaled, lambda mixes: pointwise_losses(loss, mixes, truth) @ weight)
 
 
 @np.errstate(all="ignore")
 def _select(objective: _Objective) -> Floats[CANDIDATES] | None:
-    """How often each candidate is picked, up to the pick after which the error was least.
+    """Return how often each candidate is picked, up to the pick after which the error is least.
 
-    None if there are no rows, or no error is finite.
+    Return None if there are no rows, or if no error is finite.
     """
     vectors, least, best = objective.vectors, np.inf, None
     picks, total = np.zeros(len(vectors)), np.zeros(vectors.shape[1:])

@@ -1,4 +1,4 @@
-"""Predictions on rows that a member did not train on."""
+"""Predicts the training X with the members for which each row was a test row or out of bag."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,11 @@ from vmapnets._data.matrices import checksum
 from vmapnets._data.splits import TEST, TRAIN
 from vmapnets._model import host
 from vmapnets._model.prediction import Stack, stacks_of
+from vmapnets._model.roster import Member
 from vmapnets._rules import hashing
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, Data, Floats, Ints, Mask
-from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import groups
 
 
@@ -25,16 +25,12 @@ def predict_held_out(record: Record, X: Data) -> Floats:
             "predict_held_out takes the X that was trained on, with the same rows in the same "
             "order. For other rows, use predict."
         )
-    record.splits.check(
-        len(matrix), len(record.validation_data.x) if record.validation_data else len(matrix)
-    )
-    configs, config = np.unique(record.roster.members["config"], return_inverse=True)
+    validation_x = record.validation_data.x if record.validation_data else matrix
+    record.splits.check(len(matrix), len(validation_x))
+    configs, config = np.unique(roster.members["config"], return_inverse=True)
     shape = len(configs), len(matrix), schema.targets.result_width
-    require_memory(
-        "The predictions",
-        16.0 * np.prod(shape, dtype=float),
-        "Take them from a slice of the study.",
-    )
+    way_out = "Take them from a slice of the study."
+    checks.require_memory("The predictions", 16.0 * np.prod(shape, dtype=float), way_out)
     sums, counts = np.zeros((2, *shape))
     rows = host.Rows(roster, matrix, np.zeros(0, np.int32))
     for stack, own, inner_folds in _held_out_rows(record):
@@ -58,7 +54,7 @@ def _held_out_rows(record: Record) -> Iterator[tuple[Stack, Ints[ROWS], Ints[ROW
         check_resamples(record)
     for same_seed in groups(roster.codes("seed")[bagged]):
         for stack in stacks_of(roster, weights, bagged[same_seed]):
-            training = record.splits.of(split[stack.members[0]], TRAIN)  # which may repeat a row
+            training = record.splits.of(split[stack.members[0]], TRAIN)  # It may repeat a row.
             rows = np.setdiff1d(training, training[~out_of_bag(record, stack.members[0])])
             order = np.argsort(training)
             places = order[np.searchsorted(training, rows, sorter=order)]
@@ -67,7 +63,7 @@ def _held_out_rows(record: Record) -> Iterator[tuple[Stack, Ints[ROWS], Ints[ROW
 
 
 def check_resamples(record: Record) -> None:
-    """Whether the rows that a member's resample lacks are rows that it has not seen."""
+    """Raise or warn if a member may have trained on rows that its resample lacks."""
     if record.seen.is_redrawn:
         raise ValueError(
             "This study has no out-of-bag rows: train_more drew new resamples from rows that were "
@@ -81,8 +77,8 @@ def check_resamples(record: Record) -> None:
         )
 
 
-def out_of_bag(record: Record, member: int | np.integer) -> Mask[ROWS]:
-    """A mask over the member's list of training rows."""
+def out_of_bag(record: Record, member: Member) -> Mask[ROWS]:
+    """Return a mask over the member's training rows, of those that its resample never drew."""
     row = record.roster.members[member]
     count = record.splits.count[row["split"], TRAIN]
     key = hashing.seed_keys(np.array([record.roster.settings.value("seed", row["settings"])]))

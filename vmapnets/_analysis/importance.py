@@ -1,4 +1,4 @@
-"""How much each field that varies explains the score.
+"""Estimates how much of the score each varied field of the MLPs explains.
 
 A forest learns the score from the fields. A field's share is how much the forest's prediction moves
 when that field alone is drawn anew: Sobol's total effect, which counts interactions too.
@@ -17,11 +17,11 @@ from vmapnets._util.arrays import COLUMNS, ENTRIES, MEMBERS, ROWS, Floats, Ints,
 from vmapnets._util.grouping import combinations, group_means, groups
 
 _MOST_CONFIGURATIONS, _DRAWS = 2000, 4000
-_TREES, _LARGEST_LEAF = 50, 5  # leaves of several configurations average their noise away
+_TREES, _LARGEST_LEAF = 50, 5  # Leaves of several configurations average their noise away.
 
 
 def importance(record: Record, by: str | None) -> dict[str, float]:
-    """Largest first."""
+    """Return each varied field's share, largest first."""
     fields = views.varied_fields(record.roster) if len(record.roster) else []
     if not fields or record.options.paired:
         raise ValueError(
@@ -35,14 +35,13 @@ def importance(record: Record, by: str | None) -> dict[str, float]:
         raise ValueError("All configurations have the same score, so no field explains any of it.")
     rng = np.random.default_rng(0)
     some = np.sort(rng.permutation(len(scores))[:_MOST_CONFIGURATIONS])
-    effects = _total_effects(
-        _features(record.roster.take(members[some]), fields), scores[some], rng
-    )
+    features = _features(record.roster.take(members[some]), fields)
+    effects = _total_effects(features, scores[some], rng)
     return {fields[i]: effects[i] / effects.sum() for i in np.argsort(-effects, kind="stable")}
 
 
 def _by_configuration(record: Record, leaderboard: Leaderboard) -> tuple[Ints[N], Floats[N]]:
-    """A member of each that has a score, and that score's mean over problems, which count alike."""
+    """Return one member of each scored configuration, and its mean score over all problems."""
     score = np.where(record.state.status == DIVERGED, np.inf, leaderboard.score)
     means = group_means(leaderboard.entry, score)
     for entries in groups(record.roster.problem[leaderboard.first]):
@@ -53,7 +52,7 @@ def _by_configuration(record: Record, leaderboard: Leaderboard) -> tuple[Ints[N]
 
 
 def _standardised(scores: Floats[ENTRIES]) -> Floats[ENTRIES]:
-    """The worst are capped, or a few that blow up would be all there is to explain."""
+    """Standardise the scores. The worst are capped, or a few that blow up would dominate."""
     finite = scores[np.isfinite(scores)]
     if not len(finite):
         return np.full(len(scores), np.nan)
@@ -64,11 +63,11 @@ def _standardised(scores: Floats[ENTRIES]) -> Floats[ENTRIES]:
 
 
 def _features(roster: Roster, fields: list[str]) -> list[Floats[MEMBERS, COLUMNS]]:
-    """Each field's values by their places in order, so that scales do not count."""
+    """Encode each field by the ranks of its values, so that their scales do not matter."""
     columns, features = tables.field_columns(roster), []
     for name in fields:
         aspects = [columns[name]]
-        if name == "hidden":  # its natural order goes by depth
+        if name == "hidden":  # Its natural order goes by depth, so the width is added.
             aspects.append(np.array([max(widths or (), default=0) for widths in columns[name]]))
         own = [tables.natural_levels(column)[1] for column in aspects]
         features.append(np.column_stack(own).astype(np.float32))
@@ -80,7 +79,7 @@ def _total_effects(
 ) -> Floats[N]:
     from sklearn.ensemble import RandomForestRegressor
 
-    # Of a whole grid, one tree holds every score as it is. Between drawn points, many must guess.
+    # One tree can hold every score of a whole grid. Sampled points need a forest to interpolate.
     is_grid = len(scores) >= math.prod(len(np.unique(own[:, 0])) for own in features)
     forest = RandomForestRegressor(
         1 if is_grid else _TREES,

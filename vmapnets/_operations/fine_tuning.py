@@ -1,4 +1,4 @@
-"""Members that start from a trained network, the *donor*, and not from random weights."""
+"""Starts members from a pretrained network, which `init` gives, and not from random weights."""
 
 from dataclasses import replace
 from typing import Any, Literal, get_args
@@ -25,7 +25,7 @@ from vmapnets._settings.mlp_table import Settings
 from vmapnets._state.state import State
 from vmapnets._util import checks
 
-# The fields that give weights their meaning.
+# These fields give the weights their meaning.
 _SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories", "network"]
 
 
@@ -34,9 +34,8 @@ def as_pretrained(net: FittedModel) -> FittedModel:
     if not net.weights.lengths[0]:
         raise ValueError("init has no weights: it diverged, or had no rows to train on.")
     roster, schema = net.roster, net.roster.schema
-    inputs = unions.narrowed(
-        schema.inputs, roster.inputs_used(), extras_of(roster.settings, schema)
-    )
+    extras = extras_of(roster.settings, schema)
+    inputs = unions.narrowed(schema.inputs, roster.inputs_used(), extras)
     scaling = unions.rescaled(roster.scaling, schema.inputs, inputs, schema.targets)
     roster = replace(roster, schema=replace(schema, inputs=inputs), scaling=scaling)
     return replace(net, roster=for_predicting(roster))
@@ -45,12 +44,10 @@ def as_pretrained(net: FittedModel) -> FittedModel:
 def suited(
     settings: Settings, pretrained: FittedModel, task: TaskName | Literal["auto"], per_target: bool
 ) -> Settings:
-    """With the donor's columns for MLPs that name none. Any other shape is refused."""
+    """Give the pretrained columns to MLPs that name none, and refuse MLPs of another shape."""
     schema, model = pretrained.roster.schema, pretrained.roster.settings.mlp(0)
-    if checks.choice("task", task, ["auto", *get_args(TaskName)]) not in (
-        "auto",
-        schema.targets.task,
-    ):
+    checks.choice("task", task, ["auto", *get_args(TaskName)])
+    if task not in ("auto", schema.targets.task):
         raise ValueError(f"init is for task={schema.targets.task!r}; got task={task!r}.")
     if per_target and schema.targets.width > 1:
         raise ValueError(
@@ -63,15 +60,16 @@ def suited(
     for row in settings.combinations(_SHAPE)[0]:
         own = _shape(mlp := settings.mlp(row), pretrained)
         if names := [name for name in _SHAPE if own[name] != shape[name]]:
+            expected, got = (_describe(each, names, pretrained) for each in (model, mlp))
             raise ValueError(
-                f"Each MLP must have the shape of init, which is {_text(model, names, pretrained)}; got "
-                f"{_text(mlp, names, pretrained)}. Make them with dataclasses.replace(init.mlp, lr=...)."
+                f"Each MLP must have the shape of init, which is {expected}; got {got}. "
+                "Make them with dataclasses.replace(init.mlp, lr=...)."
             )
     return settings
 
 
 def _shape(mlp: MLP, pretrained: FittedModel) -> dict[str, object]:
-    """Each field of _SHAPE, as far as it matters."""
+    """Return each field of `_SHAPE`, reduced to what matters to the weights."""
     schema = pretrained.roster.schema
     loss = loss_of(mlp.loss, schema.targets.task)
     return {name: getattr(mlp, name) for name in _SHAPE} | {
@@ -79,7 +77,8 @@ def _shape(mlp: MLP, pretrained: FittedModel) -> dict[str, object]:
         "loss": (loss.copies, loss.link, loss.copies > 1 and loss.kind),
         "inputs": schema.inputs.columns(tuple(mlp.inputs) if mlp.inputs else None).tolist(),
         "bins": mlp.bins if mlp.numbers == "bins" else None,
-        "network": mlp.network and (_arrays(mlp, pretrained), _predicts_alike(mlp, pretrained)),
+        "network": mlp.network
+        and (_array_shapes(mlp, pretrained), _predicts_alike(mlp, pretrained)),
     }
 
 
@@ -89,7 +88,7 @@ def _in_its_place(mlp: MLP, pretrained: FittedModel) -> CustomArchitecture:
     return CustomArchitecture((theirs.inputs, theirs.outputs), mlp.network, theirs.loss, "adam")  # type: ignore[arg-type]
 
 
-def _arrays(mlp: MLP, pretrained: FittedModel) -> list[tuple[int, ...]]:
+def _array_shapes(mlp: MLP, pretrained: FittedModel) -> list[tuple[int, ...]]:
     return [block.shape for block in _in_its_place(mlp, pretrained).blocks]
 
 
@@ -102,18 +101,16 @@ def _predicts_alike(mlp: MLP, pretrained: FittedModel) -> bool:
     return may_match(*(traced(each, "network").digests[-1] for each in both))
 
 
-def _text(mlp: MLP, names: list[str], pretrained: FittedModel) -> str:
+def _describe(mlp: MLP, names: list[str], pretrained: FittedModel) -> str:
     fields = ", ".join(f"{name}={getattr(mlp, name)!r}" for name in names)
     if mlp.network and "network" in names:
         other = "" if _predicts_alike(mlp, pretrained) else " other outputs and"
-        return f"{mlp.network!r}, with{other} arrays of the shapes {_arrays(mlp, pretrained)}"
+        return f"{mlp.network!r}, with{other} arrays of the shapes {_array_shapes(mlp, pretrained)}"
     has_other_inputs = not set(names) <= {"hidden", "activation", "loss", "network"}
     if mlp.network or has_other_inputs:
         return f"a network with {fields}"
-    targets, (inputs, *_, classes) = (
-        pretrained.roster.schema.targets,
-        pretrained.roster.architectures[0].widths,
-    )
+    targets = pretrained.roster.schema.targets
+    inputs, *_, classes = pretrained.roster.architectures[0].widths
     widths = inputs, *mlp.hidden, loss_of(mlp.loss, targets.task).outputs(targets.width, classes)
     return f"{'-'.join(map(str, widths))} with {fields}"
 
@@ -122,25 +119,21 @@ def inherited_scaling(
     pretrained: FittedModel, read: ReadData, splits: Splits, standardize: bool
 ) -> Rescaled:
     scaling = take_scaling(pretrained.roster.scaling, np.zeros(len(splits), np.intp))
-    # Its inner folds were made of its own training rows, and mean nothing among these.
+    # The pretrained inner folds were made of other training rows, and mean nothing among these.
     scaling.level_means[..., :NO_INNER_FOLD] = scaling.level_means[..., NO_INNER_FOLD:]
     means = Means(scaling.level_means, scaling.level_units)
     return pipeline.scale_as(read, splits, standardize, scaling, means)
 
 
-def _warn_of_target_means(pretrained: FittedModel, settings: Settings) -> None:
-    """A Net keeps no record of its rows, so only the user knows."""
-    if (pretrained.roster.schema.inputs.level == MEAN).any() and any(settings.values["epochs"]):
-        checks.warn(
+def give_weights(pretrained: FittedModel, roster: Roster, state: State, rescaled: Rescaled) -> None:
+    """Give the pretrained weights to the members in `state` that have rows to train on."""
+    has_means = (pretrained.roster.schema.inputs.level == MEAN).any()
+    if has_means and any(roster.settings.values["epochs"]):
+        checks.warn(  # A Net keeps no record of its rows, so only the user knows.
             "The members read the target means of init. If it was trained on these rows, each row "
             "sees its own target, and they will overfit. Fine-tune on other rows, or start from a "
             "network with categories='one_hot'."
         )
-
-
-def give_weights(pretrained: FittedModel, roster: Roster, state: State, rescaled: Rescaled) -> None:
-    """To the members in `state` that have rows to train on."""
-    _warn_of_target_means(pretrained, roster.settings)
     lengths = pretrained.weights.lengths * (state.status != NO_DATA)
     shared = Vectors.within(pretrained.weights[0], np.zeros_like(lengths), lengths)
     state.weights.put(np.arange(len(state)), shared)

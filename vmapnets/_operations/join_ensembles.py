@@ -1,11 +1,10 @@
-"""The networks of several keyed Ensembles as those of one."""
+"""Joins Ensembles that have keys into one. `joining.py` describes the errors."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
 import numpy as np
 
-from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import unions
 from vmapnets._data.encode.scaling import Scaling
 from vmapnets._data.read import labels
@@ -20,7 +19,7 @@ from vmapnets._util.grouping import groups
 
 
 def joined(parts: Sequence[FittedModel]) -> FittedModel:
-    """A key's networks come from the last part that has any. See `joining` for the errors."""
+    """Return one model, in which a key has the networks of the last part that has any for it."""
     schemas = [part.roster.schema for part in parts]
     if any(schema.keys is None for schema in schemas):
         raise ValueError("one was not trained with per, and so has no keys to route by")
@@ -45,22 +44,21 @@ def joined(parts: Sequence[FittedModel]) -> FittedModel:
         new.members["split"] += splits
         splits += len(scaling.x_mean)
         rosters.append(new)
-    arrays = (
-        np.concatenate([getattr(r.scaling, f.name) for r in rosters]) for f in fields(Scaling)
-    )
+    scalings = [roster.scaling for roster in rosters]
+    arrays = (np.concatenate([getattr(s, f.name) for s in scalings]) for f in fields(Scaling))
     roster = joining.joined_roster(rosters, schema, Scaling(*arrays))
-    calibration = _calibration(parts, key_places, owner, schema)
+    calibration = _calibration(parts, key_places, owner, schema.targets.width)
     return FittedModel(roster, Vectors.joined(weights).copy(), np.concatenate(shares), calibration)
 
 
 def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
-    """With weights of zero from the inputs that only other parts have, such as their levels."""
+    """Add weights of zero for the inputs that only other parts have, such as their levels."""
     places = unions.places(old.schema.inputs, new.schema.inputs)
     result = Vectors.empty(len(old))
     for members in groups(old.selection, new.selection, old.architecture):
         first = members[0]
         before, after = old.selections[old.selection[first]], new.selections[new.selection[first]]
-        row_of = np.full(len(new.schema.inputs.source) + 1, -1)  # the last is for ABSENT
+        row_of = np.full(len(new.schema.inputs.source) + 1, -1)  # The last is for ABSENT.
         row_of[after] = np.arange(len(after))
         rows = row_of[places[before]]
         lost = before[rows < 0]
@@ -89,10 +87,7 @@ def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
 
 
 def _calibration(
-    parts: Sequence[FittedModel],
-    key_places: list[Ints[LEVELS]],
-    owner: Ints[LEVELS],
-    schema: Schema,
+    parts: Sequence[FittedModel], key_places: list[Ints[LEVELS]], owner: Ints[LEVELS], targets: int
 ) -> Calibration | None:
     by_key: dict[int, Calibration] = {}
     for number, (part, places) in enumerate(zip(parts, key_places, strict=True)):
@@ -101,5 +96,5 @@ def _calibration(
                 by_key[int(places[key])] = part.calibration.of_key(int(key))
     if not by_key:
         return None
-    blank = Calibration.blank(schema.targets.width)
+    blank = Calibration.blank(targets)
     return Calibration.joined([by_key.get(key, blank) for key in range(len(owner))])

@@ -1,4 +1,4 @@
-"""The Records of several calls on the same data, as that of one call."""
+"""Joins Studies of the same data as if they had been one call. `joining.py` describes errors."""
 
 import math
 from collections.abc import Sequence
@@ -27,12 +27,11 @@ from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, INPUTS, MEMBERS, Ints, Mask
 from vmapnets._util.grouping import combinations, groups, offsets
 
-# Of the same rows, two machines may round a mean and a spread apart by so much of the spread.
+# Two machines may round the scaling of the same rows apart by this many standard deviations.
 _ROUNDING = 1e-7
 
 
 def joined(records: Sequence[Record]) -> Record:
-    """A ValueError, if any, is a clause that names the difference."""
     first = records[0]
     schema = joining.united_schema([record.roster.schema for record in records])
     options = _options(records)
@@ -41,14 +40,14 @@ def joined(records: Sequence[Record]) -> Record:
     of_x, of_columns = _checksums(records, schema.inputs)
     scaling = _scaling(records, schema.inputs)
     roster = joining.joined_roster([record.roster for record in records], schema, scaling)
-    most = _held_out_rows(records, roster, options)
+    most = _most_held_out(records, roster, options)
     state = State.joined([replace(r.state, held_out=_thinned(r, most)) for r in records])
     if options.keep != "all" and any(record.options.keep != options.keep for record in records):
         state.shed(options.keep)
     scorers = [record.scorer for record in records]
     epochs = np.concatenate([record.epochs for record in records])
     _require_same_epochs(roster, state, epochs[:, 1])
-    if repeated := sum(_distinct(record.roster) for record in records) - _distinct(roster):
+    if repeated := sum(_count_distinct(r.roster) for r in records) - _count_distinct(roster):
         checks.warn(
             f"Some members ({repeated:,}) repeat an MLP and its seed from another Study, "
             "and count twice in means and ensembles. Give a second round other seeds."
@@ -58,22 +57,21 @@ def joined(records: Sequence[Record]) -> Record:
         roster=roster,
         state=state,
         options=options,
-        validation_data=_separate(records, schema.inputs),
+        validation_data=_validation_data(records, schema.inputs),
         held_out=_held_out(max(records, key=lambda record: record.held_out.most), most),
         checksums=(of_x, first.checksums[1]),
         column_checksums=of_columns,
         epochs=epochs,
         seen=seen_rows.united([record.seen for record in records if record.checksums[0] == of_x]),
-        run=_run([record.run for record in records]),
+        run=_run_options([record.run for record in records]),
         scorer=next((s for s in scorers if not isinstance(s, SavedFunction)), first.scorer),
     )
 
 
-def _distinct(roster: Roster) -> int:
-    """How many members differ in more than their place."""
-    members = roster.members
-    seeds = roster.codes("seed")
-    return len(combinations(members["config"], seeds, roster.problem, members["fold"])[0])
+def _count_distinct(roster: Roster) -> int:
+    """Count the members that differ in their configuration, seed, problem or fold."""
+    config, fold = roster.members["config"], roster.members["fold"]
+    return len(combinations(config, roster.codes("seed"), roster.problem, fold)[0])
 
 
 def _options(records: Sequence[Record]) -> StudyOptions:
@@ -82,7 +80,7 @@ def _options(records: Sequence[Record]) -> StudyOptions:
     same("standardize", [each.standardize for each in options])
     same("metric", [saved_scorer(r.scorer).name if r.scorer else r.options.metric for r in records])
     scorers = [saved_scorer(record.scorer) for record in records if record.scorer]
-    if not all(may_match(each.digest, scorers[0].digest) for each in scorers):  # as with lambdas
+    if not all(may_match(s.digest, scorers[0].digest) for s in scorers):  # Lambdas share a name.
         raise ValueError(f"their metric {options[0].metric!r} differs in its code")
     if len({record.pretrained and record.pretrained.checksum() for record in records}) > 1:
         raise ValueError("they did not start from the same init")
@@ -96,7 +94,7 @@ def _require_same_epochs(roster: Roster, state: State, last_epoch: Ints[MEMBERS]
     first, entry = combinations(roster.problem[members], roster.members["config"][members])
     own, expected = last_epoch[members], last_epoch[members[first]][entry]
     for at in np.flatnonzero(own != expected)[:1]:
-        mlp = roster.settings.mlp(roster.members["settings"][members[at]])
+        mlp = roster.mlp(members[at])
         raise ValueError(
             f"after train_more, {mlp!r} has {expected[at]} epochs in one and {own[at]} in another. "
             "Train the other on as far, or leave that configuration out of one"
@@ -104,13 +102,12 @@ def _require_same_epochs(roster: Roster, state: State, last_epoch: Ints[MEMBERS]
 
 
 def _require_same_rows(first: Record, other: Record) -> None:
-    """But for X, which `_checksums` compares."""
+    """Compare all the data and the splits, except for X, which `_checksums` compares."""
     parts = (record.checksums[1].split() for record in (first, other))
     for name, one, another in zip(("y", "sample_weight", "per"), *parts, strict=True):
         if one != another:
             raise ValueError(f"their {name} differs")
-    keys = first.roster.schema.keys, other.roster.schema.keys
-    if not joining.are_same_labels(*keys):
+    if not joining.are_same_labels(first.roster.schema.keys, other.roster.schema.keys):
         raise ValueError("their per differs")
     if (first.validation_data is None) != (other.validation_data is None):
         raise ValueError("only some were given validation=(X_val, y_val)")
@@ -122,7 +119,7 @@ def _require_same_rows(first: Record, other: Record) -> None:
 
 
 def _checksums(records: Sequence[Record], inputs: Inputs) -> tuple[str, Ints[COLUMNS]]:
-    """Of the X that the joined study reads. A frame's cover only the columns that were read."""
+    """Return the joined checksums of X and its columns. A frame's cover only the columns read."""
     for record in records:
         own = record.roster.schema.inputs
         if own.names != inputs.names:
@@ -147,7 +144,7 @@ def _checksums(records: Sequence[Record], inputs: Inputs) -> tuple[str, Ints[COL
     return whole, of_columns
 
 
-def _separate(records: Sequence[Record], inputs: Inputs) -> Table | None:
+def _validation_data(records: Sequence[Record], inputs: Inputs) -> Table | None:
     if (first := records[0].validation_data) is None:
         return None
     x, is_filled = first.x.copy(), np.zeros(inputs.width, bool)
@@ -155,17 +152,15 @@ def _separate(records: Sequence[Record], inputs: Inputs) -> Table | None:
         assert record.validation_data
         own, read = record.validation_data, unions.columns_read(record.roster.schema.inputs)
         shared = read[is_filled[read]]
-        if not (
-            np.array_equal(own.y, first.y, equal_nan=True)
-            and np.array_equal(own.x[:, shared], x[:, shared], equal_nan=True)
-        ):
+        pairs = (own.y, first.y), (own.x[:, shared], x[:, shared])
+        if not all(np.array_equal(*pair, equal_nan=True) for pair in pairs):
             raise ValueError("their validation=(X_val, y_val) differs")
         x[:, read], is_filled[read] = own.x[:, read], True
     return Table(x, first.y, None)
 
 
 def _scaling(records: Sequence[Record], inputs: Inputs) -> Scaling:
-    """Each input's, from the first study that has it."""
+    """Take each input's scaling from the first study that has it. The others must agree."""
     merged, is_filled = None, np.zeros(len(inputs.source), bool)
     for record in records:
         schema = record.roster.schema
@@ -176,7 +171,7 @@ def _scaling(records: Sequence[Record], inputs: Inputs) -> Scaling:
             raise ValueError("their scaling differs, since they began on other rows")
         for name in unions.X_NAMES:
             getattr(merged, name)[:, has & ~is_filled] = getattr(own, name)[:, has & ~is_filled]
-        for name in ("level_means", "level_units"):  # zero where a study has none
+        for name in ("level_means", "level_units"):  # They are zero where a study has none.
             np.copyto(getattr(merged, name), getattr(own, name), where=getattr(merged, name) == 0)
         is_filled |= has
     assert merged
@@ -197,15 +192,15 @@ def _agree(one: Scaling, other: Scaling, inputs: Mask[INPUTS]) -> bool:
     )
 
 
-def _held_out_rows(records: Sequence[Record], roster: Roster, options: StudyOptions) -> int:
-    """As many as one call would keep. The first release kept other rows, of which few may do."""
+def _most_held_out(records: Sequence[Record], roster: Roster, options: StudyOptions) -> int:
+    """Keep as many held-out rows as one call would, unless the studies share fewer."""
     part = records[0].held_out.part
     longest = records[0].splits.count[:, part].max()
     wanted = most_rows(roster, options, part) if len(roster) else 0
     kept = [record.held_out.most for record in records if record.held_out.most]
     if not (wanted and kept):
         return 0
-    # Evenly spaced rows are among a multiple of as many.
+    # Evenly spaced rows are among any multiple of as many, but the first release kept other counts.
     common = math.gcd(*(most for most in kept if most < longest))
     if common % wanted == 0:
         return wanted
@@ -217,13 +212,13 @@ def _held_out_rows(records: Sequence[Record], roster: Roster, options: StudyOpti
     return common
 
 
-def _places(count: int, before: int, now: int) -> Ints:
-    """Where the rows that are kept `now` are among those kept `before`."""
+def _kept_rows(count: int, before: int, now: int) -> Ints:
+    """Return the positions of the rows that are kept `now` among those that were kept `before`."""
     return np.searchsorted(spaced(count, before), spaced(count, now))
 
 
 def _thinned(record: Record, most: int) -> Vectors:
-    """The members' held-out outputs, on at most so many rows."""
+    """Return the members' held-out outputs on at most `most` rows."""
     outputs, held = record.state.held_out, record.held_out
     counts = record.splits.count[record.roster.members["split"], held.part]
     members = np.flatnonzero((outputs.lengths > 0) & (np.minimum(counts, held.most) > most))
@@ -231,7 +226,7 @@ def _thinned(record: Record, most: int) -> Vectors:
     for group in groups(counts[members], outputs.lengths[members]):
         own, count = members[group], counts[members[group[0]]]
         by_row = outputs.take(own).matrix().reshape(len(own), -1, min(count, held.most))
-        kept = by_row[:, :, _places(count, held.most, most)]
+        kept = by_row[:, :, _kept_rows(count, held.most, most)]
         result.put(own, Vectors.of_rows(kept.reshape(len(own), kept[0].size)))
     return result
 
@@ -241,12 +236,12 @@ def _held_out(record: Record, most: int) -> HeldOut:
     counts = record.splits.count[:, held.part]
     starts = offsets(np.minimum(counts, held.most))
     each = zip(starts, counts, strict=True)
-    rows = np.concatenate([start + _places(count, held.most, most) for start, count in each])
+    rows = np.concatenate([start + _kept_rows(count, held.most, most) for start, count in each])
     return HeldOut(held.part, most, held.y[rows], held.weight[rows])
 
 
-def _run(runs: Sequence[RunOptions]) -> RunOptions:
-    """The last call's. An engine that suited one study may not suit another's members."""
+def _run_options(runs: Sequence[RunOptions]) -> RunOptions:
+    """Take the last call's options. One study's engine may not suit the members of another."""
     if all((run.engine, run.device) == (runs[-1].engine, runs[-1].device) for run in runs):
         return runs[-1]
     return runs[-1]._replace(engine="auto")

@@ -1,6 +1,6 @@
-"""What joining Studies and joining Ensembles have in common.
+"""Holds the steps that joining Studies and joining Ensembles have in common.
 
-A ValueError from here is a clause that names a difference, for `concat` to put in a sentence.
+Any ValueError in joining is a clause that names a difference, for `concat` to put in a sentence.
 """
 
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def require_same_targets(targets: Sequence[Targets]) -> None:
 
 
 def united_schema(schemas: Sequence[Schema]) -> Schema:
-    """With the inputs of them all, and the keys of the first."""
+    """Return a schema that has the inputs of them all, and the keys of the first."""
     require_same_targets([schema.targets for schema in schemas])
     same("per_target", [schema.per_target for schema in schemas])
     if len({schema.keys is None for schema in schemas}) > 1:
@@ -53,7 +53,7 @@ def united_schema(schemas: Sequence[Schema]) -> Schema:
 
 
 def joined_roster(rosters: Sequence[Roster], schema: Schema, scaling: Scaling) -> Roster:
-    """The members of one after those of another. Their keys and splits stay as they are."""
+    """List the members of one roster after another. Their keys and splits stay as they are."""
     tables, parts, mlps, rows = [], [], 0, 0
     for roster in rosters:
         members = roster.members.copy()

@@ -1,4 +1,7 @@
-"""Makes the Record of untrained members that `train` or `refit` starts from, and their Dataset."""
+"""Makes the Record of untrained members that `train` or `refit` starts from, and their Dataset.
+
+A study that the machine cannot hold is refused before any of it is made.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -31,10 +34,13 @@ from vmapnets._state.record import Record
 from vmapnets._state.state import State
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, MEMBERS, Ints, Records
-from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import groups
 
 MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
+
+_BYTES_PER_MEMBER = 900  # A member's columns take this, in the study and in a job.
+_COPIES = {"all": 4, "weights": 1, "scores": 0}  # Each `keep` holds so many copies of the weights.
+_WORKING_BYTES = 4 * 8  # Each weight takes this while its member trains.
 
 
 class Call(NamedTuple):
@@ -61,16 +67,16 @@ def new_study(
 
     if pretrained:
         settings = fine_tuning.suited(settings, pretrained, call.task, call.per_target)
-        read = pipeline.read_as(
-            given, replace(pretrained.roster.schema, per_target=call.per_target)
-        )
+        schema = replace(pretrained.roster.schema, per_target=call.per_target)
+        read = pipeline.read_as(given, schema)
     else:
         like = problems.schema if problems else None
         read = pipeline.read_new(given, settings, call.task, call.per_target, like)
     if paired:
         settings = settings.take(_pairing(mlps, read.schema.keys))
     inputs = encodings.extended(read.schema.inputs, extras_of(settings, read.schema))
-    read = read._replace(schema=(schema := replace(read.schema, inputs=inputs)))
+    schema = replace(read.schema, inputs=inputs)
+    read = read._replace(schema=schema)
 
     problems_each = schema.target_groups * (1 if paired else schema.key_count)
     count = len(settings) * (1 if problems else problems_each)
@@ -84,11 +90,9 @@ def new_study(
 
     if pretrained:
         inherited = fine_tuning.inherited_scaling(pretrained, read, splits, call.standardize)
-    scaling = (
-        inherited.scaling
-        if pretrained
-        else pipeline.scale_new(read, splits, call.standardize, settings)
-    )
+        scaling = inherited.scaling
+    else:
+        scaling = pipeline.scale_new(read, splits, call.standardize, settings)
     data = Dataset(read.table, validation_data, inputs, splits, scaling)
 
     if problems:
@@ -101,70 +105,26 @@ def new_study(
     if pretrained:
         fine_tuning.give_weights(pretrained, roster, state, inherited)
 
-    options = StudyOptions(
-        given.cv is not None,
-        folds,
-        paired,
-        call.standardize,
-        call.split_seed,
-        call.metric,
-        call.keep,
-    )
+    has_cv, seed = given.cv is not None, call.split_seed
+    options = StudyOptions(has_cv, folds, paired, call.standardize, seed, call.metric, call.keep)
     seen = seen_rows.NOTHING
+    if call.keep != "scores":
+        seen = seen.and_training(read.table, read.keys, splits)
     return Record(
         roster=roster,
         state=state,
         options=options,
         run=call.run,
         epochs=roster.field("epochs")[:, None] * np.array([0, 1]),
-        seen=seen if call.keep == "scores" else seen.and_training(read.table, read.keys, splits),
+        seen=seen,
         scorer=call.scorer,
         pretrained=pretrained,
         **pipeline.describe_rows(read, data, roster, options),
     ), data
 
 
-def _settings(mlps: Any, paired: bool) -> Settings:
-    if isinstance(mlps, Mapping) and not paired:
-        raise TypeError(
-            "mlps may be a mapping only as {key: MLP}, together with per. "
-            "For the fields of one network, pass vn.MLP(**fields)."
-        )
-    if not isinstance(mlps, MLP | Iterable):
-        raise TypeError(f"mlps must be an MLP or an iterable of them; got {mlps!r}.")
-    listed: Any = mlps.values() if isinstance(mlps, Mapping) else mlps
-    require_live(settings := Settings.of([mlps] if isinstance(mlps, MLP) else listed))
-    return settings
-
-
-def _pairing(mlps: Any, keys: Any) -> Ints[LEVELS]:
-    """Return the position of each key's MLP in the mapping `mlps`."""
-    found = labels.positions(keys, mlps)
-    if (found < 0).any():
-        extra = [key for key, position in zip(mlps, found, strict=True) if position < 0]
-        raise ValueError(f"mlps has keys that are not in per: {checks.some(extra)}. Drop them.")
-    if len(absent := np.setdiff1d(np.arange(len(keys)), found)):
-        raise ValueError(
-            f"mlps must have an MLP for each key; it lacks {checks.some(keys[absent])}."
-        )
-    return np.unique(found, return_index=True)[1]
-
-
-def _one_problem_each(settings: Settings, problems: Roster, schema: Schema) -> Records[MEMBERS]:
-    """Leave out the MLPs whose key has no rows in the new data."""
-    members = np.zeros(len(settings), MEMBER)
-    members["mlp"] = members["settings"] = np.arange(len(settings))
-    members["config"], members["target"] = settings.configurations(), problems.members["target"]
-    if schema.keys is not None and (earlier := problems.schema.keys) is not None:
-        keys = labels.positions(schema.keys, earlier[problems.members["key"]])
-        members["key"] = members["split"] = keys
-    return members[members["key"] >= 0]
-
-
-# MERGED: Prepares `Study.refit`, which trains each problem's best configuration again on all rows.
-
-
 def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:
+    """Prepare to train each problem's best configuration again, on all the given rows."""
     roster, options, schema = record.roster, record.options, record.roster.schema
     best = healthy(record, leading(record, None, 1), has_weights=False)
     require_live(roster.settings, roster.members["settings"][best])
@@ -185,20 +145,50 @@ def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:
     return new_study(mlps, given._replace(X=frame), call, roster.take(np.array(leaders)))
 
 
-# MERGED: Refuses a study that the machine cannot hold, before any of it is made.
+def _settings(mlps: Any, paired: bool) -> Settings:
+    if isinstance(mlps, Mapping) and not paired:
+        raise TypeError(
+            "mlps may be a mapping only as {key: MLP}, together with per. "
+            "For the fields of one network, pass vn.MLP(**fields)."
+        )
+    if not isinstance(mlps, MLP | Iterable):
+        raise TypeError(f"mlps must be an MLP or an iterable of them; got {mlps!r}.")
+    listed: Any = mlps.values() if isinstance(mlps, Mapping) else mlps
+    settings = Settings.of([mlps] if isinstance(mlps, MLP) else listed)
+    require_live(settings)
+    return settings
 
-_BYTES_PER_MEMBER = 900  # its columns, in the study and on their way through a job
-_COPIES = {"all": 4, "weights": 1, "scores": 0}  # of a member's weights, by `keep`
-_WORKING_BYTES = 4 * 8  # for each weight of a member in training
+
+def _pairing(mlps: Any, keys: Any) -> Ints[LEVELS]:
+    """Return the position of each key's MLP in the mapping `mlps`."""
+    found = labels.positions(keys, mlps)
+    if (found < 0).any():
+        extra = [key for key, position in zip(mlps, found, strict=True) if position < 0]
+        raise ValueError(f"mlps has keys that are not in per: {checks.some(extra)}. Drop them.")
+    if len(absent := np.setdiff1d(np.arange(len(keys)), found)):
+        lacking = checks.some(keys[absent])
+        raise ValueError(f"mlps must have an MLP for each key; it lacks {lacking}.")
+    return np.unique(found, return_index=True)[1]
+
+
+def _one_problem_each(settings: Settings, problems: Roster, schema: Schema) -> Records[MEMBERS]:
+    """Make a member for each MLP on its earlier problem, unless its key has no rows here."""
+    members = np.zeros(len(settings), MEMBER)
+    members["mlp"] = members["settings"] = np.arange(len(settings))
+    members["config"], members["target"] = settings.configurations(), problems.members["target"]
+    if schema.keys is not None and (earlier := problems.schema.keys) is not None:
+        keys = labels.positions(schema.keys, earlier[problems.members["key"]])
+        members["key"] = members["split"] = keys
+    return members[members["key"] >= 0]
 
 
 @dataclass(frozen=True)
 class MemoryNeeds:
     schema: Schema
     settings: Settings
-    members: int  # in each fold
-    kept: float  # bytes of a member on average, without its history
-    working: float  # bytes of the largest in training
+    members: int  # the number in each fold
+    kept: float  # the average bytes of a member, without its history
+    working: float  # the bytes of the largest member while it trains
 
     @classmethod
     def of(cls, schema: Schema, settings: Settings, keep: str, members: int) -> "MemoryNeeds":
@@ -211,16 +201,16 @@ class MemoryNeeds:
         schema, epochs = self.schema, self.settings.column("epochs")
         splits = folds * schema.key_count
         columns = len(schema.inputs.source) + schema.targets.width
-        require_memory(
+        checks.require_memory(
             f"The scaling of {columns:,} inputs and targets in {splits:,} keys and folds",
             float(splits) * columns * scaling.BYTES_PER_COLUMN,
             "Leave out a column of many levels, or use fewer bins, keys or folds.",
         )
         target_means.require_room(schema.inputs, schema.targets, splits)
-        if validates:  # only the epochs that are sure to be run
+        if validates:  # Count only the epochs that are sure to be run.
             patience = self.settings.column("patience", patience_epochs)
             epochs = np.where(patience > 0, np.minimum(epochs, patience), epochs)
-        require_memory(
+        checks.require_memory(
             f"A study of {self.members * folds:,} members",
             self.members * folds * (self.kept + 8.0 * epochs.mean()) + self.working,
             "Train fewer or smaller networks, or keep less of them: keep='weights' or "

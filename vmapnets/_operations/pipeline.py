@@ -1,4 +1,4 @@
-"""The steps that prepare data for a run: read it, split it, scale it, and check its targets.
+"""Prepares the data for a run: reads it, splits it, scales it, and checks its targets.
 
 `train` and `refit` take these steps in `new_study.py`, and `train_more` takes them in its own file.
 A step that is given what an earlier model learned keeps it, and does not fit it anew.
@@ -35,18 +35,22 @@ from vmapnets._settings.options import DataArguments, StudyOptions
 from vmapnets._state.record import choose_held_out
 from vmapnets._state.state import State
 from vmapnets._util import checks
-from vmapnets._util.arrays import MEMBERS, PARAMETERS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N
+from vmapnets._util.arrays import MEMBERS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
 from vmapnets._util.grouping import groups
+
+# The weights from an input that was constant are scaled by this. They then move predictions by no
+# more than rounding does, and unlike zero they let a gradient through a ReLU with no other input.
+_TRACE = 2.0**-22
 
 
 class ReadData(NamedTuple):
     """A call's data as numbers, before it is split."""
 
     given: DataArguments
-    frame: Frame  # is X
+    frame: Frame  # X itself
     schema: Schema
     table: Table
-    keys: Ints[ROWS] | None  # has the number of each row's key
+    keys: Ints[ROWS] | None  # the number of each row's key
 
 
 def read_new(
@@ -56,7 +60,7 @@ def read_new(
     per_target: bool,
     like: Schema | None,
 ) -> ReadData:
-    """Learn the columns, levels and classes from the data, in the order of `like` if it is given."""
+    """Learn the columns, levels and classes from the data, in the order of `like` if given."""
     frame = _frame(given)
     inputs, x = Inputs.fit(frame, settings.values["inputs"], like.inputs if like else None)
     targets, y = Targets.fit(given.y, task, settings.values["loss"], like.targets if like else None)
@@ -77,9 +81,9 @@ def read_as(given: DataArguments, schema: Schema) -> ReadData:
 def split(read: ReadData, seed: int) -> tuple[Splits, int, Table | None]:
     """Return the splits, the number of folds, and the rows of `validation=(X_val, y_val)`."""
     given, _, schema, table, keys = read
-    groups = (
-        None if given.groups is None else labelled_rows("groups", given.groups, len(table.x))[1]
-    )
+    groups = None
+    if given.groups is not None:
+        groups = labelled_rows("groups", given.groups, len(table.x))[1]
     validation_data = read_validation_data(given.validation, schema)
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
     splitter = Splitter(
@@ -100,9 +104,8 @@ def fit_target_means(read: ReadData, splits: Splits, earlier: Scaling | None = N
 def scale_new(read: ReadData, splits: Splits, standardize: bool, settings: Settings) -> Scaling:
     inputs, task, table = read.schema.inputs, read.schema.targets.task, read.table
     y, means = table.y if task == "regression" else None, fit_target_means(read, splits)
-    scaling = fit_scaling(
-        inputs, table.x, y, splits, standardize, inputs.precisions(read.frame), means
-    )
+    precisions = inputs.precisions(read.frame)
+    scaling = fit_scaling(inputs, table.x, y, splits, standardize, precisions, means)
     if standardize and all(loss_of(loss, task).is_robust for loss in settings.values["loss"]):
         return without_outliers(scaling, table.y, splits)
     return scaling
@@ -132,21 +135,51 @@ def describe_rows(
 
 def check_targets(roster: Roster, data: Dataset) -> None:
     """Refuse targets that a member's loss cannot take, and data that has no targets at all."""
-    settings, targets = roster.settings, roster.schema.targets
-    codes = settings.codes["loss"][roster.members["settings"]]
+    targets, codes = roster.schema.targets, roster.codes("loss")
     for code in np.unique(codes):
-        setting = settings.values["loss"][code]
+        setting = roster.settings.values["loss"][code]
         if (least := loss_of(setting, targets.task).least) > -np.inf:
             is_low = data.table.y < least
             splits = np.unique(roster.members["split"][codes == code])
-            if len(splits) < len(data.splits):  # the other keys have other losses
+            if len(splits) < len(data.splits):  # The other keys have other losses.
                 is_low &= _in_splits(data, splits)[:, None]
             _refuse_low("y", data.table, is_low, setting, targets)
-            if data.validation_data:
-                _refuse_low(
-                    "y_val", data.validation_data, data.validation_data.y < least, setting, targets
-                )
+            if validation := data.validation_data:
+                _refuse_low("y_val", validation, validation.y < least, setting, targets)
     data.check_targets()
+
+
+def reset_unused_weights(roster: Roster, state: State, rescaled: Rescaled) -> None:
+    """Let members learn an input or a target that was constant, with no jump in predictions.
+
+    The weights from those inputs and to those outputs never counted, so they are cut in `state`.
+    """
+    table = roster.members
+    is_touched = np.hstack([rescaled.inputs, rescaled.targets]).max(axis=1)[table["split"]]
+    members = np.flatnonzero(is_touched)
+    split, target = table["split"][members], table["target"][members]
+    which, selection = roster.architecture[members], roster.selection[members]
+    for group in groups(split, target, which, selection):
+        first = group[0]
+        architecture = roster.architectures[which[first]]
+        if not architecture.is_dense:  # It is not known which of its weights read an input.
+            continue
+        factors = np.ones(architecture.size, np.float32)
+        shifts = np.zeros_like(factors)
+        layers = architecture.params(factors)
+        (first_W, _), (last_W, last_b) = layers[0], layers[-1]
+        first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _TRACE
+        own = split[first], roster.columns_of(members[first])
+        if rescaled.targets[own].any():
+            outputs = np.tile(rescaled.targets[own], architecture.loss.copies)
+            last_W[:, outputs] = last_b[outputs] = 0
+            head = Head.of(architecture, rescaled.scaling, *own)
+            biases = np.tile(_first_outputs(head, rescaled.new_means[own]), head.loss.copies)
+            architecture.params(shifts)[-1][1][outputs] = biases[outputs]
+        for vectors in (state.weights, state.best):
+            _change(vectors, members[group], factors, shifts)
+        if not callable(architecture.optimizer):
+            _change(state.moments, members[group], np.tile(factors == 1, 2), 0.0)
 
 
 def _frame(given: DataArguments) -> Frame:
@@ -169,7 +202,8 @@ def _with_keys(given: DataArguments, frame: Frame, schema: Schema, table: Table)
 
 def _in_splits(data: Dataset, splits: Ints[SPLITS]) -> Mask[ROWS]:
     found = np.zeros(len(data.table.y), bool)
-    for split, part in product(splits, (TRAIN, TEST) + (VALIDATION,) * (not data.validation_data)):
+    parts = (TRAIN, TEST) if data.validation_data else (TRAIN, TEST, VALIDATION)
+    for split, part in product(splits, parts):
         found[data.splits.of(int(split), part)] = True
     return found
 
@@ -189,47 +223,6 @@ def _refuse_low(
     )
 
 
-# MERGED: Lets members learn an input or a target that was constant, with no jump in their predictions.
-
-# What is left of a weight from such an input. It moves predictions by no more than rounding does,
-# and unlike zero it lets a gradient through a ReLU that had no other input.
-_TRACE = 2.0**-22
-
-
-def reset_unused_weights(roster: Roster, state: State, rescaled: Rescaled) -> None:
-    """Cut the weights from those inputs and to those outputs, which never counted, in `state`."""
-    table = roster.members
-    is_touched = np.hstack([rescaled.inputs, rescaled.targets]).max(axis=1)[table["split"]]
-    members = np.flatnonzero(is_touched)
-    split, target = table["split"][members], table["target"][members]
-    which, selection = roster.architecture[members], roster.selection[members]
-    for group in groups(split, target, which, selection):
-        first = group[0]
-        architecture = roster.architectures[which[first]]
-        if not architecture.is_dense:  # It is not known which of its weights read an input.
-            continue
-        factors = np.ones(architecture.size, np.float32)
-        shifts = np.zeros_like(factors)
-        layers = architecture.params(factors)
-        (first_W, _), (last_W, last_b) = layers[0], layers[-1]
-        first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _TRACE
-        own = split[first], roster.columns_of(members[first])
-        if (woken := rescaled.targets[own]).any():
-            outputs = np.tile(woken, architecture.loss.copies)
-            last_W[:, outputs] = last_b[outputs] = 0
-            biases = np.tile(
-                _first_outputs(
-                    Head.of(architecture, rescaled.scaling, *own), rescaled.new_means[own]
-                ),
-                architecture.loss.copies,
-            )
-            architecture.params(shifts)[-1][1][outputs] = biases[outputs]
-        for vectors in (state.weights, state.best):
-            _change(vectors, members[group], factors, shifts)
-        if not callable(architecture.optimizer):
-            _change(state.moments, members[group], np.tile(factors == 1, 2), 0.0)
-
-
 @np.errstate(all="ignore")
 def _first_outputs(head: Head, new_means: Floats[TARGETS]) -> Floats[TARGETS]:
     """Return outputs that predict the old constant, or the new mean if no output can give that."""
@@ -239,10 +232,7 @@ def _first_outputs(head: Head, new_means: Floats[TARGETS]) -> Floats[TARGETS]:
 
 
 def _change(
-    vectors: Vectors,
-    members: Ints[MEMBERS],
-    factors: Floats[PARAMETERS] | Mask[N],
-    shifts: Floats[PARAMETERS] | float,
+    vectors: Vectors, members: Ints[MEMBERS], factors: Floats | Mask, shifts: Floats | float
 ) -> None:
     if len(members := members[vectors.lengths[members] > 0]):
         vectors.put(members, Vectors.of_rows(vectors.take(members).matrix() * factors + shifts))

@@ -34,33 +34,32 @@ def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[
             "Train with keep='all'."
         )
     if schema.keys is None:
-        schema.key_codes(given.per, 0)  # refuses `per`
+        schema.key_codes(given.per, 0)  # This refuses a `per`.
     read = pipeline.read_as(given, schema)
     record = record.recognising(read.table.x)
     result = replace(record, state=record.state.copy(), epochs=record.epochs.copy())
     keeps_splits = given.validation is None and read.table.checksums(read.keys) == record.checksums
     if keeps_splits:
-        data = Dataset(
-            read.table, record.validation_data, schema.inputs, record.splits, roster.scaling
-        )
+        splits, scaling = record.splits, roster.scaling
+        data = Dataset(read.table, record.validation_data, schema.inputs, splits, scaling)
         data.check_rows()
         pipeline.check_targets(roster, data)
     else:
         result, data = _on_other_rows(result, read)
 
     state, progress = result.state, result.state.progress
-    goes_on = np.isin(state.status, (FINISHED, EARLY_STOPPED, INTERRUPTED, RUNNING))
-    goes_on &= has_targets(roster, data, TRAIN)
+    continues = np.isin(state.status, (FINISHED, EARLY_STOPPED, INTERRUPTED, RUNNING))
+    continues &= has_targets(roster, data, TRAIN)
     checks.integer("epochs", epochs, 0, MOST_EPOCHS - int(progress["epoch"].max()))
-    result.epochs[goes_on] = progress["epoch"][goes_on, None] + np.array([0, epochs])
+    result.epochs[continues] = progress["epoch"][continues, None] + np.array([0, epochs])
     if not keeps_splits:
         for name in ("batch", "loss_sum", "weight_sum", "stale"):
-            progress[name][goes_on] = 0
-        progress["best_loss"][goes_on] = np.inf
-        state.drop(goes_on, "best")
+            progress[name][continues] = 0
+        progress["best_loss"][continues] = np.inf
+        state.drop(continues, "best")
     recipes = Recipes.of(result, data)
-    exhausted = goes_on & is_exhausted(progress["stale"], recipes["patience"])
-    state.status[goes_on] = RUNNING
+    exhausted = continues & is_exhausted(progress["stale"], recipes["patience"])
+    state.status[continues] = RUNNING
     check_run(result.roster, state, recipes)
     state.status[exhausted] = EARLY_STOPPED
     if not (state.status == RUNNING).any():
@@ -117,8 +116,7 @@ def for_this_machine(
     if progress is not None:
         run = run._replace(progress=checks.flag("progress", progress))
     if device is not None:
-        can_run = device in (run.device, "auto") or (
-            device == "cpu" and runs_on_the_cpu(run.engine)
-        )
+        suits_the_cpu = device == "cpu" and runs_on_the_cpu(run.engine)
+        can_run = suits_the_cpu or device in (run.device, "auto")
         run = run._replace(device=device, engine=run.engine if can_run else "auto")
     return replace(record, run=run)

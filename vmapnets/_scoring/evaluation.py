@@ -22,7 +22,7 @@ from vmapnets._util import checks
 from vmapnets._util.arrays import Data
 from vmapnets._util.checks import require_memory
 
-_BLOCK_VALUES = 2**20  # outputs are scored at once, unless one member has more
+_BLOCK_VALUES = 2**20  # So many outputs are scored at once, unless one member has more.
 _BYTES_PER_VALUE = 64
 
 
@@ -44,6 +44,7 @@ def read_truth(targets: Targets, y: Data, sample_weight: Data | None, rows: int)
 
 @np.errstate(all="ignore")
 def all_scores(prediction: Prediction, truth: Truth, loss: Loss, metric: Metric | None) -> Scores:
+    """Return the scores of the task, that of the loss if it has one, and the metric."""
     found = scores_of(prediction, truth, loss, score_names(loss.task, [loss]))
     if metric and metric.needs_predictions:
         found[metric.name] = metric.scores(prediction.values, truth.y[None], truth.weight[None])
@@ -63,8 +64,9 @@ def evaluate_mean(
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
     # A loss is a score only where all the networks have it.
     loss = losses.pop() if len(losses) == 1 else loss_of("auto", targets.task)
-    needs = {"std": loss.kind == LossKind.PAIRED, "quantiles": loss.levels}
-    fields = [name for name in needs if needs[name]] + ["log_probabilities"] * bool(targets.levels)
+    is_paired = loss.kind == LossKind.PAIRED
+    needs = {"std": is_paired, "quantiles": loss.levels, "log_probabilities": targets.levels}
+    fields = [name for name, is_needed in needs.items() if is_needed]
     found = host.predict_mean(model, X, per, unknown, *fields)
     truth = read_truth(targets, y, sample_weight, len(found.values))
     lacking = host.unserved(model.roster, model.weights, per, len(found.values))

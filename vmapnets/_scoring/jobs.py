@@ -1,4 +1,4 @@
-"""Asks an engine for what scores need, and applies the metric, for many members at once."""
+"""Scores the members of a job as they end, from the sums and outputs that their engine returns."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -26,14 +26,21 @@ from vmapnets._state.state import PARTS
 from vmapnets._util.arrays import MEMBERS, TARGETS, Floats, Ints, N, Records, Values
 from vmapnets._util.grouping import combinations, distinct, groups
 
-_BLOCK_VALUES = 2**20  # outputs that go to a metric at once
-_BYTES_PER_VALUE = 64  # of those: as outputs, as predictions, and in the scorer's own copies
-_SCORED_PARTS = (SAMPLE, VALIDATION, TEST)  # in the order of PARTS
+_BLOCK_VALUES = 2**20  # So many outputs go to a metric at once.
+_BYTES_PER_VALUE = 64  # Each is held as an output, as a prediction, and in the scorer's copies.
+_SCORED_PARTS = (SAMPLE, VALIDATION, TEST)  # These are in the order of PARTS.
+# Engines sum these terms themselves, as `Judged` defines them.
+_SUMMED_TERMS = (
+    scores.squared_error,
+    scores.negative_log_probability,
+    scores.is_right,
+    scores.training_loss,
+)
 
 
 @dataclass(frozen=True)
 class ScoringOptions:
-    """How members are judged as they end, and what is kept of them."""
+    """How members are scored as they end, and what is kept of them."""
 
     metric: Metric | None
     held_part: int
@@ -41,7 +48,7 @@ class ScoringOptions:
     keep: Keep
 
     def scoring_bytes(self, recipes: Recipes, data: Dataset) -> float:
-        """A scorer takes all the predictions of a member at once."""
+        """Return the memory for a scorer, which takes all the predictions of a member at once."""
         if not (self.metric and self.metric.needs_predictions):
             return 0.0
         rows = data.splits.count[:, SAMPLE:].max(axis=1)[recipes["split"]]
@@ -50,7 +57,7 @@ class ScoringOptions:
 
 
 class Scored(NamedTuple):
-    """These columns of State, for some members."""
+    """The columns of State that scoring fills in."""
 
     scores: Floats[MEMBERS, N, N]
     fault: Values[MEMBERS]
@@ -58,43 +65,42 @@ class Scored(NamedTuple):
 
 
 class JobScorer:
-    """Scores the members of one job. Training rows are scored only for want of others."""
+    """Scores one job's members. Training rows are scored only if there are no others."""
 
     def __init__(self, recipes: Recipes, data: Dataset, options: ScoringOptions) -> None:
         self.recipes, self.data, self.options = recipes, data, options
         self.counts = data.splits.count.take(recipes["split"], 0)
         self._is_scored_on = self.counts > 0
         if not (options.held_part == SAMPLE and options.held_rows):
-            self._is_scored_on[:, SAMPLE] &= (recipes["val_rows"] == 0) & (
-                self.counts[:, TEST] == 0
-            )
+            has_no_others = (recipes["val_rows"] == 0) & (self.counts[:, TEST] == 0)
+            self._is_scored_on[:, SAMPLE] &= has_no_others
         self.parts = [part for part in _SCORED_PARTS if self._is_scored_on[:, part].any()]
         self._head = distinct([(a.outputs, a.loss) for a in recipes.architectures])[1]
         self._from_outputs = [
             name
             for name, score in SCORES.items()
-            if score.terms not in SUMMED_TERMS
+            if score.terms not in _SUMMED_TERMS
             and any(score.is_for(each.loss) for each in recipes.architectures)
         ]
         self._held: Rows | None = None
         if options.held_rows and options.held_part in self.parts:
-            is_all = self.counts[:, options.held_part].max() <= options.held_rows
             self._held = Rows(options.held_part, wants_outputs=True)
-            self._held = self._held if is_all else self._held._replace(most=options.held_rows)
+            if self.counts[:, options.held_part].max() > options.held_rows:
+                self._held = self._held._replace(most=options.held_rows)
 
     @property
     def rows(self) -> list[Rows]:
-        """All that `score` asks of the engine, but for the outputs that a metric needs."""
+        """The passes that `score` asks of the engine, apart from those that a metric needs."""
         held = [self._held] if self._held else []
         return list(dict.fromkeys([*map(self._summed_rows, self.parts), *held]))
 
     def prepare(self) -> None:
-        """Do what needs nothing from the engine."""
+        """Take the sums over the targets, which need nothing from the engine."""
         for part in self.parts:
             totals(self.data, part)
 
     def score(self, trainer: Trainer, members: Ints[MEMBERS]) -> Scored:
-        scores = np.full((len(members), len(PARTS), len(SCORE_COLUMNS)), np.nan)
+        table = np.full((len(members), len(PARTS), len(SCORE_COLUMNS)), np.nan)
         faults, held_out = filled(len(members), ""), Vectors.empty(len(members))
         for part in self.parts:
             places = np.flatnonzero(self._is_scored_on[members, part])
@@ -110,17 +116,17 @@ class JobScorer:
                 if metric and not metric.needs_predictions:
                     found["metric"] = metric.among(found)
             for name, values in found.items():
-                scores[places, _SCORED_PARTS.index(part), SCORE_COLUMNS.index(name)] = values
+                table[places, _SCORED_PARTS.index(part), SCORE_COLUMNS.index(name)] = values
             if self._held and self._held.part == part and self._held != rows:
                 outputs = _judged(trainer, some, self._held).outputs
             if outputs is not None:
                 held_out.put(places, outputs)
-        return Scored(scores, faults, held_out)
+        return Scored(table, faults, held_out)
 
     def overflowing(
         self, trainer: Trainer, members: Ints[MEMBERS], scores: Floats[MEMBERS, N, N]
     ) -> Ints[MEMBERS]:
-        """Those whose weights are finite, and yet too large for a score on their training rows.
+        """Return the members whose weights are finite, yet too large to score their training rows.
 
         An infinite score on other rows may be the fault of one absurd value there.
         """
@@ -131,7 +137,7 @@ class JobScorer:
         return members[~np.isfinite(sums[:, ERROR]).all(axis=1)]
 
     def _summed_rows(self, part: int) -> Rows:
-        """Where all of the part's outputs are kept, one pass gives them and the sums."""
+        """If all of the part's outputs are kept, one pass gives both them and the sums."""
         return Rows(part, wants_outputs=self._held == Rows(part, wants_outputs=True))
 
     def _by_head(self, members: Ints[MEMBERS]) -> Iterator[tuple[Architecture, Ints[MEMBERS]]]:
@@ -144,8 +150,8 @@ class JobScorer:
         found: Scores = defaultdict(lambda: np.full(len(members), np.nan))
         for architecture, at in self._by_head(members):
             recipes = self.recipes.table.take(members[at])
-            own = EngineSums(architecture, recipes, self.data, part, sums[at])
-            for name, values in own.scores().items():
+            engine_sums = EngineSums(architecture, recipes, self.data, part, sums[at])
+            for name, values in engine_sums.scores().items():
                 found[name][at] = values
         return found
 
@@ -157,16 +163,15 @@ class JobScorer:
         values = min(_BLOCK_VALUES, trainer.job_spec.device.memory / (2 * _BYTES_PER_VALUE))
         for architecture, group in self._by_head(members):
             names = [name for name in self._from_outputs if SCORES[name].is_for(architecture.loss)]
-            for at in _runs(group, self.counts[members, part], values / architecture.outputs):
+            for at in _blocks(group, self.counts[members, part], values / architecture.outputs):
                 prediction, truth = self._predicted(trainer, members[at], architecture, part)
                 own = scores_of(prediction, truth, architecture.loss, names) if names else {}
                 if metric and metric.needs_predictions:
                     own["metric"] = metric.scores(prediction.values, *truth)
                     if len(lacking := np.flatnonzero(np.isnan(own["metric"]))):
-                        first = (
-                            a[min(lacking[0], len(a) - 1)] for a in (prediction.values, *truth)
-                        )
-                        faults[at[lacking]] = metric.fault(*first)
+                        first = lacking[0]
+                        y, weight = (each[min(first, len(each) - 1)] for each in truth)
+                        faults[at[lacking]] = metric.fault(prediction.values[first], y, weight)
                 for name, column in own.items():
                     found[name][at] = column
         return faults
@@ -191,37 +196,27 @@ class JobScorer:
         return head.predict(outputs.mT, NUMPY), Truth(y[which], (weights * is_real)[which])
 
 
-def _runs(
+def _blocks(
     places: Ints[MEMBERS], counts: Ints[MEMBERS], most_rows: float
 ) -> Iterator[Ints[MEMBERS]]:
-    """Members with about as many rows as each other, a block's worth at a time."""
+    """Yield blocks of members that have similar numbers of rows, and about `most_rows` in all."""
     places = places[np.argsort(-counts[places], kind="stable")]
     while len(places):
         longest = counts[places[0]]
-        room = max(1, int(most_rows // longest))
-        alike = int((counts[places[:room]] >= longest // 2 - 64).sum())
+        fitting = max(1, int(most_rows // longest))
+        alike = int((counts[places[:fitting]] >= longest // 2 - 64).sum())
         yield places[:alike]
         places = places[alike:]
 
 
 def _judged(trainer: Trainer, members: Ints[MEMBERS], rows: Rows) -> Judged:
-    """An error here is the engine's, whereas one elsewhere in scoring may be a user's metric's."""
+    """Blame the engine for an error here. Elsewhere in scoring, it may be a custom metric's."""
     with trainer.job_spec.blaming():
         return trainer.judge(members, rows)
 
 
-# MERGED: Finishes scores from the sums that an engine has taken, as `Judged` defines them.
-
-SUMMED_TERMS = (
-    scores.squared_error,
-    scores.negative_log_probability,
-    scores.is_right,
-    scores.training_loss,
-)
-
-
 class EngineSums:
-    """The sums of members that have the same loss, over one part of each one's split."""
+    """Finishes the scores of members that have the same loss, from an engine's sums over a part."""
 
     def __init__(
         self,
@@ -242,7 +237,7 @@ class EngineSums:
         self.of = TargetSums(of_rows.weight[at], row_weight, *moments)
 
     def scores(self) -> Scores:
-        """Return the columns of `SCORE_COLUMNS` that these sums give. NaN is for want of rows."""
+        """Return the `SCORE_COLUMNS` that these sums give. A score without rows is NaN."""
         sums = self._by_terms()
         found = {
             name: score.finish(sums[score.terms], self.of)
@@ -276,7 +271,7 @@ class EngineSums:
         if loss.function:
             return sums[:, 0] / self.of.row_weight
         if loss.task == "regression":
-            # Several targets add up only when scaled. One is in the user's units, alike in all folds.
+            # Several targets add up only when scaled. One is in the user's units in every fold.
             if loss.score and self.head.targets == 1:
                 sums = weight * loss.score.in_units(sums / weight, self.head.training_units()[1])
             sums = np.where(self.head.scale > 0, sums, 0)  # A constant tells no members apart.
@@ -284,8 +279,9 @@ class EngineSums:
 
     def _losses_of_constants(self) -> Floats[MEMBERS, TARGETS]:
         """Sum the loss of each target that is predicted as a constant. A density has none."""
-        head, sums = self.head, np.full(self.at[1].shape, np.nan)
-        if self.loss.kind != LossKind.POINTWISE:
+        head, loss, data, part = self.head, self.loss, self.data, self.part
+        sums = np.full(self.at[1].shape, np.nan)
+        if loss.kind != LossKind.POINTWISE:
             return sums
         origin, unit = head.training_units()
         cells = np.broadcast_arrays(*self.at, (head.mean - origin) / unit, unit)
@@ -293,15 +289,9 @@ class EngineSums:
         found = np.zeros(len(split))
         for alike in groups(split, column):
             i = alike[0]
-            for rows in matrices.chunks(
-                self.data.splits.count[split[i], self.part], self.loss.copies
-            ):
-                apart, weight = scaled_targets(
-                    self.data, self.part, split[i], np.r_[rows], column[i]
-                )
-                losses = scores.pointwise_losses(
-                    self.loss, constant[i], constant[i] + apart / unit[i]
-                )
+            for rows in matrices.chunks(data.splits.count[split[i], part], loss.copies):
+                apart, weight = scaled_targets(data, part, split[i], np.r_[rows], column[i])
+                losses = scores.pointwise_losses(loss, constant[i], constant[i] + apart / unit[i])
                 found[alike] += (losses * weight).sum(where=weight > 0)
         sums[head.scale == 0] = found
         return sums

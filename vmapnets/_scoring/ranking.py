@@ -1,4 +1,4 @@
-"""Which configurations are better."""
+"""Ranks the configurations of a study within each problem, which is one key and target."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,54 +24,52 @@ from vmapnets._util import checks
 from vmapnets._util.arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, N, Values
 from vmapnets._util.grouping import combinations, group_means, places
 
+_SOUND = FINISHED, EARLY_STOPPED, RUNNING  # Only a callback sees members that are running.
+
 
 class RankingScores(NamedTuple):
-    """For each member, lower being better. NaN is left out of its configuration's mean."""
+    """Each member's scores, of which lower is better. A configuration's mean leaves out NaN."""
 
     first: Floats[MEMBERS]
     second: Floats[MEMBERS]  # the default score, which settles ties
-    unit: Floats[MEMBERS]  # `first` times this is as in the table, where that has it
-    part: Ints[MEMBERS]  # the number in PARTS of the rows that these are from
-    warning: str  # if the metric had to be passed over somewhere
+    unit: Floats[MEMBERS]  # the factor that brings `first` to the table's units
+    part: Ints[MEMBERS]  # the rows that were scored, as an index into PARTS
+    warning: str  # This is empty unless the metric could not be used somewhere.
 
 
 def ranking_scores(
     record: Record, arena: Ints[MEMBERS], parts: tuple[str, ...] = PARTS
 ) -> RankingScores:
-    """Within an `arena`, numbered from 0, all members go by one score on one of `parts`.
+    """Choose one score for all the members of each `arena`: a group of rivals, numbered from 0.
 
-    It is the metric if that can score them all, else a loss that they share and that ranks,
-    else RMSE or log loss. The last of `parts` that has scores is taken.
+    It is the metric if that can score them all, else a loss that they share and that ranks, else
+    the RMSE or the log loss. It is taken on the last of `parts` that has scores.
     """
     scores, members = record.state.scores, np.arange(len(arena))
-    contest = combinations(arena, record.roster.members["fold"])[1]
+    fold = combinations(arena, record.roster.members["fold"])[1]
     errors = scores[:, :, SCORE_COLUMNS.index("error")]
     # Pruned members keep their scores when the others train on, perhaps without validation rows.
     has_score = ~np.isnan(errors)
     is_current = has_score & (record.state.status != PRUNED)[:, None]
-    has_score = np.where(_anywhere(arena, is_current.any(axis=1))[:, None], is_current, has_score)
-    part = _last_part(parts, _anywhere(arena, has_score))
+    has_score = np.where(_any_in(arena, is_current.any(axis=1))[:, None], is_current, has_score)
+    part = _last_part(parts, _any_in(arena, has_score))
     default = errors[members, part]
     is_scored = ~np.isnan(default)
     if record.roster.ranking_loss():
         losses = scores[:, :, SCORE_COLUMNS.index("loss")]
-        is_lacking = _anywhere(arena, np.isnan(losses) & is_scored[:, None])
-        own_part = _last_part(parts, _anywhere(arena, ~np.isnan(losses)) & ~is_lacking)
-        default = np.where(is_scored, losses[members, own_part], np.nan)
-    default, unit = _telling(contest, default), _unit(record.roster)
+        is_lacking = _any_in(arena, np.isnan(losses) & is_scored[:, None])
+        loss_part = _last_part(parts, _any_in(arena, ~np.isnan(losses)) & ~is_lacking)
+        default = np.where(is_scored, losses[members, loss_part], np.nan)
+    default, unit = _without_unscored_folds(fold, default), _unit(record.roster)
     if not record.options.metric:
         return RankingScores(default, default, unit, part, "")
-    by_metric = _telling(contest, -scores[members, part, SCORE_COLUMNS.index("metric")])
+    by_metric = _without_unscored_folds(fold, -scores[members, part, SCORE_COLUMNS.index("metric")])
     is_defined = ~np.isnan(by_metric)
-    lacks = (
-        is_scored & ~is_defined & (_anywhere(contest, is_defined) | ~_anywhere(arena, is_defined))
-    )
-    first, unit = np.where(
-        _anywhere(arena, lacks), [default, unit], [by_metric, np.ones_like(unit)]
-    )
-    return RankingScores(
-        first, default, unit, part, _passed_over(record, lacks) if lacks.any() else ""
-    )
+    is_needed = _any_in(fold, is_defined) | ~_any_in(arena, is_defined)
+    lacks = is_scored & is_needed & ~is_defined
+    first, unit = np.where(_any_in(arena, lacks), [default, unit], [by_metric, np.ones_like(unit)])
+    warning = _metric_warning(record, lacks) if lacks.any() else ""
+    return RankingScores(first, default, unit, part, warning)
 
 
 def ranking_score(roster: Roster) -> str:
@@ -82,15 +80,15 @@ def ranking_score(roster: Roster) -> str:
 
 
 def _unit(roster: Roster) -> Floats[MEMBERS]:
-    """Of the default score: one target's RMSE is ranked over its spread."""
+    """Return the default score's unit. One target's RMSE is ranked in standard deviations."""
     schema, members = roster.schema, roster.members
     if schema.targets.task != "regression" or roster.ranking_loss() or schema.member_targets > 1:
         return np.ones(len(members))
     return roster.scaling.y_spread[members["split"], members["target"]]
 
 
-def _anywhere(group: Ints[MEMBERS], mask: Mask) -> Mask:
-    """For each member, whether `mask` is set for any of its group. It may have further axes."""
+def _any_in(group: Ints[MEMBERS], mask: Mask) -> Mask:
+    """Return for each member whether `mask`, which may have more axes, is set in its group."""
     found = np.zeros((group.max(initial=0) + 1, *mask.shape[1:]), bool)
     np.logical_or.at(found, group, mask)
     return found[group]
@@ -103,59 +101,53 @@ def _last_part(parts: tuple[str, ...], has_scores: Mask[MEMBERS, N]) -> Ints[MEM
     return part
 
 
-def _telling(contest: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[MEMBERS]:
-    """A fold on which nobody has a finite score tells nothing."""
-    return np.where(_anywhere(contest, np.isfinite(values)), values, np.nan)
+def _without_unscored_folds(fold: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[MEMBERS]:
+    """Set to NaN the folds on which no member has a finite score, since they tell none apart."""
+    return np.where(_any_in(fold, np.isfinite(values)), values, np.nan)
 
 
-def _passed_over(record: Record, lacks: Mask[MEMBERS]) -> str:
+def _metric_warning(record: Record, lacks: Mask[MEMBERS]) -> str:
     roster, reason = record.roster, next(filter(None, record.state.fault[lacks]), "")
     default = "RMSE" if roster.schema.targets.task == "regression" else "log loss"
-    return (
+    message = (
         f"metric={record.options.metric!r} cannot score {lacks.sum():,} of {len(lacks):,} members, "
         f"so configurations{roster.named_problems(lacks)} are ranked by "
         f"{'their loss' if roster.ranking_loss() else default} instead."
-        + f" The scorer says: {reason}"
-        * bool(reason)
     )
-
-
-# MERGED: The configurations of a study in order of merit, within each problem.
-
-_SOUND = FINISHED, EARLY_STOPPED, RUNNING  # only a callback sees members that are running
+    return f"{message} The scorer says: {reason}" if reason else message
 
 
 def measures(record: Record) -> dict[str, Values[MEMBERS]]:
-    """The numeric columns of `table()` that say how each member did."""
-    progress, scores, metric = record.state.progress, record.state.scores, record.options.metric
-    failed = np.isin(record.state.status, (DIVERGED, NO_DATA))
-    columns = {
+    """Return the numeric columns of `table()` that say how each member did."""
+    roster, progress, metric = record.roster, record.state.progress, record.options.metric
+
+    def stored(part: str, name: str) -> Floats[MEMBERS]:
+        return record.state.scores[:, PARTS.index(part), SCORE_COLUMNS.index(name)].copy()
+
+    columns: dict[str, Values[MEMBERS]] = {
         "epochs_run": progress["epoch"].astype(np.int64),
         "best_epoch": progress["kept_epoch"].astype(np.int64),
-        **{
-            n: np.where(failed, np.nan, progress[n].astype(float))
-            for n in ("train_loss", "val_loss")
-        },
     }
-    roster, losses = record.roster, [each.loss for each in record.roster.architectures]
-    names = {name: name for name in score_names(roster.schema.targets.task, losses)}
-    names |= {metric: "metric"} if metric else {}
+    failed = np.isin(record.state.status, (DIVERGED, NO_DATA))
+    for name in ("train_loss", "val_loss"):
+        columns[name] = np.where(failed, np.nan, progress[name].astype(float))
+    losses = [architecture.loss for architecture in roster.architectures]
     is_custom = np.array([loss.function is not None for loss in losses])
     if record.options.cv and is_custom.any():
-        tested = scores[:, PARTS.index("test"), SCORE_COLUMNS.index("loss")]
-        columns["test_loss"] = np.where(is_custom[roster.architecture], tested, np.nan)
-    on_training_rows = ~np.isnan(scores[:, PARTS.index("train"), SCORE_COLUMNS.index("error")])
-    shown = {"train": on_training_rows.any(), "val": True, "test": record.options.cv}
+        columns["test_loss"] = np.where(
+            is_custom[roster.architecture], stored("test", "loss"), np.nan
+        )
+    names = {name: name for name in score_names(roster.schema.targets.task, losses)}
+    names |= {metric: "metric"} if metric else {}
+    has_training_scores = not np.isnan(stored("train", "error")).all()
+    shown = {"train": has_training_scores, "val": True, "test": record.options.cv}
     for part in (part for part in PARTS if shown[part]):
-        for name, stored in names.items():
-            columns[f"{part}_{name}"] = scores[
-                :, PARTS.index(part), SCORE_COLUMNS.index(stored)
-            ].copy()
+        columns |= {f"{part}_{name}": stored(part, source) for name, source in names.items()}
     return columns
 
 
 def default_column(record: Record) -> str:
-    """The score that ranks, on test rows, else validation rows, else training rows."""
+    """Return the table's column that ranks: on test rows, else validation, else training rows."""
     name, scores = record.options.metric or ranking_score(record.roster), measures(record)
     columns = (f"{part}_{name}" for part in reversed(PARTS))
     return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
@@ -172,15 +164,15 @@ def has_failed(record: Record) -> Mask[MEMBERS]:
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """An entry is one configuration on one problem."""
+    """The order of the entries in each problem. An entry is one configuration on one problem."""
 
     entry: Ints[MEMBERS]
-    first: Ints[ENTRIES]  # a member of each
-    place: Ints[ENTRIES]  # from 0, within the problem
-    failures: Ints[ENTRIES]  # members that did not reach their end
-    score: Floats[MEMBERS]  # lower is better; that of one target is in the user's units
+    first: Ints[ENTRIES]  # the first member of each entry
+    place: Ints[ENTRIES]  # the rank within the problem, from 0
+    failures: Ints[ENTRIES]  # the number of members that did not reach their end
+    score: Floats[MEMBERS]  # Lower is better. The score of one target is in the user's units.
     by: str | None
-    is_unranked: Mask[MEMBERS]  # it has rivals, and none of them has a score
+    is_unranked: Mask[MEMBERS]  # The member's problem has several entries, and none has a score.
 
     @classmethod
     def of(cls, record: Record, by: str | None, warn: bool = True) -> "Leaderboard":
@@ -197,12 +189,12 @@ class Leaderboard:
         return cls(entry, first, place, failures, values * unit, by, is_unranked)
 
     def among(self, top: int) -> Mask[MEMBERS]:
-        """The members of each problem's best `top` configurations."""
+        """Return a mask of the members of each problem's best `top` configurations."""
         return self.place[self.entry] < top
 
 
 def leading(record: Record, by: str | None, top: int) -> Mask[MEMBERS]:
-    """`Leaderboard.among`, for a choice that must not be made blindly."""
+    """Return `Leaderboard.among(top)`, but raise or warn if there is nothing to rank by."""
     leaderboard = Leaderboard.of(record, by)
     report_unranked(record, leaderboard.is_unranked, by)
     return leaderboard.among(top)
@@ -211,7 +203,7 @@ def leading(record: Record, by: str | None, top: int) -> Mask[MEMBERS]:
 def report_unranked(
     record: Record, members: Mask[MEMBERS], by: str | None, strict: bool = True
 ) -> None:
-    """If `strict`, an error where that is every problem. The others' ranking is worth a warning."""
+    """Warn that these members cannot be ranked. If `strict` and no others can be, raise."""
     if not members.any():
         return
     errors = record.state.scores[members, :, SCORE_COLUMNS.index("error")]
@@ -236,7 +228,7 @@ def _could_win(record: Record) -> Mask[MEMBERS]:
 
 
 def healthy(record: Record, chosen: Mask[MEMBERS], has_weights: bool = True) -> Ints[MEMBERS]:
-    """Those of `chosen` that reached their end; in a problem without any, those cut short."""
+    """Return the chosen members that finished or, in a problem that has none, were cut short."""
     status, problem = record.state.status, combinations(record.roster.problem)[1]
     usable = chosen & ~np.isin(status, (DIVERGED, NO_DATA))
     usable &= record.state.kept().lengths > 0 if has_weights else True
@@ -252,7 +244,7 @@ def healthy(record: Record, chosen: Mask[MEMBERS], has_weights: bool = True) -> 
 def _scores(
     record: Record, problem: Ints[MEMBERS], by: str | None, warn: bool
 ) -> tuple[Floats[MEMBERS], Floats[MEMBERS], Floats[MEMBERS] | float]:
-    """What each member is ranked by, what settles ties, and the first's unit. Lower is better."""
+    """Return the score that ranks, the one that settles ties, and the unit of the first."""
     parts: tuple[str, ...] = PARTS
     if by is not None:
         values, (part, _, name) = _by_column(record, by), by.partition("_")
@@ -288,14 +280,8 @@ def _by_column(record: Record, by: str) -> Floats[MEMBERS]:
     checks.choice("by", by, [*columns, *numeric, "mlp", "config"])
     if by in ("mlp", "config"):
         return record.roster.members[by].astype(float)
-    values = (
-        columns[by] if by in columns else settings.column(by)[record.roster.members["settings"]]
-    )
-    if (
-        len(values)
-        and np.isnan(values).all()
-        and by.startswith("val_")
-        and not record.splits.count[:, VALIDATION].any()
-    ):
+    values = columns[by] if by in columns else record.roster.field(by)
+    lacks_rows = by.startswith("val_") and not record.splits.count[:, VALIDATION].any()
+    if lacks_rows and len(values) and np.isnan(values).all():
         raise ValueError(f"by={by!r} needs validation rows, and this study has none.")
     return values * (-1.0 if higher_is_better(record, by) else 1.0)

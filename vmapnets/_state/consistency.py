@@ -1,4 +1,4 @@
-"""What engines take on trust. A file can hold any numbers, so they are checked first."""
+"""Checks the counters and lengths that engines trust, since a file can hold any numbers."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from vmapnets._util.arrays import MEMBERS, Ints
 
 
 class Damage(ValueError):
-    """What is wrong with a file's contents."""
+    """A file's contents contradict each other."""
 
 
 def require(condition: object, what: str) -> None:
@@ -19,6 +19,7 @@ def require(condition: object, what: str) -> None:
 
 
 def within(numbers: Ints, limit: int) -> bool:
+    """Return whether all the numbers are in `range(limit)`."""
     return not numbers.size or (int(numbers.min()) >= 0 and int(numbers.max()) < limit)
 
 
@@ -42,15 +43,15 @@ def check_state(roster: Roster, state: State) -> None:
 
 
 def check_run(roster: Roster, state: State, recipes: Recipes) -> None:
-    """Of members that have trained before, against the rows that they are to go on with."""
+    """Refuse to continue training members whose state does not fit their recipes."""
     try:
         check_state(roster, state)
-        goes_on = state.status == RUNNING
-        progress, recipe = state.progress[goes_on], recipes.table[goes_on]
+        running = state.status == RUNNING
+        progress, recipe = state.progress[running], recipes.table[running]
         require((progress["batch"] <= recipe["batches"]).all(), "the counter batch")
         require((recipe["first_epoch"] <= progress["epoch"]).all(), "the counter epoch")
         require(within(recipe["last_epoch"], MOST_EPOCHS + 1), "the counter epoch")
         has_trained = (progress["updates"] > 0) | has_best(progress)
-        require((state.weights.lengths[goes_on] > 0)[has_trained].all(), "the length of weights")
+        require((state.weights.lengths[running] > 0)[has_trained].all(), "the length of weights")
     except Damage as damage:
         raise ValueError(f"This study cannot train on, since it is corrupt ({damage}).") from None

@@ -1,4 +1,4 @@
-"""How each member trains, as numbers that engines take as data."""
+"""Turns each member's settings and data into its recipe: the numbers that an engine trains by."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,9 +22,9 @@ from vmapnets._util.arrays import INPUTS, LAYERS, MEMBERS, Floats, Ints, Mask, R
 T = TypeVar("T")
 
 AUTO_PATIENCE = 16
-MOST_EPOCHS = 2**31 - 1  # in all; engines count in 32 bits
-LEAST_FLOAT32_SPREAD = 1e-30  # of which float32 still holds seven digits
-_BELOW_ONE = 1 - 2**-24  # in float32. A beta that rounded to 1 would divide by zero
+MOST_EPOCHS = 2**31 - 1  # Engines count a member's epochs in 32 bits.
+LEAST_FLOAT32_SPREAD = 1e-30  # Float32 still holds seven digits of such a standard deviation.
+_BELOW_ONE = 1 - 2**-24  # A beta that rounded to 1 in float32 would divide by zero.
 
 RECIPE = np.dtype(
     [
@@ -33,29 +33,29 @@ RECIPE = np.dtype(
         ("init_scale", "i4"),
         ("split", "i4"),
         ("target", "i4"),
-        ("rng_key", "u4"),  # of all the member's randomness
+        ("rng_key", "u4"),  # the key of all the member's randomness
         ("lr", "f4"),
-        ("schedule", "u4"),  # its place in SCHEDULES
+        ("schedule", "u4"),  # an index into SCHEDULES
         ("warmup", "f4"),
         ("beta1", "f4"),  # Adam's, or SGD's momentum
         ("beta2", "f4"),
         ("penalty", "f4"),  # weight decay that is added to the gradient
-        ("decay", "f4"),  # and that which is decoupled
-        ("clip", "f4"),  # infinite for none
+        ("decay", "f4"),  # decoupled weight decay
+        ("clip", "f4"),  # infinite without clipping
         ("drop_below", "u4"),  # the dropout rate times 2**32
         ("keep_scale", "f4"),
         ("bootstrap", "u4"),
-        # A step's gradient is that of the batch's weighted sum of losses, over this times the
-        # number of its targets that have weight. The batch's own weights would bias it.
+        # A step divides the batch's weighted sum of losses by this, and by the number of its
+        # targets that have weight. Dividing by the batch's own weights would bias the gradient.
         ("mean_weight", "f4"),
         ("rows", "u4"),  # training rows
         ("batch_size", "u4"),
-        ("batches", "u4"),  # in an epoch. With only one, rows are not shuffled
+        ("batches", "u4"),  # batches per epoch; a single one is not shuffled
         ("val_rows", "u4"),
-        ("patience", "u4"),  # 0 for none
-        ("first_epoch", "u4"),  # of the schedule
+        ("patience", "u4"),  # 0 without early stopping
+        ("first_epoch", "u4"),  # the epoch at which the schedule starts
         ("last_epoch", "u4"),
-        ("pause_epoch", "u4"),  # where to wait for pruning; at most last_epoch
+        ("pause_epoch", "u4"),  # the epoch at which to wait for pruning; at most last_epoch
     ]
 )
 
@@ -65,11 +65,11 @@ class Recipes:
     table: Records[MEMBERS]  # RECIPE
     architectures: list[Architecture]
     selections: list[Ints[INPUTS]]
-    input_counts_by_selection: list[InputCounts]  # one for each selection
+    input_counts_by_selection: list[InputCounts]
     init_scales: Sequence[float | tuple[float, ...]] = (1.0,)
-    has_tiny_values: bool = False  # some column's spread is too small for float32
-    seeds: Ints[MEMBERS] | None = None  # only where some member has a user's Network
-    is_part_of_a_call: bool = False  # in an executor's worker, which never sees the other members
+    has_tiny_values: bool = False  # Some column's standard deviation is too small for float32.
+    seeds: Ints[MEMBERS] | None = None  # This is None unless some member has a custom Network.
+    is_part_of_a_call: bool = False  # An executor's worker never sees the call's other members.
 
     @classmethod
     def of(cls, record: Record, data: Dataset) -> "Recipes":
@@ -97,7 +97,7 @@ class Recipes:
             "patience": column("patience", patience_epochs),
         }
         table, settings = np.zeros(len(members), RECIPE), members["settings"].astype(np.intp)
-        with np.errstate(over="ignore"):  # a rate beyond float32 diverges, as it should
+        with np.errstate(over="ignore"):  # A learning rate beyond float32 diverges, as it should.
             for name, values in by_mlp.items():
                 table[name] = values.take(settings)
         counts = data.splits.count.take(members["split"], 0)
@@ -115,19 +115,10 @@ class Recipes:
         spreads = data.scaling.x_scale, target_unit(data.scaling.y_scale)
         is_tiny = any(spread.min(initial=1) < LEAST_FLOAT32_SPREAD for spread in spreads)
         scales = roster.settings.values["init_scale"]
-        input_counts_by_selection = [
-            InputCounts.of(data.inputs, selection) for selection in roster.selections
-        ]
-        seeds = column("seed").take(settings) if any(roster.settings.values["network"]) else None
-        return cls(
-            table,
-            roster.architectures,
-            roster.selections,
-            input_counts_by_selection,
-            scales,
-            is_tiny,
-            seeds,
-        )
+        architectures, selections = roster.architectures, roster.selections
+        input_counts = [InputCounts.of(data.inputs, selection) for selection in selections]
+        seeds = roster.field("seed") if any(roster.settings.values["network"]) else None
+        return cls(table, architectures, selections, input_counts, scales, is_tiny, seeds)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -136,40 +127,31 @@ class Recipes:
         return self.table[name]
 
     def take(self, members: Ints[MEMBERS]) -> "Recipes":
-        table = self.table.take(members)  # indexing would copy records field by field
-        architectures = _keep_used(self.architectures, table["architecture"])
+        table = self.table.take(members)  # Indexing would copy the records field by field.
         used = _keep_used(range(len(self.selections)), table["selection"])
-        selections, input_counts_by_selection = (
-            [self.selections[i] for i in used],
-            [self.input_counts_by_selection[i] for i in used],
-        )
-        scales = _keep_used(self.init_scales, table["init_scale"])
-        seeds = None if self.seeds is None else self.seeds.take(members)
         return replace(
             self,
             table=table,
-            architectures=architectures,
-            selections=selections,
-            input_counts_by_selection=input_counts_by_selection,
-            init_scales=scales,
-            seeds=seeds,
+            architectures=_keep_used(self.architectures, table["architecture"]),
+            selections=[self.selections[i] for i in used],
+            input_counts_by_selection=[self.input_counts_by_selection[i] for i in used],
+            init_scales=_keep_used(self.init_scales, table["init_scale"]),
+            seeds=None if self.seeds is None else self.seeds.take(members),
         )
 
     def by_architecture(self, value_of: Callable[[Architecture], ArrayLike]) -> Values:
-        """A value for each member; `value_of` is called once for each architecture."""
+        """Return a value for each member. `value_of` is called once for each architecture."""
         return np.array(list(map(value_of, self.architectures))).take(self["architecture"], 0)
 
     def sizes(self) -> Ints[MEMBERS]:
-        """The number of weights in each member."""
+        """Return the number of weights in each member."""
         return self.by_architecture(lambda architecture: architecture.size)
 
     def init_limits(self) -> Floats[MEMBERS, LAYERS]:
-        """What a layer's first weights are uniform within: Glorot's limit times `init_scale`."""
+        """Return the bound of each layer's initial weights: Glorot's limit times `init_scale`."""
         depth = max(len(architecture.matrices) for architecture in self.architectures)
-        glorot, scales = (
-            np.zeros((len(self.architectures), depth)),
-            np.zeros((len(self.init_scales), depth)),
-        )
+        glorot = np.zeros((len(self.architectures), depth))
+        scales = np.zeros((len(self.init_scales), depth))
         for row, architecture in zip(glorot, self.architectures, strict=True):
             for W in architecture.matrices:
                 row[W.layer] = math.sqrt(6 / sum(W.shape))
@@ -179,7 +161,7 @@ class Recipes:
         return limits.astype(np.float32)
 
     def planned_steps(self) -> Floats[MEMBERS]:
-        """Of each member's whole schedule."""
+        """Return the number of steps in each member's whole schedule."""
         return (self["last_epoch"] - self["first_epoch"]) * self["batches"].astype(float)
 
     def steps_left(self, progress: Records[MEMBERS], until: str = "pause_epoch") -> Ints[MEMBERS]:
@@ -188,12 +170,19 @@ class Recipes:
 
 
 def patience_epochs(patience: int | Literal["auto"] | None) -> int:
-    """0 for none."""
+    """Return the patience in epochs, which is 0 without early stopping."""
     return AUTO_PATIENCE if patience == "auto" else patience or 0
 
 
+def has_targets(roster: Roster, data: Dataset, part: int) -> Mask[MEMBERS]:
+    """Return whether each member has a target with some weight in this part of its split."""
+    usable, members = data.usable(part), roster.members
+    by_member = usable.reshape(len(usable), roster.schema.target_groups, -1).max(axis=2)
+    return by_member[members["split"], members["target"]]
+
+
 def _mean_weights(roster: Roster, data: Dataset) -> Floats[MEMBERS]:
-    """Over each member's training targets that have weight. A user's loss counts whole rows."""
+    """Average the nonzero weights of each member's training targets. A custom loss counts rows."""
     if data.table.weight is None:
         return np.ones(1)
     sums, split = totals(data, TRAIN), roster.members["split"]
@@ -208,15 +197,8 @@ def _mean_weights(roster: Roster, data: Dataset) -> Floats[MEMBERS]:
 
 
 def _keep_used(items: Sequence[T], codes: Ints[MEMBERS]) -> list[T]:
-    """Those of `items` that `codes` name. The codes are renumbered in place."""
+    """Return the items that `codes` refer to, and renumber the codes in place."""
     if len(items) == 1:
         return list(items)
     used, codes[:] = np.unique(codes, return_inverse=True)
     return [items[i] for i in used]
-
-
-def has_targets(roster: Roster, data: Dataset, part: int) -> Mask[MEMBERS]:
-    """Whether each member has something to learn from, or be judged on, in this part."""
-    usable, members = data.usable(part), roster.members
-    by_member = usable.reshape(len(usable), roster.schema.target_groups, -1).max(axis=2)
-    return by_member[members["split"], members["target"]]

@@ -1,4 +1,4 @@
-"""Everything that a study knows, less the data."""
+"""Defines the Record, which is all that a study knows apart from its data."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,14 +16,17 @@ from vmapnets._state.seen_rows import SeenRows
 from vmapnets._state.state import State
 from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N
 
+# A study keeps about `_VALUES` held-out outputs, and each member's share of them is in `_RANGE`.
+_VALUES, _RANGE = 2**25, (256, MOST_SPACED)
+
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The rows of `State.held_out`: some test rows, else validation rows, else training rows."""
+    """The rows on which `State.held_out` keeps outputs, so that a greedy ensemble needs no data."""
 
-    part: int
-    most: int  # rows in a split
-    y: Floats[ROWS, TARGETS]  # split after split
+    part: int  # test rows, else validation rows, else training rows
+    most: int  # the most rows that are kept of one split
+    y: Floats[ROWS, TARGETS]  # the targets of one split after another
     weight: Floats[ROWS]
 
 
@@ -35,18 +38,18 @@ class Record:
     splits: Splits
     validation_data: Table | None  # (X_val, y_val), for `train_more`
     held_out: HeldOut
-    checksums: tuple[str, str]  # of X, and of the rest of the data
+    checksums: tuple[str, str]  # one of X, and one of y, sample_weight and per
     epochs: Ints[MEMBERS, N]  # where each member's schedule starts and ends
     seen: SeenRows
     run: RunOptions
-    # Of each column of a frame. Studies that read different columns are compared by these, and
-    # once joined they may have "" as the checksum of X.
+    # A frame has a checksum for each column, by which studies that read different columns are
+    # compared. Once such studies are joined, their checksum of X may be "".
     column_checksums: Ints[COLUMNS]
-    scorer: Function | None = None  # the user's own, which `options.metric` names
+    scorer: Function | None = None  # the custom scorer that `options.metric` names
     pretrained: FittedModel | None = None
 
     def recognising(self, x: Floats[ROWS, COLUMNS]) -> "Record":
-        """With the checksum of this X, if it lacked one and these are its columns."""
+        """Fill in the checksum of X, if the record lacks one and `x` has the right columns."""
         if self.checksums[0] or not np.array_equal(column_checksums(x), self.column_checksums):
             return self
         return replace(self, checksums=(checksum(x), self.checksums[1]))
@@ -54,11 +57,6 @@ class Record:
     def take(self, members: Ints[MEMBERS]) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)
         return replace(self, roster=roster, state=state, epochs=self.epochs[members])
-
-
-# MERGED: Which rows' outputs a study keeps, so that a greedy ensemble needs no data.
-
-_VALUES, _RANGE = 2**25, (256, MOST_SPACED)  # in a study, and in a member
 
 
 def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> HeldOut:
@@ -72,7 +70,10 @@ def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> Hel
 
 
 def most_rows(roster: Roster, options: StudyOptions, part: int) -> int:
-    """Of a split. It is a power of two, so that a larger study's rows are among a smaller one's."""
+    """Return how many held-out rows of a split to keep outputs for.
+
+    It is a power of two, so that a larger study's rows are among a smaller one's.
+    """
     is_bagged = any(roster.settings.values["bootstrap"])
     if options.keep == "scores" or (part == SAMPLE and not is_bagged):
         return 0

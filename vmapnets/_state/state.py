@@ -1,4 +1,4 @@
-"""How far members have come, in a form that belongs to no engine and no device."""
+"""Holds how far members have come in training, in a form that belongs to no engine or device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from vmapnets._model.vectors import Vectors, filled
 from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values, Words
 
-PARTS = ("train", "val", "test")  # are the rows on which a member is scored
+PARTS = ("train", "val", "test")  # the rows on which a member is scored
 VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
 TEXTS = ("engine", "device", "fault")
 _ARRAYS = ("progress", "scores", *TEXTS)
@@ -18,17 +18,17 @@ _ARRAYS = ("progress", "scores", *TEXTS)
 
 @dataclass(frozen=True)
 class State:
-    """Columns over members. `Architecture.blocks` says how their weights lie."""
+    """A column over the members for each field. `Architecture.blocks` lays out the weights."""
 
     progress: Records[MEMBERS]  # PROGRESS
-    scores: Floats[MEMBERS, N, N]  # by PARTS, and by `SCORE_COLUMNS`
-    engine: Values[MEMBERS]  # names
+    scores: Floats[MEMBERS, N, N]  # (members, PARTS, SCORE_COLUMNS)
+    engine: Values[MEMBERS]  # the name of the engine that trained the member
     device: Values[MEMBERS]
     fault: Values[MEMBERS]  # why the metric could not score the member, or ""
-    weights: Vectors  # the last; empty before training
-    best: Vectors  # those of the best epoch, where patience asks for them
-    moments: Vectors  # first, then second; or the leaves of a user's optimizer state
-    train_losses: Vectors  # by epoch
+    weights: Vectors  # the latest weights; empty before training
+    best: Vectors  # the weights of the best epoch, if the member has patience
+    moments: Vectors  # first and then second moments, or the leaves of a custom optimizer's state
+    train_losses: Vectors  # a loss for each epoch
     val_losses: Vectors
     held_out: Vectors  # outputs on some held-out rows, for a greedy ensemble
 
@@ -44,7 +44,6 @@ class State:
 
     @classmethod
     def joined(cls, parts: Sequence["State"]) -> "State":
-        """The members of one after those of another."""
         arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS)
         vectors = (Vectors.joined(getattr(part, name) for part in parts) for name in VECTORS)
         columns: list[Any] = [*arrays, *vectors]
@@ -58,7 +57,7 @@ class State:
         vars(self).update(vars(State(**pickled[0]).with_duplicate_best(pickled[1])))
 
     def without_duplicate_best(self) -> tuple["State", Mask[MEMBERS]]:
-        """Best weights that are the last weights as well need be stored only once."""
+        """Drop the best weights that are also the latest, and return a mask of those members."""
         best_is_last = self.best.lies_at(self.weights) & (self.best.lengths > 0)
         return replace(self, best=self.best.where(~best_is_last, Vectors.empty(1))), best_is_last
 
@@ -73,7 +72,7 @@ class State:
         return self.progress["status"]
 
     def kept(self) -> Vectors:
-        """The weights that each member predicts with."""
+        """Return the weights that each member predicts with."""
         return self.best.where(has_best(self.progress), self.weights)
 
     def take(self, members: Ints[MEMBERS]) -> "State":
@@ -84,7 +83,7 @@ class State:
         return self.take(np.arange(len(self)))
 
     def put(self, members: Ints[MEMBERS], other: "State") -> None:
-        words(self.progress)[members] = words(other.progress)  # records go field by field
+        words(self.progress)[members] = words(other.progress)  # Records would copy field by field.
         for name in _ARRAYS[1:]:
             getattr(self, name)[members] = getattr(other, name)
         for name in VECTORS:
@@ -115,10 +114,10 @@ def has_best(progress: Records[MEMBERS]) -> Mask[MEMBERS]:
 
 
 def words(table: Records[MEMBERS]) -> Words[MEMBERS, N]:
-    """A view of a table whose fields all have four bytes, as a matrix of uint32."""
+    """View a table whose fields all have four bytes as a matrix of uint32."""
     return table.view(np.uint32).reshape(len(table), table.itemsize // 4)
 
 
 def copied(table: Records[MEMBERS]) -> Records[MEMBERS]:
-    """`table.copy()` goes field by field, and takes ten times as long."""
+    """Copy a table as bytes. `table.copy()` goes field by field, and takes ten times as long."""
     return table.view(np.uint8).copy().view(table.dtype)
