@@ -1,4 +1,4 @@
-"""An architecture's choices as numbers, for the engines that have one kernel for all of them."""
+"""Numbers an architecture's choices, for the engines that have one kernel for all of them."""
 
 from typing import NamedTuple, get_args
 
@@ -12,15 +12,15 @@ ADAM_EPSILON = 1e-8
 
 
 class Kinds(NamedTuple):
-    activation: int
-    task: int  # this and the following are of its Loss
-    form: int
-    rule: int
-    link: int
-    copies: int
-    middle: int
-    sorts: bool  # it has levels
-    is_judged: bool
+    activation: int  # an index of ACTIVATIONS
+    task: int  # an index of TASKS
+    form: int  # a LossKind
+    rule: int  # an index of RULES[form]
+    link: int  # an index of LINKS
+    copies: int  # the number of outputs for each target
+    middle: int  # which of those outputs is the prediction
+    sorts: bool  # whether the outputs are quantiles, which are sorted
+    is_judged: bool  # whether scores need the sum of the loss itself
     sgd: bool
 
     @classmethod
@@ -42,7 +42,7 @@ class Kinds(NamedTuple):
 
 
 def custom_function_refusal(architecture: Architecture) -> str | None:
-    """Say why a kernel cannot train this architecture: a custom function has no number."""
+    """Return why a kernel cannot train this architecture, or None if it has no custom function."""
     for field, function in architecture.functions.items():
         if field == "network":
             return f"has only MLPs, and cannot run the network {function.name!r}"

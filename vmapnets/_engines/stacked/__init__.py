@@ -1,1 +1,1 @@
-"""The JAX engine: the step of one network, mapped over a stack of them, on any device."""
+"""The JAX engine maps one network's step over a *stack* of members padded to one shape."""

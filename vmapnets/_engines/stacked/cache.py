@@ -1,4 +1,4 @@
-"""The programs that this process has compiled, or is compiling. The planner looks in, JAX-free."""
+"""Keeps this process's compiled programs. The planner can look at them without importing JAX."""
 
 import threading
 from collections import OrderedDict
@@ -19,7 +19,7 @@ class Key(NamedTuple):
     spec: ProgramSpec
     tile: int
     device: Device
-    rest: Hashable  # which program, and whatever else is compiled in
+    rest: Hashable  # the program's name, and whatever else is compiled into it
 
 
 _programs: OrderedDict[Key, Future["Compiled"]] = OrderedDict()
@@ -27,7 +27,7 @@ _lock = threading.Lock()
 
 
 def entry(key: Key) -> tuple[Future["Compiled"], bool]:
-    """The program to come, and whether it falls to the caller to compile it."""
+    """Return the future program, and whether the caller must compile it."""
     with _lock:
         program = _programs.pop(key, None)
         is_new = program is None or (program.done() and program.exception() is not None)
@@ -40,6 +40,7 @@ def entry(key: Key) -> tuple[Future["Compiled"], bool]:
 
 
 def tiles(spec: ProgramSpec, device: Device) -> set[int]:
+    """Return the tile sizes for which this spec has programs, compiled or under way."""
     with _lock:
         return {key.tile for key in _programs if key.device == device and key.spec == spec}
 

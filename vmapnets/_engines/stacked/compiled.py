@@ -1,4 +1,4 @@
-"""The programs of one tile, each compiled once and from shapes alone, so that it can be early."""
+"""Compiles a tile's programs, once each and from shapes alone, so that compiles can begin early."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +15,6 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.splits import SAMPLE, VALIDATION
 from vmapnets._engines.contract import Device, Signals
 from vmapnets._engines.stacked import cache, devices, options, program, rows
-from vmapnets._engines.stacked.rows import row_type
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
@@ -24,19 +23,21 @@ from vmapnets._util.jax_runtime import plain_settings
 
 Name = Literal["first_state", "first_moments", "train", "judge"]
 
-# Values of a layer in one call of the judging program: a GPU's memory, and a CPU's cache.
+# A layer has about this many values in a call of "judge", to fit a GPU's memory or a CPU's cache.
 _GPU_JUDGED_VALUES, _CPU_JUDGED_VALUES = 2**26, 2**17
-_BYTES_PER_JUDGED_VALUE = 64  # of a device's memory, so that judging takes a small share of it
+_BYTES_PER_JUDGED_VALUE = 64  # This keeps evaluation to a small share of the device's memory.
 
 
 @contextmanager
 def _tracing_for(handle: jax.Device) -> Iterator[None]:
-    """Our own settings, for this thread only, whatever the user has chosen for theirs."""
+    """Apply our JAX settings in this thread only, whatever the user has chosen."""
     with jax.default_device(handle), plain_settings(), devices.reporting_memory():
         yield
 
 
 class Programs:
+    """The compiled functions of `program.py` for one spec, tile size, dataset and device."""
+
     def __init__(self, spec: ProgramSpec, tile: int, data: Dataset, device: Device) -> None:
         self.spec, self.tile, self.device = spec, tile, device
         self.handle = devices.handle(device)
@@ -45,7 +46,7 @@ class Programs:
         self._futures: dict[tuple[Name, int], Future[Compiled]] = {}
 
     def compile_ahead(self) -> None:
-        """Start on those that a job on a GPU needs, side by side, the slowest first."""
+        """Start compiling the programs that a GPU's job needs, in threads, the slowest first."""
         names: list[Name] = ["train", "judge", "first_state"]
         for name in names:
             future, is_new = self._entry(name, VALIDATION)
@@ -54,7 +55,7 @@ class Programs:
                 threading.Thread(target=self._compile, args=arguments, name="vmapnets").start()
 
     def get(self, name: Name, signals: Signals, part: int = VALIDATION) -> Callable[..., Pytree]:
-        """`part` has the rows that "judge" will be given."""
+        """Return a program once it is compiled. For "judge", `part` says which rows it reads."""
         future, is_new = self._entry(name, part)
         if not future.done():
             with signals.compiling(f"compiling for the shape {self.spec.architecture.text}"):
@@ -67,7 +68,7 @@ class Programs:
         spec = self.spec
         progress, fixed = (
             jax.ShapeDtypeStruct((self.tile, record.itemsize // 4), np.uint32)
-            for record in (PROGRESS, row_type(spec))
+            for record in (PROGRESS, rows.row_type(spec))
         )
         state = jax.eval_shape(partial(program.first_state, spec), progress, fixed)
         rest = fixed, self._data_for(name, part), jax.ShapeDtypeStruct((3,), np.uint32)
@@ -86,22 +87,21 @@ class Programs:
         return jax.jit(function, donate_argnums=(0,) if name == "train" else ()).trace(*shapes)
 
     def _entry(self, name: Name, part: int) -> tuple[Future[Compiled], bool]:
-        """As `cache.entry` gives it."""
+        """Return the future program, and whether the caller must compile it."""
         part = part if name == "judge" and self.data.validation_data else VALIDATION
         if (name, part) in self._futures:
             return self._futures[name, part], False
         data = self._data_for(name, part)
         rest = name, self.handle, data and data.shapes(), name == "judge" and self.judged_rows
-        self._futures[name, part], is_new = cache.entry(
-            cache.Key(self.spec, self.tile, self.device, rest)
-        )
+        key = cache.Key(self.spec, self.tile, self.device, rest)
+        self._futures[name, part], is_new = cache.entry(key)
         return self._futures[name, part], is_new
 
     def _data_for(self, name: Name, part: int) -> rows.DeviceData | None:
         return {"train": self.data, "judge": self.data.of(part)}.get(name)
 
     def _compile(self, name: Name, part: int, future: Future[Compiled]) -> None:
-        """An error waits in the future for whoever needs the program."""
+        """Compile into `future`. An error is kept there for whoever needs the program."""
         try:
             with _tracing_for(self.handle):
                 lowered = self.trace(name, part, self.handle).lower()
@@ -110,10 +110,10 @@ class Programs:
             future.set_exception(error)
 
     def _judged_rows(self, data: Dataset) -> int:
-        """In one call. There are few sizes, since each is a compile."""
+        """Return the rows in one call of "judge". There are few sizes, since each is a compile."""
         row = self.tile * max(self.spec.architecture.widest, data.table.row_bytes // 4)
         if not self.device.is_gpu:
-            # A Network's `widest` is what its gradient keeps, and judging takes no gradient.
+            # A Network's `widest` is what its gradient keeps, and evaluation takes no gradient.
             least = 16 if self.spec.architecture.is_dense else max(16, 4 * self.spec.batch)
             return min(bucket(max(least, _CPU_JUDGED_VALUES // row), 1), 256)
         longest = data.splits.count[:, SAMPLE:].max()
@@ -123,7 +123,7 @@ class Programs:
 
 
 def _execute(compiled: Compiled, *arguments: Pytree) -> Pytree:
-    """A member may diverge, so NaN is no error here even if the user has JAX look for it."""
+    """Run a program. A member may diverge, so NaN is no error even under `jax_debug_nans`."""
     with jax.debug_nans(False), jax.debug_infs(False), devices.reporting_memory():
         return compiled(*arguments)
 
@@ -134,4 +134,4 @@ def _with_options(lowered: Lowered, chosen: dict[str, Any]) -> Compiled:
     except jax.errors.JaxRuntimeError as error:
         if "option" not in str(error):
             raise
-        return lowered.compile()  # XLA's options come and go, and ours only save time
+        return lowered.compile()  # XLA's options come and go, and ours only save time.

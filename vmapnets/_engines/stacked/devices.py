@@ -1,4 +1,4 @@
-"""JAX's devices, started without claiming more than is used, and all traffic with them."""
+"""Finds JAX's devices without claiming their memory, and makes every transfer to and from them."""
 
 import logging
 import os
@@ -22,23 +22,23 @@ class _Listener(logging.Handler):
 
 
 def gpus() -> list[jax.Device]:
-    """Start JAX's back ends, so that they take GPU memory as needed rather than 75% at once."""
+    """Return JAX's GPUs. A back end started here takes memory as needed, not 75% at once."""
     log, listener = logging.getLogger("jax"), _Listener()
     with (
         jax_runtime.starting,
         jax_runtime.default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
     ):
-        log.addHandler(listener)  # JAX only logs why a plug-in did not start, and only once
+        log.addHandler(listener)  # JAX only logs why a plug-in did not start, and only once.
         try:
             return jax.local_devices(backend="gpu")
-        except (RuntimeError, AssertionError):  # the second, if JAX_PLATFORMS leaves it nothing
+        except (RuntimeError, AssertionError):  # JAX asserts if JAX_PLATFORMS leaves it nothing.
             return []
         finally:
             log.removeHandler(listener)
 
 
 def why_no_gpu() -> str:
-    """Once `gpus` has found none."""
+    """Return the cause and the remedy, after `gpus` has found none."""
     causes = list(_causes)
     try:
         jax.local_devices(backend="cuda")
@@ -54,7 +54,7 @@ def why_no_gpu() -> str:
 
 
 def handle(device: Device) -> jax.Device:
-    """The JAX device. Another engine may have found the card, and knows only its index."""
+    """Return JAX's device. Another engine may have found the card, and know only its index."""
     forks.require_threads()
     if device == CPU:
         return jax_runtime.cpu(device.threads)
@@ -66,7 +66,7 @@ def handle(device: Device) -> jax.Device:
 
 @contextmanager
 def reporting_memory() -> Iterator[None]:
-    """Queued work fails late, so any transfer may be the one to hear of it."""
+    """Translate XLA's error to OutOfMemory. Queued work fails late, so any transfer may raise."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -81,7 +81,7 @@ def send(arrays: Pytree, handle: jax.Device) -> Pytree:
 
 
 def fetch(arrays: Pytree) -> Pytree:
-    """Wait for a tree of arrays, once, and return them as NumPy's."""
+    """Wait once for a whole pytree of arrays, and return them as NumPy arrays."""
     with reporting_memory():
         # Copying a result whose computation ran out of memory would abort the process.
         return jax.device_get(jax.block_until_ready(arrays))

@@ -1,4 +1,4 @@
-"""The stacked engine as the planner sees it."""
+"""Tells the planner the stacked engine's devices, its stacks, their cost and their tile sizes."""
 
 import importlib.util
 import math
@@ -37,9 +37,9 @@ from vmapnets._util import forks
 from vmapnets._util.arrays import MEMBERS, Floats, Ints
 from vmapnets._util.grouping import bucket
 
-# A tile stays about in a core's own caches, which are larger where the vectors are wider.
+# A tile should about fit a core's own caches, which are larger where the vectors are wider.
 _TILE_BYTES, _LARGEST_TILE = 4.5e6 if LANES == 16 else 1.6e6, 256
-# XLA gives a product another core for each so many multiplications, and uses this share of it.
+# XLA gives a product one core for this many multiplications, and uses this share of each core.
 _WORK_FOR_A_CORE, _SHARE_OF_A_CORE = 2e7, 0.8
 
 _TOO_SMALL = (
@@ -55,7 +55,7 @@ class StackedEngine:
         if request.kind == "cpu":
             return Found([CPU] if request.seconds > costs.CPU_COMPILE_SECONDS else [])
         start = costs.GPU_START_SECONDS + costs.GPU_COMPILE_SECONDS
-        if not _has_gpu_back_end():  # which a plan mentions only if a card would have helped
+        if not _has_gpu_back_end():  # A plan mentions this only if a card would have helped.
             is_mendable = request.seconds >= start and _may_have_a_card()
             is_told = is_mendable or request.seconds == math.inf
             return Found([], _why_no_back_end() if is_told else "", is_mendable)
@@ -87,36 +87,33 @@ class StackedEngine:
 
 @dataclass(frozen=True)
 class Stacking:
-    """Members of one spec. They are mapped a *tile* at a time, whose size is compiled in."""
+    """A group of members with one spec. They are mapped a *tile* at a time, of a compiled size."""
 
     spec: ProgramSpec
-    grain: int  # the tile on a CPU. A GPU picks one for each job
-    members: int  # in the whole stack
-    steps: float  # of the longest
-    latency: float  # seconds of a step, however few the members
-    member_step: float  # and those that each adds
+    grain: int  # the tile size on a CPU; a GPU picks one for each job
+    members: int  # the size of the whole stack
+    steps: float  # the most steps that any member takes
+    latency: float  # the seconds of a step, however few the members
+    member_step: float  # the seconds that each member adds to a step
     member_bytes: float
-    cores: float  # that XLA keeps busy with one member on the CPU
+    cores: float  # how many CPU cores XLA keeps busy with one member
     engine: ClassVar[str] = StackedEngine.name
-    start_seconds: ClassVar[float] = 0.0  # its compiles are in the cost of each stack
+    start_seconds: ClassVar[float] = 0.0  # The compiles count in each stack's cost.
 
     @classmethod
     def of(
         cls, spec: ProgramSpec, steps: Floats[MEMBERS], data: Dataset, device: Device, everyone: int
     ) -> "Stacking":
-        """`everyone` counts the members of the other stacks too, which want the same cores."""
-        network_size, batch, tile = costs.NetworkSize.of(spec.architecture), spec.batch, 1
-        member_bytes = costs.member_bytes(network_size, batch, data.table.row_bytes)
+        """Plan a stack. `everyone` also counts other stacks' members, which share the cores."""
+        size, batch, tile = costs.NetworkSize.of(spec.architecture), spec.batch, 1
+        member_bytes = costs.member_bytes(size, batch, data.table.row_bytes)
         if not device.is_gpu:
-            in_cache = _TILE_BYTES / costs.cached_bytes(network_size, batch)
+            in_cache = _TILE_BYTES / costs.cached_bytes(size, batch)
             for_each_thread = max(4, bucket(-(-len(steps) // device.threads), 1))
             in_memory = device.memory / member_bytes
             tile = _power_of_two(min(in_cache, in_memory, for_each_thread, _LARGEST_TILE))
         cores = min(device.threads / everyone, spec.architecture.size * batch / _WORK_FOR_A_CORE)
-        seconds = (
-            costs.latency(device, network_size),
-            float(costs.member_step(device, network_size, batch)),
-        )
+        seconds = costs.latency(device, size), float(costs.member_step(device, size, batch))
         return cls(spec, tile, len(steps), float(steps.max()), *seconds, member_bytes, cores)
 
     def cost(
@@ -167,22 +164,22 @@ class Stacking:
         return StackedTrainer(job_spec, self.spec, tile, round_steps)
 
     def _tile(self, members: int, device: Device) -> int:
-        """On a GPU, a round size for so many, or one that is compiled already and loses less."""
+        """Return a job's tile size. A GPU reuses a compiled size if that is quicker overall."""
         fitting = device.memory / self.member_bytes
         if not device.is_gpu:
             return _power_of_two(min(self.grain, fitting))
-        fitting = max(1, fitting + 1e-6)  # the queue sums bytes, which rounds another way
-        own = int(min(bucket(members), fitting))
+        fitting = max(1, fitting + 1e-6)  # The queue sums bytes, and so rounds differently.
+        suited = int(min(bucket(members), fitting))
         ready = sorted(tile for tile in cache.tiles(self.spec, device) if tile <= fitting)
         if members == self.members and len(ready) <= 2:
             # A whole stack is likely to come again, so it deserves a size that suits it.
-            ready = [tile for tile in ready if members <= tile <= 2 * own]
+            ready = [tile for tile in ready if members <= tile <= 2 * suited]
 
         def seconds(tile: int) -> float:
             training = self.steps * -(-members // tile) * self._step_seconds(tile)
             return training + (tile not in ready) * costs.GPU_COMPILE_SECONDS
 
-        return min([*ready, own], key=seconds)
+        return min([*ready, suited], key=seconds)
 
     def _step_seconds(self, tile: int) -> float:
         return self.latency + tile * self.member_step

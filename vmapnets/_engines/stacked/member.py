@@ -1,4 +1,8 @@
-"""One member's training step and the end of its epoch. `program` maps them over a stack."""
+"""Defines one member's training: its batches, its step with Optax, and the end of its epoch.
+
+`program.py` maps these over a stack. A row's *position* is its turn in the epoch, and its *slot* is
+its index in the member's list of rows.
+"""
 
 from typing import NamedTuple
 
@@ -22,7 +26,7 @@ class Member(NamedTuple):
     params: Params
     best: Params | None
     moments: Pytree
-    progress: Fields  # PROGRESS
+    progress: Fields  # the fields of PROGRESS
 
 
 class Batch(NamedTuple):
@@ -36,17 +40,16 @@ def is_active(progress: Fields, recipe: Fields) -> Array:
     return stopping.is_active(progress["status"], progress["epoch"], recipe["pause_epoch"])
 
 
-def fetch(data: DeviceData, places: Array, real: Array, spare: Array) -> Batch:
-    """The rows at these places of the row lists, as stored. Padding repeats the place `spare`."""
+def fetch(data: DeviceData, indices: Array, real: Array, spare: Array) -> Batch:
+    """Gather the unscaled rows at these indices of the row lists. Padding reads index `spare`."""
 
     def take(arrays: Pytree, at: Array) -> Pytree:
         return jax.tree.map(lambda array: array.at[at].get(mode="promise_in_bounds"), arrays)
 
-    rows, inner_folds = take((data.rows, data.inner_folds), jnp.where(real, places, spare))
+    rows, inner_folds = take((data.rows, data.inner_folds), jnp.where(real, indices, spare))
     x, y, weight = take(data.table, rows)
-    return Batch(
-        x, y, jnp.where(real, jnp.float32(1) if weight is None else weight, 0), inner_folds
-    )
+    weight = jnp.where(real, jnp.float32(1) if weight is None else weight, 0)
+    return Batch(x, y, weight, inner_folds)
 
 
 def scaled(spec: ProgramSpec, data: DeviceData, recipe: Fields, stored: Batch) -> Batch:
@@ -54,8 +57,7 @@ def scaled(spec: ProgramSpec, data: DeviceData, recipe: Fields, stored: Batch) -
     x = bounded(read(stored.x, reader, spec.x_direct), reader, spec.encodings)
     if stored.inner_folds is not None and MEAN in spec.encodings:
         x = with_means(x, reader, recipe["means"], stored.inner_folds, data.means)
-    y = read(stored.y, recipe["y_reader"], spec.y_direct)
-    return Batch(x, y, stored.weight)
+    return Batch(x, read(stored.y, recipe["y_reader"], spec.y_direct), stored.weight)
 
 
 def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]:
@@ -65,7 +67,7 @@ def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]
 
 
 def batch_slots(spec: ProgramSpec, recipe: Fields, batch: Array, keys: Pytree) -> Array:
-    """The place in the member's training rows of each row of its batch number `batch`."""
+    """Return the slots of batch number `batch`, after any shuffling and resampling."""
     slot = position = _positions(spec, recipe, batch)
     if spec.shuffled:
         for index in range(hashing.SHUFFLE_ROUNDS):
@@ -91,7 +93,7 @@ def _positions(spec: ProgramSpec, recipe: Fields, batch: Array) -> Array:
 
 
 def step(spec: ProgramSpec, member: Member, recipe: Fields, batch: Batch) -> Member:
-    """Train on `batch`, unless the member has ended or waits for the end of its epoch."""
+    """Train on `batch`, unless the member has ended or is waiting for the end of the epoch."""
     progress, row_keys = member.progress, None
     if spec.dropout:
         positions = _positions(spec, recipe, progress["batch"])
@@ -109,11 +111,11 @@ def step(spec: ProgramSpec, member: Member, recipe: Fields, batch: Batch) -> Mem
     before = member.params, member.moments
 
     def update(grads: Params) -> tuple[Params, Pytree]:
-        moved = optimizer_step(spec, *before, grads, recipe, progress)
+        moved = _optimizer_step(spec, member, grads, recipe)
         return optax.tree.where(moving, moved, before)
 
-    # With members last XLA would work out the gradient anew for each use. On a CPU only a branch
-    # keeps it from that; on a GPU a branch would be more launches.
+    # With the member axis last, XLA would recompute the gradient for each use. On a CPU only a
+    # branch prevents that. A GPU gets a barrier, since a branch would take more launches.
     if spec.lanewise:
         params, moments = jax.lax.platform_dependent(
             grads,
@@ -131,55 +133,18 @@ def step(spec: ProgramSpec, member: Member, recipe: Fields, batch: Batch) -> Mem
     return Member(params, member.best, moments, progress)
 
 
-def judged_outputs(
-    spec: ProgramSpec,
-    data: DeviceData,
-    params: Params,
-    recipe: Fields,
-    start: Array,
-    slots: Array,
-    real: Array,
-) -> tuple[Array, Batch]:
-    """The outputs at these slots of the row list that begins at `start`."""
-    batch = scaled(spec, data, recipe, fetch(data, start + slots, real, start))
-    return forward(spec, params, batch.x, recipe, None), batch
-
-
-def close_epoch(
-    spec: ProgramSpec, member: Member, recipe: Fields, val_loss: Array, allowed: Array
-) -> tuple[Member, tuple[Array, Array]]:
-    """Keep the best weights and decide who stops. Also returns the epoch's two losses."""
-    p = member.progress
-    poison = sum(total(leaf * 0, val_loss) for leaf in jax.tree.leaves(member.params))
-    diverged = is_active(p, recipe) & ~jnp.isfinite(p["loss_sum"] + poison)
-    closing = allowed & is_active(p, recipe) & ~diverged & (p["batch"] >= recipe["batches"])
-    after, train_loss, better = stopping.close_epoch(
-        stopping.Progress(**p), closing, val_loss, recipe["patience"], recipe["last_epoch"], jnp
-    )
-    progress = after._asdict() | {"status": jnp.where(diverged, DIVERGED, after.status)}
-    best = optax.tree.where(better, member.params, member.best) if spec.patient else None
-    return Member(member.params, best, member.moments, progress), (train_loss, val_loss)
-
-
-# MERGED: One network's update, through Optax.
-
-
-def optimizer_step(
-    spec: ProgramSpec,
-    params: Params,
-    moments: Pytree,
-    grads: Params,
-    recipe: Fields,
-    progress: Fields,
+def _optimizer_step(
+    spec: ProgramSpec, member: Member, grads: Params, recipe: Fields
 ) -> tuple[Params, Pytree]:
+    params, _, moments, progress = member
     optimizer = spec.architecture.optimizer
-    rate = _rate(recipe, progress) if spec.scheduled else recipe["lr"]
+    lr = _learning_rate(recipe, progress) if spec.scheduled else recipe["lr"]
     if spec.clipped:
-        norm = jnp.sqrt(sum(total(leaf * leaf, rate) for leaf in jax.tree.leaves(grads)))
+        norm = jnp.sqrt(sum(total(leaf * leaf, lr) for leaf in jax.tree.leaves(grads)))
         grads = optax.tree.scale(jnp.where(norm > recipe["clip"], recipe["clip"] / norm, 1), grads)
     grads = _plus_decay(spec, grads, recipe["penalty"], params)
     if callable(optimizer):
-        updates, moments = optimizer(rate).update(grads, moments, params)
+        updates, moments = optimizer(lr).update(grads, moments, params)
         return optax.apply_updates(params, updates), moments
     first, second = moments
     if optimizer == "sgd":
@@ -189,10 +154,10 @@ def optimizer_step(
         state = optax.ScaleByAdamState(progress["updates"].astype(jnp.int32), first, second)
         steps, (_, first, second) = adam.update(grads, state)
     steps = _plus_decay(spec, steps, recipe["decay"], params)
-    return optax.tree.add_scale(params, -rate, steps), (first, second)
+    return optax.tree.add_scale(params, -lr, steps), (first, second)
 
 
-def _rate(recipe: Fields, progress: Fields) -> Array:
+def _learning_rate(recipe: Fields, progress: Fields) -> Array:
     span = recipe["first_epoch"], recipe["last_epoch"], recipe["batches"]
     rise, left = stage(progress["epoch"], progress["batch"], *span, recipe["warmup"], jnp)
     shares = [schedule(left, jnp) for schedule in SCHEDULES.values()]
@@ -205,8 +170,33 @@ def _plus_decay(spec: ProgramSpec, values: Pytree, share: Array, params: Params)
     return jax.tree.unflatten(tree, [v + share * p if block.decays else v for block, v, p in each])
 
 
+def judged_outputs(
+    spec: ProgramSpec, data: DeviceData, params: Params, recipe: Fields, rows: tuple[Array, ...]
+) -> tuple[Array, Batch]:
+    """Return the outputs and the batch. `rows` has a list's start, slots, and which are real."""
+    start, slots, real = rows
+    batch = scaled(spec, data, recipe, fetch(data, start + slots, real, start))
+    return forward(spec, params, batch.x, recipe, None), batch
+
+
+def close_epoch(
+    spec: ProgramSpec, member: Member, recipe: Fields, val_loss: Array, allowed: Array
+) -> tuple[Member, tuple[Array, Array]]:
+    """Keep the best weights and decide whether to stop. Also return the epoch's two losses."""
+    p = member.progress
+    poison = sum(total(leaf * 0, val_loss) for leaf in jax.tree.leaves(member.params))
+    diverged = is_active(p, recipe) & ~jnp.isfinite(p["loss_sum"] + poison)
+    closing = allowed & is_active(p, recipe) & ~diverged & (p["batch"] >= recipe["batches"])
+    after, train_loss, better = stopping.close_epoch(
+        stopping.Progress(**p), closing, val_loss, recipe["patience"], recipe["last_epoch"], jnp
+    )
+    progress = after._asdict() | {"status": jnp.where(diverged, DIVERGED, after.status)}
+    best = optax.tree.where(better, member.params, member.best) if spec.patient else None
+    return Member(member.params, best, member.moments, progress), (train_loss, val_loss)
+
+
 def flatten(tree: Pytree) -> Array:
-    """The leaves end to end as float32, those of another type by their bits."""
+    """Join the leaves into one float32 vector. Other 32-bit types keep their bits."""
     parts = [jnp.zeros(0, jnp.float32)]
     for leaf in map(jnp.asarray, jax.tree.leaves(tree)):
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -215,16 +205,17 @@ def flatten(tree: Pytree) -> Array:
     return jnp.concatenate(parts)
 
 
-def initial_moments(architecture: Architecture, weights: Array, rate: Array) -> Pytree:
+def initial_moments(architecture: Architecture, weights: Array, lr: Array) -> Pytree:
     params = architecture.params(weights, with_constants=False)
     if callable(architecture.optimizer):
-        return architecture.optimizer(rate).init(params)
+        return architecture.optimizer(lr).init(params)
     return optax.tree.zeros_like((params, params))
 
 
 def unflatten_moments(architecture: Architecture, flat: Array) -> Pytree:
-    weights, rate = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((architecture.size,), ()))
-    template = jax.eval_shape(lambda w, r: initial_moments(architecture, w, r), weights, rate)
+    """Return the optimizer's state from the vector that `flatten` made of it."""
+    weights, lr = (jax.ShapeDtypeStruct(s, jnp.float32) for s in ((architecture.size,), ()))
+    template = jax.eval_shape(lambda w, r: initial_moments(architecture, w, r), weights, lr)
     leaves, start = [], 0
     for like in jax.tree.leaves(template):
         is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)

@@ -1,9 +1,9 @@
-"""Sums and products for one network, whose arrays may end in an extra axis of members.
+"""Defines one network in JAX: its products, forward pass, losses, scores and initial weights.
 
 A stack is normally made with `jax.vmap`, which puts the member axis first. For the narrowest
 networks that leaves a CPU's vectors mostly empty, and gives a GPU a launch for each tiny product.
-So for those the same functions are called without `vmap` on arrays with the member axis last, and
-broadcasting does the mapping.
+Those run *lanewise*: the same functions are called without `vmap` on arrays with the member axis
+last, and broadcasting does the mapping.
 """
 
 import operator
@@ -25,23 +25,26 @@ from vmapnets._rules.language import Count, Real, Xp
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
 from vmapnets._util.arrays import Pytree
 
+Fields = dict[str, Array]  # the fields of one member's record
+Params = Pytree  # the arrays that `Architecture.params` returns
+
 _MOST_UNROLLED = 16
 
 
 def numbered(count: int, like: Array) -> Array:
-    """`arange(count)`, shaped to broadcast with the per-member number `like`."""
+    """Return `arange(count)`, shaped to broadcast with `like`, which is one number per member."""
     return jnp.arange(count, dtype=jnp.uint32).reshape(count, *(1,) * like.ndim)
 
 
 def sum_over(x: Array, axis: int) -> Array:
-    """With members last, short sums are written out, which XLA fuses and vectorises."""
+    """Sum over an axis. Short sums are written out, so that XLA fuses and vectorises them."""
     if x.shape[axis] > _MOST_UNROLLED:
         return x.sum(axis)
     return reduce(operator.add, jnp.unstack(x, axis=axis))
 
 
 def total(x: Array, like: Array) -> Array:
-    """The sum over every axis but that of members."""
+    """Sum over every axis but the member axis, which `like` has only if it is lanewise."""
     if not like.ndim:
         return x.sum()
     return reduce(lambda rest, _: sum_over(rest, 0), range(x.ndim - 1), x)
@@ -60,7 +63,7 @@ def _product(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
 
 @jax.custom_vjp
 def dense(x: Array, W: Array, b: Array) -> Array:
-    """`x @ W + b`. JAX's own gradient of W comes out transposed, which slows the update."""
+    """Return `x @ W + b`. JAX's own gradient of W comes out transposed, which slows the update."""
     return _product(x, W, 1, 0) + b
 
 
@@ -72,28 +75,23 @@ def _dense_backward(saved: tuple[Array, Array], delta: Array) -> tuple[Array, ..
     def direct(x: Array, delta: Array) -> Array:
         return _product(x, delta, 0, 0)
 
-    def turned(x: Array, delta: Array) -> Array:
+    def transposed(x: Array, delta: Array) -> Array:
         return _product(jax.lax.optimization_barrier(x.T), delta, 1, 0)
 
-    # XLA's fast CPU kernels take no transposed left side. For small layers a copy is the cheaper.
-    on_cpu = turned if 1 < W.shape[1] <= 64 else direct
+    # XLA's fast CPU kernels take no transposed left side. For small layers a copy is cheaper.
+    on_cpu = transposed if 1 < W.shape[1] <= 64 else direct
     gradient = jax.lax.platform_dependent(x, delta, cpu=on_cpu, default=direct)
     return _product(delta, W, 1, 1), gradient, delta.sum(0)
 
 
 dense.defvjp(lambda x, W, b: (dense(x, W, b), (x, W)), _dense_backward)
 
-# MERGED: One network in JAX: its forward pass.
-
-Fields = dict[str, Array]  # a record of one member
-Params = Pytree  # as `Architecture.params` gives them
-
 
 @cache
 def with_written_slopes(rule: Callable[..., Any]) -> Callable[..., Array]:
-    """A rule's value as a JAX function. Its slopes are those of its first arguments, in order.
+    """Return a rule as a JAX function that uses the rule's own slopes for its leading arguments.
 
-    JAX's own would differ from the other engines' at a kink, such as ReLU's at zero.
+    JAX's derivatives would differ from the other engines' at a kink, such as ReLU's at zero.
     """
 
     @jax.custom_jvp
@@ -111,7 +109,7 @@ def with_written_slopes(rule: Callable[..., Any]) -> Callable[..., Array]:
 def forward(
     spec: ProgramSpec, params: Params, x: Array, recipe: Fields, row_keys: Array | None
 ) -> Array:
-    """(rows, inputs) to (rows, outputs). Dropout is applied if there are `row_keys`."""
+    """Map (rows, inputs) to (rows, outputs), with dropout if `row_keys` are given."""
     if isinstance(spec.architecture, CustomArchitecture):
         keys = None
         if row_keys is not None:
@@ -125,7 +123,7 @@ def forward(
         x = with_written_slopes(ACTIVATIONS[spec.architecture.activation])(x)
         units = numbered(len(b), recipe["rng_key"])
         if spec.padded:
-            x = jnp.where(units < recipe["widths"][layer + 1], x, 0)  # sigmoid(0) is not 0
+            x = jnp.where(units < recipe["widths"][layer + 1], x, 0)  # sigmoid(0) is not 0.
         if row_keys is not None:
             unit_keys = hashing.dropout_unit_key(jnp.uint32(layer), units)
             draw = hashing.dropout_draw(row_keys[:, None], unit_keys)
@@ -133,11 +131,8 @@ def forward(
     return x
 
 
-# MERGED: One network's losses and the sums for its scores, in JAX. Rows are the first axis.
-
-
 def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
-    """(rows, targets), from targets of which none is missing."""
+    """Return the losses, (rows, targets). No target may be missing."""
     if loss.rule is None:
         is_label = targets == numbered(outputs.shape[1], outputs[0, 0])
         return -jnp.where(is_label, jax.nn.log_softmax(outputs, axis=1), 0).sum(1, keepdims=True)
@@ -153,31 +148,28 @@ def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
 def loss_sums(
     spec: ProgramSpec, outputs: Array, targets: Array, weight: Array
 ) -> tuple[Array, ...]:
-    """These rows' weighted sum of losses, sum of weights, and count of targets with weight."""
+    """Return the weighted sum of losses, the sum of weights, and how many targets have weight."""
     loss, known = spec.architecture.loss, ~jnp.isnan(targets)
     weights = jnp.where(known, weight[:, None], 0)
-    # Outputs that do not count are cut off from the gradient, which there may be infinite or NaN.
+    # Outputs that do not count are cut off from the gradient, which may be infinite or NaN there.
     counts = jnp.tile(weights > 0, (loss.copies, *(1,) * (weights.ndim - 2)))
     outputs = jnp.where(counts, outputs, jax.lax.stop_gradient(outputs))
     if loss.function:
-        losses, weights = (
-            custom_losses(loss, outputs, targets)[:, None],
-            weights.max(1, keepdims=True),
-        )
+        losses = custom_losses(loss, outputs, targets)[:, None]
+        weights = weights.max(1, keepdims=True)
     else:
         losses = built_in_losses(loss, outputs, jnp.where(known, targets, 0))
     loss_sum = total(jnp.where(weights > 0, weights * losses, 0), weight[0])
     weight_sum = total(weights, weight[0])
-    if not spec.weighted:
-        return loss_sum, weight_sum, weight_sum
-    return loss_sum, weight_sum, total(jnp.sign(weights), weight[0])
+    count = total(jnp.sign(weights), weight[0]) if spec.weighted else weight_sum
+    return loss_sum, weight_sum, count
 
 
 def score_sums(loss: Loss, outputs: Array, targets: Array, weight: Array) -> Array:
-    """(SUMS, targets) over these rows, as `Judged` defines them."""
+    """Return the sums that `Judged` defines over these rows, as (SUMS, targets)."""
     known = ~jnp.isnan(targets)
     weights, filled = jnp.where(known, weight[:, None], 0), jnp.where(known, targets, 0)
-    right = own = jnp.zeros(targets.shape[1])
+    right = loss_sum = jnp.zeros(targets.shape[1])
 
     def summed(terms: Array, weights: Array = weights) -> Array:
         return jnp.where(weights > 0, weights * terms, 0).sum(0)
@@ -195,19 +187,19 @@ def score_sums(loss: Loss, outputs: Array, targets: Array, weight: Array) -> Arr
         chosen = outputs > 0 if loss.task == "multilabel" else outputs.argmax(1, keepdims=True)
         right = of_whole_rows(~(known & (chosen != filled)).any(1))
     if loss.function:
-        own = of_whole_rows(custom_losses(loss, outputs, targets))
+        loss_sum = of_whole_rows(custom_losses(loss, outputs, targets))
     elif loss.is_judged:
-        own = summed(built_in_losses(loss, outputs, filled))
-    return jnp.stack([error, right, own])
+        loss_sum = summed(built_in_losses(loss, outputs, filled))
+    return jnp.stack([error, right, loss_sum])
 
 
 def _by_copy(loss: Loss, outputs: Array) -> Array:
-    """(rows, copies, targets)."""
+    """Reshape the outputs to (rows, outputs for each target, targets)."""
     return outputs.reshape(len(outputs), loss.copies, -1, *outputs.shape[2:])
 
 
 def first_weights(spec: ProgramSpec, key: Count, widths: Count, limits: Real, xp: Xp) -> Real:
-    """(members, parameters), for members of these own widths and `init_limits`, in NumPy or JAX."""
+    """Draw padded weights, (members, parameters), from unpadded widths and `init_limits`."""
     parts = []
     for block in spec.architecture.blocks:
         part = xp.zeros((len(key), *block.shape), np.float32)

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 ENGINE = "stacked"
 GRAPHS, DEFAULTS = "graphs", "defaults"  # the variants that are tested on a card
 GPU_OPTIONS: dict[str, dict[str, Any]] = {
-    # A whole loop is launched as one CUDA graph, so the host is not asked at each turn. XLA leaves
-    # this off, and it has crashed some of its versions.
+    # A whole loop is launched as one CUDA graph, so the host is not asked at each iteration. XLA
+    # leaves this off by default, and some of its versions have crashed with it.
     GRAPHS: {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"},
     DEFAULTS: {},
 }
 _CODE = verdicts.digest(repr(GPU_OPTIONS))
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 32 * max(8, LANES)}  # XLA stops at 256 bits
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 32 * max(8, LANES)}  # XLA's default is 256 bits.
 
 
 def for_device(handle: "jax.Device") -> dict[str, Any]:
@@ -30,7 +30,7 @@ def for_device(handle: "jax.Device") -> dict[str, Any]:
 
 
 def variants() -> list[str]:
-    """Return those that the user's XLA_FLAGS allow, the fastest first."""
+    """Return the variants that the user's XLA_FLAGS allow, the fastest first."""
     return [name for name, options in GPU_OPTIONS.items() if _are_left_to_us(options)]
 
 
@@ -62,7 +62,7 @@ def is_tested(handle: "jax.Device") -> bool:
 
 
 def test(handle: "jax.Device", index: int) -> None:
-    """Test one variant after another until one passes, and raise Unusable if the card is out."""
+    """Test the variants in turn until one passes. Raise Unusable if the card must be left out."""
     for variant in variants():
         if self_test.verdict_on(subject(handle, variant), index).passed:
             return
@@ -75,7 +75,7 @@ def require_no_objection(handle: "jax.Device") -> None:
 
 
 def _are_left_to_us(options: dict[str, Any]) -> bool:
-    """Options of a compile override XLA_FLAGS, which holds flags or the name of a file of them."""
+    """Return whether these options override nothing in XLA_FLAGS, which may also name a file."""
     flags = os.environ.get("XLA_FLAGS", "").strip()
     names_a_file = flags[:1] not in ("", "-")
     return not any(names_a_file or name in flags for name in options)

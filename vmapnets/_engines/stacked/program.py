@@ -1,7 +1,7 @@
-"""The compiled programs: `member`'s functions mapped over a stack and looped over steps.
+"""Defines the programs to compile, which map `member.py` over a tile and loop over its steps.
 
-Every argument has the member axis first. Numbers are data, so one program serves any rates and
-seeds.
+The members' arrays have the member axis first. Their settings are data, so one program serves any
+learning rates and seeds.
 """
 
 from functools import partial
@@ -23,24 +23,24 @@ from vmapnets._rules.hashing import spaced_position
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
 
-MOST_EPOCHS = 256  # in one call
-_HISTORY_LENGTHS = (16, 64, MOST_EPOCHS)  # the host fetches the shortest that holds its epochs
+MOST_EPOCHS = 256  # the most epochs in one call
+_HISTORY_LENGTHS = (16, 64, MOST_EPOCHS)  # The host fetches the shortest that holds its epochs.
 
-_StepCarry = tuple[one.Member, one.Batch, Array]  # with the next batch, and the slots after it
-_EpochCarry = tuple[Any, one.Member, Array]  # the epoch's number first, the history last
+_StepCarry = tuple[one.Member, one.Batch, Array]  # the members, the next batch, the slots after it
+_EpochCarry = tuple[Any, one.Member, Array]  # the epoch's number, the members, the history
 
 
 class TileState(NamedTuple):
-    """What training changes. It is a few flat arrays, because each transfer has its price."""
+    """All that training changes, in a few flat arrays because each one costs a transfer."""
 
     weights: Pytree
-    best: Pytree  # None unless the spec is patient
+    best: Pytree  # None unless some member stops early
     moments: Pytree
     progress: Pytree  # the words of PROGRESS
 
 
 class Lengths(NamedTuple):
-    """The loops of one call. They are data too, so that a call can be as long as a round."""
+    """The lengths of one call's loops. They are data too, so a call can be as long as a round."""
 
     epochs: Any
     steps: Any
@@ -54,13 +54,10 @@ def val_chunk(spec: ProgramSpec) -> int:
 def train(
     spec: ProgramSpec, state: TileState, fixed: Array, data: DeviceData, loops: Array
 ) -> tuple[TileState, list[Array]]:
-    """Returns the state and its losses by epoch, (epochs, train and any validation, members)."""
-    recipe, count, lengths = (
-        recipe_fields(spec, fixed),
-        len(state.weights),
-        Lengths(*loops.astype(jnp.int32)),
-    )
-    axis = -1 if spec.lanewise else 0  # of members, inside the loops
+    """Return the new state and the losses, as (epochs, training and any validation, members)."""
+    recipe, count = recipe_fields(spec, fixed), len(state.weights)
+    lengths = Lengths(*loops.astype(jnp.int32))
+    axis = -1 if spec.lanewise else 0  # the member axis inside the loops
     mapped: Any = (lambda function: function) if spec.lanewise else jax.vmap
     inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
     as_params = jax.vmap(partial(spec.architecture.params, with_constants=False), out_axes=axis)
@@ -84,25 +81,22 @@ def train(
         keys = jax.vmap(one.shuffle_keys)(recipe, members.progress)
         start = members.progress["batch"]
 
-        # Shuffling runs two batches ahead and fetching one. Done in the same turn, XLA fuses them
-        # with the scaling into a loop that works on one value at a time.
+        # Shuffling runs two batches ahead, and fetching one. If they were in the same iteration as
+        # the scaling, XLA would fuse all three into a loop that works on one value at a time.
         def turn(index: Array, carry: _StepCarry) -> _StepCarry:
             members, stored, slots = carry
             number = start + index.astype(jnp.uint32)
-            return (
-                step(members, batch=scale(stored)),
-                rows_of(number + 1, slots),
-                slots_of(number + 2, keys),
-            )
+            members = step(members, batch=scale(stored))
+            return members, rows_of(number + 1, slots), slots_of(number + 2, keys)
 
         ahead = rows_of(start, slots_of(start, keys)), slots_of(start + 1, keys)
         return jax.lax.fori_loop(0, lengths.steps, turn, (members, *ahead))[0]
 
     def validate(params: Params, recipe: one.Fields) -> Array:
         def add(chunk: Array, sums: Array) -> Array:
-            places = (chunk * val_chunk(spec) + jnp.arange(val_chunk(spec))).astype(jnp.uint32)
-            rows = recipe["val_start"], places, places < recipe["val_rows"]
-            outputs, batch = one.judged_outputs(spec, data.of(VALIDATION), params, recipe, *rows)
+            slots = (chunk * val_chunk(spec) + jnp.arange(val_chunk(spec))).astype(jnp.uint32)
+            rows = recipe["val_start"], slots, slots < recipe["val_rows"]
+            outputs, batch = one.judged_outputs(spec, data.of(VALIDATION), params, recipe, rows)
             return sums + jnp.stack(loss_sums(spec, outputs, batch.y, batch.weight)[:2])
 
         total, weight = jax.lax.fori_loop(0, lengths.val_chunks, add, jnp.zeros(2))
@@ -118,33 +112,32 @@ def train(
         members, losses = mapped(close)(members, inner_recipe, val_loss)
         return index + 1, members, history.at[index].set(jnp.stack(losses[: history.shape[1]]))
 
-    def goes_on(carry: _EpochCarry) -> Array:
+    def continues(carry: _EpochCarry) -> Array:
         index, members, _ = carry
         has_work = one.is_active(members.progress, recipe).any() if spec.patient else True
         return (index < lengths.epochs) & has_work
 
     history = jnp.zeros((MOST_EPOCHS, 1 + spec.validates, count))
-    _, members, history = jax.lax.while_loop(goes_on, epoch, (0, members, history))
-    flat = jax.vmap(flatten, axis, axis_size=count)  # an optimizer may have no state
-    progress = jnp.stack(
-        [members.progress[n].view(jnp.uint32) for n in PROGRESS.names or ()], axis=1
-    )
+    _, members, history = jax.lax.while_loop(continues, epoch, (0, members, history))
+    flat = jax.vmap(flatten, axis, axis_size=count)  # An optimizer may have no state.
+    words = [members.progress[name].view(jnp.uint32) for name in PROGRESS.names or ()]
+    progress = jnp.stack(words, axis=1)
     best = flat(members.best) if spec.patient else None
     state = TileState(flat(members.params), best, flat(members.moments), progress)
     return state, [history[:length] for length in _HISTORY_LENGTHS]
 
 
 def _settled(params: Params) -> Params:
-    """Fused with the epoch's end, a GPU's update is not in place, and each copy is a launch."""
+    """Keep a GPU's update in place. Fusing it with the epoch's end adds copies, each a launch."""
     return jax.lax.platform_dependent(params, cpu=lambda p: p, default=jax.lax.optimization_barrier)
 
 
 def judge(
     spec: ProgramSpec, rows: int, state: TileState, fixed: Array, data: DeviceData, which: Array
 ) -> tuple[Array, Array]:
-    """The sums of `Judged`, and (members, outputs, rows), for a chunk of the rows of a part.
+    """Return the sums of `Judged` and the outputs, (members, outputs, rows), for a chunk of rows.
 
-    `which` has the part, the most rows to take from it, and the chunk's first row among those.
+    `which` holds the part of the split, the most rows to take from it, and the chunk's first row.
     """
     part, most, first = which
 
@@ -152,11 +145,9 @@ def judge(
         count, index = recipe["counts"][part], first + jnp.arange(rows, dtype=jnp.uint32)
         taken = jnp.minimum(count, most)
         slots = spaced_position(index, count, jnp.maximum(taken, 1))
-        params, start = (
-            spec.architecture.params(weights, with_constants=False),
-            recipe["starts"][part],
-        )
-        outputs, batch = one.judged_outputs(spec, data, params, recipe, start, slots, index < taken)
+        params = spec.architecture.params(weights, with_constants=False)
+        chunk = recipe["starts"][part], slots, index < taken
+        outputs, batch = one.judged_outputs(spec, data, params, recipe, chunk)
         return score_sums(spec.architecture.loss, outputs, batch.y, batch.weight), outputs.T
 
     has_best = jnp.isfinite(named(state.progress, PROGRESS)["best_loss"])[:, None]
@@ -165,8 +156,8 @@ def judge(
 
 
 def first_moments(spec: ProgramSpec, weights: Array, fixed: Array) -> Array:
-    def moments(weights: Array, rate: Array) -> Array:
-        return flatten(initial_moments(spec.architecture, weights, rate))
+    def moments(weights: Array, lr: Array) -> Array:
+        return flatten(initial_moments(spec.architecture, weights, lr))
 
     return jax.vmap(moments)(weights, recipe_fields(spec, fixed)["lr"])
 
@@ -174,9 +165,8 @@ def first_moments(spec: ProgramSpec, weights: Array, fixed: Array) -> Array:
 def first_state(spec: ProgramSpec, progress: Array, fixed: Array) -> TileState:
     recipe = recipe_fields(spec, fixed)
     if isinstance(spec.architecture, CustomArchitecture):
-        weights = jax.vmap(flatten)(
-            jax.vmap(spec.architecture.traced.first_weights)(recipe["seed"])
-        )
+        arrays = jax.vmap(spec.architecture.traced.first_weights)(recipe["seed"])
+        weights = jax.vmap(flatten)(arrays)
     else:
         weights = first_weights(spec, recipe["rng_key"], recipe["widths"], recipe["limits"], jnp)
     best = jnp.zeros_like(weights) if spec.patient else None

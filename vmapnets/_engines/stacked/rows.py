@@ -1,4 +1,8 @@
-"""The data on a device, and how one member gathers a batch from it."""
+"""Puts the data and the members' constants on a device, and scales the rows that a member reads.
+
+Every array that is sent costs a transfer, so all of a member's constants are packed into one row of
+32-bit words. The programs call the matrix of those rows `fixed`.
+"""
 
 import math
 import threading
@@ -30,12 +34,13 @@ from vmapnets._util.arrays import COLUMNS, MEMBERS, Floats, Ints, N, Values, Wor
 from vmapnets._util.grouping import bucket, combinations
 
 # Small arrays are padded to one size, so that a few more rows need no new program. A GPU is sent
-# the padding too, so there it is for so many rows, within the two limits.
+# the padding too, so it gets only _GPU_PADDED_ROWS rows, kept between the two limits in bytes.
 _PADDED_BYTES, _GPU_PADDED_ROWS, _GPU_PADDED_BYTES = 2**19, 4096, 2**16
+_PARTS = 4  # the number of row lists in a split
 
 
 class DeviceTable(NamedTuple):
-    """JAX has no float64 unless a global switch is set, so float64 comes as pairs of uint32."""
+    """A Table on a device. JAX has no float64 by default, so that is sent as pairs of uint32."""
 
     x: ArrayLike
     y: ArrayLike
@@ -43,14 +48,14 @@ class DeviceTable(NamedTuple):
 
 
 class DeviceData(NamedTuple):
-    rows: Any  # NumPy's until it is sent, then JAX's
+    rows: Any  # the row lists of all splits
     table: DeviceTable
     validation_data: DeviceTable | None
-    inner_folds: Any = None  # these two only with target means
+    inner_folds: Any = None  # This and `means` are None without target encoding.
     means: Any = None
 
     def of(self, part: int) -> "DeviceData":
-        """With only the table that the rows of this part count in."""
+        """Return a copy that has only the table which this part's row numbers refer to."""
         table = self.validation_data if part == VALIDATION and self.validation_data else self.table
         return self._replace(table=table, validation_data=None)
 
@@ -70,14 +75,12 @@ class Reader(NamedTuple):
     level: Any
 
 
-_uploads: weakref.WeakKeyDictionary[Dataset, dict[jax.Device, DeviceData]] = (
-    weakref.WeakKeyDictionary()
-)
+_uploads = weakref.WeakKeyDictionary[Dataset, dict[jax.Device, DeviceData]]()
 _lock = threading.Lock()
 
 
 def upload(data: Dataset, device: Device) -> DeviceData:
-    """Put `data` on `device`, once for as long as it lives."""
+    """Return the copy of `data` on `device`, which is sent once and lives as long as `data`."""
 
     def table(t: Table) -> DeviceTable:
         return DeviceTable(t.x, t.y, t.weight)
@@ -89,16 +92,15 @@ def upload(data: Dataset, device: Device) -> DeviceData:
             validation_data = table(data.validation_data) if data.validation_data else None
             arrays = DeviceData(data.splits.rows, table(data.table), validation_data)
             if data.inner_folds is not None:
-                arrays = arrays._replace(
-                    inner_folds=data.inner_folds, means=data.scaling.level_means.reshape(-1)
-                )
-            arrays = jax.tree.map(lambda array: _presentable(array, device), arrays)
+                means = data.scaling.level_means.reshape(-1)
+                arrays = arrays._replace(inner_folds=data.inner_folds, means=means)
+            arrays = jax.tree.map(lambda array: _ready_to_send(array, device), arrays)
             copies[handle] = devices.send(arrays, handle)
         return copies[handle]
 
 
-def _presentable(array: Values, device: Device) -> Values:
-    """Large arrays are left in place, where the CPU back end shares them if they are aligned."""
+def _ready_to_send(array: Values, device: Device) -> Values:
+    """Pad a small array. Leave a large one in place if possible, for a CPU device to share."""
     if not matrices.is_large(array):
         row_bytes = array[:1].nbytes
         rows = _PADDED_BYTES // row_bytes
@@ -121,7 +123,7 @@ def reader(
     fill: Floats[MEMBERS, COLUMNS] | float,
     level: Ints[MEMBERS, COLUMNS] | int,
 ) -> Floats[MEMBERS, N, COLUMNS]:
-    """The fields of Reader for many members, along the middle axis of one array."""
+    """Return the fields of Reader for many members, along the middle axis of one array."""
     high = mean.astype(np.float32)
     fields = Reader(source, high, mean - high, np.minimum(factor, 3e38), fill, level)
     result = np.empty((len(mean), len(fields), mean.shape[1]), np.float32)
@@ -131,7 +133,7 @@ def reader(
 
 
 def read(block: Array, fields: Array, direct: bool) -> Array:
-    """(rows, columns), scaled. If `direct`, the member reads every column, as it is."""
+    """Select and scale a member's columns. If `direct`, it reads all of them as plain numbers."""
     how = Reader(*fields)
     parts = _split_double(block[:, 1::2], block[:, ::2]) if block.dtype == jnp.uint32 else [block]
     if not direct:
@@ -139,9 +141,8 @@ def read(block: Array, fields: Array, direct: bool) -> Array:
         parts = [part.at[:, source].get(mode="promise_in_bounds") for part in parts]
     value, low = parts[0], parts[1] if len(parts) > 1 else 0
     missing = jnp.isnan(value + low)
-    scaled = jnp.where(
-        missing, how.fill, ((value - how.mean_high) + (low - how.mean_low)) * how.factor
-    )
+    centred = (value - how.mean_high) + (low - how.mean_low)
+    scaled = jnp.where(missing, how.fill, centred * how.factor)
     if direct:
         return scaled
     is_on = jnp.where(how.level == IS_MISSING, missing, value == how.level)
@@ -149,7 +150,7 @@ def read(block: Array, fields: Array, direct: bool) -> Array:
 
 
 def bounded(scaled: Array, fields: Array, kinds: tuple[int, ...]) -> Array:
-    """Finishes robust inputs and ramps."""
+    """Apply the bounds of the robust inputs and of the ramps, for those among `kinds`."""
     for kind, bound in ((ROBUST, squash), (RAMP, ramp)):
         if kind in kinds:
             scaled = jnp.where(Reader(*fields).level == kind, bound(scaled, jnp), scaled)
@@ -159,15 +160,15 @@ def bounded(scaled: Array, fields: Array, kinds: tuple[int, ...]) -> Array:
 def with_means(
     scaled: Array, fields: Array, starts: Array, inner_folds: Array, means: Array
 ) -> Array:
-    """Finishes target means."""
+    """Replace each target-encoded input by its mean for the row's inner fold."""
     is_mean = Reader(*fields).level == MEAN
     entry = jnp.where(is_mean, scaled, 0).astype(jnp.int32)
-    places = starts + entry * (INNER_FOLDS + 1) + inner_folds[:, None]
-    return jnp.where(is_mean, means.at[places].get(mode="promise_in_bounds"), scaled)
+    indices = starts + entry * (INNER_FOLDS + 1) + inner_folds[:, None]
+    return jnp.where(is_mean, means.at[indices].get(mode="promise_in_bounds"), scaled)
 
 
 def _split_double(upper: Array, lower: Array) -> list[Array]:
-    """Two float32 whose sum has the first 47 bits of the float64 with these two words."""
+    """Return two float32 that add up to the first 47 bits of the float64 with these two words."""
     exponent = (upper >> 20) & 0x7FF
     head = (upper & np.uint32(2**31)) | ((exponent - (1023 - 127)) << 23)
     high = (head | ((upper & 0xFFFFF) << 3) | (lower >> 29)).view(jnp.float32)
@@ -177,33 +178,26 @@ def _split_double(upper: Array, lower: Array) -> list[Array]:
     return [high, jnp.where(is_tiny, 0, low)]
 
 
-# MERGED: All that the programs know of a member and never change, as one row of 32-bit words.
-# MERGED: Each array sent to a device has its price, so there is one: the fields of RECIPE, the start and the
-# MERGED: count of each part of the member's split, its own widths, the limits of its first weights, and its
-# MERGED: Reader of X and of y, and where its target means lie.
-
-_PARTS = 4  # of a split
-
-
 @lru_cache
 def row_type(spec: ProgramSpec) -> np.dtype:
     architecture, fields = spec.architecture, len(Reader._fields)
     return np.dtype(
         [
             *RECIPE.descr,
-            ("starts", "u4", (_PARTS,)),
+            ("starts", "u4", (_PARTS,)),  # where each row list of the member's split begins
             ("counts", "u4", (_PARTS,)),
-            ("widths", "u4", (len(architecture.widths),)),
-            ("limits", "f4", (len(architecture.matrices),)),
+            ("widths", "u4", (len(architecture.widths),)),  # the widths without padding
+            ("limits", "f4", (len(architecture.matrices),)),  # the bounds of the initial weights
             ("x_reader", "f4", (fields, architecture.inputs)),
             ("y_reader", "f4", (fields, architecture.targets)),
-            ("means", "i4", (architecture.inputs * (MEAN in spec.encodings),)),
-            ("seed", "u4", (0 if architecture.is_dense else 2,)),  # the words of JAX's key for it
+            ("means", "i4", (architecture.inputs * (MEAN in spec.encodings),)),  # their offsets
+            ("seed", "u4", (0 if architecture.is_dense else 2,)),  # a custom Network's JAX key
         ]
     )
 
 
 def constants(recipes: Recipes, data: Dataset, spec: ProgramSpec) -> Words[MEMBERS, N]:
+    """Return each member's `row_type` record as a row of words."""
     table = np.empty(len(recipes), row_type(spec))
     words(table)[:, : RECIPE.itemsize // 4] = words(recipes.table)
     table["starts"] = data.splits.start.take(recipes["split"], 0)
@@ -230,7 +224,7 @@ def recipe_fields(spec: ProgramSpec, fixed: Array) -> Fields:
 
 
 def named(matrix: Array, dtype: Any) -> Fields:
-    """A matrix of words on a device, as the fields of the record that is in each row."""
+    """Split a matrix of words on a device into the fields of the record that each row holds."""
     fields = {}
     for name, (kind, offset) in dtype.fields.items():
         block = matrix[:, offset // 4 : offset // 4 + math.prod(kind.shape)]

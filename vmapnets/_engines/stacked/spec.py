@@ -1,4 +1,4 @@
-"""All that a compiled program depends on. The planner makes these without importing JAX."""
+"""Defines all that a compiled program depends on, so that the planner need not import JAX."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,19 @@ from vmapnets._model.architecture import Architecture
 class ProgramSpec(NamedTuple):
     """What the members of a stack have in common. A feature that none of them uses is left out."""
 
-    architecture: Architecture  # padded to the widest
-    batch: int  # at least the largest
-    lanewise: bool  # the member axis is last, see `algebra`
+    architecture: Architecture  # padded to the widest member
+    batch: int  # at least the largest batch size
+    lanewise: bool  # whether the member axis is last, as `network.py` explains
     padded: bool
     shuffled: bool
-    dropout: bool  # each training row has a key, as a user's Network always gets
+    dropout: bool  # whether each training row has a random key, as it has for any custom Network
     clipped: bool
-    scheduled: bool  # the rate changes, by a schedule or a warm-up
+    scheduled: bool  # whether a schedule or a warm-up changes the learning rate
     bootstrap: bool
     weighted: bool
     validates: bool
-    patient: bool
-    x_direct: bool  # every member reads every column of X, as it is
-    y_direct: bool
+    patient: bool  # whether any member stops early, and so keeps its best weights
+    x_direct: bool  # whether every member reads all columns of X in order, as plain numbers
+    y_direct: bool  # whether every member reads all columns of y
     encodings: tuple[int, ...]  # those of ROBUST, RAMP and MEAN that some member reads
-    traced: tuple[str, ...] = ()  # digests of a user's loss and optimizer, whose globals may change
+    traced: tuple[str, ...] = ()  # digests of the custom functions, whose globals may change

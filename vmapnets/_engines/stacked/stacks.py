@@ -1,4 +1,4 @@
-"""Which members share a compiled program: padding wastes time, and so does each compile."""
+"""Decides which members share a compiled program. Padding wastes time, and so does a compile."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.contract import Device
 from vmapnets._engines.stacked import costs
+from vmapnets._engines.stacked.costs import NetworkSize
 from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._model.architecture import Architecture
 from vmapnets._state.recipes import Recipes
@@ -21,15 +22,7 @@ def stacks(
     recipes: Recipes, data: Dataset, device: Device
 ) -> Iterator[tuple[ProgramSpec, Ints[MEMBERS]]]:
     """Group the members by what cannot be padded, then split each group while that pays."""
-    families = distinct(
-        [
-            # A user's optimizer or Network may depend on shapes, and so is never padded.
-            a
-            if callable(a.optimizer) or not a.is_dense
-            else a.changed(widths=(len(a.widths), a.outputs))
-            for a in recipes.architectures
-        ]
-    )[1]
+    families = distinct([_family(architecture) for architecture in recipes.architectures])[1]
     planned = recipes.planned_steps()
     for group in groups(families[recipes["architecture"]]):
         family, steps = recipes.take(group), planned[group]
@@ -40,31 +33,38 @@ def stacks(
         extents = np.column_stack([widths, family["batch_size"][first], longest])
         loads = np.column_stack([np.bincount(kinds), np.bincount(kinds, steps)])
         for part in _partition(family.architectures[0], extents, loads, device):
-            places = np.flatnonzero(np.bincount(part, minlength=len(first))[kinds])
-            places = places[np.argsort(-steps[places], kind="stable")]
-            own = family if len(places) == len(family) else family.take(places)
-            yield _spec(own, extents[part], data, device), group[places]
+            members = np.flatnonzero(np.bincount(part, minlength=len(first))[kinds])
+            members = members[np.argsort(-steps[members], kind="stable")]
+            stack = family if len(members) == len(family) else family.take(members)
+            yield _spec(stack, extents[part], data, device), group[members]
+
+
+def _family(architecture: Architecture) -> Architecture:
+    """Erase the widths that can be padded. A custom optimizer or Network may depend on them."""
+    if callable(architecture.optimizer) or not architecture.is_dense:
+        return architecture
+    return architecture.changed(widths=(len(architecture.widths), architecture.outputs))
 
 
 def _partition(
     example: Architecture, extents: Floats[KINDS, N], loads: Values[KINDS, N], device: Device
 ) -> list[Ints[KINDS]]:
-    """`extents` has widths, batch size and steps; `loads` has members and their sum of steps."""
+    """Cut the kinds of member into parts, for as long as a cut saves more than a compile costs.
+
+    `extents` has each kind's widths, batch size and most steps. `loads` has its number of members
+    and the sum of their steps.
+    """
 
     def prefix_costs(order: Ints[KINDS]) -> Floats[KINDS]:
         top, load = np.maximum.accumulate(extents[order]), np.cumsum(loads[order], axis=0)
-        network_size = (
-            costs.NetworkSize.of_widths(top[:, :-2])
-            if example.is_dense
-            else costs.NetworkSize.of(example)
-        )
-        step = costs.member_step(device, network_size, top[:, -2])
-        if device.is_gpu:  # every member is carried along for as long as the longest
-            return top[:, -1] * (costs.latency(device, network_size) + load[:, 0] * step)
+        size = NetworkSize.of_widths(top[:, :-2]) if example.is_dense else NetworkSize.of(example)
+        step = costs.member_step(device, size, top[:, -2])
+        if device.is_gpu:  # Every member is carried along until the last one ends.
+            return top[:, -1] * (costs.latency(device, size) + load[:, 0] * step)
         return load[:, 1] * step
 
-    done: list[Ints[KINDS]]
-    done, todo = [], [np.arange(len(extents))]
+    done: list[Ints[KINDS]] = []
+    todo = [np.arange(len(extents))]
     while todo:
         part = todo.pop()
         best, halves = costs.compile_seconds(device), None
@@ -89,7 +89,7 @@ def _spec(
     batch = bucket(batch + batch % 2)
     is_narrow = architecture.size <= _LANEWISE_SIZE and batch <= _LANEWISE_BATCH
     shuffled = bool((recipes["batches"] > 1).any())
-    # On a GPU, turning each batch to have its members last takes more launches than it saves.
+    # On a GPU, transposing each batch to put its members last takes more launches than it saves.
     fills_lanes = len(recipes) >= _LANEWISE_MEMBERS and not (device.is_gpu and shuffled)
     levels = data.inputs.level[np.concatenate(recipes.selections)]
     return ProgramSpec(

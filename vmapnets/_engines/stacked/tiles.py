@@ -1,4 +1,8 @@
-"""As many members as the programs map at once, on a device. Its work is queued, never awaited."""
+"""Puts a job's members on a device in *tiles*, and repacks the tiles as members end.
+
+A tile is as many members as a program maps at once. It holds each member's vectors as rows that are
+padded with zeros to the stack's shape. Its training and evaluation are queued, and not waited for.
+"""
 
 from collections.abc import Iterator
 
@@ -16,37 +20,28 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import words
-from vmapnets._util.arrays import (
-    MEMBERS,
-    PARAMETERS,
-    Floats,
-    Ints,
-    Mask,
-    N,
-    Pytree,
-    Records,
-    Values,
-    Words,
-)
+from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Pytree, Records, Values, Words
 from vmapnets._util.grouping import bucket, groups
+
+_ROUNDS_PER_COMPILE = 50  # A smaller tile repays its compile if more rounds than this are left.
 
 
 class Tile:
     def __init__(
         self, members: Ints[MEMBERS], programs: Programs, fixed: Words[MEMBERS, N], signals: Signals
     ) -> None:
-        self.members = members  # the rest of the tile repeats the last of these, switched off
+        self.members = members  # The rest of the tile repeats the last member, switched off.
         self.programs, self.signals = programs, signals
         self.fixed = devices.send(fixed, programs.handle)
         self.state = TileState(None, None, None, None)
-        # What the host has of the present state: columns by name, and the judgements of Rows.
+        # These are the host's copies of the current state: columns by name, evaluations by Rows.
         self.fetched: dict[str | Rows, Pytree] = {}
 
     def begin(self, progress: Words[MEMBERS, N]) -> None:
-        """Draw the first weights on the device, which saves a GPU the transfer."""
+        """Draw the initial weights on the device, which saves a GPU the transfer."""
         self.state = self.programs.get("first_state", self.signals)(progress, self.fixed)
 
-    def first_moments(self, weights: Floats[MEMBERS, PARAMETERS]) -> Floats[MEMBERS, N]:
+    def first_moments(self, weights: Floats[MEMBERS, N]) -> Floats[MEMBERS, N]:
         moments = self.programs.get("first_moments", self.signals)(weights, self.fixed)
         return np.array(devices.fetch(moments))
 
@@ -54,14 +49,14 @@ class Tile:
         self.state = devices.send(state, self.programs.handle)
 
     def train(self, lengths: Lengths) -> Array:
-        """Returns the losses, (at least `lengths.epochs`, train and validation, members)."""
+        """Queue a call, and return its losses, whose first axis is at least `lengths.epochs`."""
         self.fetched = {}
         arguments = self.state, self.fixed, self.programs.data, np.array(lengths, np.uint32)
         self.state, histories = self.programs.get("train", self.signals)(*arguments)
         return next(history for history in histories if len(history) >= lengths.epochs)
 
     def judge(self, rows: Rows, count: int) -> Iterator[tuple[Array, Array | None]]:
-        """The sums and, if wanted, the outputs of one chunk after another, up to `count` rows."""
+        """Yield the sums and any wanted outputs of one chunk after another, up to `count` rows."""
         program = self.programs.get("judge", self.signals, rows.part)
         arguments = self.state._replace(moments=None), self.fixed, self.programs.data.of(rows.part)
         for first in range(0, count, self.programs.judged_rows):
@@ -69,15 +64,10 @@ class Tile:
             yield sums, outputs if rows.wants_outputs else None
 
     def column(self, name: str) -> Values[MEMBERS, N]:
-        """The members' rows of a field of the state. This waits, unless they were fetched."""
+        """Return the members' rows of a field of the state, and wait unless they were fetched."""
         if name not in self.fetched:
             self.fetched[name] = devices.fetch(getattr(self.state, name))
         return self.fetched[name][: len(self.members)]
-
-
-# MERGED: Puts a job's members on the device, each in one tile, and packs them anew as some end.
-
-_ROUNDS_PER_COMPILE = 50
 
 
 class Tiling:
@@ -93,30 +83,26 @@ class Tiling:
             self._load_start(tile)
 
     def repack(self, progress: Records[MEMBERS], active: Mask[MEMBERS], rounds_left: float) -> None:
-        """If the members still running fit in fewer tiles, or in one that repays its compile."""
+        """Repack if the running members fit fewer tiles, or a smaller one that repays a compile."""
         count, size = int(active.sum()), self.running_programs.tile
         if -(-count // size) < sum(bool(active[tile.members].any()) for tile in self.tiles):
             self._move(progress, active)
         elif 4 * count <= size and rounds_left > _ROUNDS_PER_COMPILE:
-            job_spec = self.job_spec
-            self.running_programs = Programs(
-                self.spec, bucket(count, 1), job_spec.data, job_spec.device
-            )
+            data, device = self.job_spec.data, self.job_spec.device
+            self.running_programs = Programs(self.spec, bucket(count, 1), data, device)
             self._move(progress, active)
 
     def _move(self, progress: Records[MEMBERS], active: Mask[MEMBERS]) -> None:
-        """Full tiles of ended members stay as they are."""
+        """Put running and ended members in separate tiles. Full tiles of ended members stay."""
         size = self.programs.tile
-        old = [
-            tile for tile in self.tiles if active[tile.members].any() or len(tile.members) < size
-        ]
+        old = [t for t in self.tiles if active[t.members].any() or len(t.members) < size]
         self.tiles = [tile for tile in self.tiles if tile not in old]
         members = np.concatenate([tile.members for tile in old])
         row = np.zeros(len(active), np.int64)
         row[members] = np.arange(len(members))
         names = ["weights", "moments"] + ["best"] * self.spec.patient
         columns = {name: np.concatenate([tile.column(name) for tile in old]) for name in names}
-        del old  # its memory on the device is free for the new tiles
+        del old  # This frees their memory on the device for the new tiles.
         members.sort()
         for tile in (
             *self._new_tiles(members[active[members]], self.running_programs),
@@ -128,7 +114,7 @@ class Tiling:
             self.tiles.append(tile)
 
     def _new_tiles(self, members: Ints[MEMBERS], programs: Programs) -> list[Tile]:
-        if len(members) > programs.tile:  # a tile's epoch is as long as its longest member's
+        if len(members) > programs.tile:  # A tile's epoch is as long as its longest member's.
             members = members[np.argsort(self.job_spec.recipes["batches"][members], kind="stable")]
         tiles = []
         for at in range(0, len(members), programs.tile):
@@ -138,7 +124,7 @@ class Tiling:
         return tiles
 
     def _load_start(self, tile: Tile) -> None:
-        """On a CPU, NumPy has the first weights sooner than a program for them compiles."""
+        """Load a tile's start. On a CPU, NumPy draws weights sooner than a program compiles."""
         job_spec, spec, filled = self.job_spec, self.spec, _filled(tile.members, tile.programs.tile)
         begun = job_spec.state.weights.lengths[filled] > 0
         progress = _progress_words(tile, job_spec.state.progress)
@@ -153,64 +139,62 @@ class Tiling:
         elif not begun.all():
             widths = recipes.by_architecture(lambda a: a.widths).astype(np.uint32)
             weights = first_weights(spec, recipes["rng_key"], widths, recipes.init_limits(), np)
-        put_padded(weights, spec, recipes, start.weights)
+        _put_padded(weights, spec, recipes, start.weights)
         best = None
         if spec.patient:
-            best = put_padded(np.zeros_like(weights), spec, recipes, start.best)
+            best = _put_padded(np.zeros_like(weights), spec, recipes, start.best)
         if callable(spec.architecture.optimizer):
             moments = tile.first_moments(weights)
         else:
             moments = np.zeros((len(filled), 2 * spec.architecture.size), np.float32)
-        put_padded(moments, spec, recipes, start.moments)
+        _put_padded(moments, spec, recipes, start.moments)
         tile.load(TileState(weights, best, moments, progress))
 
 
 def _filled(members: Ints[MEMBERS], size: int) -> Ints[MEMBERS]:
+    """Repeat the last member until there are `size` of them."""
     return members[np.minimum(np.arange(size), len(members) - 1)]
 
 
 def _progress_words(tile: Tile, progress: Records[MEMBERS]) -> Words[MEMBERS, N]:
-    own = progress.take(_filled(tile.members, tile.programs.tile))
-    own["status"][len(tile.members) :] = NO_DATA
-    return words(own)
+    filled = progress.take(_filled(tile.members, tile.programs.tile))
+    filled["status"][len(tile.members) :] = NO_DATA
+    return words(filled)
 
 
-# MERGED: Between the vectors of a State and the zero-padded rows of a stack.
-
-
-def put_padded(
+def _put_padded(
     rows: Floats[MEMBERS, N], spec: ProgramSpec, recipes: Recipes, vectors: Vectors
 ) -> Floats[MEMBERS, N]:
-    """Write the vectors that there are into `rows`, whose padding is zero, and return it."""
+    """Write the vectors that are not empty into `rows`, whose padding is zero, and return it."""
     present = np.flatnonzero(vectors.lengths)
     if spec.padded:
-        for members, places in _places(spec, recipes, present, rows.shape[1]):
-            rows[members[:, None], places] = vectors.take(members).matrix()
+        for members, indices in _padded_indices(spec, recipes, present, rows.shape[1]):
+            rows[members[:, None], indices] = vectors.take(members).matrix()
     elif len(present):
         rows[present] = vectors.take(present).matrix()
     return rows
 
 
 def unpadded(spec: ProgramSpec, recipes: Recipes, rows: Floats[MEMBERS, N]) -> Vectors:
-    """Without padding, these are views of `rows`."""
+    """Return the rows without their padding, as views of `rows` if the stack has none."""
     if not spec.padded:
         return Vectors.of_rows(rows)
     vectors = Vectors.empty(len(rows))
-    for members, places in _places(spec, recipes, np.arange(len(rows)), rows.shape[1]):
-        vectors.put(members, Vectors.of_rows(rows[members[:, None], places]))
+    for members, indices in _padded_indices(spec, recipes, np.arange(len(rows)), rows.shape[1]):
+        vectors.put(members, Vectors.of_rows(rows[members[:, None], indices]))
     return vectors
 
 
-def _places(
+def _padded_indices(
     spec: ProgramSpec, recipes: Recipes, members: Ints[MEMBERS], width: int
 ) -> Iterator[tuple[Ints[MEMBERS], Ints[N]]]:
-    """For each architecture: its members, and where each of its values lies in a padded row."""
+    """Yield each architecture's members, and the index of each of its values in a padded row."""
     size = spec.architecture.size
     every = np.arange(size)
     padded = [block.view(every) for block in spec.architecture.blocks]
-    copies = np.arange(0, width, size)[:, None]  # a row of moments holds two
+    copies = np.arange(0, width, size)[:, None]  # A row of moments holds two vectors.
     for group in groups(recipes["architecture"][members]):
-        own = recipes.architectures[recipes["architecture"][members[group[0]]]]
-        pairs = zip(padded, own.blocks, strict=True)
-        parts = [places[tuple(map(slice, block.shape))].reshape(-1) for places, block in pairs]
+        architecture = recipes.architectures[recipes["architecture"][members[group[0]]]]
+        pairs = zip(padded, architecture.blocks, strict=True)
+        parts = [indices[tuple(map(slice, block.shape))].reshape(-1) for indices, block in pairs]
         yield members[group], (np.concatenate(parts) + copies).reshape(-1)

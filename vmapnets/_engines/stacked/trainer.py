@@ -18,7 +18,7 @@ from vmapnets._util.grouping import groups
 
 
 class _Queued(NamedTuple):
-    """The calls of one tile in this round."""
+    """The calls that one tile has been given in this round."""
 
     tile: Tile
     epochs: list[int]
@@ -26,7 +26,7 @@ class _Queued(NamedTuple):
 
 
 class StackedTrainer(Trainer):
-    """A round is about `round_steps` steps of a tile."""
+    """Trains a job in rounds of about `round_steps` steps of a tile."""
 
     def __init__(self, job_spec: JobSpec, spec: ProgramSpec, tile: int, round_steps: int) -> None:
         super().__init__(job_spec)
@@ -55,7 +55,7 @@ class StackedTrainer(Trainer):
             self._queue_results()
 
     def wait(self) -> None:
-        """The one wait of a round, and so of a short call."""
+        """Fetch all that the round has queued. A short call waits for its device only here."""
         wanted = (
             [(queued.tile.state.progress, queued.histories) for queued in self.queued],
             [list(tile.fetched.values()) for tile in self.tiles],
@@ -70,29 +70,29 @@ class StackedTrainer(Trainer):
 
     def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
         architecture, counts = self.spec.architecture, self._row_counts(rows)
-        longest, place = int(counts[members].max()), np.full(len(counts), -1)
-        place[members] = np.arange(len(members))
+        longest, index = int(counts[members].max()), np.full(len(counts), -1)
+        index[members] = np.arange(len(members))
         sums = np.zeros((len(members), len(SUMS), architecture.targets))
         shape = len(members), architecture.outputs, longest * rows.wants_outputs
         outputs = np.empty(shape, np.float32)
         for tile in self.tiles:
-            lanes = np.flatnonzero(place[tile.members] >= 0)
+            lanes = np.flatnonzero(index[tile.members] >= 0)
             if not len(lanes):
                 continue
-            places, size = place[tile.members[lanes]], tile.programs.judged_rows
-            count = int(counts[members[places]].max())
+            at, size = index[tile.members[lanes]], tile.programs.judged_rows
+            count = int(counts[members[at]].max())
             chunks = tile.fetched.get(rows) or map(devices.fetch, tile.judge(rows, count))
             for first, (terms, block) in zip(range(0, count, size), chunks, strict=False):
-                sums[places] += terms[lanes]
+                sums[at] += terms[lanes]
                 if rows.wants_outputs:
-                    outputs[places, :, first : first + size] = block[lanes, :, : longest - first]
+                    outputs[at, :, first : first + size] = block[lanes, :, : longest - first]
         return Judged(sums, _trimmed(outputs, counts[members]) if rows.wants_outputs else None)
 
     def vectors(self, name: VectorName, final: bool) -> Vectors:
-        """Training never writes to what the host has fetched, so `final` changes nothing."""
+        """Return a column. Training never writes to fetched arrays, so `final` is not needed."""
         if name == "best" and not self.spec.patient:
             return self.start.best.take(np.arange(len(self.recipes)))
-        if len(self.tiles) == 1:  # which has the members in order
+        if len(self.tiles) == 1:  # A single tile has the members in order.
             return tiles.unpadded(self.spec, self.recipes, self.tiles[0].column(name))
         vectors = Vectors.empty(len(self.recipes))
         for tile in self.tiles:
@@ -108,9 +108,9 @@ class StackedTrainer(Trainer):
         running = tile.members[epochs_left[tile.members] > 0]
         recipes, progress = self.recipes.take(running), self.progress.take(running)
         most_epochs = int(epochs_left[running].max())
-        if self.spec.patient and not self.on_gpu:  # look up in time to drop the members that stop
+        if self.spec.patient and not self.on_gpu:  # Return in time to drop the members that stop.
             most_epochs = min(most_epochs, max(1, int(recipes["patience"].max())))
-        calls = plan_round(self.spec, recipes, progress, self.round_steps, most_epochs)
+        calls = _plan_round(self.spec, recipes, progress, self.round_steps, most_epochs)
         epochs = [call.epochs for call in calls]
         self.queued.append(_Queued(tile, epochs, list(map(tile.train, calls))))
         ends_epoch = progress["batch"] + calls[0].steps >= recipes["batches"]
@@ -118,10 +118,10 @@ class StackedTrainer(Trainer):
         return sum(epochs) * calls[0].steps
 
     def _queue_results(self) -> None:
-        """Behind the last round, so that they come back with it."""
+        """Queue the evaluation and the wanted weights, so that they arrive with the last round."""
         recipes = self.recipes
-        goes_on = self.active & (recipes["pause_epoch"] < recipes["last_epoch"])
-        names = self.wanted_vectors(recipes["patience"] > 0, goes_on)
+        continues = self.active & (recipes["pause_epoch"] < recipes["last_epoch"])
+        names = self.wanted_vectors(recipes["patience"] > 0, continues)
         for tile in self.tiles:
             for rows in self.job_spec.judged_on:
                 count = int(self._row_counts(rows)[tile.members].max())
@@ -129,13 +129,10 @@ class StackedTrainer(Trainer):
             tile.fetched.update({name: getattr(tile.state, name) for name in names})
 
     def _note_round(
-        self,
-        members: Ints[MEMBERS],
-        progress: Words[MEMBERS, N],
-        losses: Floats[EPOCHS, N, MEMBERS],
+        self, members: Ints[MEMBERS], after: Words[MEMBERS, N], losses: Floats[EPOCHS, N, MEMBERS]
     ) -> None:
         before = self.progress["epoch"][members].astype(np.int64)
-        words(self.progress)[members] = progress[: len(members)]
+        words(self.progress)[members] = after[: len(members)]
         closed = self.progress["epoch"][members] - before
         origin = before - self.start.progress["epoch"][members]
         by_member = losses.transpose(1, 2, 0)
@@ -146,25 +143,21 @@ class StackedTrainer(Trainer):
 
 
 def _trimmed(outputs: Floats[MEMBERS, OUTPUTS, ROWS], counts: Ints[MEMBERS]) -> Vectors:
-    """Each member has the first `counts` of the rows."""
+    """Return each member's outputs for only its first `counts` rows."""
     if (counts == outputs.shape[2]).all():
         return Vectors.of_rows(outputs.reshape(len(outputs), -1))
     is_real = np.arange(outputs.shape[2]) < counts[:, None, None]
-    return Vectors.packed(
-        outputs[np.broadcast_to(is_real, outputs.shape)], counts * outputs.shape[1]
-    )
+    values = outputs[np.broadcast_to(is_real, outputs.shape)]
+    return Vectors.packed(values, counts * outputs.shape[1])
 
 
-# MERGED: How many epochs and steps the calls of one round take.
-
-
-def plan_round(
+def _plan_round(
     spec: ProgramSpec, recipes: Recipes, progress: Records[MEMBERS], steps: int, most_epochs: int
 ) -> list[Lengths]:
-    """The calls that take these running members about `steps` further."""
+    """Return the lengths of the calls that take these running members about `steps` further."""
     batches = int(recipes["batches"].max())
     chunks = max(1, -(-int(recipes["val_rows"].max()) // val_chunk(spec))) * spec.validates
-    if batches > steps:  # an epoch takes several rounds, of which only the last validates
+    if batches > steps:  # An epoch takes several rounds, and only the last one validates.
         left = int((recipes["batches"] - progress["batch"]).max())
         return [Lengths(1, steps, 0) if left > steps else Lengths(1, left, chunks)]
     epochs = min(steps // batches, most_epochs)
