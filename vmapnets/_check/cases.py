@@ -142,22 +142,15 @@ def _by_key(X: Floats, values: Floats) -> Case:
     frame.iloc[::9, 0] = np.nan
     mlps = vn.grid(hidden=(12,), activation="tanh", lr=[1e-4, 3e-3, 0.03], batch_size=16, epochs=4)
     arguments = {"task": "classification", "cv": 2, "per": rows < 140, "prune": vn.Halving(2, 2)}
-    return Case(
-        "classes, gaps, categories, folds, keys and pruning", mlps, frame, labels, arguments
-    )
+    name = "classes, gaps, categories, folds, keys and pruning"
+    return Case(name, mlps, frame, labels, arguments)
 
 
 def _encoded(X: Floats, y: Floats) -> Case:
     frame = pd.DataFrame(np.exp(X)).assign(shop=[f"shop {x * 5:.0f}" for x in X[:, 0]])
     frame.iloc[::9, 0] = np.nan
-    mlps = vn.grid(
-        hidden=(12,),
-        activation="tanh",
-        batch_size=50,
-        epochs=2,
-        numbers=["robust", "bins"],
-        categories=["one_hot", "target"],
-    )
+    encodings: dict[str, Any] = {"numbers": ["robust", "bins"], "categories": ["one_hot", "target"]}
+    mlps = vn.grid(hidden=(12,), activation="tanh", batch_size=50, epochs=2, **encodings)
     return Case("robust numbers, bins and target means", mlps, frame, y, {})
 
 
@@ -166,14 +159,13 @@ def differences(found: vn.Study, expected: vn.Study) -> Floats[MEMBERS]:
     ours, theirs = found.table(), expected.table()
     smooth = [name for name in theirs if name.endswith(_SMOOTH_SCORES)] + ["epochs_run"]
     accuracies = [name for name in theirs if name.endswith("_accuracy")]
+    accuracies_apart = _of_numbers(ours[accuracies], theirs[accuracies], 1)
     parts = [
         _of_vectors(_weights(found), _weights(expected)),
         _of_vectors(found._record.state.held_out, expected._record.state.held_out),
         *(_of_numbers(found.history[name], values) for name, values in expected.history.items()),
         _of_numbers(ours[smooth], theirs[smooth]),
-        np.where(
-            _of_numbers(ours[accuracies], theirs[accuracies], 1) <= _ACCURACY_SLACK, 0, np.inf
-        ),
+        np.where(accuracies_apart <= _ACCURACY_SLACK, 0, np.inf),
     ]
     return np.nan_to_num(np.column_stack(parts), nan=np.inf, posinf=np.inf).max(axis=1)
 
@@ -186,9 +178,8 @@ def agrees(apart: Floats[MEMBERS]) -> bool:
 def _of_vectors(found: Iterable[Floats], expected: Iterable[Floats]) -> Floats[MEMBERS]:
     pairs = zip(found, expected, strict=True)
     norm = np.linalg.norm
-    return np.array(
-        [norm(a - b) / (norm(b) or 1) if len(a) == len(b) else np.inf for a, b in pairs]
-    )
+    apart = [norm(a - b) / (norm(b) or 1) if len(a) == len(b) else np.inf for a, b in pairs]
+    return np.array(apart)
 
 
 def _of_numbers(found: Any, expected: Any, least_scale: float = 0.1) -> Floats[MEMBERS, N]:

@@ -158,15 +158,10 @@ class Member:
         scaled = np.where(level == ROBUST, squash(scaled, np), scaled)
         if (is_mean := level == MEAN).any():
             assert data.inner_folds is not None
-            inner_folds = replace(data.splits, rows=data.inner_folds).of(
-                self.recipe["split"], part
-            )[slots, None]
-            places = (
-                how.means[own][is_mean]
-                + scaled[:, is_mean].astype(int) * (INNER_FOLDS + 1)
-                + inner_folds
-            )
-            scaled[:, is_mean] = data.scaling.level_means.flat[places]
+            fold_lists = replace(data.splits, rows=data.inner_folds)
+            inner_folds = fold_lists.of(self.recipe["split"], part)[slots, None]
+            starts = how.means[own][is_mean] + scaled[:, is_mean].astype(int) * (INNER_FOLDS + 1)
+            scaled[:, is_mean] = data.scaling.level_means.flat[starts + inner_folds]
         is_on = np.where(level == IS_MISSING, np.isnan(x), x == level)
         columns = self.recipe["target"] + np.arange(self.architecture.targets)
         at = own[0], columns

@@ -29,7 +29,6 @@ from vmapnets._engines.cuda import card, shaped, trainer
 from vmapnets._engines.cuda import engine as cuda_engine
 from vmapnets._engines.cuda.layout import lay_out, step_seconds
 from vmapnets._engines.cuda.source import ON_CHIP, SHAPED, Kernel
-from vmapnets._engines.cuda.work import Chip
 from vmapnets._engines.stacked import options
 from vmapnets._engines.table import ENGINES
 from vmapnets._engines.verdicts import Paces, Subject, Verdict
@@ -39,6 +38,8 @@ from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES
 # A call that takes longer on the card counts as hung. The stacked engine compiles in each call.
 CALL_SECONDS = {card.ENGINE: 30, options.ENGINE: 120}
 _TIMED_MEMBERS, _TIMED_ON_A_MULTIPROCESSOR = 1000, 8
+_WIDTHS, _BATCH, _BATCHES = (16, 32, 32, 1), 64, 8  # the workload that is timed
+_LONG_ENOUGH = 0.5  # seconds, beside which the call's own cost is small
 
 
 def main() -> None:
@@ -113,6 +114,7 @@ def _repeats(case: Case, device: Device, study: vn.Study) -> bool:
 
 
 def _measure(engine: str, device: Device) -> Paces:
+    """Time the engine. For the CUDA engine, divide the times by the planner's estimates."""
     where: dict[str, Any] = {"engine": engine, "device": device}
     if engine != card.ENGINE:
         _time(_TIMED_MEMBERS, where)
@@ -120,7 +122,11 @@ def _measure(engine: str, device: Device) -> Paces:
     chip = card.cards()[device.index or 0].chip
     crowded = _time(_TIMED_ON_A_MULTIPROCESSOR * chip.multiprocessors, where)
     with _deadline(CALL_SECONDS[engine]):
-        paces = measure_paces(chip, seconds_a_step(1, **where), crowded)
+        alone = _seconds_a_step(1, **where)
+    architecture = DenseArchitecture(_WIDTHS, "relu", LOSSES[DEFAULT_LOSSES["regression"]], "adam")
+    block = lay_out(architecture, _BATCH, chip).block
+    estimates = step_seconds([block], np.arange(1), _BATCH, chip)[:, 0].tolist()
+    paces = Paces(alone / estimates[0], crowded / estimates[1])
     print(
         f"Against the planner's estimate: {paces.alone:.2f} times as long for one member, "
         f"{paces.crowded:.2f} on a full card."
@@ -131,14 +137,31 @@ def _measure(engine: str, device: Device) -> Paces:
 def _time(members: int, where: dict[str, Any]) -> float:
     """Print a step's time on the GPU and on the CPU. Return the GPU's time for each member."""
     with _deadline(CALL_SECONDS[where["engine"]]):
-        ours = seconds_a_step(members, **where)
-    cpu = seconds_a_step(members, device="cpu")
-    shape = "-".join(map(str, WIDTHS))
+        ours = _seconds_a_step(members, **where)
+    cpu = _seconds_a_step(members, device="cpu")
+    shape = "-".join(map(str, _WIDTHS))
     print(
-        f"A step of {members:,} networks of {shape} on {BATCH} rows: "
+        f"A step of {members:,} networks of {shape} on {_BATCH} rows: "
         f"{ours * 1e6:,.0f} microseconds, and {cpu * 1e6:,.0f} on the CPU."
     )
     return ours / members
+
+
+def _seconds_a_step(members: int, **where: Any) -> float:
+    """Time one step of this many members, in a run that is lengthened until it is measurable."""
+    X = np.random.default_rng(0).normal(size=(_BATCH * _BATCHES, _WIDTHS[0])).astype(np.float32)
+
+    def seconds(epochs: int) -> float:
+        mlps = vn.grid(hidden=_WIDTHS[1:-1], batch_size=_BATCH, epochs=epochs, seed=range(members))
+        started = time.perf_counter()
+        vn.train(mlps, X, np.sin(X[:, 0]), validation=None, keep="scores", progress=False, **where)
+        return time.perf_counter() - started
+
+    epochs = 2
+    seconds(epochs)  # This call compiles.
+    while (taken := seconds(epochs)) < _LONG_ENOUGH:
+        epochs *= 4
+    return taken / (epochs * _BATCHES)
 
 
 @contextmanager
@@ -153,33 +176,3 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 def _report(**fields: object) -> None:
     print(self_test.REPORT + json.dumps(fields), flush=True)
-
-
-# MERGED: Times an engine on one workload, which is lengthened until it can be measured.
-
-WIDTHS, BATCH, _BATCHES = (16, 32, 32, 1), 64, 8
-_LONG_ENOUGH = 0.5  # seconds, beside which the call's own cost is small
-
-
-def seconds_a_step(members: int, **where: Any) -> float:
-    """Measure the seconds in which this many members all take one step."""
-    X = np.random.default_rng(0).normal(size=(BATCH * _BATCHES, WIDTHS[0])).astype(np.float32)
-
-    def seconds(epochs: int) -> float:
-        mlps = vn.grid(hidden=WIDTHS[1:-1], batch_size=BATCH, epochs=epochs, seed=range(members))
-        started = time.perf_counter()
-        vn.train(mlps, X, np.sin(X[:, 0]), validation=None, keep="scores", progress=False, **where)
-        return time.perf_counter() - started
-
-    epochs = 2
-    seconds(epochs)  # This call compiles.
-    while (taken := seconds(epochs)) < _LONG_ENOUGH:
-        epochs *= 4
-    return taken / (epochs * _BATCHES)
-
-
-def measure_paces(chip: Chip, alone: float, crowded: float) -> Paces:
-    """Divide a member's measured step times, alone and on a full card, by their estimates."""
-    architecture = DenseArchitecture(WIDTHS, "relu", LOSSES[DEFAULT_LOSSES["regression"]], "adam")
-    estimates = step_seconds([lay_out(architecture, BATCH, chip).block], np.arange(1), BATCH, chip)
-    return Paces(alone / float(estimates[0][0]), crowded / float(estimates[1][0]))

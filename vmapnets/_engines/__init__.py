@@ -1,1 +1,1 @@
-"""Engines train members. `contract` and `trainer` define the interface, and `table` lists them."""
+"""Engines train members. `contract.py` defines their interface, and `table.py` lists them."""

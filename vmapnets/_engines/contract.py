@@ -1,4 +1,11 @@
-"""Describes a CPU or GPU that members train on, independently of any engine."""
+"""Defines the interface between an engine and the rest of the package.
+
+A *member* is one network that is being trained. The planner asks each `Engine` for its devices, and
+has it sort members into `Group`s that can train together. A group estimates its `Cost`, is cut into
+*jobs* of one worker each, and opens a `Trainer` for each job's `JobSpec`. The trainer trains in
+*rounds* of a fraction of a second, evaluates ("judges") its members when asked, and returns a
+`State` that any engine can continue.
+"""
 
 import math
 import traceback
@@ -22,10 +29,18 @@ from vmapnets._util.checks import machine_memory, warn
 if TYPE_CHECKING:
     import jax
 
+TOO_LATE = "the CPU is done before a GPU could start and compile"
+ALL_ROWS = 2**31 - 1
+_SPARE_VALUES = 2**16  # unused values that a view may keep alive before it is copied instead
+
+ERROR, RIGHT, LOSS = SUMS = range(3)  # see `Judged`
+
+VectorName = Literal["weights", "best", "moments"]
+
 
 @dataclass(frozen=True)
 class Device:
-    """Devices of one kind and index are equal, so engines that find the same card share it."""
+    """A CPU or GPU. Devices of one kind and index are equal, so engines share a card."""
 
     kind: str  # "cpu" or "gpu"
     index: int | None = None  # None for the CPU's threads
@@ -49,17 +64,6 @@ class Device:
 
 CPU = Device("cpu")
 ANY_GPU = Device("gpu", 0)  # stands for a GPU in questions that come before one is found
-
-# MERGED: The base class of every engine's trainer, and the values that pass between it and the run.
-# MERGED: A `Trainer` is made from a `JobSpec`. It trains the job's members in *rounds* of a fraction of a
-# MERGED: second, evaluates ("judges") them when asked, and returns a `State` that any engine can continue.
-
-ALL_ROWS = 2**31 - 1
-_SPARE_VALUES = 2**16  # unused values that a view may keep alive before it is copied instead
-
-ERROR, RIGHT, LOSS = SUMS = range(3)  # see `Judged`
-
-VectorName = Literal["weights", "best", "moments"]
 
 
 class OutOfMemory(MemoryError):
@@ -242,14 +246,6 @@ def _leading(matrix: Floats[MEMBERS, EPOCHS], counts: Ints[MEMBERS]) -> Vectors:
     """Return the first `counts` values of each row, copied if a view would waste much memory."""
     vectors = Vectors.within(matrix.reshape(-1), np.arange(len(matrix)) * matrix.shape[1], counts)
     return vectors.copy() if matrix.size > 2 * counts.sum() + _SPARE_VALUES else vectors
-
-
-# MERGED: The interface through which the planner uses an engine. `trainer.py` has the training half.
-# MERGED: A *member* is one network that is being trained. The planner asks each `Engine` for its devices, and
-# MERGED: has it sort members into `Group`s that can train together. A group estimates its `Cost`, is cut into
-# MERGED: *jobs* of one worker each, and opens a `Trainer` for every job.
-
-TOO_LATE = "the CPU is done before a GPU could start and compile"
 
 
 class Request(NamedTuple):

@@ -4,7 +4,6 @@ All members share one data matrix. Engines select, scale and encode its columns 
 batch, and `Member.read` in `_check/numpy_engine.py` shows how in plain NumPy.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.host import round_up
 from vmapnets._rules.encodings import ramp
 from vmapnets._state.recipes import Recipes
-from vmapnets._util.arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N, Values
+from vmapnets._util.arrays import INPUTS, MEMBERS, TARGETS, Floats, Ints, N
 from vmapnets._util.grouping import combinations, distinct, groups
 
 
@@ -77,11 +76,8 @@ def member_inputs(recipes: Recipes, data: Dataset, width: int = 0) -> MemberInpu
     else:
         y_mean = np.zeros((len(split), data.table.y.shape[1]))
         y_factor = y_mean + 1
-    arrays: Iterable[Values] = map(
-        np.ascontiguousarray,
-        (source, level, mean, factor, fill.astype(np.float32), means, direct, y_mean, y_factor),
-    )
-    return MemberInputs(row, *arrays)
+    arrays = source, level, mean, factor, fill.astype(np.float32), means, direct, y_mean, y_factor
+    return MemberInputs(row, *(np.ascontiguousarray(array) for array in arrays))
 
 
 def inputs_by_width(
@@ -91,9 +87,7 @@ def inputs_by_width(
 
     Each width gets `spare` more inputs, and is then rounded up to a multiple of `multiple`.
     """
-    widths = np.array(
-        [round_up(len(selection) + spare, multiple) for selection in recipes.selections]
-    )
+    widths = np.array([round_up(len(chosen) + spare, multiple) for chosen in recipes.selections])
     if widths.max() < 2 * widths.min():
         return [(slice(None), member_inputs(recipes, data, widths.max()))]
     width = widths[recipes["selection"]]

@@ -150,13 +150,11 @@ class Card:
         streams = self._streams[: len(launches)]
         with self.in_use():
             for number, launch in enumerate(launches):
+                function = self.loaded[launch.kernel][launch.job]
+                grid, block = (launch.blocks,), (launch.threads,)
+                arguments = np.uint64(launch.address), np.uint32(launch.records), np.uint32(cycles)
                 with streams[number % STREAMS]:
-                    self.loaded[launch.kernel][launch.job](
-                        (launch.blocks,),
-                        (launch.threads,),
-                        (np.uint64(launch.address), np.uint32(launch.records), np.uint32(cycles)),
-                        shared_mem=launch.shared_bytes,
-                    )
+                    function(grid, block, arguments, shared_mem=launch.shared_bytes)
             for stream in streams:
                 stream.record(self.cupy.cuda.Event(block=True, disable_timing=True)).synchronize()
 

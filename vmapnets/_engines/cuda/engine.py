@@ -1,4 +1,4 @@
-"""The CUDA engine as the planner sees it: its cards, its refusals and its one group."""
+"""Tells the planner the CUDA engine's cards, its refusals, and its one group with its cost."""
 
 import math
 import sys
@@ -27,7 +27,6 @@ from vmapnets._engines.contract import (
 from vmapnets._engines.cuda import card, shaped
 from vmapnets._engines.cuda.layout import lay_out, shapes_of, step_seconds
 from vmapnets._engines.cuda.records import MEMBER, READER
-from vmapnets._engines.cuda.shaped import Shaped, blocks_of
 from vmapnets._engines.cuda.source import ON_CHIP, OPTIONS, SHAPED, VARIANTS, Kernel, source
 from vmapnets._engines.cuda.trainer import CudaTrainer
 from vmapnets._engines.cuda.work import T4, Chip
@@ -40,6 +39,9 @@ from vmapnets._util.arrays import MEMBERS, Floats, Ints
 
 # One chunk of a larger network would outlast a launch, and its offsets could pass 32 bits.
 MOST_WEIGHTS = 2**24
+START_SECONDS = 1.5  # importing CuPy and opening the card
+JOB_SECONDS = 0.002  # of copies and launches, however little is trained
+_BYTES_PER_WEIGHT = 4 * 5  # the last and the best weights, two moments and a gradient
 
 
 class CudaEngine:
@@ -90,7 +92,7 @@ class Blocks:
 
     index: int
     chip: Chip
-    paces: Paces
+    paces: Paces  # how far off `python -m vmapnets check` found the estimated times to be
     kernels: tuple[Kernel, ...] = ()  # the kernels that its members need
     own_blocks: shaped.Shaped = ()
     engine: ClassVar[str] = CudaEngine.name
@@ -100,7 +102,18 @@ class Blocks:
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
-        return cost(recipes, steps, self.chip, self.paces, self.own_blocks)
+        """Estimate a job, which lasts as long as its slowest member or as all sharing the card."""
+        chip, paces = self.chip, self.paces
+        shapes, which = shapes_of(recipes)
+        layouts = [lay_out(*shape, chip) for shape in shapes]
+        blocks = shaped.blocks_of(shapes, [layout.block for layout in layouts], self.own_blocks)
+        by_itself, crowded = step_seconds(blocks, which, recipes["batch_size"], chip)
+        alone = JOB_SECONDS + paces.alone * steps * by_itself
+        share = paces.crowded * steps * crowded
+        off_chip = np.array([layout.off_chip_floats for layout in layouts])[which]
+        readers = READER.itemsize * recipes.by_architecture(lambda a: a.inputs + a.targets)
+        sizes = _BYTES_PER_WEIGHT * recipes.sizes() + 4 * off_chip + readers + MEMBER.itemsize
+        return Cost(0.0, JOB_SECONDS, share, sizes, alone=alone).with_the_slowest()
 
     def describe(self, device: Device) -> Description:
         if not (count := len(self.own_blocks)):
@@ -177,10 +190,8 @@ def _prepare(own: card.Card, kernels: tuple[Kernel, ...], tests: bool) -> None:
 def _refusal(architecture: Architecture) -> str | None:
     if refusal := custom_function_refusal(architecture):
         return refusal
-    if architecture.size > MOST_WEIGHTS:
-        return (
-            f"takes networks of up to {MOST_WEIGHTS:,} weights, and one has {architecture.size:,}"
-        )
+    if (size := architecture.size) > MOST_WEIGHTS:
+        return f"takes networks of up to {MOST_WEIGHTS:,} weights, and one has {size:,}"
     return None
 
 
@@ -195,29 +206,3 @@ def _why_not_on(device: Device) -> str | None:
     except card.NoCard as missing:
         return f"cannot use {device.name}: {missing}"
     return None if is_ours else f"finds no card {device.name}"
-
-
-# MERGED: Estimates time and memory. `python -m vmapnets check` measures how far off the times are.
-
-START_SECONDS = 1.5  # importing CuPy and opening the card
-JOB_SECONDS = 0.002  # of copies and launches, however little is trained
-_BYTES_PER_WEIGHT = 4 * 5  # the last and the best weights, two moments and a gradient
-
-
-def cost(
-    recipes: Recipes,
-    steps: Ints[MEMBERS] | Floats[MEMBERS],
-    chip: Chip,
-    paces: Paces,
-    shaped: Shaped,
-) -> Cost:
-    """Estimate a job, which lasts as long as its slowest member or as all sharing the card."""
-    shapes, which = shapes_of(recipes)
-    layouts = [lay_out(*shape, chip) for shape in shapes]
-    blocks = blocks_of(shapes, [layout.block for layout in layouts], shaped)
-    by_itself, crowded = step_seconds(blocks, which, recipes["batch_size"], chip)
-    alone, share = JOB_SECONDS + paces.alone * steps * by_itself, paces.crowded * steps * crowded
-    off_chip = np.array([layout.off_chip_floats for layout in layouts])[which]
-    readers = READER.itemsize * recipes.by_architecture(lambda a: a.inputs + a.targets)
-    sizes = _BYTES_PER_WEIGHT * recipes.sizes() + 4 * off_chip + readers + MEMBER.itemsize
-    return Cost(0.0, JOB_SECONDS, share, sizes, alone=alone).with_the_slowest()

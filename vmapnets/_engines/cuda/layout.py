@@ -186,9 +186,8 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
 
 def _quickest(choices: list[tuple[Block, int]], batch: int, chip: Chip) -> tuple[Block, int]:
     """Choose a block. Most studies fill the card, so the time on a full card counts twice."""
-    alone, crowded = step_seconds(
-        [block for block, _ in choices], np.arange(len(choices)), batch, chip
-    )
+    blocks = [block for block, _ in choices]
+    alone, crowded = step_seconds(blocks, np.arange(len(blocks)), batch, chip)
     return choices[np.argmin(alone * crowded**2)]
 
 

@@ -12,7 +12,6 @@ from vmapnets._data.read import inputs
 from vmapnets._engines import contract
 from vmapnets._engines.cuda import records
 from vmapnets._engines.kinds import ADAM_EPSILON, TASKS
-from vmapnets._engines.stacked import trainer
 from vmapnets._rules import hashing, translation
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
@@ -31,6 +30,7 @@ OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
 _FOLDER = Path(__file__).with_name("kernel")
 _INCLUDE = re.compile(r'^#include "(.+)".*$', re.MULTILINE)
 _C_TYPES = {"u1": "unsigned char", "u4": "unsigned", "i4": "int", "f4": "float", "f8": "double"}
+_SIZES = ("QUAD", "WARP", "MOST_THREADS", "MOST_CHUNK", "ROWS_AHEAD", "TILE_GROUP")
 _KINDS_OF_INPUT = ("VALUE", "IS_MISSING", "ROBUST", "RAMP", "MEAN")
 _HASHES = ("weight_draw", "centred", "order_key", "round_keys", "swap", "resampled")
 _DROPOUT = ("dropout_row_key", "dropout_unit_key", "dropout_draw")
@@ -117,12 +117,9 @@ def _generated() -> str:
 
 def _constants() -> list[str]:
     counts = {
-        **{
-            name: getattr(records, name)
-            for name in ("QUAD", "WARP", "MOST_THREADS", "MOST_CHUNK", "ROWS_AHEAD", "TILE_GROUP")
-        },
+        **{name: getattr(records, name) for name in _SIZES},
         **{name: place for place, name in enumerate(records.FEATURES)},
-        **{name: getattr(trainer, name) for name in ("ERROR", "RIGHT", "LOSS")},
+        **{name: getattr(contract, name) for name in ("ERROR", "RIGHT", "LOSS")},
         **{name.upper(): place for place, name in enumerate(records.REGIONS)},
         **{name.upper(): place for place, name in enumerate(TASKS)},
         **{form.name: form.value for form in LossKind},

@@ -1,4 +1,4 @@
-"""The CUDA engine's trainer. The members' state stays on the card from the first round on."""
+"""Trains a job in launches of the kernel. The members' state stays on the card between them."""
 
 import itertools
 import math
@@ -17,6 +17,8 @@ from vmapnets._state.state import State, copied, has_best, words
 from vmapnets._util.arrays import MEMBERS, Ints, Mask, Records
 from vmapnets._util.grouping import distinct, offsets
 
+# A desktop's driver kills a launch after two seconds, and Ctrl-C waits for the one under way.
+LAUNCH_SECONDS = 0.1
 _COPIES: dict[VectorName, int] = {"weights": 1, "best": 1, "moments": 2}  # floats per weight
 
 
@@ -53,9 +55,8 @@ class CudaTrainer(Trainer):
             error.free_arrays()
             if len(members) == 1:
                 raise
-        sums, outputs = zip(
-            *(self.judge(half, rows) for half in np.array_split(members, 2)), strict=True
-        )
+        halves = [self.judge(half, rows) for half in np.array_split(members, 2)]
+        sums, outputs = zip(*halves, strict=True)
         joined = Vectors.of(itertools.chain(*outputs)) if rows.wants_outputs else None
         return Judged(np.concatenate(sums), joined)
 
@@ -95,9 +96,8 @@ class CudaTrainer(Trainer):
 
     def _train(self, chosen: Mask[MEMBERS]) -> None:
         if len(members := np.flatnonzero(chosen)):
-            self.training.run(
-                "train", self.records.take(members), members, self.job_spec.round_seconds
-            )
+            records = self.records.take(members)
+            self.training.run("train", records, members, self.job_spec.round_seconds)
             self.buffers["progress"].read(self.progress)
             self.records["begun"][members] = 1
 
@@ -121,20 +121,13 @@ class CudaTrainer(Trainer):
         self.buffers[name], self.records[name] = buffer, buffer.at(rows)
 
 
-# MERGED: Sorts members into launches, and shares a round's time among their blocks.
-
-# A desktop's driver kills a launch after two seconds, and Ctrl-C waits for the one under way.
-LAUNCH_SECONDS = 0.1
-
-
 class Launcher:
     """Launches the kernels. A launch has one block size, so members of similar needs share one."""
 
     def __init__(self, card: Card, blocks: list[Block], which: Ints[MEMBERS]) -> None:
         self._card = card
-        self._sizes, size_of = distinct(
-            [(b.kernel, b.threads, b.members, b.resident.bit_length()) for b in blocks]
-        )
+        needs = [(b.kernel, b.threads, b.members, b.resident.bit_length()) for b in blocks]
+        self._sizes, size_of = distinct(needs)
         self._size = size_of[which]
         self._resident = np.array([b.resident for b in blocks])[which]
         self._shared_bytes = np.array([b.shared_bytes for b in blocks])[which]
@@ -145,15 +138,13 @@ class Launcher:
         """Run "train" or "judge" for about `seconds`. `records` has a MEMBER for each member."""
         card, order = self._card, np.argsort(self._size[members], kind="stable")
         members, sent = members[order], card.send(records.take(order))
-        sizes, starts, counts = np.unique(
-            self._size[members], return_index=True, return_counts=True
-        )
+        size_of = self._size[members]
+        sizes, starts, counts = np.unique(size_of, return_index=True, return_counts=True)
         most_bytes = np.maximum.reduceat(self._shared_bytes[members], starts)
         fewest = np.minimum.reduceat(self._resident[members], starts)
+        table = np.column_stack([sizes, starts, counts, most_bytes, fewest]).tolist()
         launches, load = [], 0.0
-        for size, start, count, shared_bytes, resident in np.column_stack(
-            [sizes, starts, counts, most_bytes, fewest]
-        ).tolist():
+        for size, start, count, shared_bytes, resident in table:
             kernel, threads, each, _ = self._sizes[size]
             first, blocks = sent.address + start * MEMBER.itemsize, -(-count // each)
             launches.append(Launch(kernel, job, first, count, blocks, threads, shared_bytes))

@@ -1,4 +1,9 @@
-"""Describes what a card's multiprocessors can hold, which is all that planning knows of a card."""
+"""Models a block's work on a card, from which its size is chosen and its time is predicted.
+
+A `Chip` is all that planning knows of a card, and a `Tiling` cuts a network into the pieces that
+`kernel/block/` works on. The counts of instructions and their cycles are fitted to a simulation of
+the kernel's machine code on three kinds of card. They have not been measured on a card.
+"""
 
 from bisect import bisect
 from itertools import pairwise
@@ -16,6 +21,15 @@ CYCLES_A_SECOND = 1.5e9  # cards run at between half and twice this
 _RESIDENT_THREADS = 512
 _ISSUED_A_CYCLE = 1.6, 2.4, 2.9
 _SHARED_GRAIN = 256  # bytes; the coarsest that any card hands out shared memory in
+# A warp gets through this many rounds of singles, or of a head's outputs, in the time of a tile.
+_ROUNDS_A_TILE = 4
+
+_TURN, _OFF_CHIP_TURN = 85, 10  # a turn of a product's loop; extra for each region off chip
+_TILE, _UPDATED_TILE = 75, 450  # a tile's instructions outside that loop
+_ROW, _READ_QUAD, _OUTPUT, _SINGLE, _SHORT_TURN = 60, 25, 30, 85, 4
+_A_CHUNK, _A_LAYER, _A_STEP = 160, 125, 110  # overheads that every thread has
+_CYCLES_ON_A_PATH = 2.2  # for each instruction of a warp that only waits for its own results
+_SHAPED_PATH, _SHAPED_TOTAL = 0.55, 0.75  # the fractions that remain in a kernel for the shape
 
 
 class Chip(NamedTuple):
@@ -42,11 +56,6 @@ class Chip(NamedTuple):
 # These figures are from NVIDIA's data sheets. A card in another process is assumed to be a T4.
 T4 = Chip(40, 64 * 1024, 64 * 1024, 0)
 H100 = Chip(132, 227 * 1024, 228 * 1024, 1024)
-
-# MERGED: Cuts a network's work into pieces for a block's threads. `kernel/block/` does the work.
-
-# A warp gets through this many rounds of singles, or of a head's outputs, in the time of a tile.
-_ROUNDS_A_TILE = 4
 
 
 def quads(count: Any) -> Any:
@@ -83,18 +92,6 @@ class Tiling(NamedTuple):
     def most_pieces(self, rows: int) -> int:
         """Return the most pieces of work in any phase. Further threads would always be idle."""
         return max(self.tiles, self.singles, *(quads(rows) * max(each) for each in self.layers))
-
-
-# MERGED: Estimates a block's work in instructions, from which its size is chosen and its time predicted.
-# MERGED: The counts of instructions and their cycles are fitted to a simulation of the kernel's machine code
-# MERGED: on three kinds of card. They have not been measured on a card.
-
-_TURN, _OFF_CHIP_TURN = 85, 10  # a turn of a product's loop; extra for each region off chip
-_TILE, _UPDATED_TILE = 75, 450  # a tile's instructions outside that loop
-_ROW, _READ_QUAD, _OUTPUT, _SINGLE, _SHORT_TURN = 60, 25, 30, 85, 4
-_A_CHUNK, _A_LAYER, _A_STEP = 160, 125, 110  # overheads that every thread has
-_CYCLES_ON_A_PATH = 2.2  # for each instruction of a warp that only waits for its own results
-_SHAPED_PATH, _SHAPED_TOTAL = 0.55, 0.75  # the fractions that remain in a kernel for the shape
 
 
 class Work(NamedTuple):

@@ -1,6 +1,6 @@
 """Tells the planner what the fused engine refuses, which members share lanes, and their cost.
 
-Importing this module does not import Numba. `records.py` explains packs and lanes.
+Importing this module does not import Numba. `kernel/records.py` explains packs and lanes.
 """
 
 import math

@@ -1,6 +1,7 @@
-"""Decides which of a member's inputs the kernel multiplies, and which it looks up.
+"""Lays out the buffers of a network in a thread's workspace, and fills in its records.
 
-A flag is a one-hot or is-missing input, and a ramp is the input of one bin.
+The layout depends on a `Reading`, which says how many inputs the kernel multiplies and how many
+columns it looks up. A flag is a one-hot or is-missing input, and a ramp is the input of one bin.
 """
 
 from functools import lru_cache
@@ -31,45 +32,6 @@ from vmapnets._util.grouping import combinations, distinct, offsets
 
 # The cost of lookups, in multiplied inputs: one cost for each column, and a fixed one.
 LOOKUP_COST, _FIXED_COST = 2, 8
-
-
-def reading_of(input_counts: InputCounts, lanewise: bool) -> Reading:
-    others = input_counts.values + input_counts.ramps + input_counts.means
-    overrun = LANES * bool(input_counts.ramps)
-    if lanewise or input_counts.flags < LOOKUP_COST * input_counts.flag_columns + _FIXED_COST:
-        return Reading(others + input_counts.flags, 0, overrun)
-    return Reading(others, input_counts.flag_columns, overrun)
-
-
-def shapes_of(
-    recipes: Recipes, lanewise: bool
-) -> tuple[list[tuple[Architecture, Reading]], Ints[MEMBERS]]:
-    """Return the distinct pairs that a layout depends on, and the index of each member's pair."""
-    readings, which = distinct(
-        [reading_of(input_counts, lanewise) for input_counts in recipes.input_counts_by_selection]
-    )
-    architecture, reading = recipes["architecture"], which[recipes["selection"]]
-    first, shape = combinations(architecture, reading)
-    pairs = zip(architecture[first].tolist(), reading[first].tolist(), strict=True)
-    return [(recipes.architectures[a], readings[r]) for a, r in pairs], shape
-
-
-def runs(source: Ints[N, INPUTS]) -> Ints[N, INPUTS]:
-    """Count at each input how many inputs from there on share its column, up to LANES."""
-    place = np.arange(source.shape[1], dtype=np.int32)
-    is_last = np.diff(source, append=-1) != 0
-    last = np.minimum.accumulate(np.where(is_last, place, len(place))[:, ::-1], axis=1)[:, ::-1]
-    return np.ascontiguousarray(np.minimum(last - place + 1, LANES), np.int32)
-
-
-def packed(flags: Flags) -> Ints[N]:
-    """Put each column's `source`, `start` and `last` in one array, followed by all `inputs`."""
-    heads = np.column_stack([flags.source, flags.start + 3 * len(flags.source), flags.last])
-    return np.concatenate([heads.reshape(-1), flags.inputs], dtype=np.int32)
-
-
-# MERGED: Lays out the buffers of a network in a thread's workspace, and fills in its records.
-
 GUARD_FLOATS = 0  # floats between buffers; tests widen it and watch that they stay untouched
 _ROW_OVERHEAD = 200  # what a row costs beyond its weights, counted in weights
 _ROWS_TO_AN_UPDATE = 4  # so many weights that are only updated cost as much as one multiplied
@@ -85,6 +47,26 @@ class Layout(NamedTuple):
     @property
     def floats(self) -> int:
         return sum(self.spans[-1]) + GUARD_FLOATS
+
+
+def reading_of(counts: InputCounts, lanewise: bool) -> Reading:
+    others = counts.values + counts.ramps + counts.means
+    overrun = LANES * bool(counts.ramps)
+    if lanewise or counts.flags < LOOKUP_COST * counts.flag_columns + _FIXED_COST:
+        return Reading(others + counts.flags, 0, overrun)
+    return Reading(others, counts.flag_columns, overrun)
+
+
+def shapes_of(
+    recipes: Recipes, lanewise: bool
+) -> tuple[list[tuple[Architecture, Reading]], Ints[MEMBERS]]:
+    """Return the distinct pairs that a layout depends on, and the index of each member's pair."""
+    by_selection = [reading_of(counts, lanewise) for counts in recipes.input_counts_by_selection]
+    readings, which = distinct(by_selection)
+    architecture, reading = recipes["architecture"], which[recipes["selection"]]
+    first, shape = combinations(architecture, reading)
+    pairs = zip(architecture[first].tolist(), reading[first].tolist(), strict=True)
+    return [(recipes.architectures[a], readings[r]) for a, r in pairs], shape
 
 
 def weights_in_a_row(architecture: Architecture, reading: Reading) -> int:
@@ -149,3 +131,17 @@ def placed(layouts: list[Layout], workspace: int) -> tuple[Ints[LAYERS, N], Reco
     records = networks.view(NETWORK)[:, 0]
     records["layers"] = LAYER.itemsize * offsets(records["depth"])
     return layers, records
+
+
+def runs(source: Ints[N, INPUTS]) -> Ints[N, INPUTS]:
+    """Count at each input how many inputs from there on share its column, up to LANES."""
+    place = np.arange(source.shape[1], dtype=np.int32)
+    is_last = np.diff(source, append=-1) != 0
+    last = np.minimum.accumulate(np.where(is_last, place, len(place))[:, ::-1], axis=1)[:, ::-1]
+    return np.ascontiguousarray(np.minimum(last - place + 1, LANES), np.int32)
+
+
+def packed(flags: Flags) -> Ints[N]:
+    """Put each column's `source`, `start` and `last` in one array, followed by all `inputs`."""
+    heads = np.column_stack([flags.source, flags.start + 3 * len(flags.source), flags.last])
+    return np.concatenate([heads.reshape(-1), flags.inputs], dtype=np.int32)

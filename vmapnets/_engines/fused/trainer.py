@@ -123,19 +123,18 @@ class FusedTrainer(Trainer):
 
     def _place_inputs(self, places: Records[MEMBERS]) -> None:
         recipes, all_inputs = self.recipes, self.data.inputs
+        all_counts = recipes.input_counts_by_selection
         for members, inputs in self.inputs:
             places["direct"][members] = inputs.direct[inputs.row]
             for name in _READ:
                 places[name][members] = _rows(getattr(inputs, name), inputs.row)
-            if any(input_counts.ramps for input_counts in recipes.input_counts_by_selection):
+            if any(counts.ramps for counts in all_counts):
                 self.lists.append(runs(inputs.source))
                 places["runs"][members] = _rows(self.lists[-1], inputs.row)
         starts = np.zeros((len(recipes.selections), 3), np.int64)
-        for own, chosen, input_counts in zip(
-            starts, recipes.selections, recipes.input_counts_by_selection, strict=True
-        ):
-            own[:2] = input_counts.values + input_counts.ramps, len(chosen) - input_counts.flags
-            if reading_of(input_counts, self.lanewise).lookups:
+        for own, chosen, counts in zip(starts, recipes.selections, all_counts, strict=True):
+            own[:2] = counts.values + counts.ramps, len(chosen) - counts.flags
+            if reading_of(counts, self.lanewise).lookups:
                 flags = Flags.of(all_inputs.source[chosen], all_inputs.level[chosen])
                 self.lists.append(packed(flags))
                 own[2] = _address(self.lists[-1])
@@ -144,12 +143,8 @@ class FusedTrainer(Trainer):
 
     def _table(self, table: Table) -> tuple[int, ...]:
         x, y = ((_address(m), m.strides[0], m.itemsize == 8) for m in (table.x, table.y))
-        others = (
-            table.weight,
-            self.data.splits.rows,
-            self.inner_folds,
-            self.data.scaling.level_means,
-        )
+        data = self.data
+        others = table.weight, data.splits.rows, self.inner_folds, data.scaling.level_means
         return *x, *y, *(0 if array is None else _address(array) for array in others)
 
 

@@ -1,6 +1,6 @@
 """Loads and stores without bounds checks. Addresses are integers; offsets count values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from vmapnets._engines.fused.kernel.simd import (
     I32,
     I64,
     WORDS,
+    Arguments,
+    Builder,
     Context,
     Intrinsic,
     Lowering,
@@ -31,7 +33,7 @@ Pointer = Any  # in the kernel, what `floats(address)` and its like give
 
 
 def _emit_pointer(
-    context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    context: Context, builder: Builder, signature: Signature, args: Arguments
 ) -> ir.Value:
     return builder.inttoptr(args[-1], context.get_value_type(signature.return_type))
 
@@ -52,9 +54,7 @@ def pointer_like(context: Context, pointer: NumbaType, address: NumbaType) -> Lo
 def _record_at(dtype: np.dtype) -> Intrinsic:
     """Make the function `record_at(address, index)` for an array of such records."""
 
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         start = builder.add(args[0], builder.mul(args[1], I64(dtype.itemsize)))
         return builder.inttoptr(start, context.get_value_type(signature.return_type))
 
@@ -66,30 +66,25 @@ layer_at, pack_at = _record_at(LAYER), _record_at(PACK)
 
 
 def _vector_at(
-    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, vector: ir.VectorType
+    builder: Builder, pointer: ir.Value, offset: ir.Value, vector: ir.VectorType
 ) -> ir.Value:
     return builder.bitcast(builder.gep(pointer, [offset]), vector.as_pointer())
 
 
-def read(
-    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int = LANES
-) -> ir.Value:
+def read(builder: Builder, pointer: ir.Value, offset: ir.Value, lanes: int = LANES) -> ir.Value:
     vector = ir.VectorType(pointer.type.pointee, lanes)
     return builder.load(_vector_at(builder, pointer, offset, vector), align=4)
 
 
-def write(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, value: ir.Value) -> None:
+def write(builder: Builder, pointer: ir.Value, offset: ir.Value, value: ir.Value) -> None:
     builder.store(value, _vector_at(builder, pointer, offset, value.type), align=4)
 
 
-def _write_whole(
-    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, value: ir.Value
-) -> None:
+def _write_whole(builder: Builder, pointer: ir.Value, offset: ir.Value, value: ir.Value) -> None:
     """Store behind a fence, which keeps a blend from becoming a masked store, slow on AMD."""
     fence = f"llvm.arithmetic.fence.v{LANES}f32"
-    write(
-        builder, pointer, offset, call(builder, fence, FLOATS.ir, builder.bitcast(value, FLOATS.ir))
-    )
+    fenced = call(builder, fence, FLOATS.ir, builder.bitcast(value, FLOATS.ir))
+    write(builder, pointer, offset, fenced)
 
 
 @intrinsic
@@ -108,9 +103,7 @@ def store(context: Context, pointer: NumbaType, offset: NumbaType, value: NumbaT
 def get(context: Context, field: NumbaType) -> Lowering:
     """Load a record's field of LANES values as a vector."""
 
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         return read(builder, context.make_array(field)(context, builder, args[0]).data, I64(0))
 
     return (FLOATS if field.dtype == types.float32 else WORDS)(field), emit
@@ -118,12 +111,9 @@ def get(context: Context, field: NumbaType) -> Lowering:
 
 @intrinsic
 def put(context: Context, field: NumbaType, value: NumbaType) -> Lowering:
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> None:
-        _write_whole(
-            builder, context.make_array(field)(context, builder, args[0]).data, I64(0), args[1]
-        )
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> None:
+        array = context.make_array(field)(context, builder, args[0])
+        _write_whole(builder, array.data, I64(0), args[1])
 
     return types.none(field, value), emit
 
@@ -133,7 +123,7 @@ _PROGRESS = types.NamedTuple(
 )
 
 
-def _progress_fields(builder: ir.IRBuilder, pack: ir.Value) -> Iterator[ir.Value]:
+def _progress_fields(builder: Builder, pack: ir.Value) -> Iterator[ir.Value]:
     """Yield a pointer to each of the pack's fields of Progress."""
     fields: Any = PACK.fields
     for name, kind in zip(Progress._fields, _PROGRESS, strict=True):
@@ -142,9 +132,7 @@ def _progress_fields(builder: ir.IRBuilder, pack: ir.Value) -> Iterator[ir.Value
 
 @intrinsic
 def get_progress(context: Context, pack: NumbaType) -> Lowering:
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         vectors = [read(builder, field, I64(0)) for field in _progress_fields(builder, args[0])]
         return context.make_tuple(builder, _PROGRESS, vectors)
 
@@ -153,9 +141,7 @@ def get_progress(context: Context, pack: NumbaType) -> Lowering:
 
 @intrinsic
 def put_progress(context: Context, pack: NumbaType, progress: NumbaType) -> Lowering:
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> None:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> None:
         vectors = cgutils.unpack_tuple(builder, args[1])
         for field, vector in zip(_progress_fields(builder, args[0]), vectors, strict=True):
             _write_whole(builder, field, I64(0), vector)
@@ -167,16 +153,14 @@ def put_progress(context: Context, pack: NumbaType, progress: NumbaType) -> Lowe
 def is_set(context: Context, address: NumbaType) -> Lowering:
     """Read a flag that another thread may set, anew each time."""
 
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         flag = builder.load_atomic(builder.inttoptr(args[0], I32.as_pointer()), "monotonic", 4)
         return builder.icmp_unsigned("!=", flag, I32(0))
 
     return types.boolean(types.int64), emit
 
 
-def fetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+def fetch(builder: Builder, pointer: ir.Value) -> None:
     place = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
 
@@ -187,7 +171,7 @@ def prefetch(context: Context, pointer: NumbaType) -> Lowering:
 
 
 def _read_some(
-    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value
+    builder: Builder, pointer: ir.Value, offset: ir.Value, lanes: int, count: ir.Value
 ) -> ir.Value:
     """Load a vector of `lanes` values, of which only the first `count` touch memory."""
     vector = ir.VectorType(pointer.type.pointee, lanes)
@@ -215,9 +199,7 @@ def _scaled_load(lanes: int, masked: bool) -> Intrinsic:
     ) -> Lowering:
         return FLOATS(row, mean, factor, types.int64, types.int64), emit
 
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         row, mean, factor, offset, count = args
         centre, scale = (read(builder, p, offset, lanes) for p in (mean, factor))
         if isinstance(signature.args[0], types.Float):
@@ -240,7 +222,7 @@ load_most_scaled = _scaled_load(LANES, masked=True)
 load_few_scaled = _scaled_load(LANES // 2, masked=True)
 
 
-def _transposed(builder: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
+def _transposed(builder: Builder, rows: list[ir.Value]) -> list[ir.Value]:
     """Transpose each 4 × 4 block in its 128 bits, where shuffles are cheap, and then the blocks."""
 
     def grouped(a: ir.Value, b: ir.Value, picks: tuple[int, ...]) -> ir.Value:
@@ -271,15 +253,11 @@ def transpose_block(
     `shape[1]` rows are written.
     """
 
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> None:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> None:
         source_stride, target_stride = cgutils.unpack_tuple(builder, args[2])
         rows_in, rows_out = cgutils.unpack_tuple(builder, args[3])
-        is_whole = builder.and_(
-            *(builder.icmp_signed(">=", n, I64(LANES)) for n in (rows_in, rows_out))
-        )
-        with builder.if_else(is_whole) as (whole, edge):
+        are_whole = [builder.icmp_signed(">=", n, I64(LANES)) for n in (rows_in, rows_out)]
+        with builder.if_else(builder.and_(*are_whole)) as (whole, edge):
             with whole:
                 rows = [
                     read(builder, args[0], builder.mul(source_stride, I64(i))) for i in range(LANES)
@@ -291,9 +269,8 @@ def transpose_block(
                 for i in map(I64, range(LANES)):
                     inside = builder.icmp_signed("<", i, rows_in)
                     offset = builder.select(inside, builder.mul(source_stride, i), I64(0))
-                    rows.append(
-                        builder.select(inside, read(builder, args[0], offset), FLOATS.ir(None))
-                    )
+                    row = read(builder, args[0], offset)
+                    rows.append(builder.select(inside, row, FLOATS.ir(None)))
                 for i, row in zip(map(I64, range(LANES)), _transposed(builder, rows), strict=True):
                     with builder.if_then(builder.icmp_signed("<", i, rows_out)):
                         write(builder, args[1], builder.mul(target_stride, i), row)

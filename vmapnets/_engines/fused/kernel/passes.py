@@ -1,8 +1,9 @@
-"""Handles the first layer's flags by looking up rows of its weights, in place of multiplying.
+"""Runs the forward pass, with activations and dropout, and the backward pass over a chunk.
 
-A column of the pack has a list of *picks*: their count, the bias, and the flags that are on. Most
-rows are picked by no column of a batch. So each vector of the layer's gradient has a *mark*. An
-unmarked vector of a looked-up row is zero, and is neither read nor written.
+The first layer may look up the rows of its weights that belong to flags, in place of multiplying.
+Each column of the pack then has a list of *picks*: their count, the bias, and the flags that are
+on. Most rows are picked by no column of a batch. So each vector of the layer's gradient has a
+*mark*. An unmarked vector of a looked-up row is zero, and is neither read nor written.
 """
 
 from vmapnets._data.encode.encodings import OFF
@@ -42,81 +43,6 @@ from vmapnets._engines.host import LANES
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.hashing import dropout_draw
 
-
-@inline
-def _picks(pack: Pack, column: int) -> Pointer:
-    return ints(pack.picks + 4 * column * (pack.lookups + 2))
-
-
-@step
-def pick(pack: Pack, table: TableRecord, columns: int) -> None:
-    """List the picks of the rows that `slots` names. `reading.packed` lays out `flags`."""
-    flags, factor, slots = ints(pack.flags[0]), doubles(pack.x_factor[0]), ints(pack.slots)
-    for column in range(columns):
-        picks, count, row = _picks(pack, column), 1, table.x + slots[column] * table.x_stride
-        picks[1] = layer_at(pack.layers, 0).inputs
-        for j in range(pack.lookups if slots[column] >= 0 else 0):
-            source, start, last = flags[3 * j], flags[3 * j + 1], flags[3 * j + 2]
-            value = doubles(row)[source] if table.x_double else floats(row)[source]
-            slot = int(min(max(value + 1.0, 1.0), last)) if value == value else 0
-            picks[count + 1] = flag = flags[start + slot]
-            count += flag != OFF and factor[flag] != 0.0
-        picks[0] = count
-
-
-@step
-def add_up(pack: Pack, layer: Layer, vectors: int) -> None:
-    """Start the layer's sums with the rows that were picked."""
-    weights, outputs, pitch = floats(layer.weights), layer.outputs, pack.pitch
-    stride = row_major_stride(outputs)
-    for column in range(vectors * LANES):
-        picks, sums = _picks(pack, column), floats(pack.row_major + 4 * column * stride)
-        for unit in range(0, outputs, LANES):
-            total = splat(0.0)
-            for k in range(1, picks[0] + 1):
-                total += load(weights, picks[k] * layer.stride + unit)
-            store(sums, unit, total)
-    for column in range(0, vectors * LANES, LANES):
-        for unit in range(0, outputs, LANES):
-            source = floats(pack.row_major + 4 * (column * stride + unit))
-            target = floats(layer.above + 4 * (unit * pitch + column))
-            transpose_block(source, target, (stride, pitch), (LANES, outputs - unit))
-
-
-@inline
-def _clear(marks: Pointer, layer: Layer) -> None:
-    for first in range(0, layer.size // LANES, LANES):
-        if any_lane(load(marks, first) > 0):
-            for v in range(first, first + LANES):
-                if marks[v]:
-                    store(floats(layer.gradient), v * LANES, splat(0.0))
-            store(marks, first, splat(0))
-
-
-@step
-def scatter(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
-    """Add each column's delta, which lies in `row_major`, to the gradient of the rows it picked."""
-    outputs, stride = layer.outputs, row_major_stride(layer.outputs)
-    marks = words(pack.marks)
-    if not add:
-        _clear(marks, layer)
-    for column in range(vectors * LANES):
-        picks, delta = _picks(pack, column), floats(pack.row_major + 4 * column * stride)
-        for k in range(1, picks[0] + 1):
-            start = picks[k] * layer.stride
-            gradient = floats(layer.gradient + 4 * start)
-            for v in range(start // LANES, (start + outputs - 1) // LANES + 1):
-                marks[v] = 1
-            if layer.narrow:
-                for unit in range(outputs):
-                    gradient[unit] += delta[unit]
-            else:
-                for unit in range(0, outputs, LANES):
-                    store(gradient, unit, load(gradient, unit) + load(delta, unit))
-
-
-# MERGED: Runs the forward pass, with activations and dropout, and the backward pass over a chunk.
-
 # ReLU is applied inside the product unless units are dropped.
 RELU, TANH, GELU = (list(ACTIVATIONS).index(name) for name in ("relu", "tanh", "gelu"))
 
@@ -147,7 +73,7 @@ def forward(pack: Pack, vectors: int, training: bool, drops: bool) -> None:
             x, out = _by_unit(pack, layer.below), _by_unit(pack, layer.above)
             W = Matrix(layer.weights, 1, layer.stride)
             if looks_up:
-                add_up(pack, layer, vectors)
+                _add_picked_rows(pack, layer, vectors)
             multiply(Product(layer.outputs, vectors, depth, W, x, out, looks_up, finish, 0))
         if hidden and not rectifies:
             _activate(pack, index, vectors, training, drops)
@@ -226,7 +152,7 @@ def _gradient(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
     if looks_up or not layer.narrow:
         _transpose_delta(pack, layer, vectors)
     if looks_up:
-        scatter(pack, layer, vectors, add)
+        _scatter(pack, layer, vectors, add)
     if layer.narrow:
         _gradient_by_dots(layer, vectors, pack.pitch, add)
     else:
@@ -271,3 +197,75 @@ def _gradient_by_dots(layer: Layer, vectors: int, pitch: int, add: int) -> None:
                 before = gradient[i * stride], gradient[j * stride], gradient[k * stride]
                 sums = sums[0] + before[0], sums[1] + before[1], sums[2] + before[2]
             gradient[i * stride], gradient[j * stride], gradient[k * stride] = sums
+
+
+@inline
+def _picks(pack: Pack, column: int) -> Pointer:
+    return ints(pack.picks + 4 * column * (pack.lookups + 2))
+
+
+@step
+def pick(pack: Pack, table: TableRecord, columns: int) -> None:
+    """List the picks of the rows that `slots` names. `layout.packed` lays out `flags`."""
+    flags, factor, slots = ints(pack.flags[0]), doubles(pack.x_factor[0]), ints(pack.slots)
+    for column in range(columns):
+        picks, count, row = _picks(pack, column), 1, table.x + slots[column] * table.x_stride
+        picks[1] = layer_at(pack.layers, 0).inputs
+        for j in range(pack.lookups if slots[column] >= 0 else 0):
+            source, start, last = flags[3 * j], flags[3 * j + 1], flags[3 * j + 2]
+            value = doubles(row)[source] if table.x_double else floats(row)[source]
+            slot = int(min(max(value + 1.0, 1.0), last)) if value == value else 0
+            picks[count + 1] = flag = flags[start + slot]
+            count += flag != OFF and factor[flag] != 0.0
+        picks[0] = count
+
+
+@step
+def _add_picked_rows(pack: Pack, layer: Layer, vectors: int) -> None:
+    """Start the layer's sums with the rows that were picked."""
+    weights, outputs, pitch = floats(layer.weights), layer.outputs, pack.pitch
+    stride = row_major_stride(outputs)
+    for column in range(vectors * LANES):
+        picks, sums = _picks(pack, column), floats(pack.row_major + 4 * column * stride)
+        for unit in range(0, outputs, LANES):
+            total = splat(0.0)
+            for k in range(1, picks[0] + 1):
+                total += load(weights, picks[k] * layer.stride + unit)
+            store(sums, unit, total)
+    for column in range(0, vectors * LANES, LANES):
+        for unit in range(0, outputs, LANES):
+            source = floats(pack.row_major + 4 * (column * stride + unit))
+            target = floats(layer.above + 4 * (unit * pitch + column))
+            transpose_block(source, target, (stride, pitch), (LANES, outputs - unit))
+
+
+@inline
+def _clear(marks: Pointer, layer: Layer) -> None:
+    for first in range(0, layer.size // LANES, LANES):
+        if any_lane(load(marks, first) > 0):
+            for v in range(first, first + LANES):
+                if marks[v]:
+                    store(floats(layer.gradient), v * LANES, splat(0.0))
+            store(marks, first, splat(0))
+
+
+@step
+def _scatter(pack: Pack, layer: Layer, vectors: int, add: int) -> None:
+    """Add each column's delta, which lies in `row_major`, to the gradient of the rows it picked."""
+    outputs, stride = layer.outputs, row_major_stride(layer.outputs)
+    marks = words(pack.marks)
+    if not add:
+        _clear(marks, layer)
+    for column in range(vectors * LANES):
+        picks, delta = _picks(pack, column), floats(pack.row_major + 4 * column * stride)
+        for k in range(1, picks[0] + 1):
+            start = picks[k] * layer.stride
+            gradient = floats(layer.gradient + 4 * start)
+            for v in range(start // LANES, (start + outputs - 1) // LANES + 1):
+                marks[v] = 1
+            if layer.narrow:
+                for unit in range(outputs):
+                    gradient[unit] += delta[unit]
+            else:
+                for unit in range(0, outputs, LANES):
+                    store(gradient, unit, load(gradient, unit) + load(delta, unit))

@@ -5,7 +5,7 @@ FLOATS, WORDS (uint32) and MASK hold LANES values each. A scalar operand is broa
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -23,6 +23,8 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 Lanes = Any  # in the kernel, a value of FLOATS, WORDS or MASK
 NumbaType = Any
 Context = Any  # Numba's typing or lowering context
+Builder: TypeAlias = ir.IRBuilder
+Arguments = Sequence[ir.Value]  # what the code of an intrinsic is given
 Intrinsic = Any  # a function that only the kernel can call
 Lowering = tuple[Signature, Callable[..., ir.Value | None]]  # what defines an intrinsic
 
@@ -44,22 +46,22 @@ WORDS = Vector("words", types.uint32, I32)
 MASK = Vector("mask", types.boolean, ir.IntType(1))
 
 
-def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
+def shuffle(builder: Builder, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-def spread(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+def spread(builder: Builder, scalar: ir.Value) -> ir.Value:
     blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
     return shuffle(builder, builder.insert_element(blank, scalar, I32(0)), blank, [0] * LANES)
 
 
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+def call(builder: Builder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
 def _as_vector(
-    context: Context, builder: ir.IRBuilder, value: ir.Value, given: NumbaType, kind: Vector
+    context: Context, builder: Builder, value: ir.Value, given: NumbaType, kind: Vector
 ) -> ir.Value:
     if isinstance(given, Vector):
         return value
@@ -86,7 +88,7 @@ def _define(
     @lower_builtin(op, Vector, types.Number)
     @lower_builtin(op, types.Number, Vector)
     def lowering(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+        context: Context, builder: Builder, signature: Signature, args: Arguments
     ) -> ir.Value:
         kind: Any = _common(*signature.args)
         pairs = zip(args, signature.args, strict=True)
@@ -94,7 +96,7 @@ def _define(
 
 
 def _arithmetic(name: str, on_floats: str | None, on_words: str | None) -> None:
-    def emit(builder: ir.IRBuilder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
+    def emit(builder: Builder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
         if kind == FLOATS:
             return getattr(builder, str(on_floats))(a, b, flags=FUSE)
         return getattr(builder, str(on_words))(a, b)
@@ -104,14 +106,14 @@ def _arithmetic(name: str, on_floats: str | None, on_words: str | None) -> None:
 
 
 def _comparison(symbol: str) -> Callable[..., ir.Value]:
-    def emit(builder: ir.IRBuilder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
+    def emit(builder: Builder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
         return (builder.fcmp_ordered if kind == FLOATS else builder.icmp_unsigned)(symbol, a, b)
 
     return emit
 
 
 def _extreme(symbol: str) -> Callable[..., ir.Value]:
-    def emit(builder: ir.IRBuilder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
+    def emit(builder: Builder, kind: Vector, a: ir.Value, b: ir.Value) -> ir.Value:
         return builder.select(_comparison(symbol)(builder, kind, b, a), b, a)
 
     return emit
@@ -152,36 +154,36 @@ def _type_of_negation(context: Context) -> Callable[..., Vector | None]:
 
 @lower_builtin(operator.neg, Vector)
 def _negation(
-    context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    context: Context, builder: Builder, signature: Signature, args: Arguments
 ) -> ir.Value:
     return builder.fneg(args[0])
 
 
-def _unary(result: NumbaType, emit: Callable[[ir.IRBuilder, ir.Value], ir.Value]) -> Intrinsic:
+def _unary(result: NumbaType, emit: Callable[[Builder, ir.Value], ir.Value]) -> Intrinsic:
     def typing(context: Context, x: NumbaType) -> Lowering:
         return result(x), lambda context, builder, signature, args: emit(builder, args[0])
 
     return intrinsic(typing)
 
 
-def _any(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
+def _any(builder: Builder, mask: ir.Value) -> ir.Value:
     return builder.icmp_unsigned(
         "!=", builder.bitcast(mask, ir.IntType(LANES)), ir.IntType(LANES)(0)
     )
 
 
-def _total(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _total(builder: Builder, x: ir.Value) -> ir.Value:
     while (half := x.type.count // 2) >= 1:
         low, high = (shuffle(builder, x, x, list(range(s, s + half))) for s in (0, half))
         x = builder.fadd(low, high)
     return builder.extract_element(x, I32(0))
 
 
-def _sqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _sqrt(builder: Builder, x: ir.Value) -> ir.Value:
     return call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x)
 
 
-def _inverse_sqrt(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def _inverse_sqrt(builder: Builder, x: ir.Value) -> ir.Value:
     """Let x86 refine its estimate, to a few units in the last place, in place of dividing."""
     return builder.fdiv(FLOATS.ir([1.0] * LANES), _sqrt(builder, x), flags=("arcp", "afn"))
 
@@ -201,9 +203,7 @@ largest = _unary(
 
 @intrinsic
 def at_lane(context: Context, x: NumbaType, lane: NumbaType) -> Lowering:
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         if x != MASK:
             return builder.extract_element(*args)
         flags = builder.zext(builder.bitcast(args[0], ir.IntType(LANES)), I64)
@@ -223,9 +223,7 @@ def splat(context: Context, x: NumbaType) -> Lowering:
 def where(context: Context, mask: NumbaType, a: NumbaType, b: NumbaType) -> Lowering:
     kind = _common(a, b) or (FLOATS if isinstance(a, types.Float) else WORDS)
 
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         pairs = zip(args[1:], (a, b), strict=True)
         return builder.select(args[0], *(_as_vector(context, builder, *p, kind) for p in pairs))
 
@@ -239,9 +237,7 @@ def multiply_add(context: Context, a: NumbaType, b: NumbaType, c: NumbaType) -> 
     Left to itself the compiler could fuse either, and choose differently in two copies of a loop.
     """
 
-    def emit(
-        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.ir, *args)
 
     return FLOATS(FLOATS, FLOATS, FLOATS), emit

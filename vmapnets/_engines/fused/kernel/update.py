@@ -133,7 +133,7 @@ def _sweep(
             at = v * LANES
             gradient, is_weight = load(gradients, at) * scale, lane_row + at < biases
             poison += _move(arrays, at, gradient, is_weight, moving, terms, case) * 0.0
-        for v in range(multiplied, vectors):  # these rows are looked up: see `lookups.py`
+        for v in range(multiplied, vectors):  # these rows are looked up: see `passes.py`
             at = v * LANES
             is_weight = lane_row + at < biases
             if marks[v]:
