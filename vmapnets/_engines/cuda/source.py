@@ -30,6 +30,7 @@ OPTIONS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
 _FOLDER = Path(__file__).with_name("kernel")
 _INCLUDE = re.compile(r'^#include "(.+)".*$', re.MULTILINE)
 _C_TYPES = {"u1": "unsigned char", "u4": "unsigned", "i4": "int", "f4": "float", "f8": "double"}
+_SIZES = ("QUAD", "WARP", "MOST_THREADS", "MOST_CHUNK", "ROWS_AHEAD", "TILE_GROUP")
 _KINDS_OF_INPUT = ("VALUE", "IS_MISSING", "ROBUST", "RAMP", "MEAN")
 _HASHES = ("weight_draw", "centred", "order_key", "round_keys", "swap", "resampled")
 _DROPOUT = ("dropout_row_key", "dropout_unit_key", "dropout_draw")
@@ -116,10 +117,7 @@ def _generated() -> str:
 
 def _constants() -> list[str]:
     counts = {
-        **{
-            name: getattr(records, name)
-            for name in ("QUAD", "WARP", "MOST_THREADS", "MOST_CHUNK", "ROWS_AHEAD", "TILE_GROUP")
-        },
+        **{name: getattr(records, name) for name in _SIZES},
         **{name: place for place, name in enumerate(records.FEATURES)},
         **{name: getattr(contract, name) for name in ("ERROR", "RIGHT", "LOSS")},
         **{name.upper(): place for place, name in enumerate(records.REGIONS)},
