@@ -5,7 +5,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 # The tests start hundreds of processes, which should not each compile the package's source.
 BYTECODE := -m compileall -q vmapnets bench tests
 
-.PHONY: demo test test-slow test-shapes test-oldest lint notebooks bench cardless gpu gpu-rehearsal
+.PHONY: demo test test-slow test-shapes test-oldest oldest-venv lint notebooks bench cardless gpu gpu-rehearsal
 
 demo: $(VENV)/.core
 	$(BIN)/python -m vmapnets
@@ -31,9 +31,11 @@ test-shapes: $(VENV)/.dev
 OLDEST := tests/engines/test_contract.py tests/engines/test_stacked.py tests/inputs tests/saving \
 	tests/results tests/package/test_sklearn.py tests/gpu/test_cuda_tools.py \
 	tests/running/test_executors.py tests/running/test_platform.py tests/running/test_progress.py
-test-oldest:
-	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest
+test-oldest: oldest-venv
 	$(VENV)-oldest/bin/python $(PYTEST) -m "not slow" $(OLDEST)
+
+oldest-venv:
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -45,6 +45,8 @@ static std::atomic<unsigned> arrived, opened, ended, votes[3];
 static double cycles_a_nanosecond;
 
 static void let_others_run();
+static void wait_at_barrier(unsigned number);
+static void wake_at_barrier();
 [[noreturn]] static void fail(const char* why);
 
 static bool barrier(bool vote) {
@@ -54,12 +56,13 @@ static bool barrier(bool vote) {
     arrived.store(0, std::memory_order_relaxed);
     votes[(number + 1) % 3].store(0, std::memory_order_relaxed);
     opened.store(number + 1, std::memory_order_release);
+    wake_at_barrier();
   }
   for (;;) {
     const bool has_lost_one = ended.load(std::memory_order_relaxed);
     if (opened.load(std::memory_order_acquire) != number) break;
     if (has_lost_one) fail("a thread has ended while another waits at a barrier");
-    let_others_run();
+    wait_at_barrier(number);
   }
   return votes[number % 3].load(std::memory_order_relaxed);
 }

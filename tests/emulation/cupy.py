@@ -227,7 +227,9 @@ def built(code, sanitizers):
     options += ["-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700"]  # for the fibres
     options += ["-Wall", "-Wno-unknown-pragmas", "-Wdouble-promotion"]
     if sanitizers:
-        options += ["-O1", "-g", "-DREAL_THREADS", "-pthread"]
+        # With the checks of addresses, optimizing takes far longer than the run that it shortens.
+        options += ["-O0" if "address" in sanitizers else "-O1"]
+        options += ["-g1", "-DREAL_THREADS", "-pthread"]
         options += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
     else:
         options += ["-O1" if "IS_SHAPED 1" in code else "-O3"]  # those are many, and run briefly

@@ -9,6 +9,10 @@
 #include <xmmintrin.h>
 #endif
 #ifdef REAL_THREADS
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <thread>
 #else
 #include <setjmp.h>
@@ -48,6 +52,15 @@ static void run_thread() {
 
 static void let_others_run() { std::this_thread::yield(); }
 
+// Threads sleep at a barrier, so that the cores go to those with work. The sanitizers do not see
+// a futex, so it orders nothing for them. A sleeper looks up now and then for a thread that ended.
+static void wait_at_barrier(unsigned number) {
+  const timespec longest = {0, 100'000'000};
+  syscall(SYS_futex, &opened, FUTEX_WAIT_PRIVATE, number, &longest);
+}
+
+static void wake_at_barrier() { syscall(SYS_futex, &opened, FUTEX_WAKE_PRIVATE, MOST_THREADS); }
+
 static void run_block() {
   std::vector<std::thread> threads;
   for (unsigned x = 0; x < blockDim.x; ++x) {
@@ -72,6 +85,9 @@ static void let_others_run() {
   const unsigned x = threadIdx.x, last = blockDim.x - 1;
   switch_to(places[x], is_backwards ? (x ? x - 1 : last) : (x == last ? 0 : x + 1));
 }
+
+static void wait_at_barrier(unsigned) { let_others_run(); }
+static void wake_at_barrier() {}
 
 // A fibre lives on from block to block. Between them it waits at the top of this loop.
 static bool is_due[MOST_THREADS];
