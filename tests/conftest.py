@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
     """Each case of the stacked engine takes a compile, so most of them are left to the slow run."""
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        if given.get("engine") == "stacked" and not item.get_closest_marker("quick_on_stacked"):
+        if given.get("engine") == "stacked" and not item.get_closest_marker("always_quick"):
             item.add_marker(pytest.mark.slow)
 
 

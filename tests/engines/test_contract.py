@@ -14,7 +14,7 @@ from vmapnets._rules import hashing
 from vmapnets._rules.losses import LOSSES
 from vmapnets._run import job_run
 
-pytestmark = pytest.mark.quick_on_stacked
+pytestmark = pytest.mark.always_quick
 
 EVERY_LOSS = [*LOSSES, vn.Quantiles([0.2, 0.5, 0.9])]
 ROWS = 47

@@ -28,7 +28,7 @@ def outputs_of(net, x):
     return (x @ W + b) * net.scaling.y_scale + net.scaling.y_mean
 
 
-@pytest.mark.quick_on_stacked
+@pytest.mark.always_quick
 def test_training_agrees_with_scikit_learn_and_numpy(engine):
     mlps = [*MLPS, replace(MLPS[-1], inputs=["few", "shop"], bootstrap=True, dropout=0.2)]
     study = train(mlps, FRAME, Y, validation=HELD, sample_weight=WEIGHT, engine=engine)

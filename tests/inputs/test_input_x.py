@@ -43,7 +43,7 @@ def descend(net, x, y, steps, lr):
     return np.append(W, b)
 
 
-@pytest.mark.quick_on_stacked
+@pytest.mark.always_quick
 def test_engines_read_awkward_columns_as_numpy_does(engine):
     held, gaps = np.arange(48) >= 40, np.arange(48) % 5 == 0
     colour = np.where(held & (np.arange(48) % 2 == 0), "violet", COLOUR)

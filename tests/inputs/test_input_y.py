@@ -120,7 +120,7 @@ def test_targets_in_any_container_give_the_same_fit(tmp_path):
             assert_same_members(train(SMALL, X, form, task="regression"), expected, 1e-6)
 
 
-@pytest.mark.quick_on_stacked
+@pytest.mark.always_quick
 def test_engines_read_offset_tiny_missing_and_weighted_targets_as_numpy_does(engine):
     plain = Y.copy()
     plain[::5, 0] = plain[::3, 1] = np.nan

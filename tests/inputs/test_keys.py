@@ -21,7 +21,7 @@ def study():
     return train(MLPS, X, y, per=KEYS, validation=0.2)
 
 
-@pytest.mark.quick_on_stacked
+@pytest.mark.always_quick
 def test_each_key_target_and_fold_trains_as_it_would_alone(engine):
     study = train(MLPS, X, Y, per=KEYS, per_target=True, cv=2, engine=engine)
     table, predicted = study.table(), study.predict(X, per=KEYS)

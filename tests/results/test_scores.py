@@ -42,7 +42,7 @@ def by_target(metric, truth, predicted, weight):
 
 @pytest.mark.filterwarnings("ignore:.*missing targets")
 @pytest.mark.parametrize("Y", [Y, with_holes(Y)], ids=["whole", "holes"])
-@pytest.mark.quick_on_stacked
+@pytest.mark.always_quick
 def test_scores_of_values(engine, Y):
     mlps = vn.grid(hidden=8, lr=0.03, epochs=8, loss=["mse", "gaussian"])
     for net, at, row in scored(train(mlps, X, Y, sample_weight=WEIGHT, engine=engine, **SPLIT)):
@@ -69,7 +69,7 @@ def test_losses_are_in_standardised_units_and_scores_in_the_users(standardize, o
             assert_allclose(row["loss"], mse / net.scaling.y_scale[0] ** 2, rtol=1e-4)
 
 
-@pytest.mark.quick_on_stacked
+@pytest.mark.always_quick
 def test_scores_of_classes(engine):
     labels = np.where(np.arange(150) % 11 == 0, None, LABELS)
     with pytest.warns(UserWarning, match="14 missing targets"):

@@ -56,7 +56,7 @@ def interrupted(*arguments, **named):
     return study
 
 
-@pytest.mark.quick_on_stacked
+@pytest.mark.always_quick
 def test_the_study_is_usable_and_trains_on_to_the_same_weights(ctrl_c, engine, tmp_path):
     ctrl_c(20)
     study = interrupted(MLPS[0], X, Y, engine=engine)
