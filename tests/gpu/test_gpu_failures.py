@@ -152,7 +152,9 @@ def after_the_startups(method):
 
 
 def test_an_error_outside_the_engine_is_not_blamed_on_the_card(passed, monkeypatch):
-    monkeypatch.setattr("vmapnets._scoring.jobs.default_scores", cards.fail_with(KeyError("ours")))
+    monkeypatch.setattr(
+        "vmapnets._scoring.jobs.EngineSums.scores", cards.fail_with(KeyError("ours"))
+    )
     with pytest.raises(KeyError, match="ours"):
         train(MLPS, X, Y, device="gpu")
 

@@ -265,9 +265,9 @@ def test_a_long_call_with_default_arguments_comes_to_use_an_untested_card(tmp_pa
 
 
 SHORTER_THAN_THE_TEST = """
-from vmapnets._engines.cuda import costs
+from vmapnets._engines.cuda import engine
 import cupy
-costs.START_SECONDS, cupy.PROPERTIES["multiProcessorCount"] = 0, 400
+engine.START_SECONDS, cupy.PROPERTIES["multiProcessorCount"] = 0, 400
 train(vn.grid(hidden=(32, 32), epochs=30, patience=None, seed=range(40)), X, y, device="auto")
 """
 

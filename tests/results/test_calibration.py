@@ -135,3 +135,10 @@ def test_calibrating_on_training_rows_is_a_warning_but_a_folds_test_rows_are_fin
     study.best().calibrate(X + 0.01, y, per)
     first = study[study.table()["fold"] == 0].ensemble()
     first.calibrate(X[:100], y[:100], keys and per[:100])
+
+
+def test_an_ensemble_of_one_key_has_no_interval_for_another():
+    (x, y), per = regression(60), ["a"] * 30
+    model = train(vn.MLP(hidden=4, epochs=1), x[:30], y[:30], per=per).best()
+    low, _ = model.calibrate(x[30:], y[30:], per).predict_interval(x[:2], 0.9, ["a", "b"], "nan")
+    assert np.isnan(low).tolist() == [False, True]

@@ -158,3 +158,10 @@ def test_a_key_that_lacks_one_target_is_left_out_or_passed_on_for_that_target_al
     found = keyed.evaluate(x, y, per, unknown=general)
     assert found["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2, axis=0)).mean())
     assert "nll" not in found
+
+
+def test_the_scores_of_a_key_do_not_depend_on_the_size_of_its_weights():
+    (x, y), per = regression(60), np.arange(60) % 2
+    study = train(vn.MLP(hidden=4, epochs=2), x, y, per=per)
+    tiny = study.evaluate(x, y, per, sample_weight=np.where(per, 1, 1e-200))
+    np.testing.assert_allclose(tiny, study.evaluate(x, y, per))

@@ -14,7 +14,7 @@ from sklearn.datasets import load_diabetes
 import vmapnets as vn
 from tests.networks import GRU, RESIDUAL
 from tests.oracle import ACTIVATIONS
-from tests.support import classification, regression, run_python, train
+from tests.support import ROOT, classification, regression, run_python, train
 
 X, Y = regression()
 QUANTILES = vn.Quantiles([0.1, 0.4, 0.9])
@@ -244,3 +244,14 @@ def test_what_float32_cannot_hold_is_a_warning_and_right_in_float64(x, y):
 def test_the_net_of_one_label_has_the_shape_of_its_probabilities():
     net = train(vn.MLP(hidden=3, epochs=1), X, X[:, :2] > 1, per_target=True)[0]
     assert_close(net.to_jax()(X), net.predict_proba(X))
+
+
+def test_without_onnx_the_error_says_how_to_install_it():
+    code = """
+import sys, pytest, vmapnets as vn
+sys.modules["onnx"] = None
+with pytest.raises(ImportError, match="pip install onnx") as error:
+    vn.load("tests/data/version_2/net.npz").to_onnx("unwritten.onnx")
+print(error.value)
+""".replace("tests/", f"{ROOT.as_posix()}/tests/")
+    assert "the extra `onnx`" in run_python(code).stdout

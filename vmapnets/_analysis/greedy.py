@@ -1,6 +1,7 @@
 """Selects an ensemble by its predictions on held-out rows, with replacement, as Caruana does."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
     usable = _usable(record, members)
     if loss and isinstance(loss.function, SavedFunction):
         return _best_alone(record, members, loss.function)
+    objective = _objective_of(loss, roster.architecture_of(members[0]).outputs)
     # Out-of-bag rows differ by seed, so there a whole configuration is one candidate.
     candidate = roster.members["config" if held.part == SAMPLE else "mlp"]
     sizes = np.minimum(record.splits.count[:, held.part], held.most)
@@ -55,7 +57,7 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
         own = own[usable[own]]
         which = combinations(candidate[own])[1]
         found = _candidates(record, own, which, starts, sizes)
-        picks = _select(_objective(found, loss))
+        picks = _select(objective(found)) if len(found.truth) else None
         if picks is None:
             is_unranked[members[group]], picks = which.max() > 0, np.ones(which.max() + 1)
         shares[own] = (picks / np.bincount(which))[which]
@@ -144,11 +146,17 @@ def _mixable(
     return np.exp(-negative_log_probability(rows))[:, None]
 
 
-@np.errstate(all="ignore")
-def _objective(found: _Candidates, ranking_loss: Loss | None) -> _Objective:
+def _objective_of(loss: Loss | None, outputs: int) -> Callable[[_Candidates], _Objective]:
     """Choose by the score that ranks: a loss that all share, else squared error or log loss."""
-    if ranking_loss and len(found.truth):
-        return (_by_function if ranking_loss.function else _by_rule)(found, ranking_loss)
+    if loss and loss.function:
+        from vmapnets._model.custom.running import row_losses
+
+        return partial(_by_function, row_losses(loss, outputs))
+    return _by_rule if loss else _by_error
+
+
+@np.errstate(all="ignore")
+def _by_error(found: _Candidates) -> _Objective:
     values, is_known = found.values[:, :, 0], ~np.isnan(found.truth)
     weight = (found.weight[:, None] * is_known)[is_known]
     if found.head.loss.task == "regression":
@@ -158,23 +166,24 @@ def _objective(found: _Candidates, ranking_loss: Loss | None) -> _Objective:
     return _Objective(likelihoods, lambda mixes: -np.log(mixes) @ weight)
 
 
-def _by_function(found: _Candidates, loss: Loss) -> _Objective:
-    from vmapnets._model.custom.running import loss_of_rows
-
+@np.errstate(all="ignore")
+def _by_function(losses: Callable[[Floats, Floats], Floats], found: _Candidates) -> _Objective:
     origin, unit = found.head.training_units()
-    losses = loss_of_rows(loss, (found.truth - origin) / unit, found.head.outputs)
-    if loss.task == "regression":
+    y = (found.truth - origin) / unit
+    if found.head.loss.task == "regression":
         scaled = (found.values[:, :, 0] - origin) / unit
-        return _Objective(scaled, lambda mixes: losses(mixes) @ found.weight)
+        return _Objective(scaled, lambda mixes: losses(mixes, y) @ found.weight)
 
     def errors(mixes: Floats) -> Floats[CANDIDATES]:
         logits = np.log(np.maximum(mixes[..., :-1], _LEAST_PROBABILITY)) + mixes[..., -1:]
-        return losses(logits) @ found.weight
+        return losses(logits, y) @ found.weight
 
     return _Objective(found.values[..., 0], errors)
 
 
-def _by_rule(found: _Candidates, loss: Loss) -> _Objective:
+@np.errstate(all="ignore")
+def _by_rule(found: _Candidates) -> _Objective:
+    loss = found.head.loss
     values, (origin, unit) = found.values, found.head.training_units()
     # A target that all candidates predict alike tells none apart, and its loss may be infinite, as
     # for a count where there were only zeros to train on.

@@ -32,7 +32,7 @@ def predict_held_out(record: Record, X: Data) -> Floats:
     way_out = "Take them from a slice of the study."
     checks.require_memory("The predictions", 16.0 * np.prod(shape, dtype=float), way_out)
     sums, counts = np.zeros((2, *shape))
-    rows = host.Rows(roster, matrix, np.zeros(0, np.int32))
+    rows = host.NewRows(roster, matrix, np.zeros(0, np.int32))
     for stack, own, inner_folds in _held_out_rows(record):
         columns = roster.result_columns(stack.members[0])
         for members, at, outputs in rows.outputs(stack, own, inner_folds):
@@ -48,7 +48,7 @@ def predict_held_out(record: Record, X: Data) -> Floats:
 def _held_out_rows(record: Record) -> Iterator[tuple[Stack, Ints[ROWS], Ints[ROWS] | None]]:
     """Yield stacks with their test rows, and then with their out-of-bag rows and inner folds."""
     roster, weights, split = record.roster, record.state.kept(), record.roster.members["split"]
-    for stack in stacks_of(roster, weights, np.arange(len(roster))):
+    for stack in stacks_of(roster, weights, np.flatnonzero(record.splits.count[split, TEST])):
         yield stack, record.splits.of(split[stack.members[0]], TEST), None
     if len(bagged := np.flatnonzero(roster.field("bootstrap"))):
         check_resamples(record)

@@ -7,8 +7,7 @@ import numpy as np
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
 from vmapnets._model import host
-from vmapnets._model.calibration import Calibration, least_log_probability
-from vmapnets._model.fitted import FittedModel
+from vmapnets._model.fitted import Calibration, FittedModel, least_log_probability
 from vmapnets._model.host import Fallback
 from vmapnets._model.roster import Roster
 from vmapnets._scoring.evaluation import read_truth

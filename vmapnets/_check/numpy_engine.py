@@ -32,6 +32,7 @@ from vmapnets._engines.contract import (
     VectorName,
 )
 from vmapnets._engines.inputs import member_inputs
+from vmapnets._engines.kinds import ADAM_EPSILON
 from vmapnets._engines.startup import Startup
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules import hashing, stopping
@@ -246,7 +247,9 @@ class Member:
         else:
             first = beta1 * first + (1 - beta1) * gradient
             second = beta2 * second + (1 - beta2) * gradient**2
-            change = first / (1 - beta1**count) / (np.sqrt(second / (1 - beta2**count)) + 1e-8)
+            change = (
+                first / (1 - beta1**count) / (np.sqrt(second / (1 - beta2**count)) + ADAM_EPSILON)
+            )
         self.weights = (self.weights - rate * (change + recipe["decay"] * decayed)).astype("f4")
         self.moments = np.concatenate([first, second], dtype="f4")
 

@@ -133,7 +133,8 @@ class Judged(NamedTuple):
     """The result of evaluating members on some rows, with their best or else their last weights.
 
     `sums` holds three sums over the rows for each target, weighted by the sample weights and
-    without missing targets. A sum that belongs to whole rows is stored under the first target.
+    without missing targets. A sum that belongs to whole rows stands under the first target, with
+    zeros under the others.
 
     - ERROR sums the squared error of the prediction in scaled units, or the log loss.
     - RIGHT counts the rows whose labels are all predicted correctly.

@@ -20,9 +20,8 @@ from vmapnets._io import archive, layout, values
 from vmapnets._io.archive import Contents, Path
 from vmapnets._io.layout import Reader
 from vmapnets._io.values import Arrays, Header, Json
-from vmapnets._model.calibration import Calibration
 from vmapnets._model.custom.identity import by_name, for_predicting, saved_scorer
-from vmapnets._model.fitted import FittedModel
+from vmapnets._model.fitted import Calibration, FittedModel
 from vmapnets._model.roster import MEMBER, Roster, extras_of
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import PROGRESS

@@ -1,17 +1,84 @@
-"""Defines the one type of fitted model, which a Net, an Ensemble and `init=` all hold."""
+"""Defines the fitted model that a Net, an Ensemble and `init=` all hold, with its calibration."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from vmapnets._data.encode.scaling import take_scaling
 from vmapnets._data.matrices import checksum
 from vmapnets._data.read.targets import Targets
-from vmapnets._model.calibration import Calibration
+from vmapnets._model.head import softmax
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
-from vmapnets._util.arrays import MEMBERS, Floats, Ints
-from vmapnets._util.grouping import combinations
+from vmapnets._rules.losses import TaskName
+from vmapnets._util.arrays import LEVELS, MEMBERS, ROWS, TARGETS, Floats, Ints, N
+from vmapnets._util.grouping import combinations, offsets
+
+_LOG_RANGE, _HALVINGS = 12.0, 32  # These bound the bisection for a temperature's logarithm.
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """For each key and target with any rows, holds a temperature or the sorted residuals."""
+
+    values: Floats[N]  # key after key, and within each, column after column
+    counts: Ints[LEVELS, TARGETS]
+
+    @classmethod
+    def blank(cls, targets: int) -> "Calibration":
+        """Return the calibration of one key that had no rows."""
+        return cls(np.zeros(0), np.zeros((1, targets), np.int64))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Calibration"]) -> "Calibration":
+        values, counts = [part.values for part in parts], [part.counts for part in parts]
+        return cls(np.concatenate(values), np.concatenate(counts))
+
+    @classmethod
+    def of_residuals(
+        cls, residuals: Floats[ROWS, TARGETS], key: Ints[ROWS], keys: int
+    ) -> "Calibration":
+        """Sort the residuals of each key and target, and leave out NaN."""
+        targets, is_known = residuals.shape[1], ~np.isnan(residuals)
+        cell, known = (key[:, None] * targets + np.arange(targets))[is_known], residuals[is_known]
+        counts = np.bincount(cell, minlength=keys * targets).reshape(keys, targets)
+        return cls(known[np.lexsort((known, cell))], counts)
+
+    @classmethod
+    def of_labels(
+        cls, logits: Floats[ROWS, LEVELS, TARGETS], truth: Floats, key: Ints[ROWS], keys: int
+    ) -> "Calibration":
+        """Find the temperatures that give these log probabilities the least log loss."""
+        targets, is_known = truth.shape[1], ~np.isnan(truth + logits[:, 0])
+        cell = (key[:, None] * targets + np.arange(targets))[is_known]
+        label = truth[is_known].astype(int)
+        found = _temperatures(logits.mT[is_known], label, cell, keys * targets)
+        has_rows = np.bincount(cell, minlength=keys * targets) > 0
+        return cls(found[has_rows], has_rows.astype(np.int64).reshape(keys, targets))
+
+    @cached_property
+    def _starts(self) -> Ints[LEVELS, TARGETS]:
+        return offsets(self.counts.reshape(-1)).reshape(self.counts.shape)
+
+    def of_key(self, key: int) -> "Calibration":
+        start, counts = self._starts[key, 0], self.counts[key : key + 1]
+        return Calibration(self.values[start : start + counts.sum()], counts)
+
+    def residual_at(self, level: float) -> Floats[LEVELS, TARGETS]:
+        """Return the bound that a new residual keeps with this chance, or NaN for too few rows."""
+        # A new residual is as likely to fall in any of the count + 1 gaps between the known ones.
+        rank = np.ceil((self.counts + 1) * level * (1 - 1e-12)).astype(np.int64)
+        index = np.where(rank <= self.counts, self._starts + rank - 1, -1)
+        return np.append(self.values, np.nan)[index]
+
+    @cached_property
+    def temperatures(self) -> Floats[LEVELS, TARGETS]:
+        temperatures = np.ones(self.counts.shape)
+        temperatures[self.counts > 0] = self.values
+        return temperatures
 
 
 @dataclass(frozen=True)
@@ -55,3 +122,27 @@ class FittedModel:
         """Return a checksum of the weights and the scaling."""
         scaling = vars(self.roster.scaling).values()
         return checksum(self.weights.flat(), *(array.reshape(-1) for array in scaling))
+
+
+def least_log_probability(task: TaskName) -> float:
+    """Return the floor of what a temperature acts on. A label's 1 - p is no finer than eps."""
+    limits = np.finfo(np.float64)
+    return math.log(limits.eps if task == "multilabel" else limits.tiny)
+
+
+def _temperatures(
+    logits: Floats[ROWS, LEVELS], label: Ints[ROWS], cell: Ints[ROWS], cells: int
+) -> Floats[N]:
+    """Fit a temperature for each cell (a key and a target), by bisection on its log loss's slope.
+
+    A standard normal prior on the logarithm keeps a few rows that are all right, or all wrong, from
+    sending a temperature to zero or to infinity.
+    """
+    margins = logits - logits[np.arange(len(label)), label, None]
+    log_inverse, step = np.zeros(cells), _LOG_RANGE
+    for _ in range(_HALVINGS):
+        scaled = margins * np.exp(log_inverse)[cell, None]
+        slope = np.bincount(cell, (softmax(scaled) * scaled).sum(axis=1), cells) + log_inverse
+        step /= 2
+        log_inverse -= step * np.sign(slope)
+    return np.exp(-log_inverse)

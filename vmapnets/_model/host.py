@@ -70,7 +70,7 @@ NUMPY = NumpyBackend()
 _IN_FLOAT64 = NumpyBackend(np.float64)  # Inputs far from the training rows could overflow float32.
 
 
-class Rows:
+class NewRows:
     """New rows, read as the members' training rows were, and sorted by their keys."""
 
     def __init__(self, roster: Roster, matrix: Floats[ROWS, COLUMNS], key: Ints[ROWS]) -> None:
@@ -80,7 +80,7 @@ class Rows:
         self._far: set[int] = set()
 
     @classmethod
-    def read(cls, roster: Roster, X: Data, per: Data | None, way_out: str | None) -> "Rows":
+    def read(cls, roster: Roster, X: Data, per: Data | None, way_out: str | None) -> "NewRows":
         """Read X. If `way_out` is given, an unknown key is an error whose message ends in it."""
         check_aligned(X=X, per=per)
         matrix = roster.schema.inputs.matrix(X, roster.inputs_used())
@@ -148,7 +148,7 @@ def predict_mean(
     """Return `values` and these other fields of the model's prediction, NaN where it has none."""
     roster, fields = model.roster, ("values", *fields)
     _require_fields(roster, fields)
-    rows = Rows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
+    rows = NewRows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
     found = {field: np.full((len(rows), *_shape(roster, field)), np.nan) for field in fields}
     members = rows.members()
     for group in groups(roster.problem[members]):
@@ -174,7 +174,7 @@ def predict_each(
     """Return one field of the prediction, with a first axis that has each MLP and fold."""
     _require_fields(roster, (field,))
     first, slot = combinations(roster.members["mlp"], roster.members["fold"])
-    rows = Rows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
+    rows = NewRows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
     shape = len(first), len(rows), *_shape(roster, field)
     way_out = "Use best() or ensemble(), or fewer rows at a time."
     require_memory("The predictions", 8.0 * np.prod(shape, dtype=float), way_out)

@@ -15,8 +15,7 @@ from vmapnets._data.encode.scaling import take_scaling
 from vmapnets._data.encode.target_means import MISSING_LEVEL, NO_INNER_FOLD
 from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, VALUE, is_flag
 from vmapnets._model.architecture import Architecture
-from vmapnets._model.calibration import least_log_probability
-from vmapnets._model.fitted import FittedModel
+from vmapnets._model.fitted import FittedModel, least_log_probability
 from vmapnets._model.head import Head, Prediction, of_classes
 from vmapnets._model.roster import Member, Roster
 from vmapnets._model.vectors import Vectors

@@ -9,8 +9,7 @@ from vmapnets._data.encode import unions
 from vmapnets._data.encode.scaling import Scaling
 from vmapnets._data.read import labels
 from vmapnets._model.architecture import CustomArchitecture
-from vmapnets._model.calibration import Calibration
-from vmapnets._model.fitted import FittedModel
+from vmapnets._model.fitted import Calibration, FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._operations import joining

@@ -83,7 +83,7 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
     X, y, per, sample_weight = given[:4]
     roster, targets, scorer = record.roster, record.roster.schema.targets, _metric(record, metric)
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
-    rows = host.Rows.read(roster, X, per, "Leave out their rows.")
+    rows = host.NewRows.read(roster, X, per, "Leave out their rows.")
     truth = read_truth(targets, y, sample_weight, len(rows))
     names = score_names(targets.task, roster.losses) + ([scorer.name] if scorer else [])
     found = {name: np.full(len(roster), np.nan) for name in names}

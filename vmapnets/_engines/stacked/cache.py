@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
 from vmapnets._engines.contract import Device
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 
 if TYPE_CHECKING:
     from jax.stages import Compiled

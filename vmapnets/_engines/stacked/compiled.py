@@ -15,7 +15,7 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._data.splits import SAMPLE, VALIDATION
 from vmapnets._engines.contract import Device, Signals
 from vmapnets._engines.stacked import cache, devices, options, program, rows
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
 from vmapnets._util.grouping import bucket

@@ -28,8 +28,7 @@ from vmapnets._engines.contract import (
 )
 from vmapnets._engines.host import LANES
 from vmapnets._engines.stacked import cache, costs, options
-from vmapnets._engines.stacked.spec import ProgramSpec
-from vmapnets._engines.stacked.stacks import stacks
+from vmapnets._engines.stacked.stacks import ProgramSpec, stacks
 from vmapnets._engines.startup import Startup
 from vmapnets._model.custom.identity import digests_of
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD, Recipes

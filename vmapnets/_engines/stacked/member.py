@@ -14,7 +14,7 @@ from jax import Array
 from vmapnets._data.read.inputs import MEAN
 from vmapnets._engines.stacked.network import Fields, Params, forward, loss_sums, numbered, total
 from vmapnets._engines.stacked.rows import DeviceData, bounded, read, with_means
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._model.architecture import Architecture
 from vmapnets._rules import hashing, stopping
 from vmapnets._rules.schedules import SCHEDULES, stage

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._model.architecture import CustomArchitecture, DenseArchitecture
 from vmapnets._model.custom.running import custom_losses
 from vmapnets._rules import hashing

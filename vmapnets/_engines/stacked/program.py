@@ -17,7 +17,7 @@ from vmapnets._engines.stacked.costs import LEAST_CHUNK
 from vmapnets._engines.stacked.member import flatten, initial_moments, unflatten_moments
 from vmapnets._engines.stacked.network import Params, first_weights, loss_sums, score_sums
 from vmapnets._engines.stacked.rows import DeviceData, named, recipe_fields
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._rules.hashing import spaced_position
 from vmapnets._rules.stopping import PROGRESS

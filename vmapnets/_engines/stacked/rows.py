@@ -26,7 +26,7 @@ from vmapnets._engines.contract import Device
 from vmapnets._engines.inputs import member_inputs
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.network import Fields
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._rules.encodings import ramp, squash
 from vmapnets._state.recipes import RECIPE, Recipes
 from vmapnets._state.state import words

@@ -1,6 +1,7 @@
-"""Decides which members share a compiled program. Padding wastes time, and so does a compile."""
+"""Decides, without JAX, which members share a compiled program and what that depends on."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,13 +10,33 @@ from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE
 from vmapnets._engines.contract import Device
 from vmapnets._engines.stacked import costs
 from vmapnets._engines.stacked.costs import NetworkSize
-from vmapnets._engines.stacked.spec import ProgramSpec
 from vmapnets._model.architecture import Architecture
 from vmapnets._state.recipes import Recipes
 from vmapnets._util.arrays import INPUTS, KINDS, MEMBERS, Floats, Ints, N, Values
 from vmapnets._util.grouping import bucket, combinations, distinct, groups
 
 _LANEWISE_SIZE, _LANEWISE_BATCH, _LANEWISE_MEMBERS = 64, 16, 32
+
+
+class ProgramSpec(NamedTuple):
+    """What the members of a stack have in common. A feature that none of them uses is left out."""
+
+    architecture: Architecture  # padded to the widest member
+    batch: int  # at least the largest batch size
+    lanewise: bool  # whether the member axis is last, as `network.py` explains
+    padded: bool
+    shuffled: bool
+    dropout: bool  # whether each training row has a random key, as it has for any custom Network
+    clipped: bool
+    scheduled: bool  # whether a schedule or a warm-up changes the learning rate
+    bootstrap: bool
+    weighted: bool
+    validates: bool
+    patient: bool  # whether any member stops early, and so keeps its best weights
+    x_direct: bool  # whether every member reads all columns of X in order, as plain numbers
+    y_direct: bool  # whether every member reads all columns of y
+    encodings: tuple[int, ...]  # those of ROBUST, RAMP and MEAN that some member reads
+    traced: tuple[str, ...] = ()  # digests of the custom functions, whose globals may change
 
 
 def stacks(

@@ -15,7 +15,7 @@ from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.network import first_weights
 from vmapnets._engines.stacked.program import Lengths, TileState
 from vmapnets._engines.stacked.rows import constants
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._state.recipes import Recipes

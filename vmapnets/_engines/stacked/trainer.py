@@ -8,7 +8,7 @@ from jax import Array
 from vmapnets._engines.contract import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
 from vmapnets._engines.stacked import devices, tiles
 from vmapnets._engines.stacked.program import MOST_EPOCHS, Lengths, val_chunk
-from vmapnets._engines.stacked.spec import ProgramSpec
+from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._engines.stacked.tiles import Tile, Tiling
 from vmapnets._model.vectors import Vectors
 from vmapnets._state.recipes import Recipes

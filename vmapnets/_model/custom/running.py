@@ -14,7 +14,7 @@ from vmapnets._model.custom.tracing import TracedNetwork, loss_digest
 from vmapnets._rules import hashing
 from vmapnets._rules.losses import Loss
 from vmapnets._util import jax_runtime
-from vmapnets._util.arrays import INPUTS, MEMBERS, OUTPUTS, PARAMETERS, ROWS, TARGETS, Floats, N
+from vmapnets._util.arrays import INPUTS, MEMBERS, OUTPUTS, PARAMETERS, ROWS, Floats, N
 from vmapnets._util.grouping import bucket
 from vmapnets._util.jax_runtime import plain_settings
 
@@ -47,14 +47,17 @@ def gives(architecture: CustomArchitecture, expected: tuple[float, ...]) -> bool
     return bool((np.abs(found - expected) <= allowed).all())
 
 
-def loss_of_rows(
-    loss: Loss, targets: Floats[ROWS, TARGETS], outputs: int
-) -> Callable[[Floats[N, ROWS, OUTPUTS]], Floats[N, ROWS]]:
-    """Return a function from several networks' outputs to their custom losses on these rows."""
-    rows, losses = len(targets), partial(_losses, loss, loss_digest(loss, outputs))
-    filled = np.minimum(np.arange(bucket(rows, 1)), rows - 1)  # Similar sizes share a compile.
-    y = targets[filled].astype(np.float32)
-    return lambda found: _on_the_cpu(losses, found[:, filled].astype(np.float32), y)[:, :rows]
+def row_losses(loss: Loss, outputs: int) -> Callable[[Floats, Floats], Floats[N, ROWS]]:
+    """Return a function from (networks, rows, outputs) and the rows' targets to custom losses."""
+    compiled = partial(_losses, loss, loss_digest(loss, outputs))
+
+    def losses(found: Floats, targets: Floats) -> Floats[N, ROWS]:
+        rows = len(targets)
+        filled = np.minimum(np.arange(bucket(rows, 1)), rows - 1)  # Similar sizes share a compile.
+        padded = found[:, filled].astype(np.float32), targets[filled].astype(np.float32)
+        return _on_the_cpu(compiled, *padded)[:, :rows]
+
+    return losses
 
 
 def custom_losses(loss: Loss, outputs: Array, targets: Array) -> Array:

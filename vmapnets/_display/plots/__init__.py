@@ -29,7 +29,7 @@ class Plots:
         "val_loss", which is the default where there are validation rows.
         """
         _require_matplotlib()
-        from vmapnets._display.figures import curves
+        from vmapnets._display.plots import curves
 
         return curves.draw(self._record, ax, loss)
 
@@ -49,7 +49,7 @@ class Plots:
                 is the score that ranks them, on test rows, else validation, else training rows.
         """
         _require_matplotlib()
-        from vmapnets._display.figures import heatmap
+        from vmapnets._display.plots import heatmap
 
         return heatmap.draw(self._record, x, y, ax, value)
 
@@ -63,7 +63,7 @@ class Plots:
         `table()` to show, by default the score that ranks the members.
         """
         _require_matplotlib()
-        from vmapnets._display.figures import slices
+        from vmapnets._display.plots import slices
 
         return slices.draw(self._record, axes, value)
 

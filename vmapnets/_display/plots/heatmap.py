@@ -11,7 +11,7 @@ from matplotlib.axis import XAxis, YAxis
 from matplotlib.image import AxesImage
 
 from vmapnets._display import tables, views
-from vmapnets._display.figures import shared
+from vmapnets._display.plots import shared
 from vmapnets._scoring.ranking import higher_is_better
 from vmapnets._state.record import Record
 from vmapnets._util import checks

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from vmapnets._display import tables, views
-from vmapnets._display.figures import shared
+from vmapnets._display.plots import shared
 from vmapnets._scoring.ranking import has_failed, higher_is_better
 from vmapnets._state.record import Record
 from vmapnets._util.arrays import ENTRIES, Floats, Ints, Mask, N, Values

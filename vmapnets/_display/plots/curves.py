@@ -8,7 +8,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from vmapnets._display import tables, views
-from vmapnets._display.figures import shared
+from vmapnets._display.plots import shared
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._scoring.ranking import Leaderboard

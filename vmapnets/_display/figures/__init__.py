@@ -1,1 +1,0 @@
-"""Draws the figures of `study.plot`. No other package imports Matplotlib at the top."""
