@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import overload
 
 from vmapnets._ensemble import Ensemble
-from vmapnets._model.custom.matching import reconciled
-from vmapnets._operations import join_ensembles, join_studies
+from vmapnets._model.custom.identity import reconciled
+from vmapnets._operations import joining
 from vmapnets._study import Study
 
 
@@ -41,9 +41,9 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
     try:
         if records:
             records = [replace(r, roster=own) for r, own in zip(records, rosters, strict=True)]
-            return Study(join_studies.joined(records))
+            return Study(joining.join_studies(records))
         models = [replace(m, roster=own) for m, own in zip(models, rosters, strict=True)]
-        return Ensemble(join_ensembles.joined(models))
+        return Ensemble(joining.join_ensembles(models))
     except ValueError as difference:
         kinds = "Studies" if records else "Ensembles"
         raise ValueError(f"These {kinds} cannot be joined: {difference}.") from None

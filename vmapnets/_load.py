@@ -6,7 +6,7 @@ from dataclasses import replace
 from vmapnets._ensemble import Ensemble
 from vmapnets._io import archive
 from vmapnets._io.format import restore_model, restore_study
-from vmapnets._model.custom.matching import checked_functions, revived, revived_scorer
+from vmapnets._model.custom.identity import checked_functions, revived, revived_scorer
 from vmapnets._net import Net
 from vmapnets._rules.stopping import INTERRUPTED, RUNNING
 from vmapnets._settings.functions import Function

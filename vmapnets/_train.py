@@ -22,17 +22,8 @@ from vmapnets._run import driver
 from vmapnets._run.checkpoint import Checkpoint
 from vmapnets._run.pauses import Callback
 from vmapnets._scoring.metrics import checked_metric
+from vmapnets._settings import options
 from vmapnets._settings.functions import Function
-from vmapnets._settings.options import (
-    CrossValidation,
-    DataArguments,
-    Devices,
-    Executor,
-    Halving,
-    Keep,
-    RunOptions,
-    Validation,
-)
 from vmapnets._state.record import Record
 from vmapnets._study import Study
 from vmapnets._util import checks
@@ -47,8 +38,8 @@ def train(
     y: Data,
     *,
     task: Literal["auto"] | TaskName = "auto",
-    validation: Validation = "auto",
-    cv: CrossValidation = None,
+    validation: options.Validation = "auto",
+    cv: options.CrossValidation = None,
     groups: Data | None = None,
     per: Data | None = None,
     per_target: bool = False,
@@ -56,13 +47,13 @@ def train(
     standardize: bool = True,
     split_seed: int = 0,
     metric: str | Function | None = None,
-    prune: Halving | None = None,
-    keep: Keep = "all",
-    device: Devices = "auto",
+    prune: options.Halving | None = None,
+    keep: options.Keep = "all",
+    device: options.Devices = "auto",
     engine: EngineName = "auto",
     threads: int | None = None,
     memory: float | str | None = None,
-    executor: Executor = None,
+    executor: options.Executor = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
     init: Net | None = None,
@@ -151,14 +142,14 @@ def plan(mlps: MLPs, X: Data, y: Data, **arguments: object) -> Plan:
 
 def _untrained(given: SimpleNamespace) -> tuple[Record, Dataset]:
     """Check the arguments of `train`, and make its members."""
-    run = RunOptions(
+    run = options.RunOptions(
         given.device,
         None if given.threads is None else checks.integer("threads", given.threads, 1, 4096),
         None if given.memory is None else checks.byte_count("memory", given.memory),
         checks.flag("progress", given.progress),
         checks.choice("engine", given.engine, ["auto", *ENGINES]),
     )
-    if not isinstance(given.prune, Halving | None):
+    if not isinstance(given.prune, options.Halving | None):
         raise TypeError(f"prune must be vn.Halving(...) or None; got {given.prune!r}.")
     if not isinstance(given.checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be a path or None; got {given.checkpoint!r}.")
@@ -175,13 +166,13 @@ def _untrained(given: SimpleNamespace) -> tuple[Record, Dataset]:
         checks.flag("per_target", given.per_target),
         checks.flag("standardize", given.standardize),
         checks.integer("split_seed", given.split_seed, 0, 2**32 - 1),
-        checks.choice("keep", given.keep, get_args(Keep)),
+        checks.choice("keep", given.keep, get_args(options.Keep)),
         run,
         None if given.init is None else as_pretrained(given.init._model),
         *checked_metric(given.metric),
         has_callback=given.callback is not None,
     )
-    data = DataArguments(*(getattr(given, name) for name in DataArguments._fields))
+    data = options.DataArguments(*(getattr(given, name) for name in options.DataArguments._fields))
     return new_study(given.mlps, data, call)
 
 

@@ -53,7 +53,9 @@ def test_no_folder_has_more_than_20_files():
 
 def test_every_file_that_is_named_exists():
     """On the architecture page, and in the package's docstrings and comments."""
-    files = [path.as_posix() for name in ("vmapnets", "tests") for path in (ROOT / name).rglob("*")]
+    files = [
+        path.as_posix() for path in (PACKAGE, *PACKAGE.rglob("*"), *(ROOT / "tests").rglob("*"))
+    ]
     sources = {path.name: path.read_text() for path in PACKAGE.rglob("*.cu*")}
     sources |= {str(path): path.read_text() for path in PACKAGE.rglob("*.py")}
     for where, text in (sources | {"the page": PAGE}).items():

@@ -94,7 +94,7 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
         require_memory("One member's predictions", _BYTES_PER_VALUE * size, "Use fewer rows.")
         own_truth = Truth(*(each[own, roster.columns_of(alike[0])] for each in truth))
         for block in np.array_split(alike, -(-len(alike) // max(1, _BLOCK_VALUES // size))):
-            outputs, head = np.empty((len(block), len(own), width)), roster.heads(block)
+            outputs, head = np.empty((len(block), width, len(own))).mT, roster.heads(block)
             for stack in stacks_of(roster, weights, block):
                 for some, at, piece in rows.outputs(stack, own):
                     outputs[np.searchsorted(block, some), at] = piece

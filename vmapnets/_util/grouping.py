@@ -39,6 +39,8 @@ def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
 
 def groups(*columns: Ints[N]) -> list[Ints[N]]:
     """Return the indices at which each distinct row occurs, in order of first appearance."""
+    if len(columns[0]) == 1:  # This is common, with one member for each key.
+        return [np.zeros(1, np.int64)]
     first, code = combinations(*columns)
     if len(first) <= 1:
         return [np.arange(len(code))] * len(first)

@@ -9,7 +9,7 @@ import jax
 
 from vmapnets._engines import installation
 from vmapnets._engines.contract import CPU, Device, OutOfMemory
-from vmapnets._util import forks, jax_runtime
+from vmapnets._util import jax_runtime
 from vmapnets._util.arrays import Pytree
 
 _causes: list[str] = []  # why back ends did not start
@@ -55,7 +55,7 @@ def why_no_gpu() -> str:
 
 def handle(device: Device) -> jax.Device:
     """Return JAX's device. Another engine may have found the card, and know only its index."""
-    forks.require_threads()
+    jax_runtime.require_threads()
     if device == CPU:
         return jax_runtime.cpu(device.threads)
     found = device.handle or next((gpu for gpu in gpus() if gpu.id == device.index), None)

@@ -32,7 +32,7 @@ from vmapnets._engines.stacked.stacks import ProgramSpec, stacks
 from vmapnets._engines.startup import Startup
 from vmapnets._model.custom.identity import digests_of
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD, Recipes
-from vmapnets._util import forks
+from vmapnets._util import jax_runtime
 from vmapnets._util.arrays import MEMBERS, Floats, Ints
 from vmapnets._util.grouping import bucket
 
@@ -153,8 +153,8 @@ class Stacking:
 
     def open(self, job_spec: JobSpec) -> Trainer:
         try:
-            forks.require_threads()
-        except forks.Forked as error:
+            jax_runtime.require_threads()
+        except jax_runtime.Forked as error:
             raise Unusable(self.engine, str(error)) from None
         from vmapnets._engines.stacked.trainer import StackedTrainer
 

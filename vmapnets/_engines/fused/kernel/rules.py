@@ -12,20 +12,9 @@ from vmapnets._engines.fused.kernel import xp
 from vmapnets._engines.fused.kernel.compiling import inline, shared
 from vmapnets._engines.fused.kernel.records import row_major_stride
 from vmapnets._engines.fused.kernel.simd import Lanes, any_lane, where
+from vmapnets._rules import hashing
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
-from vmapnets._rules.hashing import (
-    centred,
-    dropout_draw,
-    dropout_row_key,
-    dropout_unit_key,
-    order_key,
-    resampled,
-    round_keys,
-    spaced_position,
-    swap,
-    weight_draw,
-)
 from vmapnets._rules.losses import LINKS, RULES, LossKind
 from vmapnets._rules.schedules import SCHEDULES, stage
 from vmapnets._rules.stopping import close_epoch, is_active
@@ -44,9 +33,8 @@ def _share(*functions: Any) -> None:
 
 _share(
     *(*ACTIVATIONS.values(), *RULES[LossKind.POINTWISE], *RULES[LossKind.PAIRED], *LINKS),
-    *(*SCHEDULES.values(), stage, is_active, close_epoch, ramp, squash),
-    *(order_key, round_keys, swap, resampled, weight_draw, centred),
-    *(dropout_row_key, dropout_unit_key, dropout_draw, spaced_position, row_major_stride),
+    *(*SCHEDULES.values(), stage, is_active, close_epoch, ramp, squash, row_major_stride),
+    *filter(inspect.isfunction, vars(hashing).values()),
 )
 
 
