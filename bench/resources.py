@@ -5,7 +5,7 @@ from functools import cache
 from bench import nvrtc
 from bench.timing import print_head, print_row
 from bench.workloads import Hidden, Workload
-from vmapnets._engines.cuda.layout import Block, lay_out
+from vmapnets._engines.cuda.layout import BlockPlan, lay_out
 from vmapnets._engines.cuda.records import MOST_CHUNK, QUAD
 from vmapnets._engines.cuda.shaped import block_for
 from vmapnets._engines.cuda.source import OFF_CHIP, ON_CHIP, Kernel
@@ -49,7 +49,7 @@ def block_report(workloads: list[Workload]) -> None:
                     print_row(workload.name + which, name, *_cells(block, target))
 
 
-def _blocks(workload: Workload, hidden: Hidden, chip: Chip) -> list[Block]:
+def _blocks(workload: Workload, hidden: Hidden, chip: Chip) -> list[BlockPlan]:
     """Return the general kernel's block, and that of a kernel for the shape if there can be one."""
     widths = workload.inputs, *hidden, workload.outputs
     batch = round_up(min(workload.batch, MOST_CHUNK), QUAD)
@@ -62,7 +62,7 @@ def _blocks(workload: Workload, hidden: Hidden, chip: Chip) -> list[Block]:
     return blocks
 
 
-def _cells(block: Block, target: int) -> tuple[object, ...]:
+def _cells(block: BlockPlan, target: int) -> tuple[object, ...]:
     built = _built(target, block.kernel)
     return (
         block.kernel.variant,

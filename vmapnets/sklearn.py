@@ -19,7 +19,7 @@ from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import is_users_splitter
 from vmapnets._ensemble import Ensemble
 from vmapnets._rules.losses import TaskName
-from vmapnets._settings.default_space import Widths, default_space
+from vmapnets._settings.default_space import InputWidths, default_space
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import as_mlp
 from vmapnets._settings.options import CrossValidation, Devices
@@ -229,13 +229,13 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         return probabilities
 
 
-def _widths(X: Data, y: Values, task: TaskName) -> Widths:
+def _widths(X: Data, y: Values, task: TaskName) -> InputWidths:
     """Count the inputs that X makes under each encoding, to size the default space."""
     targets = Targets.fit(y, task, [])[0]
     means = [target_means.extra_of(targets, per_target=False)]
     inputs = encodings.extended(Inputs.fit(X, [None])[0], means)
     numbers = int(np.count_nonzero(inputs.level == VALUE))
-    return Widths(
+    return InputWidths(
         numbers,
         one_hot=inputs.plain - numbers,
         target=len(encodings.select(inputs, None, means)) - numbers,

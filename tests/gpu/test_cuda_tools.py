@@ -38,7 +38,7 @@ def test_nvrtc_builds_the_cuda_kernels_with_no_spills_and_tight_products(archite
     }
     for variant, built in builds.items():
         spills = {name: used.spilled_bytes for name, used in built.usage.items()}
-        assert spills == {f"{job}_{variant}": 0 for job in ("train", "judge", "split")}
+        assert spills == {f"{job}_{variant}": 0 for job in ("train", "judge", "to_pairs")}
         assert max(used.registers for used in built.usage.values()) <= 128  # as `Chip` assumes
         listing = nvrtc.disassembly(built.binary, f"train_{variant}")
         assert not re.search(r"\bD(ADD|FMA)", listing)  # CUDA's sine has a DMUL, for huge arguments

@@ -13,7 +13,7 @@ import vmapnets as vn
 from tests.data import release_2
 from tests.data.release_2 import FRAME, FUNCTIONS, LABELS, NUMBERS, PER, WEIGHT, Y
 from tests.data.version_1 import plain
-from tests.support import ROOT
+from tests.support import ROOT, follow_the_manual, run_python
 
 KEPT = ROOT / "tests" / "data" / "release_2"
 EXPECTED = json.loads((KEPT / "expected.json").read_text())
@@ -149,3 +149,27 @@ def test_networks_of_equinox_and_flax_open(pickled):
     for network, expected in zip(pickled["modules"], made, strict=True):
         assert network == expected == pickle.loads(pickle.dumps(network))
         assert network.apply(network.init(jax.random.key(0), 3, 2), np.ones(3), None).shape == (2,)
+
+
+WITH_A_NEW_FIELD = """
+import shutil, sys
+sys.path.insert(0, sys.argv[1])
+from dataclasses import replace
+import pytest, vmapnets as vn
+from tests.data import release_2
+assert vn.__file__.startswith(sys.argv[1])
+for name in ("study", "tuned"):
+    assert {net.mlp.nesterov for net in vn.load(f"{sys.argv[2]}/{name}.npz")} == {False}
+path = shutil.copy(f"{sys.argv[2]}/checkpoint.npz", sys.argv[1])
+same, release_2.ENCODED = release_2.ENCODED, [replace(m, nesterov=True) for m in release_2.ENCODED]
+with pytest.raises(ValueError, match="not a checkpoint of this call"):
+    release_2.encoded(checkpoint=path)
+release_2.ENCODED = same
+assert "interrupted" not in set(release_2.encoded(checkpoint=path).table()["status"])
+"""
+
+
+def test_old_files_get_the_default_of_a_field_that_is_added_as_the_manual_shows(tmp_path):
+    shutil.copytree(ROOT / "vmapnets", tmp_path / "vmapnets")
+    follow_the_manual(tmp_path, "_settings/mlp.py")
+    assert run_python(WITH_A_NEW_FIELD, tmp_path, KEPT).stderr == ""

@@ -20,7 +20,7 @@ from vmapnets._util.grouping import groups
 def predict_held_out(record: Record, X: Data) -> Floats:
     roster, schema = record.roster, record.roster.schema
     matrix = schema.inputs.matrix(X)
-    if checksum(matrix) != record.recognising(matrix).checksums[0]:
+    if checksum(matrix) != record.with_checksum_of(matrix).checksums[0]:
         raise ValueError(
             "predict_held_out takes the X that was trained on, with the same rows in the same "
             "order. For other rows, use predict."

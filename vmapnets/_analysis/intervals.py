@@ -8,7 +8,7 @@ from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
 from vmapnets._model import host
 from vmapnets._model.fitted import Calibration, FittedModel, least_log_probability
-from vmapnets._model.host import Fallback
+from vmapnets._model.host import ModelFallback
 from vmapnets._model.roster import Roster
 from vmapnets._scoring.evaluation import read_truth
 from vmapnets._settings.options import Unknown
@@ -31,7 +31,7 @@ def fit_calibration(model: FittedModel, X: Data, y: Data, per: Data | None) -> C
 
 
 def intervals(
-    model: FittedModel, X: Data, per: Data | None, unknown: Fallback, level: float
+    model: FittedModel, X: Data, per: Data | None, unknown: ModelFallback, level: float
 ) -> Floats[N, ROWS, TARGETS]:
     """Return the lower bounds and the upper bounds."""
     roster, calibration = model.roster, model.calibration

@@ -95,7 +95,7 @@ class Unusable(Exception):
 
 @contextmanager
 def blaming(engine: str, device: Device) -> Iterator[None]:
-    """Turn any error of an engine on a GPU into Unusable, so that other devices take its work."""
+    """Turn any error on a GPU but a lack of memory into Unusable, so that others take the work."""
     try:
         yield
     except Exception as error:
@@ -124,7 +124,7 @@ class Signals:
 class Rows(NamedTuple):
     """The rows to evaluate members on: at most `most` evenly spaced rows of a part of the split."""
 
-    part: int  # an index of PARTS: the training, validation or test rows
+    part: int  # TRAIN, SAMPLE, VALIDATION or TEST, of `_data/splits.py`
     most: int = ALL_ROWS
     wants_outputs: bool = False
 

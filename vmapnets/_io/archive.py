@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._io import values
-from vmapnets._io.legacy import UPGRADES
+from vmapnets._io import legacy, values
 from vmapnets._io.values import Arrays, Header
 from vmapnets._state.consistency import Damage, require
 from vmapnets._util.arrays import Values
 from vmapnets._util.atomic import replacing
 
-FORMAT, VERSION = "vmapnets", len(UPGRADES) + 1
+FORMAT, VERSION = "vmapnets", len(legacy.UPGRADES) + 1
 _VERSIONS = range(1, VERSION + 1)
 _PIECE_BYTES = 2**22
 
@@ -70,8 +69,7 @@ def upgraded(contents: Contents, name: str = "The pickle") -> Iterator[Contents]
             f"{VERSION}. It was saved by a newer release: upgrade vmapnets."
         )
     with _as_damage(name):
-        for upgrade in UPGRADES[header["version"] - 1 :]:
-            upgrade(header, arrays)
+        legacy.upgrade(header, arrays)
         yield header, arrays
 
 

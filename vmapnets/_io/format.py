@@ -38,7 +38,6 @@ from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, TARGETS, Floats
 from vmapnets._util.grouping import distinct, offsets
 
-_INIT = "init."  # begins the names of the pretrained network's arrays
 _SEEN: dict[str, type] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
 
 
@@ -76,10 +75,10 @@ def dump_study(record: Record, checkpoint: Header | None = None) -> Contents:
     if record.validation_data:
         arrays |= layout.written(layout.VALIDATION_DATA, record.validation_data)
     init, init_arrays = dump_model("net", record.pretrained) if record.pretrained else (None, {})
-    arrays |= {_INIT + name: array for name, array in init_arrays.items()}
+    arrays |= values.as_pretrained(init_arrays)
     header |= {name: distinct(getattr(state, name).tolist())[0] for name in TEXTS} | {
         "kind": "study",
-        "terms": record.options._asdict(),
+        "terms": record.options._asdict(),  # Every version has this name for the StudyOptions.
         "scores": list(SCORE_COLUMNS),
         "held_out": [record.held_out.part, record.held_out.most],
         "validation": record.validation_data is not None,
@@ -246,8 +245,7 @@ def _are_classes(roster: Roster, y: Floats[ROWS, TARGETS]) -> bool:
 
 
 def _pretrained(header: Header, arrays: Arrays) -> FittedModel:
-    own = {name.removeprefix(_INIT): a for name, a in arrays.items() if name.startswith(_INIT)}
-    model = restore_model(header, own)
+    model = restore_model(header, values.of_pretrained(arrays))
     roster = model.roster
     require(len(roster) == len(roster.settings) == 1 and model.weights.lengths.all(), "init")
     return model

@@ -18,7 +18,7 @@ from vmapnets._rules.stopping import PROGRESS, STATUSES
 from vmapnets._settings.mlp import FIELDS
 from vmapnets._state.consistency import require, within
 from vmapnets._state.recipes import MOST_EPOCHS
-from vmapnets._state.state import PARTS, TEXTS, VECTORS
+from vmapnets._state.state import SCORED_PARTS, TEXTS, VECTORS
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, Records, Values
 from vmapnets._util.grouping import distinct
 
@@ -110,7 +110,7 @@ STUDY: dict[str, Array] = {
     **_columns("progress", "state.progress", PROGRESS, **_COUNTERS),
     **{array: entry for name in VECTORS for array, entry in _ragged(name, f"state.{name}").items()},
     **{name: _text(name) for name in TEXTS},
-    "scores": Array(attrgetter("state.scores"), "f8", ("members", len(PARTS), "scores")),
+    "scores": Array(attrgetter("state.scores"), "f8", ("members", len(SCORED_PARTS), "scores")),
     **_at("epochs", "i8", ("members", 2), MOST_EPOCHS + 1),
     **_at("splits.rows", "i4", ("listed rows",)),
     **_at("splits.count", "i8", ("splits", 4), 2**40),
@@ -119,7 +119,7 @@ STUDY: dict[str, Array] = {
     "seen": Array(attrgetter("seen.marks"), "u8", ("seen rows",)),
     **_at("column_checksums", "u8", ("checked columns",)),
 }
-# This mask is given directly. It marks the members that `best` leaves out.
+# This mask marks the members whose best weights are their last, and so are stored only once.
 BEST_IS_LAST: dict[str, Array] = {"best.is_last": Array(np.asarray, "?", ("members",))}
 VALIDATION_DATA: dict[str, Array] = {
     "validation.x": Array(attrgetter("x"), None, ("validation rows", "columns")),

@@ -1,7 +1,7 @@
 """Upgrades the files, recognises the checkpoints and opens the pickles of older releases.
 
-Nothing here may change, except to follow a name that has moved. Release 1 (949a0ea) wrote format
-version 1, and release 2 (5993300) wrote version 2.
+Release 1 (949a0ea) wrote format version 1, and release 2 (5993300) wrote version 2. What they wrote
+is fixed, so add each new upgrade at the end.
 """
 
 import hashlib
@@ -33,10 +33,8 @@ from vmapnets._state.record import Record
 from vmapnets._util.arrays import Floats, Values
 from vmapnets._util.grouping import distinct
 
-# These are the fields of MLP that release 1 lacked, with the values that it behaved as.
-_LATER_FIELDS: dict[str, object] = {"init_scale": 1.0, "warmup": 0.0, "numbers": "standard"}
-_LATER_FIELDS |= {"bins": 16, "categories": "one_hot", "network": None}
-_VERSION_2_FIELDS = FIELDS[: FIELDS.index("network") + 1]
+# Release 1 lacked these fields of MLP. The default of each is how the releases without it behaved.
+_LATER_FIELDS = FIELDS[FIELDS.index("init_scale") :]
 
 
 # Files. Each upgrade changes the contents of one format version into those of the next.
@@ -49,9 +47,6 @@ def _from_version_1(header: Header, arrays: Arrays) -> None:
     columns = arrays["inputs.source"][is_blank].tolist()
     header["blank"] = [j for j in columns if header["categories"][j] is None]
     header["encodings"] = []
-    for name, value in _LATER_FIELDS.items():
-        header["settings"][name] = [value]
-        arrays[f"settings.{name}"] = np.zeros_like(arrays["settings.seed"])
     if header["kind"] != "study":
         header["calibrated"] = False
         return
@@ -77,8 +72,7 @@ def _later_scaling(x_mean: Floats, x_scale: Floats) -> Arrays:
 
 
 def _from_version_2(header: Header, arrays: Arrays) -> None:
-    headers = [header, header["init"]] if header.get("init") else [header]
-    lists = [own["settings"][name] for own in headers for name in ("loss", "optimizer", "network")]
+    lists = [header["settings"][name] for name in ("loss", "optimizer", "network")]
     for item in (item for items in (*lists, header.get("scorer") or ()) for item in items):
         if isinstance(item, list) and item[0] == "function":
             item[2:] = [*(item[2:] or [""]), []]
@@ -104,6 +98,20 @@ def _loss_score(loss: object) -> str:
 UPGRADES = (_from_version_1, _from_version_2)
 
 
+def upgrade(header: Header, arrays: Arrays) -> None:
+    """Change older contents into those of the present version, and so any pretrained model's."""
+    if not (steps := UPGRADES[header["version"] - 1 :]):
+        return
+    if init := header.get("init"):
+        upgrade(init, own := values.of_pretrained(arrays))
+        arrays |= values.as_pretrained(own)
+    for name in (name for name in _LATER_FIELDS if name not in header["settings"]):
+        header["settings"][name] = values.dump_list([DEFAULTS[name]])
+        arrays[f"settings.{name}"] = np.zeros_like(arrays["settings.seed"])
+    for step in steps:
+        step(header, arrays)
+
+
 # Checkpoints. Each holds a digest of its call, which is computed here as those releases did.
 
 
@@ -126,8 +134,9 @@ def is_checkpoint_of(
 def _digest_of_call(record: Record, prune: Halving | None) -> str:
     roster, options, splits = record.roster, record.options, record.splits
     schema, found, extra = roster.schema, roster.settings.values, record.validation_data
-    unused = {name for name, value in _LATER_FIELDS.items() if found[name] == [value]}
-    names = [name for name in _VERSION_2_FIELDS if name not in unused]
+    names = [
+        name for name in FIELDS if name not in _LATER_FIELDS or found[name] != [DEFAULTS[name]]
+    ]
     described: tuple[object, ...] = (
         {name: list(map(_described_setting, found[name])) for name in names},
         checksum(*map(roster.settings.codes.get, names), splits.rows, splits.count),

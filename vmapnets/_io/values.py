@@ -25,6 +25,7 @@ from vmapnets._util.arrays import LEVELS, Values
 Json = Any  # a part of a header
 Header = dict[str, Json]
 Arrays = dict[str, Values]
+_INIT = "init."  # begins the names of the pretrained network's arrays in a study's file
 
 # These types are rebuilt from their text.
 _FROM_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
@@ -186,3 +187,11 @@ def _unsupported(value: object) -> TypeError:
         "Only labels, keys and column names of ordinary types (text, numbers, booleans, dates, "
         f"times, tuples) can be saved; got {value!r}. Nothing was written."
     )
+
+
+def as_pretrained(arrays: Arrays) -> Arrays:
+    return {_INIT + name: array for name, array in arrays.items()}
+
+
+def of_pretrained(arrays: Arrays) -> Arrays:
+    return {name.removeprefix(_INIT): a for name, a in arrays.items() if name.startswith(_INIT)}

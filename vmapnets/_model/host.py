@@ -23,7 +23,7 @@ from vmapnets._util.grouping import combinations, groups
 
 _BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # A block of values stays in the processor's cache.
 _WAY_OUT = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."
-Fallback = Unknown | FittedModel  # says what becomes of rows whose key has no member
+ModelFallback = Unknown | FittedModel  # says what becomes of rows whose key has no member
 
 
 class NumpyBackend(Backend):
@@ -143,7 +143,7 @@ def _far_inputs(encoder: Encoder, block: Floats[ROWS, COLUMNS]) -> list[int]:
 
 
 def predict_mean(
-    model: FittedModel, X: Data, per: Data | None, unknown: Fallback, *fields: str
+    model: FittedModel, X: Data, per: Data | None, unknown: ModelFallback, *fields: str
 ) -> Prediction:
     """Return `values` and these other fields of the model's prediction, NaN where it has none."""
     roster, fields = model.roster, ("values", *fields)
@@ -169,7 +169,7 @@ def predict_mean(
 
 
 def predict_each(
-    roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: Fallback, field: str
+    roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: ModelFallback, field: str
 ) -> Floats:
     """Return one field of the prediction, with a first axis that has each MLP and fold."""
     _require_fields(roster, (field,))

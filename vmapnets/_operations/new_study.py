@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from vmapnets._data.dataset import Dataset, Schema
-from vmapnets._data.encode import encodings, scaling, target_means
+from vmapnets._data.encode import encodings, target_means
+from vmapnets._data.encode.scaling import BYTES_PER_COLUMN
 from vmapnets._data.read import labels
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
@@ -59,9 +60,13 @@ class Call(NamedTuple):
 
 
 def new_study(
-    mlps: MLPs, given: DataArguments, call: Call, problems: Roster | None = None
+    mlps: MLPs, given: DataArguments, call: Call, leaders: Roster | None = None
 ) -> tuple[Record, Dataset]:
-    """Every MLP is trained on every problem, unless `problems` has an earlier member for each."""
+    """Return the record of untrained members, and their data.
+
+    Every MLP gets a member on every problem. `refit` instead passes `leaders`, which has an earlier
+    member for each MLP, whose problem that MLP takes.
+    """
     paired, pretrained = isinstance(mlps, Mapping) and given.per is not None, call.pretrained
     settings = _settings(mlps, paired)
 
@@ -70,7 +75,7 @@ def new_study(
         schema = replace(pretrained.roster.schema, per_target=call.per_target)
         read = pipeline.read_as(given, schema)
     else:
-        like = problems.schema if problems else None
+        like = leaders.schema if leaders else None
         read = pipeline.read_new(given, settings, call.task, call.per_target, like)
     if paired:
         settings = settings.take(_pairing(mlps, read.schema.keys))
@@ -79,7 +84,7 @@ def new_study(
     read = read._replace(schema=schema)
 
     problems_each = schema.target_groups * (1 if paired else schema.key_count)
-    count = len(settings) * (1 if problems else problems_each)
+    count = len(settings) * (1 if leaders else problems_each)
     # At a callback's pause, every member holds all that it needs to go on.
     needs = MemoryNeeds.of(schema, settings, "all" if call.has_callback else call.keep, count)
     if given.cv is not None or given.per is not None:  # These splits may take long to make.
@@ -95,8 +100,8 @@ def new_study(
         scaling = pipeline.scale_new(read, splits, call.standardize, settings)
     data = Dataset(read.table, validation_data, inputs, splits, scaling)
 
-    if problems:
-        roster = Roster(schema, settings, scaling, _one_problem_each(settings, problems, schema))
+    if leaders:
+        roster = Roster(schema, settings, scaling, _one_problem_each(settings, leaders, schema))
     else:
         roster = Roster.crossed(schema, settings, scaling, folds, paired)
     pipeline.check_targets(roster, data)
@@ -171,13 +176,13 @@ def _pairing(mlps: Any, keys: Any) -> Ints[LEVELS]:
     return np.unique(found, return_index=True)[1]
 
 
-def _one_problem_each(settings: Settings, problems: Roster, schema: Schema) -> Records[MEMBERS]:
+def _one_problem_each(settings: Settings, leaders: Roster, schema: Schema) -> Records[MEMBERS]:
     """Make a member for each MLP on its earlier problem, unless its key has no rows here."""
     members = np.zeros(len(settings), MEMBER)
     members["mlp"] = members["settings"] = np.arange(len(settings))
-    members["config"], members["target"] = settings.configurations(), problems.members["target"]
-    if schema.keys is not None and (earlier := problems.schema.keys) is not None:
-        keys = labels.positions(schema.keys, earlier[problems.members["key"]])
+    members["config"], members["target"] = settings.configurations(), leaders.members["target"]
+    if schema.keys is not None and (earlier := leaders.schema.keys) is not None:
+        keys = labels.positions(schema.keys, earlier[leaders.members["key"]])
         members["key"] = members["split"] = keys
     return members[members["key"] >= 0]
 
@@ -203,7 +208,7 @@ class MemoryNeeds:
         columns = len(schema.inputs.source) + schema.targets.width
         checks.require_memory(
             f"The scaling of {columns:,} inputs and targets in {splits:,} keys and folds",
-            float(splits) * columns * scaling.BYTES_PER_COLUMN,
+            float(splits) * columns * BYTES_PER_COLUMN,
             "Leave out a column of many levels, or use fewer bins, keys or folds.",
         )
         target_means.require_room(schema.inputs, schema.targets, splits)

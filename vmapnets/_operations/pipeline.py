@@ -40,7 +40,7 @@ from vmapnets._util.grouping import groups
 
 # The weights from an input that was constant are scaled by this. They then move predictions by no
 # more than rounding does, and unlike zero they let a gradient through a ReLU with no other input.
-_TRACE = 2.0**-22
+_NEAR_ZERO = 2.0**-22
 
 
 class ReadData(NamedTuple):
@@ -75,7 +75,7 @@ def read_as(given: DataArguments, schema: Schema) -> ReadData:
     frame = _frame(given)
     x = schema.inputs.matrix(frame, learning=True)
     table = Table.checked(x, schema.targets.matrix(given.y))
-    return _with_keys(given, frame, replace(schema, inputs=schema.inputs.after(x)), table)
+    return _with_keys(given, frame, replace(schema, inputs=schema.inputs.with_blanks_of(x)), table)
 
 
 def split(read: ReadData, seed: int) -> tuple[Splits, int, Table | None]:
@@ -168,7 +168,7 @@ def reset_unused_weights(roster: Roster, state: State, rescaled: Rescaled) -> No
         shifts = np.zeros_like(factors)
         layers = architecture.params(factors)
         (first_W, _), (last_W, last_b) = layers[0], layers[-1]
-        first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _TRACE
+        first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _NEAR_ZERO
         own = split[first], roster.columns_of(members[first])
         if rescaled.targets[own].any():
             outputs = np.tile(rescaled.targets[own], architecture.loss.copies)

@@ -36,7 +36,7 @@ def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[
     if schema.keys is None:
         schema.key_codes(given.per, 0)  # This refuses a `per`.
     read = pipeline.read_as(given, schema)
-    record = record.recognising(read.table.x)
+    record = record.with_checksum_of(read.table.x)
     result = replace(record, state=record.state.copy(), epochs=record.epochs.copy())
     keeps_splits = given.validation is None and read.table.checksums(read.keys) == record.checksums
     if keeps_splits:

@@ -8,7 +8,7 @@ from vmapnets._data.read.targets import Targets
 from vmapnets._model import host
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
-from vmapnets._model.host import Fallback
+from vmapnets._model.host import ModelFallback
 from vmapnets._model.prediction import stacks_of
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.losses import Loss, LossKind
@@ -54,7 +54,7 @@ def all_scores(prediction: Prediction, truth: Truth, loss: Loss, metric: Metric 
 
 
 def evaluate_mean(
-    model: FittedModel, given: DataArguments, metric: object, unknown: Fallback
+    model: FittedModel, given: DataArguments, metric: object, unknown: ModelFallback
 ) -> dict[str, float]:
     """Score the mean prediction of a Net or an Ensemble."""
     X, y, per, sample_weight = given[:4]

@@ -22,13 +22,13 @@ from vmapnets._scoring.metrics import Metric
 from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES, Scores, TargetSums, Truth, scores_of
 from vmapnets._settings.options import Keep
 from vmapnets._state.recipes import Recipes
-from vmapnets._state.state import PARTS
+from vmapnets._state.state import SCORED_PARTS
 from vmapnets._util.arrays import MEMBERS, TARGETS, Floats, Ints, N, Records, Values
 from vmapnets._util.grouping import combinations, distinct, groups
 
 _BLOCK_VALUES = 2**20  # So many outputs go to a metric at once.
 _BYTES_PER_VALUE = 64  # Each is held as an output, as a prediction, and in the scorer's copies.
-_SCORED_PARTS = (SAMPLE, VALIDATION, TEST)  # These are in the order of PARTS.
+_PARTS = (SAMPLE, VALIDATION, TEST)  # These are in the order of SCORED_PARTS.
 # Engines sum these terms themselves, as `Judged` defines them.
 _SUMMED_TERMS = (
     scores.squared_error,
@@ -48,12 +48,18 @@ class ScoringOptions:
     keep: Keep
 
     def scoring_bytes(self, recipes: Recipes, data: Dataset) -> float:
-        """Return the memory for a scorer, which takes all the predictions of a member at once."""
-        if not (self.metric and self.metric.needs_predictions):
+        """Return the memory for scoring on the host, which takes a member's outputs all at once."""
+        if not (_needing_outputs(recipes) or (self.metric and self.metric.needs_predictions)):
             return 0.0
         rows = data.splits.count[:, SAMPLE:].max(axis=1)[recipes["split"]]
         outputs = recipes.by_architecture(lambda architecture: architecture.outputs)
         return float(_BYTES_PER_VALUE * (rows * outputs).max())
+
+
+def _needing_outputs(recipes: Recipes) -> list[str]:
+    """Return the names of these members' scores that engines do not sum."""
+    others = (name for name, score in SCORES.items() if score.terms not in _SUMMED_TERMS)
+    return [n for n in others if any(SCORES[n].is_for(a.loss) for a in recipes.architectures)]
 
 
 class Scored(NamedTuple):
@@ -74,14 +80,9 @@ class JobScorer:
         if not (options.held_part == SAMPLE and options.held_rows):
             has_no_others = (recipes["val_rows"] == 0) & (self.counts[:, TEST] == 0)
             self._is_scored_on[:, SAMPLE] &= has_no_others
-        self.parts = [part for part in _SCORED_PARTS if self._is_scored_on[:, part].any()]
+        self.parts = [part for part in _PARTS if self._is_scored_on[:, part].any()]
         self._head = distinct([(a.outputs, a.loss) for a in recipes.architectures])[1]
-        self._from_outputs = [
-            name
-            for name, score in SCORES.items()
-            if score.terms not in _SUMMED_TERMS
-            and any(score.is_for(each.loss) for each in recipes.architectures)
-        ]
+        self._from_outputs = _needing_outputs(recipes)
         self._held: Rows | None = None
         if options.held_rows and options.held_part in self.parts:
             self._held = Rows(options.held_part, wants_outputs=True)
@@ -90,7 +91,7 @@ class JobScorer:
 
     @property
     def rows(self) -> list[Rows]:
-        """The passes that `score` asks of the engine, apart from those that a metric needs."""
+        """The passes that `score` asks of the engine, apart from `_add_from_outputs`."""
         held = [self._held] if self._held else []
         return list(dict.fromkeys([*map(self._summed_rows, self.parts), *held]))
 
@@ -100,7 +101,7 @@ class JobScorer:
             totals(self.data, part)
 
     def score(self, trainer: Trainer, members: Ints[MEMBERS]) -> Scored:
-        table = np.full((len(members), len(PARTS), len(SCORE_COLUMNS)), np.nan)
+        table = np.full((len(members), len(SCORED_PARTS), len(SCORE_COLUMNS)), np.nan)
         faults, held_out = filled(len(members), ""), Vectors.empty(len(members))
         for part in self.parts:
             places = np.flatnonzero(self._is_scored_on[members, part])
@@ -116,7 +117,7 @@ class JobScorer:
                 if metric and not metric.needs_predictions:
                     found["metric"] = metric.among(found)
             for name, values in found.items():
-                table[places, _SCORED_PARTS.index(part), SCORE_COLUMNS.index(name)] = values
+                table[places, _PARTS.index(part), SCORE_COLUMNS.index(name)] = values
             if self._held and self._held.part == part and self._held != rows:
                 outputs = _judged(trainer, some, self._held).outputs
             if outputs is not None:

@@ -19,7 +19,7 @@ from vmapnets._rules.stopping import (
 from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES, score_names
 from vmapnets._settings.mlp import FIELDS
 from vmapnets._state.record import Record
-from vmapnets._state.state import PARTS
+from vmapnets._state.state import SCORED_PARTS
 from vmapnets._util import checks
 from vmapnets._util.arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, N, Values
 from vmapnets._util.grouping import combinations, group_means, places
@@ -33,12 +33,12 @@ class RankingScores(NamedTuple):
     first: Floats[MEMBERS]
     second: Floats[MEMBERS]  # the default score, which settles ties
     unit: Floats[MEMBERS]  # the factor that brings `first` to the table's units
-    part: Ints[MEMBERS]  # the rows that were scored, as an index into PARTS
+    part: Ints[MEMBERS]  # the rows that were scored, as an index into SCORED_PARTS
     warning: str  # This is empty unless the metric could not be used somewhere.
 
 
 def ranking_scores(
-    record: Record, arena: Ints[MEMBERS], parts: tuple[str, ...] = PARTS
+    record: Record, arena: Ints[MEMBERS], parts: tuple[str, ...] = SCORED_PARTS
 ) -> RankingScores:
     """Choose one score for all the members of each `arena`: a group of rivals, numbered from 0.
 
@@ -95,8 +95,8 @@ def _any_in(group: Ints[MEMBERS], mask: Mask) -> Mask:
 
 
 def _last_part(parts: tuple[str, ...], has_scores: Mask[MEMBERS, N]) -> Ints[MEMBERS]:
-    part = np.full(len(has_scores), PARTS.index(parts[-1]))
-    for number in map(PARTS.index, parts):
+    part = np.full(len(has_scores), SCORED_PARTS.index(parts[-1]))
+    for number in map(SCORED_PARTS.index, parts):
         part[has_scores[:, number]] = number
     return part
 
@@ -122,7 +122,7 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
     roster, progress, metric = record.roster, record.state.progress, record.options.metric
 
     def stored(part: str, name: str) -> Floats[MEMBERS]:
-        return record.state.scores[:, PARTS.index(part), SCORE_COLUMNS.index(name)].copy()
+        return record.state.scores[:, SCORED_PARTS.index(part), SCORE_COLUMNS.index(name)].copy()
 
     columns: dict[str, Values[MEMBERS]] = {
         "epochs_run": progress["epoch"].astype(np.int64),
@@ -141,7 +141,7 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
     names |= {metric: "metric"} if metric else {}
     has_training_scores = not np.isnan(stored("train", "error")).all()
     shown = {"train": has_training_scores, "val": True, "test": record.options.cv}
-    for part in (part for part in PARTS if shown[part]):
+    for part in (part for part in SCORED_PARTS if shown[part]):
         columns |= {f"{part}_{name}": stored(part, source) for name, source in names.items()}
     return columns
 
@@ -149,7 +149,7 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
 def default_column(record: Record) -> str:
     """Return the table's column that ranks: on test rows, else validation, else training rows."""
     name, scores = record.options.metric or ranking_score(record.roster), measures(record)
-    columns = (f"{part}_{name}" for part in reversed(PARTS))
+    columns = (f"{part}_{name}" for part in reversed(SCORED_PARTS))
     return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
 
 
@@ -245,10 +245,10 @@ def _scores(
     record: Record, problem: Ints[MEMBERS], by: str | None, warn: bool
 ) -> tuple[Floats[MEMBERS], Floats[MEMBERS], Floats[MEMBERS] | float]:
     """Return the score that ranks, the one that settles ties, and the unit of the first."""
-    parts: tuple[str, ...] = PARTS
+    parts: tuple[str, ...] = SCORED_PARTS
     if by is not None:
         values, (part, _, name) = _by_column(record, by), by.partition("_")
-        if part not in PARTS:
+        if part not in SCORED_PARTS:
             return values, np.zeros(len(values)), 1.0
         if name != record.options.metric:
             return values, ranking_scores(record, problem).second, 1.0
@@ -262,7 +262,7 @@ def _scores(
 
 
 def _warn_of_training_rows(record: Record, found: RankingScores) -> None:
-    on_training_rows = found.part == PARTS.index("train")
+    on_training_rows = found.part == SCORED_PARTS.index("train")
     if on_training_rows.any():
         keys, advice = record.roster.schema.keys, "Pass validation or cv to train."
         if keys is not None and (~on_training_rows & ~np.isnan(found.first)).any():

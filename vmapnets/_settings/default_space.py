@@ -10,7 +10,7 @@ _MOST_RAMPS = 2048  # inputs from bins. A wide table gets fewer bins, down to tw
 _MOST_MEANS = 2**24  # target means, which take 64 MB for each fold
 
 
-class Widths(NamedTuple):
+class InputWidths(NamedTuple):
     """The numbers of inputs that X makes under each encoding."""
 
     numbers: int  # one for each numeric column
@@ -51,7 +51,7 @@ _CANDIDATES = (
 # fmt: on
 
 
-def default_space(rows: int, widths: Widths) -> list[MLP]:
+def default_space(rows: int, widths: InputWidths) -> list[MLP]:
     """Return the candidates, sized for the data. No clock is read, so that a fit is repeatable.
 
     Each follows a cosine schedule to its end rather than stopping early. The folds then choose how
@@ -60,7 +60,7 @@ def default_space(rows: int, widths: Widths) -> list[MLP]:
     return [_sized(candidate, rows, widths, seed) for seed, candidate in enumerate(_CANDIDATES)]
 
 
-def _sized(candidate: _Candidate, rows: int, widths: Widths, seed: int) -> MLP:
+def _sized(candidate: _Candidate, rows: int, widths: InputWidths, seed: int) -> MLP:
     # Target means do not help if no column has many levels, or if classes are as many as levels.
     means_pay = widths.target < widths.one_hot and widths.means <= _MOST_MEANS
     has_means = candidate.categories == "target" and means_pay

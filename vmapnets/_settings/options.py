@@ -81,7 +81,7 @@ def last(fraction: float) -> Last:
     return Last(checks.number("The fraction in vn.last", fraction, below=1, positive=True))
 
 
-class Splitter(Protocol):
+class SklearnSplitter(Protocol):
     """A cross-validation splitter, such as scikit-learn's `KFold`."""
 
     def split(self, X: Any, y: Any, groups: Any, /) -> Iterable[tuple[Data, Data]]: ...
@@ -92,7 +92,7 @@ class DaskClient(Protocol):
 
 
 Validation = Literal["auto"] | float | Last | Data | tuple[Data, Data] | None
-CrossValidation = int | Splitter | Iterable[tuple[Data, Data]] | None
+CrossValidation = int | SklearnSplitter | Iterable[tuple[Data, Data]] | None
 Executor = concurrent.futures.Executor | DaskClient | None
 Unknown = Literal["error", "nan"]
 

@@ -26,11 +26,12 @@ MOST_EPOCHS = 2**31 - 1  # Engines count a member's epochs in 32 bits.
 LEAST_FLOAT32_SPREAD = 1e-30  # Float32 still holds seven digits of such a standard deviation.
 _BELOW_ONE = 1 - 2**-24  # A beta that rounded to 1 in float32 would divide by zero.
 
+# Every field has four bytes, since engines copy a recipe as words.
 RECIPE = np.dtype(
     [
         ("architecture", "i4"),
         ("selection", "i4"),
-        ("init_scale", "i4"),
+        ("init_scale", "i4"),  # an index into `Recipes.init_scales`
         ("split", "i4"),
         ("target", "i4"),
         ("rng_key", "u4"),  # the key of all the member's randomness
@@ -55,7 +56,7 @@ RECIPE = np.dtype(
         ("patience", "u4"),  # 0 without early stopping
         ("first_epoch", "u4"),  # the epoch at which the schedule starts
         ("last_epoch", "u4"),
-        ("pause_epoch", "u4"),  # the epoch at which to wait for pruning; at most last_epoch
+        ("pause_epoch", "u4"),  # where to wait for pruning, a callback or a longer loss history
     ]
 )
 

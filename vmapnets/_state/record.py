@@ -48,7 +48,7 @@ class Record:
     scorer: Function | None = None  # the custom scorer that `options.metric` names
     pretrained: FittedModel | None = None
 
-    def recognising(self, x: Floats[ROWS, COLUMNS]) -> "Record":
+    def with_checksum_of(self, x: Floats[ROWS, COLUMNS]) -> "Record":
         """Fill in the checksum of X, if the record lacks one and `x` has the right columns."""
         if self.checksums[0] or not np.array_equal(column_checksums(x), self.column_checksums):
             return self

@@ -10,7 +10,7 @@ from vmapnets._model.vectors import Vectors, filled
 from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values, Words
 
-PARTS = ("train", "val", "test")  # the rows on which a member is scored
+SCORED_PARTS = ("train", "val", "test")  # the rows on which a member is scored
 VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
 TEXTS = ("engine", "device", "fault")
 _ARRAYS = ("progress", "scores", *TEXTS)
@@ -21,7 +21,7 @@ class State:
     """A column over the members for each field. `Architecture.blocks` lays out the weights."""
 
     progress: Records[MEMBERS]  # PROGRESS
-    scores: Floats[MEMBERS, N, N]  # (members, PARTS, SCORE_COLUMNS)
+    scores: Floats[MEMBERS, N, N]  # (members, SCORED_PARTS, SCORE_COLUMNS)
     engine: Values[MEMBERS]  # the name of the engine that trained the member
     device: Values[MEMBERS]
     fault: Values[MEMBERS]  # why the metric could not score the member, or ""
@@ -37,7 +37,7 @@ class State:
         progress = np.zeros(members, PROGRESS)
         progress["best_loss"] = np.inf
         progress["train_loss"] = progress["val_loss"] = np.nan
-        scores = np.full((members, len(PARTS), score_count), np.nan)
+        scores = np.full((members, len(SCORED_PARTS), score_count), np.nan)
         engine, device, fault = (filled(members, "") for _ in TEXTS)
         vectors = (Vectors.empty(members) for _ in VECTORS)
         return cls(progress, scores, engine, device, fault, *vectors)

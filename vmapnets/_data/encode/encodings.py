@@ -17,9 +17,9 @@ from vmapnets._data.read.inputs import (
     RAMP,
     ROBUST,
     VALUE,
+    ColumnChoice,
     Extra,
     Inputs,
-    Selection,
     is_flag,
 )
 from vmapnets._data.splits import TRAIN, Splits
@@ -72,7 +72,7 @@ def parts(inputs: Inputs) -> Ints[INPUTS]:
     return part
 
 
-def select(inputs: Inputs, selection: Selection, extras: Iterable[Extra]) -> Ints[INPUTS]:
+def select(inputs: Inputs, selection: ColumnChoice, extras: Iterable[Extra]) -> Ints[INPUTS]:
     """Return a network's inputs in the order of its first weights: numbers, means, flags.
 
     The result has every ramp, although a split may need fewer.

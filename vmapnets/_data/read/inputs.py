@@ -23,7 +23,7 @@ from vmapnets._util.checks import suggest, warn
 VALUE, IS_MISSING, ROBUST, RAMP, MEAN = -1, -2, -3, -4, -5
 _MOST_FAULTS = 10  # the most columns that one error reports
 
-Selection = tuple[str | int, ...] | None
+ColumnChoice = tuple[str | int, ...] | None  # the value of `MLP.inputs`
 
 
 class Extra(NamedTuple):
@@ -51,7 +51,7 @@ class Inputs:
 
     @classmethod
     def fit(
-        cls, X: Data | Frame, selections: Sequence[Selection], like: "Inputs | None" = None
+        cls, X: Data | Frame, selections: Sequence[ColumnChoice], like: "Inputs | None" = None
     ) -> tuple["Inputs", Floats[ROWS, COLUMNS]]:
         """Read X. Columns that no selection names are neither checked nor used.
 
@@ -149,18 +149,18 @@ class Inputs:
             is_on[inputs] |= np.isin(self.level[inputs], found)
         return replace(self, source=self.source[is_on], level=self.level[is_on])
 
-    def after(self, matrix: Floats[ROWS, COLUMNS]) -> "Inputs":
+    def with_blanks_of(self, matrix: Floats[ROWS, COLUMNS]) -> "Inputs":
         """Return these inputs, keeping as `blank` only the columns that are empty here too."""
         return replace(self, blank=_blank_columns(matrix, np.array(self.blank, np.int64)))
 
-    def select(self, selection: Selection) -> Ints[INPUTS]:
+    def select(self, selection: ColumnChoice) -> Ints[INPUTS]:
         """Return the plain inputs of these columns, in the order of a network's first weights."""
         if selection is None:
             return np.arange(self.plain, dtype=np.int32)
         inputs = np.concatenate([self._of_column(j) for j in self.columns(selection)])
         return inputs[np.argsort(self.level[inputs] != VALUE, kind="stable")].astype(np.int32)
 
-    def columns(self, selection: Selection) -> Ints[COLUMNS]:
+    def columns(self, selection: ColumnChoice) -> Ints[COLUMNS]:
         return self._finder.positions(selection)
 
     def column_name(self, column: int | np.integer) -> Hashable:
@@ -215,7 +215,7 @@ class _ColumnFinder:
     def by_name(self) -> dict[Hashable, int]:
         return {name: j for j, name in enumerate(self.names)}
 
-    def positions(self, selection: Selection) -> Ints[COLUMNS]:
+    def positions(self, selection: ColumnChoice) -> Ints[COLUMNS]:
         if selection is None:
             return np.arange(self.width)
         found = list(map(self._position, selection))

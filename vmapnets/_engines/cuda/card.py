@@ -32,7 +32,7 @@ class NoCard(Exception):
 
 class Launch(NamedTuple):
     kernel: Kernel
-    job: str  # the kernel's entry point: "train", "judge" or "split"
+    job: str  # the kernel's entry point: "train", "judge" or "to_pairs"
     address: int  # of the first record, such as a MEMBER
     records: int
     blocks: int

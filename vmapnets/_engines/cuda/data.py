@@ -138,7 +138,8 @@ class CardData:
         self._by_part = [sent[id(table)] for table in tables]
         if self._doubles:
             records, count = card.send(np.concatenate(self._doubles)), sum(map(len, self._doubles))
-            card.run([Launch(kernel, "split", records.address, count, count, MOST_THREADS, 0)], 0)
+            launch = Launch(kernel, "to_pairs", records.address, count, count, MOST_THREADS, 0)
+            card.run([launch], 0)
 
     def row_lists(self, splits: Ints[MEMBERS], part: int) -> Records[MEMBERS]:
         """Return a ROW_LIST for this part of each split."""

@@ -52,7 +52,7 @@ _KEPT_OF_A_TILE = 3 * QUAD * QUAD  # floats for a tile's gradient and two moment
 Shape = tuple[Architecture, int]
 
 
-class Block(NamedTuple):
+class BlockPlan(NamedTuple):
     """One way to give members a block of threads."""
 
     kernel: Kernel
@@ -66,7 +66,7 @@ class Block(NamedTuple):
 
 
 class Layout(NamedTuple):
-    block: Block  # for the general kernel
+    block: BlockPlan  # for the general kernel
     network: Records  # one NETWORK
     layers: Records[LAYERS]  # one LAYER for each layer
     off_chip_floats: int
@@ -164,7 +164,7 @@ def _weights_end(tiling: Tiling) -> int:
     return QUAD * sum(strides) + tiling.singles
 
 
-def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tuple[Block, int]]:
+def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tuple[BlockPlan, int]]:
     """Yield each block that is worth a look, and how many regions it has on chip."""
     tiling = Tiling.of(architecture)
     weights = _weights_end(tiling)
@@ -179,12 +179,14 @@ def _blocks(architecture: Architecture, batch: int, chip: Chip) -> Iterator[tupl
         for threads in (count for count in _THREADS if count >= chunk):
             resident = chip.resident(threads, shared_bytes)
             works = work.of_a_block(tiling, chunk, threads, len(REGIONS) - on_chip)
-            yield Block(kernel, threads, shared_bytes, resident, chunk, *works), on_chip
+            yield BlockPlan(kernel, threads, shared_bytes, resident, chunk, *works), on_chip
             if threads >= tiling.most_pieces(chunk):
                 break
 
 
-def _quickest(choices: list[tuple[Block, int]], batch: int, chip: Chip) -> tuple[Block, int]:
+def _quickest(
+    choices: list[tuple[BlockPlan, int]], batch: int, chip: Chip
+) -> tuple[BlockPlan, int]:
     """Choose a block. Most studies fill the card, so the time on a full card counts twice."""
     blocks = [block for block, _ in choices]
     alone, crowded = step_seconds(blocks, np.arange(len(blocks)), batch, chip)
@@ -192,7 +194,7 @@ def _quickest(choices: list[tuple[Block, int]], batch: int, chip: Chip) -> tuple
 
 
 def step_seconds(
-    blocks: list[Block], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int, chip: Chip
+    blocks: list[BlockPlan], which: Ints[MEMBERS], batch: Ints[MEMBERS] | int, chip: Chip
 ) -> Floats[N, MEMBERS]:
     """Return two rows: the time of each member's step by itself, and its share of a full card."""
     rows = [(*b.chunk_work, *b.update_work, b.chunk, b.resident, b.members) for b in blocks]

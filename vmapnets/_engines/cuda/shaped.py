@@ -13,7 +13,7 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines.cuda import work
 from vmapnets._engines.cuda.data import encodes, needs_pairs
-from vmapnets._engines.cuda.layout import Block, Shape, lay_out, step_seconds
+from vmapnets._engines.cuda.layout import BlockPlan, Shape, lay_out, step_seconds
 from vmapnets._engines.cuda.records import FEATURES, HEADER, MOST_THREADS, WARP
 from vmapnets._engines.cuda.source import ON_CHIP, shaped_kernel
 from vmapnets._engines.cuda.work import Chip
@@ -32,7 +32,7 @@ _ROOMY_THREADS = 384  # on a multiprocessor, at 168 registers a thread
 _REGISTER_WARPS = 8  # on a multiprocessor, at 255 registers a thread
 
 # This pairs each shape that has its own kernel with its block. It is a tuple, to be hashable.
-Shaped = tuple[tuple[Shape, Block], ...]
+Shaped = tuple[tuple[Shape, BlockPlan], ...]
 
 
 def asked_for() -> str:
@@ -78,13 +78,13 @@ def choose(
     return tuple(chosen)
 
 
-def blocks_of(shapes: list[Shape], general: list[Block], shaped: Shaped) -> list[Block]:
+def blocks_of(shapes: list[Shape], general: list[BlockPlan], shaped: Shaped) -> list[BlockPlan]:
     """Return the block that the members of each shape train in."""
     return list(map(dict(shaped).get, shapes, general)) if shaped else general
 
 
 @lru_cache(maxsize=2**10)
-def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | None:
+def block_for(architecture: Architecture, batch: int, chip: Chip) -> BlockPlan | None:
     """Return the shape's own block, with every feature, or None if it can have none."""
     general, network, layers, _ = lay_out(architecture, batch, chip)
     if general.kernel.variant != ON_CHIP or len(layers) > _MOST_LAYERS:
@@ -96,7 +96,9 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
             resident = max(1, min(resident, _ROOMY_THREADS // general.threads))
         kernel = shaped_kernel(network, layers, general.threads, resident)
         works = general.chunk_work.shaped(), general.update_work.shaped()
-        return Block(kernel, general.threads, general.shared_bytes, resident, general.chunk, *works)
+        return BlockPlan(
+            kernel, general.threads, general.shared_bytes, resident, general.chunk, *works
+        )
     most_rows = min(_MOST_ROWS, _MOST_COLUMNS // (architecture.inputs + architecture.targets))
     needed = max(batch / most_rows, architecture.size / _MOST_OWNED)
     lanes = next((lanes for lanes in (4, 8) if lanes >= needed), 16)
@@ -105,7 +107,9 @@ def block_for(architecture: Architecture, batch: int, chip: Chip) -> Block | Non
     record["chunk"] = chunk = lanes * rows
     kernel, members = shaped_kernel(record, layers, lanes, 1), WARP // lanes
     works = work.in_registers(architecture.size, rows, lanes)
-    return Block(kernel, WARP, members * HEADER.itemsize, _REGISTER_WARPS, chunk, *works, members)
+    return BlockPlan(
+        kernel, WARP, members * HEADER.itemsize, _REGISTER_WARPS, chunk, *works, members
+    )
 
 
 def _fits_registers(architecture: Architecture) -> bool:

@@ -45,7 +45,7 @@ class Kernel(NamedTuple):
 
     @property
     def jobs(self) -> tuple[str, ...]:
-        return ("train",) if self.variant == SHAPED else ("train", "judge", "split")
+        return ("train",) if self.variant == SHAPED else ("train", "judge", "to_pairs")
 
     def name(self, job: str) -> str:
         return f"{job}_{self.variant}"

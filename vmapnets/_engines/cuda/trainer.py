@@ -7,7 +7,7 @@ import numpy as np
 
 from vmapnets._engines.contract import SUMS, JobSpec, Judged, OutOfMemory, Rows, Trainer, VectorName
 from vmapnets._engines.cuda.card import STREAMS, Buffer, Card, Launch
-from vmapnets._engines.cuda.layout import Block, lay_out, shapes_of
+from vmapnets._engines.cuda.layout import BlockPlan, lay_out, shapes_of
 from vmapnets._engines.cuda.members import Constants
 from vmapnets._engines.cuda.records import MEMBER, SWEEP
 from vmapnets._engines.cuda.shaped import Shaped, blocks_of
@@ -124,7 +124,7 @@ class CudaTrainer(Trainer):
 class Launcher:
     """Launches the kernels. A launch has one block size, so members of similar needs share one."""
 
-    def __init__(self, card: Card, blocks: list[Block], which: Ints[MEMBERS]) -> None:
+    def __init__(self, card: Card, blocks: list[BlockPlan], which: Ints[MEMBERS]) -> None:
         self._card = card
         needs = [(b.kernel, b.threads, b.members, b.resident.bit_length()) for b in blocks]
         self._sizes, size_of = distinct(needs)

@@ -12,6 +12,7 @@ import optax
 from jax import Array
 
 from vmapnets._data.read.inputs import MEAN
+from vmapnets._engines.kinds import ADAM_EPSILON
 from vmapnets._engines.stacked.network import Fields, Params, forward, loss_sums, numbered, total
 from vmapnets._engines.stacked.rows import DeviceData, bounded, read, with_means
 from vmapnets._engines.stacked.stacks import ProgramSpec
@@ -150,7 +151,7 @@ def _optimizer_step(
     if optimizer == "sgd":
         steps, (first,) = optax.trace(recipe["beta1"]).update(grads, optax.TraceState(first))
     else:
-        adam = optax.scale_by_adam(recipe["beta1"], recipe["beta2"])
+        adam = optax.scale_by_adam(recipe["beta1"], recipe["beta2"], ADAM_EPSILON)
         state = optax.ScaleByAdamState(progress["updates"].astype(jnp.int32), first, second)
         steps, (_, first, second) = adam.update(grads, state)
     steps = _plus_decay(spec, steps, recipe["decay"], params)

@@ -23,8 +23,8 @@ from vmapnets._rules.hashing import spaced_position
 from vmapnets._rules.stopping import PROGRESS
 from vmapnets._util.arrays import Pytree
 
-MOST_EPOCHS = 256  # the most epochs in one call
-_HISTORY_LENGTHS = (16, 64, MOST_EPOCHS)  # The host fetches the shortest that holds its epochs.
+EPOCHS_PER_CALL = 256  # the most epochs in one call
+_HISTORY_LENGTHS = (16, 64, EPOCHS_PER_CALL)  # The host fetches the shortest that holds its epochs.
 
 _StepCarry = tuple[one.Member, one.Batch, Array]  # the members, the next batch, the slots after it
 _EpochCarry = tuple[Any, one.Member, Array]  # the epoch's number, the members, the history
@@ -117,7 +117,7 @@ def train(
         has_work = one.is_active(members.progress, recipe).any() if spec.patient else True
         return (index < lengths.epochs) & has_work
 
-    history = jnp.zeros((MOST_EPOCHS, 1 + spec.validates, count))
+    history = jnp.zeros((EPOCHS_PER_CALL, 1 + spec.validates, count))
     _, members, history = jax.lax.while_loop(continues, epoch, (0, members, history))
     flat = jax.vmap(flatten, axis, axis_size=count)  # An optimizer may have no state.
     words = [members.progress[name].view(jnp.uint32) for name in PROGRESS.names or ()]

@@ -7,7 +7,7 @@ from jax import Array
 
 from vmapnets._engines.contract import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
 from vmapnets._engines.stacked import devices, tiles
-from vmapnets._engines.stacked.program import MOST_EPOCHS, Lengths, val_chunk
+from vmapnets._engines.stacked.program import EPOCHS_PER_CALL, Lengths, val_chunk
 from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._engines.stacked.tiles import Tile, Tiling
 from vmapnets._model.vectors import Vectors
@@ -161,5 +161,5 @@ def _plan_round(
         left = int((recipes["batches"] - progress["batch"]).max())
         return [Lengths(1, steps, 0) if left > steps else Lengths(1, left, chunks)]
     epochs = min(steps // batches, most_epochs)
-    starts = range(0, epochs, MOST_EPOCHS)
-    return [Lengths(min(MOST_EPOCHS, epochs - start), batches, chunks) for start in starts]
+    starts = range(0, epochs, EPOCHS_PER_CALL)
+    return [Lengths(min(EPOCHS_PER_CALL, epochs - start), batches, chunks) for start in starts]

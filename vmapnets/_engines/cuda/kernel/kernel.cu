@@ -45,5 +45,5 @@ KERNEL NAMED(judge)(const Member* members, unsigned, unsigned cycles) {
   judge_member(members[blockIdx.x], cycles);
 }
 
-KERNEL NAMED(split)(const Doubles* pieces, unsigned, unsigned) { split(pieces[blockIdx.x]); }
+KERNEL NAMED(to_pairs)(const Doubles* pieces, unsigned, unsigned) { to_pairs(pieces[blockIdx.x]); }
 #endif

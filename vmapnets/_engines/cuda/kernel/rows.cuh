@@ -56,7 +56,7 @@ struct alignas(8) Pair {
   float high, low;
 };
 
-STEP void split(const Doubles& piece) {
+STEP void to_pairs(const Doubles& piece) {
   SHARED_OUT(index, piece.count) {
     const double* unit = piece.units + index % piece.columns * 2;
     const double value = (piece.values[index] - unit[0]) * unit[1];

@@ -1,7 +1,8 @@
 """Chooses a chunk's rows, and reads them into a pack's scaled inputs, targets and row weights.
 
-Each column of the pack has a *slot*, which holds an index into its member's list of rows at first,
-and that row's number in the data once it is gathered.
+A pack holds its values transposed, so a *column* here is one row of the batch. Each has a *slot*,
+which holds an index into its member's list of rows at first, and that row's number in the data once
+it is gathered. All of a network's numbers have one encoding, so its first input tells which.
 """
 
 from vmapnets._data.encode.target_means import INNER_FOLDS
@@ -168,7 +169,7 @@ def _read_inputs(
                     scaled = load_most_scaled(row, mean, factor, whole, rest)
                 store(out, whole, where(scaled == scaled, scaled, load(fill, whole)))
             i = 0
-            while i < ramps:  # write a vector for each column; the next overwrites any excess
+            while i < ramps:  # Write a vector for each number. The next overwrites any excess.
                 scaled = load_scaled(row[source[i]], mean, factor, i, LANES)
                 store(out, i, where(scaled == scaled, ramp(scaled, xp), load(fill, i)))
                 i += runs[i]
