@@ -28,7 +28,7 @@ def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
     """
     first, code = np.zeros(min(1, len(columns[0])), np.int64), np.zeros(len(columns[0]), np.int64)
     for column in columns:
-        if len(column) > 1 and (column != column[0]).any():
+        if len(column) > 1 and np.count_nonzero(column != column[0]):
             joint = code * (int(column.max()) - int(column.min()) + 1) + column
             _, first, code = np.unique(joint, return_index=True, return_inverse=True)
     if len(first) <= 1:

@@ -202,7 +202,7 @@ def _input_moments(
     values = np.flatnonzero(inputs.level == VALUE)
     columns = inputs.source[values]
 
-    def read(rows: Ints[ROWS]) -> Floats[ROWS, COLUMNS]:
+    def read(rows: "Ints[ROWS]") -> "Floats[ROWS, COLUMNS]":
         return x[rows].take(columns, 1).astype(np.float64, copy=False)
 
     of_values = moments(splits, read, precisions[values])

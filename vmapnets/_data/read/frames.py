@@ -61,7 +61,7 @@ class Frame:
         source = _readable(what, source)
         self.what, self._source, self._library = what, source, _library(source)
         self.names: list[Hashable] | None = None
-        self.array: Values[ROWS, COLUMNS] | None = None  # the data, if it is a numeric array
+        self.array: Values | None = None  # the data, if it is a numeric array
         self.shape: tuple[int, ...] = tuple(source.shape)
         if not self._library and source.dtype.names:
             self._library, self.names = "records", list(source.dtype.names)

@@ -34,9 +34,9 @@ class FusedTrainer(Trainer):
         self.sizes = recipes.sizes()
         self.starts = offsets(self.sizes)
         self.weights = state.weights.spread(self.sizes, np.empty)
-        self.best = state.best.spread(self.sizes, np.zeros)
-        # The kernel reads the moments of members that have begun, and a file may lack them.
+        # The kernel reads these only for members that have begun, and a file may lack them.
         blank = np.zeros if state.weights.lengths.any() else np.empty
+        self.best = state.best.spread(self.sizes, blank)
         self.moments = state.moments.spread(2 * self.sizes, blank)
         self.shapes, self.shape = shapes_of(recipes, lanewise)
         overrun = max(how.overrun for _, how in self.shapes)

@@ -121,8 +121,8 @@ def is_live(value: object) -> bool:
 
 def require_live(settings: Settings, rows: Ints[N] | slice = slice(None)) -> None:
     for name in CUSTOM_FIELDS:
-        for code in np.unique(settings.codes[name][rows]):
-            if isinstance(saved := settings.values[name][code], SavedFunction):
+        for code, saved in enumerate(settings.values[name]):
+            if isinstance(saved, SavedFunction) and code in settings.codes[name][rows]:
                 raise ValueError(f"These members cannot train: their {name} {saved.why_missing()}")
 
 

@@ -58,7 +58,8 @@ class Assignment:
     def _grouped(
         self, engine: Engine, members: Ints[MEMBERS]
     ) -> list[tuple[Group, Ints[MEMBERS], Cost]]:
-        recipes, steps, device = self._recipes.take(members), self._steps[members], self._device
+        recipes, steps, device = self._recipes, self._steps[members], self._device
+        recipes = recipes if len(members) == len(recipes) else recipes.take(members)
         return [
             (group, members[own], group.cost(recipes.take(own), steps[own], device))
             for group, own in engine.groups(recipes, self._data, device)
