@@ -26,7 +26,7 @@ from vmapnets._engines.cuda.work import H100, T4
 from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._rules.losses import LOSSES
 from vmapnets._run import job_run
-from vmapnets._settings.default_space import Widths, default_space
+from vmapnets._settings.default_space import InputWidths, default_space
 
 X, Y = regression(150, 6)
 IS_FIRST, IS_GAP = np.arange(150) % 2 == 0, np.arange(150) % 7 == 0
@@ -408,7 +408,7 @@ def test_a_cuda_block_fits_its_card_and_loads_whole_quads_from_different_banks(w
 
 @pytest.mark.parametrize("inputs", [5, 100])
 def test_the_estimators_networks_train_on_cuda_with_a_t4s_shared_memory(machine, inputs):
-    space = default_space(70, Widths(inputs, 0, 0, 0))
+    space = default_space(70, InputWidths(inputs, 0, 0, 0))
     mlps = [replace(mlp, epochs=1, activation="tanh") for mlp in space]
     x, y = regression(70, inputs)
     study, cpu = (run(mlps, x, y, validation=None) for run in (on_cuda, train))

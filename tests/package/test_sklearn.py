@@ -20,7 +20,7 @@ from sklearn.utils.estimator_checks import (
 import vmapnets as vn
 import vmapnets.sklearn
 from tests.support import classification, regression
-from vmapnets._settings.default_space import Widths, default_space
+from vmapnets._settings.default_space import InputWidths, default_space
 from vmapnets.sklearn import EnsembleClassifier, EnsembleRegressor
 
 SMALL = vn.grid(hidden=[(), (16,)], lr=0.03, batch_size=32, epochs=40, patience=None)
@@ -93,7 +93,7 @@ def test_default_classifier_gives_good_probabilities():
 
 def test_default_work_grows_more_slowly_than_the_data():
     def epochs(rows, one_hot):
-        space = default_space(rows, Widths(0, one_hot, one_hot, 0))
+        space = default_space(rows, InputWidths(0, one_hot, one_hot, 0))
         return np.array([mlp.epochs for mlp in space])
 
     for larger in (epochs(10_000, 10), epochs(1000, 1400)):
@@ -103,7 +103,7 @@ def test_default_work_grows_more_slowly_than_the_data():
 
 @pytest.mark.parametrize(("columns", "most"), [(300, 6), (50_000, 2)])
 def test_a_wide_table_gets_fewer_bins(columns, most):
-    space = default_space(100, Widths(columns, 0, 0, 0))
+    space = default_space(100, InputWidths(columns, 0, 0, 0))
     assert max(mlp.bins for mlp in space if mlp.numbers == "bins") == most
 
 
@@ -118,7 +118,7 @@ def test_defaults_try_target_means_where_they_are_fewer_than_the_levels(levels, 
 
 
 def test_defaults_keep_no_huge_table_of_means():
-    widths = Widths(0, one_hot=20_000, target=1000, means=20_000 * 1000 * 6)
+    widths = InputWidths(0, one_hot=20_000, target=1000, means=20_000 * 1000 * 6)
     assert {mlp.categories for mlp in default_space(10**5, widths)} == {"one_hot"}
 
 
