@@ -66,11 +66,14 @@ def test_calibrated_ensembles_and_a_net_predict(kept):
     assert_close(kept("net").predict(ROWS), "net")
 
 
-def test_a_study_with_custom_functions_predicts_and_trains_on(kept):
+def test_a_study_with_custom_functions_predicts_and_trains_on(kept, request):
     study = kept("custom")
     assert_table(study, "custom_table")
     assert_close(study.predict(NUMBERS[:6]), "custom")
     assert_close(kept("custom_net").predict(NUMBERS[:6])[None], "custom")
+    if "pickle" in request.node.callspec.id:
+        # The pickle holds a scorer of scikit-learn's, which its older versions cannot call.
+        pytest.importorskip("sklearn", minversion="1.9")
     more = study.train_more(NUMBERS, Y, epochs=2, progress=False)
     assert_close(more.predict(NUMBERS[:6]), "custom_further", 1e-3)
 
