@@ -36,7 +36,7 @@ GAPPED = np.where(np.arange(240).reshape(120, 2) % 7 == 0, np.nan, Y)
 def test_on_the_validation_rows_the_scores_are_those_of_the_table(
     y, losses, arguments, monkeypatch
 ):
-    monkeypatch.setattr("vmapnets._scoring.evaluation._BLOCK_VALUES", 70)
+    monkeypatch.setattr("vmapnets._scoring.evaluation.BLOCK_VALUES", 70)
     mlps = [replace(mlp, loss=loss) for loss in losses for mlp in MLPS]
     study = train(mlps, X, y, validation=HELD, sample_weight=WEIGHTS, **arguments)
     per = KEYS[HELD] if "per" in arguments else None

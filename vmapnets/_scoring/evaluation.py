@@ -13,7 +13,14 @@ from vmapnets._model.prediction import stacks_of
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.losses import Loss, LossKind
 from vmapnets._scoring.metrics import Metric, metric_of
-from vmapnets._scoring.scores import Scores, Truth, score_names, scores_of
+from vmapnets._scoring.scores import (
+    BLOCK_VALUES,
+    BYTES_PER_VALUE,
+    Scores,
+    Truth,
+    score_names,
+    scores_of,
+)
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._settings.losses import loss_of
 from vmapnets._settings.options import DataArguments
@@ -21,9 +28,6 @@ from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import Data
 from vmapnets._util.checks import require_memory
-
-_BLOCK_VALUES = 2**20  # So many outputs are scored at once, unless one member has more.
-_BYTES_PER_VALUE = 64
 
 
 def read_truth(targets: Targets, y: Data, sample_weight: Data | None, rows: int) -> Truth:
@@ -91,9 +95,9 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
     for alike in roster.by_head(members[weights.lengths[members] > 0]):
         own, width = rows.of_member(alike[0]), roster.architecture_of(alike[0]).outputs
         size = len(own) * width
-        require_memory("One member's predictions", _BYTES_PER_VALUE * size, "Use fewer rows.")
+        require_memory("One member's predictions", BYTES_PER_VALUE * size, "Use fewer rows.")
         own_truth = Truth(*(each[own, roster.columns_of(alike[0])] for each in truth))
-        for block in np.array_split(alike, -(-len(alike) // max(1, _BLOCK_VALUES // size))):
+        for block in np.array_split(alike, -(-len(alike) // max(1, BLOCK_VALUES // size))):
             outputs, head = np.empty((len(block), width, len(own))).mT, roster.heads(block)
             for stack in stacks_of(roster, weights, block):
                 for some, at, piece in rows.outputs(stack, own):

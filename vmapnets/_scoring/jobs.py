@@ -19,15 +19,22 @@ from vmapnets._model.vectors import Vectors, filled
 from vmapnets._rules.losses import LossKind
 from vmapnets._scoring import scores
 from vmapnets._scoring.metrics import Metric
-from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES, Scores, TargetSums, Truth, scores_of
+from vmapnets._scoring.scores import (
+    BLOCK_VALUES,
+    BYTES_PER_VALUE,
+    SCORE_COLUMNS,
+    SCORES,
+    Scores,
+    TargetSums,
+    Truth,
+    scores_of,
+)
 from vmapnets._settings.options import Keep
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import SCORED_PARTS
 from vmapnets._util.arrays import MEMBERS, TARGETS, Floats, Ints, N, Records, Values
 from vmapnets._util.grouping import combinations, distinct, groups
 
-_BLOCK_VALUES = 2**20  # So many outputs go to a metric at once.
-_BYTES_PER_VALUE = 64  # Each is held as an output, as a prediction, and in the scorer's copies.
 _PARTS = (SAMPLE, VALIDATION, TEST)  # These are in the order of SCORED_PARTS.
 # Engines sum these terms themselves, as `Judged` defines them.
 _SUMMED_TERMS = (
@@ -53,7 +60,7 @@ class ScoringOptions:
             return 0.0
         rows = data.splits.count[:, SAMPLE:].max(axis=1)[recipes["split"]]
         outputs = recipes.by_architecture(lambda architecture: architecture.outputs)
-        return float(_BYTES_PER_VALUE * (rows * outputs).max())
+        return float(BYTES_PER_VALUE * (rows * outputs).max())
 
 
 def _needing_outputs(recipes: Recipes) -> list[str]:
@@ -161,7 +168,7 @@ class JobScorer:
     ) -> Values[MEMBERS]:
         """Add the metric, and any score that engines do not sum. Return why a metric is NaN."""
         faults, metric = filled(len(members), ""), self.options.metric
-        values = min(_BLOCK_VALUES, trainer.job_spec.device.memory / (2 * _BYTES_PER_VALUE))
+        values = min(BLOCK_VALUES, trainer.job_spec.device.memory / (2 * BYTES_PER_VALUE))
         for architecture, group in self._by_head(members):
             names = [name for name in self._from_outputs if SCORES[name].is_for(architecture.loss)]
             for at in _blocks(group, self.counts[members, part], values / architecture.outputs):

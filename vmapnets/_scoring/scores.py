@@ -24,6 +24,8 @@ from vmapnets._rules.losses import (
 from vmapnets._util.arrays import MEMBERS, ROWS, TARGETS, Floats
 
 Scores = dict[str, Floats[MEMBERS]]
+BLOCK_VALUES = 2**20  # So many outputs are scored at once, unless one member has more.
+BYTES_PER_VALUE = 64  # Each is held as an output, as a prediction, and in a scorer's copies.
 
 
 class Truth(NamedTuple):
