@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import overload
 
-from vmapnets._ensemble import Ensemble
+from vmapnets._ensemble import Ensemble, ensemble_from
 from vmapnets._model.custom.identity import reconciled
 from vmapnets._operations import joining
 from vmapnets._study import Study
@@ -43,7 +43,9 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
             records = [replace(r, roster=own) for r, own in zip(records, rosters, strict=True)]
             return Study(joining.join_studies(records))
         models = [replace(m, roster=own) for m, own in zip(models, rosters, strict=True)]
-        return Ensemble(joining.join_ensembles(models))
+        joined, won = joining.join_ensembles(models)
+        each = zip((part for part in given if isinstance(part, Ensemble)), won, strict=True)
+        return ensemble_from(joined, (o.of_keys(keys) for e, keys in each for o in e._origins))
     except ValueError as difference:
         kinds = "Studies" if records else "Ensembles"
         raise ValueError(f"These {kinds} cannot be joined: {difference}.") from None

@@ -1,6 +1,6 @@
 """Defines `Ensemble`, which is several trained networks that predict as one."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from vmapnets._predictor import Distribution, Fallback, Predictor, fallback
 from vmapnets._scoring.evaluation import evaluate_mean
 from vmapnets._settings.functions import Function
 from vmapnets._settings.options import DataArguments
-from vmapnets._state.seen_rows import SeenRows, warn_if_trained_on
+from vmapnets._state.seen_rows import Origin
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, MEMBERS, Data, Floats, Values
 
@@ -37,7 +37,7 @@ class Ensemble(Predictor):
     """
 
     _kind = "ensemble"
-    _seen: SeenRows | None = None  # It marks the Study's training rows, and is never saved.
+    _origins: tuple[Origin, ...] = ()
 
     @cached_property
     def nets(self) -> list[Net]:
@@ -103,9 +103,12 @@ class Ensemble(Predictor):
         `predict_proba` applies. For regression, the residuals set the widths of `predict_interval`.
         """
         calibration = fit_calibration(replace(self._model, calibration=None), X, y, per)
-        if self._seen:
-            warn_if_trained_on(self._model.roster, self._seen, X, y, per)
-        return Ensemble(replace(self._model, calibration=calibration))
+        if any(origin.has_some(X, y, per) for origin in self._origins):
+            checks.warn(
+                "Some of these rows were trained on, so the calibrated Ensemble will be too sure "
+                "of itself. Calibrate on rows that were kept out of train."
+            )
+        return ensemble_from(replace(self._model, calibration=calibration), self._origins)
 
     def evaluate(
         self,
@@ -140,10 +143,18 @@ class Ensemble(Predictor):
             pair = labels.retyped(keys, [key])
             hint = f" It has {pair[1]}, which is of another type." if pair else ""
             raise KeyError(f"The ensemble has no network for the key {key!r}.{hint}")
-        return Ensemble(self._model.of_key(place))
+        origins = (origin.of_keys(keys[[place]]) for origin in self._origins)
+        return ensemble_from(self._model.of_key(place), origins)
 
     def __repr__(self) -> str:
         return views.as_text(*views.of_ensemble(self._model))
 
     def _repr_html_(self) -> str:
         return views.as_html(*views.of_ensemble(self._model))
+
+
+def ensemble_from(model: FittedModel, origins: Iterable[Origin]) -> Ensemble:
+    """Make an Ensemble that can recognise the rows which its networks were trained on."""
+    ensemble = Ensemble(model)
+    ensemble._origins = tuple(origin for origin in origins if len(origin.keys))
+    return ensemble

@@ -12,11 +12,10 @@ from vmapnets._analysis import held_out
 from vmapnets._analysis.greedy import greedy_shares
 from vmapnets._analysis.importance import importance
 from vmapnets._analysis.score_gaps import gaps
-from vmapnets._data.dataset import Dataset
 from vmapnets._data.read.targets import Targets
 from vmapnets._display import tables, views
 from vmapnets._display.plots import Plots
-from vmapnets._ensemble import Ensemble
+from vmapnets._ensemble import Ensemble, ensemble_from
 from vmapnets._io import archive
 from vmapnets._io.archive import Path
 from vmapnets._io.format import dump_study, restore_study, save_study
@@ -24,6 +23,7 @@ from vmapnets._model.fitted import FittedModel
 from vmapnets._model.host import predict_each
 from vmapnets._model.vectors import Vectors
 from vmapnets._net import Net
+from vmapnets._operations.follow_ups import warn_if_worse
 from vmapnets._operations.new_study import for_refit
 from vmapnets._operations.train_more import for_more_epochs, for_this_machine
 from vmapnets._predictor import Fallback, fallback, require_made_here
@@ -35,7 +35,8 @@ from vmapnets._settings.functions import Function
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.options import DataArguments, Devices, RunOptions, Validation
 from vmapnets._state.record import Record
-from vmapnets._util import checks
+from vmapnets._state.seen_rows import Origin
+from vmapnets._util import checks, interrupts
 from vmapnets._util.arrays import EPOCHS, LEVELS, MEMBERS, Data, Floats, HasArray, Ints, Values
 
 if TYPE_CHECKING:
@@ -105,7 +106,9 @@ class Study:
         """
         leaderboard = Leaderboard.of(self._record, by)
         report_unranked(self._record, leaderboard.is_unranked, by, strict=False)
-        gap, error = gaps(self._record, leaderboard)
+        if by not in self._gaps:
+            self._gaps[by] = gaps(self._record, leaderboard)
+        gap, error = self._gaps[by]
         return tables.summary_table(self._record, leaderboard, gap=gap, gap_se=error)
 
     def top(self, k: int) -> list[MLP]:
@@ -229,14 +232,24 @@ class Study:
         return self._ensemble(members)
 
     def refit(
-        self, X: Data, y: Data, *, per: Data | None = None, sample_weight: Data | None = None
+        self,
+        X: Data,
+        y: Data,
+        *,
+        per: Data | None = None,
+        sample_weight: Data | None = None,
+        groups: Data | None = None,
     ) -> Ensemble:
         """Train the best configuration anew on all of `X` and `y`, with a member for each seed.
 
-        It trains for the median of its best epochs. `per` and `sample_weight` are as in `train`.
+        It trains for the median of its best epochs. `per`, `sample_weight` and `groups` are as in
+        `train`. The study remembers the groups of its own rows.
         """
-        given = DataArguments(X, y, per, sample_weight)
-        return _trained(*for_refit(for_this_machine(self._record), given)).ensemble()
+        given = DataArguments(X, y, per, sample_weight, groups=groups)
+        record, data = for_refit(for_this_machine(self._record), given)
+        with interrupts.deferred():
+            driver.run(record, driver.prepare(record, data))
+        return Study(record).ensemble()
 
     def train_more(
         self,
@@ -249,6 +262,7 @@ class Study:
         validation: Validation = None,
         device: Devices | None = None,
         progress: bool | None = None,
+        groups: Data | None = None,
     ) -> "Study":
         """Return a new Study that has continued from the last weights and optimizer state.
 
@@ -261,11 +275,16 @@ class Study:
             epochs: How many more epochs to train.
             validation: As in `train`. New data has no validation rows unless this is given.
             device, progress: As in `train`. They default to those of the call that made this study.
+            groups: As in `train`. The study remembers the groups of its own rows.
         """
         epochs = checks.integer("epochs", epochs, 0)
-        record = for_this_machine(self._record, device, progress)
-        given = DataArguments(X, y, per, sample_weight, validation)
-        return _trained(*for_more_epochs(record, given, epochs))
+        given = DataArguments(X, y, per, sample_weight, validation, groups)
+        with interrupts.deferred():
+            earlier = for_this_machine(self._record, device, progress)
+            record, data = for_more_epochs(earlier, given, epochs)
+            driver.run(record, driver.prepare(record, data))
+            warn_if_worse(record, data, earlier.roster, self._kept)
+            return Study(record)
 
     def save(self, path: Path) -> None:
         """Write the study to `path`, as one .npz file that `vn.load` reads. The write is atomic."""
@@ -301,23 +320,21 @@ class Study:
         return self._record
 
     @cached_property
+    def _gaps(self) -> dict[str | None, tuple[Floats, Floats]]:
+        """The gaps and their errors for each `by` so far, which may take many calls of a scorer."""
+        return {}
+
+    @cached_property
     def _kept(self) -> Vectors:
         return self._weighted.state.kept()
 
     def _ensemble(self, members: Ints[MEMBERS], shares: Floats[MEMBERS] | None = None) -> Ensemble:
         shares = np.ones(len(members)) if shares is None else shares
         record = self._record
-        ensemble = Ensemble(FittedModel.mean_of(record.roster, self._kept, members, shares))
-        # The members of one fold have not seen its test rows.
-        if len(np.unique(record.roster.members["fold"][members])) >= record.options.folds:
-            ensemble._seen = record.seen
-        return ensemble
+        held_out.warn_of_folds_in_time(record, members)
+        model = FittedModel.mean_of(record.roster, self._kept, members, shares)
+        return ensemble_from(model, [Origin.of(record, members)])
 
     def _each(self, X: Data, per: Data | None, unknown: Fallback, field: str) -> Floats:
         roster = self._record.roster
         return predict_each(roster, self._kept, X, per, fallback(unknown, roster), field)
-
-
-def _trained(record: Record, data: Dataset) -> Study:
-    driver.run(record, driver.prepare(record, data))
-    return Study(record)

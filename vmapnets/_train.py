@@ -15,7 +15,9 @@ from vmapnets._display import tables
 from vmapnets._display.views import Plan
 from vmapnets._engines.table import ENGINES, EngineName
 from vmapnets._net import Net
+from vmapnets._operations.custom_checks import check_custom_functions, may_fork
 from vmapnets._operations.fine_tuning import as_pretrained
+from vmapnets._operations.follow_ups import warn_if_worse
 from vmapnets._operations.new_study import Call, MLPs, new_study
 from vmapnets._rules.losses import TaskName
 from vmapnets._run import driver
@@ -26,7 +28,7 @@ from vmapnets._settings import options
 from vmapnets._settings.functions import Function
 from vmapnets._state.record import Record
 from vmapnets._study import Study
-from vmapnets._util import checks
+from vmapnets._util import checks, interrupts
 from vmapnets._util.arrays import MEMBERS, Data, Mask
 
 _Arguments = ParamSpec("_Arguments")
@@ -99,16 +101,22 @@ def train(
     >>> len(study), study.best().predict(X[:3]).shape
     (20, (3,))
     """
-    record, data = _untrained(SimpleNamespace(**locals()))
-    saver = None
-    if checkpoint is not None:
-        saver = Checkpoint(checkpoint, record, data, prune)
-        record, data = saver.record, saver.data
-    watch = None if callback is None else Callback(partial(_ask, callback), int(every))
-    run_state = driver.prepare(record, data, executor, has_callback=bool(watch))
-    driver.check_validation_rows(record, run_state.recipes, prune)
-    driver.run(record, run_state, prune, executor, saver, watch)
-    return Study(record)
+    given = SimpleNamespace(**locals())
+    with interrupts.deferred():
+        record, data = _untrained(given)
+        start, saver = None if init is None else record.state.kept(), None
+        if checkpoint is not None:
+            saver = Checkpoint(checkpoint, record, data, prune)
+            record, data = saver.record, saver.data
+        watch = None if callback is None else Callback(partial(_ask, callback), int(every))
+        run_state = driver.prepare(record, data, executor, has_callback=bool(watch))
+        driver.check_validation_rows(record, run_state.recipes, prune)
+        check_custom_functions(record.roster, executor)
+        driver.run(record, run_state, prune, executor, saver, watch)
+        needs_jax = any(each.functions for each in record.roster.architectures)
+        if start is not None and not (needs_jax and may_fork(executor)):
+            warn_if_worse(record, data, record.roster, start)
+        return Study(record)
 
 
 def _with_arguments_of(
@@ -137,6 +145,7 @@ def plan(mlps: MLPs, X: Data, y: Data, **arguments: object) -> Plan:
     record, data = _untrained(given := SimpleNamespace(**bound.arguments))
     run_state = driver.prepare(record, data, given.executor, given.callback is not None)
     driver.check_validation_rows(record, run_state.recipes, given.prune)
+    check_custom_functions(record.roster, given.executor)
     return Plan(run_state)
 
 

@@ -197,9 +197,16 @@ def test_an_extreme_column_is_read_as_on_the_cpu(cuda, column):
 
 
 @pytest.mark.parametrize("other", [X + 1e13, X * 1e-80], ids=["mean", "spread"])
-def test_keys_too_unlike_for_pairs_of_floats_are_refused(cuda, other):
-    with pytest.raises(RuntimeError, match="differs by too many orders of magnitude between keys"):
-        on_cuda(MLPS, np.where(IS_FIRST[:, None], X, other), Y, per=IS_FIRST)
+def test_keys_too_unlike_for_shared_units_get_their_own(cuda, other):
+    x, y = np.where(IS_FIRST[:, None], X, other), np.where(IS_FIRST, other[:, 0], Y)
+    given = {"per": IS_FIRST, "cv": 2}
+    assert_same_members(on_cuda(MLPS, x, y, **given), train(MLPS, x, y, **given), 1e-5)
+
+
+def test_a_zero_among_huge_values_costs_the_other_folds_nothing(cuda):
+    x = np.vstack([X[:1] * 0, X[1:] + 1e13])
+    given = {"cv": [(np.arange(1, 30), [30]), (np.arange(30), [30])], "validation": None}
+    assert_same_members(on_cuda(MLPS, x, Y, **given), train(MLPS, x, Y, **given), 1e-5)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.2])

@@ -47,8 +47,8 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
     objective = _objective_of(loss, roster.architecture_of(members[0]).outputs)
     # Out-of-bag rows differ by seed, so there a whole configuration is one candidate.
     candidate = roster.members["config" if held.part == SAMPLE else "mlp"]
-    sizes = np.minimum(record.splits.count[:, held.part], held.most)
-    starts, shares, is_unranked = offsets(sizes), np.zeros(len(roster)), np.zeros(len(roster), bool)
+    starts, sizes = held.stretches(record.splits)
+    shares, is_unranked = np.zeros(len(roster)), np.zeros(len(roster), bool)
     for group in groups(roster.problem[members]):
         own = members[group]
         if not usable[own].any():  # The key is too small to have held-out rows.
@@ -97,7 +97,8 @@ def _candidates(
 ) -> _Candidates:
     """Average the members into candidates. `starts` and `sizes` locate each split's kept rows."""
     roster, held = record.roster, record.held_out
-    splits, first, split = np.unique(roster.members["split"][members], True, True)
+    originals = roster.members["split"][members] % len(record.splits.originals)
+    splits, first, split = np.unique(originals, True, True)
     starts, sizes = starts[splits], sizes[splits]
     rows = np.concatenate(list(map(np.arange, starts, starts + sizes)))
     truth = held.y[rows, roster.columns_of(members[0])]

@@ -1,4 +1,7 @@
-"""Predicts the training X with the members for which each row was a test row or out of bag."""
+"""Predicts the training X with the members for which each row was a test row or out of bag.
+
+It also warns where such rows are not held out, or are held out from every member.
+"""
 
 from collections.abc import Iterator
 
@@ -6,15 +9,15 @@ import numpy as np
 
 from vmapnets._data.encode.target_means import training_inner_folds
 from vmapnets._data.matrices import checksum
-from vmapnets._data.splits import TEST, TRAIN
+from vmapnets._data.splits import SAMPLE, TEST, TRAIN, VALIDATION
 from vmapnets._model import host
 from vmapnets._model.prediction import Stack, stacks_of
 from vmapnets._model.roster import Member
 from vmapnets._rules import hashing
 from vmapnets._state.record import Record
 from vmapnets._util import checks
-from vmapnets._util.arrays import ROWS, Data, Floats, Ints, Mask
-from vmapnets._util.grouping import groups
+from vmapnets._util.arrays import MEMBERS, ROWS, Data, Floats, Ints, Mask
+from vmapnets._util.grouping import group_means, groups
 
 
 def predict_held_out(record: Record, X: Data) -> Floats:
@@ -54,12 +57,17 @@ def _held_out_rows(record: Record) -> Iterator[tuple[Stack, Ints[ROWS], Ints[ROW
         check_resamples(record)
     for same_seed in groups(roster.codes("seed")[bagged]):
         for stack in stacks_of(roster, weights, bagged[same_seed]):
-            training = record.splits.of(split[stack.members[0]], TRAIN)  # It may repeat a row.
+            own = split[stack.members[0]]
+            training = record.splits.of(own, TRAIN)  # It may repeat a row.
             rows = np.setdiff1d(training, training[~out_of_bag(record, stack.members[0])])
             order = np.argsort(training)
             places = order[np.searchsorted(training, rows, sorter=order)]
             has_means = roster.scaling.level_means.size
-            yield stack, rows, training_inner_folds(training)[places] if has_means else None
+            yield (
+                stack,
+                rows,
+                training_inner_folds(record.splits, own)[places] if has_means else None,
+            )
 
 
 def check_resamples(record: Record) -> None:
@@ -70,10 +78,32 @@ def check_resamples(record: Record) -> None:
             "trained on before. Train anew on all the rows, or give train_more the same X and "
             "validation."
         )
+    if len(of_rows := record.splits.groups) and of_rows.max() < len(of_rows) - 1:
+        checks.warn(
+            "A bootstrap draws rows and not groups, so out-of-bag rows share their groups with "
+            "rows that were trained on, and their errors are optimistic. Use cv for new groups."
+        )
     if not record.seen.is_complete and not record.options.cv and record.epochs[:, 0].any():
         checks.warn(
             "This study was saved without a record of its rows, and has been through train_more. "
             "If the data changed there, its out-of-bag rows may have been trained on."
+        )
+
+
+def warn_of_folds_in_time(record: Record, members: Ints[MEMBERS]) -> None:
+    """Warn of a mean over folds if one fold's test rows, the newest, were never trained on."""
+    splits = record.splits.originals
+    if len(np.unique(record.roster.members["fold"][members])) < 2:
+        return
+    part, is_used = splits.parts(), np.zeros(splits.rows.max() + 1, bool)
+    is_used[splits.rows[part <= (SAMPLE if record.validation_data else VALIDATION)]] = True
+    fold = (np.arange(len(splits)) % splits.folds).repeat(splits.count[:, TEST])
+    used = group_means(fold, 1.0 * is_used[splits.rows[part == TEST]])
+    if (used == 0).any():
+        checks.warn(
+            "These folds seem to be in time order: no network was trained on the last test rows, "
+            "and those of the early folds saw only the oldest rows. To predict new rows, use the "
+            "study's refit(X, y), which trains the best configuration on them all."
         )
 
 

@@ -12,6 +12,7 @@ from vmapnets._display import tables, views
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import DIVERGED
 from vmapnets._scoring.ranking import Leaderboard, report_unranked
+from vmapnets._settings.mlp import CONDITIONS
 from vmapnets._state.record import Record
 from vmapnets._util.arrays import COLUMNS, ENTRIES, MEMBERS, ROWS, Floats, Ints, N
 from vmapnets._util.grouping import combinations, group_means, groups
@@ -35,8 +36,9 @@ def importance(record: Record, by: str | None) -> dict[str, float]:
         raise ValueError("All configurations have the same score, so no field explains any of it.")
     rng = np.random.default_rng(0)
     some = np.sort(rng.permutation(len(scores))[:_MOST_CONFIGURATIONS])
-    features = _features(record.roster.take(members[some]), fields)
-    effects = _total_effects(features, scores[some], rng)
+    effects = _total_effects(record.roster.take(members[some]), fields, scores[some], rng)
+    if not effects.any():
+        raise ValueError("These configurations differ only in fields that they do not use.")
     return {fields[i]: effects[i] / effects.sum() for i in np.argsort(-effects, kind="stable")}
 
 
@@ -57,8 +59,8 @@ def _standardised(scores: Floats[ENTRIES]) -> Floats[ENTRIES]:
     if not len(finite):
         return np.full(len(scores), np.nan)
     best, median, poor = np.quantile(finite, [0, 0.5, 0.75], method="lower")
-    capped = np.minimum(scores, best + (max(3 * (poor - best), abs(median)) or 1.0))
-    capped -= best
+    cap = max(3 * (poor - best), abs(median)) or np.ptp(finite) or 1.0
+    capped = np.minimum(scores - best, cap) / cap
     return (capped - np.nanmean(capped)) / (np.nanstd(capped) or 1.0)
 
 
@@ -75,23 +77,40 @@ def _features(roster: Roster, fields: list[str]) -> list[Floats[MEMBERS, COLUMNS
 
 
 def _total_effects(
-    features: list[Floats[ROWS, COLUMNS]], scores: Floats[ROWS], rng: np.random.Generator
+    roster: Roster, fields: list[str], scores: Floats[ROWS], rng: np.random.Generator
 ) -> Floats[N]:
     from sklearn.ensemble import RandomForestRegressor
 
+    features, everyone = _features(roster, fields), np.arange(len(roster))
     # One tree can hold every score of a whole grid. Sampled points need a forest to interpolate.
     is_grid = len(scores) >= math.prod(len(np.unique(own[:, 0])) for own in features)
+    conditions = [
+        (fields.index(name), other, roster.field(other, test))
+        for name, other, test in CONDITIONS
+        if name in fields
+    ]
+
+    def mixed(rows: Ints[N], others: Ints[N], redrawn: str | None) -> Floats[N, COLUMNS]:
+        """Take one field from `others` and the rest from `rows`. An unused field becomes -1."""
+        parts = [
+            own[others if n == redrawn else rows] for n, own in zip(fields, features, strict=True)
+        ]
+        for index, other, passes in conditions:
+            parts[index][~passes[others if other == redrawn else rows]] = -1
+        return np.hstack(parts)
+
+    rows, others = rng.integers(len(scores), size=(2, _DRAWS))
+    # An unused field takes the value of a member that uses it, in case a redraw needs one.
+    for name, own in zip(fields, features, strict=True):
+        if (uses := roster.uses(name)).any():
+            own[~uses] = own[rng.choice(everyone[uses], (~uses).sum())]
     forest = RandomForestRegressor(
         1 if is_grid else _TREES,
         min_samples_leaf=1 if is_grid else min(1 + len(scores) // 100, _LARGEST_LEAF),
         bootstrap=not is_grid,
         random_state=0,
-    ).fit(np.hstack(features), scores)
-    rows, others = rng.integers(len(scores), size=(2, _DRAWS))
-
-    def predicted(redrawn: int | None) -> Floats[N]:
-        parts = [own[others if i == redrawn else rows] for i, own in enumerate(features)]
-        return forest.predict(np.hstack(parts))
-
-    before = predicted(None)
-    return np.array([np.mean((predicted(i) - before) ** 2) for i in range(len(features))])
+    ).fit(mixed(everyone, everyone, None), scores)
+    before = forest.predict(mixed(rows, others, None))
+    return np.array(
+        [np.mean((forest.predict(mixed(rows, others, n)) - before) ** 2) for n in fields]
+    )

@@ -209,7 +209,11 @@ def labelled_rows(what: str, given: Data, rows: int) -> tuple[Values[LEVELS], In
 
 
 def checked_weights(sample_weight: Data, rows: int) -> Floats[ROWS]:
-    column = one_column("sample_weight", sample_weight, rows)
+    if_wide = (
+        "All members and targets share these weights. To leave out single targets, set them to "
+        "NaN; for other weights, make a call for each."
+    )
+    column = one_column("sample_weight", sample_weight, rows, if_wide)
     if not column.is_numeric:
         raise TypeError(f"sample_weight must be numbers; got {column.values[0]!r}.")
     weight = column.floats()

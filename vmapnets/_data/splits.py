@@ -3,7 +3,7 @@
 import contextlib
 import reprlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -32,31 +32,56 @@ _Holdout = Literal["auto"] | float | Last | Mask[ROWS] | None
 
 @dataclass(frozen=True)
 class Splits:
-    """The rows of every split. A split is one key and fold, numbered `key * folds + fold`."""
+    """The rows of every split. A split is one key and fold, numbered `key * folds + fold`.
+
+    A split also has one scaling. If members need different scalings of the same rows, as a robust
+    loss and the squared error do, further *copies* of all the splits follow. They share `rows`.
+    """
 
     rows: Ints[ROWS]  # the row numbers of every part of every split, end to end
     start: Ints[SPLITS, N]  # the offset in `rows` of each of a split's four parts
     count: Ints[SPLITS, N]
+    folds: int = 1
+    groups: Ints[ROWS] = field(default_factory=NO_ROWS.copy)  # for each row of X; empty if none
+    copies: int = 1
 
     def __len__(self) -> int:
         return len(self.start)
+
+    @property
+    def originals(self) -> "Splits":
+        """The splits without any further copies."""
+        if self.copies == 1:
+            return self
+        first = slice(len(self) // self.copies)
+        return replace(self, start=self.start[first], count=self.count[first], copies=1)
+
+    def repeated(self, copies: int) -> "Splits":
+        """Return this many copies of the originals."""
+        if copies == self.copies:
+            return self
+        once = self.originals
+        start, count = (np.tile(array, (copies, 1)) for array in (once.start, once.count))
+        return replace(self, start=start, count=count, copies=copies)
 
     def of(self, split: int, part: int) -> Ints[ROWS]:
         start = self.start[split, part]
         return self.rows[start : start + self.count[split, part]]
 
+    def parts(self) -> Ints[ROWS]:
+        """Return the part that each item of `rows` lies in."""
+        count = self.originals.count
+        return np.tile(np.arange(4, dtype=np.int8), len(count)).repeat(count.reshape(-1))
+
     def check(self, rows: int, validation_rows: int) -> None:
         """Refuse row numbers outside the data, which a file may hold and engines do not check."""
-        sizes = np.array([rows, rows, validation_rows, rows], np.int32)
-        limits = np.repeat(np.tile(sizes, len(self)), self.count.reshape(-1))
-        if ((self.rows < 0) | (self.rows >= limits)).any():
+        limits = np.array([rows, rows, validation_rows, rows], np.int32)[self.parts()]
+        if ((self.rows < 0) | (self.rows >= limits)).any() or len(self.groups) not in (0, rows):
             raise ValueError("The study's splits name rows that the data does not have.")
 
     def all_of(self, part: int) -> Ints[ROWS]:
-        """Return the row numbers of this part of every split, end to end."""
-        if len(self) == 1:
-            return self.of(0, part)
-        return np.concatenate([self.of(split, part) for split in range(len(self))])
+        """Return the row numbers of this part of every original split, end to end."""
+        return self.of(0, part) if len(self) == self.copies else self.rows[self.parts() == part]
 
 
 @dataclass(frozen=True)
@@ -75,8 +100,8 @@ class Splitter:
 
     def split(
         self, validation: Validation, cv: CrossValidation, validation_data_rows: int
-    ) -> tuple[Splits, int]:
-        """Return the splits and the fold count. `validation_data_rows` is len(X_val), or 0."""
+    ) -> Splits:
+        """Return the splits. `validation_data_rows` is len(X_val), or 0."""
         holdout = None if validation_data_rows else self._checked_holdout(validation, cv)
         folds = self._folds_by_key(cv)
         fold_count = max(map(len, folds))
@@ -90,7 +115,8 @@ class Splitter:
         count = np.array([len(rows) for rows in lists], np.int64)
         _require_indices(count.sum())
         rows = np.concatenate(lists, dtype=np.int32)
-        return Splits(rows, offsets(count).reshape(-1, 4), count.reshape(-1, 4)), fold_count
+        groups = NO_ROWS if self.groups is None else self.groups
+        return Splits(rows, offsets(count).reshape(-1, 4), count.reshape(-1, 4), fold_count, groups)
 
     def _folds_by_key(self, cv: CrossValidation) -> list[list[Fold]]:
         """Return each key's (train, test) rows. A key that `cv` cannot split gets no folds."""

@@ -202,7 +202,10 @@ class Trainer(ABC):
         """Return this column of the State. Unless `final`, later rounds must not overwrite it."""
 
     def state(self, final: bool) -> State:
-        """Return a State that training can continue from. Its scores are still those of `start`."""
+        """Return a State that training can continue from.
+
+        Its scores are still those of `start`, and its losses are those of the epochs since.
+        """
         wanted = self.wanted_vectors(has_best(self.progress), self.progress["status"] == RUNNING)
         weights, best, moments = (
             self.vectors(name, final) if name in wanted else Vectors.empty(len(self.progress))
@@ -218,8 +221,8 @@ class Trainer(ABC):
             weights,
             best,
             moments,
-            self.start.train_losses.followed_by(_leading(self.losses[0], epochs)),
-            self._val_losses(epochs),
+            _leading(self.losses[0], epochs),
+            _leading(self.losses[1], epochs * (self.recipes["val_rows"] > 0)),
             self.start.held_out,
         )
         state.drop(~has_best(self.progress), "best")
@@ -233,14 +236,6 @@ class Trainer(ABC):
         if self.job_spec.keep == "weights":
             return best if has_best.all() else [*best, "weights"]
         return []
-
-    def _val_losses(self, epochs: Ints[MEMBERS]) -> Vectors:
-        validates, earlier = self.recipes["val_rows"] > 0, self.start.val_losses
-        missing = (self.start.progress["epoch"] - earlier.lengths) * validates
-        if missing.any():  # Some earlier epochs were trained without validation rows.
-            nans = Vectors.packed(np.full(missing.sum(), np.nan, "f4"), missing)
-            earlier = earlier.followed_by(nans)
-        return earlier.followed_by(_leading(self.losses[1], epochs * validates))
 
 
 def _leading(matrix: Floats[MEMBERS, EPOCHS], counts: Ints[MEMBERS]) -> Vectors:

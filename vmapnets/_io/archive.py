@@ -6,7 +6,6 @@ import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -29,9 +28,19 @@ def stamped(header: Header, arrays: Arrays) -> Contents:
 
 
 def write(path: Path, contents: Contents) -> None:
-    text, arrays = json.dumps(contents[0], default=values.spell), dict[str, Any](contents[1])
+    text, arrays = json.dumps(contents[0], default=values.spell), contents[1]
     with replacing(path) as file:
-        np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+        # `np.savez` would close the archive after Ctrl-C, and may then raise another error.
+        archive = zipfile.ZipFile(file, "w")
+        try:
+            for name, array in (
+                {"header": np.frombuffer(text.encode(), np.uint8)} | arrays
+            ).items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.lib.format.write_array(entry, np.asarray(array), allow_pickle=False)
+            archive.close()
+        finally:
+            archive.fp = None  # This abandons an unfinished archive.
 
 
 def reading(path: Path) -> AbstractContextManager[Contents]:

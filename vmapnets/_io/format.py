@@ -38,7 +38,7 @@ from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, TARGETS, Floats
 from vmapnets._util.grouping import distinct, offsets
 
-_SEEN: dict[str, type] = {"is_complete": bool, "is_redrawn": bool, "chance": float}
+_SEEN = "is_complete", "is_redrawn"
 
 
 def dump_model(kind: str, model: FittedModel) -> Contents:
@@ -61,9 +61,11 @@ def restore_model(header: Header, arrays: Arrays) -> FittedModel:
     if header["calibrated"]:
         numbers, counts = read["calibration"], read["calibration.counts"]
         are_temperatures = within(counts, 2) and (np.isfinite(numbers) & (numbers > 0)).all()
-        is_valid = are_temperatures or roster.schema.targets.task == "regression"
+        are_residuals = bool(roster.losses[0].levels) or (numbers >= 0).all()
+        is_regression = roster.schema.targets.task == "regression"
+        is_valid = are_residuals if is_regression else are_temperatures
         require(is_valid and len(numbers) == counts.sum(), "the calibration")
-        calibration = Calibration(numbers, counts)
+        calibration = Calibration(numbers, counts, read["calibration.is_additive"])
     return FittedModel(roster, weights, read["shares"], calibration)
 
 
@@ -105,10 +107,11 @@ def save_study(path: Path, record: Record, checkpoint: Header | None = None) -> 
 
 def restore_study(header: Header, arrays: Arrays) -> Record:
     roster = _restore_roster(header, read := Reader(arrays))
-    state, splits, epochs = _state(roster, header, read), _splits(read), read["epochs"]
+    options, state, epochs = _options(header["terms"]), _state(roster, header, read), read["epochs"]
+    splits = _splits(read, options.folds, bool(header["validation"]))
     require((epochs[:, 1] >= state.progress["epoch"]).all(), "the epochs")
-    seen = SeenRows(read["seen"], **{n: kind(header["seen"][n]) for n, kind in _SEEN.items()})
-    require(0 <= seen.chance <= 1, "the record of rows")
+    flags = (bool(header["seen"][name]) for name in _SEEN)
+    seen = SeenRows(read["seen"], read["seen.views"], read["seen.chances"], *flags)
     (of_x, of_rest), of_columns = header["checksums"], read["column_checksums"]
     require(len(of_columns) in (0, roster.schema.inputs.width), "the checksums")
     (scorer,) = values.restore_list(header["scorer"]) or [None]
@@ -116,7 +119,7 @@ def restore_study(header: Header, arrays: Arrays) -> Record:
     return Record(
         roster=roster,
         state=state,
-        options=_options(header["terms"]),
+        options=options,
         run=RunOptions(),
         splits=splits,
         validation_data=_validation_data(roster, read) if header["validation"] else None,
@@ -212,11 +215,16 @@ def _state(roster: Roster, header: Header, read: Reader) -> State:
     return state
 
 
-def _splits(read: Reader) -> Splits:
-    rows, count = read["splits.rows"], read["splits.count"]
+def _splits(read: Reader, folds: int, has_validation_data: bool) -> Splits:
+    rows, count, groups = (read[f"splits.{name}"] for name in ("rows", "count", "groups"))
     has_sample = (count[:, SAMPLE] == np.minimum(count[:, TRAIN], SAMPLE_ROWS)).all()
-    require(has_sample and len(rows) == count.sum(), "the splits")
-    return Splits(rows, offsets(count.reshape(-1)).reshape(count.shape), count)
+    copies, rest = divmod(read.sizes["splits"], len(count))
+    has_folds = len(count) == folds * read.sizes["keys"] and copies and not rest
+    require(has_sample and has_folds and len(rows) == count.sum(), "the splits")
+    splits = Splits(rows, offsets(count.reshape(-1)).reshape(count.shape), count, folds, groups)
+    if len(groups):
+        splits.check(len(groups), 2**31 - 1 if has_validation_data else len(groups))
+    return splits.repeated(copies)
 
 
 def _validation_data(roster: Roster, read: Reader) -> Table:
@@ -232,7 +240,7 @@ def _held_out(roster: Roster, state: State, splits: Splits, rows: Json, read: Re
     part, most = map(int, rows)
     require(SAMPLE <= part <= TEST and 0 <= most <= MOST_SPACED, "the held-out rows")
     y, counts = read["held_out.y"], np.minimum(splits.count[:, part], most)
-    require(len(y) == counts.sum() and _are_classes(roster, y), "the held-out rows")
+    require(len(y) * splits.copies == counts.sum() and _are_classes(roster, y), "the held-out rows")
     outputs = roster.by_architecture(lambda architecture: architecture.outputs)
     check_lengths("held_out", state.held_out.lengths, outputs * counts[roster.members["split"]])
     return HeldOut(part, most, y, read["held_out.weight"])
@@ -255,6 +263,7 @@ def _options(saved: Header) -> StudyOptions:
     options = StudyOptions(**{name: saved[name] for name in StudyOptions._fields})
     require(options.keep in get_args(Keep), "what was kept")
     require(isinstance(options.metric, str | None), "the metric")
+    checks.integer("folds", options.folds, 1)
     checks.integer("split_seed", options.split_seed, 0, 2**32 - 1)
     for name in ("cv", "paired", "standardize"):
         checks.flag(name, getattr(options, name))

@@ -103,7 +103,8 @@ MODEL: dict[str, Array] = {
     **_at("shares", "f8", ("members",), lambda x: (x > 0) & (x <= 1)),
 }
 CALIBRATION: dict[str, Array] = {
-    "calibration": Array(attrgetter("values"), "f8", ("calibrated values",), lambda x: x >= 0),
+    "calibration": Array(attrgetter("values"), "f8", ("calibrated values",), lambda x: x > -np.inf),
+    "calibration.is_additive": Array(attrgetter("is_additive"), "?", ("keys",)),
     "calibration.counts": Array(attrgetter("counts"), "i8", ("keys", "targets"), 2**40),
 }
 STUDY: dict[str, Array] = {
@@ -113,10 +114,13 @@ STUDY: dict[str, Array] = {
     "scores": Array(attrgetter("state.scores"), "f8", ("members", len(SCORED_PARTS), "scores")),
     **_at("epochs", "i8", ("members", 2), MOST_EPOCHS + 1),
     **_at("splits.rows", "i4", ("listed rows",)),
-    **_at("splits.count", "i8", ("splits", 4), 2**40),
+    "splits.count": Array(attrgetter("splits.originals.count"), "i8", ("originals", 4), 2**40),
+    **_at("splits.groups", "i4", ("grouped rows",), 2**31),
     **_at("held_out.y", "f8", ("held-out rows", "targets"), _not_infinite),
     **_at("held_out.weight", "f4", ("held-out rows",), lambda x: (x >= 0) & (x <= 1)),
     "seen": Array(attrgetter("seen.marks"), "u8", ("seen rows",)),
+    **_at("seen.views", "?", ("views", "columns")),
+    **_at("seen.chances", "f8", ("views",), lambda x: (x >= 0) & (x <= 1)),
     **_at("column_checksums", "u8", ("checked columns",)),
 }
 # This mask marks the members whose best weights are their last, and so are stored only once.

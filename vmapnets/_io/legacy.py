@@ -7,6 +7,7 @@ is fixed, so add each new upgrade at the end.
 import hashlib
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -78,8 +79,15 @@ def _from_version_2(header: Header, arrays: Arrays) -> None:
             item[2:] = [*(item[2:] or [""]), []]
         elif isinstance(item, list) and item[0] == "network":
             item[3] = [(shape, digests, *rest) for shape, *rest, digests in item[3]]
+    if header.get("calibrated"):
+        arrays["calibration.is_additive"] = np.zeros(len(arrays["calibration.counts"]), bool)
     if header["kind"] != "study":
         return
+    # Rows were marked in one view: all of an array, or the columns of a frame that were read.
+    is_read = np.isin(np.arange(len(header["categories"])), arrays["inputs.source"])
+    arrays["seen.views"] = is_read[None] | (not len(arrays["column_checksums"]))
+    arrays["seen.chances"] = np.array([header["seen"].pop("chance")], float)
+    arrays["splits.groups"] = np.zeros(0, np.int32)
     # The scores that only some losses have shared the fourth column.
     names = [_loss_score(loss) for loss in values.restore_list(header["settings"]["loss"])]
     own = np.array(names)[arrays["settings.loss"]][arrays["members.settings"], None]
@@ -120,8 +128,16 @@ def is_checkpoint_of(
 ) -> bool:
     """`fresh` is what the call would start from. `resumed` and `data` have the file's splits."""
     version, digest, splits = header["version"], header["checkpoint"]["call"], data.splits
-    if version <= 2 and digest == _digest_of_call(fresh, prune):
-        return True
+    if version > 2:
+        return False
+    # Tied values had fewer bins, and a frame that fine-tuned a Net of an array gave it no names.
+    schema, saved = fresh.roster.schema, resumed.roster.schema.inputs
+    if fresh.pretrained and saved.names is None:
+        schema = replace(schema, inputs=replace(schema.inputs, names=None))
+    if input_names(schema.inputs) == input_names(saved):
+        as_then = replace(fresh, roster=replace(resumed.roster, schema=schema))
+        if digest == _digest_of_call(as_then, prune):
+            return True
     if version > 1 or header["terms"]["split_seed"] != fresh.options.split_seed:
         return False
     # Release 1 kept rows of no weight in its lists, and could part the copies of a repeated row.
@@ -132,7 +148,7 @@ def is_checkpoint_of(
 
 
 def _digest_of_call(record: Record, prune: Halving | None) -> str:
-    roster, options, splits = record.roster, record.options, record.splits
+    roster, options, splits = record.roster, record.options, record.splits.originals
     schema, found, extra = roster.schema, roster.settings.values, record.validation_data
     names = [
         name for name in FIELDS if name not in _LATER_FIELDS or found[name] != [DEFAULTS[name]]

@@ -14,10 +14,11 @@ from vmapnets._model.head import softmax
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.losses import TaskName
-from vmapnets._util.arrays import LEVELS, MEMBERS, ROWS, TARGETS, Floats, Ints, N
+from vmapnets._util.arrays import LEVELS, MEMBERS, ROWS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._util.grouping import combinations, offsets
 
 _LOG_RANGE, _HALVINGS = 12.0, 32  # These bound the bisection for a temperature's logarithm.
+_ROUND_UP = 8 * np.finfo(np.float64).eps  # more than a residual and its bound lose together
 
 
 @dataclass(frozen=True)
@@ -26,26 +27,38 @@ class Calibration:
 
     values: Floats[N]  # key after key, and within each, column after column
     counts: Ints[LEVELS, TARGETS]
+    # Whether a key's quantiles are moved by its residuals. Release 2 scaled their range instead.
+    is_additive: Mask[LEVELS]
 
     @classmethod
     def blank(cls, targets: int) -> "Calibration":
         """Return the calibration of one key that had no rows."""
-        return cls(np.zeros(0), np.zeros((1, targets), np.int64))
+        return cls(np.zeros(0), np.zeros((1, targets), np.int64), np.ones(1, bool))
 
     @classmethod
     def joined(cls, parts: Sequence["Calibration"]) -> "Calibration":
-        values, counts = [part.values for part in parts], [part.counts for part in parts]
-        return cls(np.concatenate(values), np.concatenate(counts))
+        each = ((part.values, part.counts, part.is_additive) for part in parts)
+        return cls(*map(np.concatenate, zip(*each, strict=True)))
 
     @classmethod
     def of_residuals(
-        cls, residuals: Floats[ROWS, TARGETS], key: Ints[ROWS], keys: int
+        cls, residuals: Floats[ROWS, TARGETS], rounding: Floats, key: Ints[ROWS], keys: int
     ) -> "Calibration":
-        """Sort the residuals of each key and target, and leave out NaN."""
+        """Sort the residuals of each key and target, and leave out NaN.
+
+        Each is rounded up, so that the bound made from it does not fall short of its own row. A
+        residual that ties with another stands for many rows, whose predictions may differ by their
+        `rounding` from call to call, so it is raised by that too.
+        """
         targets, is_known = residuals.shape[1], ~np.isnan(residuals)
         cell, known = (key[:, None] * targets + np.arange(targets))[is_known], residuals[is_known]
+        order = np.lexsort((known, cell))
+        cell, known, slack = cell[order], known[order], rounding[is_known][order]
+        ties = (cell[1:] == cell[:-1]) & (known[1:] <= known[:-1] + slack[1:])
+        is_tied = np.r_[ties, False][: len(known)] | np.r_[False, ties][: len(known)]
+        known = known * (1 + np.sign(known) * _ROUND_UP) + np.where(is_tied, slack, 0)
         counts = np.bincount(cell, minlength=keys * targets).reshape(keys, targets)
-        return cls(known[np.lexsort((known, cell))], counts)
+        return cls(known[np.lexsort((known, cell))], counts, np.ones(keys, bool))
 
     @classmethod
     def of_labels(
@@ -57,7 +70,8 @@ class Calibration:
         label = truth[is_known].astype(int)
         found = _temperatures(logits.mT[is_known], label, cell, keys * targets)
         has_rows = np.bincount(cell, minlength=keys * targets) > 0
-        return cls(found[has_rows], has_rows.astype(np.int64).reshape(keys, targets))
+        counts = has_rows.astype(np.int64).reshape(keys, targets)
+        return cls(found[has_rows], counts, np.ones(keys, bool))
 
     @cached_property
     def _starts(self) -> Ints[LEVELS, TARGETS]:
@@ -65,7 +79,8 @@ class Calibration:
 
     def of_key(self, key: int) -> "Calibration":
         start, counts = self._starts[key, 0], self.counts[key : key + 1]
-        return Calibration(self.values[start : start + counts.sum()], counts)
+        values = self.values[start : start + counts.sum()]
+        return Calibration(values, counts, self.is_additive[key : key + 1])
 
     def residual_at(self, level: float) -> Floats[LEVELS, TARGETS]:
         """Return the bound that a new residual keeps with this chance, or NaN for too few rows."""

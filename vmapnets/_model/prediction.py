@@ -105,8 +105,11 @@ class Encoder:
 
         def means(matrix: Matrix, xp: Xp) -> Real:
             codes = xp.take(matrix.high, source, axis=-1)
-            known = xp.minimum(xp.maximum(codes, 0.0), new_level)
-            indices = xp.where(xp.isnan(codes), MISSING_LEVEL, known).astype(np.int32) + starts
+            is_missing = xp.isnan(codes)
+            nearest = xp.minimum(xp.maximum(xp.where(is_missing, 0.0, codes), 0.0), new_level)
+            # As with one-hot inputs, any number but a level's is a new level.
+            known = xp.where(nearest.astype(np.int32).astype(xp.wide) == codes, codes, new_level)
+            indices = xp.where(is_missing, MISSING_LEVEL, known).astype(np.int32) + starts
             if isinstance(matrix.inner_folds, int):
                 return xp.take(overall, indices, axis=0)
             return by_fold[indices, matrix.inner_folds]

@@ -14,11 +14,11 @@ import numpy as np
 from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import encodings, target_means
 from vmapnets._data.encode.scaling import Scaling, take_scaling
-from vmapnets._data.read.inputs import RAMP, ROBUST, Extra
+from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, Extra
 from vmapnets._model.architecture import Architecture, architectures_of
 from vmapnets._model.head import Head
 from vmapnets._rules.losses import Loss
-from vmapnets._settings.mlp import MLP
+from vmapnets._settings.mlp import CONDITIONS, MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._util.arrays import INPUTS, MEMBERS, MLPS, Ints, Mask, N, Records, Values
 from vmapnets._util.checks import some
@@ -32,7 +32,7 @@ MEMBER = np.dtype(
         ("key", "i4"),
         ("target", "i4"),  # the first column of y that the member learns
         ("fold", "i4"),
-        ("split", "i4"),  # the row of Splits and of Scaling
+        ("split", "i4"),  # the row of Splits and of Scaling, which may lie in a copy of them
     ]
 )
 Member = int | np.integer
@@ -105,6 +105,11 @@ class Roster:
         """Return each member's position among the distinct values of a field of `MLP`."""
         return self.settings.codes[name][self.members["settings"]]
 
+    def uses(self, name: str) -> Mask[MEMBERS]:
+        """Return which members a field of `MLP` counts for. For example, Adam ignores momentum."""
+        tests = (self.field(other, test) for field, other, test in CONDITIONS if field == name)
+        return np.all([np.ones(len(self), bool), *tests], axis=0)
+
     def mlp(self, member: Member) -> MLP:
         return self.settings.mlp(self.members["settings"][member])
 
@@ -164,12 +169,21 @@ class Roster:
         return replace(self, members=self.members[members])
 
     def detach(self, members: Ints[MEMBERS]) -> "Roster":
-        """Take these members, and drop the settings and scalings that only the others use."""
+        """Take these members, and drop the settings, scalings and encodings of the others."""
         taken = self.members[members]
         rows, taken["settings"] = np.unique(taken["settings"], return_inverse=True)
         splits, taken["split"] = np.unique(taken["split"], return_inverse=True)
-        scaling = take_scaling(self.scaling, splits)
-        return Roster(self.schema, self.settings.take(rows), scaling, taken)
+        schema, settings = self.schema, self.settings.take(rows)
+        scaling, places = take_scaling(self.scaling, splits), encodings.places(schema.inputs)
+        needed = extras_of(settings, schema) if places else []
+        if len(extras := [extra for extra in places if extra in needed]) < len(places):
+            kept = [np.arange(schema.inputs.plain), *(places[e].reshape(-1) for e in extras)]
+            schema = replace(schema, inputs=encodings.extended(schema.inputs, extras))
+            scaling = take_scaling(scaling, np.arange(len(splits)), np.concatenate(kept))
+            if not any(extra.kind == MEAN for extra in extras):
+                no_means = scaling.level_means[:, :0, :0].copy(), scaling.level_units[:, :0].copy()
+                scaling = replace(scaling, level_means=no_means[0], level_units=no_means[1])
+        return Roster(schema, settings, scaling, taken)
 
     def without_keys(self) -> "Roster":
         """Return the members of one key as if its rows had been all the data."""

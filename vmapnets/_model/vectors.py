@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Values
-from vmapnets._util.grouping import offsets
+from vmapnets._util.grouping import groups, offsets
 
 _NOTHING = np.zeros(0, np.float32)
 _FEW = 32  # Up to this many vectors are quicker to copy one by one than to find their neighbours.
@@ -17,8 +17,8 @@ class Vectors:
     """Each vector is a stretch of some flat buffer, such as the one that its job trained in.
 
     There is no Python object for a member, and selecting or replacing members copies no vector.
-    A vector is replaced and never written to, so columns may share buffers. A buffer lives for as
-    long as any member lies in it. A length of zero means that the member has no vector.
+    A vector is replaced or extended but never changed, so columns may share buffers. A buffer lives
+    for as long as any member lies in it. A length of zero means that the member has no vector.
     """
 
     buffers: Values[MEMBERS]  # Many members refer to the same buffer.
@@ -131,15 +131,16 @@ class Vectors:
         """Copy the vectors into a new buffer, so that they keep no other member's memory alive."""
         return Vectors.packed(self.flat(), self.lengths)
 
-    def followed_by(self, later: "Vectors") -> "Vectors":
-        """Append each member's vector in `later` to its vector here."""
-        if not self.lengths.any():
-            return later
-        parts = np.column_stack([self.lengths, later.lengths]).reshape(-1)
-        is_own = np.repeat(np.arange(len(parts)) % 2 == 0, parts)
-        buffer = np.empty(len(is_own), np.float32)
-        buffer[is_own], buffer[~is_own] = self.flat(), later.flat()
-        return Vectors.packed(buffer, self.lengths + later.lengths)
+    def write(self, at: Ints[MEMBERS], values: "Vectors") -> None:
+        """Write each member's `values` into its buffer, from the position `at` of its vector on.
+
+        This is only for a buffer whose owner has left room there: see `_run/history.py`.
+        """
+        for members in groups(self.buffer_ids):
+            own = values.take(members)
+            shifts = (self.starts + at)[members] - offsets(own.lengths)
+            places = shifts.repeat(own.lengths) + np.arange(own.lengths.sum())
+            self.buffers[members[0]][places] = own.flat()
 
     def _columns(self) -> tuple[Values[MEMBERS], ...]:
         return self.buffers, self.buffer_ids, self.starts, self.lengths

@@ -22,8 +22,10 @@ from vmapnets._rules.stopping import NO_DATA
 from vmapnets._settings.losses import loss_of, task_of_losses
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
+from vmapnets._settings.options import DataArguments
 from vmapnets._state.state import State
 from vmapnets._util import checks
+from vmapnets._util.arrays import SPLITS, Mask
 
 # These fields give the weights their meaning.
 _SHAPE = ["hidden", "activation", "loss", "inputs", "numbers", "bins", "categories", "network"]
@@ -39,6 +41,12 @@ def as_pretrained(net: FittedModel) -> FittedModel:
     scaling = unions.rescaled(roster.scaling, schema.inputs, inputs, schema.targets)
     roster = replace(roster, schema=replace(schema, inputs=inputs), scaling=scaling)
     return replace(net, roster=for_predicting(roster))
+
+
+def with_names(pretrained: FittedModel, given: DataArguments) -> FittedModel:
+    roster = pretrained.roster
+    named = replace(roster, schema=pipeline.with_names(roster.schema, given))
+    return replace(pretrained, roster=named)
 
 
 def suited(
@@ -116,13 +124,17 @@ def _describe(mlp: MLP, names: list[str], pretrained: FittedModel) -> str:
 
 
 def inherited_scaling(
-    pretrained: FittedModel, read: ReadData, splits: Splits, standardize: bool
+    pretrained: FittedModel,
+    read: ReadData,
+    splits: Splits,
+    is_robust: Mask[SPLITS],
+    standardize: bool,
 ) -> Rescaled:
     scaling = take_scaling(pretrained.roster.scaling, np.zeros(len(splits), np.intp))
     # The pretrained inner folds were made of other training rows, and mean nothing among these.
     scaling.level_means[..., :NO_INNER_FOLD] = scaling.level_means[..., NO_INNER_FOLD:]
     means = Means(scaling.level_means, scaling.level_units)
-    return pipeline.scale_as(read, splits, standardize, scaling, means)
+    return pipeline.scale_as(read, splits, is_robust, standardize, scaling, means)
 
 
 def give_weights(pretrained: FittedModel, roster: Roster, state: State, rescaled: Rescaled) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Schema, Table
 from vmapnets._data.encode import unions
-from vmapnets._data.encode.scaling import Scaling
+from vmapnets._data.encode.scaling import Scaling, take_scaling
 from vmapnets._data.read import labels
 from vmapnets._data.read.inputs import Inputs
 from vmapnets._data.read.targets import Targets
@@ -31,7 +31,18 @@ from vmapnets._state import seen_rows
 from vmapnets._state.record import HeldOut, Record, most_rows
 from vmapnets._state.state import State
 from vmapnets._util import checks
-from vmapnets._util.arrays import COLUMNS, INPUTS, LEVELS, MEMBERS, Ints, Mask, Values
+from vmapnets._util.arrays import (
+    COLUMNS,
+    INPUTS,
+    LEVELS,
+    MEMBERS,
+    ROWS,
+    Floats,
+    Ints,
+    Mask,
+    N,
+    Values,
+)
 from vmapnets._util.checks import some
 from vmapnets._util.grouping import combinations, groups, offsets
 
@@ -46,8 +57,9 @@ def join_studies(records: Sequence[Record]) -> Record:
     for record in records[1:]:
         _require_same_rows(first, record)
     of_x, of_columns = _checksums(records, schema.inputs)
-    scaling = _scaling(records, schema.inputs)
-    roster = joined_roster([record.roster for record in records], schema, scaling)
+    scaling, rosters = _scaling(records, schema.inputs)
+    roster = joined_roster(rosters, schema, scaling)
+    splits = first.splits.repeated(len(scaling.x_mean) // len(first.splits.originals))
     most = _most_held_out(records, roster, options)
     state = State.joined([replace(r.state, held_out=_thinned(r, most)) for r in records])
     if options.keep != "all" and any(record.options.keep != options.keep for record in records):
@@ -60,9 +72,10 @@ def join_studies(records: Sequence[Record]) -> Record:
             f"Some members ({repeated:,}) repeat an MLP and its seed from another Study, "
             "and count twice in means and ensembles. Give a second round other seeds."
         )
-    return replace(
+    joined = replace(
         first,
         roster=roster,
+        splits=replace(splits, groups=_groups(records)),
         state=state,
         options=options,
         validation_data=_validation_data(records, schema.inputs),
@@ -70,10 +83,61 @@ def join_studies(records: Sequence[Record]) -> Record:
         checksums=(of_x, first.checksums[1]),
         column_checksums=of_columns,
         epochs=epochs,
-        seen=seen_rows.united([record.seen for record in records if record.checksums[0] == of_x]),
+        seen=seen_rows.united([record.seen for record in records]),
         run=_run_options([record.run for record in records]),
         scorer=next((s for s in scorers if not isinstance(s, SavedFunction)), first.scorer),
     )
+    return _reassembled(joined, records)
+
+
+def _groups(records: Sequence[Record]) -> Ints[ROWS]:
+    """The groups decide which target means a training row reads, so those studies must agree."""
+    having = [record for record in records if record.roster.scaling.level_means.size]
+    lists = [combinations(record.splits.groups)[1] for record in having]
+    if not all(np.array_equal(own, lists[0]) for own in lists):
+        raise ValueError("their target means were fitted with different groups")
+    return max((record.splits.groups for record in having or records), key=len)
+
+
+def _reassembled(joined: Record, records: Sequence[Record]) -> Record:
+    """Give the pieces of a Study that was cut by key, target or fold its MLPs and its order."""
+    members, sizes = joined.roster.members, [len(record.roster) for record in records]
+    is_paired = np.repeat([record.options.paired for record in records], sizes)
+    same_mlp = np.where(
+        is_paired, -1, combinations(members["config"], joined.roster.codes("seed"))[1]
+    )
+    mlp = np.concatenate([record.roster.members["mlp"] for record in records])
+    place = mlp, members["key"], members["target"], members["fold"]
+    whole = _wholes(sizes, mlp, same_mlp, combinations(*place)[1])
+    if whole.max() + 1 == len(records):
+        return joined
+    is_cut, whole = (np.bincount(whole)[whole] > 1).repeat(sizes), whole.repeat(sizes)
+    result = joined.take(order := np.lexsort((*(column * is_cut for column in place[::-1]), whole)))
+    paired, members = bool(is_paired.all() and not whole.any()), result.roster.members
+    members["mlp"] = combinations(whole[order], mlp[order])[1]
+    members["config"] = 0 if paired else combinations(members["config"])[1]
+    return replace(result, options=result.options._replace(paired=paired))
+
+
+def _wholes(
+    sizes: list[int], mlp: Ints[MEMBERS], same_mlp: Ints[MEMBERS], place: Ints[MEMBERS]
+) -> Ints[N]:
+    """Give a number to each part. Parts that share MLPs, but no member's `place`, share one."""
+    wholes: list[tuple[dict[int, int], set[int]]] = []
+    found = []
+    for own in map(slice, offsets(np.array(sizes)), np.cumsum(sizes)):
+        mlps = dict(zip(mlp[own].tolist(), same_mlp[own].tolist(), strict=True))
+        places = set(place[own].tolist())
+        for number, (known, taken) in enumerate([*wholes, (mlps, set[int]())]):
+            shared = [known[n] == mlps[n] for n in mlps.keys() & known.keys()]
+            if number == len(wholes):
+                wholes.append((mlps, places))
+            elif shared and all(shared) and places.isdisjoint(taken):
+                known |= mlps
+                taken |= places
+                break
+        found.append(number)
+    return np.array(found)
 
 
 def _count_distinct(roster: Roster) -> int:
@@ -120,7 +184,7 @@ def _require_same_rows(first: Record, other: Record) -> None:
     if (first.validation_data is None) != (other.validation_data is None):
         raise ValueError("only some were given validation=(X_val, y_val)")
     for name, part in (("test", TEST), ("validation", VALIDATION), ("training", TRAIN)):
-        counts = first.splits.count[:, part], other.splits.count[:, part]
+        counts = first.splits.originals.count[:, part], other.splits.originals.count[:, part]
         rows = first.splits.all_of(part), other.splits.all_of(part)
         if not (np.array_equal(*counts) and np.array_equal(*rows)):
             raise ValueError(f"their {name} rows differ, by cv, validation, groups or split_seed")
@@ -167,37 +231,68 @@ def _validation_data(records: Sequence[Record], inputs: Inputs) -> Table | None:
     return Table(x, first.y, None)
 
 
-def _scaling(records: Sequence[Record], inputs: Inputs) -> Scaling:
-    """Take each input's scaling from the first study that has it. The others must agree."""
-    merged, is_filled = None, np.zeros(len(inputs.source), bool)
+def _scaling(records: Sequence[Record], inputs: Inputs) -> tuple[Scaling, list[Roster]]:
+    """Return the joined scaling, and the rosters with their splits renumbered for it.
+
+    Scalings that agree become one, which takes each input from the first study that has it. Those
+    that differ, as in y under a robust loss, stay apart as copies of the splits.
+    """
+    copies: list[tuple[Scaling, Mask[INPUTS]]] = []
+    rosters, originals = [], len(records[0].splits.originals)
     for record in records:
-        schema = record.roster.schema
-        own = unions.rescaled(record.roster.scaling, schema.inputs, inputs, schema.targets)
-        has = np.isin(np.arange(len(is_filled)), unions.places(schema.inputs, inputs))
-        merged = merged or own
-        if not _agree(merged, own, has & is_filled):
+        schema, members = record.roster.schema, record.roster.members.copy()
+        whole = unions.rescaled(record.roster.scaling, schema.inputs, inputs, schema.targets)
+        has = np.isin(np.arange(len(inputs.source)), unions.places(schema.inputs, inputs))
+        own = [take_scaling(whole, s) for s in np.arange(len(whole.x_mean)).reshape(-1, originals)]
+        is_plain = has & (np.arange(len(has)) < inputs.plain)
+        if copies and not any(_same_x(c, s, known & is_plain) for c, known in copies for s in own):
             raise ValueError("their scaling differs, since they began on other rows")
-        for name in unions.X_NAMES:
-            getattr(merged, name)[:, has & ~is_filled] = getattr(own, name)[:, has & ~is_filled]
-        for name in ("level_means", "level_units"):  # They are zero where a study has none.
-            np.copyto(getattr(merged, name), getattr(own, name), where=getattr(merged, name) == 0)
-        is_filled |= has
-    assert merged
-    return merged
+        copy, original = np.divmod(members["split"], originals)
+        for number in np.unique(copy):
+            members["split"][copy == number] = _merge(copies, own[number], has) * originals
+        members["split"] += original
+        rosters.append(replace(record.roster, members=members))
+    if not copies:
+        raise ValueError("they have no members")
+    return _stacked([scaling for scaling, _ in copies]), rosters
 
 
-def _agree(one: Scaling, other: Scaling, inputs: Mask[INPUTS]) -> bool:
-    def close(name: str, unit: str, at: Mask[INPUTS] | slice) -> bool:
-        a, b = getattr(one, name)[:, at], getattr(other, name)[:, at]
-        allowed = _ROUNDING * np.nan_to_num(getattr(one, unit)[:, at], posinf=1.0)
-        return np.allclose(a, b, rtol=1e-12, atol=allowed)
+def _merge(copies: list[tuple[Scaling, Mask[INPUTS]]], own: Scaling, has: Mask[INPUTS]) -> int:
+    """Merge a scaling of the inputs `has` into a copy that agrees, or add it. Return its place."""
+    for number, (merged, known) in enumerate(copies):
+        if _same_x(merged, own, has & known) and _same_y(merged, own):
+            for name in unions.X_NAMES:
+                getattr(merged, name)[:, has & ~known] = getattr(own, name)[:, has & ~known]
+            for name in ("level_means", "level_units"):  # They are zero where a study has none.
+                array = getattr(merged, name)
+                np.copyto(array, getattr(own, name), where=array == 0)
+            known |= has
+            return number
+    copies.append((own, has.copy()))
+    return len(copies) - 1
 
+
+def _stacked(scalings: Sequence[Scaling]) -> Scaling:
+    names = (field.name for field in fields(Scaling))
+    return Scaling(*(np.concatenate([getattr(own, name) for own in scalings]) for name in names))
+
+
+def _same_x(one: Scaling, other: Scaling, inputs: Mask[INPUTS]) -> bool:
+    pairs = ((getattr(one, n)[:, inputs], getattr(other, n)[:, inputs]) for n in unions.X_NAMES[:3])
+    return all(_are_close(*pair, one.x_scale[:, inputs]) for pair in pairs)
+
+
+def _same_y(one: Scaling, other: Scaling) -> bool:
     both = (one.level_means != 0) & (other.level_means != 0)
     return (
-        all(close(name, "x_scale", inputs) for name in ("x_scale", "x_mean", "x_fill"))
-        and all(close(name, "y_scale", slice(None)) for name in ("y_scale", "y_mean"))
+        _are_close(one.y_scale, other.y_scale, one.y_scale)
+        and _are_close(one.y_mean, other.y_mean, one.y_scale)
         and np.allclose(one.level_means[both], other.level_means[both], atol=1e-5)
     )
+
+
+def _are_close(one: Floats, other: Floats, scale: Floats) -> bool:
+    return np.allclose(one, other, rtol=1e-12, atol=_ROUNDING * np.nan_to_num(scale, posinf=1.0))
 
 
 def _most_held_out(records: Sequence[Record], roster: Roster, options: StudyOptions) -> int:
@@ -241,7 +336,7 @@ def _thinned(record: Record, most: int) -> Vectors:
 
 def _held_out(record: Record, most: int) -> HeldOut:
     held = record.held_out
-    counts = record.splits.count[:, held.part]
+    counts = record.splits.originals.count[:, held.part]
     starts = offsets(np.minimum(counts, held.most))
     each = zip(starts, counts, strict=True)
     rows = np.concatenate([start + _kept_rows(count, held.most, most) for start, count in each])
@@ -255,8 +350,8 @@ def _run_options(runs: Sequence[RunOptions]) -> RunOptions:
     return runs[-1]._replace(engine="auto")
 
 
-def join_ensembles(parts: Sequence[FittedModel]) -> FittedModel:
-    """Return one model, in which a key has the networks of the last part that has any for it."""
+def join_ensembles(parts: Sequence[FittedModel]) -> tuple[FittedModel, list[Values[LEVELS]]]:
+    """Return one model, and the keys that it has from each part. The last to have a key wins."""
     schemas = [part.roster.schema for part in parts]
     if any(schema.keys is None for schema in schemas):
         raise ValueError("one was not trained with per, and so has no keys to route by")
@@ -281,11 +376,10 @@ def join_ensembles(parts: Sequence[FittedModel]) -> FittedModel:
         new.members["split"] += splits
         splits += len(scaling.x_mean)
         rosters.append(new)
-    scalings = [roster.scaling for roster in rosters]
-    arrays = (np.concatenate([getattr(s, f.name) for s in scalings]) for f in fields(Scaling))
-    roster = joined_roster(rosters, schema, Scaling(*arrays))
+    roster = joined_roster(rosters, schema, _stacked([roster.scaling for roster in rosters]))
     calibration = _calibration(parts, key_places, owner, schema.targets.width)
-    return FittedModel(roster, Vectors.joined(weights).copy(), np.concatenate(shares), calibration)
+    model = FittedModel(roster, Vectors.joined(weights).copy(), np.concatenate(shares), calibration)
+    return model, [keys[owner == number] for number in range(len(parts))]
 
 
 def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
@@ -381,8 +475,6 @@ def joined_roster(rosters: Sequence[Roster], schema: Schema, scaling: Scaling) -
         mlps, rows = mlps + len(numbers), rows + len(used)
         tables.append(members)
         parts.append(roster.settings.take(used))
-    if not rows:
-        raise ValueError("they have no members")
     settings, members = Settings.joined(parts), np.concatenate(tables)
     losses = settings.values["loss"]
     if len(losses) > 1 and any(isinstance(loss, Quantiles) for loss in losses):

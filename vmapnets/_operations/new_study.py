@@ -16,11 +16,11 @@ from vmapnets._data.encode.scaling import BYTES_PER_COLUMN
 from vmapnets._data.read import labels
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
-from vmapnets._data.splits import TRAIN, VALIDATION
+from vmapnets._data.splits import TEST, TRAIN, VALIDATION, Splits
 from vmapnets._model.custom.identity import require_live
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import MEMBER, Roster, extras_of, widest_architectures
-from vmapnets._operations import fine_tuning, pipeline
+from vmapnets._operations import fine_tuning, follow_ups, pipeline
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._scoring.ranking import healthy, leading
@@ -29,13 +29,13 @@ from vmapnets._settings.functions import Function
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.options import DataArguments, Keep, RunOptions, StudyOptions
-from vmapnets._state import seen_rows
 from vmapnets._state.recipes import has_targets, patience_epochs
 from vmapnets._state.record import Record
+from vmapnets._state.seen_rows import SeenRows
 from vmapnets._state.state import State
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, MEMBERS, Ints, Records
-from vmapnets._util.grouping import groups
+from vmapnets._util.grouping import combinations, groups
 
 MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
 
@@ -60,17 +60,19 @@ class Call(NamedTuple):
 
 
 def new_study(
-    mlps: MLPs, given: DataArguments, call: Call, leaders: Roster | None = None
+    mlps: MLPs, given: DataArguments, call: Call, earlier: Record | None = None
 ) -> tuple[Record, Dataset]:
     """Return the record of untrained members, and their data.
 
-    Every MLP gets a member on every problem. `refit` instead passes `leaders`, which has an earlier
+    Every MLP gets a member on every problem. `refit` instead passes an `earlier` record with one
     member for each MLP, whose problem that MLP takes.
     """
+    leaders = earlier.roster if earlier else None
     paired, pretrained = isinstance(mlps, Mapping) and given.per is not None, call.pretrained
     settings = _settings(mlps, paired)
 
     if pretrained:
+        pretrained = fine_tuning.with_names(pretrained, given)
         settings = fine_tuning.suited(settings, pretrained, call.task, call.per_target)
         schema = replace(pretrained.roster.schema, per_target=call.per_target)
         read = pipeline.read_as(given, schema)
@@ -90,29 +92,40 @@ def new_study(
     if given.cv is not None or given.per is not None:  # These splits may take long to make.
         folds = min(int(given.cv), len(read.frame)) if isinstance(given.cv, Integral) else 1
         needs.require(folds, given.validation is not None)
-    splits, folds, validation_data = pipeline.split(read, call.split_seed)
-    needs.require(folds, bool(splits.count[:, VALIDATION].any()))
+    splits, validation_data = pipeline.split(read, call.split_seed, earlier)
+    # Robust losses scale y in their own way, and so get their own copy of the splits.
+    is_robust = pipeline.has_robust_loss(settings, schema.targets.task)
+    first, copy = combinations(is_robust.astype(int))
+    folds, originals = splits.folds, len(splits)
+    needs.require(folds, bool(splits.count[:, VALIDATION].any()), len(first))
+    splits, is_robust = splits.repeated(len(first)), is_robust[first].repeat(originals)
 
     if pretrained:
-        inherited = fine_tuning.inherited_scaling(pretrained, read, splits, call.standardize)
+        inherited = fine_tuning.inherited_scaling(
+            pretrained, read, splits, is_robust, call.standardize
+        )
         scaling = inherited.scaling
     else:
-        scaling = pipeline.scale_new(read, splits, call.standardize, settings)
+        scaling = pipeline.scale_new(read, splits, is_robust, call.standardize)
     data = Dataset(read.table, validation_data, inputs, splits, scaling)
 
     if leaders:
         roster = Roster(schema, settings, scaling, _one_problem_each(settings, leaders, schema))
     else:
         roster = Roster.crossed(schema, settings, scaling, folds, paired)
+    roster.members["split"] += originals * copy[roster.members["settings"]]
     pipeline.check_targets(roster, data)
+    if given.cv is not None:
+        _warn_of_keys_without_folds(schema, splits)
     state = State.fresh(len(roster), len(SCORE_COLUMNS))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
     if pretrained:
+        follow_ups.warn_of_what_is_not_learned(roster, data, call.standardize)
         fine_tuning.give_weights(pretrained, roster, state, inherited)
 
     has_cv, seed = given.cv is not None, call.split_seed
     options = StudyOptions(has_cv, folds, paired, call.standardize, seed, call.metric, call.keep)
-    seen = seen_rows.NOTHING
+    seen = SeenRows.nothing(roster, is_array=read.frame.array is not None)
     if call.keep != "scores":
         seen = seen.and_training(read.table, read.keys, splits)
     return Record(
@@ -147,7 +160,17 @@ def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:
             leaders.append(members[0])
     kept = schema.targets.task, schema.per_target, options.standardize, options.split_seed
     call = Call(*kept, "weights", record.run, record.pretrained)
-    return new_study(mlps, given._replace(X=frame), call, roster.take(np.array(leaders)))
+    return new_study(mlps, given._replace(X=frame), call, record.take(np.array(leaders)))
+
+
+def _warn_of_keys_without_folds(schema: Schema, splits: Splits) -> None:
+    tested = splits.originals.count[:, TEST].reshape(schema.key_count, -1).sum(axis=1)
+    if schema.keys is not None and not tested.all():
+        checks.warn(
+            f"{(tested == 0).sum():,} keys have too few rows or groups for cv, so they get no "
+            f"networks and predict NaN: {checks.some(schema.keys[tested == 0])}. Use fewer folds, "
+            "train them without cv, or send their rows to another model with unknown=."
+        )
 
 
 def _settings(mlps: Any, paired: bool) -> Settings:
@@ -202,9 +225,9 @@ class MemoryNeeds:
         kept = 4 * _COPIES[keep] * sizes.mean() + _BYTES_PER_MEMBER
         return cls(schema, settings, members, kept, _WORKING_BYTES * sizes.max())
 
-    def require(self, folds: int, validates: bool) -> None:
+    def require(self, folds: int, validates: bool, copies: int = 1) -> None:
         schema, epochs = self.schema, self.settings.column("epochs")
-        splits = folds * schema.key_count
+        splits = copies * folds * schema.key_count
         columns = len(schema.inputs.source) + schema.targets.width
         checks.require_memory(
             f"The scaling of {columns:,} inputs and targets in {splits:,} keys and folds",

@@ -6,6 +6,7 @@ A step that is given what an earlier model learned keeps it, and does not fit it
 
 from dataclasses import replace
 from itertools import product
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,10 +20,10 @@ from vmapnets._data.dataset import (
     read_validation_data,
 )
 from vmapnets._data.encode import target_means
-from vmapnets._data.encode.scaling import Rescaled, Scaling, fit_scaling, rescale, without_outliers
+from vmapnets._data.encode.scaling import Rescaled, Scaling, fit_scaling, rescale
 from vmapnets._data.encode.target_means import Means
 from vmapnets._data.read.frames import Frame, check_aligned
-from vmapnets._data.read.inputs import Inputs, frame_of
+from vmapnets._data.read.inputs import MEAN, Inputs, frame_of
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import TEST, TRAIN, VALIDATION, Splits, Splitter
 from vmapnets._model.head import Head
@@ -32,10 +33,10 @@ from vmapnets._rules.losses import TaskName
 from vmapnets._settings.losses import LossSetting, loss_of
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.options import DataArguments, StudyOptions
-from vmapnets._state.record import choose_held_out
+from vmapnets._state.record import Record, choose_held_out
 from vmapnets._state.state import State
 from vmapnets._util import checks
-from vmapnets._util.arrays import MEMBERS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
+from vmapnets._util.arrays import MEMBERS, MLPS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
 from vmapnets._util.grouping import groups
 
 # The weights from an input that was constant are scaled by this. They then move predictions by no
@@ -75,49 +76,69 @@ def read_as(given: DataArguments, schema: Schema) -> ReadData:
     frame = _frame(given)
     x = schema.inputs.matrix(frame, learning=True)
     table = Table.checked(x, schema.targets.matrix(given.y))
-    return _with_keys(given, frame, replace(schema, inputs=schema.inputs.with_blanks_of(x)), table)
+    schema = with_names(replace(schema, inputs=schema.inputs.with_blanks_of(x)), given)
+    return _with_keys(given, frame, schema, table)
 
 
-def split(read: ReadData, seed: int) -> tuple[Splits, int, Table | None]:
-    """Return the splits, the number of folds, and the rows of `validation=(X_val, y_val)`."""
+def with_names(schema: Schema, given: DataArguments) -> Schema:
+    """Give a model of arrays the column names of these frames, by which later ones are matched."""
+    inputs, targets = schema.inputs, schema.targets
+    if inputs.names is None and (X := frame_of(given.X)).width == inputs.width:
+        inputs = replace(inputs, names=X.names)
+    has_its_width = getattr(given.y, "shape", ())[1:] == (targets.width,)
+    if targets.names is None and targets.width > 1 and has_its_width:
+        targets = replace(targets, names=Frame("y", given.y).names)
+    return replace(schema, inputs=inputs, targets=targets)
+
+
+def split(read: ReadData, seed: int, earlier: Record | None = None) -> tuple[Splits, Table | None]:
+    """Return the splits, and the rows of `validation=(X_val, y_val)`."""
     given, _, schema, table, keys = read
-    groups = None
-    if given.groups is not None:
-        groups = labelled_rows("groups", given.groups, len(table.x))[1]
+    groups = _groups(read, earlier)
     validation_data = read_validation_data(given.validation, schema)
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
     splitter = Splitter(
         table.x, table.y, stratify, keys, schema.key_count, groups, table.counted, seed, given
     )
     validation_rows = len(validation_data.x) if validation_data else 0
-    return *splitter.split(given.validation, given.cv, validation_rows), validation_data
+    return splitter.split(given.validation, given.cv, validation_rows), validation_data
 
 
-def fit_target_means(read: ReadData, splits: Splits, earlier: Scaling | None = None) -> Means:
+def has_robust_loss(settings: Settings, task: TaskName) -> Mask[MLPS]:
+    return settings.column("loss", lambda loss: loss_of(loss, task).is_robust)
+
+
+def fit_target_means(
+    read: ReadData, splits: Splits, is_robust: Mask[SPLITS], earlier: Scaling | None = None
+) -> Means:
     schema, table = read.schema, read.table
     means = Means(earlier.level_means, earlier.level_units) if earlier else None
     return target_means.fit(
-        schema.inputs, schema.targets, table.x, table.y, table.weight, splits, means
+        schema.inputs, schema.targets, table.x, table.y, table.weight, splits, is_robust, means
     )
 
 
-def scale_new(read: ReadData, splits: Splits, standardize: bool, settings: Settings) -> Scaling:
+def scale_new(
+    read: ReadData, splits: Splits, is_robust: Mask[SPLITS], standardize: bool
+) -> Scaling:
     inputs, task, table = read.schema.inputs, read.schema.targets.task, read.table
-    y, means = table.y if task == "regression" else None, fit_target_means(read, splits)
+    y, means = table.y if task == "regression" else None, fit_target_means(read, splits, is_robust)
     precisions = inputs.precisions(read.frame)
-    scaling = fit_scaling(inputs, table.x, y, splits, standardize, precisions, means)
-    if standardize and all(loss_of(loss, task).is_robust for loss in settings.values["loss"]):
-        return without_outliers(scaling, table.y, splits)
-    return scaling
+    return fit_scaling(inputs, table.x, y, splits, standardize, precisions, means, is_robust)
 
 
 def scale_as(
-    read: ReadData, splits: Splits, standardize: bool, earlier: Scaling, means: Means
+    read: ReadData,
+    splits: Splits,
+    is_robust: Mask[SPLITS],
+    standardize: bool,
+    earlier: Scaling,
+    means: Means,
 ) -> Rescaled:
     """Keep an earlier scaling, except for what was constant then and differs in these rows."""
-    inputs, table = read.schema.inputs, read.table
+    inputs, x, y = read.schema.inputs, read.table.x, read.table.y
     precisions = inputs.precisions(read.frame)
-    return rescale(earlier, inputs, table.x, table.y, splits, standardize, precisions, means)
+    return rescale(earlier, inputs, x, y, splits, standardize, precisions, means, is_robust)
 
 
 def describe_rows(
@@ -188,10 +209,30 @@ def _frame(given: DataArguments) -> Frame:
     return frame_of(given.X)
 
 
+def _groups(read: ReadData, earlier: Record | None) -> Ints[ROWS] | None:
+    """Return each row's group. An `earlier` study remembers the groups of its own rows."""
+    given, table = read.given, read.table
+    if given.groups is not None:
+        return labelled_rows("groups", given.groups, len(table.x))[1]
+    if earlier is None or not len(groups := earlier.splits.groups):
+        return None
+    if len(groups) == len(table.x) and earlier.has_the_rows_of(table):
+        return groups
+    if isinstance(given.validation, str | Real) or (read.schema.inputs.level == MEAN).any():
+        checks.warn(
+            "This study was trained with groups, and these rows have none. Validation rows and "
+            "target means may then leak between the rows of a group. Pass groups."
+        )
+    return None
+
+
 def _with_keys(given: DataArguments, frame: Frame, schema: Schema, table: Table) -> ReadData:
     classes, keys = schema.targets.class_count, None
     if schema.per_target and classes > 2:
-        raise ValueError(f"per_target takes at most two classes; y has {classes}.")
+        raise ValueError(
+            f"per_target takes at most two classes; y has {classes}. It is for several columns of "
+            "y, so leave it out: one network then learns all the classes of this column."
+        )
     if schema.keys is not None:
         keys = schema.key_codes(given.per, len(table.x), "Train a new study for new keys.")
     elif given.per is not None:

@@ -80,9 +80,7 @@ class Loss(NamedTuple):
     # `noise` maps (prediction, the target's last output, unit) to a standard deviation of y.
     noise: Callable[[Real, Real, Real, Xp], Real] | None = None
     score: LossScore | None = None
-    ranks: bool = (
-        False  # If all members have this loss, it ranks them in place of RMSE or log loss.
-    )
+    ranks: bool = False  # If all members have this loss, it ranks them in place of the RMSE.
     is_robust: bool = False  # Outliers hardly move the optimum, so they must not set y's scale.
     levels: tuple[float, ...] = ()  # quantile levels, whose outputs are sorted at prediction
 
@@ -182,8 +180,8 @@ def _whole_deviance(loss: Floats, unit: Floats) -> Floats:
 
 LOSSES: dict[LossName, Loss] = {
     "mse": Loss("regression", LossKind.POINTWISE, squared_error),
-    "mae": Loss("regression", LossKind.POINTWISE, absolute_error),
-    "huber": Loss("regression", LossKind.POINTWISE, huber),
+    "mae": Loss("regression", LossKind.POINTWISE, absolute_error, is_robust=True),
+    "huber": Loss("regression", LossKind.POINTWISE, huber, is_robust=True),
     "gaussian": Loss(
         "regression",
         LossKind.PAIRED,

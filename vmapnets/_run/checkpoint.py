@@ -1,5 +1,6 @@
 """Writes a run to a file every few seconds, and lets the same call resume from it."""
 
+import contextlib
 import hashlib
 import os
 import time
@@ -14,6 +15,7 @@ from vmapnets._data.matrices import checksum
 from vmapnets._io import archive, legacy
 from vmapnets._io.format import restore_study, save_study, with_names_only
 from vmapnets._model.custom.identity import digests_of, saved_scorer
+from vmapnets._model.roster import Roster
 from vmapnets._run.pauses import PausesPassed
 from vmapnets._run.run_state import RunState
 from vmapnets._settings.functions import function_name
@@ -22,7 +24,7 @@ from vmapnets._settings.options import Halving
 from vmapnets._state.consistency import check_run
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.record import Record
-from vmapnets._util import atomic, checks
+from vmapnets._util import checks, interrupts
 
 INTERVAL_SECONDS = 3.0
 _TIME_SHARE = 0.02  # At most this share of the run goes to writing.
@@ -35,7 +37,8 @@ class Checkpoint:
     def __init__(
         self, path: str | os.PathLike[str], record: Record, data: Dataset, prune: Halving | None
     ) -> None:
-        self.path, self.record, self.data, self.passed = Path(path), record, data, PausesPassed()
+        self.path = Path(path).absolute()  # A callback may change the working directory.
+        self.record, self.data, self.passed = record, data, PausesPassed()
         self.call = digest_of_call(record, prune)
         self._due, self._asked = time.monotonic() + INTERVAL_SECONDS, False
         self._stamp, self._has_warned = _stamp(self.path), False
@@ -46,8 +49,8 @@ class Checkpoint:
         """Write the first checkpoint, so that an unwritable path fails before training."""
         self._named = with_names_only(self.record)  # Functions are traced once, as they train.
         if not self._stamp:
-            self._write(self._named)
-        atomic.remove_drafts(self.path)
+            with contextlib.suppress(FileExistsError):  # The next write warns of the other run.
+                self._write(self._named)
 
     def tick(self, run_state: RunState) -> None:
         """Ask the workers for their state shortly before a write is due, and write when it is."""
@@ -63,7 +66,7 @@ class Checkpoint:
         with run_state.lock:
             state = run_state.state.copy()
         try:
-            self._write(replace(self._named, state=state))
+            interrupts.interruptible(lambda: self._write(replace(self._named, state=state)))
         except OSError as error:
             if not self._has_warned:
                 checks.warn(
@@ -90,11 +93,16 @@ class Checkpoint:
             raise self._foreign("by save()")
         fresh, state, splits = self.record, saved.state, saved.splits
         schema = replace(fresh.roster.schema, inputs=saved.roster.schema.inputs)
-        roster = replace(fresh.roster, schema=schema, scaling=saved.roster.scaling)
+        members, originals = fresh.roster.members.copy(), len(fresh.splits.originals)
+        if len(members) == len(saved.roster):  # Each keeps its copy of the splits.
+            copy = saved.roster.members["split"] // originals
+            members["split"] = copy * originals + members["split"] % originals
+        if not np.array_equal(members, saved.roster.members):
+            raise self._foreign("with other data, MLPs or arguments")
+        roster = Roster(schema, fresh.roster.settings, saved.roster.scaling, members)
         record = replace(fresh, roster=roster, state=state, splits=splits, held_out=saved.held_out)
         data = replace(self.data, inputs=schema.inputs, splits=splits, scaling=roster.scaling)
-        has_members = np.array_equal(saved.roster.members, roster.members)
-        is_alike = has_members and schema.inputs.width == self.data.inputs.width
+        is_alike = schema.inputs.width == self.data.inputs.width
         if is_alike and call != self.call:
             is_alike = legacy.is_checkpoint_of(header, fresh, record, data, prune)
         if not is_alike:
@@ -121,13 +129,13 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 def digest_of_call(record: Record, prune: Halving | None) -> str:
     """Digest everything that decides a call's result, which leaves out where it runs."""
-    roster, schema, splits = record.roster, record.roster.schema, record.splits
+    roster, schema, splits = record.roster, record.roster.schema, record.splits.originals
     settings, extra = roster.settings, record.validation_data
     # A field counts only where it is set, so that a new field of MLP changes no digest.
     names = [name for name in FIELDS if settings.values[name] != [DEFAULTS[name]]]
     described = (
         {n: [function_name(v) if callable(v) else v for v in settings.values[n]] for n in names},
-        checksum(*map(settings.codes.get, names), splits.rows, splits.count),
+        checksum(*map(settings.codes.get, names), splits.rows, splits.count, splits.groups),
         # Another version of JAX does no harm if it gives the same traces.
         [digest.partition(":")[2] for digest in digests_of(roster.architectures)],
         (record.checksums, extra and extra.checksums(None)),

@@ -10,7 +10,7 @@ import numpy as np
 from vmapnets._data.dataset import Dataset
 from vmapnets._engines import startup
 from vmapnets._engines.contract import Unusable
-from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, PRUNED, RUNNING
+from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, RUNNING
 from vmapnets._run import remote
 from vmapnets._run.checkpoint import Checkpoint
 from vmapnets._run.local import LocalRunner
@@ -26,7 +26,7 @@ from vmapnets._scoring.metrics import Metric
 from vmapnets._settings.options import Executor, Halving
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.record import Record
-from vmapnets._util import checks
+from vmapnets._util import checks, interrupts
 
 
 class Runner(Protocol):
@@ -90,7 +90,10 @@ def run(
     saver: Checkpoint | None = None,
     watch: Callback | None = None,
 ) -> None:
-    """Train the members, changing `record.state` in place. Ctrl-C ends the run with a warning."""
+    """Train the members, changing `record.state` in place.
+
+    Ctrl-C ends the run with a warning. The caller defers it, with `interrupts.deferred`.
+    """
     status = record.state.status
     diverged_before = int((status == DIVERGED).sum())
     passed, validates = saver.passed if saver else PausesPassed(), run_state.recipes["val_rows"] > 0
@@ -102,48 +105,42 @@ def run(
     bar = ProgressBar(run_state) if record.run.progress else None
 
     def tick() -> None:
+        interrupts.check()
         if bar:
             bar.show()
         if saver:
             saver.tick(run_state)
 
-    def close() -> None:
-        run_state.stop[0] = 1
-        with run_state.lock:
-            run_state.closed = True
-
-    def settle() -> None:
-        if bar:
-            bar.close()
-        if not is_done:
-            status[status == RUNNING] = INTERRUPTED
-            record.state.shed(record.options.keep)
-
-    interrupted_before, is_done = int((status == INTERRUPTED).sum()), False
+    interrupted_before = int((status == INTERRUPTED).sum())
     try:
         controllers: list[Controller] = [c for c in (pruner, watcher) if c]
         _train_through_pauses(run_state, controllers, _drainer(record, run_state, executor, tick))
-        if record.options.keep == "scores":  # The weights may have been kept for a callback.
-            record.state.shed("scores")
-        is_done = not (status == RUNNING).any()
     except KeyboardInterrupt:
         startup.hurry_the_exit()
+    else:
+        if record.options.keep == "scores":  # The weights may have been kept for a callback.
+            record.state.shed("scores")
     finally:
-        _despite_ctrl_c(close)
+        run_state.stop[0] = 1
+        with run_state.lock:
+            run_state.closed = True
         if saver:
             with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C loses this write, not the Study.
                 saver.save(run_state)
-        _despite_ctrl_c(settle)
-    with contextlib.suppress(KeyboardInterrupt):
-        if pruner and pruner.warning:
-            checks.warn(pruner.warning)
-        if unfinished := int((status == INTERRUPTED).sum()) - interrupted_before:
-            checks.warn(f"Interrupted: {unfinished:,} of {len(status):,} members are unfinished.")
-        if diverged := int((status == DIVERGED).sum()) - diverged_before:
-            checks.warn(
-                f"{diverged:,} of {len(status):,} members diverged: their loss or weights stopped "
-                "being finite. A lower lr or a clip_norm may help."
-            )
+        if bar:
+            bar.close()
+    if (is_running := status == RUNNING).any() or record.options.keep == "scores":
+        status[is_running] = INTERRUPTED
+        record.state.shed(record.options.keep)
+    if pruner and pruner.warning:
+        checks.warn(pruner.warning)
+    if unfinished := int((status == INTERRUPTED).sum()) - interrupted_before:
+        checks.warn(f"Interrupted: {unfinished:,} of {len(status):,} members are unfinished.")
+    if diverged := int((status == DIVERGED).sum()) - diverged_before:
+        checks.warn(
+            f"{diverged:,} of {len(status):,} members diverged: their loss or weights stopped "
+            "being finite. A lower lr or a clip_norm may help."
+        )
 
 
 def _train_through_pauses(
@@ -162,9 +159,7 @@ def _train_through_pauses(
             return
         for controller in (c for c, epoch in pauses.items() if epoch == min(pauses.values())):
             if (stopped := controller.decide() & (state.status == RUNNING)).any():
-                state.status[stopped] = PRUNED
-                state.shed(run_state.scoring.keep)
-                run_state.note(np.arange(len(state)), state.progress)
+                run_state.prune(np.flatnonzero(stopped))
             controller.move_on()
 
 
@@ -175,11 +170,14 @@ def _drainer(
     runner: Runner = LocalRunner(run_state)
     if executor is not None:
         hardware = Hardware.of(record.run)
-        runner = remote.RemoteRunner(run_state, executor, hardware, record.checksums[0])
+        runner = interrupts.interruptible(  # This waits for a cluster's first worker.
+            lambda: remote.RemoteRunner(run_state, executor, hardware, record.checksums[0])
+        )
 
     def drain() -> None:
         nonlocal runner
         while jobs := run_state.jobs(runner.slots):
+            interrupts.check()
             try:
                 return runner.drain(jobs, tick)
             except Unusable as failure:
@@ -189,10 +187,3 @@ def _drainer(
                 runner = LocalRunner(run_state) if executor is None else runner
 
     return drain
-
-
-def _despite_ctrl_c(step: Callable[[], None]) -> None:
-    """Repeat a short step until Ctrl-C lets it finish. Without it the Study would be lost."""
-    while True:
-        with contextlib.suppress(KeyboardInterrupt):
-            return step()

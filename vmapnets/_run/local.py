@@ -17,6 +17,7 @@ from vmapnets._run.planning.hardware import Worker
 from vmapnets._run.planning.idle_gpu import Notice
 from vmapnets._run.planning.queue import Job, Queue
 from vmapnets._run.run_state import RunState
+from vmapnets._util import interrupts
 
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in their states after Ctrl-C
@@ -52,7 +53,7 @@ class LocalRunner:
                     tick()
         except BaseException:
             self.run_state.stop[0], deadline = 1, time.monotonic() + GRACE_SECONDS
-            while self.queue.held and time.monotonic() < deadline:
+            while self.queue.held and time.monotonic() < deadline and not interrupts.is_waiting():
                 time.sleep(0.005)
             raise
         if self.errors:

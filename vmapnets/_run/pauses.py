@@ -14,6 +14,7 @@ from vmapnets._rules.stopping import DIVERGED, PRUNED, RUNNING
 from vmapnets._scoring.ranking import ranking_scores
 from vmapnets._settings.options import Halving, Keep
 from vmapnets._state.record import Record
+from vmapnets._util import interrupts
 from vmapnets._util.arrays import MEMBERS, Mask
 from vmapnets._util.grouping import combinations, group_means, places
 
@@ -111,7 +112,8 @@ class CallbackPauses:
             return np.zeros(len(record.state), bool)
         options = record.options._replace(keep=self.keep)
         # Pass a copy, since the callback may keep it while training continues.
-        return self.watch.look(replace(record, state=record.state.copy(), options=options))
+        copy = replace(record, state=record.state.copy(), options=options)
+        return interrupts.interruptible(lambda: self.watch.look(copy))
 
     def move_on(self) -> None:
         self.passed.watched = self._epoch

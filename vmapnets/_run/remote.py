@@ -256,18 +256,11 @@ class RemoteRunner:
         if result is None:
             self._parcels_due = max(self._parcels_due, sent_before + 1)
         else:
-            self._hand_in(job, result.state)
+            self.run_state.hand_in(job.members, result.state)
             for notice in result.notices:
                 idle_gpu.warn_once(notice)
         is_due = self.run_state.is_due(job.members)
         return [job.part(is_due)] if is_due.any() else []
-
-    def _hand_in(self, job: Job, state: State) -> None:
-        try:
-            self.run_state.hand_in(job.members, state)
-        except KeyboardInterrupt:  # Half a hand-in would mix two legs' progress and weights.
-            self.run_state.hand_in(job.members, state)
-            raise
 
     def _submit(self, job: Job) -> _Future:
         run_state, parcel = self.run_state, self.parcel

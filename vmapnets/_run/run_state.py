@@ -7,12 +7,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
-from vmapnets._rules.stopping import RUNNING
+from vmapnets._rules.stopping import PRUNED, RUNNING
+from vmapnets._run.history import History
 from vmapnets._run.planning.planner import Planner
 from vmapnets._run.planning.queue import Job
 from vmapnets._scoring.jobs import ScoringOptions
 from vmapnets._state.recipes import Recipes
-from vmapnets._state.state import State
+from vmapnets._state.state import HISTORIES, State
 from vmapnets._util.arrays import MEMBERS, Ints, Mask, Records
 
 
@@ -29,6 +30,8 @@ class RunState:
         self.closed = False  # Once this is set, a worker that outlasts Ctrl-C changes nothing.
         self.snapshot = 0  # A checkpoint increments this to ask running jobs for their states.
         self.notices: list[str] = []
+        last_epoch = self.recipes["last_epoch"]
+        self._histories = {name: History(getattr(state, name), last_epoch) for name in HISTORIES}
         self.seconds_left = np.zeros(len(state))
         self.note(np.arange(len(state)), state.progress)
 
@@ -40,14 +43,36 @@ class RunState:
         self.seconds_left[members] = is_running * steps * self.planner.step_seconds[members]
 
     def hand_in(self, members: Ints[MEMBERS], state: State) -> None:
+        """Take the members' state from a job, whose losses are those since `check_out`."""
         with self.lock:
-            if not self.closed:
-                self.state.put(members, state)
-                self.note(members, state.progress)
+            if self.closed:
+                return
+            self.state.put(members, state, but=HISTORIES)
+            for name, history in self._histories.items():
+                history.extend(members, getattr(state, name), state.progress["epoch"])
+            if (goes_on := state.status == RUNNING).any():
+                self._detach(members[~goes_on])
+            self.note(members, state.progress)
 
     def check_out(self, members: Ints[MEMBERS]) -> tuple[Recipes, State]:
         with self.lock:
-            return self.recipes.take(members), self.state.take(members)
+            recipes, state = self.recipes.take(members), self.state.take(members)
+        state.drop(np.ones(len(members), bool), *HISTORIES)
+        return recipes, state
+
+    def prune(self, members: Ints[MEMBERS]) -> None:
+        with self.lock:
+            state = self.state.take(members)
+            state.status[:] = PRUNED
+            state.shed(self.scoring.keep)
+            self.state.put(members, state)
+            self._detach(members)
+            self.note(members, state.progress)
+
+    def _detach(self, members: Ints[MEMBERS]) -> None:
+        self.state.detach(members)
+        for history in self._histories.values():
+            history.release(members)
 
     def is_due(self, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
         """Return which of `members` must be trained, or at least scored, before the next pause."""

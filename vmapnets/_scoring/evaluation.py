@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vmapnets._data.dataset import checked_weights
+from vmapnets._data.dataset import Table, checked_weights
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.targets import Targets
 from vmapnets._model import host
@@ -10,9 +10,11 @@ from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
 from vmapnets._model.host import ModelFallback
 from vmapnets._model.prediction import stacks_of
+from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.losses import Loss, LossKind
 from vmapnets._scoring.metrics import Metric, metric_of
+from vmapnets._scoring.ranking import ranking_score
 from vmapnets._scoring.scores import (
     BLOCK_VALUES,
     BYTES_PER_VALUE,
@@ -26,7 +28,7 @@ from vmapnets._settings.losses import loss_of
 from vmapnets._settings.options import DataArguments
 from vmapnets._state.record import Record
 from vmapnets._util import checks
-from vmapnets._util.arrays import Data
+from vmapnets._util.arrays import MEMBERS, ROWS, Data, Floats, Ints
 from vmapnets._util.checks import require_memory
 
 
@@ -106,6 +108,33 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
             for name, values in all_scores(prediction, own_truth, head.loss, scorer).items():
                 found[name][block] = values
     rows.warn_of_far_values()
+    return found
+
+
+@np.errstate(all="ignore")
+def ranking_errors(
+    roster: Roster, weights: Vectors, members: Ints[MEMBERS], table: Table, rows: list[Ints[ROWS]]
+) -> Floats[MEMBERS]:
+    """Return the score that ranks by default, for each of a few members on its own `rows`."""
+    reader, name = host.NewRows(roster, table.x, np.zeros(0, np.int32)), ranking_score(roster)
+    found = np.full(len(members), np.nan)
+    for place, (member, own) in enumerate(zip(members, rows, strict=True)):
+        (stack,) = stacks_of(roster, weights, members[[place]])
+        outputs = np.concatenate([piece for *_, piece in reader.outputs(stack, own)], axis=1)
+        y, head = table.y[own, roster.columns_of(member)].astype(np.float64), stack.head
+        weight = ~np.isnan(y) * (1.0 if table.weight is None else table.weight[own, None])
+        if name == "loss":
+            from vmapnets._model.custom.running import row_losses
+
+            origin, unit = head.training_units()
+            losses, weight = (
+                row_losses(head.loss, head.outputs)(outputs, (y - origin) / unit),
+                weight.max(axis=1),
+            )
+            found[place] = (losses[0] * weight).sum(where=weight > 0) / weight.sum()
+        else:
+            prediction, truth = head.predict(outputs, host.NUMPY), Truth(np.nan_to_num(y), weight)
+            found[place] = scores_of(prediction, truth, head.loss, [name])[name][0]
     return found
 
 

@@ -16,6 +16,7 @@ from vmapnets._util.checks import some, suggest
 
 _AMONG_SCORES = {score.scorer: name for name, score in SCORES.items()}
 _FOR_VALUES = ("neg_mean", "neg_median", "neg_root", "neg_max", "r2", "explained", "d2_absolute")
+_WORKED_OUT_HERE = ("roc_auc", "neg_mean_absolute_error", "neg_mean_squared_error")
 _TRIAL_CLASSES = 8  # A scorer that takes so many classes takes any number.
 
 # Warning filters belong to the process, so two threads must not change them at once.
@@ -68,6 +69,11 @@ class Metric:
         return bool(self.custom) or self.name not in _AMONG_SCORES
 
     @property
+    def calls_a_scorer(self) -> bool:
+        """Whether each member's score takes a call of scikit-learn, which is slow."""
+        return self.needs_predictions and (bool(self.custom) or self.name not in _WORKED_OUT_HERE)
+
+    @property
     def _goes_by_target(self) -> bool:
         return self.task == "regression" and not self.custom
 
@@ -96,7 +102,7 @@ class Metric:
         name = None if self.custom else self.name
         if name == "roc_auc":
             each = _area_under_roc(values[..., -shape[2] :], truth, weights)
-        elif name in ("neg_mean_absolute_error", "neg_mean_squared_error"):
+        elif name in _WORKED_OUT_HERE:
             errors = np.abs(values - truth) ** (1 if "absolute" in self.name else 2)
             total = (errors * weights).sum(axis=1, where=weights > 0)
             each = -total / weights.sum(axis=1, dtype=float)

@@ -183,6 +183,8 @@ class Leaderboard:
         diverged = np.bincount(entry, status == DIVERGED) > 0
         means, arena = group_means(entry, values), problem[first]
         place = places(arena, np.isnan(means), diverged, failures, means, group_means(entry, ties))
+        if warn and failures.any():
+            _warn_of_sunk_winners(record, entry, place, arena, values, diverged)
         has_trained = np.bincount(entry, _could_win(record)) > 0
         rivals, scored = (np.bincount(arena, mask) for mask in (has_trained, np.isfinite(means)))
         is_unranked = ((rivals > 1) & (scored == 0))[problem]
@@ -259,6 +261,28 @@ def _scores(
     if warn and by is None:
         _warn_of_training_rows(record, found)
     return found.first, found.second, found.unit
+
+
+def _warn_of_sunk_winners(
+    record: Record,
+    entry: Ints[MEMBERS],
+    place: Ints[ENTRIES],
+    arena: Ints[ENTRIES],
+    values: Floats[MEMBERS],
+    diverged: Mask[ENTRIES],
+) -> None:
+    """Warn of a configuration that finished every fold and won, but had other seeds cut short."""
+    has_ended, fold = ~has_failed(record), record.roster.members["fold"]
+    first, cell = combinations(entry, fold)
+    lacks_a_fold = np.bincount(entry[first], np.bincount(cell, has_ended) == 0) > 0
+    means, best = group_means(entry, np.where(has_ended, values, np.nan)), np.zeros(len(place))
+    best[arena[place == 0]] = means[place == 0]
+    if len(sunk := np.flatnonzero(((means < best[arena]) & ~lacks_a_fold & ~diverged)[entry])):
+        checks.warn(
+            f"{record.roster.mlp(sunk[0])!r} does best in the seeds that finished, but ranks lower "
+            "because others were pruned or interrupted, perhaps in an earlier round. To leave "
+            "those out, take study[study.table()['status'].isin(['finished', 'early_stopped'])]."
+        )
 
 
 def _warn_of_training_rows(record: Record, found: RankingScores) -> None:

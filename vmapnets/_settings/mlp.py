@@ -19,6 +19,14 @@ OptimizerName = Literal["adamw", "adam", "sgd"]
 NumbersName = Literal["standard", "robust", "bins"]
 CategoriesName = Literal["one_hot", "target"]
 LAYER_FIELDS = ("hidden", "activation", "dropout", "init_scale")  # A Network replaces these.
+# Some fields count only if another field passes a test. Each entry is (field, other field, test).
+CONDITIONS: list[tuple[str, str, Callable[[Any], bool]]] = [
+    ("bins", "numbers", lambda numbers: numbers == "bins"),
+    ("momentum", "optimizer", lambda optimizer: optimizer == "sgd"),
+    ("betas", "optimizer", lambda optimizer: optimizer in ("adam", "adamw")),
+    *((name, "hidden", bool) for name in ("activation", "dropout")),
+    *((name, "network", lambda network: network is None) for name in LAYER_FIELDS),
+]
 MOST_BINS = 1000
 _LARGEST_SCALE = 1e38  # so that the initial weights are finite in float32
 
@@ -116,7 +124,7 @@ class MLP:
         for name, check in CHECKS.items():
             value = getattr(self, name)
             if value is not DEFAULTS[name]:
-                object.__setattr__(self, name, check(name, value))
+                object.__setattr__(self, name, check(name, checks.unwrapped(value)))
         check_layers(self)
 
     def __repr__(self) -> str:
@@ -143,6 +151,8 @@ def from_checked(values: Iterable[object]) -> MLP:
 def check_name(name: object) -> None:
     if name not in DEFAULTS:
         synonyms = {"learning_rate": "lr", "random_state": "seed", "max_iter": "epochs"}
+        synonyms |= {"early_stopping": "patience"} | dict.fromkeys(["layers", "width"], "hidden")
+        synonyms |= dict.fromkeys(["alpha", "l2"], "weight_decay")
         hint = checks.suggest(synonyms.get(str(name), name), FIELDS)
         raise TypeError(f"MLP has no field {name!r}.{hint} Its fields are {', '.join(FIELDS)}.")
 

@@ -12,9 +12,10 @@ from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._settings.functions import Function
 from vmapnets._settings.options import RunOptions, StudyOptions
-from vmapnets._state.seen_rows import SeenRows
+from vmapnets._state.seen_rows import MOST_MARKS, SeenRows
 from vmapnets._state.state import State
-from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, TARGETS, Floats, Ints, N
+from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, SPLITS, TARGETS, Floats, Ints, N
+from vmapnets._util.grouping import offsets
 
 # A study keeps about `_VALUES` held-out outputs, and each member's share of them is in `_RANGE`.
 _VALUES, _RANGE = 2**25, (256, MOST_SPACED)
@@ -28,6 +29,11 @@ class HeldOut:
     most: int  # the most rows that are kept of one split
     y: Floats[ROWS, TARGETS]  # the targets of one split after another
     weight: Floats[ROWS]
+
+    def stretches(self, splits: Splits) -> tuple[Ints[SPLITS], Ints[SPLITS]]:
+        """Return where each split's rows start in `y` and `weight`, and how many they are."""
+        sizes = np.minimum(splits.originals.count[:, self.part], self.most)
+        return np.tile(offsets(sizes), splits.copies), np.tile(sizes, splits.copies)
 
 
 @dataclass(frozen=True)
@@ -54,13 +60,24 @@ class Record:
             return self
         return replace(self, checksums=(checksum(x), self.checksums[1]))
 
+    def has_the_rows_of(self, table: Table) -> bool:
+        """Recognise the same rows in the same order, by X or by a y too varied to recur."""
+        if checksum(table.x) == self.checksums[0]:
+            return True
+        if len(self.column_checksums):  # A column that is not read has the checksum 0.
+            own = column_checksums(table.x)
+            if np.array_equal(own, self.column_checksums * (own != 0)):
+                return True
+        is_same_y, y = checksum(table.y) == self.checksums[1].split()[0], table.y[:MOST_MARKS]
+        return is_same_y and 2 * len(np.unique(y)) > max(y.size, 20)
+
     def take(self, members: Ints[MEMBERS]) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)
         return replace(self, roster=roster, state=state, epochs=self.epochs[members])
 
 
 def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> HeldOut:
-    count = data.splits.count
+    count = data.splits.originals.count
     part = TEST if options.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
     most = most_rows(roster, options, part)
     lists = [data.splits.of(split, part) for split in range(len(count) if most else 1)]

@@ -12,6 +12,7 @@ from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Value
 
 SCORED_PARTS = ("train", "val", "test")  # the rows on which a member is scored
 VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out")
+HISTORIES = ("train_losses", "val_losses")
 TEXTS = ("engine", "device", "fault")
 _ARRAYS = ("progress", "scores", *TEXTS)
 
@@ -82,12 +83,22 @@ class State:
     def copy(self) -> "State":
         return self.take(np.arange(len(self)))
 
-    def put(self, members: Ints[MEMBERS], other: "State") -> None:
+    def put(self, members: Ints[MEMBERS], other: "State", but: tuple[str, ...] = ()) -> None:
         words(self.progress)[members] = words(other.progress)  # Records would copy field by field.
         for name in _ARRAYS[1:]:
             getattr(self, name)[members] = getattr(other, name)
-        for name in VECTORS:
+        for name in (name for name in VECTORS if name not in but):
             getattr(self, name).put(members, getattr(other, name))
+
+    def detach(self, members: Ints[MEMBERS]) -> None:
+        """Copy the vectors of members that have ended while others go on.
+
+        Otherwise they would keep alive a buffer from every pause, though the others have left it.
+        """
+        if len(members):
+            own, best_is_last = self.take(members).without_duplicate_best()
+            copies: dict[str, Any] = {name: getattr(own, name).copy() for name in VECTORS}
+            self.put(members, replace(own, **copies).with_duplicate_best(best_is_last))
 
     def drop(self, mask: Mask[MEMBERS], *names: str) -> None:
         if mask.any():

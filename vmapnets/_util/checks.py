@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import inspect
 import math
+import operator
 import os
 import re
 import warnings
@@ -22,6 +23,33 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
+class AsText(str):
+    """A value in a table's column of mixed types. It is text that still equals the value."""
+
+    value: object
+
+    def __new__(cls, value: object) -> "AsText":
+        text = super().__new__(cls, value)
+        text.value = value
+        return text
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other) is True or self.value == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.value], 0)  # A pickle holds the value itself.
+
+
+def unwrapped(value: object) -> object:
+    return value.value if isinstance(value, AsText) else value
+
+
 def warn(message: str) -> None:
     """Issue a warning that points at the first calling line outside this package."""
     frame, level = inspect.currentframe(), 1
@@ -31,9 +59,13 @@ def warn(message: str) -> None:
 
 
 def suggest(value: object, valid: Iterable[str]) -> str:
-    """Return a question that suggests the nearest valid name, or "" if none is near."""
-    close = difflib.get_close_matches(str(value).lower(), list(valid), n=1, cutoff=0.4)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    """Return a question that suggests a name which is spelt alike or holds `value`, or else ""."""
+    text, names = str(value).lower(), {name.lower(): name for name in valid}
+    parts = [n for n in names if min(len(n), len(text)) > 2 and (text in n or n in text)]
+    close = difflib.get_close_matches(text, names, 1, 0.7) or difflib.get_close_matches(
+        text, parts, 1, 0
+    )
+    return f" Did you mean {names[close[0]]!r}?" if close else ""
 
 
 def some(values: Iterable[object], most: int = 5) -> str:

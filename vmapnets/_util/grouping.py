@@ -58,6 +58,16 @@ def group_means(group: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[N]:
         return np.bincount(group, np.where(known, values, 0)) / np.bincount(group, known)
 
 
+def group_stds(group: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[N]:
+    """Return each group's sample standard deviation, leaving out NaN. No square underflows."""
+    count, size = np.bincount(group, ~np.isnan(values)), np.zeros(group.max(initial=-1) + 1)
+    with np.errstate(all="ignore"):
+        apart = values - group_means(group, values)[group]
+        np.fmax.at(size, group, np.abs(apart))
+        unit = np.ldexp(1.0, np.frexp(size)[1])
+        return np.sqrt(group_means(group, (apart / unit[group]) ** 2) * count / (count - 1)) * unit
+
+
 def places(contest: Ints[ENTRIES], *keys: Values[ENTRIES]) -> Ints[ENTRIES]:
     """Rank the entries of each contest from 0. Earlier keys count first, and NaN ranks last."""
     order = np.lexsort((*keys[::-1], contest))

@@ -1,7 +1,6 @@
 """Fits the means and scales of inputs and targets on the training rows of each split."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from vmapnets._data.encode import encodings, statistics
 from vmapnets._data.encode.statistics import Moments, moments
 from vmapnets._data.encode.target_means import MISSING_LEVEL, Means
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE, Inputs, is_flag
-from vmapnets._data.splits import TRAIN, Splits, spaced
+from vmapnets._data.splits import TRAIN, Splits
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
 
@@ -20,9 +19,6 @@ BYTES_PER_COLUMN = 100  # while a split is fitted: five sums, four results and t
 OF_MEANS = 0.0, 1.0, MISSING_LEVEL, np.inf
 _PER_COLUMN = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
 
-_TAIL = 0.01  # the share of the rows at each end that may be outliers
-_INFLATED = 3  # Tails must inflate the standard deviation this much. A standard lognormal has 1.4.
-_FEWEST_ROWS, _MOST_ROWS = 20, 10_000
 _LEAST_SHARE = 1e-9  # the least scale over the standard deviation, so that squares fit in float32
 
 
@@ -44,8 +40,8 @@ class Scaling:
         x_fill: What replaces a missing value: the mean, or the median for robust inputs and bins.
         y_mean: The training mean of the target, or 0 with `standardize=False`.
         y_scale: The standard deviation of the target, or 1 with `standardize=False`. It is 0 if
-            the target had no value or was constant, so that the constant is predicted. Under
-            `vn.Quantiles`, it and `y_mean` leave out outliers that would inflate it.
+            the target had no value or was constant, so that the constant is predicted. Under "mae",
+            "huber" and `vn.Quantiles`, it and `y_mean` leave out outliers that would inflate it.
         y_spread: The target's standard deviation even with `standardize=False`, or 1 if constant.
         x_spread: The standard deviation that decides whether a value is far enough from the
             training rows for a warning. It is infinite for an input that never warns.
@@ -114,6 +110,7 @@ def fit_scaling(
     standardize: bool,
     precisions: Floats[INPUTS],
     means: Means,
+    is_robust: Mask[SPLITS],
 ) -> Scaling:
     """Fit a new scaling. `y` holds regression targets, or is None for classes."""
     found = _input_moments(inputs, x, splits, precisions)
@@ -122,9 +119,8 @@ def fit_scaling(
     unscaled: Floats[SPLITS, TARGETS] = np.zeros((len(splits), 0))
     y_mean = y_scale = y_spread = unscaled
     if y is not None:
-        mean, std, _ = _target_moments(y, splits)
-        y_spread = np.where(std > 0, std, 1.0)
-        y_mean, y_scale = _or_zero(mean), std
+        mean, y_scale, std = target_statistics(y, splits, is_robust & standardize)
+        y_mean, y_spread = _or_zero(mean), np.where(std > 0, std, 1.0)
         if not standardize:
             y_mean, y_scale = np.zeros_like(std), np.ones_like(std)
     return Scaling(x_mean, x_scale, x_fill, y_mean, y_scale, y_spread, x_spread, *means)
@@ -139,6 +135,7 @@ def rescale(
     standardize: bool,
     precisions: Floats[INPUTS],
     means: Means,
+    is_robust: Mask[SPLITS],
 ) -> Rescaled:
     """Keep the `old` scaling, except for what was constant and differs in these rows.
 
@@ -161,7 +158,7 @@ def rescale(
     y_scale, y_spread, y_varies = old.y_scale, old.y_spread, old.y_scale == 0
     mean = old.y_mean
     if y_varies.any():
-        mean, std, _ = _target_moments(y, splits)
+        mean, std, _ = target_statistics(y, splits, is_robust)
         y_varies &= (std > 0) | _differs(mean, old.y_mean)
         # The old mean is kept, so that the predictions do not change.
         new_scale = np.hypot(std, mean - old.y_mean)
@@ -170,20 +167,21 @@ def rescale(
     return Rescaled(scaling, x_varies, y_varies, mean)
 
 
-def without_outliers(scaling: Scaling, y: Floats[ROWS, TARGETS], splits: Splits) -> Scaling:
-    """Scale a target by its middle rows if the tails inflate its standard deviation.
+def target_statistics(
+    y: Floats[ROWS, TARGETS], splits: Splits, is_robust: Mask[SPLITS]
+) -> tuple[Floats[SPLITS, TARGETS], ...]:
+    """Return each target's mean, scale and standard deviation on each split's training rows.
 
-    Beside one extreme row, all the others would be scaled to less than a step of the optimizer. A
-    loss that ignores outliers would then learn only noise.
+    The mean and the scale of a robust split leave out outliers. Beside one extreme row, all the
+    others would be scaled to less than a step of the optimizer, and a network would learn nothing.
     """
-    y_mean, y_scale = scaling.y_mean.copy(), scaling.y_scale.copy()
-    for split, target in np.argwhere(y_scale > 0):
-        rows, whole = splits.of(split, TRAIN), y_scale[split, target]
-        middle = _without_tails(y[rows[spaced(len(rows), _MOST_ROWS)], target]) / whole
-        if len(middle) and middle[0] < middle[-1] and (share := middle.std()) < 1 / _INFLATED:
-            y_mean[split, target] = middle.mean() * whole
-            y_scale[split, target] = max(share, _LEAST_SHARE) * whole
-    return replace(scaling, y_mean=y_mean, y_scale=y_scale)
+    mean, std, _ = moments(splits, lambda rows: y[rows].astype(np.float64), np.zeros(y.shape[1]))
+    scale = std.copy()
+    for split, target in np.argwhere((std > 0) & is_robust[:, None]):
+        if (middle := statistics.without_outliers(y[splits.of(split, TRAIN), target])) is not None:
+            mean[split, target] = middle.mean()
+            scale[split, target] = max(statistics.std_of(middle), _LEAST_SHARE * std[split, target])
+    return mean, scale, std
 
 
 def _or_zero(values: Floats[SPLITS, COLUMNS]) -> Floats[SPLITS, COLUMNS]:
@@ -219,10 +217,6 @@ def _input_moments(
     return Moments(mean, std, reach)
 
 
-def _target_moments(y: Floats[ROWS, TARGETS], splits: Splits) -> Moments:
-    return moments(splits, lambda rows: y[rows].astype(np.float64), np.zeros(y.shape[1]))
-
-
 def _input_scaling(
     inputs: Inputs, found: Moments, standardize: bool
 ) -> tuple[Floats[SPLITS, INPUTS], ...]:
@@ -242,10 +236,3 @@ def _input_scaling(
         for array, value in zip((mean, scale, fill, spread), OF_MEANS, strict=True):
             array[:, level == MEAN] = value
     return mean, scale, fill, spread
-
-
-def _without_tails(values: Floats[ROWS]) -> Floats[ROWS]:
-    """Return the sorted values without their tails, or none if they are too few to have tails."""
-    known = np.sort(values[~np.isnan(values)].astype(np.float64))
-    tail = math.ceil(_TAIL * len(known))
-    return known[tail:-tail] if len(known) >= _FEWEST_ROWS else known[:0]

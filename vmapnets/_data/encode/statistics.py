@@ -1,5 +1,6 @@
 """Computes each column's mean, standard deviation and quantiles on each split's training rows."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -25,6 +26,10 @@ _SORTED_VALUES = 2**21  # the most values that are sorted at a time
 # Two values are tied if they differ by at most _TIED times their size, or at most _LEAST_GAP.
 # The stacked engine reads 47 bits of a float64, and 1 / scale must be finite.
 _TIED, _LEAST_GAP = 2.0**-44, 1e-300
+# A value fills nearly all bins if it holds this share of the rows, and leaves the other values
+# fewer than this share of the edges.
+_DOMINANT, _FEW_EDGES = 0.8, 1 / 8
+_MOST_FOR_OUTLIERS = 10_000  # Outliers are sought in an even sample of this many rows.
 
 
 class Moments(NamedTuple):
@@ -165,8 +170,45 @@ def _robust_scale(ordered: Floats[COLUMNS, ROWS], quartiles: Floats[N, COLUMNS])
 
 
 def _bins(ordered: Floats[COLUMNS, ROWS], bins: int) -> tuple[Floats[COLUMNS, N], ...]:
-    """Return the starts and widths of bins. Those between tied edges come last, with NaN widths."""
-    edges = _quantiles(ordered, np.arange(bins + 1) / bins)
+    """Return the starts and widths of bins. Those between tied edges come last, with NaN widths.
+
+    Where one value would fill nearly all the bins, it is one edge, and the rest are the quantiles
+    of the other values.
+    """
+    edges, median = _quantiles(ordered, np.arange(bins + 1) / bins), _quantiles(ordered, np.r_[0.5])
+    other_edges = np.isfinite(_distance(edges[:, 1:-1], median)).sum(axis=1)
+    for column in np.flatnonzero(other_edges < _FEW_EDGES * bins) if bins > 1 else ():
+        values = ordered[column]
+        others = values[np.isfinite(_distance(values, median[column]))]
+        if 0 < len(others) <= (1 - _DOMINANT) * np.isfinite(values).sum():
+            found = _quantiles(others[None], np.linspace(0, 1, bins))[0]
+            edges[column] = np.sort(np.r_[median[column], found])
     widths = _distance(edges[:, 1:], edges[:, :-1])
     order = np.arange(len(edges))[:, None], np.argsort(np.isnan(widths), kind="stable")
     return edges[order], widths[order]
+
+
+def std_of(values: Floats[ROWS]) -> float:
+    """Return the standard deviation, in a way that loses no digits to an offset or a tiny unit."""
+    shifted = values - values[0]
+    size = np.abs(shifted).max() or 1
+    return float((shifted / size).std() * size)
+
+
+def without_outliers(values: Floats[ROWS]) -> Floats[ROWS] | None:
+    """Return the sorted middle values, or None unless the tails inflate the standard deviation.
+
+    The tails are 1% at each end if those triple it, which the standard lognormal's (1.4) do not.
+    They are 10% if those multiply it by 100, as a code such as 99999 does, unless most values tie.
+    """
+    known = values[~np.isnan(values)].astype(np.float64)
+    if len(known) < 5:
+        return None
+    ordered = np.sort(known[spaced(len(known), _MOST_FOR_OUTLIERS)])
+    count, std, found = len(ordered), std_of(known), None
+    has_quartiles = ordered[count // 4] < ordered[3 * count // 4]
+    for share, factor, applies in ((0.01, 3, count >= 20), (0.1, 100, has_quartiles)):
+        middle = ordered[(tail := math.ceil(share * count)) : -tail]
+        if applies and 0 < (smaller := std_of(middle)) < std / factor:
+            std, found = smaller, middle
+    return found

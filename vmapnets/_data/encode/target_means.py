@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from vmapnets._data.encode import encodings
+from vmapnets._data.encode.statistics import std_of, without_outliers
 from vmapnets._data.read.inputs import MEAN, Extra, Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, TRAIN, Splits, spaced
 from vmapnets._rules import hashing
-from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, N
+from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._util.checks import require_memory
 
 INNER_FOLDS = 5
@@ -78,16 +79,27 @@ def places(inputs: Inputs, chosen: Ints) -> tuple[Ints, Ints]:
 def inner_folds_of(splits: Splits) -> Ints[ROWS]:
     """Return the inner fold of each item of `splits.rows`, as uint8."""
     inner_folds = np.full(len(splits.rows), NO_INNER_FOLD, np.uint8)
-    for split, (starts, counts) in enumerate(zip(splits.start, splits.count, strict=True)):
-        of_rows = training_inner_folds(splits.of(split, TRAIN))
+    for split in range(len(splits.originals)):
+        starts, counts = splits.start[split], splits.count[split]
+        of_rows = training_inner_folds(splits, split)
         inner_folds[starts[TRAIN] :][: counts[TRAIN]] = of_rows
         inner_folds[starts[SAMPLE] :][: counts[SAMPLE]] = of_rows[spaced(len(of_rows), SAMPLE_ROWS)]
     return inner_folds
 
 
-def training_inner_folds(rows: Ints[ROWS]) -> Ints[ROWS]:
-    """Assign inner folds by position in `rows` alone. All copies of a row get the same fold."""
+def training_inner_folds(splits: Splits, split: int) -> Ints[ROWS]:
+    """Assign inner folds by position among the training rows, keeping each group whole.
+
+    All copies of a row get the same fold too. Groups are dealt out in turn, since a few might all
+    draw the same fold. If the split has a single group, its rows are parted all the same.
+    """
+    rows = splits.of(split, TRAIN)
     _, first, which = np.unique(rows, return_index=True, return_inverse=True)
+    if len(splits.groups):
+        _, starts, group = np.unique(splits.groups[rows], return_index=True, return_inverse=True)
+        if 1 < len(starts) < len(first):
+            turn = hashing.mix(starts.astype(np.uint32)).argsort().argsort()
+            return (turn % INNER_FOLDS).astype(np.uint8)[group]
     return hashing.inner_fold_at(first.astype(np.uint32), INNER_FOLDS)[which].astype(np.uint8)
 
 
@@ -98,12 +110,14 @@ def fit(
     y: Floats[ROWS, TARGETS],
     weight: Floats[ROWS] | None,
     splits: Splits,
+    is_robust: Mask[SPLITS],
     earlier: Means | None = None,
 ) -> Means:
     """Fit the means, each as its distance from the overall mean in standard deviations.
 
     If `earlier` means are given, their centre and scale are kept, since the networks have learned
     to read them. A level that no training row has keeps its earlier mean, or else gets zero.
+    In a robust split, outliers count as the nearest of the other targets.
     """
     shape = shape_of(inputs, targets, len(splits))
     table, units = np.zeros(shape, np.float32), np.zeros((*shape[:2], 2))
@@ -114,15 +128,18 @@ def fit(
     columns = np.column_stack(_entries(inputs)).tolist()
     for split in range(len(splits)):
         rows = splits.of(split, TRAIN)
-        inner_folds = training_inner_folds(rows)
+        inner_folds = training_inner_folds(splits, split)
         for target, values in enumerate(_values_to_average(targets, y[rows])):
             if not (known := ~np.isnan(values)).any():
                 continue
             counted, values = rows[known], values[known]
+            if is_robust[split] and (middle := without_outliers(values)) is not None:
+                values = values.clip(middle[0], middle[-1])
             weights = np.ones(len(counted)) if weight is None else weight[counted].astype(float)
             weights /= weights.mean()
             if is_first := units[split, target, 1] == 0:
-                units[split, target] = _units(values, weights)
+                mean = values[0] + np.average(values - values[0], weights=weights)
+                units[split, target] = mean, std_of(values)
             centre, scale = units[split, target]
             values = (values - centre) / (scale or 1)
             for column, start, count in columns:
@@ -131,7 +148,10 @@ def fit(
                 cell = entry * INNER_FOLDS + inner_folds[known]
                 found = _smoothed(cell, count, values, weights, is_first)
                 seen = np.unique(entry[entry < count - 1])  # The last entry is for unknown levels.
-                table[split, target, start + seen] = found[seen]
+                # If no level is in two groups, the training rows all read zero, and the networks
+                # never learn this input. Other rows must then read zero too.
+                if found[entry, inner_folds[known]].any() or not len(splits.groups):
+                    table[split, target, start + seen] = found[seen]
     return Means(table, units)
 
 
@@ -140,12 +160,6 @@ def _values_to_average(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[F
         return iter(y.T.astype(np.float64))
     labels = y[:, 0]
     return (np.where(np.isnan(labels), np.nan, labels == c) for c in range(mean_count(targets)))
-
-
-def _units(values: Floats[ROWS], weights: Floats[ROWS]) -> tuple[float, float]:
-    shifted = values - values[0]  # Shift and scale, so that no offset or tiny size costs digits.
-    size = np.abs(shifted).max() or 1
-    return values[0] + np.average(shifted, weights=weights), (shifted / size).std() * size
 
 
 def _smoothed(

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import polars as pl
 
+_COMBINE = "Combine several columns into one, such as a text or a pandas MultiIndex."
 _PLAIN_KINDS = {"f": "f", "i": "i", "u": "i", "b": "i"}
 
 
@@ -67,7 +68,14 @@ class Frame:
             self._library, self.names = "records", list(source.dtype.names)
             self.shape = (*source.shape, len(self.names))
         if len(self.shape) not in (1, 2):
-            raise ValueError(f"{what} must have the shape (rows, columns); got {self.shape}.")
+            advice = (
+                f" If each row is an image or a sequence, pass {what}.reshape(len({what}), -1). If "
+                "these are several datasets, put their rows one after another, and pass per."
+            )
+            raise ValueError(
+                f"{what} must have the shape (rows, columns); got {self.shape}."
+                + advice * (len(self.shape) > 2 and what in ("X", "y"))
+            )
         if 0 in self.shape[1:]:
             raise ValueError(f"{what} must have at least one column; got {self.shape}.")
         if not self._library:
@@ -166,16 +174,17 @@ class Frame:
             matrix[rows, into] = block.to_numpy() if self._library == "polars" else block
 
 
-def one_column(what: str, source: object, rows: int) -> Column:
+def one_column(what: str, source: object, rows: int, if_wide: str = _COMBINE) -> Column:
+    """Read an argument that has one value for each row. `if_wide` is the advice for a matrix."""
     if isinstance(source, str):
         raise TypeError(f"{what} must have one value per row; got {source!r}. Pass the column.")
-    if np.isscalar(source):
+    if np.isscalar(source) or isinstance(source, Mapping):
         raise ValueError(f"{what} must have one value per row, {rows}; got only {source!s}.")
     frame = Frame(what, source)
     if frame.width != 1 or len(frame) != rows:
-        advice = " Combine several columns into one, such as a text." * (frame.width > 1)
         raise ValueError(
-            f"{what} must have one value per row, {rows}; got shape {frame.shape}.{advice}"
+            f"{what} must have one value per row, {rows}; got shape {frame.shape}."
+            + f" {if_wide}" * (frame.width > 1)
         )
     return frame.column(0)
 
@@ -221,6 +230,9 @@ def without_masks(what: str, source: Any) -> Any:
 
 
 def from_pandas(series: "pd.Series | pd.Index") -> Column:
+    if hasattr(type(series), "levels"):  # A MultiIndex gives a tuple for each row.
+        index: Any = series
+        return Column(index.to_numpy(), np.array(index.codes).min(axis=0) < 0, "category")
     missing, dtype = np.asarray(series.isna()), series.dtype
     if dtype.name == "category":
         coded = getattr(series, "cat", series)

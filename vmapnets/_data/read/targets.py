@@ -15,6 +15,11 @@ from vmapnets._settings.losses import LossSetting, task_of_losses
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Values
 
+_SOFT_LABELS = (
+    "These look like probabilities, and the built-in losses for classes take no soft labels. Pass "
+    "the likeliest labels, or learn the probabilities with task='regression'."
+)
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -42,8 +47,8 @@ class Targets:
         task = task_of_losses(losses, None if asked == "auto" else asked) or _task_of_columns(frame)
         if task == "classification" and frame.width > 1:
             raise ValueError(
-                f"Classification takes one column of labels; y has shape {frame.shape}. Pass the "
-                "labels rather than their one-hot form, or task='multilabel' for yes/no columns."
+                f"Classification takes one column of labels; y has shape {frame.shape}. "
+                + _advice_on_columns_of_labels(frame)
             )
         order = like._find(frame) if like else np.arange(frame.width)
         labelled = [] if task == "regression" else order.tolist()
@@ -181,10 +186,31 @@ def _task_of_columns(frame: Frame) -> TaskName:
     return "classification" if frame.width == 1 else "multilabel"
 
 
+def _advice_on_columns_of_labels(frame: Frame) -> str:
+    columns = [frame.column(j) for j in range(frame.width)]
+    found = [labels.factorize(column)[0] for column in columns]
+    if any(map(_are_probabilities, found)):
+        return _SOFT_LABELS
+    if max(map(len, found)) > 2:
+        return "With more than two classes, train on each column in a call of its own."
+    return (
+        "Pass the labels rather than their one-hot form, or task='multilabel' for yes/no columns."
+    )
+
+
+def _are_probabilities(levels: Values[LEVELS]) -> bool:
+    is_fraction = levels.dtype.kind == "f" and (levels != np.round(levels)).any()
+    return bool(is_fraction and levels.min() >= 0 and levels.max() <= 1)
+
+
 def _levels(column: Column, task: TaskName, label: str) -> Values[LEVELS]:
     levels = labels.factorize(column)[0]
     if task == "multilabel" and column.is_numeric and set(levels.tolist()) <= {0, 1}:
         return np.array([0, 1], levels.dtype)
+    is_continuous = column.kind == "float" and (levels != np.round(levels)).any()
+    is_continuous &= len(levels) > max(2, len(column.present()) / 2)
+    if _are_probabilities(levels) and (is_continuous or (task == "multilabel" and len(levels) > 2)):
+        raise ValueError(f"{label} must hold labels for {task}. {_SOFT_LABELS}")
     if task == "multilabel" and len(levels) > 2:
         raise ValueError(
             f"{label} has {len(levels)} classes. With several columns of labels, multi-label or "
@@ -196,8 +222,7 @@ def _levels(column: Column, task: TaskName, label: str) -> Values[LEVELS]:
             f"{label} has {column.values[row]} in row {row}. Labels must be finite: replace it, "
             "with NaN if it is unknown."
         )
-    is_continuous = column.kind == "float" and (levels != np.round(levels)).any()
-    if is_continuous and len(levels) > max(2, len(column.present()) / 2):
+    if is_continuous:
         raise ValueError(
             f"{label} must hold labels for classification; got {len(levels)} different numbers, "
             f"such as {checks.some(levels[:2])}. Bin them, or train with task='regression'."

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _DIGITS = r"[-+−]?[.,]?\d[\d\s.,'’_]*"
 _NUMBER = re.compile(rf"""=?["']?[-+−(]?[$€£¥]?\s?{_DIGITS}([eE][-+]?\d+)?\s?[%$€£)-]?"?""")
@@ -16,6 +16,7 @@ _DATE = re.compile(
     r"([T ,].*)?",
     re.IGNORECASE,
 )
+_DURATION = re.compile(r"\d\d?:[0-5]\d:[0-5]\d")
 # People and spreadsheets write these for an unknown number, and file readers leave them as text.
 _PLACEHOLDER = re.compile(r"\W*|#.*|n[./]?a\.?|nan|null|none|missing|unknown", re.IGNORECASE)
 # "16 GB" and "32 GB" may well be categories, as may "1", "2" and "3+". Dozens of them are not.
@@ -27,11 +28,12 @@ def misread_as_text(values: Sequence[object]) -> tuple[str, str] | None:
     texts = [t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in values]
     sample = texts[:: max(1, len(texts) // 2000)]
     sample = [text for text in sample if not _PLACEHOLDER.fullmatch(text.strip())]
-    patterns = {"dates": _DATE} | ({} if _are_levels(sample) else {"numbers": _NUMBER})
-    for kind, pattern in patterns.items():
-        alike = [text for text in sample if pattern.fullmatch(text.strip())]
+    tests: dict[str, Callable[[str], object]] = {"dates": _is_date}
+    tests |= {} if _are_levels(sample) else {"numbers": _NUMBER.fullmatch}
+    for kind, test in tests.items():
+        alike = [text for text in sample if test(text.strip())]
         if alike and 2 * len(alike) >= len(sample):
-            strays = (text for text in texts if not pattern.fullmatch(text.strip()))
+            strays = (text for text in texts if kind == "numbers" and not test(text.strip()))
             untidy = (text for text in alike if not re.fullmatch(r"-?\d+\.?\d*", text))
             return kind, next(strays, next(untidy, alike[0]))
     measured = [found for text in sample if (found := _WITH_UNIT.fullmatch(text.strip()))]
@@ -45,6 +47,21 @@ def first_non_number(values: Sequence[object]) -> object:
     """Return the value that an error should show for a column that ought to hold numbers."""
     is_text = (value for value in values if not _NUMBER.fullmatch(str(value).strip()))
     return (misread_as_text(values) or ("", next(is_text, values[0])))[1]
+
+
+def _is_date(text: str) -> bool:
+    """The pattern keeps out what a parser would take too readily, such as "7" or "May"."""
+    if not _DATE.fullmatch(text):
+        return False
+    if _DURATION.fullmatch(text):
+        return True
+    from dateutil import parser
+
+    try:
+        parser.parse(text, ignoretz=True)
+    except (ValueError, OverflowError):
+        return False
+    return True
 
 
 def _are_levels(texts: list[str]) -> bool:

@@ -21,7 +21,9 @@ class Plots:
     ) -> "Axes":
         """Draw every member's loss by epoch in grey, and the best configurations' in colour.
 
-        A coloured line is its configuration's longest run, with a dot at the epoch that was kept.
+        A coloured line is the median of its configuration's members, until over half have stopped.
+        Its dot is at their median kept epoch.
+
         With several keys or targets, the colours show the best of up to five of them, which range
         from the lowest loss to the highest. Of more than 2,000 members, a sample is drawn.
 

@@ -36,14 +36,15 @@ def draw(record: Record, ax: Axes | None, loss: str | None) -> Axes:
 
     ax = shared.axes(ax)
     _draw_crowd(ax, curves.take(crowd))
-    _draw_leaders(ax, record, leaders, curves.take(leaders), title)
-    _fit_limits(ax, curves.take(np.union1d(crowd, leaders)), curves.take(leaders))
+    medians = Vectors.of(_median(curves.take(members)) for members in leaders)
+    _draw_leaders(ax, record, leaders, medians, title)
+    _fit_limits(ax, Vectors.joined([curves.take(crowd), medians]), medians)
     ax.set(xlabel="epoch", ylabel=loss)
     return ax
 
 
-def _leaders(record: Record, curves: Vectors) -> tuple[Ints[MEMBERS], str]:
-    """Return each leader's longest run, as a mean would jump when members stop, and a title."""
+def _leaders(record: Record, curves: Vectors) -> tuple[list[Ints[MEMBERS]], str]:
+    """Return the members of each leading configuration that have a curve, and a title."""
     leaderboard, epochs = Leaderboard.of(record, None, warn=False), curves.lengths
     ranked = np.argsort(leaderboard.place, kind="stable")
     ranked = ranked[np.bincount(leaderboard.entry, epochs)[ranked] > 0]
@@ -61,8 +62,15 @@ def _leaders(record: Record, curves: Vectors) -> tuple[Ints[MEMBERS], str]:
         title = f"The best for each {' and '.join(tables.problem_columns(record.roster))}"
         if count < len(winners):
             title += f": {count} of {len(winners):,},\nfrom the lowest loss to the highest"
-    runs = [(epochs * (leaderboard.entry == entry)).argmax() for entry in ranked[:_MOST_LEADERS]]
-    return np.array(runs), title
+    shown = ranked[:_MOST_LEADERS]
+    return [np.flatnonzero(epochs * (leaderboard.entry == entry)) for entry in shown], title
+
+
+def _median(curves: Vectors) -> Floats[EPOCHS]:
+    """Return the median at each epoch that at least half of the members have reached."""
+    epochs = np.sort(curves.lengths)[len(curves) // 2]
+    losses = np.ma.masked_invalid(curves.padded(curves.lengths.max(), np.nan)[:, :epochs])
+    return np.ma.median(losses, axis=0).filled(np.nan)
 
 
 def _points(curve: Floats[EPOCHS]) -> Floats[EPOCHS, N]:
@@ -76,15 +84,16 @@ def _draw_crowd(ax: Axes, curves: Vectors) -> None:
 
 
 def _draw_leaders(
-    ax: Axes, record: Record, leaders: Ints[MEMBERS], curves: Vectors, title: str
+    ax: Axes, record: Record, leaders: list[Ints[MEMBERS]], curves: Vectors, title: str
 ) -> None:
-    """Draw the leaders' curves, with the best on top and a dot at each one's kept epoch."""
-    lines, kept_epochs = [], record.state.progress["kept_epoch"][leaders].tolist()
+    """Draw the leaders' curves, with the best on top and a dot at the median kept epoch."""
+    lines, by_member = [], record.state.progress["kept_epoch"]
+    kept_epochs = [int(np.median(by_member[members])) for members in leaders]
     plot = partial(ax.plot, linewidth=1.6, marker="o", markeredgecolor="white")
     for rank, (curve, kept) in enumerate(zip(curves, kept_epochs, strict=True)):
         dot = [kept - 1] if 0 < kept <= len(curve) else []
         lines += plot(*_points(curve).T, markevery=dot, zorder=2.5 - rank / 100)
-    names = _describe(record.roster, leaders)
+    names = _describe(record.roster, np.array([members[0] for members in leaders]))
     legend = ax.legend(
         lines, names, title=title, fontsize="small", title_fontsize="small", loc="upper right"
     )
@@ -114,4 +123,5 @@ def _fit_limits(ax: Axes, curves: Vectors, leaders: Vectors) -> None:
     values, starts = values[np.isfinite(values)], starts[np.isfinite(starts)]
     labelled = leaders.flat()
     high = labelled.max(initial=-np.inf, where=np.isfinite(labelled))
-    shared.fit_height(ax, values.min(), max(high, shared.ceiling(values, float(np.median(starts)))))
+    high = max(high, shared.ceiling(values, float(np.median(starts))))
+    shared.fit_height(ax, values[values <= high])

@@ -113,8 +113,9 @@ def _colour_scale(shown: Floats[N], is_gain: bool) -> tuple[colors.Normalize, st
     is_cut = worst < losses.max()
     if is_gain:
         return colors.Normalize(-worst, -best), "min" if is_cut else "neither"
-    kind = colors.LogNorm if 0 < 10 * best < worst else colors.Normalize
-    return kind(best, worst), "max" if is_cut else "neither"
+    least = shared.least_for_a_logarithm(losses[losses <= worst], 10)
+    norm = colors.LogNorm(least, worst, clip=best == 0) if least else colors.Normalize(best, worst)
+    return norm, "max" if is_cut else "neither"
 
 
 def _write_cells(

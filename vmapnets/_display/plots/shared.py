@@ -49,10 +49,21 @@ def worst_shown(losses: Floats[N]) -> float:
     return ceiling(losses, float(np.quantile(losses, 0.75, method="higher")))
 
 
-def fit_height(ax: Axes, low: float, high: float, margin: float = 0.05) -> None:
-    """Fit the y axis to the range, with a logarithmic scale if `low` and `high` are far apart."""
-    if 0 < 5 * low < high:
-        factor = (high / low) ** margin
+def least_for_a_logarithm(values: Floats[N], factor: float) -> float | None:
+    """Return the least value above zero, if none is negative and those span over `factor`."""
+    least = values.min(initial=np.inf, where=values > 0)
+    return float(least) if values.min() >= 0 and factor * least < values.max() else None
+
+
+def fit_height(ax: Axes, values: Floats[N], margin: float = 0.05) -> None:
+    """Fit the y axis to the values, with a logarithmic scale if they are far apart."""
+    low, high = values.min(), values.max()
+    if least := least_for_a_logarithm(values, 5):
+        factor = (high / least) ** margin
+        if low == 0:  # The scale is linear only up to the least other value.
+            ax.set_yscale("symlog", linthresh=least, linscale=0.5)
+            ax.set_ylim(-2 * margin * least, high * factor)
+            return
         ax.set(yscale="log", ylim=(low / factor, high * factor))
         locator, formatter = logarithmic_ticks(low, high)
         ax.yaxis.set(major_locator=locator, major_formatter=formatter, minor_formatter="")

@@ -93,9 +93,16 @@ def _lay_out_x(
     if len(levels) > _MOST_TICKS and all(map(tables.is_number, levels)):
         numbers = np.array(levels, float)
         # Use a logarithmic scale if that spreads the numbers more evenly.
-        low, high, middle = numbers[0], numbers[-1], np.median(numbers)
-        if low > 0 and middle < (math.sqrt(low * high) + (low + high) / 2) / 2:
-            ax.set_xscale("log" if high > 10 * low else "linear")
+        low, high, middle = (
+            shared.least_for_a_logarithm(numbers, 10),
+            numbers[-1],
+            np.median(numbers),
+        )
+        if low and middle < (math.sqrt(low * high) + (low + high) / 2) / 2:
+            if numbers[0] == 0:  # The scale is linear only up to the least other value.
+                ax.set_xscale("symlog", linthresh=low, linscale=0.5)
+            else:
+                ax.set_xscale("log")
         ax.set_xlabel(name)
         return numbers[level], numbers[level], segment
     step = -(-len(levels) // _MOST_TICKS)
@@ -127,4 +134,4 @@ def _draw_panel(
         edge, label = np.full(is_off.sum(), height), "off the scale, or diverged"
         plot = partial(ax.plot, transform=ax.get_xaxis_transform())  # Heights run from 0 to 1.
         plot(x[is_off], edge, marker, color="C3", markersize=4, alpha=alpha, label=label)
-    shared.fit_height(ax, shown.min(), shown.max(), margin=0.08)
+    shared.fit_height(ax, shown, margin=0.08)

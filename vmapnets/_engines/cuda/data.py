@@ -4,6 +4,7 @@ The kernel computes in float32 alone. A matrix that needs more is sent as float6
 replaces each value by a *pair* of floats that add up to it, which keeps 48 of its 53 bits. Where
 the last five matter, it first subtracts a round number near the column's mean. It also multiplies
 by a power of two, which brings a tiny or huge standard deviation within float32's range.
+If no such units serve all keys, the host first brings each key's rows to units of their own.
 """
 
 import threading
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.read.inputs import VALUE, is_flag
 from vmapnets._engines.contract import Unusable
@@ -30,22 +32,27 @@ from vmapnets._util.arrays import (
     Records,
     Values,
 )
+from vmapnets._util.grouping import groups
 
 _PIECE_VALUES = 2**16  # how many values one block turns into pairs
 _FAR_FROM_ZERO = 2**20  # in scales. Nearer to zero, a pair is more exact than the scaled float32
 _TOO_FAR = 2**32  # scales from the centre, where a pair would be off by 1e-5 of a scale
 _MOST_OCTAVES = 180  # between a column's scales. Float32 spans 253, and a pair takes 48 of them
 _TOO_UNLIKE = (
-    "a column of X or y differs by too many orders of magnitude between keys or folds. Centre and "
-    "scale it within each key."
+    "a column of X or y differs by too many orders of magnitude between the folds of one key. "
+    "Centre and scale it within each stretch of rows."
 )
 
 
 class Units(NamedTuple):
     """The card holds `(value - centre) * factor` for each value of a column."""
 
-    centre: Floats[COLUMNS]
-    factor: Floats[COLUMNS]
+    centre: Floats[SPLITS, COLUMNS]  # All the splits of a key have the same units.
+    factor: Floats[SPLITS, COLUMNS]
+    is_by_key: bool = False
+
+    def of(self, splits: Ints[SPLITS]) -> "Units":
+        return self._replace(centre=self.centre[splits], factor=self.factor[splits])
 
 
 class _Statistics(NamedTuple):
@@ -61,28 +68,40 @@ class _Statistics(NamedTuple):
         scale = self.scale[np.isfinite(self.scale)]
         return not ((scale < least) | (scale > most)).any() and not (abs(self.mean) > most).any()
 
-    def units(self, columns: int) -> Units:
+    def units(self, columns: int, key: Ints[SPLITS]) -> Units:
         """Return units that hardly depend on the statistics, or one split would affect another.
 
-        The centre is near the mean that is nearest to zero, and so harms no split with a small one.
-        Raise Unusable if a column's splits are so unlike that no units serve them all.
+        A centre that all keys share is near the mean that is nearest to zero, and so harms no split
+        with a small one. A key's own centre is near the mean of its fold with the least scale.
         """
+        centre, factor, shape = *self._shared_units(columns, abs(self.mean)), (len(key), columns)
+        if not np.isnan(centre).any():
+            return Units(np.broadcast_to(centre, shape), np.broadcast_to(factor, shape))
+        centre, factor = np.empty((2, *shape))
+        for splits in groups(key):
+            own = self._replace(mean=self.mean[splits], scale=self.scale[splits])
+            centre[splits], factor[splits] = own._shared_units(columns, own.scale)
+        if np.isnan(centre).any():
+            raise Unusable(ENGINE, _TOO_UNLIKE)
+        return Units(centre, factor, is_by_key=True)
+
+    def _shared_units(self, columns: int, rank: Floats[SPLITS, INPUTS]) -> tuple[Floats, Floats]:
+        """Centre each column near the mean of least `rank`. NaN means that no units serve all."""
         varies = np.isfinite(self.scale)
-        mean, scale = self.mean[varies], self.scale[varies]
+        mean, scale, rank = self.mean[varies], self.scale[varies], rank[varies]
         column = np.broadcast_to(self.column, varies.shape)[varies]
-        centre, (nearest, least, most) = np.zeros(columns), np.full((3, columns), np.nan)
-        np.fmin.at(nearest, column, abs(mean))
+        centre, (first, least, most) = np.zeros(columns), np.full((3, columns), np.nan)
+        np.fmin.at(first, column, rank)
         is_far = np.isin(column, column[abs(mean) > _FAR_FROM_ZERO * scale])
-        chosen = is_far & (abs(mean) == nearest[column])
+        chosen = is_far & (rank == first[column])
         digits, power = np.frexp(mean[chosen])
         centre[column[chosen]] = np.ldexp(np.round(digits * 2**8), power - 8)
         np.fmin.at(least, column, np.log2(scale))
         np.fmax.at(most, column, np.log2(scale))
         # A value that is within a 32nd of the centre has only 48 bits left, and so loses none.
         is_rounded = abs(mean - centre[column]) > np.maximum(_TOO_FAR * scale, abs(mean) / 32)
-        if is_rounded.any() or (most - least > _MOST_OCTAVES).any():
-            raise Unusable(ENGINE, _TOO_UNLIKE)
-        return Units(centre, np.exp2(-np.nan_to_num((least + most) // 2).clip(-1000, 1000)))
+        centre[column[is_rounded]] = centre[most - least > _MOST_OCTAVES] = np.nan
+        return centre, np.exp2(-np.nan_to_num((least + most) // 2).clip(-1000, 1000))
 
 
 def _paired_matrices(data: Dataset) -> dict[str, _Statistics]:
@@ -120,9 +139,10 @@ class CardData:
     """A Dataset's copy on a card, with no reference to it. `kernel` must be general and loaded."""
 
     def __init__(self, data: Dataset, card: Card, kernel: Kernel) -> None:
-        self._card, self._starts = card, data.splits.start
+        self._card, self._splits, self._starts = card, data.splits, data.splits.start
+        key = np.arange(len(data.splits)) % len(data.splits.originals) // data.splits.folds
         self.units = {  # for each of "x" and "y" that is held as pairs
-            name: own.units(getattr(data.table, name).shape[1])
+            name: own.units(getattr(data.table, name).shape[1], key)
             for name, own in _paired_matrices(data).items()
         }
         self._buffers: list[Buffer] = []
@@ -163,10 +183,27 @@ class CardData:
             record["weights"] = self._buffers[-1].address
         return record
 
+    def _in_units(self, matrix: Values, units: Units) -> Floats:
+        """Return a copy with each row in the units of its key. Rows of no split are never read."""
+        splits, split = self._splits.originals, np.zeros(len(matrix), np.intp)
+        split[splits.rows] = np.arange(len(splits)).repeat(splits.count.sum(axis=1))
+        found = matrices.contiguous(matrix, np.float64)
+        with np.errstate(over="ignore"):
+            for rows in matrices.chunks(*matrix.shape):
+                found[rows] = (found[rows] - units.centre[split[rows]]) * units.factor[split[rows]]
+        return found
+
     def _send_pairs(self, matrix: Values, units: Units) -> Buffer:
         """Send a matrix as float64, and note its pieces for the launch that makes the pairs."""
         card, (rows, columns) = self._card, matrix.shape
-        sent, sent_units = card.send(matrix, np.float64), card.send(np.column_stack(units))
+        centre, factor = units.centre[0], units.factor[0]
+        if units.is_by_key and len(self._splits.originals) > self._splits.folds:
+            matrix = self._in_units(matrix, units)
+            centre, factor = np.zeros(columns), np.ones(columns)
+        sent, sent_units = (
+            card.send(matrix, np.float64),
+            card.send(np.column_stack([centre, factor])),
+        )
         starts = np.arange(0, rows, max(1, _PIECE_VALUES // columns))
         pieces = np.zeros(len(starts), DOUBLES)
         pieces["values"], pieces["units"] = sent.at(starts), sent_units.address

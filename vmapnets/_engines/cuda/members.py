@@ -43,9 +43,12 @@ class Constants:
         for beta in ("beta1", "beta2"):
             records[f"log_{beta}"] = np.log(np.maximum(recipes[beta], _LEAST_BETA), dtype=float)
         for members, inputs in inputs_by_width(recipes, data):
-            of_x = _x_readers(inputs, self.data.units.get("x"))
+            split = np.zeros(len(inputs.source), np.intp)
+            split[inputs.row] = recipes["split"][members]
+            units = {name: own.of(split) for name, own in self.data.units.items()}
+            of_x = _x_readers(inputs, units.get("x"))
             records["x_readers"][members] = self._send(of_x).at(inputs.row)
-            of_all_targets = self._send(_y_readers(inputs, self.data.units.get("y"))).at(inputs.row)
+            of_all_targets = self._send(_y_readers(inputs, units.get("y"))).at(inputs.row)
             skipped = recipes["target"][members].astype(np.int64)
             records["y_readers"][members] = of_all_targets + READER.itemsize * skipped
 
@@ -85,8 +88,9 @@ def _readers(mean: Values, factor: Values, column: Ints, units: Units | None) ->
     readers = np.zeros(mean.shape, READER)
     if units:
         # An input with a factor of 0 gets a mean of 0.
-        mean = np.where(factor != 0, mean - units.centre[column], 0) * units.factor[column]
-        factor, column = factor / units.factor[column], 2 * column
+        at = np.arange(len(mean))[:, None], column
+        mean = np.where(factor != 0, mean - units.centre[at], 0) * units.factor[at]
+        factor, column = factor / units.factor[at], 2 * column
     readers["mean_high"], readers["factor"], readers["offset"] = mean, factor, 4 * column
     readers["mean_low"] = mean - readers["mean_high"]
     return readers

@@ -2,7 +2,7 @@
 
 import os
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ try:  # This comes before `onnx_graph`, which imports onnx too.
 except ImportError as error:
     raise ImportError("to_onnx needs onnx: pip install onnx (the extra `onnx`).") from error
 
+from vmapnets._data.read.labels import objects
 from vmapnets._data.read.targets import Targets
 from vmapnets._io.export import require_whole, whole_prediction
 from vmapnets._io.export.onnx_graph import Onnx, Tensor, apply, element_type, written
@@ -21,7 +22,7 @@ from vmapnets._model.head import Prediction
 from vmapnets._model.prediction import Matrix
 from vmapnets._model.roster import Roster
 from vmapnets._util import atomic
-from vmapnets._util.arrays import LEVELS, Values
+from vmapnets._util.arrays import LEVELS, Floats, Values
 from vmapnets._util.checks import size_text
 
 _OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8  # ONNX Runtime reads these since 1.13.
@@ -83,7 +84,7 @@ def _inputs(roster: Roster) -> tuple[dict[str, _Port], Tensor]:
         return {"X": _Port(matrix := Tensor(np.float64), (inputs.width,))}, matrix
     used, ports, columns = np.unique(inputs.source[roster.inputs_used()]), {}, []
     for j in used:
-        name, levels = f"x{j}" if inputs.names is None else str(inputs.names[j]), inputs.levels[j]
+        name, levels = f"x{j}" if inputs.names is None else _text(inputs.names[j]), inputs.levels[j]
         if not name or name in ports:
             raise ValueError(f"ONNX needs a different name for each column of X; got {name!r}.")
         given = Tensor(np.float64 if levels is None or _are_numbers(levels) else object)
@@ -99,19 +100,15 @@ def _inputs(roster: Roster) -> tuple[dict[str, _Port], Tensor]:
 
 def _are_numbers(labels: Values[LEVELS]) -> bool:
     """Return whether all the labels are numbers that float64 holds exactly."""
-    is_time = labels.dtype.kind in "mM"  # `tolist` would make integers of nanoseconds.
+    is_time = isinstance(labels[0], np.datetime64 | np.timedelta64)  # These may pass for integers.
     return not is_time and all(isinstance(x, Real) and float(x) == x for x in labels.tolist())
 
 
 def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
     """Number each row's level: one past the last for a new level, and NaN for a missing value."""
     if given.dtype is not object:
-        column = given.reshape(-1, 1)
-        is_level = apply("Equal", column, levels).astype(np.float32)
-        is_new = apply("Equal", column, column).astype(np.float32)  # This wins if no level does.
-        codes = _xp.argmax(_xp.concatenate([is_level, is_new], axis=1), axis=1)
-        return _xp.where(_xp.isnan(given), given, codes.astype(np.float64))
-    known = {str(level): float(code) for code, level in enumerate(levels)}
+        return _xp.where(_xp.isnan(given), given, _searched(given, levels.astype(np.float64)))
+    known = {_text(level): float(code) for code, level in enumerate(levels)}
     if len(known) < len(levels):
         raise ValueError(f"ONNX takes the column {name!r} as text, in which two levels are alike.")
     if levels.dtype.kind in "mM":  # pandas writes times in two more ways.
@@ -121,6 +118,25 @@ def _codes(given: Tensor, levels: Values[LEVELS], name: str) -> Tensor:
     table = {"keys_strings": list(known), "values_floats": list(known.values())}
     attributes = table | {"default_float": float(len(levels))}
     return Tensor(np.float32, "ai.onnx.ml.LabelEncoder", [given], attributes).astype(np.float64)
+
+
+def _searched(given: Tensor, levels: Floats[LEVELS]) -> Tensor:
+    """Find the levels by bisection, since ONNX's own lookup takes no doubles in this opset."""
+    order, steps = np.argsort(levels), len(levels).bit_length()
+    table = np.r_[levels[order], np.full(2**steps - len(levels), np.inf)]
+    below: Any = np.zeros(1, np.int64)  # the number of levels that are known to be lower
+    for step in (2**power for power in reversed(range(steps))):
+        last = below + np.int64(step - 1)
+        is_lower = apply("Less", _xp.take(table, last, axis=0), given)
+        below = apply("Add", apply("Mul", is_lower.astype(np.int64), step), below)
+    codes = np.r_[order, len(levels)].astype(np.float64)
+    is_level = apply("Equal", _xp.take(table, below, axis=0), given)
+    return _xp.where(is_level, _xp.take(codes, below, axis=0), len(levels))
+
+
+def _text(label: object) -> str:
+    """Bytes count as the text that they spell, as they do in `predict`."""
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
 
 
 def _outputs(roster: Roster, found: Prediction) -> dict[str, _Port]:
@@ -151,7 +167,18 @@ def _labels(targets: Targets, shares: Tensor) -> Tensor:
         is_second = apply("Greater", shares, 0.5).astype(np.int64)
         indices = apply("Add", is_second, 2 * np.arange(targets.width))
     labels = [label for levels in targets.levels for label in levels]
-    for kinds, dtype in (((bool, np.bool_), np.bool_), (Integral, np.int64), (Real, np.float64)):
-        if all(isinstance(label, kinds) for label in labels):
-            return _xp.take(np.array(labels, dtype), indices, axis=0)
-    return _xp.take(np.array(list(map(str, labels)), object), indices, axis=0)
+    return _xp.take(_as_one_type(labels), indices, axis=0)
+
+
+def _as_one_type(labels: list[Any]) -> Values[LEVELS]:
+    """Return the labels in the first type that holds them all exactly, or else as text."""
+    if all(isinstance(label, bool | np.bool_) for label in labels):
+        return np.array(labels, bool)
+    if all(isinstance(n, Integral) and not isinstance(n, np.timedelta64) for n in labels):
+        numbers = list(map(int, labels))
+        for limits in (np.iinfo(np.int64), np.iinfo(np.uint64)):
+            if limits.min <= min(numbers) and max(numbers) <= limits.max:
+                return np.array(numbers, limits.dtype)
+    elif _are_numbers(objects(labels)):
+        return np.array(labels, np.float64)
+    return objects(list(map(_text, labels)))

@@ -60,6 +60,15 @@ def row_losses(loss: Loss, outputs: int) -> Callable[[Floats, Floats], Floats[N,
     return losses
 
 
+def depends_on_the_origin(loss: Loss, outputs: int) -> bool:
+    """Return whether a loss for regression changes if outputs and targets shift together."""
+    # These are multiples of 1/64, so the shift rounds no difference.
+    found, targets = np.random.default_rng(0).integers(-128, 128, (2, _LEAST_ROWS, outputs)) / 64
+    losses = row_losses(loss, outputs)
+    plain, shifted = (losses(found[None] + shift, targets + shift) for shift in (0, 3))
+    return not np.allclose(plain, shifted, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
 def custom_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
     """Return a loss for each row. The function sees a missing target as predicted perfectly."""
     assert loss.function

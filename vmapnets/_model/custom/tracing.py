@@ -19,6 +19,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 from jax.tree_util import keystr
 
+from vmapnets._model.custom.bounds import OutOfBounds, check_indices
 from vmapnets._rules.losses import Loss
 from vmapnets._settings.functions import Function, function_name
 from vmapnets._settings.network import EquinoxInit, KeepsState, Network
@@ -63,6 +64,22 @@ def loss_digest(loss: Loss, outputs: int) -> str:
     if shape != ():
         raise TypeError(f"{rule} gave shape {shape}. Sum or average it.")
     return digest
+
+
+def check_loss_indices(loss: Loss, outputs: int) -> None:
+    """Refuse a loss that reads past the end of an array, for the first or the last class."""
+    function: Any = loss.function
+    is_label, row = loss.task == "classification", np.zeros(outputs, np.float32)
+    with plain_settings():
+        jaxpr = trace(function, row, np.int32(0) if is_label else row)
+    try:
+        for truth in (0, outputs - 1) if is_label else (None,):
+            check_indices(jaxpr, [None, truth])
+    except OutOfBounds as error:
+        raise ValueError(
+            f"The loss {function_name(function)!r} reads {error}. It gets one row's outputs, of "
+            f"the shape ({outputs},): one for each {'class' if is_label else 'column of y'}."
+        ) from None
 
 
 def optimizer_digest(optimizer: Function, params_of: Callable[[Any], Pytree], size: int) -> str:
@@ -188,6 +205,17 @@ def traced_network(network: Network, inputs: int, outputs: int) -> TracedNetwork
         one, two = (_kept_values(own, rows) for rows in (1, 2))
     own = replace(own, values=max(two - one, inputs + outputs))
     return traced.setdefault((inputs, outputs), own)
+
+
+def check_network_indices(own: TracedNetwork) -> None:
+    try:
+        for jaxpr in own.jaxprs:
+            check_indices(jaxpr, [None] * len(jaxpr.in_avals))
+    except OutOfBounds as error:
+        raise ValueError(
+            f"The network {own.network.name!r} reads {error}. It gets a row of {own.inputs} "
+            f"inputs, and must give {own.outputs} outputs."
+        ) from None
 
 
 def require_unchanged(network: Network) -> None:

@@ -1,0 +1,102 @@
+"""Warns where training from earlier weights, by `init` or `train_more`, goes wrong unseen."""
+
+import numpy as np
+
+from vmapnets._data.dataset import Dataset
+from vmapnets._data.encode.scaling import target_statistics
+from vmapnets._data.splits import TRAIN, VALIDATION, spaced
+from vmapnets._model.roster import Roster
+from vmapnets._model.vectors import Vectors
+from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED
+from vmapnets._scoring.evaluation import ranking_errors
+from vmapnets._scoring.ranking import Leaderboard
+from vmapnets._state.record import Record
+from vmapnets._util import checks
+from vmapnets._util.grouping import combinations, group_means
+
+_NEW_LEVELS = 0.01  # the share of the rows from which levels without an input are worth a warning
+_OTHER_SCALE = 20  # A y that is so many times larger or smaller than before is hardly learned.
+_ROWS_FOR_A_SPREAD = 20
+# The error may grow by this share unremarked. Without early stopping, the last epoch's is noisy.
+_WORSE, _WORSE_WITHOUT_PATIENCE = 0.01, 0.1
+_MOST_PROBLEMS, _MOST_MEMBERS, _MOST_ROWS = 100, 200, 10_000  # These are compared with their start.
+
+
+def warn_of_what_is_not_learned(roster: Roster, data: Dataset, standardize: bool) -> None:
+    _warn_of_new_levels(roster, data)
+    if roster.schema.targets.task == "regression":
+        _warn_of_another_scale(roster, data, standardize)
+
+
+def _warn_of_new_levels(roster: Roster, data: Dataset) -> None:
+    inputs, rows, names = roster.schema.inputs, data.splits.all_of(TRAIN), []
+    for j in np.unique(inputs.source[roster.inputs_used()]):
+        if (levels := inputs.levels[j]) is not None:
+            is_new = data.table.x[rows, j] == len(levels)
+            names += [inputs.column_name(j)] * bool(is_new.sum() > _NEW_LEVELS * len(rows))
+    if names:
+        checks.warn(
+            f"X has levels that the networks have no inputs for, in the columns "
+            f"{checks.some(names, 20)}. All such levels are read alike. To tell them apart, train "
+            "new networks on rows that have every level."
+        )
+
+
+def _warn_of_another_scale(roster: Roster, data: Dataset, standardize: bool) -> None:
+    """Compare the new y with the scaling that is kept. Outliers alone make no other scale."""
+    scaling, splits = data.scaling, data.splits
+    old, split = scaling.y_scale if standardize else scaling.y_spread, roster.members["split"]
+    is_suspect = np.zeros(len(splits), bool)
+    for _ in range(2):  # The second pass leaves out the outliers of the splits that look wrong.
+        mean, scale, _ = target_statistics(data.table.y, splits, is_suspect)
+        size = np.hypot(scale, (mean - scaling.y_mean) * standardize)
+        has_spread = (scale > 0) & (splits.count[:, TRAIN, None] >= _ROWS_FOR_A_SPREAD)
+        is_off = (size > _OTHER_SCALE * old) | (has_spread & (_OTHER_SCALE * scale < old))
+        is_suspect = (is_off & (old > 0)).any(axis=1)
+        if not is_suspect[split].any():
+            return
+    checks.warn(
+        f"y{roster.named_problems(is_suspect[split])} is over {_OTHER_SCALE} times as large or as "
+        "small as the y that the networks were scaled for, so they will hardly learn it. Bring it "
+        "to that scale, as by dividing each series by its mean, or train new networks."
+    )
+
+
+def warn_if_worse(record: Record, data: Dataset, start: Roster, weights: Vectors) -> None:
+    """Warn if the best configurations do worse on the validation rows than before this call.
+
+    `start` and `weights` are the same members as they predicted then.
+    """
+    roster, status = record.roster, record.state.status
+    is_due = np.isin(status, (FINISHED, EARLY_STOPPED)) & (weights.lengths > 0)
+    is_due &= data.splits.count[roster.members["split"], VALIDATION] > 0
+    is_due &= (record.epochs[:, 0] < record.epochs[:, 1]) & (record.state.kept().lengths > 0)
+    if not is_due.any() or (status == INTERRUPTED).any():
+        return
+    members = np.flatnonzero(is_due & Leaderboard.of(record, None, warn=False).among(1))
+    problems = np.unique(roster.problem[members])
+    members = members[
+        np.isin(roster.problem[members], problems[spaced(len(problems), _MOST_PROBLEMS)])
+    ]
+    if not len(members := members[spaced(len(members), _MOST_MEMBERS)]):
+        return
+    rows = [data.splits.of(split, VALIDATION) for split in roster.members["split"][members]]
+    rows = [own[spaced(len(own), _MOST_ROWS)] for own in rows]
+    problem, table = combinations(roster.problem[members])[1], data.table_of(VALIDATION)
+    before, after = (
+        group_means(problem, ranking_errors(*model, members, table, rows))
+        for model in ((start, weights), (roster, record.state.kept()))
+    )
+    with np.errstate(all="ignore"):  # A custom loss may be negative.
+        changes = (after - before) / np.maximum(np.abs(before), np.abs(after))
+    if not len(changes := changes[np.isfinite(changes)]):
+        return
+    stops_early = roster.field("patience", bool)[members].all()
+    chance = 2 * changes.std() / np.sqrt(len(changes))
+    if changes.mean() > (_WORSE if stops_early else _WORSE_WITHOUT_PATIENCE) + chance:
+        checks.warn(
+            "The best networks ended worse on the validation rows than they began, with an error "
+            f"that is {1 / max(1 - changes.mean(), 1e-4) - 1:.0%} higher. Keep the earlier ones, "
+            "or try a lower lr or more rows. If they had been trained on these rows before, their "
+            "earlier error was optimistic."
+        )
