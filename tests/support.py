@@ -7,12 +7,14 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 import vmapnets as vn
+from vmapnets._data.splits import TEST, TRAIN, VALIDATION
 from vmapnets._engines.contract import Request
 from vmapnets._engines.table import ENGINES
 
@@ -87,6 +89,28 @@ def stored(study):
     with tempfile.TemporaryDirectory() as folder:
         study.save(path := Path(folder) / "study.npz")
         return contents(path)[1]
+
+
+def name_of(value):
+    """Name a test's case without a function's address, which differs between workers."""
+    return getattr(value, "__name__", str(value))
+
+
+def rows_of(study, member):
+    """Return the numbers of a member's "train", "val" and "test" rows."""
+    record = study._record
+    split = record.roster.members["split"][member]
+    parts = {"train": TRAIN, "val": VALIDATION, "test": TEST}
+    return {name: record.splits.of(split, part) for name, part in parts.items()}
+
+
+@contextmanager
+def heard():
+    """Yield a list that has the texts of the warnings, once the block has ended."""
+    texts = []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield texts
+    texts += [str(each.message) for each in caught]
 
 
 @contextmanager

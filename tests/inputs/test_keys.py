@@ -156,7 +156,8 @@ def test_a_key_without_usable_rows_has_no_data():
 
 
 def test_a_key_too_small_for_cv_has_no_data():
-    study = train(MLPS[0], X, y, per=KEYS, cv=14)
+    with pytest.warns(UserWarning, match="too few rows or groups for cv.*'north'"):
+        study = train(MLPS[0], X, y, per=KEYS, cv=14)
     table = study.table()
     assert_array_equal(table["status"] == "no_data", table["key"] == "north")
     assert_array_equal(np.isnan(study.predict_held_out(X)[0]), KEYS == "north")

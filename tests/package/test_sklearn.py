@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LinearRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit, train_test_split
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
@@ -168,7 +168,7 @@ def test_predictions_are_those_of_the_greedy_ensemble():
 
 def test_random_state_decides_the_fit_and_keeps_seeds_apart(kind):
     X, y = data_for(kind)
-    mlps, folds = vn.grid(hidden=4, epochs=2, seed=range(3)), TimeSeriesSplit(2)
+    mlps, folds = vn.grid(hidden=4, epochs=2, seed=range(3)), KFold(2)
     states = 1, np.random.RandomState(1), 2, None
     models = [small(kind, mlps=mlps, cv=folds, random_state=s).fit(X, y) for s in states]
     first, same, *others = (outputs(model, X) for model in models)

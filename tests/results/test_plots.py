@@ -69,17 +69,18 @@ def test_grey_curves_are_the_history(study, loss):
         np.testing.assert_array_equal(points[:, 1], curve[:count])
 
 
-def test_coloured_curves_are_the_longest_runs_of_the_best_configurations(study):
+def test_coloured_curves_are_the_medians_of_the_best_configurations(study):
     ax, table = study.plot.curves(), study.table()
     best = study.summary().head(5)
     assert texts(ax.get_legend().get_texts()) == [
         f"hidden={row.hidden}, lr={row.lr}" for row in best.itertuples()
     ]
     for line, config in zip(ax.lines, best["config"], strict=True):
-        member = table[table["config"] == config]["epochs_run"].idxmax()
-        curve = study.history["val_loss"][member]
-        np.testing.assert_array_equal(line.get_ydata(), curve[~np.isnan(curve)])
-        assert line.get_xdata()[line.get_markevery()] == table["best_epoch"][member]
+        losses = study.history["val_loss"][table["config"] == config]
+        curve = np.nanmedian(losses[:, np.isfinite(losses).mean(axis=0) >= 0.5], axis=0)
+        np.testing.assert_allclose(line.get_ydata(), curve, rtol=1e-6)
+        kept = table["best_epoch"][table["config"] == config].median()
+        assert line.get_xdata()[line.get_markevery()] == int(kept)
         assert ax.get_ylim()[0] < np.nanmin(curve) < ax.get_ylim()[1]
 
 

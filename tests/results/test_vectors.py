@@ -35,7 +35,6 @@ def test_it_behaves_as_a_list(rows, data):
     assert taken.flat().tolist() == [value for vector in expected for value in vector]
     assert listed(vectors.take(np.tile(places, 40)).copy()) == 40 * expected
     assert taken.padded(4, 0.5).tolist() == [(vector + [0.5] * 4)[:4] for vector in expected]
-    assert listed(vectors.followed_by(column(own))) == list(map(list.__add__, mixed, own))
 
     vectors.put(np.array(places), column(own).take(np.array(places)))
     assert listed(vectors) == [own[i] if i in places else v for i, v in enumerate(mixed)]

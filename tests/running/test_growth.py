@@ -1,5 +1,6 @@
 """Memory follows the work done, `memory=` holds, and a refusal comes before the allocation."""
 
+import gc
 import tracemalloc
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,9 +15,10 @@ from sklearn.model_selection import LeaveOneOut
 
 import vmapnets as vn
 from bench.traffic import stand_in_gpu
-from tests.support import assert_same_members, regression, train
+from tests.support import assert_same_members, heard, regression, train
 from vmapnets._data.read import frames as columns
 from vmapnets._engines.fused import trainer as fused
+from vmapnets._model.vectors import Vectors
 from vmapnets._run import job_run
 
 RNG = np.random.default_rng(0)
@@ -135,3 +137,72 @@ def test_plain_numbers_of_a_frame_are_not_read_column_by_column(library, monkeyp
     monkeypatch.delattr(columns, f"from_{library.__name__}")
     found = train(ONE, frame, targets).predict(frame[list(frame.columns)[::-1]])
     np.testing.assert_array_equal(found, train(ONE, x, y).predict(x))
+
+
+def retained(call):
+    """Return the bytes that the result of a call keeps alive."""
+    tracemalloc.start()
+    try:
+        result = call()
+        assert result.table()["epochs_run"].nunique() > 8
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def one_more_each_epoch(study):
+    return np.arange(len(study)) < study.table()["epochs_run"].max()
+
+
+def epoch_by_epoch(mlps, X, y):
+    study = train([replace(mlp, epochs=1) for mlp in mlps], X, y)
+    with heard():
+        for _ in range(30):
+            study = study.train_more(X, y, epochs=1)
+    return study
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda *given: train(*given, callback=lambda _: None),
+        lambda *given: train(*given, callback=one_more_each_epoch),
+        lambda *given: train(*given, prune=vn.Halving(1, 1.1)),
+        epoch_by_epoch,
+    ],
+    ids=["an idle callback", "a callback that stops", "many rungs", "train_more"],
+)
+def test_members_that_end_at_different_pauses_keep_only_their_own_weights(call):
+    rates = np.geomspace(3e-4, 1e-2, 40)
+    given = vn.grid(hidden=(64, 64), lr=rates, epochs=31, patience=2), *regression(40, 3)
+    call(*given)
+    assert retained(lambda: call(*given)) < 1.5 * retained(lambda: train(*given))
+
+
+def test_a_pause_copies_no_more_of_the_history_as_the_epochs_pass(monkeypatch):
+    copied, flat = [], Vectors.flat
+    monkeypatch.setattr(
+        Vectors, "flat", lambda self: copied.append(self.lengths.sum()) or flat(self)
+    )
+
+    def values_copied(epochs):
+        copied.clear()
+        mlps = vn.grid(hidden=(), epochs=epochs, patience=None, seed=range(4))
+        train(mlps, *regression(40, 1), callback=lambda _: None)
+        return sum(copied)
+
+    assert values_copied(400) < 4.5 * values_copied(100)
+
+
+def test_a_net_saves_nothing_of_the_encodings_of_other_members(tmp_path):
+    X, y = regression(300, 10)
+    X = pd.DataFrame(X).assign(shop=pd.Categorical(np.arange(300) % 100))
+    small = vn.MLP(hidden=2, epochs=1, numbers="bins", bins=2, inputs=tuple(range(10)))
+    others = vn.grid(hidden=2, epochs=1, numbers="bins", bins=[100, 200], categories="target")
+    study, paths = train([*others, small], X, y), [tmp_path / f"{n}.npz" for n in range(3)]
+    plain = train([replace(others[0], numbers="standard", categories="one_hot"), small], X, y)[-1]
+    for model, path in zip((study[-1], study[-1:].ensemble(), plain), paths, strict=True):
+        model.save(path)
+        np.testing.assert_allclose(vn.load(path).predict(X), plain.predict(X), rtol=1e-4)
+    assert max(path.stat().st_size for path in paths) < paths[-1].stat().st_size + 200

@@ -136,11 +136,11 @@ def test_train_more_can_be_interrupted_and_leaves_its_study_alone(ctrl_c):
 def test_with_an_executor_it_may_come_while_a_result_is_taken_in(ctrl_c, monkeypatch):
     put, count = State.put, itertools.count(1)
 
-    def put_halfway(self, members, other):
+    def put_halfway(self, members, other, **more):
         if next(count) == 10:
             self.progress[members] = other.progress
             signal.raise_signal(signal.SIGINT)
-        put(self, members, other)
+        put(self, members, other, **more)
 
     monkeypatch.setattr(State, "put", put_halfway)
     monkeypatch.setattr(remote, "LEG_SECONDS", 0)

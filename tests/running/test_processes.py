@@ -10,6 +10,7 @@ import vmapnets as vn
 from tests.support import assert_same_members, contents, regression, rewrite, run_python, train
 from vmapnets._run import checkpoint, driver, job_run
 from vmapnets._state.state import State
+from vmapnets._util import interrupts
 
 X, Y = regression(60, 3)
 MLPS = vn.grid(hidden=3, epochs=3, batch_size=8, seed=range(2))
@@ -101,21 +102,22 @@ def test_of_two_runs_on_one_checkpoint_the_later_writer_stands_back(
 
 
 def test_ctrl_c_again_and_again_loses_no_study(monkeypatch):
-    earlier, shed, left = signal.signal(signal.SIGINT, signal.default_int_handler), State.shed, [3]
+    earlier, shed = signal.signal(signal.SIGINT, signal.default_int_handler), State.shed
 
     def interrupted_shed(self, keep):
-        if left[0]:
-            left[0] -= 1
+        for _ in range(3):
             signal.raise_signal(signal.SIGINT)
         shed(self, keep)
 
-    monkeypatch.setattr(
-        driver, "_train_through_pauses", lambda *_: signal.raise_signal(signal.SIGINT)
-    )
+    def interrupted_run(*_):
+        signal.raise_signal(signal.SIGINT)
+        interrupts.check()
+
+    monkeypatch.setattr(driver, "_train_through_pauses", interrupted_run)
     monkeypatch.setattr(State, "shed", interrupted_shed)
     try:
         with pytest.warns(UserWarning, match="Interrupted: 2 of 2"):
             study = train(MLPS, X, Y)
     finally:
         signal.signal(signal.SIGINT, earlier)
-    assert left == [0] and set(study.table()["status"]) == {"interrupted"}
+    assert set(study.table()["status"]) == {"interrupted"}

@@ -5,6 +5,7 @@ import pickle
 import jax
 import numpy as np
 import onnx
+import onnxruntime
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -255,3 +256,63 @@ with pytest.raises(ImportError, match="pip install onnx") as error:
 print(error.value)
 """.replace("tests/", f"{ROOT.as_posix()}/tests/")
     assert "the extra `onnx`" in run_python(code).stdout
+
+
+@pytest.mark.parametrize("categories", ["one_hot", "target"])
+@pytest.mark.parametrize(
+    "levels",
+    [
+        np.array([f"soil {n}".encode() for n in range(13)], object),
+        np.arange(13) * 1e-3 - 0.004,
+        np.arange(16) * 7 + 2**40,
+        np.arange(13) + 2**60,
+        np.arange(13).astype("timedelta64[D]").astype(str),
+    ],
+    ids=["bytes", "floats", "integers", "integers beyond float64", "text"],
+)
+def test_both_exports_read_every_kind_of_level_as_predict_does(levels, categories, tmp_path):
+    code = np.arange(260) % (len(levels) - 1) + 1  # The first level is new at prediction.
+    mlp = vn.MLP(hidden=4, epochs=5, lr=0.05, categories=categories)
+    net = train(mlp, pd.DataFrame({"kind": pd.Categorical(levels[code])}), code % 4 * 1.0)[0]
+    new = pd.DataFrame({"kind": pd.Categorical(levels)})
+    expected = net.predict(new)
+    net.to_onnx(tmp_path / "net.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    given = levels.astype(str).astype(object)
+    if session.get_inputs()[0].type == "tensor(double)":
+        given = levels.astype(float)
+    np.testing.assert_allclose(session.run(None, {"kind": given})[0], expected, atol=1e-5)
+    no_levels = np.array([[-1.0], [-7.0], [0.5], [1e12]])
+    np.testing.assert_allclose(net.to_jax()(no_levels), expected[0], atol=1e-5)
+    np.testing.assert_allclose(net(no_levels), expected[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("labels", "written"),
+    [
+        (np.array([b"no", b"yes"]), ["no", "yes"]),
+        (np.array([3, 2**64 - 1], np.uint64), [3, 2**64 - 1]),
+        (np.array([-1, 2**70], object), ["-1", str(2**70)]),
+        (np.array([1, 2], "timedelta64[ns]"), ["1 nanoseconds", "2 nanoseconds"]),
+    ],
+    ids=["bytes", "uint64", "beyond 64 bits", "durations"],
+)
+def test_onnx_gives_every_kind_of_label_exactly(labels, written, tmp_path):
+    x = np.array([[0.0], [1.0]] * 20)
+    mlp = vn.MLP(hidden=(), lr=0.3, epochs=30)
+    train(mlp, x, np.tile(labels, 20), task="classification")[0].to_onnx(tmp_path / "net.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    assert session.run(["prediction"], {"X": x[:2]})[0].tolist() == written
+
+
+def test_onnx_finds_numeric_levels_without_a_value_for_each_row_and_level(tmp_path):
+    code = np.arange(3000) % 1000
+    mlp = vn.MLP(hidden=2, epochs=0, categories="target")
+    train(mlp, pd.DataFrame({"a": pd.Categorical(code)}), 1.0 * code)[0].to_onnx(
+        tmp_path / "a.onnx"
+    )
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "a.onnx")).graph
+    sizes = [
+        axis.dim_value for each in graph.value_info for axis in each.type.tensor_type.shape.dim
+    ]
+    assert 0 < max(sizes) < 10

@@ -11,7 +11,7 @@ import pytest
 
 import vmapnets as vn
 from tests.data import release_2
-from tests.data.release_2 import FRAME, FUNCTIONS, LABELS, NUMBERS, PER, WEIGHT, Y
+from tests.data.release_2 import FRAME, FUNCTIONS, LABELS, NUMBERS, PER, WEIGHT, Y, corrected
 from tests.data.version_1 import plain
 from tests.support import ROOT, follow_the_manual, run_python
 
@@ -176,3 +176,32 @@ def test_old_files_get_the_default_of_a_field_that_is_added_as_the_manual_shows(
     shutil.copytree(ROOT / "vmapnets", tmp_path / "vmapnets")
     follow_the_manual(tmp_path, "_settings/mlp.py")
     assert run_python(WITH_A_NEW_FIELD, tmp_path, KEPT).stderr == ""
+
+
+CORRECTED = json.loads((KEPT / "corrected.json").read_text())
+
+
+def test_calibrated_quantiles_keep_their_intervals_also_beside_new_ones(tmp_path):
+    old = vn.load(KEPT / "quantiles.npz")
+    old.save(tmp_path / "again.npz")
+    for each in (old, vn.load(tmp_path / "again.npz"), pickle.loads(pickle.dumps(old))):
+        np.testing.assert_allclose(
+            each.predict_interval(ROWS, 0.8, KEYS), CORRECTED["quantiles"], 1e-5
+        )
+
+    only_south = vn.train(old.nets[1].mlp, FRAME[36:], Y[36:], per=PER[36:], **release_2.RUN)
+    south = only_south.ensemble().calibrate(FRAME[36:], release_2.NEW_Y[36:], PER[36:])
+    found = np.array(vn.concat([old, south]).predict_interval(ROWS, 0.8, KEYS))
+    np.testing.assert_allclose(found[:, :6], np.array(CORRECTED["quantiles"])[:, :6], 1e-5)
+    np.testing.assert_allclose(found[:, 6:], south.predict_interval(ROWS[6:], 0.8, KEYS[6:]), 1e-5)
+    assert not np.allclose(found[:, 6:], np.array(CORRECTED["quantiles"])[:, 6:], 0.01)
+
+
+@pytest.mark.parametrize(
+    ("call", "X"), [(corrected.wild, corrected.SPARSE), (corrected.renamed, NUMBERS)]
+)
+def test_a_checkpoint_goes_on_as_it_began_where_new_calls_differ(call, X, tmp_path):
+    path = shutil.copy(KEPT / f"{call.__name__}_checkpoint.npz", tmp_path)
+    for _ in range(2):
+        found = call(checkpoint=path).predict(X[:6])
+        np.testing.assert_allclose(found, CORRECTED[call.__name__], 1e-3)

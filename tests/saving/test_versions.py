@@ -99,6 +99,8 @@ def test_a_kept_file_that_is_saved_again_holds_all_that_it_held(path, tmp_path):
 
 def as_in_version_2(header, arrays):
     header["version"] = 2
+    if "seen" in arrays:
+        (header["seen"]["chance"],) = arrays["seen.chances"]
     for item in chain(*header["settings"].values(), header.get("scorer") or ()):
         if isinstance(item, list) and item[0] == "function":
             assert item.pop() == []

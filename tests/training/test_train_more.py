@@ -108,7 +108,10 @@ def test_new_data_resets_patience_and_validates_only_when_asked(tmp_path):
     assert table["epochs_run"].tolist() == table["best_epoch"].tolist() == (epochs + 5).tolist()
     assert table.filter(like="val_").isna().all(axis=None)
 
-    with pytest.warns(UserWarning, match="validation rows were trained on before"):
+    with (
+        pytest.warns(UserWarning, match="validation rows were trained on before"),
+        pytest.warns(UserWarning, match="ended worse"),
+    ):
         judged = reloaded(plain, tmp_path).train_more(
             NEW_X, NEW_Y, epochs=1, validation=(X, Y), progress=False
         )

@@ -99,7 +99,7 @@ def warn_of_folds_in_time(record: Record, members: Ints[MEMBERS]) -> None:
     is_used[splits.rows[part <= (SAMPLE if record.validation_data else VALIDATION)]] = True
     fold = (np.arange(len(splits)) % splits.folds).repeat(splits.count[:, TEST])
     used = group_means(fold, 1.0 * is_used[splits.rows[part == TEST]])
-    if (used == 0).any():
+    if (used == 0).any() and (used > 0).any():
         checks.warn(
             "These folds seem to be in time order: no network was trained on the last test rows, "
             "and those of the early folds saw only the oldest rows. To predict new rows, use the "

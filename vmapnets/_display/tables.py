@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +12,10 @@ from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._scoring.ranking import Leaderboard, measures
 from vmapnets._settings.functions import SavedNetwork, function_name
-from vmapnets._settings.losses import Quantiles
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
 from vmapnets._settings.network import Network
 from vmapnets._state.record import Record
 from vmapnets._util.arrays import ENTRIES, MEMBERS, Data, Ints, Mask, Values
-from vmapnets._util.checks import AsText, unwrapped
 from vmapnets._util.grouping import distinct, group_means, group_stds
 
 if TYPE_CHECKING:
@@ -26,27 +23,9 @@ if TYPE_CHECKING:
 
 
 def frame(columns: Mapping[str, Data]) -> "pd.DataFrame":
-    import pandas as pd
+    from vmapnets._display.parquet import writable_frame
 
-    mixed = {name: _as_text(name, column) for name, column in columns.items()}
-    texts = {name: pd.Series(own, dtype=object) for name, own in mixed.items() if own is not None}
-    return pd.DataFrame({**columns, **texts})
-
-
-def _as_text(name: str, column: Data) -> Values | None:
-    """Return a column that mixes types as text, since Parquet and Arrow take one type for each."""
-    if not isinstance(column, np.ndarray) or column.dtype != object:
-        return None
-    values, codes = distinct(column.tolist())
-    kinds = {type(value) for value in values if value is not None}
-    if name == "inputs":  # It may mix names and positions.
-        kinds = {type(item) for value in values for item in value or ()}
-    if (
-        len({float if issubclass(kind, Real) else kind for kind in kinds}) < 2
-        and Quantiles not in kinds
-    ):
-        return None
-    return objects([v if v is None or isinstance(v, str) else AsText(v) for v in values])[codes]
+    return writable_frame(columns)
 
 
 def member_table(record: Record) -> "pd.DataFrame":
@@ -136,7 +115,7 @@ def problem_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
 def natural_levels(column: Iterable[object]) -> tuple[list[object], Ints[MEMBERS]]:
     """Return the distinct values in a natural order, and each row's position among them."""
     listed = column.tolist() if isinstance(column, np.ndarray) else list(column)
-    values, codes = distinct([None if value != value else unwrapped(value) for value in listed])
+    values, codes = distinct([None if value != value else value for value in listed])
 
     def rank(position: int) -> tuple[Any, ...]:
         value = values[position]

@@ -15,7 +15,7 @@ from vmapnets._util import checks
 from vmapnets._util.grouping import combinations, group_means
 
 _NEW_LEVELS = 0.01  # the share of the rows from which levels without an input are worth a warning
-_OTHER_SCALE = 20  # A y that is so many times larger or smaller than before is hardly learned.
+_LARGER, _SMALLER = 20, 10  # A y that is so many times larger or smaller is hardly learned.
 _ROWS_FOR_A_SPREAD = 20
 # The error may grow by this share unremarked. Without early stopping, the last epoch's is noisy.
 _WORSE, _WORSE_WITHOUT_PATIENCE = 0.01, 0.1
@@ -51,14 +51,14 @@ def _warn_of_another_scale(roster: Roster, data: Dataset, standardize: bool) -> 
         mean, scale, _ = target_statistics(data.table.y, splits, is_suspect)
         size = np.hypot(scale, (mean - scaling.y_mean) * standardize)
         has_spread = (scale > 0) & (splits.count[:, TRAIN, None] >= _ROWS_FOR_A_SPREAD)
-        is_off = (size > _OTHER_SCALE * old) | (has_spread & (_OTHER_SCALE * scale < old))
+        is_off = (size > _LARGER * old) | (has_spread & (_SMALLER * scale < old))
         is_suspect = (is_off & (old > 0)).any(axis=1)
         if not is_suspect[split].any():
             return
     checks.warn(
-        f"y{roster.named_problems(is_suspect[split])} is over {_OTHER_SCALE} times as large or as "
-        "small as the y that the networks were scaled for, so they will hardly learn it. Bring it "
-        "to that scale, as by dividing each series by its mean, or train new networks."
+        f"y{roster.named_problems(is_suspect[split])} is of another scale than the y that the "
+        "networks were made for, so they may hardly learn it. Bring it to that scale, as by "
+        "dividing each series by its mean, or train new networks."
     )
 
 

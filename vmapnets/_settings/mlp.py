@@ -124,7 +124,7 @@ class MLP:
         for name, check in CHECKS.items():
             value = getattr(self, name)
             if value is not DEFAULTS[name]:
-                object.__setattr__(self, name, check(name, checks.unwrapped(value)))
+                object.__setattr__(self, name, check(name, value))
         check_layers(self)
 
     def __repr__(self) -> str:

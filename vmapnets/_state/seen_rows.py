@@ -180,7 +180,8 @@ def _census(
     """
     sample = spaced(len(table.x), MOST_MARKS)
     marks, first, count = np.unique(_marks(table, keys, sample, view), True, return_counts=True)
-    chance = 2 * int((count == 2).sum()) / len(sample)
+    pairs = int((count == 2).sum()) + int(count.max() > 2)  # Coarse data may lack any by luck.
+    chance = 2 * pairs / len(sample)
     return sample[first[count == 1]], marks[count == 1], chance, len(sample)
 
 

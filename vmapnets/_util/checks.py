@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import inspect
 import math
-import operator
 import os
 import re
 import warnings
@@ -21,33 +20,6 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-
-
-class AsText(str):
-    """A value in a table's column of mixed types. It is text that still equals the value."""
-
-    value: object
-
-    def __new__(cls, value: object) -> "AsText":
-        text = super().__new__(cls, value)
-        text.value = value
-        return text
-
-    def __eq__(self, other: object) -> bool:
-        return str.__eq__(self, other) is True or self.value == other
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(self.value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self.value], 0)  # A pickle holds the value itself.
-
-
-def unwrapped(value: object) -> object:
-    return value.value if isinstance(value, AsText) else value
 
 
 def warn(message: str) -> None:
