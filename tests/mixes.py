@@ -193,7 +193,8 @@ def _targets(rng, kind, signal, width):
             ["poisson", ["poisson", "mse"]][width - 1],
         )
     elif kind == "quantiles":
-        losses = vn.Quantiles([[0.1, 0.5, 0.9], [0.05, 0.95]][rng.integers(2)])
+        # Round levels give gradients that cancel but for rounding, and Adam magnifies the rest.
+        losses = vn.Quantiles([[0.1131, 0.4871, 0.9073], [0.0531, 0.9413]][rng.integers(2)])
     if kind != "counts" and rng.random() < 0.3:
         values[rng.integers(len(values), size=4), 0] = 300
     if width == 2 and rng.random() < 0.5:

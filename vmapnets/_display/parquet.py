@@ -4,7 +4,6 @@ A column such as `patience` may hold "auto" beside 5. It keeps those values, so 
 lookups work, and becomes text only in the file.
 """
 
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -12,35 +11,39 @@ import numpy as np
 import pandas as pd
 
 from vmapnets._settings.losses import Quantiles
-from vmapnets._util.arrays import Data
 
 
 class MixedFrame(pd.DataFrame):
     """A DataFrame whose `to_parquet` writes any column of mixed types as text."""
 
     @property
-    def _constructor(self) -> type["MixedFrame"]:
-        return MixedFrame
+    def _constructor(self) -> Any:
+        return writable_frame
 
     def to_parquet(self, *arguments: Any, **named: Any) -> Any:
         plain = pd.DataFrame(self).copy()
-        for name in [name for name, column in plain.items() if _is_mixed(column.to_numpy())]:
-            plain[name] = plain[name].map(str, na_action="ignore")
+        for j in _mixed_columns(plain):
+            plain.isetitem(j, plain.iloc[:, j].map(str, na_action="ignore"))
         return plain.to_parquet(*arguments, **named)
 
     def __reduce__(self) -> Any:
         return pd.DataFrame, (pd.DataFrame(self),)  # A pickle names no private class.
 
 
-def writable_frame(columns: Mapping[str, Data]) -> pd.DataFrame:
-    return (MixedFrame if any(map(_is_mixed, columns.values())) else pd.DataFrame)(columns)
+def writable_frame(*arguments: Any, **named: Any) -> pd.DataFrame:
+    """Make a DataFrame, which is a plain one unless it has a column of mixed types."""
+    frame = pd.DataFrame(*arguments, **named)
+    return MixedFrame(frame) if _mixed_columns(frame) else frame
 
 
-def _is_mixed(column: Data) -> bool:
-    if not isinstance(column, np.ndarray) or column.dtype != object:
-        return False
+def _mixed_columns(frame: pd.DataFrame) -> list[int]:
+    candidates = (j for j, dtype in enumerate(frame.dtypes) if dtype == np.dtype(object))
+    return [j for j in candidates if _is_mixed(frame.iloc[:, j].tolist())]
+
+
+def _is_mixed(column: list[object]) -> bool:
     kinds = set()
-    for value in {id(value): value for value in column.tolist()}.values():
+    for value in {id(value): value for value in column}.values():
         is_tuple = isinstance(value, tuple)
         for item in (item for item in (value if is_tuple else [value]) if item is not None):
             kinds.add((is_tuple, float if isinstance(item, Real) else type(item)))
