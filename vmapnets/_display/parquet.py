@@ -44,7 +44,7 @@ def _mixed_columns(frame: pd.DataFrame) -> list[int]:
 def _is_mixed(column: list[object]) -> bool:
     kinds = set()
     for value in {id(value): value for value in column}.values():
-        is_tuple = isinstance(value, tuple)
-        for item in (item for item in (value if is_tuple else [value]) if item is not None):
+        is_tuple, items = (True, value) if isinstance(value, tuple) else (False, (value,))
+        for item in (item for item in items if item is not None):
             kinds.add((is_tuple, float if isinstance(item, Real) else type(item)))
     return len(kinds) > 1 or (False, Quantiles) in kinds

@@ -14,7 +14,6 @@ from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.grouping import combinations, group_means
 
-_NEW_LEVELS = 0.01  # the share of the rows from which levels without an input are worth a warning
 _LARGER, _SMALLER = 20, 10  # A y that is so many times larger or smaller is hardly learned.
 _ROWS_FOR_A_SPREAD = 20
 # The error may grow by this share unremarked. Without early stopping, the last epoch's is noisy.
@@ -22,28 +21,10 @@ _WORSE, _WORSE_WITHOUT_PATIENCE = 0.01, 0.1
 _MOST_PROBLEMS, _MOST_MEMBERS, _MOST_ROWS = 100, 200, 10_000  # These are compared with their start.
 
 
-def warn_of_what_is_not_learned(roster: Roster, data: Dataset, standardize: bool) -> None:
-    _warn_of_new_levels(roster, data)
-    if roster.schema.targets.task == "regression":
-        _warn_of_another_scale(roster, data, standardize)
-
-
-def _warn_of_new_levels(roster: Roster, data: Dataset) -> None:
-    inputs, rows, names = roster.schema.inputs, data.splits.all_of(TRAIN), []
-    for j in np.unique(inputs.source[roster.inputs_used()]):
-        if (levels := inputs.levels[j]) is not None:
-            is_new = data.table.x[rows, j] == len(levels)
-            names += [inputs.column_name(j)] * bool(is_new.sum() > _NEW_LEVELS * len(rows))
-    if names:
-        checks.warn(
-            f"X has levels that the networks have no inputs for, in the columns "
-            f"{checks.some(names, 20)}. All such levels are read alike. To tell them apart, train "
-            "new networks on rows that have every level."
-        )
-
-
-def _warn_of_another_scale(roster: Roster, data: Dataset, standardize: bool) -> None:
+def warn_of_another_scale(roster: Roster, data: Dataset, standardize: bool) -> None:
     """Compare the new y with the scaling that is kept. Outliers alone make no other scale."""
+    if roster.schema.targets.task != "regression":
+        return
     scaling, splits = data.scaling, data.splits
     old, split = scaling.y_scale if standardize else scaling.y_spread, roster.members["split"]
     is_suspect = np.zeros(len(splits), bool)

@@ -5,6 +5,7 @@ as rows are gathered, so they take no memory and a memmap is used in place. The 
 the values of numeric columns and the *flags*, which are one-hot and is-missing inputs.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from vmapnets._data.read import labels
 from vmapnets._data.read.frames import Column, Frame
 from vmapnets._data.read.text_checks import first_non_number, misread_as_text
 from vmapnets._util.arrays import COLUMNS, INPUTS, LEVELS, ROWS, Data, Floats, Ints, Mask, Values
-from vmapnets._util.checks import suggest, warn
+from vmapnets._util.checks import some, suggest, warn
 
 # These are the kinds of input in `Inputs.level`. A number from 0 is that level's one-hot input.
 VALUE, IS_MISSING, ROBUST, RAMP, MEAN = -1, -2, -3, -4, -5
@@ -102,11 +103,15 @@ class Inputs:
     def matrix(
         self, X: Data | Frame, inputs: Ints[INPUTS] | None = None, learning: bool = False
     ) -> Floats[ROWS, COLUMNS]:
-        """Read new rows as the training rows were read. X needs only the columns of `inputs`."""
+        """Read new rows as the training rows were read. X needs only the columns of `inputs`.
+
+        If the networks are `learning` from these rows, warn of levels that they cannot learn.
+        """
         frame = frame_of(X)
         used = np.unique(self.source if inputs is None else self.source[inputs])
         found = self._find(frame, used)
         matrix, rest = _read_numbers(frame, used, found, self._is_number)
+        lost: list[object] = []
         for j, at in rest:
             column = frame.column(at)
             if j in self.blank and not column.holds_numbers:
@@ -117,8 +122,16 @@ class Inputs:
                         "have no inputs for its levels, and ignore it. refit would learn them."
                     )
             else:
-                matrix[:, j] = encode_column(column, self.levels[j], frame.label(at))
+                matrix[:, j] = encode_column(column, levels := self.levels[j], frame.label(at))
+                if learning and levels is not None and _matter(column, matrix[:, j] == len(levels)):
+                    lost.append(self.column_name(j))
         _check_values(matrix, used, frame, found)
+        if lost:
+            warn(
+                "X has levels that the networks have no inputs for, in the columns "
+                f"{some(lost, 20)}. All such levels are read alike. To tell them apart, train new "
+                "networks on rows that have every level."
+            )
         return matrix
 
     def encoded(self, X: Data, inputs: Ints[INPUTS]) -> Floats[ROWS, COLUMNS]:
@@ -299,6 +312,12 @@ def encode_column(column: Column, levels: Values[LEVELS] | None, label: str) -> 
         example = first_non_number(column.present().tolist())
         raise ValueError(f"{label} was numeric in training; got {example!r}. Convert it.")
     return column.floats()
+
+
+def _matter(column: Column, is_new: Mask[ROWS]) -> bool:
+    """Return whether new levels are more than the rare ones that any further rows bring."""
+    commonest = max(Counter(column.values[is_new].tolist()).values(), default=0)
+    return commonest >= min(10, max(2, len(is_new) / 10)) or 4 * int(is_new.sum()) > len(is_new)
 
 
 def _read_numbers(
