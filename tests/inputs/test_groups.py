@@ -61,17 +61,28 @@ def test_a_column_that_names_the_group_is_not_read():
     np.testing.assert_array_equal(net.predict(frame), net.predict(frame.assign(town=-1)))
 
 
+def test_groups_that_come_later_take_such_a_column_away():
+    frame = X.assign(town=pd.Categorical(PATIENT))
+    study = train(MLP, frame, Y, validation=None)
+    more = study.train_more(frame[8:], Y[8:], epochs=1, groups=PATIENT[8:])
+    np.testing.assert_array_equal(more.predict(frame[8:]), more.predict(frame[8:].assign(town=-1)))
+
+
 def test_a_key_that_is_one_group_still_gets_target_means():
     per = PATIENT < 100
     given = {"per": per, "validation": None}
     assert_same_members(train(MLP, X, Y, groups=per, **given), train(MLP, X, Y, **given))
 
 
-def test_studies_with_other_inner_folds_are_not_joined_or_resumed(tmp_path):
+def test_studies_with_other_inner_folds_do_not_train_on_together(tmp_path):
     path = tmp_path / "run.npz"
     study = train(MLP, X, Y, groups=PATIENT, validation=None, checkpoint=path)
-    with pytest.raises(ValueError, match="different groups"):
-        vn.concat([study, train(replace(MLP, seed=1), X, Y, validation=None)])
+    other = train(replace(MLP, seed=1), X, Y, validation=None)
+    with pytest.warns(UserWarning, match="different groups"):
+        joined = vn.concat([study, other])
+    np.testing.assert_array_equal(joined.predict(X), np.r_[study.predict(X), other.predict(X)])
+    with pytest.raises(ValueError, match="keep='weights'"):
+        joined.train_more(X, Y, epochs=1)
     with pytest.raises(ValueError, match="not a checkpoint of this call"):
         train(MLP, X, Y, validation=None, checkpoint=path)
 

@@ -84,3 +84,21 @@ def test_a_value_that_fills_half_the_rows_keeps_the_plain_quantiles():
     amount = np.r_[np.zeros(300), np.arange(1.0, 301)]
     net = train(vn.MLP(epochs=0, numbers="bins", bins=8), amount[:, None], Y, validation=None)[0]
     np.testing.assert_allclose(net.scaling.x_mean, np.unique(np.quantile(amount, np.arange(8) / 8)))
+
+
+def test_a_ranking_that_wild_rows_decide_gets_a_warning_with_a_way_out():
+    mlps = [replace(MLP, loss="mae", lr=lr, epochs=10) for lr in (1e-6, 0.02)]
+    y, held = with_wild_rows(2), np.arange(600) % 5 == 0
+    study = train(mlps, X, y, validation=held)
+    for ranking in (study.best, lambda: study.ensemble(greedy=True)):
+        with pytest.warns(UserWarning, match="wild targets.*neg_median_absolute_error"):
+            ranking()
+    with pytest.warns(UserWarning, match="wild targets"):
+        train(mlps, X, y, validation=held, prune=vn.Halving(2, 2))
+    assert train(mlps, X, y, validation=held, metric="neg_median_absolute_error").top(1) == mlps[1:]
+
+
+def test_wild_rows_do_not_hide_that_fine_tuning_did_harm():
+    net, held = train(replace(MLP, loss="mae", categories="one_hot"), X, Y)[0], np.arange(600) < 200
+    with pytest.warns(UserWarning, match="ended worse"):
+        train(net.mlp, X, with_wild_rows(1) + 2 * ~held, init=net, validation=held)

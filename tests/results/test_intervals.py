@@ -129,3 +129,9 @@ def test_joined_ensembles_know_the_rows_of_the_keys_that_they_kept():
     assert warns_of_training_rows(joined, X[is_first], y[is_first], per=per[is_first])
     assert warns_of_training_rows(joined[2], X_new[~is_first], y_new[~is_first])
     assert not warns_of_training_rows(joined, X[~is_first], y[~is_first], per=per[~is_first])
+
+
+def test_new_rows_that_share_only_one_members_columns_are_new():
+    (X, y), (X_new, y_new) = table(0), table(1)
+    study = train(reading(("a", "b"), ("c",)), X, y > 0)
+    assert not warns_of_training_rows(study.ensemble(), X_new.assign(c=X["c"]), y_new > 0)

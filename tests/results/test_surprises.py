@@ -126,6 +126,7 @@ def test_a_column_of_mixed_types_can_be_written_and_keeps_its_values(fields, tmp
     read = pd.read_parquet(tmp_path / "table.parquet")[name]
     assert read.dropna().tolist() == [str(value) for value in values if value is not None]
     assert table[name].tolist() == values == pickle.loads(pickle.dumps(table))[name].tolist()
+    assert pickle.loads(pickle.dumps(study.summary())).attrs == study.summary().attrs != {}
     table[::-1].to_parquet(tmp_path / "part.parquet")
 
 

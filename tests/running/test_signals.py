@@ -200,3 +200,18 @@ def test_another_machines_draft_is_removed_once_it_is_stale(tmp_path):
     os.utime(draft, (time.time() - 4000,) * 2)
     study.save(path)
     assert not draft.exists()
+
+
+FORKED = """
+import multiprocessing, signal
+from concurrent.futures import ProcessPoolExecutor
+from tests.support import *
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    train(vn.MLP(hidden=(), epochs=1), *regression(40, 2), executor=pool)
+    print(repr(pool.submit(signal.raise_signal, signal.SIGINT).exception()))
+"""
+
+
+def test_a_worker_that_was_forked_during_a_call_gets_ctrl_c_as_usual():
+    assert run_python(FORKED).stdout == "KeyboardInterrupt()\n"

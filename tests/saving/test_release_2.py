@@ -178,11 +178,11 @@ def test_old_files_get_the_default_of_a_field_that_is_added_as_the_manual_shows(
     assert run_python(WITH_A_NEW_FIELD, tmp_path, KEPT).stderr == ""
 
 
-CORRECTED = json.loads((KEPT / "corrected.json").read_text())
+CORRECTED = json.loads((KEPT / "corrected" / "expected.json").read_text())
 
 
 def test_calibrated_quantiles_keep_their_intervals_also_beside_new_ones(tmp_path):
-    old = vn.load(KEPT / "quantiles.npz")
+    old = vn.load(KEPT / "corrected" / "quantiles.npz")
     old.save(tmp_path / "again.npz")
     for each in (old, vn.load(tmp_path / "again.npz"), pickle.loads(pickle.dumps(old))):
         np.testing.assert_allclose(
@@ -201,7 +201,7 @@ def test_calibrated_quantiles_keep_their_intervals_also_beside_new_ones(tmp_path
     ("call", "X"), [(corrected.wild, corrected.SPARSE), (corrected.renamed, NUMBERS)]
 )
 def test_a_checkpoint_goes_on_as_it_began_where_new_calls_differ(call, X, tmp_path):
-    path = shutil.copy(KEPT / f"{call.__name__}_checkpoint.npz", tmp_path)
+    path = shutil.copy(KEPT / "corrected" / f"{call.__name__}_checkpoint.npz", tmp_path)
     for _ in range(2):
         found = call(checkpoint=path).predict(X[:6])
         np.testing.assert_allclose(found, CORRECTED[call.__name__], 1e-3)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.ndimage import map_coordinates
 
 import vmapnets as vn
 from tests.support import classification, regression, train
@@ -23,11 +24,33 @@ def plan(loss, y=Y, **arguments):
         (lambda o, t: (o[-2] - t[0]) ** 2, -2),
         (lambda o, t: (o[jnp.array([0, 1])] - t).sum(), 1),
         (lambda o, t: jax.jit(lambda a: a[None][0, 3])(o - t), 3),
+        (lambda o, t: jax.checkpoint(lambda a: 0.5 * a[4])(o - t), 4),
+        (lambda o, t: jax.lax.cond(t[0] > 0, lambda a: a[1], lambda a: a[0], o - t), 1),
+        (lambda o, t: jnp.where(t[0] > 0, o[1], o[0]), 1),
     ],
 )
 def test_a_loss_that_reads_past_its_outputs_or_targets_is_refused(loss, index):
     with pytest.raises(ValueError, match=f"reads the index {index} .* one for each column of y"):
         train(vn.MLP(hidden=2, loss=loss), X, Y)
+
+
+def test_a_loss_that_an_empty_slice_makes_constant_is_refused():
+    with pytest.raises(ValueError, match="an empty slice"):
+        plan(lambda o, t: ((o[:1] - t) ** 2 * jnp.exp(-o[1:]) + o[1:]).sum())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, label: o[label] + jnp.where(label < 2, o[label + 1], 0),
+        lambda o, label: o[label] + o[label + 1] * (label < 2),
+        lambda o, label: o[label] + o[label + 1] * (label != 2),
+        lambda o, label: o[label] * jnp.array([1.0, 2.0])[label.astype(bool).astype(int)],
+        lambda o, label: map_coordinates(o, [jnp.arange(3) + 1], 0)[label],
+    ],
+)
+def test_a_read_past_the_end_that_is_masked_is_no_mistake(loss):
+    assert len(plan(loss, classification(40, 3)[1], task="classification").table())
 
 
 def test_a_table_that_is_too_short_for_the_classes_is_refused():
@@ -56,6 +79,7 @@ def test_a_network_that_reads_past_its_inputs_is_refused():
         lambda o, t: (o - t).at[jnp.arange(3)].get(mode="fill", fill_value=0).sum() ** 2,
         lambda o, t: jnp.take(o - t, 5, mode="clip") ** 2,
         lambda o, t: jnp.interp(o - t, jnp.arange(3.0), jnp.arange(3.0) ** 2).sum(),
+        lambda o, t: ((o - t) ** 2).sum() + (o[1:] - o[:-1]).sum(),
         lambda o, t: jnp.median(jnp.abs(o - t)),
     ],
 )

@@ -55,6 +55,11 @@ def test_ending_worse_than_the_start_is_one_warning(loss, patience, go_on):
     assert found[0].evaluate(*validation)["rmse"] > study[0].evaluate(*validation)["rmse"]
 
 
+def test_test_rows_stand_in_for_validation_rows(study):
+    with pytest.warns(UserWarning, match="ended worse on the test rows"):
+        train(replace(MLP, lr=3.0, epochs=2), *sales(1), init=study[0], cv=2, validation=None)
+
+
 def test_a_worse_configuration_is_no_cause_for_a_warning():
     general = train(replace(MLP, epochs=2), *sales(0))[0]
     tuned = train([MLP, replace(MLP, lr=30.0)], *sales(1), init=general, validation=sales(2))
@@ -74,6 +79,13 @@ def test_a_y_of_another_scale_is_one_warning(study, go_on, factor, shift):
     X, y = sales(1)
     (said,) = go_on(study, X, factor * y + shift, validation=None)[1]
     assert "another scale" in said
+
+
+def test_a_y_that_was_not_scaled_is_compared_by_its_spread(go_on):
+    (X, y), (X_new, y_new) = sales(0), sales(1)
+    study = train(MLP, X, y + 50, standardize=False)
+    assert go_on(study, X_new, y_new + 50, validation=None)[1] == []
+    assert len(go_on(study, X_new, 100 * y_new, validation=None)[1]) == 1
 
 
 def test_the_warning_names_the_keys_and_ignores_an_outlier(study):
@@ -112,3 +124,10 @@ def test_frames_that_go_on_from_arrays_are_matched_by_name_afterwards(go_on):
     np.testing.assert_array_equal(found.predict(swapped), found.predict(X))
     assert found[0].evaluate(swapped, Y.iloc[:, ::-1]) == found[0].evaluate(X, Y)
     np.testing.assert_array_equal(found.refit(swapped, Y).predict(X), found.refit(X, Y).predict(X))
+
+
+def test_a_frame_without_names_gives_none(go_on):
+    X, y = sales(0)
+    array = X[["price", "age"]].to_numpy()
+    found, _ = go_on(train(MLP, array, y), pd.DataFrame(array), y)
+    np.testing.assert_array_equal(found.predict(X[["price", "age"]]), found.predict(array))

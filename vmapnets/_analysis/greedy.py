@@ -12,7 +12,7 @@ from vmapnets._model.head import Head
 from vmapnets._model.host import NUMPY
 from vmapnets._model.roster import Member
 from vmapnets._rules.losses import Loss
-from vmapnets._scoring.ranking import Leaderboard, report_unranked
+from vmapnets._scoring.ranking import Leaderboard, ranking_scores, report_unranked
 from vmapnets._scoring.scores import Compared, Truth, negative_log_probability, pointwise_losses
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._state.record import Record
@@ -44,6 +44,9 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
     usable = _usable(record, members)
     if loss and isinstance(loss.function, SavedFunction):
         return _best_alone(record, members, loss.function)
+    warning = ranking_scores(record, combinations(roster.problem)[1]).warning
+    if warning and not record.options.metric:  # Outliers decide the squared error here too.
+        checks.warn(warning)
     objective = _objective_of(loss, roster.architecture_of(members[0]).outputs)
     # Out-of-bag rows differ by seed, so there a whole configuration is one candidate.
     candidate = roster.members["config" if held.part == SAMPLE else "mlp"]

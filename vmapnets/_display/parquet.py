@@ -4,6 +4,7 @@ A column such as `patience` may hold "auto" beside 5. It keeps those values, so 
 lookups work, and becomes text only in the file.
 """
 
+import operator
 from numbers import Real
 from typing import Any
 
@@ -21,13 +22,18 @@ class MixedFrame(pd.DataFrame):
         return writable_frame
 
     def to_parquet(self, *arguments: Any, **named: Any) -> Any:
-        plain = pd.DataFrame(self).copy()
+        plain = self._plain()
         for j in _mixed_columns(plain):
             plain.isetitem(j, plain.iloc[:, j].map(str, na_action="ignore"))
         return plain.to_parquet(*arguments, **named)
 
     def __reduce__(self) -> Any:
-        return pd.DataFrame, (pd.DataFrame(self),)  # A pickle names no private class.
+        return operator.getitem, ([self._plain()], 0)  # A pickle names no private class.
+
+    def _plain(self) -> pd.DataFrame:
+        plain = pd.DataFrame(self).copy()
+        plain.attrs = self.attrs
+        return plain
 
 
 def writable_frame(*arguments: Any, **named: Any) -> pd.DataFrame:

@@ -4,7 +4,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset
 from vmapnets._data.encode.scaling import target_statistics
-from vmapnets._data.splits import TRAIN, VALIDATION, spaced
+from vmapnets._data.splits import TEST, TRAIN, VALIDATION, spaced
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED
@@ -21,16 +21,17 @@ _WORSE, _WORSE_WITHOUT_PATIENCE = 0.01, 0.1
 _MOST_PROBLEMS, _MOST_MEMBERS, _MOST_ROWS = 100, 200, 10_000  # These are compared with their start.
 
 
-def warn_of_another_scale(roster: Roster, data: Dataset, standardize: bool) -> None:
+def warn_of_another_scale(roster: Roster, data: Dataset) -> None:
     """Compare the new y with the scaling that is kept. Outliers alone make no other scale."""
     if roster.schema.targets.task != "regression":
         return
     scaling, splits = data.scaling, data.splits
-    old, split = scaling.y_scale if standardize else scaling.y_spread, roster.members["split"]
+    is_scaled = (scaling.y_mean != 0) | (scaling.y_scale != 1)  # Otherwise only a spread is known.
+    old, split = np.where(is_scaled, scaling.y_scale, scaling.y_spread), roster.members["split"]
     is_suspect = np.zeros(len(splits), bool)
     for _ in range(2):  # The second pass leaves out the outliers of the splits that look wrong.
         mean, scale, _ = target_statistics(data.table.y, splits, is_suspect)
-        size = np.hypot(scale, (mean - scaling.y_mean) * standardize)
+        size = np.hypot(scale, (mean - scaling.y_mean) * is_scaled)
         has_spread = (scale > 0) & (splits.count[:, TRAIN, None] >= _ROWS_FOR_A_SPREAD)
         is_off = (size > _LARGER * old) | (has_spread & (_SMALLER * scale < old))
         is_suspect = (is_off & (old > 0)).any(axis=1)
@@ -44,13 +45,16 @@ def warn_of_another_scale(roster: Roster, data: Dataset, standardize: bool) -> N
 
 
 def warn_if_worse(record: Record, data: Dataset, start: Roster, weights: Vectors) -> None:
-    """Warn if the best configurations do worse on the validation rows than before this call.
+    """Warn if the best configurations do worse on held-out rows than before this call.
 
     `start` and `weights` are the same members as they predicted then.
     """
     roster, status = record.roster, record.state.status
+    part, name = (
+        (VALIDATION, "validation") if data.splits.count[:, VALIDATION].any() else (TEST, "test")
+    )
     is_due = np.isin(status, (FINISHED, EARLY_STOPPED)) & (weights.lengths > 0)
-    is_due &= data.splits.count[roster.members["split"], VALIDATION] > 0
+    is_due &= data.splits.count[roster.members["split"], part] > 0
     is_due &= (record.epochs[:, 0] < record.epochs[:, 1]) & (record.state.kept().lengths > 0)
     if not is_due.any() or (status == INTERRUPTED).any():
         return
@@ -61,9 +65,9 @@ def warn_if_worse(record: Record, data: Dataset, start: Roster, weights: Vectors
     ]
     if not len(members := members[spaced(len(members), _MOST_MEMBERS)]):
         return
-    rows = [data.splits.of(split, VALIDATION) for split in roster.members["split"][members]]
+    rows = [data.splits.of(split, part) for split in roster.members["split"][members]]
     rows = [own[spaced(len(own), _MOST_ROWS)] for own in rows]
-    problem, table = combinations(roster.problem[members])[1], data.table_of(VALIDATION)
+    problem, table = combinations(roster.problem[members])[1], data.table_of(part)
     before, after = (
         group_means(problem, ranking_errors(*model, members, table, rows))
         for model in ((start, weights), (roster, record.state.kept()))
@@ -76,7 +80,7 @@ def warn_if_worse(record: Record, data: Dataset, start: Roster, weights: Vectors
     chance = 2 * changes.std() / np.sqrt(len(changes))
     if changes.mean() > (_WORSE if stops_early else _WORSE_WITHOUT_PATIENCE) + chance:
         checks.warn(
-            "The best networks ended worse on the validation rows than they began, with an error "
+            f"The best networks ended worse on the {name} rows than they began, with an error "
             f"that is {1 / max(1 - changes.mean(), 1e-4) - 1:.0%} higher. Keep the earlier ones, "
             "or try a lower lr or more rows. If they had been trained on these rows before, their "
             "earlier error was optimistic."

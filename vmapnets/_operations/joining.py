@@ -36,7 +36,6 @@ from vmapnets._util.arrays import (
     INPUTS,
     LEVELS,
     MEMBERS,
-    ROWS,
     Floats,
     Ints,
     Mask,
@@ -60,6 +59,7 @@ def join_studies(records: Sequence[Record]) -> Record:
     scaling, rosters = _scaling(records, schema.inputs)
     roster = joined_roster(rosters, schema, scaling)
     splits = first.splits.repeated(len(scaling.x_mean) // len(first.splits.originals))
+    of_rows = max((record.splits.groups for record in _with_means(records) or records), key=len)
     most = _most_held_out(records, roster, options)
     state = State.joined([replace(r.state, held_out=_thinned(r, most)) for r in records])
     if options.keep != "all" and any(record.options.keep != options.keep for record in records):
@@ -75,7 +75,7 @@ def join_studies(records: Sequence[Record]) -> Record:
     joined = replace(
         first,
         roster=roster,
-        splits=replace(splits, groups=_groups(records)),
+        splits=replace(splits, groups=of_rows),
         state=state,
         options=options,
         validation_data=_validation_data(records, schema.inputs),
@@ -90,13 +90,14 @@ def join_studies(records: Sequence[Record]) -> Record:
     return _reassembled(joined, records)
 
 
-def _groups(records: Sequence[Record]) -> Ints[ROWS]:
-    """The groups decide which target means a training row reads, so those studies must agree."""
-    having = [record for record in records if record.roster.scaling.level_means.size]
-    lists = [combinations(record.splits.groups)[1] for record in having]
-    if not all(np.array_equal(own, lists[0]) for own in lists):
-        raise ValueError("their target means were fitted with different groups")
-    return max((record.splits.groups for record in having or records), key=len)
+def _with_means(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if record.roster.scaling.level_means.size]
+
+
+def _share_inner_folds(records: Sequence[Record]) -> bool:
+    """The groups decide which target means a training row reads, and a study has one list."""
+    lists = [combinations(record.splits.groups)[1] for record in _with_means(records)]
+    return all(np.array_equal(own, lists[0]) for own in lists)
 
 
 def _reassembled(joined: Record, records: Sequence[Record]) -> Record:
@@ -157,6 +158,13 @@ def _options(records: Sequence[Record]) -> StudyOptions:
     if len({record.pretrained and record.pretrained.checksum() for record in records}) > 1:
         raise ValueError("they did not start from the same init")
     keep = max((each.keep for each in options), key=get_args(Keep).index)
+    if keep == "all" and not _share_inner_folds(records):
+        keep = "weights"
+        checks.warn(
+            "The target means of these Studies were fitted with different groups, or by an earlier "
+            "release, which ignored groups there. So the joined Study cannot train on, and keeps "
+            "only what keep='weights' does."
+        )
     return options[0]._replace(keep=keep, paired=options[0].paired and len(options) == 1)
 
 

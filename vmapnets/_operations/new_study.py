@@ -120,7 +120,7 @@ def new_study(
     state = State.fresh(len(roster), len(SCORE_COLUMNS))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
     if pretrained:
-        follow_ups.warn_of_another_scale(roster, data, call.standardize)
+        follow_ups.warn_of_another_scale(roster, data)
         fine_tuning.give_weights(pretrained, roster, state, inherited)
 
     has_cv, seed = given.cv is not None, call.split_seed

@@ -4,6 +4,7 @@
 A step that is given what an earlier model learned keeps it, and does not fit it anew.
 """
 
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import product
 from numbers import Real
@@ -84,10 +85,10 @@ def with_names(schema: Schema, given: DataArguments) -> Schema:
     """Give a model of arrays the column names of these frames, by which later ones are matched."""
     inputs, targets = schema.inputs, schema.targets
     if inputs.names is None and (X := frame_of(given.X)).width == inputs.width:
-        inputs = replace(inputs, names=X.names)
+        inputs = replace(inputs, names=_given_names(X))
     has_its_width = getattr(given.y, "shape", ())[1:] == (targets.width,)
     if targets.names is None and targets.width > 1 and has_its_width:
-        targets = replace(targets, names=Frame("y", given.y).names)
+        targets = replace(targets, names=_given_names(Frame("y", given.y)))
     return replace(schema, inputs=inputs, targets=targets)
 
 
@@ -207,6 +208,11 @@ def _frame(given: DataArguments) -> Frame:
     names = "X", "y", "per", "groups", "sample_weight", "validation"
     check_aligned(**{name: getattr(given, name) for name in names})
     return frame_of(given.X)
+
+
+def _given_names(frame: Frame) -> list[Hashable] | None:
+    """The numbers that pandas gives to unnamed columns are no names."""
+    return None if frame.names == list(range(frame.width)) else frame.names
 
 
 def _groups(read: ReadData, earlier: Record | None) -> Ints[ROWS] | None:

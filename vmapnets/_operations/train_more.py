@@ -118,7 +118,7 @@ def _on_other_rows(record: Record, read: ReadData) -> tuple[Record, Dataset]:
     roster = replace(before, schema=read.schema, scaling=rescaled.scaling)
     data = Dataset(read.table, validation_data, read.schema.inputs, splits, roster.scaling)
     pipeline.check_targets(roster, data)
-    follow_ups.warn_of_another_scale(roster, data, options.standardize)
+    follow_ups.warn_of_another_scale(roster, data)
     record.state.drop(np.ones(len(roster), bool), "held_out")
     rows = pipeline.describe_rows(read, data, roster, options)
     seen = seen_after(record, data, read.keys, read.given.validation)

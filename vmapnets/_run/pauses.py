@@ -56,7 +56,7 @@ class Pruner:
     ) -> None:
         self.record, self.rule, self.passed = record, rule, passed
         self.waiting: Mask[MEMBERS] | np.bool_ = validates
-        self.warning = ""  # the first warning that the metric could not be used
+        self.warning = ""  # the first warning about the score that decides
         self._rungs = itertools.islice(rungs(rule, int(record.epochs.max())), passed.rung, None)
         self._epoch = next(self._rungs, None)
 

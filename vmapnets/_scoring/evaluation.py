@@ -3,6 +3,7 @@
 import numpy as np
 
 from vmapnets._data.dataset import Table, checked_weights
+from vmapnets._data.encode.statistics import without_outliers
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.targets import Targets
 from vmapnets._model import host
@@ -122,6 +123,9 @@ def ranking_errors(
         (stack,) = stacks_of(roster, weights, members[[place]])
         outputs = np.concatenate([piece for *_, piece in reader.outputs(stack, own)], axis=1)
         y, head = table.y[own, roster.columns_of(member)].astype(np.float64), stack.head
+        for column in y.T if head.loss.is_robust else ():  # Outliers would drown any change.
+            if (middle := without_outliers(column)) is not None:
+                column.clip(middle[0], middle[-1], out=column)
         weight = ~np.isnan(y) * (1.0 if table.weight is None else table.weight[own, None])
         if name == "loss":
             from vmapnets._model.custom.running import row_losses

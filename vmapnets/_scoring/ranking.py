@@ -25,6 +25,7 @@ from vmapnets._util.arrays import ENTRIES, MEMBERS, Floats, Ints, Mask, N, Value
 from vmapnets._util.grouping import combinations, group_means, places
 
 _SOUND = FINISHED, EARLY_STOPPED, RUNNING  # Only a callback sees members that are running.
+_WILD = 20  # An RMSE of so many robust scales, in every member, comes from outliers.
 
 
 class RankingScores(NamedTuple):
@@ -34,7 +35,7 @@ class RankingScores(NamedTuple):
     second: Floats[MEMBERS]  # the default score, which settles ties
     unit: Floats[MEMBERS]  # the factor that brings `first` to the table's units
     part: Ints[MEMBERS]  # the rows that were scored, as an index into SCORED_PARTS
-    warning: str  # This is empty unless the metric could not be used somewhere.
+    warning: str  # This is empty unless the metric could not be used, or outliers decide.
 
 
 def ranking_scores(
@@ -62,7 +63,8 @@ def ranking_scores(
         default = np.where(is_scored, losses[members, loss_part], np.nan)
     default, unit = _without_unscored_folds(fold, default), _unit(record.roster)
     if not record.options.metric:
-        return RankingScores(default, default, unit, part, "")
+        rmse = scores[members, part, SCORE_COLUMNS.index("rmse")]
+        return RankingScores(default, default, unit, part, _outlier_warning(record, fold, rmse))
     by_metric = _without_unscored_folds(fold, -scores[members, part, SCORE_COLUMNS.index("metric")])
     is_defined = ~np.isnan(by_metric)
     is_needed = _any_in(fold, is_defined) | ~_any_in(arena, is_defined)
@@ -104,6 +106,31 @@ def _last_part(parts: tuple[str, ...], has_scores: Mask[MEMBERS, N]) -> Ints[MEM
 def _without_unscored_folds(fold: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[MEMBERS]:
     """Set to NaN the folds on which no member has a finite score, since they tell none apart."""
     return np.where(_any_in(fold, np.isfinite(values)), values, np.nan)
+
+
+def _outlier_warning(record: Record, fold: Ints[MEMBERS], rmse: Floats[MEMBERS]) -> str:
+    """A robust loss ignores wild targets, but the RMSE that ranks its members does not."""
+    roster, members = record.roster, record.roster.members
+    is_ranked = not roster.ranking_loss() and members["config"].any() and record.options.standardize
+    if not (is_ranked and any(loss.is_robust for loss in roster.losses)):
+        return ""
+    scale = roster.scaling.y_scale[members["split"]]
+    scale = (
+        scale[np.arange(len(scale)), members["target"]]
+        if roster.schema.per_target
+        else scale.mean(axis=1)
+    )
+    is_robust = roster.by_architecture(lambda each: each.loss.is_robust).astype(bool) & (scale > 0)
+    is_wild = (
+        is_robust & (rmse > _WILD * scale) & ~_any_in(fold, is_robust & (rmse <= _WILD * scale))
+    )
+    if not is_wild.any():
+        return ""
+    return (
+        f"The held-out rows{roster.named_problems(is_wild)} seem to have wild targets. They decide "
+        "the RMSE, so a ranking by it may be chance. Train with "
+        "metric='neg_median_absolute_error', or set those targets to NaN."
+    )
 
 
 def _metric_warning(record: Record, lacks: Mask[MEMBERS]) -> str:

@@ -5,10 +5,9 @@ data may lack columns that only some members read, so a row has a mark for each 
 which are sets of columns.
 """
 
-import contextlib
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple
@@ -40,7 +39,7 @@ if TYPE_CHECKING:
 
 MOST_MARKS = 2**18  # If there are more rows, an evenly spaced sample is marked.
 _STRAY_TWINS = 2  # Even fine-grained data has this many duplicate rows by chance.
-_MOST_VIEWS = 8  # With more selections of columns than this, one view of y alone stands for them.
+_MOST_VIEWS = 32  # With more selections of columns than this, one view of y alone stands for them.
 
 
 @dataclass(frozen=True)
@@ -78,10 +77,18 @@ class SeenRows:
         found = int(np.isin(_marks(table, keys, rows, self.views[view]), self.marks).sum())
         return found, 1.1 * expected + 4 * math.sqrt(expected) + _STRAY_TWINS
 
+    def widest(self, views: Iterable[int]) -> list[int]:
+        """Leave out the views that lie within another, in which new rows would more often match."""
+        kept: list[int] = []
+        for view in sorted(views, key=lambda view: -self.views[view].sum()):
+            if not (self.views[kept] >= self.views[view]).all(axis=1).any():
+                kept.append(view)
+        return kept
+
     def overlaps(
         self, table: Table, keys: Ints[ROWS] | None, rows: Ints[ROWS]
     ) -> list[tuple[int, float]]:
-        return [self.overlap(table, keys, rows, view) for view in range(len(self.views))]
+        return [self.overlap(table, keys, rows, v) for v in self.widest(range(len(self.views)))]
 
     def has_some(self, table: Table, keys: Ints[ROWS] | None, rows: Ints[ROWS]) -> bool:
         return any(found > by_chance for found, by_chance in self.overlaps(table, keys, rows))
@@ -157,16 +164,19 @@ class Origin(NamedTuple):
         else:
             keys = self.schema.key_codes(per, len(targets))
         rows = np.flatnonzero(np.isin(keys, self.keys))
-        for number, view in enumerate(self.seen.views if len(rows) else ()):
-            # A column that the Ensemble does not read may be absent, or hold anything.
-            with (
-                contextlib.suppress(ValueError, TypeError),
-                warnings.catch_warnings(action="ignore"),
-            ):
-                x = inputs.encoded(X, np.flatnonzero(view[inputs.source]))
-                found, by_chance = self.seen.overlap(Table.checked(x, targets), keys, rows, number)
-                if found > by_chance + self.unseen:
-                    return True
+        readable = set(range(len(self.seen.views)) if len(rows) else ())
+        checked: set[int] = set()
+        while views := [view for view in self.seen.widest(readable) if view not in checked]:
+            checked.add(view := views[0])
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    x = inputs.encoded(X, np.flatnonzero(self.seen.views[view, inputs.source]))
+            except (ValueError, TypeError):  # A column that others read may be absent, or odd.
+                readable.remove(view)
+                continue
+            found, by_chance = self.seen.overlap(Table.checked(x, targets), keys, rows, view)
+            if found > by_chance + self.unseen:
+                return True
         return False
 
 

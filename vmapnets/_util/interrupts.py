@@ -5,7 +5,9 @@ inside a library that turns it into another error. Within `deferred`, the signal
 the earlier handler gets it at the next `check`, or at once inside `interruptible`.
 """
 
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -89,3 +91,14 @@ def interruptible(step: Callable[[], T]) -> T:
         handler.is_open = False
         if handler.raised:
             raise handler.raised
+
+
+def _after_fork() -> None:
+    """A worker that is forked during a call never reaches the end of `deferred`."""
+    _thread.handler = None
+    while isinstance(handler := signal.getsignal(signal.SIGINT), _Handler):
+        signal.signal(signal.SIGINT, handler.earlier)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

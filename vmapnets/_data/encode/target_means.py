@@ -150,8 +150,8 @@ def fit(
                 seen = np.unique(entry[entry < count - 1])  # The last entry is for unknown levels.
                 # If no level is in two groups, the training rows all read zero, and the networks
                 # never learn this input. Other rows must then read zero too.
-                if found[entry, inner_folds[known]].any() or not len(splits.groups):
-                    table[split, target, start + seen] = found[seen]
+                is_read = not len(splits.groups) or found[entry, inner_folds[known]].any()
+                table[split, target, start + seen] = found[seen] * is_read
     return Means(table, units)
 
 

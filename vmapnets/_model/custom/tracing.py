@@ -19,7 +19,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 from jax.tree_util import keystr
 
-from vmapnets._model.custom.bounds import OutOfBounds, check_indices
+from vmapnets._model.custom.bounds import DATA, Value, first_fault, followed
 from vmapnets._rules.losses import Loss
 from vmapnets._settings.functions import Function, function_name
 from vmapnets._settings.network import EquinoxInit, KeepsState, Network
@@ -72,14 +72,15 @@ def check_loss_indices(loss: Loss, outputs: int) -> None:
     is_label, row = loss.task == "classification", np.zeros(outputs, np.float32)
     with plain_settings():
         jaxpr = trace(function, row, np.int32(0) if is_label else row)
-    try:
-        for truth in (0, outputs - 1) if is_label else (None,):
-            check_indices(jaxpr, [None, truth])
-    except OutOfBounds as error:
+    truths = [Value(np.array(label)) for label in (0, outputs - 1)] if is_label else [DATA]
+    ends = [end for truth in truths for end in followed(jaxpr, [DATA, truth])]
+    has_empty_arrays = any(not v.aval.size for equation in jaxpr.eqns for v in equation.outvars)
+    is_lost = has_empty_arrays and not any(end.varies for end in ends)
+    if fault := first_fault(ends) or "an empty slice, and so learns nothing" * is_lost:
         raise ValueError(
-            f"The loss {function_name(function)!r} reads {error}. It gets one row's outputs, of "
+            f"The loss {function_name(function)!r} reads {fault}. It gets one row's outputs, of "
             f"the shape ({outputs},): one for each {'class' if is_label else 'column of y'}."
-        ) from None
+        )
 
 
 def optimizer_digest(optimizer: Function, params_of: Callable[[Any], Pytree], size: int) -> str:
@@ -208,14 +209,12 @@ def traced_network(network: Network, inputs: int, outputs: int) -> TracedNetwork
 
 
 def check_network_indices(own: TracedNetwork) -> None:
-    try:
-        for jaxpr in own.jaxprs:
-            check_indices(jaxpr, [None] * len(jaxpr.in_avals))
-    except OutOfBounds as error:
-        raise ValueError(
-            f"The network {own.network.name!r} reads {error}. It gets a row of {own.inputs} "
-            f"inputs, and must give {own.outputs} outputs."
-        ) from None
+    for jaxpr in own.jaxprs:
+        if fault := first_fault(followed(jaxpr, [DATA] * len(jaxpr.in_avals))):
+            raise ValueError(
+                f"The network {own.network.name!r} reads {fault}. It gets a row of {own.inputs} "
+                f"inputs, and must give {own.outputs} outputs."
+            )
 
 
 def require_unchanged(network: Network) -> None:

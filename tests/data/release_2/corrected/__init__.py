@@ -47,4 +47,4 @@ def make():
     for call, X in ((wild, SPARSE), (renamed, NUMBERS)):
         call(checkpoint=folder / f"{call.__name__}_checkpoint.npz", callback=interrupt_at(2))
         expected[call.__name__] = call().predict(X[:6])
-    (folder / "corrected.json").write_text(json.dumps(expected, default=np.ndarray.tolist) + "\n")
+    (folder / "expected.json").write_text(json.dumps(expected, default=np.ndarray.tolist) + "\n")
