@@ -6,7 +6,8 @@ from typing import overload
 
 from vmapnets._ensemble import Ensemble, ensemble_from
 from vmapnets._model.custom.identity import reconciled
-from vmapnets._operations import joining
+from vmapnets._operations.joining.ensembles import join_ensembles
+from vmapnets._operations.joining.studies import join_studies
 from vmapnets._study import Study
 
 
@@ -41,9 +42,9 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
     try:
         if records:
             records = [replace(r, roster=own) for r, own in zip(records, rosters, strict=True)]
-            return Study(joining.join_studies(records))
+            return Study(join_studies(records))
         models = [replace(m, roster=own) for m, own in zip(models, rosters, strict=True)]
-        joined, won = joining.join_ensembles(models)
+        joined, won = join_ensembles(models)
         each = zip((part for part in given if isinstance(part, Ensemble)), won, strict=True)
         return ensemble_from(joined, (o.of_keys(keys) for e, keys in each for o in e._origins))
     except ValueError as difference:

@@ -12,7 +12,7 @@ from vmapnets._model import host
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
 from vmapnets._model.roster import Roster
-from vmapnets._operations import joining
+from vmapnets._operations.joining.shared import require_same_targets, same
 from vmapnets._settings.options import Unknown
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
@@ -119,9 +119,9 @@ def fallback(unknown: Fallback, roster: Roster) -> Unknown | FittedModel:
             "with vn.concat."
         )
     try:
-        joining.require_same_targets([roster.schema.targets, other.schema.targets])
+        require_same_targets([roster.schema.targets, other.schema.targets])
         levels = [each.architectures[0].loss.levels for each in (roster, other)]
-        joining.same("list of quantiles", levels if all(levels) else [])
+        same("list of quantiles", levels if all(levels) else [])
     except ValueError as difference:
         raise ValueError(
             f"unknown must predict what these networks do, but {difference}."

@@ -80,7 +80,7 @@ def test_the_ensemble_and_net_of_version_1_open_and_predict():
     assert net.mlp == version_1.GAUSSIAN and np.isfinite(flat(net)).all()
 
 
-@pytest.mark.parametrize("path", sorted(KEPT.glob("*/*.npz")), ids=lambda p: "/".join(p.parts[-2:]))
+@pytest.mark.parametrize("path", sorted(KEPT.rglob("*.npz")), ids=lambda p: "/".join(p.parts[-2:]))
 def test_a_kept_file_that_is_saved_again_holds_all_that_it_held(path, tmp_path):
     header, arrays = contents(path)
     vn.load(path).save(tmp_path / "new.npz")

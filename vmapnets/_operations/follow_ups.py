@@ -50,19 +50,16 @@ def warn_if_worse(record: Record, data: Dataset, start: Roster, weights: Vectors
     `start` and `weights` are the same members as they predicted then.
     """
     roster, status = record.roster, record.state.status
-    part, name = (
-        (VALIDATION, "validation") if data.splits.count[:, VALIDATION].any() else (TEST, "test")
-    )
+    validates = data.splits.count[:, VALIDATION].any()
+    part, name = (VALIDATION, "validation") if validates else (TEST, "test")
     is_due = np.isin(status, (FINISHED, EARLY_STOPPED)) & (weights.lengths > 0)
     is_due &= data.splits.count[roster.members["split"], part] > 0
     is_due &= (record.epochs[:, 0] < record.epochs[:, 1]) & (record.state.kept().lengths > 0)
     if not is_due.any() or (status == INTERRUPTED).any():
         return
     members = np.flatnonzero(is_due & Leaderboard.of(record, None, warn=False).among(1))
-    problems = np.unique(roster.problem[members])
-    members = members[
-        np.isin(roster.problem[members], problems[spaced(len(problems), _MOST_PROBLEMS)])
-    ]
+    first, problem = combinations(roster.problem[members])
+    members = members[np.isin(problem, spaced(len(first), _MOST_PROBLEMS))]
     if not len(members := members[spaced(len(members), _MOST_MEMBERS)]):
         return
     rows = [data.splits.of(split, part) for split in roster.members["split"][members]]

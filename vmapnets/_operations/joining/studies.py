@@ -1,31 +1,23 @@
-"""Joins the Records of several Studies, or the models of several keyed Ensembles, for `concat`.
-
-A ValueError from here is a clause that names a difference, which `concat` puts in a sentence.
-"""
+"""Joins the Records of several Studies, as if their MLPs had been in one call."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
 
-from vmapnets._data.dataset import Schema, Table
+from vmapnets._data.dataset import Table
 from vmapnets._data.encode import unions
-from vmapnets._data.encode.scaling import Scaling, take_scaling
-from vmapnets._data.read import labels
 from vmapnets._data.read.inputs import Inputs
-from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import TEST, TRAIN, VALIDATION, spaced
-from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.custom.identity import may_match, saved_scorer
-from vmapnets._model.fitted import Calibration, FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
+from vmapnets._operations.joining.scalings import joined_scaling
+from vmapnets._operations.joining.shared import are_same_labels, joined_roster, same, united_schema
 from vmapnets._rules.stopping import DIVERGED, NO_DATA, PRUNED
 from vmapnets._settings.functions import SavedFunction
-from vmapnets._settings.losses import Quantiles
-from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.options import Keep, RunOptions, StudyOptions
 from vmapnets._state import seen_rows
 from vmapnets._state.record import HeldOut, Record, most_rows
@@ -33,20 +25,11 @@ from vmapnets._state.state import State
 from vmapnets._util import checks
 from vmapnets._util.arrays import (
     COLUMNS,
-    INPUTS,
-    LEVELS,
     MEMBERS,
-    Floats,
     Ints,
-    Mask,
     N,
-    Values,
 )
-from vmapnets._util.checks import some
 from vmapnets._util.grouping import combinations, groups, offsets
-
-# Two machines may round the scaling of the same rows apart by this many standard deviations.
-_ROUNDING = 1e-7
 
 
 def join_studies(records: Sequence[Record]) -> Record:
@@ -56,7 +39,7 @@ def join_studies(records: Sequence[Record]) -> Record:
     for record in records[1:]:
         _require_same_rows(first, record)
     of_x, of_columns = _checksums(records, schema.inputs)
-    scaling, rosters = _scaling(records, schema.inputs)
+    scaling, rosters = joined_scaling(records, schema.inputs)
     roster = joined_roster(rosters, schema, scaling)
     splits = first.splits.repeated(len(scaling.x_mean) // len(first.splits.originals))
     of_rows = max((record.splits.groups for record in _with_means(records) or records), key=len)
@@ -239,70 +222,6 @@ def _validation_data(records: Sequence[Record], inputs: Inputs) -> Table | None:
     return Table(x, first.y, None)
 
 
-def _scaling(records: Sequence[Record], inputs: Inputs) -> tuple[Scaling, list[Roster]]:
-    """Return the joined scaling, and the rosters with their splits renumbered for it.
-
-    Scalings that agree become one, which takes each input from the first study that has it. Those
-    that differ, as in y under a robust loss, stay apart as copies of the splits.
-    """
-    copies: list[tuple[Scaling, Mask[INPUTS]]] = []
-    rosters, originals = [], len(records[0].splits.originals)
-    for record in records:
-        schema, members = record.roster.schema, record.roster.members.copy()
-        whole = unions.rescaled(record.roster.scaling, schema.inputs, inputs, schema.targets)
-        has = np.isin(np.arange(len(inputs.source)), unions.places(schema.inputs, inputs))
-        own = [take_scaling(whole, s) for s in np.arange(len(whole.x_mean)).reshape(-1, originals)]
-        is_plain = has & (np.arange(len(has)) < inputs.plain)
-        if copies and not any(_same_x(c, s, known & is_plain) for c, known in copies for s in own):
-            raise ValueError("their scaling differs, since they began on other rows")
-        copy, original = np.divmod(members["split"], originals)
-        for number in np.unique(copy):
-            members["split"][copy == number] = _merge(copies, own[number], has) * originals
-        members["split"] += original
-        rosters.append(replace(record.roster, members=members))
-    if not copies:
-        raise ValueError("they have no members")
-    return _stacked([scaling for scaling, _ in copies]), rosters
-
-
-def _merge(copies: list[tuple[Scaling, Mask[INPUTS]]], own: Scaling, has: Mask[INPUTS]) -> int:
-    """Merge a scaling of the inputs `has` into a copy that agrees, or add it. Return its place."""
-    for number, (merged, known) in enumerate(copies):
-        if _same_x(merged, own, has & known) and _same_y(merged, own):
-            for name in unions.X_NAMES:
-                getattr(merged, name)[:, has & ~known] = getattr(own, name)[:, has & ~known]
-            for name in ("level_means", "level_units"):  # They are zero where a study has none.
-                array = getattr(merged, name)
-                np.copyto(array, getattr(own, name), where=array == 0)
-            known |= has
-            return number
-    copies.append((own, has.copy()))
-    return len(copies) - 1
-
-
-def _stacked(scalings: Sequence[Scaling]) -> Scaling:
-    names = (field.name for field in fields(Scaling))
-    return Scaling(*(np.concatenate([getattr(own, name) for own in scalings]) for name in names))
-
-
-def _same_x(one: Scaling, other: Scaling, inputs: Mask[INPUTS]) -> bool:
-    pairs = ((getattr(one, n)[:, inputs], getattr(other, n)[:, inputs]) for n in unions.X_NAMES[:3])
-    return all(_are_close(*pair, one.x_scale[:, inputs]) for pair in pairs)
-
-
-def _same_y(one: Scaling, other: Scaling) -> bool:
-    both = (one.level_means != 0) & (other.level_means != 0)
-    return (
-        _are_close(one.y_scale, other.y_scale, one.y_scale)
-        and _are_close(one.y_mean, other.y_mean, one.y_scale)
-        and np.allclose(one.level_means[both], other.level_means[both], atol=1e-5)
-    )
-
-
-def _are_close(one: Floats, other: Floats, scale: Floats) -> bool:
-    return np.allclose(one, other, rtol=1e-12, atol=_ROUNDING * np.nan_to_num(scale, posinf=1.0))
-
-
 def _most_held_out(records: Sequence[Record], roster: Roster, options: StudyOptions) -> int:
     """Keep as many held-out rows as one call would, unless the studies share fewer."""
     part = records[0].held_out.part
@@ -356,136 +275,3 @@ def _run_options(runs: Sequence[RunOptions]) -> RunOptions:
     if all((run.engine, run.device) == (runs[-1].engine, runs[-1].device) for run in runs):
         return runs[-1]
     return runs[-1]._replace(engine="auto")
-
-
-def join_ensembles(parts: Sequence[FittedModel]) -> tuple[FittedModel, list[Values[LEVELS]]]:
-    """Return one model, and the keys that it has from each part. The last to have a key wins."""
-    schemas = [part.roster.schema for part in parts]
-    if any(schema.keys is None for schema in schemas):
-        raise ValueError("one was not trained with per, and so has no keys to route by")
-    keys = labels.united("per", [schema.keys for schema in schemas if schema.keys is not None])
-    schema = replace(united_schema(schemas), keys=keys)
-    key_places = [labels.positions(keys, s.keys) for s in schemas if s.keys is not None]
-    owner = np.full(len(keys), -1)
-    for number, (part, places) in enumerate(zip(parts, key_places, strict=True)):
-        owner[places[part.roster.members["key"]]] = number
-
-    rosters, weights, shares, splits = [], [], [], 0
-    for number, (part, places) in enumerate(zip(parts, key_places, strict=True)):
-        members = np.flatnonzero(owner[places[part.roster.members["key"]]] == number)
-        if not len(members):
-            continue
-        old = part.roster.detach(members)
-        scaling = unions.rescaled(old.scaling, old.schema.inputs, schema.inputs, schema.targets)
-        new = Roster(schema, old.settings, scaling, old.members.copy())
-        weights.append(_widened(part.weights.take(members), old, new))
-        shares.append(part.shares[members])
-        new.members["key"] = places[old.members["key"]]
-        new.members["split"] += splits
-        splits += len(scaling.x_mean)
-        rosters.append(new)
-    roster = joined_roster(rosters, schema, _stacked([roster.scaling for roster in rosters]))
-    calibration = _calibration(parts, key_places, owner, schema.targets.width)
-    model = FittedModel(roster, Vectors.joined(weights).copy(), np.concatenate(shares), calibration)
-    return model, [keys[owner == number] for number in range(len(parts))]
-
-
-def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
-    """Add weights of zero for the inputs that only other parts have, such as their levels."""
-    places = unions.places(old.schema.inputs, new.schema.inputs)
-    result = Vectors.empty(len(old))
-    for members in groups(old.selection, new.selection, old.architecture):
-        first = members[0]
-        before, after = old.selections[old.selection[first]], new.selections[new.selection[first]]
-        row_of = np.full(len(new.schema.inputs.source) + 1, -1)  # The last is for ABSENT.
-        row_of[after] = np.arange(len(after))
-        rows = row_of[places[before]]
-        lost = before[rows < 0]
-        is_read = np.isfinite(old.scaling.x_scale[old.members["split"][members, None], lost])
-        shape, matrix = old.architecture_of(first), weights.take(members).matrix()
-        if np.array_equal(rows, np.arange(len(after))):
-            result.put(members, Vectors.of_rows(matrix))
-            continue
-        if isinstance(shape, CustomArchitecture):
-            raise ValueError(
-                f"the network {shape.network.name!r} would need other inputs, since their columns "
-                "have other levels, gaps or places. Train new keys with init= one of the others"
-            )
-        if is_read.any():
-            inputs = old.schema.inputs
-            name = inputs.column_name(inputs.source[lost[is_read.any(axis=0)][0]])
-            raise ValueError(
-                f"they would encode the column {name!r} differently, by its place or by its number "
-                "of levels. Train new keys with init= a network of the others"
-            )
-        W = np.zeros((len(members), len(after), shape.widths[1]), np.float32)
-        W[:, rows[rows >= 0]] = shape.blocks[0].view(matrix)[:, rows >= 0]
-        widened = np.hstack([W.reshape(len(members), -1), matrix[:, shape.blocks[0].end :]])
-        result.put(members, Vectors.of_rows(widened))
-    return result
-
-
-def _calibration(
-    parts: Sequence[FittedModel], key_places: list[Ints[LEVELS]], owner: Ints[LEVELS], targets: int
-) -> Calibration | None:
-    by_key: dict[int, Calibration] = {}
-    for number, (part, places) in enumerate(zip(parts, key_places, strict=True)):
-        if part.calibration:
-            for key in np.flatnonzero(owner[places] == number):
-                by_key[int(places[key])] = part.calibration.of_key(int(key))
-    if not by_key:
-        return None
-    blank = Calibration.blank(targets)
-    return Calibration.joined([by_key.get(key, blank) for key in range(len(owner))])
-
-
-def same(what: str, values: Sequence[object]) -> None:
-    for value in values:
-        if value != values[0]:
-            raise ValueError(f"their {what} differs, {values[0]!r} against {value!r}")
-
-
-def are_same_labels(one: Values[LEVELS] | None, other: Values[LEVELS] | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    return np.array_equal(labels.positions(one, other), np.arange(len(one)))
-
-
-def require_same_targets(targets: Sequence[Targets]) -> None:
-    first = targets[0]
-    same("task", [each.task for each in targets])
-    same("shape of a row of y", [() if each.flat else (each.width,) for each in targets])
-    same("naming of y's columns", [each.width > 1 and each.labels.tolist() for each in targets])
-    for each in targets:
-        for one, other in zip(first.levels, each.levels, strict=True):
-            if not are_same_labels(one, other):
-                raise ValueError(f"their classes differ, {some(one, 10)} against {some(other, 10)}")
-
-
-def united_schema(schemas: Sequence[Schema]) -> Schema:
-    """Return a schema that has the inputs of them all, and the keys of the first."""
-    require_same_targets([schema.targets for schema in schemas])
-    same("per_target", [schema.per_target for schema in schemas])
-    if len({schema.keys is None for schema in schemas}) > 1:
-        raise ValueError("only some were trained with per")
-    return replace(schemas[0], inputs=unions.united([schema.inputs for schema in schemas]))
-
-
-def joined_roster(rosters: Sequence[Roster], schema: Schema, scaling: Scaling) -> Roster:
-    """List the members of one roster after another. Their keys and splits stay as they are."""
-    tables, parts, mlps, rows = [], [], 0, 0
-    for roster in rosters:
-        members = roster.members.copy()
-        numbers, members["mlp"] = np.unique(members["mlp"], return_inverse=True)
-        used, members["settings"] = np.unique(members["settings"], return_inverse=True)
-        members["mlp"] += mlps
-        members["settings"] += rows
-        mlps, rows = mlps + len(numbers), rows + len(used)
-        tables.append(members)
-        parts.append(roster.settings.take(used))
-    settings, members = Settings.joined(parts), np.concatenate(tables)
-    losses = settings.values["loss"]
-    if len(losses) > 1 and any(isinstance(loss, Quantiles) for loss in losses):
-        raise ValueError(f"Quantiles go with no other loss or levels, and they have {some(losses)}")
-    members["config"] = settings.configurations()[members["settings"]]
-    return Roster(schema, settings, scaling, members)
