@@ -5,6 +5,7 @@ lookups work, and becomes text only in the file.
 """
 
 import operator
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
@@ -44,13 +45,13 @@ def writable_frame(*arguments: Any, **named: Any) -> pd.DataFrame:
 
 def _mixed_columns(frame: pd.DataFrame) -> list[int]:
     candidates = (j for j, dtype in enumerate(frame.dtypes) if dtype == np.dtype(object))
-    return [j for j in candidates if _is_mixed(frame.iloc[:, j].tolist())]
+    return [j for j in candidates if is_mixed(frame.iloc[:, j].tolist())]
 
 
-def _is_mixed(column: list[object]) -> bool:
-    kinds = set()
-    for value in {id(value): value for value in column}.values():
-        is_tuple, items = (True, value) if isinstance(value, tuple) else (False, (value,))
-        for item in (item for item in items if item is not None):
-            kinds.add((is_tuple, float if isinstance(item, Real) else type(item)))
-    return len(kinds) > 1 or (False, Quantiles) in kinds
+def is_mixed(column: Collection[Any]) -> bool:
+    if getattr(column, "dtype", object) != np.dtype(object):
+        return False
+    kinds = set(map(type, column)) - {type(None)}
+    if kinds == {tuple}:  # Parquet takes these as lists.
+        kinds = {type(item) for value in column for item in value or ()}
+    return Quantiles in kinds or len({Real if issubclass(k, Real) else k for k in kinds}) > 1

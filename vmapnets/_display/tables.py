@@ -23,9 +23,18 @@ if TYPE_CHECKING:
 
 
 def frame(columns: Mapping[str, Data]) -> "pd.DataFrame":
-    from vmapnets._display.parquet import writable_frame
+    import pandas as pd
 
-    return writable_frame(columns)
+    return pd.DataFrame(columns)
+
+
+def _frame_of_settings(columns: Mapping[str, Data], roster: Roster) -> "pd.DataFrame":
+    from vmapnets._display.parquet import is_mixed, writable_frame
+
+    schema = roster.schema
+    lists = *roster.settings.values.values(), schema.targets.names, schema.keys
+    has_mixed = any(is_mixed(values) for values in lists if values is not None)
+    return writable_frame(columns) if has_mixed else frame(columns)
 
 
 def member_table(record: Record) -> "pd.DataFrame":
@@ -38,7 +47,7 @@ def member_table(record: Record) -> "pd.DataFrame":
     columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}
     for name, texts in (("engine", state.engine), ("device", state.device)):
         columns[name] = np.where(texts == "", np.array(None), texts)
-    return frame(columns | results)
+    return _frame_of_settings(columns | results, roster)
 
 
 def summary_table(
@@ -54,7 +63,7 @@ def summary_table(
         if name not in ("epochs_run", "best_epoch"):
             columns[f"{name}_std"] = group_stds(entry, values)
     order = np.lexsort((leaderboard.place, leaders.problem))
-    table = frame({name: values[order] for name, values in (columns | more).items()})
+    table = _frame_of_settings({n: own[order] for n, own in (columns | more).items()}, leaders)
     table.attrs["rows"] = "configurations"  # pandas copies this to masks, for `member_mask`.
     return table
 

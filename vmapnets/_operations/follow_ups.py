@@ -1,9 +1,11 @@
 """Warns where training from earlier weights, by `init` or `train_more`, goes wrong unseen."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from vmapnets._data.dataset import Dataset
-from vmapnets._data.encode.scaling import target_statistics
+from vmapnets._data.dataset import Dataset, totals
+from vmapnets._data.encode.scaling import target_statistics, target_unit
 from vmapnets._data.splits import TEST, TRAIN, VALIDATION, spaced
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
@@ -12,13 +14,15 @@ from vmapnets._scoring.evaluation import ranking_errors
 from vmapnets._scoring.ranking import Leaderboard
 from vmapnets._state.record import Record
 from vmapnets._util import checks
+from vmapnets._util.arrays import SPLITS, Floats, Mask
 from vmapnets._util.grouping import combinations, group_means
 
 _LARGER, _SMALLER = 20, 10  # A y that is so many times larger or smaller is hardly learned.
 _ROWS_FOR_A_SPREAD = 20
 # The error may grow by this share unremarked. Without early stopping, the last epoch's is noisy.
 _WORSE, _WORSE_WITHOUT_PATIENCE = 0.01, 0.1
-_MOST_PROBLEMS, _MOST_MEMBERS, _MOST_ROWS = 100, 200, 10_000  # These are compared with their start.
+# So many problems, members and outputs of a member are compared with their start, at most.
+_MOST_PROBLEMS, _MOST_MEMBERS, _MOST_OUTPUTS = 100, 200, 20_000
 
 
 def warn_of_another_scale(roster: Roster, data: Dataset) -> None:
@@ -28,15 +32,24 @@ def warn_of_another_scale(roster: Roster, data: Dataset) -> None:
     scaling, splits = data.scaling, data.splits
     is_scaled = (scaling.y_mean != 0) | (scaling.y_scale != 1)  # Otherwise only a spread is known.
     old, split = np.where(is_scaled, scaling.y_scale, scaling.y_spread), roster.members["split"]
-    is_suspect = np.zeros(len(splits), bool)
-    for _ in range(2):  # The second pass leaves out the outliers of the splits that look wrong.
-        mean, scale, _ = target_statistics(data.table.y, splits, is_suspect)
+
+    def is_off(mean: Floats, scale: Floats) -> Mask[SPLITS]:
         size = np.hypot(scale, (mean - scaling.y_mean) * is_scaled)
         has_spread = (scale > 0) & (splits.count[:, TRAIN, None] >= _ROWS_FOR_A_SPREAD)
-        is_off = (size > _LARGER * old) | (has_spread & (_SMALLER * scale < old))
-        is_suspect = (is_off & (old > 0)).any(axis=1)
-        if not is_suspect[split].any():
-            return
+        differs = (size > _LARGER * old) | (has_spread & (_SMALLER * scale < old))
+        return np.any(differs & (old > 0), axis=1)
+
+    # Sums that are quick to take find the suspects, which are then measured without outliers.
+    sums, unit = totals(data, TRAIN), target_unit(scaling.y_scale)
+    with np.errstate(all="ignore"):
+        mean = sums.first / sums.weight
+        std = np.sqrt(np.maximum(sums.second / sums.weight - mean**2, 1e-24))
+        is_suspect = is_off(mean * unit + scaling.y_mean, std * unit)
+    if is_suspect[split].any():
+        suspects = replace(splits, count=splits.count * is_suspect[:, None])
+        is_suspect &= is_off(*target_statistics(data.table.y, suspects, is_suspect)[:2])
+    if not is_suspect[split].any():
+        return
     checks.warn(
         f"y{roster.named_problems(is_suspect[split])} is of another scale than the y that the "
         "networks were made for, so they may hardly learn it. Bring it to that scale, as by "
@@ -62,11 +75,12 @@ def warn_if_worse(record: Record, data: Dataset, start: Roster, weights: Vectors
     members = members[np.isin(problem, spaced(len(first), _MOST_PROBLEMS))]
     if not len(members := members[spaced(len(members), _MOST_MEMBERS)]):
         return
-    rows = [data.splits.of(split, part) for split in roster.members["split"][members]]
-    rows = [own[spaced(len(own), _MOST_ROWS)] for own in rows]
+    rows = {member: data.splits.of(roster.members["split"][member], part) for member in members}
+    most = max(200, _MOST_OUTPUTS // roster.architecture_of(members[0]).outputs)
+    rows = {member: own[spaced(len(own), most)] for member, own in rows.items()}
     problem, table = combinations(roster.problem[members])[1], data.table_of(part)
     before, after = (
-        group_means(problem, ranking_errors(*model, members, table, rows))
+        group_means(problem, ranking_errors(*model, table, rows)[members])
         for model in ((start, weights), (roster, record.state.kept()))
     )
     with np.errstate(all="ignore"):  # A custom loss may be negative.

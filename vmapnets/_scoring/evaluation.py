@@ -1,5 +1,8 @@
 """Scores members or a model on rows that the user brings, for the `evaluate` methods."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from vmapnets._data.dataset import Table, checked_weights
@@ -114,15 +117,17 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
 
 @np.errstate(all="ignore")
 def ranking_errors(
-    roster: Roster, weights: Vectors, members: Ints[MEMBERS], table: Table, rows: list[Ints[ROWS]]
+    roster: Roster, weights: Vectors, table: Table, rows: Mapping[Any, Ints[ROWS]]
 ) -> Floats[MEMBERS]:
-    """Return the score that ranks by default, for each of a few members on its own `rows`."""
+    """Return the score that ranks by default, for the members that have `rows` of their split."""
     reader, name = host.NewRows(roster, table.x, np.zeros(0, np.int32)), ranking_score(roster)
-    found = np.full(len(members), np.nan)
-    for place, (member, own) in enumerate(zip(members, rows, strict=True)):
-        (stack,) = stacks_of(roster, weights, members[[place]])
-        outputs = np.concatenate([piece for *_, piece in reader.outputs(stack, own)], axis=1)
-        y, head = table.y[own, roster.columns_of(member)].astype(np.float64), stack.head
+    found = np.full(len(roster), np.nan)
+    for stack in stacks_of(roster, weights, np.array(sorted(rows))):
+        own, head = rows[stack.members[0]], stack.head
+        outputs = np.empty((len(stack.members), len(own), head.outputs), np.float32)
+        for members, at, piece in reader.outputs(stack, own):
+            outputs[np.searchsorted(stack.members, members), at] = piece
+        y = table.y[own, roster.columns_of(stack.members[0])].astype(np.float64)
         for column in y.T if head.loss.is_robust else ():  # Outliers would drown any change.
             if (middle := without_outliers(column)) is not None:
                 column.clip(middle[0], middle[-1], out=column)
@@ -130,15 +135,12 @@ def ranking_errors(
         if name == "loss":
             from vmapnets._model.custom.running import row_losses
 
-            origin, unit = head.training_units()
-            losses, weight = (
-                row_losses(head.loss, head.outputs)(outputs, (y - origin) / unit),
-                weight.max(axis=1),
-            )
-            found[place] = (losses[0] * weight).sum(where=weight > 0) / weight.sum()
+            (origin, unit), weight = head.training_units(), weight.max(axis=1)
+            losses = row_losses(head.loss, head.outputs)(outputs, (y - origin) / unit)
+            found[stack.members] = (losses * weight).sum(axis=1, where=weight > 0) / weight.sum()
         else:
             prediction, truth = head.predict(outputs, host.NUMPY), Truth(np.nan_to_num(y), weight)
-            found[place] = scores_of(prediction, truth, head.loss, [name])[name][0]
+            found[stack.members] = scores_of(prediction, truth, head.loss, [name])[name]
     return found
 
 

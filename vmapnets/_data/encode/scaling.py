@@ -178,7 +178,8 @@ def target_statistics(
     mean, std, _ = moments(splits, lambda rows: y[rows].astype(np.float64), np.zeros(y.shape[1]))
     scale = std.copy()
     for split, target in np.argwhere((std > 0) & is_robust[:, None]):
-        if (middle := statistics.without_outliers(y[splits.of(split, TRAIN), target])) is not None:
+        values = y[splits.of(split, TRAIN), target]
+        if (middle := statistics.without_outliers(values, std[split, target])) is not None:
             mean[split, target] = middle.mean()
             scale[split, target] = max(statistics.std_of(middle), _LEAST_SHARE * std[split, target])
     return mean, scale, std

@@ -195,18 +195,21 @@ def std_of(values: Floats[ROWS]) -> float:
     return float((shifted / size).std() * size)
 
 
-def without_outliers(values: Floats[ROWS]) -> Floats[ROWS] | None:
+def without_outliers(values: Floats[ROWS], std: float | None = None) -> Floats[ROWS] | None:
     """Return the sorted middle values, or None unless the tails inflate the standard deviation.
 
     The tails are 1% at each end if those triple it, which the standard lognormal's (1.4) do not.
     They are 10% if those multiply it by 100, as a code such as 99999 does, unless most values tie.
     """
-    known = values[~np.isnan(values)].astype(np.float64)
+    known = values[~np.isnan(values)].astype(np.float64, copy=False)
     if len(known) < 5:
         return None
     ordered = np.sort(known[spaced(len(known), _MOST_FOR_OUTLIERS)])
-    count, std, found = len(ordered), std_of(known), None
-    has_quartiles = ordered[count // 4] < ordered[3 * count // 4]
+    count, std, found = len(ordered), std or std_of(known), None
+    quartile_range = ordered[3 * count // 4] - ordered[count // 4]
+    if std < quartile_range:  # The middle alone has over a third of this standard deviation.
+        return None
+    has_quartiles = quartile_range > 0
     for share, factor, applies in ((0.01, 3, count >= 20), (0.1, 100, has_quartiles)):
         middle = ordered[(tail := math.ceil(share * count)) : -tail]
         if applies and 0 < (smaller := std_of(middle)) < std / factor:
