@@ -19,7 +19,7 @@ X, Y = regression(60, 3)
 MLP = vn.MLP(hidden=3, epochs=4, patience=None)
 
 # Another process sends the signals, so that they come at any instruction. It is told when a call
-# has begun, and the call's return is awaited under a handler that ignores the late ones.
+# has begun. The handler raises as Python's does, but ignores a signal that comes after the return.
 BOMBARDED = """
 import json, os, random, signal, subprocess, sys, tempfile, warnings
 from concurrent.futures import ThreadPoolExecutor

@@ -62,7 +62,10 @@ def deferred() -> Iterator[None]:
         yield
     finally:
         _thread.handler = outer
-        signal.signal(signal.SIGINT, earlier)
+        try:  # noqa: SIM105  # `suppress` would run more code in which Ctrl-C can strike.
+            signal.signal(signal.SIGINT, earlier)
+        except KeyboardInterrupt:  # This call hands the earlier handler any signal that just came.
+            pass
 
 
 def check() -> None:
