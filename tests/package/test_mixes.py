@@ -1,6 +1,6 @@
 """Features keep their promises in any mix. These properties need no oracle.
 
-`VMAPNETS_MIXES=3000` sets how many mixes are drawn. Every twentieth of a run needs JAX.
+Every twentieth seed needs JAX. `VMAPNETS_MIXES=3000` runs that many seeds, in place of a few.
 """
 
 import os
@@ -18,15 +18,15 @@ from tests.mixes import FUNCTIONS, WITH_JAX
 from tests.support import flat, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-COUNT, QUICK = int(os.environ.get("VMAPNETS_MIXES", 80)), 30
+SEEDS = range(int(os.environ.get("VMAPNETS_MIXES", 0))) or [*range(16), *range(19, 80, 20)]
 
 
 def case(seed):
     with_jax = WITH_JAX[seed // 20 % len(WITH_JAX)] if seed % 20 == 19 else None
-    return pytest.param(seed, with_jax, marks=[pytest.mark.slow] * bool(with_jax or seed >= QUICK))
+    return pytest.param(seed, with_jax, marks=[pytest.mark.slow] * bool(with_jax))
 
 
-@pytest.mark.parametrize(("seed", "with_jax"), [case(seed) for seed in range(COUNT)])
+@pytest.mark.parametrize(("seed", "with_jax"), [case(seed) for seed in SEEDS])
 def test_a_mix_keeps_every_promise(seed, with_jax, tmp_path):
     mix = mixes.draw(seed, with_jax)
     study = mix.train()

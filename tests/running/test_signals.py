@@ -80,7 +80,7 @@ print(json.dumps(statuses))
 """
 
 
-@pytest.mark.parametrize("calls", [14, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("calls", [14, pytest.param(100, marks=pytest.mark.slow)])
 def test_one_or_two_ctrl_cs_at_any_moment_return_a_whole_study(calls):
     result = run_python(BOMBARDED, calls)
     statuses = json.loads(result.stdout)

@@ -25,7 +25,9 @@ def check_custom_functions(roster: Roster, executor: Executor) -> None:
         if not roster.scaling.y_mean.any():
             continue
         if may_fork(executor):
-            is_affected = executor.submit(running.depends_on_the_origin, loss, outputs).result()
+            answer = executor.submit(running.depends_on_the_origin, loss, outputs)
+            # If the worker cannot run the loss, training says why.
+            is_affected = answer.exception() is None and answer.result()
         else:
             is_affected = running.depends_on_the_origin(loss, outputs)
         if is_affected:
