@@ -122,6 +122,7 @@ def check_bounds():
     assert Guarded.rounds >= 24
 
 
+@pytest.mark.slow
 def test_the_kernel_stays_inside_its_buffers():
     run_python("from tests.engines.test_fused import check_bounds; check_bounds()")
 

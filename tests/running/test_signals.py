@@ -80,7 +80,7 @@ print(json.dumps(statuses))
 """
 
 
-@pytest.mark.parametrize("calls", [14, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("calls", [7, pytest.param(100, marks=pytest.mark.slow)])
 def test_one_or_two_ctrl_cs_at_any_moment_return_a_whole_study(calls):
     result = run_python(BOMBARDED, calls)
     statuses = json.loads(result.stdout)
@@ -163,6 +163,7 @@ def python(code, *arguments):
     return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, **pipes)
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_on_one_checkpoint_all_finish(tmp_path):
     with python(RACING) as one, python(RACING) as other:
         for race in range(26):

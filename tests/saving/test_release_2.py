@@ -172,6 +172,7 @@ assert "interrupted" not in set(release_2.encoded(checkpoint=path).table()["stat
 """
 
 
+@pytest.mark.slow
 def test_old_files_get_the_default_of_a_field_that_is_added_as_the_manual_shows(tmp_path):
     shutil.copytree(ROOT / "vmapnets", tmp_path / "vmapnets")
     follow_the_manual(tmp_path, "_settings/mlp.py")

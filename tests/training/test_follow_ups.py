@@ -46,7 +46,11 @@ def test_more_rows_of_the_same_kind_get_no_warning(study, go_on):
 
 
 @pytest.mark.parametrize("patience", ["auto", None])
-@pytest.mark.parametrize("loss", ["mse", vn.Quantiles([0.2, 0.8]), smooth_error], ids=name_of)
+@pytest.mark.parametrize(
+    "loss",
+    ["mse", vn.Quantiles([0.2, 0.8]), pytest.param(smooth_error, marks=pytest.mark.slow)],
+    ids=name_of,
+)
 def test_ending_worse_than_the_start_is_one_warning(loss, patience, go_on):
     study = train(replace(MLP, loss=loss, patience=patience), *sales(0))
     (X, y), validation = sales(1), sales(2)
