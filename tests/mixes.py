@@ -62,6 +62,11 @@ class Mix:
         X, y = (take(each, chosen) for each in (self.X, self.y))
         return replace(self, X=X, y=y, arguments=self.arguments | by_row)
 
+    def by_key(self, data):
+        """Return what goes by row as a dict of datasets, as `vn.EACH` takes it."""
+        per = self.arguments["per"]
+        return {key: take(data, np.flatnonzero(per == key)) for key in ("south", "north")}
+
     def by_row(self, *names):
         return {name: self.arguments.get(name) for name in names}
 
@@ -148,6 +153,9 @@ def draw(seed, with_jax=None):
     arguments["standardize"] = pick(True, True, True, False)
     arguments["keep"] = pick("all", "all", "weights")
     arguments["engine"] = "stacked" if with_jax == "stacked" else "auto"
+    arguments["independent"] = pick(False, True)
+    if arguments["independent"] and "per" in by_row:  # Keys may then differ in their inputs.
+        _part_the_keys(X, by_row["per"] == "south", pick(1, 4))
 
     old, new = row[:ROWS], row[ROWS:]
     arguments |= {name: own[old] for name, own in by_row.items()}
@@ -173,6 +181,17 @@ def _inputs(rng, form):
     soil = np.array([["clay", "sand"], [b"clay", b"sand"]][rng.integers(2)], object)
     columns = {"size": size, "amount": amount, "shop": shops, "soil": soil[row // KEYS % 2]}
     return pd.DataFrame(columns), signal
+
+
+def _part_the_keys(X, is_south, fewer):
+    """Give one key a missing value in a column that has none elsewhere, and `fewer` shops."""
+    is_blank = is_south & (np.arange(len(X)) % 31 == 1)
+    if not hasattr(X, "columns"):
+        X[is_blank, 1] = np.nan
+        return
+    X.loc[is_blank, "amount"] = np.nan
+    shops = X["shop"].unique()
+    X.loc[is_south & X["shop"].isin(shops[:fewer]), "shop"] = shops[-1]
 
 
 def _targets(rng, kind, signal, width):

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 
 import vmapnets as vn
-from vmapnets._data.splits import TEST, TRAIN, VALIDATION
 from vmapnets._engines.contract import Request
 from vmapnets._engines.table import ENGINES
 
@@ -94,14 +93,6 @@ def stored(study):
 def name_of(value):
     """Name a test's case without a function's address, which differs between workers."""
     return getattr(value, "__name__", str(value))
-
-
-def rows_of(study, member):
-    """Return the numbers of a member's "train", "val" and "test" rows."""
-    record = study._record
-    split = record.roster.members["split"][member]
-    parts = {"train": TRAIN, "val": VALIDATION, "test": TEST}
-    return {name: record.splits.of(split, part) for name, part in parts.items()}
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from vmapnets._pickling import publish as _publish
 from vmapnets._settings.losses import Quantiles
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.network import Network
-from vmapnets._settings.options import Halving, last
+from vmapnets._settings.options import ALL, EACH, Halving, last
 from vmapnets._settings.spaces import grid, sample
 from vmapnets._study import Study
 from vmapnets._train import plan, train
@@ -20,6 +20,8 @@ from vmapnets._train import plan, train
 __version__ = "0.1.0"
 
 __all__ = [
+    "ALL",
+    "EACH",
     "MLP",
     "Ensemble",
     "Halving",

@@ -1,19 +1,20 @@
 """Defines `vn.load`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from vmapnets._ensemble import Ensemble
+from vmapnets._ensemble import Ensemble, ensemble_from
 from vmapnets._io import archive
 from vmapnets._io.format import restore_model, restore_study
 from vmapnets._model.custom.identity import checked_functions, revived, revived_scorer
+from vmapnets._model.fitted import FittedModel
 from vmapnets._net import Net
 from vmapnets._rules.stopping import INTERRUPTED, RUNNING
 from vmapnets._settings.functions import Function
 from vmapnets._settings.network import Network
 from vmapnets._study import Study
 
-_KINDS: dict[str, type[Net | Ensemble]] = {"net": Net, "ensemble": Ensemble}
+_KINDS: dict[str, Callable[[FittedModel], Net | Ensemble]] = {"net": Net, "ensemble": ensemble_from}
 
 
 def load(

@@ -1,16 +1,18 @@
 """Defines `Net`, which is one trained network."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vmapnets._data.encode.scaling import Scaling
+from vmapnets._data.encode.scaling import Scaling, take_scaling
 from vmapnets._model.architecture import Architecture
 from vmapnets._model.fast_pass import FastPass, fast_pass
-from vmapnets._model.prediction import Encoder
+from vmapnets._model.params import as_matrix
 from vmapnets._model.vectors import Vectors
 from vmapnets._predictor import Distribution, Predictor
 from vmapnets._scoring.evaluation import evaluate_mean
@@ -34,7 +36,7 @@ class Net(Predictor):
 
     @property
     def mlp(self) -> MLP:
-        """The settings that the network was trained with."""
+        """The settings that the network was trained with. Its seed is the table's `member_seed`."""
         return self._model.roster.mlp(0)
 
     @property
@@ -48,16 +50,17 @@ class Net(Predictor):
     @property
     def scaling(self) -> Scaling:
         """How X becomes the network's inputs, and how its outputs become y."""
-        return deepcopy(Encoder(self._model.roster, 0).scaling)
+        roster = self._model.roster
+        split = int(roster.members["split"][0])
+        return deepcopy(take_scaling(roster.scaling, split, roster.inputs_used()))
 
     def predict(self, X: Data) -> Values:
         """Return values or labels for the rows `X`: (rows,), or (rows, targets) if y was 2-D."""
-        return self._targets.decode(self._mean(X, None, "error").values)
+        return self._predict(X, None, "error")
 
     def predict_proba(self, X: Data) -> Floats:
         """Return the probability of each of `classes` for the rows `X`, as (rows, classes)."""
-        self._targets.require_classes()
-        return self._mean(X, None, "error").values
+        return self._predict_proba(X, None, "error")
 
     def predict_dist(self, X: Data) -> Distribution:
         """Return the mean for the rows `X`, with the noise of a "gaussian" or "poisson" loss."""
@@ -65,7 +68,7 @@ class Net(Predictor):
 
     def predict_quantiles(self, X: Data) -> Floats:
         """Return what `predict` does for `X`, with a last axis for the levels of `vn.Quantiles`."""
-        return self._targets.decode_quantiles(self._mean(X, None, "error", "quantiles").quantiles)
+        return self._predict_quantiles(X, None, "error")
 
     def evaluate(
         self,
@@ -83,8 +86,7 @@ class Net(Predictor):
 
     def with_params(self, params: Pytree) -> "Net":
         """Return a new Net with a copy of the weights `params`, which are shaped like its own."""
-        flat = np.concatenate([a.reshape(-1) for a in self._architecture.checked_arrays(params)])
-        if flat.dtype.kind not in "fiub" or not (np.abs(flat) <= np.finfo(np.float32).max).all():
+        if not np.isfinite(flat := as_matrix(self._architecture, params)).all():
             raise ValueError("params must hold real numbers that are finite in float32.")
         return Net(replace(self._model, weights=Vectors.of([flat])))
 
@@ -98,6 +100,13 @@ class Net(Predictor):
             values = activate(values)
         values = values.dot(W) + b
         return values if finish is None else finish(values)
+
+    def to_jax(self) -> Callable[[Any], Any]:
+        """Return a pure function of one encoded row or a batch, for `jit`, `grad` and `vmap`.
+
+        It gives what `predict` does for regression, and what `predict_proba` does for classes.
+        """
+        return self._to_jax(members=False)
 
     def __repr__(self) -> str:
         return f"<Net {self._architecture.text}, {self._targets.task}: {self.mlp!r}>"

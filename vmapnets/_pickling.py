@@ -7,10 +7,11 @@ from vmapnets._display.views import Plan
 from vmapnets._io.legacy import restore_module_paths
 from vmapnets._predictor import Distribution
 from vmapnets._settings.functions import SavedFunction, SavedNetwork
-from vmapnets._settings.options import Last
+from vmapnets._settings.options import Last, Per
+from vmapnets._state.member_rows import MemberRows
 
 # Users get these from public calls and never make them, so they are not listed in `__all__`.
-_RETURNED = Distribution, Last, Plan, SavedFunction, SavedNetwork, Scaling
+_RETURNED = Distribution, Last, MemberRows, Per, Plan, SavedFunction, SavedNetwork, Scaling
 
 
 def publish(package: dict[str, Any]) -> None:

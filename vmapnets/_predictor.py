@@ -4,18 +4,23 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, get_args
 
+import numpy as np
+
 from vmapnets._data.encode import encodings
+from vmapnets._data.read import labels
+from vmapnets._data.read.datasets import Datasets, by_dataset, joined
+from vmapnets._data.read.frames import check_aligned
+from vmapnets._data.read.inputs import frame_of
 from vmapnets._io import archive
 from vmapnets._io.archive import Contents, Path
 from vmapnets._io.format import dump_model, restore_model, save_model
 from vmapnets._model import host
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.head import Prediction
 from vmapnets._model.roster import Roster
 from vmapnets._operations.joining.shared import require_same_targets, same
-from vmapnets._settings.options import Unknown
+from vmapnets._settings.options import ALL, DataArguments, Keys, Per, Unknown
 from vmapnets._util import checks
-from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
+from vmapnets._util.arrays import COLUMNS, KEYS, LEVELS, ROWS, Data, Floats, Ints, Predicted, Values
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,10 @@ class Distribution:
         noise_std: The noise that they predict. It is zero without a "gaussian" or "poisson" loss.
     """
 
-    mean: Floats
-    std: Floats
-    model_std: Floats
-    noise_std: Floats
+    mean: Predicted
+    std: Predicted
+    model_std: Predicted
+    noise_std: Predicted
 
 
 class Predictor:
@@ -72,15 +77,6 @@ class Predictor:
         """
         return self._model.roster.schema.inputs.encoded(X, self._model.roster.inputs_used())
 
-    def to_jax(self) -> Callable[[Any], Any]:
-        """Return a pure function of one encoded row or a batch, for `jit`, `grad` and `vmap`.
-
-        It gives what `predict` does for regression, and what `predict_proba` does for classes.
-        """
-        from vmapnets._io.export.to_jax import as_function
-
-        return as_function(self._model)
-
     def to_onnx(self, path: Path) -> None:
         """Write an ONNX model to `path`. This needs the extra `onnx`.
 
@@ -90,17 +86,72 @@ class Predictor:
 
         write(self._model, path)
 
-    def _mean(self, X: Data, per: Data | None, unknown: "Fallback", *more: str) -> Prediction:
-        return host.predict_mean(self._model, X, per, fallback(unknown, self._model.roster), *more)
+    def _to_jax(self, members: bool) -> Callable[[Any], Any]:
+        from vmapnets._io.export.to_jax import as_function
 
-    def _distribution(self, X: Data, per: Data | None, unknown: "Fallback") -> Distribution:
-        spreads = [field.name for field in fields(Distribution)[1:]]
-        found = self._mean(X, per, unknown, *spreads)
-        arrays = [found.values, *(getattr(found, name) for name in spreads)]
-        return Distribution(*map(self._targets.decode, arrays))
+        return as_function(self._model, members)
+
+    def _predict(self, X: Data, per: Keys, unknown: "Fallback") -> Predicted:
+        return self._mean(X, per, unknown, self._targets.decode, "values")[0]
+
+    def _predict_proba(self, X: Data, per: Keys, unknown: "Fallback") -> Predicted:
+        self._targets.require_classes()
+        return self._mean(X, per, unknown, np.asarray, "values")[0]
+
+    def _predict_quantiles(self, X: Data, per: Keys, unknown: "Fallback") -> Predicted:
+        return self._mean(X, per, unknown, self._targets.decode_quantiles, "quantiles")[0]
+
+    def _distribution(self, X: Data, per: Keys, unknown: "Fallback") -> Distribution:
+        names = ["values", *(field.name for field in fields(Distribution)[1:])]
+        return Distribution(*self._mean(X, per, unknown, self._targets.decode, *names))
+
+    def _mean(
+        self,
+        X: Data,
+        per: Keys,
+        unknown: "Fallback",
+        decode: Callable[[Floats], Values],
+        *names: str,
+    ) -> list[Predicted]:
+        """Return these fields of the prediction, decoded and in the form that X came in."""
+        roster = self._model.roster
+        given = routed(roster, DataArguments(X, per=per))
+        found = host.predict_mean(
+            self._model, given.X, given.per, fallback(unknown, roster), *names
+        )
+        return [by_dataset(given.per, decode(getattr(found, name))) for name in names]
 
 
 Fallback = Unknown | Predictor  # the type of the argument `unknown`
+
+
+def routed(roster: Roster, given: DataArguments, takes_all: bool = True) -> DataArguments:
+    """Read `per=vn.EACH` or `vn.ALL` for members that have been trained."""
+    if not isinstance(given.per, Per):
+        return given
+    if (keys := roster.keys()) is None:
+        raise ValueError(f"per={given.per!r} was given, but these networks have no keys.")
+    if given.per is ALL and takes_all:
+        check_aligned(X=given.X, y=given.y, sample_weight=given.sample_weight)
+        return given._replace(X=(X := frame_of(given.X)), per=Datasets.sharing(keys, len(X)))
+    given = joined(given)
+    if given.per.places is None:
+        _check_numbering(roster.schema.keys, keys, given.per.keys)
+    return given
+
+
+def _check_numbering(known: Any, keys: Values[KEYS], numbers: Ints[KEYS]) -> None:
+    """Datasets without names count from 0, which is easy to forget of a slice such as Xs[5:]."""
+    if (labels.positions(known, numbers) < 0).all():
+        raise ValueError(
+            f"The datasets of an array or a list have the keys 0, 1, 2 and so on, and these "
+            f"networks have the keys {checks.some(keys)}. Pass a dict with a dataset for each."
+        )
+    if len(numbers) < len(keys) or (labels.positions(numbers, keys) < 0).all():
+        checks.warn(
+            f"X has {len(numbers):,} datasets, which go to the keys from 0, and the networks have "
+            f"the keys {checks.some(keys)}. To say which dataset is whose, pass a dict."
+        )
 
 
 def fallback(unknown: Fallback, roster: Roster) -> Unknown | FittedModel:
@@ -133,5 +184,5 @@ def require_made_here(made: object, given: object, expected: type) -> None:
     if not isinstance(given, expected):
         raise TypeError(
             f"vn.{type(made).__name__} cannot be made from a {type(given).__name__}. It comes from "
-            "vn.train or vn.load, or from a Study: study[0], study[mask], study.ensemble()."
+            "vn.train or vn.load, or from a Study: study[0] or study[mask]."
         )

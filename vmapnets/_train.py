@@ -11,6 +11,7 @@ from typing import Any, Literal, ParamSpec, get_args
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
+from vmapnets._data.read import datasets
 from vmapnets._display import tables
 from vmapnets._display.views import Plan
 from vmapnets._engines.table import ENGINES, EngineName
@@ -43,7 +44,7 @@ def train(
     validation: options.Validation = "auto",
     cv: options.CrossValidation = None,
     groups: Data | None = None,
-    per: Data | None = None,
+    per: options.Keys = None,
     per_target: bool = False,
     sample_weight: Data | None = None,
     standardize: bool = True,
@@ -61,6 +62,7 @@ def train(
     init: Net | None = None,
     callback: Callable[[Study], Data | None] | None = None,
     every: int = 1,
+    independent: bool | Literal["auto"] = "auto",
 ) -> Study:
     """Train a member for each MLP, key, target and fold, each as it would train alone.
 
@@ -77,7 +79,9 @@ def train(
             fraction is drawn within each key and fold.
         cv: A number of folds, a scikit-learn splitter, or a list of `(train, test)` indices.
         groups: A group for each row. A group stays whole in folds and in validation.
-        per: A key for each row. Each key gets its own networks, scaling and splits.
+        per: A key for each row. Each key gets its own networks, scaling and splits. With
+            `vn.EACH`, X, y, `sample_weight` and `groups` are arrays, lists or dicts of datasets,
+            and each dataset is a key.
         per_target: Whether each column of y gets its own networks.
         sample_weight: A weight for each row, in the loss and the scores. Zero leaves a row out.
         standardize: Whether to scale X and regression targets by each member's training rows.
@@ -95,6 +99,8 @@ def train(
         init: A Net to fine-tune. Every member starts from its weights, columns and scaling.
         callback: A function of the Study so far. It may return a mask of the members to stop.
         every: The number of epochs between calls of `callback`.
+        independent: Whether each key, target and fold has a seed of its own, which the table shows
+            as `member_seed`. Otherwise they share their MLP's. "auto" is True with `vn.EACH`.
 
     >>> mlps = vn.grid(hidden=[(16,), (32, 32)], lr=[0.003, 0.01], seed=range(5), epochs=10)
     >>> study = vn.train(mlps, X, y, progress=False)
@@ -170,11 +176,14 @@ def _untrained(given: SimpleNamespace) -> tuple[Record, Dataset]:
     if not (given.callback is None or callable(given.callback)):
         raise TypeError(f"callback must be a function of a Study, or None; got {given.callback!r}.")
     checks.integer("every", given.every, 1)
+    if isinstance(independent := given.independent, str) and independent == "auto":
+        independent = given.per is options.EACH
     call = Call(
         given.task,
         checks.flag("per_target", given.per_target),
         checks.flag("standardize", given.standardize),
         checks.integer("split_seed", given.split_seed, 0, 2**32 - 1),
+        checks.flag('independent, unless it is "auto",', independent),
         checks.choice("keep", given.keep, get_args(options.Keep)),
         run,
         None if given.init is None else as_pretrained(given.init._model),
@@ -182,7 +191,7 @@ def _untrained(given: SimpleNamespace) -> tuple[Record, Dataset]:
         has_callback=given.callback is not None,
     )
     data = options.DataArguments(*(getattr(given, name) for name in options.DataArguments._fields))
-    return new_study(given.mlps, data, call)
+    return new_study(given.mlps, datasets.joined(data), call)
 
 
 def _ask(callback: Callable[[Study], Data | None], record: Record) -> Mask[MEMBERS]:

@@ -54,6 +54,7 @@ TRAIN_DEFAULTS = {
     "groups": None,
     "per": None,
     "per_target": False,
+    "independent": "auto",
     "sample_weight": None,
     "standardize": True,
     "split_seed": 0,

@@ -15,7 +15,7 @@ import pytest
 import vmapnets as vn
 from tests import mixes
 from tests.mixes import FUNCTIONS, WITH_JAX
-from tests.support import flat, rows_of
+from tests.support import flat
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SEEDS = range(int(os.environ.get("VMAPNETS_MIXES", 0))) or [*range(16), *range(19, 80, 20)]
@@ -37,6 +37,8 @@ def test_a_mix_keeps_every_promise(seed, with_jax, tmp_path):
     an_idle_callback_and_a_resumed_run_change_nothing(mix, study, tmp_path)
     held_out_rows_change_no_weight(mix, study)
     training_on_other_rows_keeps_these_promises(mix, study)
+    datasets_are_keys(mix, study)
+    the_stack_goes_out_and_in(mix, study)
 
 
 def assert_close(found, expected, tolerance=2e-3):
@@ -66,7 +68,7 @@ def a_member_equals_itself_alone(mix, study):
         alone = mix.rows(np.flatnonzero(mix.arguments["per"] == row["key"]))
     if "target" in table and not mix.has_classes:
         alone = replace(alone, y=alone.y[[row["target"]]])
-    found = alone.train(study[member].mlp, prune=None, per=None)
+    found = alone.train(study[member].mlp, prune=None, per=None, independent=False)
     is_it = np.all([found.table()[n] == row[n] for n in ("target", "fold", "lr") if n in table], 0)
     (place,), epochs = np.flatnonzero(is_it), row["epochs_run"]
     for name, losses in study.history.items():
@@ -78,8 +80,8 @@ def a_member_equals_itself_alone(mix, study):
 def the_table_equals_evaluate(mix, study, members=None):
     table = study.table()
     for member in mix.rng.choice(len(study) if members is None else members, 2):
-        for part, rows in rows_of(study, member).items():
-            if part == "train" or not len(rows) or table["status"][member] == "diverged":
+        for part, rows in zip(("val", "test"), study.rows(member)[1:], strict=True):
+            if not len(rows) or table["status"][member] == "diverged":
                 continue
             own = mix.rows(rows)
             scores = study[[member]].evaluate(own.X, own.y, **own.by_row("per", "sample_weight"))
@@ -162,10 +164,15 @@ def an_idle_callback_and_a_resumed_run_change_nothing(mix, study, folder):
 
 def held_out_rows_change_no_weight(mix, study):
     member = mix.rng.integers(len(study))
-    rows, net = rows_of(study, member), study[member]
+    rows, net = study.rows(member), study[member]
+    used = rows.train
+    if net.mlp.bootstrap:  # The rows that it never drew are scaled with the others.
+        whole = mix.train([replace(mlp, bootstrap=False, epochs=0) for mlp in mix.mlps])
+        used = whole.rows(member).train
+        assert np.isin(rows.train, used).all()
     if "prune" in mix.arguments or net.mlp.patience is not None:
-        rows["train"] = np.r_[rows["train"], rows["val"]]
-    is_held = ~np.isin(np.arange(len(mix.X)), rows["train"])
+        used = np.r_[used, rows.validation]
+    is_held = ~np.isin(np.arange(len(mix.X)), used)
     X, y = mix.X.copy(), mix.y.copy()
     if hasattr(X, "columns"):
         X.loc[is_held, "amount"] += 5
@@ -191,3 +198,46 @@ def training_on_other_rows_keeps_these_promises(mix, study):
     if (is_pruned := status == "pruned").any():
         assert_alike(more[is_pruned], study[is_pruned], mix, 0)
     assert_alike(pickle.loads(pickle.dumps(more)), more, mix, 0)
+
+
+def datasets_are_keys(mix, study):
+    if "per" not in mix.arguments:
+        return
+    by_row = {name: own for name, own in mix.by_row(*mixes.BY_ROW).items() if own is not None}
+    Xs, ys = mix.by_key(mix.X), mix.by_key(mix.y)
+    each = {name: mix.by_key(own) for name, own in by_row.items()} | {"per": vn.EACH}
+    found = replace(mix, X=Xs, y=ys).train(**each)
+    assert_alike(found, study, mix)
+    own = np.flatnonzero(by_row["per"] == study.table()["key"].iloc[-1])
+    for within, among_all in zip(found.rows(-1), study.rows(-1), strict=True):
+        np.testing.assert_array_equal(own[within], among_all)
+    for model in (study, study.ensemble()):
+        of_each, of_all = outputs(model, Xs, per=vn.EACH), outputs(model, Xs["south"], per=vn.ALL)
+        flat = outputs(model, Xs["south"], per=["south"] * len(Xs["south"]))
+        assert_close(of_each["south"], flat, 1e-4)
+        assert_close(of_all.take(1, axis=int(model is study)), flat, 1e-4)
+    pooled = study.summary(pool=True)
+    assert pooled["gap"].iloc[0] == 0 and len(pooled) == study.table()["config"].nunique()
+
+
+def the_stack_goes_out_and_in(mix, study):
+    X, members = mix.new[0], mix.rng.integers(len(study), size=2)
+    if "target" in study.table():
+        members[1] = members[0]
+    nets = [study[member] for member in members]
+    if "diverged" in set(study[members].table()["status"]):
+        return
+    each = np.array([outputs(net, X) for net in nets])
+    mean = vn.Ensemble(nets, [3, 1])
+    assert_close(outputs(mean, X), np.average(each, 0, [3, 1]), 1e-4)
+    if mix.rng.random() < 0.2:  # It takes a compile.
+        assert_close(mean.to_jax(members=True)(mean.encode(X)), each, 1e-4)
+    twins = study[members[[0, 0]]]
+    given = {"epochs": 1, **mix.by_row("per", "sample_weight")}
+    renewed = twins.with_params(twins.params)
+    assert_close(outputs(renewed[1], X), each[0], 1e-5)
+    both = renewed.train_more(mix.X, mix.y, lr=[0.0, 0.01], batch_size=[7, 30], **given)
+    alone = renewed[1:].train_more(mix.X, mix.y, lr=0.01, batch_size=30, **given)
+    assert_close(outputs(both[0], X), each[0], 1e-5)
+    assert_close(outputs(both[1], X), outputs(alone[0], X))
+    assert len(both.scores()) == 2

@@ -17,7 +17,18 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_public_names():
     classes = ["Ensemble", "Halving", "MLP", "Net", "Network", "Quantiles", "Study"]
-    expected = [*classes, "concat", "grid", "last", "load", "plan", "sample", "train"]
+    expected = [
+        "ALL",
+        "EACH",
+        *classes,
+        "concat",
+        "grid",
+        "last",
+        "load",
+        "plan",
+        "sample",
+        "train",
+    ]
     assert sorted(vn.__all__) == expected
     assert {name for name in vars(vn) if not name.startswith("_")} - {"sklearn"} == set(expected)
 

@@ -197,7 +197,7 @@ def test_any_factor_of_halving_leaves_a_winner(factor):
     assert study.table()["status"].tolist() == ["pruned" if factor > 2 else "finished", "finished"]
 
 
-@pytest.mark.parametrize("kind", [vn.Study, vn.Ensemble, vn.Net])
+@pytest.mark.parametrize("kind", [vn.Study, vn.Net])
 def test_results_are_not_made_by_hand(kind):
     parts = [train(MLPS[0], X, Y)] * 2
     with pytest.raises(TypeError, match="cannot be made from a list"):

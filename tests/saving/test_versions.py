@@ -11,7 +11,7 @@ import pytest
 
 import vmapnets as vn
 from tests import oracle
-from tests.data import release_2, version_1, version_2
+from tests.data import release_2, version_1, version_2, version_3
 from tests.networks import RESIDUAL
 from tests.support import ROOT, contents, flat
 
@@ -100,6 +100,7 @@ def test_a_kept_file_that_is_saved_again_holds_all_that_it_held(path, tmp_path):
 def as_in_version_2(header, arrays):
     header["version"] = 2
     if "seen" in arrays:
+        assert header["terms"].pop("independent") is False
         (header["seen"]["chance"],) = arrays["seen.chances"]
     for item in chain(*header["settings"].values(), header.get("scorer") or ()):
         if isinstance(item, list) and item[0] == "function":
@@ -187,3 +188,12 @@ def test_the_study_of_version_3_predicts_and_trains_on():
     more = study.train_more(release_2.NUMBERS, release_2.Y, epochs=2, progress=False)
     for model, name in ((study, "custom"), (more, "custom_further")):
         np.testing.assert_allclose(model.predict(release_2.NUMBERS[:6]), expected[name], rtol=1e-3)
+
+
+def test_the_datasets_of_version_3_keep_their_seeds_inputs_and_rows():
+    kept, now = vn.load(KEPT / "version_3/datasets.npz"), version_3.datasets()
+    assert kept.table()["member_seed"].tolist() == now.table()["member_seed"].tolist()
+    assert kept[1].input_names == ["dose", "soil=clay", "soil=peat"]
+    np.testing.assert_array_equal(kept.rows(1).train, now.rows(1).train)
+    more = (s.train_more(version_3.XS, version_3.YS, per=vn.EACH, epochs=1) for s in (kept, now))
+    np.testing.assert_allclose(*(s.predict(version_3.XS["a"], vn.ALL) for s in more), rtol=1e-4)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vmapnets._analysis.held_out import check_resamples, out_of_bag
+from vmapnets._analysis.held_out import check_resamples
 from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, spaced
 from vmapnets._model.head import Head
 from vmapnets._model.host import NUMPY
@@ -15,6 +15,7 @@ from vmapnets._rules.losses import Loss
 from vmapnets._scoring.ranking import Leaderboard, ranking_scores, report_unranked
 from vmapnets._scoring.scores import Compared, Truth, negative_log_probability, pointwise_losses
 from vmapnets._settings.functions import SavedFunction
+from vmapnets._state.member_rows import out_of_bag
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import CANDIDATES, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Ints, Mask, N

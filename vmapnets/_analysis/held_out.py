@@ -12,11 +12,10 @@ from vmapnets._data.matrices import checksum
 from vmapnets._data.splits import SAMPLE, TEST, TRAIN, VALIDATION
 from vmapnets._model import host
 from vmapnets._model.prediction import Stack, stacks_of
-from vmapnets._model.roster import Member
-from vmapnets._rules import hashing
+from vmapnets._state.member_rows import out_of_bag
 from vmapnets._state.record import Record
 from vmapnets._util import checks
-from vmapnets._util.arrays import MEMBERS, ROWS, Data, Floats, Ints, Mask
+from vmapnets._util.arrays import MEMBERS, ROWS, Data, Floats, Ints
 from vmapnets._util.grouping import group_means, groups
 
 
@@ -35,7 +34,7 @@ def predict_held_out(record: Record, X: Data) -> Floats:
     way_out = "Take them from a slice of the study."
     checks.require_memory("The predictions", 16.0 * np.prod(shape, dtype=float), way_out)
     sums, counts = np.zeros((2, *shape))
-    rows = host.NewRows(roster, matrix, np.zeros(0, np.int32))
+    rows = host.Runner(roster, matrix)
     for stack, own, inner_folds in _held_out_rows(record):
         columns = roster.result_columns(stack.members[0])
         for members, at, outputs in rows.outputs(stack, own, inner_folds):
@@ -55,7 +54,7 @@ def _held_out_rows(record: Record) -> Iterator[tuple[Stack, Ints[ROWS], Ints[ROW
         yield stack, record.splits.of(split[stack.members[0]], TEST), None
     if len(bagged := np.flatnonzero(roster.field("bootstrap"))):
         check_resamples(record)
-    for same_seed in groups(roster.codes("seed")[bagged]):
+    for same_seed in groups(roster.members["seed"][bagged]):
         for stack in stacks_of(roster, weights, bagged[same_seed]):
             own = split[stack.members[0]]
             training = record.splits.of(own, TRAIN)  # It may repeat a row.
@@ -105,12 +104,3 @@ def warn_of_folds_in_time(record: Record, members: Ints[MEMBERS]) -> None:
             "and those of the early folds saw only the oldest rows. To predict new rows, use the "
             "study's refit(X, y), which trains the best configuration on them all."
         )
-
-
-def out_of_bag(record: Record, member: Member) -> Mask[ROWS]:
-    """Return a mask over the member's training rows, of those that its resample never drew."""
-    row = record.roster.members[member]
-    count = record.splits.count[row["split"], TRAIN]
-    key = hashing.seed_keys(np.array([record.roster.settings.value("seed", row["settings"])]))
-    drawn = hashing.resampled(key, np.arange(count, dtype=np.uint32), np.uint32(count))
-    return np.bincount(drawn, minlength=count) == 0

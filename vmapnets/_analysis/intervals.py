@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmapnets._data.read.datasets import RowKeys
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
 from vmapnets._model import host
@@ -31,7 +32,7 @@ class _Band(NamedTuple):
     spread: Floats[ROWS, TARGETS]
 
 
-def fit_calibration(model: FittedModel, X: Data, y: Data, per: Data | None) -> Calibration:
+def fit_calibration(model: FittedModel, X: Data, y: Data, per: RowKeys) -> Calibration:
     schema, rows = model.roster.schema, len(frame_of(X))
     check_aligned(X=X, y=y, per=per)
     key = schema.key_codes(per, rows, "Leave out their rows.")
@@ -51,7 +52,7 @@ def fit_calibration(model: FittedModel, X: Data, y: Data, per: Data | None) -> C
 
 
 def intervals(
-    model: FittedModel, X: Data, per: Data | None, unknown: ModelFallback, level: float
+    model: FittedModel, X: Data, per: RowKeys, unknown: ModelFallback, level: float
 ) -> Floats[N, ROWS, TARGETS]:
     """Return the lower bounds and the upper bounds."""
     roster, calibration = model.roster, model.calibration
@@ -79,7 +80,7 @@ def intervals(
 
 
 def _band(
-    model: FittedModel, X: Data, per: Data | None, unknown: Unknown, is_additive: Mask | np.bool_
+    model: FittedModel, X: Data, per: RowKeys, unknown: Unknown, is_additive: Mask | np.bool_
 ) -> _Band:
     """The spread is 1 where the networks predict none. Their disagreement alone does not count."""
     if model.roster.losses[0].levels:

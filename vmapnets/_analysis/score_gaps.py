@@ -11,6 +11,7 @@ from vmapnets._data.splits import TEST, TRAIN, VALIDATION, spaced
 from vmapnets._model.host import NUMPY
 from vmapnets._scoring.evaluation import all_scores
 from vmapnets._scoring.metrics import Metric, metric_of
+from vmapnets._scoring.pooling import pooled_means
 from vmapnets._scoring.ranking import Leaderboard, default_column, measures
 from vmapnets._scoring.scores import Truth
 from vmapnets._settings.functions import SavedFunction
@@ -30,6 +31,8 @@ def gaps(record: Record, leaderboard: Leaderboard) -> tuple[Floats[ENTRIES], Flo
     entry, score, members = leaderboard.entry, leaderboard.score, record.roster.members
     if not len(entry):
         return np.zeros(0), np.zeros(0)
+    if leaderboard.is_pooled:
+        return _pooled_gaps(record, leaderboard)
     problem = combinations(record.roster.problem[leaderboard.first])[1]
     leaders = np.flatnonzero(leaderboard.place == 0)
     best = leaders[np.argsort(problem[leaders])][problem]
@@ -49,6 +52,20 @@ def gaps(record: Record, leaderboard: Leaderboard) -> tuple[Floats[ENTRIES], Flo
     of_rows = of_folds if record.options.cv else _jackknife(record, leaderboard, best, seeds > 1)
     error = np.hypot(np.nan_to_num(of_rows, posinf=np.inf), np.where(seeds > 1, of_seeds, 0))
     return means - means[best], np.where((folds > 1) | (seeds > 1), error, np.nan)
+
+
+def _pooled_gaps(
+    record: Record, leaderboard: Leaderboard
+) -> tuple[Floats[ENTRIES], Floats[ENTRIES]]:
+    """The problems are the sample. Their differences hold the noise of seeds and rows too."""
+    entry, score, roster = leaderboard.entry, leaderboard.score, record.roster
+    means, best = (
+        pooled_means(roster, entry, score),
+        np.full_like(leaderboard.place, leaderboard.place.argmin()),
+    )
+    first, differences = _paired(entry, best, score, roster.problem)
+    problems, std = _count_and_std(entry[first], differences, len(best))
+    return means - means[best], std / np.sqrt(problems)
 
 
 def _jackknife(

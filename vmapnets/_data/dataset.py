@@ -15,7 +15,8 @@ from vmapnets._data import matrices
 from vmapnets._data.encode import target_means
 from vmapnets._data.encode.scaling import Scaling, target_unit
 from vmapnets._data.read import labels
-from vmapnets._data.read.frames import Frame, check_aligned, one_column
+from vmapnets._data.read.datasets import Datasets, RowKeys
+from vmapnets._data.read.frames import Frame, check_aligned, from_array, name_row, one_column
 from vmapnets._data.read.inputs import Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import TRAIN, VALIDATION, Splits
@@ -62,7 +63,7 @@ class Schema:
         """The number of members that it takes to learn all the columns of y."""
         return self.targets.width // self.member_targets
 
-    def key_codes(self, per: Data | None, rows: int, way_out: str | None = None) -> Ints[ROWS]:
+    def key_codes(self, per: RowKeys, rows: int, way_out: str | None = None) -> Ints[ROWS]:
         """Return the number of each row's key, which is 0 if there are no keys.
 
         An unknown key raises an error that ends in `way_out`, or else gets a negative number.
@@ -72,16 +73,20 @@ class Schema:
                 raise ValueError("per was given, but these networks were not trained with per.")
             return np.zeros(rows, np.int32)
         if per is None:
-            raise ValueError("These networks were trained with per: pass per, a key for each row.")
-        column = one_column("per", per, rows)
+            raise ValueError(
+                "These networks were trained with per: pass per, a key for each row, or vn.EACH "
+                "with a dataset for each key. In predict and evaluate, vn.ALL gives every key all "
+                "the rows."
+            )
+        column = from_array(per.keys) if isinstance(per, Datasets) else one_column("per", per, rows)
         codes = labels.lookup(self.keys, column)
-        if (codes >= 0).all():
-            return codes
-        labels.require_same_type("per", "key", self.keys, column.values[codes == labels.UNKNOWN])
-        if way_out:
-            new = checks.some(dict.fromkeys(column.values[codes < 0]))
-            raise ValueError(f"per has unknown keys: {new}. {way_out}")
-        return codes
+        if (codes < 0).any():
+            unknown = column.values[codes == labels.UNKNOWN]
+            labels.require_same_type("per", "key", self.keys, unknown)
+            if way_out:
+                new = checks.some(dict.fromkeys(column.values[codes < 0]))
+                raise ValueError(f"per has unknown keys: {new}. {way_out}")
+        return codes.repeat(per.counts) if isinstance(per, Datasets) else codes
 
 
 @dataclass(frozen=True)
@@ -164,8 +169,10 @@ class Dataset:
             counts &= table.weight[:, None] > 0
         if counts.all():
             return np.repeat(self.splits.count[:, part, None] > 0, table.y.shape[1], axis=1)
-        lists = (self.splits.of(split, part) for split in range(len(self.splits)))
-        return np.array([counts[rows].any(axis=0) for rows in lists])
+        found = np.zeros((len(self.splits), table.y.shape[1]), bool)
+        for some, rows in self.splits.blocks(part, table.y.shape[1]):
+            found[some] |= counts[rows].any(axis=1)
+        return found
 
     def check_rows(self) -> None:
         self.splits.check(len(self.table.x), len(self.table_of(VALIDATION).x))
@@ -199,11 +206,16 @@ def read_validation_data(validation: Any, schema: Schema) -> Table | None:
     return Table.checked(matrices.contiguous(x, x.dtype), matrices.contiguous(y, y.dtype))
 
 
-def labelled_rows(what: str, given: Data, rows: int) -> tuple[Values[LEVELS], Ints[ROWS]]:
+def labelled_rows(
+    what: str, given: Data | Datasets, rows: int
+) -> tuple[Values[LEVELS], Ints[ROWS]]:
     """Return the distinct keys or groups, and each row's index among them."""
+    if isinstance(given, Datasets):
+        return given.keys, np.arange(len(given.keys), dtype=np.int32).repeat(given.counts)
     levels, codes = labels.factorize(one_column(what, given, rows))
     if (codes < 0).any():
-        raise ValueError(f"{what} is missing in row {codes.argmin()}. Fill it in, or drop the row.")
+        row = name_row(given, codes.argmin())
+        raise ValueError(f"{what} is missing in {row}. Fill it in, or drop the row.")
     labels.warn_of_lookalikes(what, levels)
     return levels, codes
 
@@ -219,7 +231,8 @@ def checked_weights(sample_weight: Data, rows: int) -> Floats[ROWS]:
     weight = column.floats()
     if (bad := np.flatnonzero(~np.isfinite(weight) | (weight < 0))).size:
         raise ValueError(
-            f"sample_weight must be finite and not negative; got {weight[bad[0]]} in row {bad[0]}."
+            f"sample_weight must be finite and not negative; got {weight[bad[0]]} in "
+            f"{name_row(sample_weight, bad[0])}."
         )
     if not weight.any():
         raise ValueError("sample_weight must be above zero in some row; got all zeros.")

@@ -46,24 +46,29 @@ def as_matrix(array: Values[ROWS, COLUMNS]) -> Floats[ROWS, COLUMNS]:
     return contiguous(array, np.float32 if exact else np.float64)
 
 
-def contiguous(array: Values[ROWS, COLUMNS], dtype: type | np.dtype) -> Values[ROWS, COLUMNS]:
+def contiguous(array: Values, dtype: type | np.dtype) -> Values:
     """Return a C-ordered copy. A large memmap is copied to a temporary file, not to memory."""
     if backing(array) is None or array.size * np.dtype(dtype).itemsize <= _LARGE_BYTES:
-        _require_memory_for(array.shape, dtype)
+        require_memory_for(array.shape, dtype)
         return np.array(array, dtype, order="C")
     with tempfile.TemporaryFile() as file:
         copy = np.memmap(file, dtype, "w+", shape=array.shape)
-    for rows in chunks(*array.shape):
+    for rows in chunks(len(array), array[0].size):
         copy[rows] = array[rows]
     return np.asarray(copy)
 
 
+def take_rows(matrix: Floats[ROWS, COLUMNS], rows: Ints) -> Floats:
+    """Index the first axis. `take` is quicker, but copies all of a matrix that has gaps."""
+    return matrix.take(rows, 0) if matrix.flags.c_contiguous else matrix[rows]
+
+
 def blank(rows: int, width: int) -> Floats[ROWS, COLUMNS]:
-    _require_memory_for((rows, width), np.float64)
+    require_memory_for((rows, width), np.float64)
     return np.zeros((rows, width))
 
 
-def _require_memory_for(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
+def require_memory_for(shape: tuple[int, ...], dtype: type | np.dtype) -> None:
     require_memory(
         f"A matrix of the data, of shape {shape},",
         math.prod(shape) * np.dtype(dtype).itemsize,

@@ -4,18 +4,34 @@ import contextlib
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
+from vmapnets._data import matrices
+from vmapnets._data.read.datasets import Datasets
 from vmapnets._data.read.frames import take_rows
 from vmapnets._rules import hashing
 from vmapnets._settings.options import CrossValidation, DataArguments, Last, Validation
 from vmapnets._util import checks
-from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N, Values
-from vmapnets._util.grouping import offsets
+from vmapnets._util.arrays import (
+    COLUMNS,
+    KEYS,
+    ROWS,
+    SPLITS,
+    TARGETS,
+    Floats,
+    Ints,
+    Mask,
+    N,
+    Values,
+    Words,
+)
+from vmapnets._util.grouping import RowsByKey, combinations, groups, offsets, stretches
 
 # These are the parts of a split. SAMPLE holds the training rows that training scores are taken on.
 TRAIN, SAMPLE, VALIDATION, TEST = range(4)
@@ -44,6 +60,7 @@ class Splits:
     folds: int = 1
     groups: Ints[ROWS] = field(default_factory=NO_ROWS.copy)  # for each row of X; empty if none
     copies: int = 1
+    first_rows: Ints[KEYS] = field(default_factory=NO_ROWS.copy)  # of each dataset, with `vn.EACH`
 
     def __len__(self) -> int:
         return len(self.start)
@@ -67,6 +84,19 @@ class Splits:
     def of(self, split: int, part: int) -> Ints[ROWS]:
         start = self.start[split, part]
         return self.rows[start : start + self.count[split, part]]
+
+    def blocks(self, part: int, width: int) -> Iterator[tuple[Ints[SPLITS], Ints[SPLITS, ROWS]]]:
+        """Yield splits that have equally many rows in this part, with a matrix of those rows.
+
+        A block fits the cache if a row has `width` values, so a long list comes in pieces.
+        """
+        counts = self.count[:, part]
+        for alike in groups(counts):
+            count = int(counts[alike[0]])
+            for some in (alike[at] for at in matrices.chunks(len(alike), count * width)):
+                for piece in matrices.chunks(count, width):
+                    starts = self.start[some, part] + piece.start
+                    yield some, stretches(self.rows, starts, piece.stop - piece.start)
 
     def parts(self) -> Ints[ROWS]:
         """Return the part that each item of `rows` lies in."""
@@ -97,13 +127,22 @@ class Splitter:
     counted: Mask[ROWS] | None  # the rows that have weight, or None if all do
     seed: int
     given: DataArguments  # A custom splitter gets X, y and groups as the user passed them.
+    _drawn: list[Words[N]] = field(default_factory=lambda: [np.zeros(0, np.uint32)])
 
     def split(
         self, validation: Validation, cv: CrossValidation, validation_data_rows: int
     ) -> Splits:
         """Return the splits. `validation_data_rows` is len(X_val), or 0."""
         holdout = None if validation_data_rows else self._checked_holdout(validation, cv)
-        folds = self._folds_by_key(cv)
+        cv, sizes = None if cv is None else self._checked_cv(cv), self._sizes
+        # Where nothing but the number of its rows decides a key's splits, one key of each size is
+        # split, and is the model for the others.
+        models: Ints[N] = np.arange(len(sizes))
+        model = models
+        is_plain = self.groups is None and self.counted is None and not self.stratify
+        if is_plain and isinstance(cv, int | None) and not isinstance(holdout, np.ndarray):
+            models, model = combinations(sizes)
+        folds = self._folds_by_key(models, cv)
         fold_count = max(map(len, folds))
         lists = []
         for of_key in folds:
@@ -112,20 +151,52 @@ class Splitter:
                 if validation_data_rows:
                     val = np.arange(validation_data_rows, dtype=np.int32)
                 lists += [train, train[spaced(len(train), SAMPLE_ROWS)], val, test]
-        count = np.array([len(rows) for rows in lists], np.int64)
+        lengths = np.array([len(rows) for rows in lists], np.int64).reshape(len(models), -1)
+        count = lengths[model].reshape(-1)
         _require_indices(count.sum())
         rows = np.concatenate(lists, dtype=np.int32)
+        if len(models) < len(model):
+            rows = self._like_their_models(rows, lengths.sum(axis=1), model)
         groups = NO_ROWS if self.groups is None else self.groups
-        return Splits(rows, offsets(count).reshape(-1, 4), count.reshape(-1, 4), fold_count, groups)
+        firsts = self._by_key.bounds[:-1] if isinstance(self.given.per, Datasets) else NO_ROWS
+        start, count_by_part = offsets(count).reshape(-1, 4), count.reshape(-1, 4)
+        return Splits(rows, start, count_by_part, fold_count, groups, 1, firsts.astype(np.int32))
 
-    def _folds_by_key(self, cv: CrossValidation) -> list[list[Fold]]:
+    @cached_property
+    def _sizes(self) -> Ints[KEYS]:
+        if self.keys is None:
+            return np.array([len(self.x)])
+        return np.diff(self._by_key.bounds)
+
+    @cached_property
+    def _by_key(self) -> RowsByKey:
+        assert self.keys is not None
+        return RowsByKey.of(self.keys, self.key_count)
+
+    def _rows_of(self, key: int | np.integer) -> Ints[ROWS]:
+        if self.keys is None:
+            return np.arange(len(self.x), dtype=np.int32)
+        return self._by_key.rows(np.array(key), np.arange(self._sizes[key], dtype=np.int32))
+
+    def _like_their_models(
+        self, listed: Ints[ROWS], lengths: Ints[N], model: Ints[KEYS]
+    ) -> Ints[ROWS]:
+        """Return the lists of all keys, from those of their models, which have these `lengths`."""
+        result, starts = np.empty(lengths[model].sum(), np.int32), offsets(lengths[model])
+        for keys, own in zip(groups(model), np.split(listed, lengths.cumsum()), strict=False):
+            positions = np.searchsorted(self._rows_of(keys[0]), own).astype(np.int32)
+            windows = sliding_window_view(result, len(own), writeable=True)
+            for some in matrices.chunks(len(keys), len(own)):
+                windows[starts[keys[some]]] = self._by_key.rows(keys[some], positions)
+        return result
+
+    def _folds_by_key(self, keys: Ints[KEYS], cv: Any) -> list[list[Fold]]:
         """Return each key's (train, test) rows. A key that `cv` cannot split gets no folds."""
         if cv is None:
-            return [[(rows, NO_ROWS)] for rows in self._rows_by_key()]
-        cv = self._checked_cv(cv)
+            return [[(rows, NO_ROWS)] for rows in map(self._rows_of, keys)]
         folds: list[list[Fold]] = []
         cause, total = "it gave no folds.", 0
-        for rows in self._rows_by_key():
+        for rows in map(self._rows_of, keys):
             try:
                 pairs = cv if isinstance(cv, list) else self._folds_of_key(rows, cv, total)
             except _TooLarge:
@@ -140,17 +211,10 @@ class Splitter:
             raise ValueError(f"cv={cv!r} cannot split {len(self.x)} rows: {cause}")
         raise ValueError(f"cv={cv!r} can split no key; fewer folds may help. For the last: {cause}")
 
-    def _rows_by_key(self) -> list[Ints[ROWS]]:
-        if self.keys is None:
-            return [np.arange(len(self.x), dtype=np.int32)]
-        sizes = np.bincount(self.keys, minlength=self.key_count)
-        return np.split(np.argsort(self.keys, kind="stable").astype(np.int32), sizes.cumsum()[:-1])
-
     def _checked_cv(self, cv: Any) -> Any:
         if isinstance(cv, Real | str):
             cv = checks.integer("cv", cv, 2)
-            sizes = np.array([len(self.x)]) if self.keys is None else np.bincount(self.keys)
-            _require_indices(cv * int(sizes[sizes >= cv].sum()))
+            _require_indices(cv * int(self._sizes[self._sizes >= cv].sum()))
             return cv
         if hasattr(cv, "split") and not isinstance(cv, type):
             return cv
@@ -181,6 +245,9 @@ class Splitter:
         return pairs
 
     def _arguments(self, rows: Ints[ROWS], cv: Any) -> tuple[Any, ...]:
+        if is_users_splitter(cv) and isinstance(per := self.given.per, Datasets):
+            place, parts = per.locate(rows[0])[0], per.parts
+            return tuple(parts[n][place] if n in parts else None for n in ("X", "y", "groups"))
         if is_users_splitter(cv):
             is_whole = self.keys is None
             given = self.given.X, self.given.y, self.given.groups
@@ -285,10 +352,7 @@ class Splitter:
         quota = (exact + 1e-9).astype(np.int64)
         spare = [s for s in np.argsort(quota - exact, kind="stable") if quota[s] + 1 < sizes[s]]
         quota[spare[: wanted - quota.sum()]] += 1
-        key = hashing.seed_keys(np.array([self.seed]))
-        draws = np.arange(units, dtype=np.uint32)
-        for start in range(0, units, 2**18):
-            draws[start : start + 2**18] = hashing.fold(key, draws[start : start + 2**18])
+        draws = self._draws(units)
         if len(sizes) == 1:  # One stratum needs no sort, because no two draws are equal.
             return draws < np.partition(draws, quota[0])[quota[0]]
         order = np.lexsort((draws, strata))
@@ -296,6 +360,15 @@ class Splitter:
         for first, count in zip(offsets(sizes), quota, strict=True):
             chosen[order[first : first + count]] = True
         return chosen
+
+    def _draws(self, count: int) -> Words[N]:
+        """Return a random number for each of the first positions. All keys and folds share them."""
+        if count > len(draws := self._drawn[0]):
+            key, draws = hashing.seed_keys(np.array([self.seed])), np.arange(count, dtype=np.uint32)
+            for some in matrices.chunks(count, 1):
+                draws[some] = hashing.fold(key, draws[some])
+            self._drawn[0] = draws
+        return draws[:count]
 
     def _with_weight(self, rows: Ints[ROWS]) -> Ints[ROWS]:
         return rows if self.counted is None else rows[self.counted[rows]]
@@ -320,6 +393,16 @@ def spaced(count: int, most: int) -> Ints[N]:
     if count <= most:
         return np.arange(count)
     return hashing.spaced_position(np.arange(most), count, max(most, 1))
+
+
+def spaced_in_each(counts: Ints[N], most: int) -> Ints[N] | slice:
+    """Do what `spaced` does for each of several lists, which lie end to end."""
+    if counts.max() <= most:
+        return slice(None)
+    taken = np.minimum(counts, most)
+    index = np.arange(taken.sum()) - offsets(taken).repeat(taken)
+    within = hashing.spaced_position(index, counts.repeat(taken), taken.repeat(taken))
+    return offsets(counts).repeat(taken) + within
 
 
 class _TooLarge(ValueError):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from vmapnets._data.read.labels import objects
 from vmapnets._model.custom.identity import CUSTOM_FIELDS
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import STATUSES
+from vmapnets._scoring.pooling import pooled_means, unit_of
 from vmapnets._scoring.ranking import Leaderboard, measures
 from vmapnets._settings.functions import SavedNetwork, function_name
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
@@ -43,6 +45,8 @@ def member_table(record: Record) -> "pd.DataFrame":
     columns |= field_columns(roster) | problem_columns(roster)
     if record.options.cv:
         columns["fold"] = roster.members["fold"].astype(np.int64)
+    if record.options.independent:
+        columns["member_seed"] = roster.members["seed"].copy()
     columns["status"] = np.array(STATUSES, object)[state.status]
     columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}
     for name, texts in (("engine", state.engine), ("device", state.device)):
@@ -55,14 +59,18 @@ def summary_table(
 ) -> "pd.DataFrame":
     entry, leaders = leaderboard.entry, record.roster.take(leaderboard.first)
     columns: dict[str, Values[ENTRIES]] = {"config": leaders.members["config"].astype(np.int64)}
-    columns |= problem_columns(leaders) | field_columns(leaders)
+    is_pooled, means = leaderboard.is_pooled, partial(group_means, entry)
+    if is_pooled:
+        means = partial(pooled_means, record.roster, entry)
+    columns |= ({} if is_pooled else problem_columns(leaders)) | field_columns(leaders)
     del columns["seed"]
     columns |= {"members": np.bincount(entry), "failures": leaderboard.failures}
     for name, values in measures(record).items():
-        columns[name] = group_means(entry, values.astype(float))
+        values = values / (unit_of(record, name) if is_pooled else 1.0)
+        columns[name] = means(values)
         if name not in ("epochs_run", "best_epoch"):
             columns[f"{name}_std"] = group_stds(entry, values)
-    order = np.lexsort((leaderboard.place, leaders.problem))
+    order = np.lexsort((leaderboard.place, leaders.problem * (not is_pooled)))
     table = _frame_of_settings({n: own[order] for n, own in (columns | more).items()}, leaders)
     table.attrs["rows"] = "configurations"  # pandas copies this to masks, for `member_mask`.
     return table

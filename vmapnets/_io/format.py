@@ -36,7 +36,7 @@ from vmapnets._state.seen_rows import SeenRows
 from vmapnets._state.state import TEXTS, VECTORS, State
 from vmapnets._util import checks
 from vmapnets._util.arrays import ROWS, TARGETS, Floats
-from vmapnets._util.grouping import distinct, offsets
+from vmapnets._util.grouping import combinations, distinct, offsets
 
 _SEEN = "is_complete", "is_redrawn"
 
@@ -66,7 +66,9 @@ def restore_model(header: Header, arrays: Arrays) -> FittedModel:
         is_valid = are_residuals if is_regression else are_temperatures
         require(is_valid and len(numbers) == counts.sum(), "the calibration")
         calibration = Calibration(numbers, counts, read["calibration.is_additive"])
-    return FittedModel(roster, weights, read["shares"], calibration)
+    totals = np.bincount(combinations(roster.problem)[1], shares := read["shares"])
+    require(totals.all(), "shares")
+    return FittedModel(roster, weights, shares, calibration)
 
 
 def dump_study(record: Record, checkpoint: Header | None = None) -> Contents:
@@ -221,7 +223,9 @@ def _splits(read: Reader, folds: int, has_validation_data: bool) -> Splits:
     copies, rest = divmod(read.sizes["splits"], len(count))
     has_folds = len(count) == folds * read.sizes["keys"] and copies and not rest
     require(has_sample and has_folds and len(rows) == count.sum(), "the splits")
-    splits = Splits(rows, offsets(count.reshape(-1)).reshape(count.shape), count, folds, groups)
+    require(len(firsts := read["splits.first_rows"]) in (0, read.sizes["keys"]), "the datasets")
+    start = offsets(count.reshape(-1)).reshape(count.shape)
+    splits = Splits(rows, start, count, folds, groups, first_rows=firsts)
     if len(groups):
         splits.check(len(groups), 2**31 - 1 if has_validation_data else len(groups))
     return splits.repeated(copies)
@@ -265,6 +269,6 @@ def _options(saved: Header) -> StudyOptions:
     require(isinstance(options.metric, str | None), "the metric")
     checks.integer("folds", options.folds, 1)
     checks.integer("split_seed", options.split_seed, 0, 2**32 - 1)
-    for name in ("cv", "paired", "standardize"):
+    for name in ("cv", "paired", "standardize", "independent"):
         checks.flag(name, getattr(options, name))
     return options

@@ -80,7 +80,12 @@ def _plain(name: str) -> Callable[[Roster], Ints]:
 
 _BY_INPUT, _BY_TARGET = ("splits", "inputs"), ("splits", "scaled targets")
 _BY_LEVEL = "splits", "means", "entries", INNER_FOLDS + 1
-_LIMITS = {"settings": "mlps", "key": "keys", "target": "target groups", "split": "splits"}
+_LIMITS: dict[str, Any] = {
+    "settings": "mlps",
+    "key": "keys",
+    "target": "target groups",
+    "split": "splits",
+}
 _COUNTERS = {"status": len(STATUSES), "batch": 2**31, "updates": 2**31}
 
 ROSTER: dict[str, Array] = {
@@ -96,11 +101,13 @@ ROSTER: dict[str, Array] = {
     **_at("scaling.y_spread", "f8", _BY_TARGET, lambda x: np.isfinite(x) & (x > 0)),
     **_at("scaling.level_means", "f4", _BY_LEVEL, np.isfinite),
     **_at("scaling.level_units", "f8", ("splits", "means", 2), np.isfinite),
-    **_columns("members", "members", MEMBER, mlp=2**31, config=2**31, fold=2**31, **_LIMITS),
+    **_columns(
+        "members", "members", MEMBER, mlp=2**31, config=2**31, fold=2**31, seed=2**63, **_LIMITS
+    ),
 }
 MODEL: dict[str, Array] = {
     **_ragged("weights", "weights"),
-    **_at("shares", "f8", ("members",), lambda x: (x > 0) & (x <= 1)),
+    **_at("shares", "f8", ("members",), lambda x: (x >= 0) & (x <= 1)),
 }
 CALIBRATION: dict[str, Array] = {
     "calibration": Array(attrgetter("values"), "f8", ("calibrated values",), lambda x: x > -np.inf),
@@ -116,6 +123,7 @@ STUDY: dict[str, Array] = {
     **_at("splits.rows", "i4", ("listed rows",)),
     "splits.count": Array(attrgetter("splits.originals.count"), "i8", ("originals", 4), 2**40),
     **_at("splits.groups", "i4", ("grouped rows",), 2**31),
+    **_at("splits.first_rows", "i4", ("datasets",), 2**31),
     **_at("held_out.y", "f8", ("held-out rows", "targets"), _not_infinite),
     **_at("held_out.weight", "f4", ("held-out rows",), lambda x: (x >= 0) & (x <= 1)),
     "seen": Array(attrgetter("seen.marks"), "u8", ("seen rows",)),

@@ -79,6 +79,8 @@ def _from_version_2(header: Header, arrays: Arrays) -> None:
             item[2:] = [*(item[2:] or [""]), []]
         elif isinstance(item, list) and item[0] == "network":
             item[3] = [(shape, digests, *rest) for shape, *rest, digests in item[3]]
+    seeds = np.array(values.restore_list(header["settings"]["seed"]), np.int64)
+    arrays["members.seed"] = seeds[arrays["settings.seed"]][arrays["members.settings"]]
     if header.get("calibrated"):
         arrays["calibration.is_additive"] = np.zeros(len(arrays["calibration.counts"]), bool)
     if header["kind"] != "study":
@@ -87,7 +89,8 @@ def _from_version_2(header: Header, arrays: Arrays) -> None:
     is_read = np.isin(np.arange(len(header["categories"])), arrays["inputs.source"])
     arrays["seen.views"] = is_read[None] | (not len(arrays["column_checksums"]))
     arrays["seen.chances"] = np.array([header["seen"].pop("chance")], float)
-    arrays["splits.groups"] = np.zeros(0, np.int32)
+    arrays["splits.groups"] = arrays["splits.first_rows"] = np.zeros(0, np.int32)
+    header["terms"] = header["terms"] | {"independent": False}
     # The scores that only some losses have shared the fourth column.
     names = [_loss_score(loss) for loss in values.restore_list(header["settings"]["loss"])]
     own = np.array(names)[arrays["settings.loss"]][arrays["members.settings"], None]

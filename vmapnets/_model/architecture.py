@@ -23,7 +23,7 @@ from vmapnets._settings.losses import loss_of
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.network import Network
 from vmapnets._util import checks
-from vmapnets._util.arrays import MEMBERS, PARAMETERS, Floats, Ints, N, Pytree, Values
+from vmapnets._util.arrays import Floats, Ints, N, Pytree, Values
 from vmapnets._util.grouping import combinations, distinct
 
 if TYPE_CHECKING:
@@ -79,12 +79,15 @@ class Architecture(ABC):
         """Return views of the vector as `net.params` shows them. An optimizer gets no constants."""
 
     @abstractmethod
-    def checked_arrays(self, params: Pytree) -> list[Values]:
-        """Return an array for each block, from `params` that the user gave."""
+    def checked_arrays(self, params: Pytree, lead: Shape) -> list[Values]:
+        """Return an array for each block, from a user's `params` with these leading axes."""
 
     @abstractmethod
-    def forward(self, weights: Floats[MEMBERS, PARAMETERS], x: Real, xp: Xp) -> Real:
-        """Map (rows, inputs) to (members, rows, outputs), with a backend of `prediction.py`."""
+    def forward(self, weights: Floats, x: Real, xp: Xp) -> Real:
+        """Map (..., rows, inputs) to (..., rows, outputs), with a backend of `prediction.py`.
+
+        `weights` is (..., parameters), and the leading axes of `x` broadcast to its.
+        """
 
     @property
     def functions(self) -> dict[str, Any]:
@@ -148,7 +151,7 @@ class DenseArchitecture(Architecture):
         views = self.views(parameters)
         return list(zip(views[::2], views[1::2], strict=True))
 
-    def checked_arrays(self, params: Pytree) -> list[Values]:
+    def checked_arrays(self, params: Pytree, lead: Shape) -> list[Values]:
         layers: list[Any] = checks.items("params", params)
         for layer in layers:
             if not isinstance(layer, tuple | list) or len(layer) != 2:
@@ -158,16 +161,16 @@ class DenseArchitecture(Architecture):
                 )
         pairs = [(np.asarray(W), np.asarray(b)) for W, b in layers]
         shapes = [(W.shape, b.shape) for W, b in pairs]
-        if shapes != (expected := [(W.shape, W.shape[1:]) for W in self.matrices]):
+        if shapes != (expected := [(lead + W.shape, lead + W.shape[1:]) for W in self.matrices]):
             raise ValueError(
                 f"params must hold (W, b) for each layer, of the shapes {expected}; got {shapes}."
             )
         return [array for pair in pairs for array in pair]
 
-    def forward(self, weights: Floats[MEMBERS, PARAMETERS], x: Real, xp: Xp) -> Real:
+    def forward(self, weights: Floats, x: Real, xp: Xp) -> Real:
         for layer, (W, b) in enumerate(self.params(weights)):
             x = xp.matmul(xp.activate(ACTIVATIONS[self.activation], x) if layer else x, W)
-            x += b[:, None]
+            x += b[..., None, :]
         return x
 
 
@@ -210,11 +213,19 @@ class CustomArchitecture(Architecture):
     def params(self, parameters: Array, with_constants: bool = True) -> Pytree:
         return self.traced.params(self.views(parameters), with_constants)
 
-    def checked_arrays(self, params: Pytree) -> list[Values]:
-        return self.traced.checked_arrays(params)
+    def checked_arrays(self, params: Pytree, lead: Shape) -> list[Values]:
+        return self.traced.checked_arrays(params, lead)
 
-    def forward(self, weights: Floats[MEMBERS, PARAMETERS], x: Real, xp: Xp) -> Real:
-        return xp.custom_network(self, weights, x)
+    def forward(self, weights: Floats, x: Real, xp: Xp) -> Real:
+        members, (rows, inputs) = weights.shape[:-1], x.shape[-2:]
+        if math.prod(x.shape[:-2]) == 1:
+            x = x.reshape(rows, inputs)
+        else:
+            x = xp.broadcast_to(x, (*members, rows, inputs)).reshape(
+                math.prod(members), rows, inputs
+            )
+        found = xp.custom_network(self, weights.reshape(-1, weights.shape[-1]), x)
+        return found.reshape(*members, rows, self.outputs)
 
 
 def architectures_of(

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from vmapnets._data.read.inputs import VALUE
 from vmapnets._model.architecture import DenseArchitecture
+from vmapnets._model.encoder import Encoder, Matrix
 from vmapnets._model.head import softmax
 from vmapnets._model.host import NUMPY
-from vmapnets._model.prediction import Encoder, Matrix
 from vmapnets._model.roster import Roster
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.losses import IDENTITY
@@ -55,7 +55,7 @@ def fast_pass(roster: Roster, weights: Floats[PARAMETERS]) -> FastPass:
         return FastPass(outputs, [], np.asarray, *_last_layer(roster, *last))
 
     layers: list[tuple[Floats, Floats]] = architecture.params(weights.astype(np.float64))
-    scale, shift = encoder.scaling.x_scale, encoder.scaling.x_mean / encoder.scaling.x_scale
+    scale, shift = encoder.scale, encoder.mean / encoder.scale
     is_plain = np.array_equal(encoder.source, np.arange(encoder.inputs.width))
     prepare: Callable[[ArrayLike], Floats] | None = encode
     if is_plain and (encoder.level == VALUE).all() and np.abs(shift).max() <= _FOLDABLE:

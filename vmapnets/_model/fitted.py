@@ -116,8 +116,10 @@ class FittedModel:
 
     @classmethod
     def single(cls, roster: Roster, weights: Vectors, member: int) -> "FittedModel":
-        """Copy one member, as if its key and its target had been all the data."""
+        """Copy one member, as if its key, its target and its seed had been all of its call."""
         roster = roster.detach(np.array([member])).without_keys()
+        seed = int(roster.members["seed"][0])
+        roster = replace(roster, settings=roster.settings.with_values("seed", lambda _: seed))
         if (schema := roster.schema).target_groups > 1:
             column, whole = roster.columns_of(0), schema.targets
             names = whole.labels[column].tolist()
@@ -126,6 +128,10 @@ class FittedModel:
             roster.members["target"] = 0
             roster = replace(roster, schema=replace(schema, targets=targets), scaling=scaling)
         return cls(roster, Vectors.of([weights[member]]), np.ones(1))
+
+    def counted(self) -> Ints[MEMBERS]:
+        """Return the members that have weights and a share in the mean."""
+        return np.flatnonzero((self.weights.lengths > 0) & (self.shares > 0))
 
     def of_key(self, key: int) -> "FittedModel":
         members = np.flatnonzero(self.roster.members["key"] == key)

@@ -7,19 +7,32 @@ import numpy as np
 
 from vmapnets._data.encode.scaling import FAR, warn_of_far_values
 from vmapnets._data.encode.target_means import NO_INNER_FOLD
+from vmapnets._data.matrices import take_rows
+from vmapnets._data.read.datasets import RowKeys
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
 from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.encoder import Encoder, Matrix, cells
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
-from vmapnets._model.prediction import Backend, Encoder, Matrix, Stack, mean_prediction, stacks_of
-from vmapnets._model.roster import Member, Roster
+from vmapnets._model.prediction import Backend, Stack, mean_prediction, side_by_side, stacks_of
+from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.translation import value_in_place
 from vmapnets._settings.options import Unknown
-from vmapnets._util.arrays import COLUMNS, MEMBERS, OUTPUTS, ROWS, TARGETS, Data, Floats, Ints, Mask
+from vmapnets._util.arrays import (
+    COLUMNS,
+    MEMBERS,
+    PROBLEMS,
+    ROWS,
+    TARGETS,
+    Data,
+    Floats,
+    Ints,
+    Mask,
+)
 from vmapnets._util.checks import require_memory
-from vmapnets._util.grouping import combinations, groups
+from vmapnets._util.grouping import RowsByKey, combinations
 
 _BLOCK_VALUES, _LEAST_ROWS = 2**17, 256  # A block of values stays in the processor's cache.
 _WAY_OUT = "Pass unknown='nan' to predict NaN for them, or unknown= a model to predict them."
@@ -70,54 +83,37 @@ NUMPY = NumpyBackend()
 _IN_FLOAT64 = NumpyBackend(np.float64)  # Inputs far from the training rows could overflow float32.
 
 
-class NewRows:
-    """New rows, read as the members' training rows were, and sorted by their keys."""
+class Runner:
+    """Runs stacks on rows of a matrix, and notes the inputs that are far from the training rows."""
 
-    def __init__(self, roster: Roster, matrix: Floats[ROWS, COLUMNS], key: Ints[ROWS]) -> None:
-        self.roster, self.matrix, self.key = roster, matrix, key
-        self._order = np.argsort(key, kind="stable")
-        self._bounds = np.searchsorted(key[self._order], np.arange(roster.schema.key_count + 1))
+    def __init__(self, roster: Roster, matrix: Floats[ROWS, COLUMNS]) -> None:
+        self.roster, self.matrix = roster, matrix
         self._far: set[int] = set()
 
-    @classmethod
-    def read(cls, roster: Roster, X: Data, per: Data | None, way_out: str | None) -> "NewRows":
-        """Read X. If `way_out` is given, an unknown key is an error whose message ends in it."""
-        check_aligned(X=X, per=per)
-        matrix = roster.schema.inputs.matrix(X, roster.inputs_used())
-        return cls(roster, matrix, roster.schema.key_codes(per, len(matrix), way_out))
-
-    def __len__(self) -> int:
-        return len(self.matrix)
-
-    def members(self) -> Ints[MEMBERS]:
-        """Return the members whose key has rows here."""
-        return np.flatnonzero(np.diff(self._bounds)[self.roster.members["key"]])
-
-    def of_member(self, member: Member) -> Ints[ROWS]:
-        key = self.roster.members["key"][member]
-        return self._order[self._bounds[key] : self._bounds[key + 1]]
-
     def chunks(
-        self, stacks: list[Stack], rows: Ints[ROWS]
-    ) -> Iterator[tuple[slice, list[Stack], Floats[ROWS, COLUMNS], NumpyBackend]]:
-        """Cut rows and stacks into blocks that fit the cache. The slices count within `rows`."""
-        widths = [stack.architecture.widest for stack in stacks]
-        step = max(1, min(len(rows), max(_LEAST_ROWS, _BLOCK_VALUES // max(widths))))
+        self, stacks: list[Stack], rows: Ints
+    ) -> Iterator[tuple[slice, list[Stack], Floats, NumpyBackend]]:
+        """Cut rows and stacks into blocks that fit the cache.
+
+        `rows` is a list, or a matrix with one for each problem. The slices count within a list.
+        """
+        widths, count = [stack.architecture.widest for stack in stacks], rows.shape[-1]
+        step = max(1, min(count, max(_LEAST_ROWS, _BLOCK_VALUES // max(widths))))
         blocks = []
         for stack, width in zip(stacks, widths, strict=True):
-            count = max(1, _BLOCK_VALUES // (width * step))
-            for at in (slice(i, i + count) for i in range(0, len(stack.members), count)):
-                blocks.append(stack._replace(members=stack.members[at], weights=stack.weights[at]))
+            blocks += stack.cut(max(1, _BLOCK_VALUES // (width * step * stack.members[0].size)))
         encoders = dict.fromkeys(stack.encoder for stack in stacks)
-        for start in range(0, len(rows), step):
-            block = self.matrix.take(rows[start : start + step], 0).astype(np.float64, copy=False)
+        for at in (slice(start, start + step) for start in range(0, count, step)):
+            block = take_rows(self.matrix, rows[..., at] % len(self.matrix)).astype(
+                np.float64, copy=False
+            )
             far = [i for encoder in encoders for i in _far_inputs(encoder, block)]
             self._far.update(far)
-            yield slice(start, start + step), blocks, block, _IN_FLOAT64 if far else NUMPY
+            yield at, blocks, block, _IN_FLOAT64 if far else NUMPY
 
     def outputs(
-        self, stack: Stack, rows: Ints[ROWS], inner_folds: Ints[ROWS] | None = None
-    ) -> Iterator[tuple[Ints[MEMBERS], slice, Floats[MEMBERS, ROWS, OUTPUTS]]]:
+        self, stack: Stack, rows: Ints, inner_folds: Ints[ROWS] | None = None
+    ) -> Iterator[tuple[Ints, slice, Floats]]:
         """Yield a stack's raw outputs in pieces, each with its members and its slice of `rows`."""
         for at, blocks, block, xp in self.chunks([stack], rows):
             folds = NO_INNER_FOLD if inner_folds is None else inner_folds[at, None]
@@ -128,37 +124,84 @@ class NewRows:
                     outputs = stack.architecture.forward(part.weights, x, xp)
                 yield part.members, at, outputs
 
+    def all_outputs(self, stack: Stack, rows: Ints) -> Floats:
+        """Return the pieces of `outputs` as one array."""
+        found, done = np.empty((*stack.members.shape, stack.head.outputs, rows.shape[-1])).mT, 0
+        for members, at, piece in self.outputs(stack, rows):
+            found[done : done + len(members), ..., at, :] = piece
+            done = (done + len(members)) % len(found)
+        return found
+
     def warn_of_far_values(self) -> None:
         warn_of_far_values(self.roster.schema.inputs, np.array(list(self._far), np.int64))
 
 
+class NewRows(Runner):
+    """New rows, read as the members' training rows were, each with its key.
+
+    Under `vn.ALL` the matrix counts as repeated for every key, and so has fewer rows than this.
+    """
+
+    def __init__(self, roster: Roster, X: Data, per: RowKeys, way_out: str | None) -> None:
+        """Read X. If `way_out` is given, an unknown key is an error whose message ends in it."""
+        check_aligned(X=X, per=per)
+        super().__init__(roster, roster.schema.inputs.matrix(X, roster.inputs_used()))
+        key = roster.schema.key_codes(per, len(self.matrix), way_out)
+        self._count, self._by_key = len(key), RowsByKey.of(key, roster.schema.key_count)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def batches(
+        self, members: Ints[MEMBERS]
+    ) -> Iterator[tuple[Ints[MEMBERS, PROBLEMS], Ints[PROBLEMS, ROWS]]]:
+        """Yield the members whose key has rows here, side by side, with each problem's rows."""
+        roster = self.roster
+        counts = np.diff(self._by_key.bounds)[key := roster.members["key"]]
+        members = members[counts[members] > 0]
+        for alike in side_by_side(roster, members, counts[members]):
+            architectures = (roster.architectures[i] for i in set(roster.architecture[alike[:, 0]]))
+            count, widest = int(counts[alike[0, 0]]), max(each.widest for each in architectures)
+            step = max(1, _BLOCK_VALUES // (count * max(widest, self.matrix.shape[1])))
+            for some in (alike[:, at : at + step] for at in range(0, alike.shape[1], step)):
+                yield some, self._by_key.rows(key[some[0]], np.arange(count))
+
+
+def by_target(roster: Roster, values: Floats, axis: int = 0) -> Floats:
+    """View values of (..., rows, ..., targets) with an axis of target groups after the rows."""
+    groups = roster.schema.target_groups
+    split = values.reshape(*values.shape[:-1], groups, values.shape[-1] // groups)
+    return np.moveaxis(split, -2, axis + 1)
+
+
 @np.errstate(all="ignore")
-def _far_inputs(encoder: Encoder, block: Floats[ROWS, COLUMNS]) -> list[int]:
+def _far_inputs(encoder: Encoder, block: Floats) -> list[int]:
     """Return the inputs in which some row of the block is far from the training rows."""
-    centre, limit = encoder.scaling.x_fill, FAR * encoder.scaling.x_spread
+    centre, limit = encoder.fill, FAR * encoder.spread
     if max(block.max(), -block.min()) <= (limit - np.abs(centre)).min():
         return []
-    low, high = (extreme.reduce(block)[encoder.source] for extreme in (np.fmin, np.fmax))
-    return encoder.chosen[(high - centre > limit) | (centre - low > limit)].tolist()
+    extremes = (extreme.reduce(block, -2, keepdims=True) for extreme in (np.fmin, np.fmax))
+    low, high = (cells(extreme, encoder.source, NUMPY) for extreme in extremes)
+    is_far = (high - centre > limit) | (centre - low > limit)
+    return np.broadcast_to(encoder.chosen, is_far.shape)[is_far].tolist()
 
 
 def predict_mean(
-    model: FittedModel, X: Data, per: Data | None, unknown: ModelFallback, *fields: str
+    model: FittedModel, X: Data, per: RowKeys, unknown: ModelFallback, *fields: str
 ) -> Prediction:
     """Return `values` and these other fields of the model's prediction, NaN where it has none."""
-    roster, fields = model.roster, ("values", *fields)
+    roster, fields = model.roster, tuple(dict.fromkeys(("values", *fields)))
     _require_fields(roster, fields)
-    rows = NewRows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
+    rows = NewRows(roster, X, per, _WAY_OUT if unknown == "error" else None)
     found = {field: np.full((len(rows), *_shape(roster, field)), np.nan) for field in fields}
-    members = rows.members()
-    for group in groups(roster.problem[members]):
-        first = members[group[0]]
-        own, columns = rows.of_member(first), roster.result_columns(first)
-        stacks = list(stacks_of(roster, model.weights, members[group]))
-        for at, blocks, block, xp in rows.chunks(stacks, own) if stacks else ():
+    results = {field: by_target(roster, result) for field, result in found.items()}
+    for members, own in rows.batches(model.counted()):
+        stacks = list(stacks_of(roster, model.weights, members))
+        target = roster.members["target"][members[0], None]
+        for at, blocks, block, xp in rows.chunks(stacks, own):
             mean = mean_prediction(model, blocks, Matrix(block), xp, "std" in fields)
-            for field, result in found.items():
-                result[own[at], ..., columns] = getattr(mean, field)
+            for field, result in results.items():
+                result[own[:, at], target] = getattr(mean, field)
     rows.warn_of_far_values()
     if isinstance(unknown, FittedModel):
         passed = PassedOn.of(roster, model.weights, X, per)
@@ -169,21 +212,23 @@ def predict_mean(
 
 
 def predict_each(
-    roster: Roster, weights: Vectors, X: Data, per: Data | None, unknown: ModelFallback, field: str
+    roster: Roster, weights: Vectors, X: Data, per: RowKeys, unknown: ModelFallback, field: str
 ) -> Floats:
     """Return one field of the prediction, with a first axis that has each MLP and fold."""
     _require_fields(roster, (field,))
     first, slot = combinations(roster.members["mlp"], roster.members["fold"])
-    rows = NewRows.read(roster, X, per, _WAY_OUT if unknown == "error" else None)
+    rows = NewRows(roster, X, per, _WAY_OUT if unknown == "error" else None)
     shape = len(first), len(rows), *_shape(roster, field)
     way_out = "Use best() or ensemble(), or fewer rows at a time."
     require_memory("The predictions", 8.0 * np.prod(shape, dtype=float), way_out)
     result = np.full(shape, np.nan)
-    for stack in stacks_of(roster, weights, rows.members()):
-        own, columns = rows.of_member(stack.members[0]), roster.result_columns(stack.members[0])
-        for members, at, outputs in rows.outputs(stack, own):
-            found = getattr(stack.head.predict(outputs, NUMPY), field)
-            result[slot[members, None], own[at], ..., columns] = found
+    view = by_target(roster, result, axis=1)
+    for members, own in rows.batches(np.flatnonzero(weights.lengths)):
+        target = roster.members["target"][members[0], None]
+        for stack in stacks_of(roster, weights, members):
+            for some, at, outputs in rows.outputs(stack, own):
+                found = getattr(stack.head.predict(outputs, NUMPY), field)
+                view[slot[some, None], own[:, at], target] = found
     rows.warn_of_far_values()
     if isinstance(unknown, FittedModel):
         passed = PassedOn.of(roster, weights, X, per)
@@ -225,11 +270,11 @@ class PassedOn(NamedTuple):
     cells: Mask[ROWS, TARGETS]  # says which of their targets that model predicts
 
     @classmethod
-    def of(cls, roster: Roster, weights: Vectors, X: Data, per: Data | None) -> "PassedOn":
+    def of(cls, roster: Roster, weights: Vectors, X: Data, per: RowKeys) -> "PassedOn":
         frame = frame_of(X)
         cells = unserved(roster, weights, per, len(frame))
         rows = np.flatnonzero(cells.any(axis=1))
-        return cls(rows, frame.take(rows), cells[rows])
+        return cls(rows, frame.take(rows % max(len(frame), 1)), cells[rows])
 
     def fill(self, values: Floats, answer: Floats) -> None:
         """Write the answer into `values`, which is (any, rows, ..., targets)."""
@@ -237,7 +282,7 @@ class PassedOn(NamedTuple):
         values[:, self.rows] = np.where(cells, answer, values[:, self.rows])
 
 
-def unserved(roster: Roster, weights: Vectors, per: Data | None, rows: int) -> Mask[ROWS, TARGETS]:
+def unserved(roster: Roster, weights: Vectors, per: RowKeys, rows: int) -> Mask[ROWS, TARGETS]:
     """Return where a row's key has no network. There is one column unless `per_target` was set."""
     keys, members = roster.schema.key_codes(per, rows), roster.members[weights.lengths > 0]
     served = (members["key"][members["target"] == t] for t in range(roster.schema.target_groups))

@@ -13,16 +13,16 @@ import numpy as np
 
 from vmapnets._data.dataset import Schema
 from vmapnets._data.encode import encodings, target_means
-from vmapnets._data.encode.scaling import Scaling, take_scaling
-from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, Extra
+from vmapnets._data.encode.scaling import Scaling, lacked_flags, take_scaling
+from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, Extra, is_flag
 from vmapnets._model.architecture import Architecture, architectures_of
 from vmapnets._model.head import Head
 from vmapnets._rules.losses import Loss
 from vmapnets._settings.mlp import CONDITIONS, MLP
 from vmapnets._settings.mlp_table import Settings
-from vmapnets._util.arrays import INPUTS, MEMBERS, MLPS, Ints, Mask, N, Records, Values
+from vmapnets._util.arrays import INPUTS, KEYS, MEMBERS, MLPS, Ints, Mask, N, Records, Values
 from vmapnets._util.checks import some
-from vmapnets._util.grouping import combinations, distinct, groups
+from vmapnets._util.grouping import combinations, distinct, groups, row_patterns
 
 MEMBER = np.dtype(
     [
@@ -33,6 +33,7 @@ MEMBER = np.dtype(
         ("target", "i4"),  # the first column of y that the member learns
         ("fold", "i4"),
         ("split", "i4"),  # the row of Splits and of Scaling, which may lie in a copy of them
+        ("seed", "i8"),  # its MLP's seed or, with `independent`, one that is derived from that
     ]
 )
 Member = int | np.integer
@@ -61,6 +62,7 @@ class Roster:
         members["config"] = 0 if paired else settings.configurations()[mlp]
         members["settings"] = key if paired else mlp
         members["split"] = key * folds + fold
+        members["seed"] = settings.column("seed")[members["settings"]]
         return cls(schema, settings, scaling, members)
 
     def __len__(self) -> int:
@@ -125,14 +127,19 @@ class Roster:
         """Return the member's part of the last axis of a prediction, which may be of classes."""
         return self.columns_of(member) if self.schema.target_groups > 1 else slice(None)
 
-    def head(self, member: Member) -> Head:
-        split, columns = self.members["split"][member], self.columns_of(member)
-        return Head.of(self.architecture_of(member), self.scaling, split, columns)
+    def head(self, members: Member | Ints) -> Head:
+        """Return a member's head, or one for an array of members that have the same loss."""
+        split = self.members["split"][members]
+        if not split.ndim:
+            architecture, at = self.architecture_of(members), (split, self.columns_of(members))  # type: ignore[arg-type]
+            return Head.of(architecture, self.scaling, *at)
+        architecture = self.architecture_of(np.ravel(members)[0])
+        return Head.of(architecture, self.scaling, split[..., None, None], self.targets_of(members))
 
-    def heads(self, members: Ints[MEMBERS]) -> Head:
-        """Return one head for members that have the same problem and loss, in any splits."""
-        split, columns = self.members["split"][members, None], self.columns_of(members[0])
-        return Head.of(self.architecture_of(members[0]), self.scaling, split, columns)
+    def targets_of(self, members: Member | Ints) -> Ints:
+        """Return the columns of y that the members learn, as (..., 1, targets)."""
+        first = self.members["target"][members][..., None, None]
+        return first + np.arange(self.schema.member_targets)
 
     def by_head(self, members: Ints[MEMBERS]) -> list[Ints[MEMBERS]]:
         """Divide members into those that have the same problem and loss."""
@@ -149,6 +156,11 @@ class Roster:
     def ranking_loss(self) -> Loss | None:
         """Return the loss that all members share, if they are to be ranked by it."""
         return self.losses[0] if len(self.losses) == 1 and self.losses[0].ranks else None
+
+    def keys(self) -> Values[KEYS] | None:
+        """Return the keys that have members, or None without `per`."""
+        keys = self.schema.keys
+        return None if keys is None else keys[np.unique(self.members["key"])]
 
     def inputs_used(self) -> Ints[INPUTS]:
         """Return the inputs that any member reads, in the members' order if they all agree."""
@@ -194,10 +206,16 @@ class Roster:
     @cached_property
     def _selections(self) -> Selections:
         selections, which = _widest_selections(self.settings, self.schema)
-        which = which[self.members["settings"]]
-        return (
-            self._without_empty_bins(selections, which) if self._has_bins else (selections, which)
-        )
+        found = selections, which[self.members["settings"]]
+        found = self._without_lacked_flags(found[1]) if self._lacks_flags else found
+        return self._without_empty_bins(*found) if self._has_bins else found
+
+    def _without_lacked_flags(self, widest: Ints[MEMBERS]) -> Selections:
+        """Select the inputs anew for each set of flags that some split's networks lack."""
+        lacks, members = lacked_flags(self.schema.inputs, self.scaling), self.members
+        first, which = combinations(widest, row_patterns(lacks)[1][members["split"]])
+        each = zip(members["settings"][first], lacks[members["split"][first]], strict=True)
+        return [_selected(self.settings, row, self.schema, own) for row, own in each], which
 
     def _without_empty_bins(self, full: list[Ints[INPUTS]], selection: Ints[MEMBERS]) -> Selections:
         """Drop the bins that tied training rows leave empty, except for a column's first."""
@@ -209,8 +227,7 @@ class Roster:
             widest = full[selection[members[0]]]
             first, of_member = combinations(split[members] * is_spare[widest].any())
             scales = self.scaling.x_scale[split[members[first], None], widest]
-            is_read = np.ascontiguousarray(np.isfinite(scales) | ~is_spare[widest])
-            _, examples, pattern = np.unique(is_read.view(f"V{len(widest)}")[:, 0], True, True)
+            examples, pattern = row_patterns(is_read := np.isfinite(scales) | ~is_spare[widest])
             which[members] = len(narrowed) + pattern[of_member]
             narrowed += [widest[is_read[example]] for example in examples]
         return narrowed, which
@@ -218,7 +235,7 @@ class Roster:
     @cached_property
     def _architectures(self) -> tuple[list[Architecture], Ints[MEMBERS]]:
         rows = self.members["settings"]
-        if self._has_bins:
+        if self._has_bins or self._lacks_flags:
             inputs = np.array(list(map(len, self.selections)))[self.selection]
             return architectures_of(self.settings, self.schema, rows, inputs)
         architectures, which = widest_architectures(self.settings, self.schema)
@@ -227,6 +244,12 @@ class Roster:
     @property
     def _has_bins(self) -> bool:
         return len(self) > 0 and "bins" in self.settings.values["numbers"]
+
+    @cached_property
+    def _lacks_flags(self) -> bool:
+        inputs = self.schema.inputs
+        has_flags = len(self) > 0 and is_flag(inputs.level).any()
+        return bool(has_flags and lacked_flags(inputs, self.scaling).any())
 
 
 def widest_architectures(
@@ -255,5 +278,11 @@ def extras_of(settings: Settings, schema: Schema) -> list[Extra]:
 def _widest_selections(settings: Settings, schema: Schema) -> Selections:
     """Return the lists of inputs that the MLPs read if no bin is empty, and which each MLP has."""
     first, which = settings.combinations(["inputs", *_ENCODING])
-    wanted = ((settings.value("inputs", row), _extras(settings, row, schema)) for row in first)
-    return [encodings.select(schema.inputs, columns, extras) for columns, extras in wanted], which
+    return [_selected(settings, row, schema) for row in first], which
+
+
+def _selected(
+    settings: Settings, row: np.integer, schema: Schema, lacks: Mask[INPUTS] | None = None
+) -> Ints[INPUTS]:
+    columns, extras = settings.value("inputs", row), _extras(settings, row, schema)
+    return encodings.select(schema.inputs, columns, extras, lacks)

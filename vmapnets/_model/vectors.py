@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vmapnets._data.matrices import chunks
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Values
-from vmapnets._util.grouping import groups, offsets
+from vmapnets._util.grouping import groups, offsets, stretches
 
 _NOTHING = np.zeros(0, np.float32)
 _FEW = 32  # Up to this many vectors are quicker to copy one by one than to find their neighbours.
@@ -119,7 +120,13 @@ class Vectors:
 
     def matrix(self) -> Floats[MEMBERS, N]:
         """Copy vectors of one length into a matrix with a row for each member."""
-        return self.flat().reshape(len(self), -1)
+        if len(self) <= _FEW:
+            return self.flat().reshape(len(self), -1)
+        result = np.empty((len(self), length := int(self.lengths[0])), np.float32)
+        for own in groups(self.buffer_ids):
+            for some in (own[at] for at in chunks(len(own), length)):
+                result[some] = stretches(self.buffers[own[0]], self.starts[some], length)
+        return result
 
     def padded(self, width: int, fill: float) -> Floats[MEMBERS, N]:
         """Return rows of `width` values, with `fill` after each vector's end."""

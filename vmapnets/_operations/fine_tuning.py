@@ -139,7 +139,7 @@ def inherited_scaling(
 
 def give_weights(pretrained: FittedModel, roster: Roster, state: State, rescaled: Rescaled) -> None:
     """Give the pretrained weights to the members in `state` that have rows to train on."""
-    has_means = (pretrained.roster.schema.inputs.level == MEAN).any()
+    has_means = (roster.schema.inputs.level[roster.inputs_used()] == MEAN).any()
     if has_means and any(roster.settings.values["epochs"]):
         checks.warn(  # A Net keeps no record of its rows, so only the user knows.
             "The members read the target means of init. If it was trained on these rows, each row "

@@ -20,6 +20,7 @@ from vmapnets._data.splits import TEST, TRAIN, VALIDATION, Splits
 from vmapnets._model.custom.identity import require_live
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import MEMBER, Roster, extras_of, widest_architectures
+from vmapnets._model.seeds import independent_seeds
 from vmapnets._operations import fine_tuning, follow_ups, pipeline
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
@@ -51,6 +52,7 @@ class Call(NamedTuple):
     per_target: bool
     standardize: bool
     split_seed: int
+    independent: bool
     keep: Keep
     run: RunOptions
     pretrained: FittedModel | None
@@ -106,7 +108,7 @@ def new_study(
         )
         scaling = inherited.scaling
     else:
-        scaling = pipeline.scale_new(read, splits, is_robust, call.standardize)
+        scaling = pipeline.scale_new(read, splits, is_robust, call.standardize, call.independent)
     data = Dataset(read.table, validation_data, inputs, splits, scaling)
 
     if leaders:
@@ -114,7 +116,9 @@ def new_study(
     else:
         roster = Roster.crossed(schema, settings, scaling, folds, paired)
     roster.members["split"] += originals * copy[roster.members["settings"]]
-    pipeline.check_targets(roster, data)
+    if call.independent:
+        roster.members["seed"] = independent_seeds(roster.members, schema, given.cv is not None)
+    pipeline.check_targets(roster, data, read.frame)
     if given.cv is not None:
         _warn_of_keys_without_folds(schema, splits)
     state = State.fresh(len(roster), len(SCORE_COLUMNS))
@@ -124,7 +128,9 @@ def new_study(
         fine_tuning.give_weights(pretrained, roster, state, inherited)
 
     has_cv, seed = given.cv is not None, call.split_seed
-    options = StudyOptions(has_cv, folds, paired, call.standardize, seed, call.metric, call.keep)
+    options = StudyOptions(
+        has_cv, folds, paired, call.standardize, seed, call.metric, call.keep, call.independent
+    )
     seen = SeenRows.nothing(roster, is_array=read.frame.array is not None)
     if call.keep != "scores":
         seen = seen.and_training(read.table, read.keys, splits)
@@ -159,7 +165,7 @@ def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:
             mlps.append(replace(mlp, epochs=epochs, patience=None))
             leaders.append(members[0])
     kept = schema.targets.task, schema.per_target, options.standardize, options.split_seed
-    call = Call(*kept, "weights", record.run, record.pretrained)
+    call = Call(*kept, options.independent, "weights", record.run, record.pretrained)
     return new_study(mlps, given._replace(X=frame), call, record.take(np.array(leaders)))
 
 
@@ -204,6 +210,7 @@ def _one_problem_each(settings: Settings, leaders: Roster, schema: Schema) -> Re
     members = np.zeros(len(settings), MEMBER)
     members["mlp"] = members["settings"] = np.arange(len(settings))
     members["config"], members["target"] = settings.configurations(), leaders.members["target"]
+    members["seed"] = settings.column("seed")
     if schema.keys is not None and (earlier := leaders.schema.keys) is not None:
         keys = labels.positions(schema.keys, earlier[leaders.members["key"]])
         members["key"] = members["split"] = keys

@@ -21,10 +21,11 @@ from vmapnets._data.dataset import (
     read_validation_data,
 )
 from vmapnets._data.encode import target_means
-from vmapnets._data.encode.scaling import Rescaled, Scaling, fit_scaling, rescale
+from vmapnets._data.encode.encodings import flags_lacking
+from vmapnets._data.encode.scaling import NO_INPUT, Rescaled, Scaling, fit_scaling, rescale
 from vmapnets._data.encode.target_means import Means
-from vmapnets._data.read.frames import Frame, check_aligned
-from vmapnets._data.read.inputs import MEAN, Inputs, frame_of
+from vmapnets._data.read.frames import Frame, as_frame, check_aligned
+from vmapnets._data.read.inputs import MEAN, Inputs, frame_of, is_flag
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import TEST, TRAIN, VALIDATION, Splits, Splitter
 from vmapnets._model.head import Head
@@ -88,7 +89,7 @@ def with_names(schema: Schema, given: DataArguments) -> Schema:
         inputs = replace(inputs, names=_given_names(X))
     has_its_width = getattr(given.y, "shape", ())[1:] == (targets.width,)
     if targets.names is None and targets.width > 1 and has_its_width:
-        targets = replace(targets, names=_given_names(Frame("y", given.y)))
+        targets = replace(targets, names=_given_names(as_frame("y", given.y)))
     return replace(schema, inputs=inputs, targets=targets)
 
 
@@ -120,12 +121,17 @@ def fit_target_means(
 
 
 def scale_new(
-    read: ReadData, splits: Splits, is_robust: Mask[SPLITS], standardize: bool
+    read: ReadData, splits: Splits, is_robust: Mask[SPLITS], standardize: bool, independent: bool
 ) -> Scaling:
+    """Fit a scaling. `independent` keys get no flags for the levels that only other keys have."""
     inputs, task, table = read.schema.inputs, read.schema.targets.task, read.table
     y, means = table.y if task == "regression" else None, fit_target_means(read, splits, is_robust)
     precisions = inputs.precisions(read.frame)
-    return fit_scaling(inputs, table.x, y, splits, standardize, precisions, means, is_robust)
+    scaling = fit_scaling(inputs, table.x, y, splits, standardize, precisions, means, is_robust)
+    if independent and read.keys is not None and is_flag(inputs.level).any():
+        lacks = flags_lacking(inputs, table.x, table.counted, read.keys, read.schema.key_count)
+        scaling.x_fill[np.tile(lacks.repeat(splits.folds, axis=0), (splits.copies, 1))] = NO_INPUT
+    return scaling
 
 
 def scale_as(
@@ -155,7 +161,7 @@ def describe_rows(
     }
 
 
-def check_targets(roster: Roster, data: Dataset) -> None:
+def check_targets(roster: Roster, data: Dataset, frame: Frame) -> None:
     """Refuse targets that a member's loss cannot take, and data that has no targets at all."""
     targets, codes = roster.schema.targets, roster.codes("loss")
     for code in np.unique(codes):
@@ -165,9 +171,9 @@ def check_targets(roster: Roster, data: Dataset) -> None:
             splits = np.unique(roster.members["split"][codes == code])
             if len(splits) < len(data.splits):  # The other keys have other losses.
                 is_low &= _in_splits(data, splits)[:, None]
-            _refuse_low("y", data.table, is_low, setting, targets)
+            _refuse_low("y", data.table, is_low, setting, targets, frame)
             if validation := data.validation_data:
-                _refuse_low("y_val", validation, validation.y < least, setting, targets)
+                _refuse_low("y_val", validation, validation.y < least, setting, targets, frame)
     data.check_targets()
 
 
@@ -256,7 +262,12 @@ def _in_splits(data: Dataset, splits: Ints[SPLITS]) -> Mask[ROWS]:
 
 
 def _refuse_low(
-    what: str, table: Table, is_low: Mask[ROWS, TARGETS], setting: LossSetting, targets: Targets
+    what: str,
+    table: Table,
+    is_low: Mask[ROWS, TARGETS],
+    setting: LossSetting,
+    targets: Targets,
+    frame: Frame,
 ) -> None:
     if not is_low.any():
         return
@@ -264,8 +275,8 @@ def _refuse_low(
     if not targets.flat:
         what = f"Column {checks.some([targets.labels[column]])} of {what}"
     raise ValueError(
-        f"{what} has {table.y[row, column]:g} in row {row}, and loss={setting!r} takes no "
-        f"{'negative values' if least == 0 else f'values below {least:g}'}. If it stands "
+        f"{what} has {table.y[row, column]:g} in {frame.name_row(row)}, and loss={setting!r} takes "
+        f"no {'negative values' if least == 0 else f'values below {least:g}'}. If it stands "
         "for a gap, replace it with NaN; else use another loss."
     )
 

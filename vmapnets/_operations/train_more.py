@@ -12,6 +12,7 @@ from vmapnets._engines.table import runs_here, runs_on_the_cpu
 from vmapnets._model.custom.identity import require_live
 from vmapnets._operations import follow_ups, pipeline
 from vmapnets._operations.pipeline import ReadData, reset_unused_weights
+from vmapnets._operations.revisions import Changes, with_settings
 from vmapnets._rules.stopping import (
     EARLY_STOPPED,
     FINISHED,
@@ -32,7 +33,9 @@ from vmapnets._util.arrays import MEMBERS, Ints, Mask
 from vmapnets._util.grouping import combinations
 
 
-def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[Record, Dataset]:
+def for_more_epochs(
+    record: Record, given: DataArguments, epochs: int, changes: Changes
+) -> tuple[Record, Dataset]:
     roster, options, schema = record.roster, record.options, record.roster.schema
     if not len(roster):
         raise ValueError("Training on needs at least one member; this study has none.")
@@ -59,7 +62,7 @@ def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[
             schema.targets.names,
         ):
             result = replace(result, roster=replace(roster, schema=read.schema))
-        pipeline.check_targets(roster, data)
+        pipeline.check_targets(roster, data, read.frame)
     else:
         result, data = _on_other_rows(result, read)
 
@@ -70,6 +73,7 @@ def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[
     result.epochs[continues] = progress["epoch"][continues, None] + np.array([0, epochs])
     if not keeps_splits:
         _start_afresh(state, continues)
+    result = with_settings(result, changes, continues)
     recipes = Recipes.of(result, data)
     exhausted = continues & is_exhausted(progress["stale"], recipes["patience"])
     state.status[continues] = RUNNING
@@ -79,7 +83,7 @@ def for_more_epochs(record: Record, given: DataArguments, epochs: int) -> tuple[
     if not (state.status == RUNNING).any():
         checks.warn(
             "No member trains on: each has run out of patience, diverged or been pruned. "
-            "Passing validation starts patience again."
+            "New settings, such as a lower lr, or passing validation start patience again."
         )
     return result, data
 
@@ -117,7 +121,7 @@ def _on_other_rows(record: Record, read: ReadData) -> tuple[Record, Dataset]:
     reset_unused_weights(before, record.state, rescaled)
     roster = replace(before, schema=read.schema, scaling=rescaled.scaling)
     data = Dataset(read.table, validation_data, read.schema.inputs, splits, roster.scaling)
-    pipeline.check_targets(roster, data)
+    pipeline.check_targets(roster, data, read.frame)
     follow_ups.warn_of_another_scale(roster, data)
     record.state.drop(np.ones(len(roster), bool), "held_out")
     rows = pipeline.describe_rows(read, data, roster, options)

@@ -46,6 +46,7 @@ class LossScore(NamedTuple):
 
     name: str
     in_units: Callable[[Floats, Floats], Floats]  # (mean loss, unit) -> score in the units of y
+    power: int = 1  # as in `Score`
 
 
 def unchanged(output: Real, xp: Xp) -> Real:
@@ -187,7 +188,7 @@ LOSSES: dict[LossName, Loss] = {
         LossKind.PAIRED,
         gaussian,
         noise=_gaussian_noise,
-        score=LossScore("nll", _nll_in_units),
+        score=LossScore("nll", _nll_in_units, power=0),
     ),
     "poisson": Loss(
         "regression",

@@ -8,6 +8,7 @@ import numpy as np
 from vmapnets._data.dataset import Table, checked_weights
 from vmapnets._data.encode.statistics import without_outliers
 from vmapnets._data.read.frames import check_aligned
+from vmapnets._data.read.inputs import frame_of
 from vmapnets._data.read.targets import Targets
 from vmapnets._model import host
 from vmapnets._model.fitted import FittedModel
@@ -57,7 +58,10 @@ def all_scores(prediction: Prediction, truth: Truth, loss: Loss, metric: Metric 
     """Return the scores of the task, that of the loss if it has one, and the metric."""
     found = scores_of(prediction, truth, loss, score_names(loss.task, [loss]))
     if metric and metric.needs_predictions:
-        found[metric.name] = metric.scores(prediction.values, truth.y[None], truth.weight[None])
+        members = prediction.values.shape[:-2]
+        each = (np.broadcast_to(a, members + a.shape[-2:]) for a in (prediction.values, *truth))
+        scores = metric.scores(*(a.reshape(-1, *a.shape[-2:]) for a in each))
+        found[metric.name] = scores.reshape(members)
     elif metric:
         found[metric.name] = metric.among(found)
     return found
@@ -67,19 +71,23 @@ def evaluate_mean(
     model: FittedModel, given: DataArguments, metric: object, unknown: ModelFallback
 ) -> dict[str, float]:
     """Score the mean prediction of a Net or an Ensemble."""
-    X, y, per, sample_weight = given[:4]
+    X: Any = given.X
+    y, per, sample_weight = given[1:4]
     targets, losses = model.roster.schema.targets, set(model.roster.losses)
     losses |= set(unknown.roster.losses if isinstance(unknown, FittedModel) else ())
     scorer = metric_of(metric, targets, targets.width)
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
+    X = frame_of(X)
     # A loss is a score only where all the networks have it.
     loss = losses.pop() if len(losses) == 1 else loss_of("auto", targets.task)
     is_paired = loss.kind == LossKind.PAIRED
     needs = {"std": is_paired, "quantiles": loss.levels, "log_probabilities": targets.levels}
     fields = [name for name, is_needed in needs.items() if is_needed]
     found = host.predict_mean(model, X, per, unknown, *fields)
-    truth = read_truth(targets, y, sample_weight, len(found.values))
-    lacking = host.unserved(model.roster, model.weights, per, len(found.values))
+    truth = read_truth(targets, y, sample_weight, rows := len(X))
+    if rows < len(found.values):  # Under `vn.ALL`, every key has predicted the same rows.
+        truth = Truth(*(np.tile(each, (len(found.values) // rows, 1)) for each in truth))
+    lacking = host.unserved(model.roster, model.weights, per, rows)
     if lacking.any() and not lacking.all() and not isinstance(unknown, FittedModel):
         rows, what = lacking.any(axis=1).sum(), " for some target" * (lacking.shape[1] > 1)
         checks.warn(f"{rows:,} rows are left out, since their keys have no network{what}.")
@@ -93,24 +101,20 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
     X, y, per, sample_weight = given[:4]
     roster, targets, scorer = record.roster, record.roster.schema.targets, _metric(record, metric)
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
-    rows = host.NewRows.read(roster, X, per, "Leave out their rows.")
-    truth = read_truth(targets, y, sample_weight, len(rows))
+    rows = host.NewRows(roster, X, per, "Leave out their rows.")
+    truth = read_truth(targets, y, sample_weight, len(rows.matrix))
     names = score_names(targets.task, roster.losses) + ([scorer.name] if scorer else [])
     found = {name: np.full(len(roster), np.nan) for name in names}
-    members = rows.members()
-    for alike in roster.by_head(members[weights.lengths[members] > 0]):
-        own, width = rows.of_member(alike[0]), roster.architecture_of(alike[0]).outputs
-        size = len(own) * width
-        require_memory("One member's predictions", BYTES_PER_VALUE * size, "Use fewer rows.")
-        own_truth = Truth(*(each[own, roster.columns_of(alike[0])] for each in truth))
-        for block in np.array_split(alike, -(-len(alike) // max(1, BLOCK_VALUES // size))):
-            outputs, head = np.empty((len(block), width, len(own))).mT, roster.heads(block)
-            for stack in stacks_of(roster, weights, block):
-                for some, at, piece in rows.outputs(stack, own):
-                    outputs[np.searchsorted(block, some), at] = piece
-            prediction = head.predict(outputs, host.NUMPY)
-            for name, values in all_scores(prediction, own_truth, head.loss, scorer).items():
-                found[name][block] = values
+    for members, own in rows.batches(np.flatnonzero(weights.lengths)):
+        at = own % len(rows.matrix), roster.members["target"][members[0], None]
+        own_truth = Truth(*(host.by_target(roster, each)[at] for each in truth))
+        for stack in stacks_of(roster, weights, members):
+            head, size = stack.head, own.size * stack.head.outputs
+            require_memory("One member's predictions", BYTES_PER_VALUE * size, "Use fewer rows.")
+            for block in stack.cut(max(1, BLOCK_VALUES // size)):
+                prediction = head.predict(rows.all_outputs(block, own), host.NUMPY)
+                for name, values in all_scores(prediction, own_truth, head.loss, scorer).items():
+                    found[name][block.members] = values
     rows.warn_of_far_values()
     return found
 
@@ -120,13 +124,11 @@ def ranking_errors(
     roster: Roster, weights: Vectors, table: Table, rows: Mapping[Any, Ints[ROWS]]
 ) -> Floats[MEMBERS]:
     """Return the score that ranks by default, for the members that have `rows` of their split."""
-    reader, name = host.NewRows(roster, table.x, np.zeros(0, np.int32)), ranking_score(roster)
+    reader, name = host.Runner(roster, table.x), ranking_score(roster)
     found = np.full(len(roster), np.nan)
     for stack in stacks_of(roster, weights, np.array(sorted(rows))):
         own, head = rows[stack.members[0]], stack.head
-        outputs = np.empty((len(stack.members), len(own), head.outputs), np.float32)
-        for members, at, piece in reader.outputs(stack, own):
-            outputs[np.searchsorted(stack.members, members), at] = piece
+        outputs = reader.all_outputs(stack, own)
         y = table.y[own, roster.columns_of(stack.members[0])].astype(np.float64)
         for column in y.T if head.loss.is_robust else ():  # Outliers would drown any change.
             if (middle := without_outliers(column)) is not None:

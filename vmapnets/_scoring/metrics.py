@@ -77,6 +77,16 @@ class Metric:
     def _goes_by_target(self) -> bool:
         return self.task == "regression" and not self.custom
 
+    def power(self, targets: Targets, width: int) -> int:
+        """Return the power of y's unit that the score grows with, by trying it on made-up rows."""
+        values, truth = _trial_rows(targets, width, bool(self.custom))
+        if self.task != "regression":
+            return 0
+        small, large = (self._by_scorer(values * n, truth * n, None)[0] for n in (2**4, 2**8))
+        with np.errstate(all="ignore"):
+            power = np.log2(np.float64(large) / small) / 4
+        return int(np.round(power)) if np.isfinite(power) else 0
+
     def among(self, taken: dict[str, Floats[MEMBERS]]) -> Floats[MEMBERS]:
         """Return the metric's values, given that it is among the scores that are taken anyway."""
         name = _AMONG_SCORES[self.name]

@@ -35,6 +35,7 @@ class RankingScores(NamedTuple):
     second: Floats[MEMBERS]  # the default score, which settles ties
     unit: Floats[MEMBERS]  # the factor that brings `first` to the table's units
     part: Ints[MEMBERS]  # the rows that were scored, as an index into SCORED_PARTS
+    is_metric: Mask[MEMBERS]  # whether `first` is the metric
     warning: str  # This is empty unless the metric could not be used, or outliers decide.
 
 
@@ -47,7 +48,7 @@ def ranking_scores(
     the RMSE or the log loss. It is taken on the last of `parts` that has scores.
     """
     scores, members = record.state.scores, np.arange(len(arena))
-    fold = combinations(arena, record.roster.members["fold"])[1]
+    fold = combinations(record.roster.problem, record.roster.members["fold"])[1]
     errors = scores[:, :, SCORE_COLUMNS.index("error")]
     # Pruned members keep their scores when the others train on, perhaps without validation rows.
     has_score = ~np.isnan(errors)
@@ -64,14 +65,16 @@ def ranking_scores(
     default, unit = _without_unscored_folds(fold, default), _unit(record.roster)
     if not record.options.metric:
         rmse = scores[members, part, SCORE_COLUMNS.index("rmse")]
-        return RankingScores(default, default, unit, part, _outlier_warning(record, fold, rmse))
+        warning = _outlier_warning(record, fold, rmse)
+        return RankingScores(default, default, unit, part, np.zeros(len(part), bool), warning)
     by_metric = _without_unscored_folds(fold, -scores[members, part, SCORE_COLUMNS.index("metric")])
     is_defined = ~np.isnan(by_metric)
     is_needed = _any_in(fold, is_defined) | ~_any_in(arena, is_defined)
     lacks = is_scored & is_needed & ~is_defined
-    first, unit = np.where(_any_in(arena, lacks), [default, unit], [by_metric, np.ones_like(unit)])
+    is_metric = ~_any_in(arena, lacks)
+    first, unit = np.where(is_metric, [by_metric, np.ones_like(unit)], [default, unit])
     warning = _metric_warning(record, lacks) if lacks.any() else ""
-    return RankingScores(first, default, unit, part, warning)
+    return RankingScores(first, default, unit, part, is_metric, warning)
 
 
 def ranking_score(roster: Roster) -> str:
@@ -173,9 +176,10 @@ def measures(record: Record) -> dict[str, Values[MEMBERS]]:
     return columns
 
 
-def default_column(record: Record) -> str:
+def default_column(record: Record, with_metric: bool = True) -> str:
     """Return the table's column that ranks: on test rows, else validation, else training rows."""
-    name, scores = record.options.metric or ranking_score(record.roster), measures(record)
+    name = (with_metric and record.options.metric) or ranking_score(record.roster)
+    scores = measures(record)
     columns = (f"{part}_{name}" for part in reversed(SCORED_PARTS))
     return next((c for c in columns if c in scores and np.isfinite(scores[c]).any()), "train_loss")
 
@@ -200,6 +204,7 @@ class Leaderboard:
     score: Floats[MEMBERS]  # Lower is better. The score of one target is in the user's units.
     by: str | None
     is_unranked: Mask[MEMBERS]  # The member's problem has several entries, and none has a score.
+    is_pooled: bool = False  # All problems then count as one: see `pooling.py`.
 
     @classmethod
     def of(cls, record: Record, by: str | None, warn: bool = True) -> "Leaderboard":
@@ -212,7 +217,7 @@ class Leaderboard:
         place = places(arena, np.isnan(means), diverged, failures, means, group_means(entry, ties))
         if warn and failures.any():
             _warn_of_sunk_winners(record, entry, place, arena, values, diverged)
-        has_trained = np.bincount(entry, _could_win(record)) > 0
+        has_trained = np.bincount(entry, could_win(record)) > 0
         rivals, scored = (np.bincount(arena, mask) for mask in (has_trained, np.isfinite(means)))
         is_unranked = ((rivals > 1) & (scored == 0))[problem]
         return cls(entry, first, place, failures, values * unit, by, is_unranked)
@@ -242,16 +247,18 @@ def report_unranked(
         cause = "every score is infinite. Look for an absurd value among the held-out rows"
     elif (record.state.status[members] == INTERRUPTED).any():
         cause = "the members were interrupted before they were scored. Use ensemble(), or train on"
+    elif (record.state.engine[members] == "").all():
+        cause = "the weights of with_params have no scores. Use evaluate or ensemble(), or train on"
     else:
         cause = "no held-out row has both a target and a weight above zero"
     where = record.roster.named_problems(members)
     message = f"There is nothing to rank the configurations by{where}: {cause}."
-    if strict and members[_could_win(record)].all():
+    if strict and members[could_win(record)].all():
         raise ValueError(message)
     checks.warn(f"{message} Their order means nothing.")
 
 
-def _could_win(record: Record) -> Mask[MEMBERS]:
+def could_win(record: Record) -> Mask[MEMBERS]:
     status = record.state.status
     return ((record.state.progress["updates"] > 0) | (status == FINISHED)) & (status != DIVERGED)
 
@@ -276,7 +283,7 @@ def _scores(
     """Return the score that ranks, the one that settles ties, and the unit of the first."""
     parts: tuple[str, ...] = SCORED_PARTS
     if by is not None:
-        values, (part, _, name) = _by_column(record, by), by.partition("_")
+        values, (part, _, name) = by_column(record, by), by.partition("_")
         if part not in SCORED_PARTS:
             return values, np.zeros(len(values)), 1.0
         if name != record.options.metric:
@@ -286,7 +293,7 @@ def _scores(
     if warn and found.warning:
         checks.warn(found.warning)
     if warn and by is None:
-        _warn_of_training_rows(record, found)
+        warn_of_training_rows(record, found)
     return found.first, found.second, found.unit
 
 
@@ -312,7 +319,7 @@ def _warn_of_sunk_winners(
         )
 
 
-def _warn_of_training_rows(record: Record, found: RankingScores) -> None:
+def warn_of_training_rows(record: Record, found: RankingScores) -> None:
     on_training_rows = found.part == SCORED_PARTS.index("train")
     if on_training_rows.any():
         keys, advice = record.roster.schema.keys, "Pass validation or cv to train."
@@ -325,7 +332,7 @@ def _warn_of_training_rows(record: Record, found: RankingScores) -> None:
         )
 
 
-def _by_column(record: Record, by: str) -> Floats[MEMBERS]:
+def by_column(record: Record, by: str) -> Floats[MEMBERS]:
     columns, settings = measures(record), record.roster.settings
     numeric = [n for n in FIELDS if all(isinstance(v, int | float) for v in settings.values[n])]
     checks.choice("by", by, [*columns, *numeric, "mlp", "config"])

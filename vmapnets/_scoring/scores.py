@@ -65,6 +65,7 @@ class Score(NamedTuple):
     finish: Callable[[Floats[MEMBERS, TARGETS], TargetSums], Floats[MEMBERS]]
     higher_is_better: bool = False
     scorer: str | None = None  # scikit-learn's scorer for it, which then need not be called
+    power: int = 0  # The score grows with this power of y's unit, which pooling divides it by.
 
 
 def squared_error(rows: Compared) -> Floats:
@@ -140,12 +141,18 @@ def _has(score: LossScore) -> Callable[[Loss], bool]:
 
 
 SCORES: dict[str, Score] = {
-    "rmse": Score(_regresses, squared_error, _root_mean, scorer="neg_root_mean_squared_error"),
+    "rmse": Score(
+        _regresses, squared_error, _root_mean, scorer="neg_root_mean_squared_error", power=1
+    ),
     "r2": Score(_regresses, squared_error, _r_squared, higher_is_better=True, scorer="r2"),
     "log_loss": Score(_classifies, negative_log_probability, _label_mean, scorer="neg_log_loss"),
     "accuracy": Score(_classifies, is_right, _row_share, higher_is_better=True, scorer="accuracy"),
     # Some losses are a score too: "nll", "deviance" and "pinball".
-    **{n.score.name: Score(_has(n.score), training_loss, _mean) for n in BUILT_IN if n.score},
+    **{
+        n.score.name: Score(_has(n.score), training_loss, _mean, power=n.score.power)
+        for n in BUILT_IN
+        if n.score
+    },
 }
 # The last axis of `State.scores`. Members are ranked by "metric" if there is one, else by "loss" if
 # they share one that ranks, else by "error": the log loss, or the RMSE in standard deviations of y.

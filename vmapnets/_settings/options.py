@@ -1,8 +1,9 @@
-"""Defines `Halving` and `last`, the types of `train`'s arguments, and the records of them."""
+"""Defines `Halving`, `last`, `EACH` and `ALL`, the types of arguments, and records of them."""
 
 import concurrent.futures
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol
 
 from vmapnets._util import checks
@@ -30,6 +31,7 @@ class StudyOptions(NamedTuple):
     split_seed: int
     metric: str | None
     keep: Keep
+    independent: bool
 
 
 class RunOptions(NamedTuple):
@@ -81,6 +83,29 @@ def last(fraction: float) -> Last:
     return Last(checks.number("The fraction in vn.last", fraction, below=1, positive=True))
 
 
+class Per(Enum):
+    """The two values of `per` that stand in for a key on every row.
+
+    With `vn.EACH`, the data has a leading axis of datasets, and each dataset is a key. It may be an
+    array, a list or a dict. With `vn.ALL`, every key predicts all the rows of X.
+
+    >>> Xs, ys = X.reshape(4, 25, 4), y.reshape(4, 25)
+    >>> best = vn.train(vn.MLP(epochs=5), Xs, ys, per=vn.EACH, progress=False).best()
+    >>> best.predict(Xs, per=vn.EACH).shape, best.predict(X, per=vn.ALL).shape
+    ((4, 25), (4, 100))
+    """
+
+    EACH = "EACH"
+    ALL = "ALL"
+
+    def __repr__(self) -> str:
+        return f"vn.{self.name}"
+
+
+EACH, ALL = Per.EACH, Per.ALL
+Keys = Data | Per | None  # the type of the argument `per`
+
+
 class SklearnSplitter(Protocol):
     """A cross-validation splitter, such as scikit-learn's `KFold`."""
 
@@ -98,12 +123,15 @@ Unknown = Literal["error", "nan"]
 
 
 class DataArguments(NamedTuple):
-    """The arguments of a call that give its rows and split them, as the user passed them."""
+    """The arguments of a call that give its rows and split them.
+
+    They are as the user passed them, until `_data/read/datasets.py` joins those of `vn.EACH`.
+    """
 
     X: Any
-    y: Data
-    per: Data | None = None
-    sample_weight: Data | None = None
+    y: Any = None
+    per: Any = None
+    sample_weight: Any = None
     validation: Validation = None
-    groups: Data | None = None
+    groups: Any = None
     cv: CrossValidation = None

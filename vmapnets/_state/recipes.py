@@ -82,7 +82,6 @@ class Recipes:
         decoupled = column("optimizer", lambda name: name == "adamw")
         by_mlp = {
             "init_scale": roster.settings.codes["init_scale"],
-            "rng_key": hashing.seed_keys(column("seed")),
             "lr": column("lr"),
             "schedule": column("schedule", list(SCHEDULES).index),
             "warmup": column("warmup"),
@@ -105,6 +104,7 @@ class Recipes:
         validates = has_targets(roster, data, VALIDATION)
         table["architecture"], table["selection"] = roster.architecture, roster.selection
         table["split"], table["target"] = members["split"], members["target"]
+        table["rng_key"] = hashing.seed_keys(members["seed"])
         table["rows"] = np.maximum(counts[:, TRAIN], 1)
         table["batch_size"] = np.minimum(table["batch_size"], table["rows"])
         table["batches"] = (table["rows"] + table["batch_size"] - 1) // table["batch_size"]
@@ -118,7 +118,7 @@ class Recipes:
         scales = roster.settings.values["init_scale"]
         architectures, selections = roster.architectures, roster.selections
         input_counts = [InputCounts.of(data.inputs, selection) for selection in selections]
-        seeds = roster.field("seed") if any(roster.settings.values["network"]) else None
+        seeds = members["seed"] if any(roster.settings.values["network"]) else None
         return cls(table, architectures, selections, input_counts, scales, is_tiny, seeds)
 
     def __len__(self) -> int:

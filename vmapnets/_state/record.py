@@ -7,7 +7,15 @@ import numpy as np
 
 from vmapnets._data.dataset import Dataset, Table
 from vmapnets._data.matrices import checksum, column_checksums
-from vmapnets._data.splits import MOST_SPACED, SAMPLE, TEST, VALIDATION, Splits, spaced
+from vmapnets._data.splits import (
+    MOST_SPACED,
+    NO_ROWS,
+    SAMPLE,
+    TEST,
+    VALIDATION,
+    Splits,
+    spaced_in_each,
+)
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._settings.functions import Function
@@ -80,8 +88,8 @@ def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> Hel
     count = data.splits.originals.count
     part = TEST if options.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
     most = most_rows(roster, options, part)
-    lists = [data.splits.of(split, part) for split in range(len(count) if most else 1)]
-    rows, table = np.concatenate([r[spaced(len(r), most)] for r in lists]), data.table_of(part)
+    rows = data.splits.all_of(part)[spaced_in_each(count[:, part], most)] if most else NO_ROWS
+    table = data.table_of(part)
     weight = np.ones(len(rows), np.float32) if table.weight is None else table.weight[rows]
     return HeldOut(part, most, table.y[rows].astype(np.float64), weight)
 

@@ -17,6 +17,7 @@ import numpy as np
 from vmapnets._data import matrices
 from vmapnets._data.dataset import Dataset, Schema, Table
 from vmapnets._data.read import labels
+from vmapnets._data.read.datasets import RowKeys
 from vmapnets._data.splits import TRAIN, VALIDATION, Splits, spaced
 from vmapnets._model.roster import Roster
 from vmapnets._rules import hashing
@@ -156,7 +157,7 @@ class Origin(NamedTuple):
             keys=np.intersect1d(self.keys, labels.positions(self.schema.keys, keys))
         )
 
-    def has_some(self, X: Data, y: Data, per: Data | None) -> bool:
+    def has_some(self, X: Data, y: Data, per: RowKeys) -> bool:
         """Return whether the networks were trained on some of these rows."""
         inputs, targets = self.schema.inputs, self.schema.targets.matrix(y)
         if per is None:
@@ -189,10 +190,13 @@ def _census(
     new row equals one of the unique rows as often as a row here has exactly one twin.
     """
     sample = spaced(len(table.x), MOST_MARKS)
-    marks, first, count = np.unique(_marks(table, keys, sample, view), True, return_counts=True)
-    pairs = int((count == 2).sum()) + int(count.max() > 2)  # Coarse data may lack any by luck.
-    chance = 2 * pairs / len(sample)
-    return sample[first[count == 1]], marks[count == 1], chance, len(sample)
+    ordered = np.sort(marks := _marks(table, keys, sample, view))
+    if not len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
+        return sample, marks, 0.0, len(sample)
+    repeated, twins = np.unique(repeats, return_counts=True)
+    pairs = int((twins == 1).sum()) + int(twins.max() > 1)  # Coarse data may lack any by luck.
+    is_unique = repeated.take(np.searchsorted(repeated, marks), mode="clip") != marks
+    return sample[is_unique], marks[is_unique], 2 * pairs / len(sample), len(sample)
 
 
 def _marks(
@@ -205,8 +209,9 @@ def _marks(
     for part in matrices.chunks(len(rows), width):
         some = rows[part]
         key = np.zeros(len(some)) if keys is None else keys[some]
+        cells = (matrices.take_rows(each, some) for each in (table.x, table.y))
         with np.errstate(over="ignore"):  # Columns that no member reads were never checked.
-            block = np.concatenate([table.x[some], table.y[some], key[:, None]], 1, dtype="f4")
+            block = np.concatenate([*cells, key[:, None]], 1, dtype="f4")
         block[np.isnan(block)] = np.nan
         block[:, np.flatnonzero(~view)] = 0
         marks[part] = hashing.mix(block.view(np.uint32)).astype(np.uint64) @ factors

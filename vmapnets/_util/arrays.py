@@ -7,7 +7,7 @@ axes stands for an array of any shape.
 # Python has no way to say that all of `Axes` are integers, as NumPy asks.
 # mypy: disable-error-code="type-var"
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVarTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ MLPS: TypeAlias = int  # rows of Settings
 ENTRIES: TypeAlias = int  # rows of a leaderboard, each a configuration on one key and target
 CANDIDATES: TypeAlias = int  # candidates for a greedy ensemble
 KINDS: TypeAlias = int  # sets of members in a stack that have the same shapes and batches
+KEYS: TypeAlias = int
+PROBLEMS: TypeAlias = int  # pairs of a key and a target
 SPLITS: TypeAlias = int
 ROWS: TypeAlias = int
 COLUMNS: TypeAlias = int  # columns of X, or of a result
@@ -50,5 +52,7 @@ class HasArray(Protocol):
     def __array__(self) -> Values: ...
 
 
-# X, y, keys and weights may be passed in any of these forms.
-Data: TypeAlias = HasArray | Sequence[object]
+# X, y, keys and weights may be passed in any of these forms. A mapping holds named datasets.
+Data: TypeAlias = HasArray | Sequence[object] | Mapping[Any, object]
+# A prediction is an array, or a list or a dict of arrays if the datasets of `vn.EACH` came as one.
+Predicted: TypeAlias = Values | Any

@@ -1,13 +1,32 @@
 """Groups, numbers and ranks the rows of arrays without a Python loop over them."""
 
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from vmapnets._util.arrays import ENTRIES, MEMBERS, Floats, Ints, N, Values
+from vmapnets._util.arrays import ENTRIES, MEMBERS, ROWS, Floats, Ints, N, Values
 
 _Item = TypeVar("_Item", bound=Hashable)
+
+
+class RowsByKey(NamedTuple):
+    """Finds the rows of each key, in their order. Rows with a negative key belong to none."""
+
+    order: Ints[ROWS] | None  # the rows sorted by key, or None if they are sorted already
+    bounds: Ints[N]  # where each key's rows begin in that order, and where the last key's end
+
+    @classmethod
+    def of(cls, key: Ints[ROWS], keys: int) -> "RowsByKey":
+        order = None if (key[1:] >= key[:-1]).all() else np.argsort(key, kind="stable")
+        edges = np.arange(keys + 1, dtype=key.dtype)
+        return cls(order, np.searchsorted(key if order is None else key[order], edges))
+
+    def rows(self, keys: Ints, positions: Ints[N]) -> Ints:
+        """Return the rows at these positions within each of the keys, along a new last axis."""
+        at = self.bounds[keys][..., None].astype(positions.dtype) + positions
+        return at if self.order is None else self.order[at].astype(at.dtype, copy=False)
 
 
 def distinct(items: Sequence[_Item]) -> tuple[list[_Item], Ints[N]]:
@@ -47,8 +66,21 @@ def groups(*columns: Ints[N]) -> list[Ints[N]]:
     return np.split(np.argsort(code, kind="stable"), np.cumsum(np.bincount(code))[:-1])
 
 
+def row_patterns(matrix: Values[N, N]) -> tuple[Ints[N], Ints[N]]:
+    """Number the distinct rows of a matrix. Return an example of each, and every row's number."""
+    as_bytes = np.ascontiguousarray(matrix).view(f"V{matrix.shape[1] * matrix.itemsize}")
+    return np.unique(as_bytes[:, 0], return_index=True, return_inverse=True)[1:]
+
+
 def offsets(sizes: Ints[N]) -> Ints[N]:
     return np.cumsum(sizes) - sizes
+
+
+def stretches(array: Values[N], starts: Ints[N], length: int) -> Values[N, N]:
+    """Copy `length` items from each of the `starts` into the rows of a matrix."""
+    if len(starts) == 1:
+        return array[None, starts[0] : starts[0] + length].copy()
+    return sliding_window_view(array, length)[starts]
 
 
 def group_means(group: Ints[MEMBERS], values: Floats[MEMBERS]) -> Floats[N]:

@@ -23,7 +23,7 @@ from vmapnets._data.read.inputs import (
     is_flag,
 )
 from vmapnets._data.splits import TRAIN, Splits
-from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, Floats, Ints, N
+from vmapnets._util.arrays import COLUMNS, INPUTS, KEYS, ROWS, SPLITS, Floats, Ints, Mask, N
 from vmapnets._util.checks import require_memory
 
 MOST_ONE_HOT = 10  # the most levels with which a column stays one-hot under target encoding
@@ -31,9 +31,10 @@ OFF = -1  # what `Flags` gives for a cell that turns no flag on
 _BYTES_PER_INPUT = 32
 
 
-def columns_of(inputs: Inputs, kind: int) -> Ints[COLUMNS]:
-    """Return the columns that this kind of input is made from."""
-    source, level = inputs.source[: inputs.plain], inputs.level[: inputs.plain]
+def columns_of(inputs: Inputs, kind: int, among: Ints[INPUTS] | None = None) -> Ints[COLUMNS]:
+    """Return the columns that this kind of input is made from, going by these plain inputs."""
+    plain = slice(inputs.plain) if among is None else among
+    source, level = inputs.source[plain], inputs.level[plain]
     if kind == MEAN:
         return np.flatnonzero(np.bincount(source[level >= 0]) > MOST_ONE_HOT)
     return source[level == VALUE]
@@ -72,16 +73,24 @@ def parts(inputs: Inputs) -> Ints[INPUTS]:
     return part
 
 
-def select(inputs: Inputs, selection: ColumnChoice, extras: Iterable[Extra]) -> Ints[INPUTS]:
+def select(
+    inputs: Inputs,
+    selection: ColumnChoice,
+    extras: Iterable[Extra],
+    lacks: Mask[INPUTS] | None = None,
+) -> Ints[INPUTS]:
     """Return a network's inputs in the order of its first weights: numbers, means, flags.
 
-    The result has every ramp, although a split may need fewer.
+    The result has every ramp, although a split may need fewer. It is as if the data had none of
+    the flags that the network `lacks`.
     """
     chosen = inputs.select(selection)
+    plain = chosen = chosen if lacks is None else chosen[~lacks[chosen]]
     for extra in extras:
         numbers = places(inputs)[extra]
         row_of = np.full(inputs.width, -1)
-        row_of[inputs.source[numbers[:, 0]]] = np.arange(len(numbers))
+        columns = columns_of(inputs, extra.kind, plain)
+        row_of[columns] = np.searchsorted(inputs.source[numbers[:, 0]], columns)
         row, flags = row_of[inputs.source[chosen]], is_flag(inputs.level[chosen])
         is_replaced = (row >= 0) & (flags == (extra.kind == MEAN))
         rows = list(dict.fromkeys(row[is_replaced].tolist()))
@@ -159,10 +168,22 @@ def flag_shares(
 ) -> Floats[SPLITS, INPUTS]:
     """Return the share of each split's training rows that turn each flag on, or NaN if no rows."""
     flags, counts = Flags.of(source, level), np.zeros((len(splits), len(source) + 1))
-    for split, of_split in enumerate(counts):
-        rows = splits.of(split, TRAIN)
-        for part in matrices.chunks(len(rows), x.shape[1]):
-            on = flags.turned_on(x[rows[part]][:, flags.source])
-            of_split += np.bincount(on.reshape(-1) - OFF, minlength=len(of_split))
+    for some, rows in splits.blocks(TRAIN, x.shape[1]):
+        on = flags.turned_on(x[rows][..., flags.source]).reshape(len(some), -1) - OFF
+        cells = on + counts.shape[1] * np.arange(len(some))[:, None]
+        found = np.bincount(cells.reshape(-1), minlength=len(some) * counts.shape[1])
+        counts[some] += found.reshape(len(some), -1)
     totals = splits.count[:, TRAIN, None]
     return counts[:, -OFF:] / np.where(totals > 0, totals, np.nan)
+
+
+def flags_lacking(
+    inputs: Inputs, x: Floats[ROWS, COLUMNS], counted: Mask[ROWS] | None, key: Ints[ROWS], keys: int
+) -> Mask[KEYS, INPUTS]:
+    """Return the flags that none of a key's `counted` rows turns on, if it has any such rows."""
+    flags = Flags.of(inputs.source, inputs.level)
+    is_on = np.zeros((keys, len(inputs.source) + 1), bool)  # The last column is for OFF.
+    for rows in matrices.chunks(*x.shape):
+        some = slice(None) if counted is None else counted[rows]
+        is_on[key[rows][some, None], flags.turned_on(x[rows][some][:, flags.source])] = True
+    return is_flag(inputs.level) & ~is_on[:, :-1] & is_on.any(axis=1, keepdims=True)

@@ -8,7 +8,16 @@ import numpy as np
 from vmapnets._data.encode import encodings, statistics
 from vmapnets._data.encode.statistics import Moments, moments
 from vmapnets._data.encode.target_means import MISSING_LEVEL, Means
-from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, VALUE, Inputs, is_flag
+from vmapnets._data.read.inputs import (
+    MEAN,
+    RAMP,
+    ROBUST,
+    VALUE,
+    Inputs,
+    is_common,
+    is_flag,
+    warn_of_new_levels,
+)
 from vmapnets._data.splits import TRAIN, Splits
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask
@@ -17,6 +26,8 @@ FAR = 1000  # standard deviations, which none of under a million training rows c
 BYTES_PER_COLUMN = 100  # while a split is fitted: five sums, four results and their temporaries
 # A target mean's input has this x_mean, x_scale, x_fill and x_spread, which keep a level's number.
 OF_MEANS = 0.0, 1.0, MISSING_LEVEL, np.inf
+# A flag has this x_fill, in place of its share of the rows, in a split whose networks lack it.
+NO_INPUT = -1.0
 _PER_COLUMN = ("x_mean", "x_scale", "x_fill", "y_mean", "y_scale", "y_spread", "x_spread")
 
 _LEAST_SHARE = 1e-9  # the least scale over the standard deviation, so that squares fit in float32
@@ -74,6 +85,10 @@ class Rescaled(NamedTuple):
 def target_unit(y_scale: Floats) -> Floats:
     """Return the number that engines divide a centred target by."""
     return np.where(y_scale > 0, y_scale, 1.0)
+
+
+def lacked_flags(inputs: Inputs, scaling: Scaling) -> Mask[SPLITS, INPUTS]:
+    return is_flag(inputs.level) & (scaling.x_fill == NO_INPUT)
 
 
 def take_scaling(
@@ -149,7 +164,10 @@ def rescale(
     has_moved = (found.std == 0) & _differs(found.mean, old.x_fill)
     mean = np.where(has_moved, (found.mean + old.x_fill) / 2, found.mean)
     std = np.where(has_moved, distance / 2, found.std)
-    x_varies = np.isinf(old.x_scale) & (std > 0) & (encodings.parts(inputs) == 0)
+    lacks, rows = lacked_flags(inputs, old), splits.count[:, TRAIN, None]
+    is_new = lacks & (inputs.level >= 0) & is_common(np.round(found.mean * rows), rows)
+    warn_of_new_levels(map(inputs.column_name, np.unique(inputs.source[is_new.any(axis=0)])))
+    x_varies = np.isinf(old.x_scale) & (std > 0) & (encodings.parts(inputs) == 0) & ~lacks
     fresh = _input_scaling(inputs, found._replace(mean=mean, std=std), standardize)
     if x_varies.any():
         statistics.fit_quantiles(inputs, x, splits, fresh[:3], most_bins=1)
@@ -175,7 +193,7 @@ def target_statistics(
     The mean and the scale of a robust split leave out outliers. Beside one extreme row, all the
     others would be scaled to less than a step of the optimizer, and a network would learn nothing.
     """
-    mean, std, _ = moments(splits, lambda rows: y[rows].astype(np.float64), np.zeros(y.shape[1]))
+    mean, std, _ = moments(splits, y, np.arange(y.shape[1]), np.zeros(y.shape[1]))
     scale = std.copy()
     for split, target in np.argwhere((std > 0) & is_robust[:, None]):
         values = y[splits.of(split, TRAIN), target]
@@ -201,10 +219,7 @@ def _input_moments(
     values = np.flatnonzero(inputs.level == VALUE)
     columns = inputs.source[values]
 
-    def read(rows: "Ints[ROWS]") -> "Floats[ROWS, COLUMNS]":
-        return x[rows].take(columns, 1).astype(np.float64, copy=False)
-
-    of_values = moments(splits, read, precisions[values])
+    of_values = moments(splits, x, columns, precisions[values])
     if len(values) == len(inputs.level):
         return of_values
     mean, std, reach = found = np.zeros((3, len(splits), len(inputs.level)))

@@ -1,7 +1,8 @@
 """Computes each column's mean, standard deviation and quantiles on each split's training rows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +12,7 @@ from vmapnets._data.encode import encodings
 from vmapnets._data.read.inputs import MEAN, ROBUST, Inputs
 from vmapnets._data.splits import TRAIN, Splits, spaced
 from vmapnets._rules import hashing
-from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, Floats, Ints, Mask, N
-
-# A reader returns the given rows as a new float64 array, which the caller may overwrite.
-Reader = Callable[[Ints[ROWS]], Floats[ROWS, COLUMNS]]
+from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, Floats, Ints, N
 
 # Squares of less than about 1e-154 underflow, so smaller differences are summed again, magnified.
 _TINY, _MAGNIFIER = 2.0**-450, 2.0**600
@@ -40,11 +38,15 @@ class Moments(NamedTuple):
     reach: Floats[SPLITS, COLUMNS]  # the largest distance of any value from the first
 
 
-def moments(splits: Splits, read: Reader, precisions: Floats[COLUMNS]) -> Moments:
+def moments(
+    splits: Splits, x: Floats[ROWS, COLUMNS], columns: Ints[COLUMNS], precisions: Floats[COLUMNS]
+) -> Moments:
     """Return each split's moments. `precisions` has the epsilon of each column's original type."""
-    lists = [splits.of(split, TRAIN) for split in range(len(splits))]
-    mean, std, reach = found = _summed(lists, len(precisions), read)
-    _mend_underflow(found, lists, read)
+    mean, std, reach = found = _summed(splits, x, columns)
+    if (is_tiny := (reach > 0) & (reach < _TINY)).any():
+        some = replace(splits, count=splits.count * is_tiny.max(axis=1, keepdims=True))
+        magnified = _summed(some, x, columns, is_tiny * _MAGNIFIER).std
+        std[is_tiny] = np.maximum(magnified[is_tiny] / _MAGNIFIER, _LEAST_SPREAD)
     std[std <= 2 * _FLOAT64_STEP * np.abs(mean)] = 0
     if precisions.max(initial=0) > _FLOAT64_STEP:
         # A few roundings add up in float32. In float16, more than one step may well be meant.
@@ -54,41 +56,41 @@ def moments(splits: Splits, read: Reader, precisions: Floats[COLUMNS]) -> Moment
     return found
 
 
-def _summed(lists: list[Ints[ROWS]], width: int, read: Reader) -> Moments:
-    count, origin, total, squares, reach = np.zeros((5, len(lists), width))
-    for split, rows in enumerate(lists):
-        for part in matrices.chunks(len(rows), width):
-            block = read(rows[part])
-            missing = np.isnan(block)
-            # Sums are taken around a column's first value, so that an offset costs no digits
-            # and a constant column has a standard deviation of exactly zero.
-            if not count[split].all():
-                first = block[missing.argmin(axis=0), np.arange(width)]
-                origin[split] = np.where((count[split] > 0) | np.isnan(first), origin[split], first)
-            block -= origin[split]
-            count[split] += len(block)
-            if missing.any():
-                block[missing] = 0
-                count[split] -= missing.sum(axis=0)
-            total[split] += np.einsum("rc->c", block)
-            squares[split] += np.einsum("rc,rc->c", block, block)
-            np.maximum(reach[split], np.abs(block, out=block).max(axis=0), out=reach[split])
+def _summed(
+    splits: Splits,
+    x: Floats[ROWS, COLUMNS],
+    columns: Ints[COLUMNS],
+    factors: Floats[SPLITS, COLUMNS] | None = None,
+) -> Moments:
+    """Take the moments of the rising `columns`, each times its factor in each split if given.
+
+    Sums are taken around a column's first value, so that an offset costs no digits and a constant
+    column has a standard deviation of exactly zero.
+    """
+    count, origin, total, squares, reach = np.zeros((5, len(splits), len(columns)))
+    chosen = slice(None) if len(columns) == x.shape[1] else columns
+    for some, rows in splits.blocks(TRAIN, x.shape[1]) if len(columns) else ():
+        cells = matrices.take_rows(x, rows)
+        block = cells[..., chosen].mT.astype(np.float64, order="C")  # (splits, columns, rows)
+        if factors is not None:
+            block *= factors[some, :, None]
+        low, high, first = block.min(axis=2), block.max(axis=2), block[..., 0]
+        present, missing = rows.shape[1], None
+        if np.isnan(low).any():
+            low, high, missing = np.fmin.reduce(block, 2), np.fmax.reduce(block, 2), np.isnan(block)
+            first = np.take_along_axis(block, missing.argmin(axis=2)[..., None], 2)[..., 0]
+            present = present - missing.sum(axis=2)
+        origin[some] = own = np.where((count[some] > 0) | np.isnan(first), origin[some], first)
+        block -= own[..., None]
+        if missing is not None:
+            block[missing] = 0
+        count[some] += present
+        total[some] += np.einsum("scr->sc", block)
+        squares[some] += np.einsum("scr,scr->sc", block, block)
+        reach[some] = np.fmax(reach[some], np.maximum(high - own, own - low))
     shift = total / np.maximum(count, 1)
     std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - shift**2, 0))
     return Moments(np.where(count > 0, origin + shift, np.nan), std, reach)
-
-
-def _mend_underflow(found: Moments, lists: list[Ints[ROWS]], read: Reader) -> None:
-    """Compute again, in position, the standard deviations whose squares may have underflowed."""
-    is_tiny = (found.reach > 0) & (found.reach < _TINY)
-    for split in np.flatnonzero(is_tiny.any(axis=1)):
-        magnified = _magnified_std(lists[split], is_tiny[split], read)
-        found.std[split, is_tiny[split]] = np.maximum(magnified / _MAGNIFIER, _LEAST_SPREAD)
-
-
-def _magnified_std(rows: Ints[ROWS], wanted: Mask[COLUMNS], read: Reader) -> Floats[COLUMNS]:
-    factors = wanted * _MAGNIFIER
-    return _summed([rows], len(wanted), lambda some: read(some) * factors).std[0, wanted]
 
 
 def fit_quantiles(

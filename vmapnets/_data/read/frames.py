@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _COMBINE = "Combine several columns into one, such as a text or a pandas MultiIndex."
+_IF_DATASETS = " If it holds several datasets, pass per=vn.EACH."
 _PLAIN_KINDS = {"f": "f", "i": "i", "u": "i", "b": "i"}
 
 
@@ -58,8 +59,11 @@ class Column:
 class Frame:
     """One interface to an array, a list or a frame. `what` is the argument's name in errors."""
 
+    # Errors name a row by this, since the rows may be those of several datasets.
+    name_row: Callable[[Any], str] = "row {}".format
+
     def __init__(self, what: str, source: Any) -> None:
-        source = _readable(what, source)
+        source = readable(what, source)
         self.what, self._source, self._library = what, source, _library(source)
         self.names: list[Hashable] | None = None
         self.array: Values | None = None  # the data, if it is a numeric array
@@ -70,7 +74,7 @@ class Frame:
         if len(self.shape) not in (1, 2):
             advice = (
                 f" If each row is an image or a sequence, pass {what}.reshape(len({what}), -1). If "
-                "these are several datasets, put their rows one after another, and pass per."
+                "these are several datasets, pass per=vn.EACH."
             )
             raise ValueError(
                 f"{what} must have the shape (rows, columns); got {self.shape}."
@@ -174,13 +178,22 @@ class Frame:
             matrix[rows, into] = block.to_numpy() if self._library == "polars" else block
 
 
+def as_frame(what: str, source: object) -> Frame:
+    return source if isinstance(source, Frame) else Frame(what, source)
+
+
+def name_row(source: object, row: int | np.integer) -> str:
+    """Name a row of an argument for an error."""
+    return (source if isinstance(source, Frame) else Frame).name_row(row)
+
+
 def one_column(what: str, source: object, rows: int, if_wide: str = _COMBINE) -> Column:
     """Read an argument that has one value for each row. `if_wide` is the advice for a matrix."""
     if isinstance(source, str):
         raise TypeError(f"{what} must have one value per row; got {source!r}. Pass the column.")
     if np.isscalar(source) or isinstance(source, Mapping):
         raise ValueError(f"{what} must have one value per row, {rows}; got only {source!s}.")
-    frame = Frame(what, source)
+    frame = as_frame(what, source)
     if frame.width != 1 or len(frame) != rows:
         raise ValueError(
             f"{what} must have one value per row, {rows}; got shape {frame.shape}."
@@ -216,7 +229,7 @@ def without_masks(what: str, source: Any) -> Any:
     is_special = is_records or np.ma.isMaskedArray(source)
     if not (is_special or isinstance(source, list | tuple) or _library(source) == "pyarrow"):
         return source
-    source = _readable(what, source)
+    source = readable(what, source)
     if isinstance(source, np.ndarray) and source.dtype.names:
         import pandas as pd
 
@@ -313,7 +326,7 @@ def _is_missing(value: object) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant")
 
 
-def _readable(what: str, source: Any) -> Any:
+def readable(what: str, source: Any) -> Any:
     """Return the data as an object of pandas or Polars, or else as a NumPy array."""
     library = _library(source)
     if hasattr(type(source), "toarray"):
@@ -327,6 +340,8 @@ def _readable(what: str, source: Any) -> Any:
         raise TypeError(
             f"{what} must be an array or a frame; got a {type(source).__name__}. Make a frame "
             "of it first, with pandas.DataFrame or pandas.read_csv."
+            + _IF_DATASETS
+            * (isinstance(source, Mapping) and what in ("X", "y"))
         )
     if library == "pyarrow" and hasattr(source, "to_pandas"):
         return source.to_pandas(integer_object_nulls=True)  # Floats would merge large integers.
@@ -345,7 +360,8 @@ def _as_array(what: str, source: Any) -> Values:
     try:
         array = np.asarray(source)
     except ValueError as error:
-        raise ValueError(f"{what} must have rows of equal length: {error}") from None
+        advice = _IF_DATASETS * (what in ("X", "y"))
+        raise ValueError(f"{what} must have rows of equal length: {error}{advice}") from None
     if array.dtype.kind == "c":
         raise ValueError(f"{what} must hold real numbers; got {array.dtype}.")
     if array.dtype.kind == "V" and not array.dtype.names and np.can_cast(array.dtype, np.float32):

@@ -6,7 +6,7 @@ the values of numeric columns and the *flags*, which are one-hot and is-missing 
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.read import labels
-from vmapnets._data.read.frames import Column, Frame
+from vmapnets._data.read.frames import Column, Frame, as_frame
 from vmapnets._data.read.text_checks import first_non_number, misread_as_text
 from vmapnets._util.arrays import COLUMNS, INPUTS, LEVELS, ROWS, Data, Floats, Ints, Mask, Values
 from vmapnets._util.checks import some, suggest, warn
@@ -126,12 +126,7 @@ class Inputs:
                 if learning and levels is not None and _matter(column, matrix[:, j] == len(levels)):
                     lost.append(self.column_name(j))
         _check_values(matrix, used, frame, found)
-        if lost:
-            warn(
-                "X has levels that the networks have no inputs for, in the columns "
-                f"{some(lost, 20)}. All such levels are read alike. To tell them apart, train new "
-                "networks on rows that have every level."
-            )
+        warn_of_new_levels(lost)
         return matrix
 
     def encoded(self, X: Data, inputs: Ints[INPUTS]) -> Floats[ROWS, COLUMNS]:
@@ -250,9 +245,7 @@ class _ColumnFinder:
 
 
 def frame_of(X: Data | Frame) -> Frame:
-    if isinstance(X, Frame):
-        return X
-    frame = Frame("X", X)
+    frame = as_frame("X", X)
     if len(frame.shape) != 2:
         advice = "Reshape it to (-1, 1) if it is one column, or to (1, -1) if it is one row."
         if hasattr(X, "iloc"):  # As an array, a row would lose its column names.
@@ -317,7 +310,21 @@ def encode_column(column: Column, levels: Values[LEVELS] | None, label: str) -> 
 def _matter(column: Column, is_new: Mask[ROWS]) -> bool:
     """Return whether new levels are more than the rare ones that any further rows bring."""
     commonest = max(Counter(column.values[is_new].tolist()).values(), default=0)
-    return commonest >= min(10, max(2, len(is_new) / 10)) or 4 * int(is_new.sum()) > len(is_new)
+    return bool(is_common(commonest, len(is_new))) or 4 * int(is_new.sum()) > len(is_new)
+
+
+def is_common(count: Floats | int, rows: Ints | int) -> Mask:
+    """Return whether a level with so many of the rows is worth an input."""
+    return count >= np.clip(rows / 10, 2, 10)
+
+
+def warn_of_new_levels(columns: Iterable[object]) -> None:
+    if names := list(columns):
+        warn(
+            "X has levels that the networks have no inputs for, in the columns "
+            f"{some(names, 20)}. All such levels are read alike. To tell them apart, train new "
+            "networks on rows that have every level."
+        )
 
 
 def _read_numbers(
@@ -348,7 +355,7 @@ def _check_values(
     if bad is not None:
         label = frame.label(int(found[np.searchsorted(used, bad[1])]))
         raise ValueError(
-            f"{label} has {matrix[bad]} in row {bad[0]}. Values must be finite and within "
-            "float32's range: replace it, with NaN if it is unknown."
+            f"{label} has {matrix[bad]} in {frame.name_row(bad[0])}. Values must be finite and "
+            "within float32's range: replace it, with NaN if it is unknown."
         )
     return has_missing

@@ -45,8 +45,8 @@ def lookup(levels: Values[LEVELS], column: Column) -> Ints[ROWS]:
 
 
 def positions(levels: Values[LEVELS], values: Iterable[object]) -> Ints[N]:
-    known = {_comparable(level): i for i, level in enumerate(levels)}
-    return np.array([known.get(_comparable(value), UNKNOWN) for value in values], np.int32)
+    known = {comparable(level): i for i, level in enumerate(levels)}
+    return np.array([known.get(comparable(value), UNKNOWN) for value in values], np.int32)
 
 
 def united(label: str, lists: Sequence[Values[LEVELS]]) -> Values[LEVELS]:
@@ -158,7 +158,7 @@ def _spelling(value: object) -> Hashable:
     return number if number.is_finite() else text
 
 
-def _comparable(value: Hashable) -> Hashable:
+def comparable(value: Hashable) -> Hashable:
     """Return a key that is equal for equal text and bytes, and for equal times of any library."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")

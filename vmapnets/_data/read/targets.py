@@ -8,7 +8,7 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.read import labels
-from vmapnets._data.read.frames import Column, Frame
+from vmapnets._data.read.frames import Column, Frame, as_frame
 from vmapnets._data.read.text_checks import first_non_number, misread_as_text
 from vmapnets._rules.losses import TaskName
 from vmapnets._settings.losses import LossSetting, task_of_losses
@@ -52,7 +52,7 @@ class Targets:
             )
         order = like._find(frame) if like else np.arange(frame.width)
         labelled = [] if task == "regression" else order.tolist()
-        levels = [_levels(frame.column(j), task, frame.label(j)) for j in labelled]
+        levels = [_levels(frame, j, task) for j in labelled]
         for j, new, old in zip(labelled, levels, like.levels if like else (), strict=False):
             unknown = new[labels.positions(old, new) < 0]
             labels.require_same_type(frame.label(j), "class", old, unknown)
@@ -96,8 +96,9 @@ class Targets:
             matrix = np.stack(columns, axis=1)
         if bad := matrices.scan(matrix, np.arange(self.width))[1]:
             raise ValueError(
-                f"{frame.label(order[bad[1]])} has {matrix[bad]} in row {bad[0]}. Targets must be "
-                "finite and within float32's range: replace it, with NaN if it is unknown."
+                f"{frame.label(order[bad[1]])} has {matrix[bad]} in {frame.name_row(bad[0])}. "
+                "Targets must be finite and within float32's range: replace it, with NaN if it is "
+                "unknown."
             )
         return matrix
 
@@ -153,7 +154,7 @@ class Targets:
 def _frame(y: Data | Frame) -> Frame:
     if y is None or isinstance(y, str):
         raise TypeError(f"y must have a target for each row; got {y!r}. Pass the column itself.")
-    return y if isinstance(y, Frame) else Frame("y", y)
+    return as_frame("y", y)
 
 
 def _task_of_columns(frame: Frame) -> TaskName:
@@ -203,7 +204,8 @@ def _are_probabilities(levels: Values[LEVELS]) -> bool:
     return bool(is_fraction and levels.min() >= 0 and levels.max() <= 1)
 
 
-def _levels(column: Column, task: TaskName, label: str) -> Values[LEVELS]:
+def _levels(frame: Frame, position: int, task: TaskName) -> Values[LEVELS]:
+    column, label = frame.column(position), frame.label(position)
     levels = labels.factorize(column)[0]
     if task == "multilabel" and column.is_numeric and set(levels.tolist()) <= {0, 1}:
         return np.array([0, 1], levels.dtype)
@@ -219,8 +221,8 @@ def _levels(column: Column, task: TaskName, label: str) -> Values[LEVELS]:
     if column.kind == "float" and np.isinf(levels).any():
         row = np.isinf(column.values).argmax()
         raise ValueError(
-            f"{label} has {column.values[row]} in row {row}. Labels must be finite: replace it, "
-            "with NaN if it is unknown."
+            f"{label} has {column.values[row]} in {frame.name_row(row)}. Labels must be finite: "
+            "replace it, with NaN if it is unknown."
         )
     if is_continuous:
         raise ValueError(

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vmapnets._io.export import require_whole, whole_prediction
+from vmapnets._io.export import require_whole
 from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.encoder import Matrix
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.prediction import Backend, Matrix
+from vmapnets._model.prediction import Backend, mean_prediction, outputs_of, side_by_side, stacks_of
 from vmapnets._model.roster import Roster
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD
 from vmapnets._util import checks
-from vmapnets._util.arrays import MEMBERS, PARAMETERS, Floats, Mask
+from vmapnets._util.arrays import MEMBERS, PARAMETERS, Floats, Ints, Mask
 
 _COARSE = 1e-4  # A step of float32 beyond this share of a standard deviation is worth a warning.
 _USE_FLOAT64 = "Use float64, with jax.enable_x64()."
@@ -36,16 +37,22 @@ class _Jax(Backend):
     def custom_network(
         self, architecture: CustomArchitecture, weights: Floats[MEMBERS, PARAMETERS], x: Array
     ) -> Array:
-        arrays = architecture.views(jnp.asarray(weights, self.narrow))
-        return jax.vmap(architecture.traced.forward, (0, None))(arrays, x)
+        arrays = [jnp.asarray(view, self.narrow) for view in architecture.views(weights)]
+        return architecture.traced.of_members(arrays, x)
 
 
-def as_function(model: FittedModel) -> Callable[[Any], Array]:
-    require_whole(model, "to_jax()")
+def as_function(model: FittedModel, members: bool) -> Callable[[Any], Array]:
+    """Return the function of the mean, or of each of the `members`.
+
+    Networks of one shape are one stack, whatever their scalings, so they add nothing to a compile.
+    """
+    if not members:
+        require_whole(model, "to_jax()")
     roster, schema = model.roster, model.roster.schema
     for architecture in roster.architectures:
         _ = architecture.widest  # This raises early if a Network was saved by name only.
-    is_flat = schema.targets.flat and schema.targets.task == "regression"
+    is_one = schema.targets.flat or (members and schema.target_groups > 1)
+    is_flat = is_one and schema.targets.task == "regression"
     coarse, is_beyond = _beyond_float32(roster)
 
     @jax.jit
@@ -56,8 +63,8 @@ def as_function(model: FittedModel) -> Callable[[Any], Array]:
             np.errstate(over="ignore"),  # A scale beyond float32 has its own warning.
         ):
             matrix = Matrix(high.reshape(-1, high.shape[-1]), low.reshape(-1, low.shape[-1]))
-            found = whole_prediction(model, matrix, _Jax()).values
-        return found.reshape(high.shape[:-1] + (() if is_flat else found.shape[1:]))
+            found = (_each if members else _mean)(model, matrix, _Jax())
+        return found.reshape(found.shape[:-2] + high.shape[:-1] + found.shape[-1:] * (not is_flat))
 
     def predict(x: Any) -> Array:
         x, dtype = _checked(x, schema.inputs.width), jnp.result_type(float)
@@ -73,6 +80,31 @@ def as_function(model: FittedModel) -> Callable[[Any], Array]:
         return of_parts(x.astype(dtype), jnp.zeros(x.shape, dtype))
 
     return predict
+
+
+def _mean(model: FittedModel, matrix: Matrix, xp: _Jax) -> Array:
+    """Return (rows, values). With `per_target`, the targets are predicted side by side."""
+    roster, found, targets = model.roster, [], []
+    for members in side_by_side(roster, model.counted(), across_splits=True):
+        stacks = list(stacks_of(roster, model.weights, members, across_splits=True))
+        found.append(mean_prediction(model, stacks, matrix, xp, with_std=False).values)
+        targets.append(roster.members["target"][members[0]])
+    by_row = _in_order(found, targets).swapaxes(0, 1)
+    return by_row.reshape(len(by_row), roster.schema.targets.result_width)
+
+
+def _each(model: FittedModel, matrix: Matrix, xp: _Jax) -> Array:
+    """Return (members, rows, values)."""
+    members = np.arange(len(model.roster))
+    stacks = list(stacks_of(model.roster, model.weights, members, across_splits=True))
+    found = [stack.head.predict(own, xp).values for stack, own in outputs_of(stacks, matrix, xp)]
+    return _in_order(found, [stack.members for stack in stacks])
+
+
+def _in_order(pieces: list[Array], places: list[Ints]) -> Array:
+    joined = jnp.concatenate(pieces)
+    order = np.argsort(np.concatenate(places))
+    return joined if (np.diff(order) > 0).all() else joined[order]
 
 
 def _checked(x: Any, width: int) -> Floats | Array:

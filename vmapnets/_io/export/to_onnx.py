@@ -14,12 +14,13 @@ except ImportError as error:
 
 from vmapnets._data.read.labels import objects
 from vmapnets._data.read.targets import Targets
-from vmapnets._io.export import require_whole, whole_prediction
+from vmapnets._io.export import require_whole
 from vmapnets._io.export.onnx_graph import Onnx, Tensor, apply, element_type, written
 from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.encoder import Matrix
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
-from vmapnets._model.prediction import Matrix
+from vmapnets._model.prediction import mean_prediction, stacks_of
 from vmapnets._model.roster import Roster
 from vmapnets._util import atomic
 from vmapnets._util.arrays import LEVELS, Floats, Values
@@ -55,7 +56,7 @@ def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
         )
     inputs, matrix = _inputs(roster)
     outputs = {}
-    found = whole_prediction(model, Matrix(matrix), _xp, any(loss.noise for loss in roster.losses))
+    found = _prediction(model, Matrix(matrix))
     for name, port in _outputs(roster, found).items():
         while name in inputs:
             name += "_"
@@ -68,6 +69,20 @@ def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
     proto.producer_name = "vmapnets"
     with atomic.replacing(path) as file:
         file.write(proto.SerializeToString())
+
+
+def _prediction(model: FittedModel, matrix: Matrix) -> Prediction:
+    """Predict all the targets, one after another."""
+    roster, members, found = model.roster, model.counted(), []
+    with_std = any(loss.noise for loss in roster.losses)
+    for target in range(roster.schema.target_groups):
+        own = members[roster.members["target"][members] == target]
+        stacks = list(stacks_of(roster, model.weights, own))
+        found.append(mean_prediction(model, stacks, matrix, _xp, with_std))
+    fields = zip(*found, strict=True)
+    return Prediction(
+        *(None if own[0] is None else _xp.concatenate(own, axis=-1) for own in fields)
+    )
 
 
 def _declared(ports: dict[str, _Port]) -> list[ValueInfoProto]:

@@ -14,7 +14,7 @@ from vmapnets._model.custom.tracing import TracedNetwork, loss_digest
 from vmapnets._rules import hashing
 from vmapnets._rules.losses import Loss
 from vmapnets._util import jax_runtime
-from vmapnets._util.arrays import INPUTS, MEMBERS, OUTPUTS, PARAMETERS, ROWS, Floats, N
+from vmapnets._util.arrays import MEMBERS, OUTPUTS, PARAMETERS, ROWS, Floats, N
 from vmapnets._util.grouping import bucket
 from vmapnets._util.jax_runtime import plain_settings
 
@@ -23,12 +23,16 @@ _NUDGE, _SLACK = 1e-6, 1e-4  # Both are relative.
 
 
 def network_outputs(
-    architecture: CustomArchitecture, weights: Floats[MEMBERS, PARAMETERS], x: Floats[ROWS, INPUTS]
+    architecture: CustomArchitecture, weights: Floats[MEMBERS, PARAMETERS], x: Floats
 ) -> Floats[MEMBERS, ROWS, OUTPUTS]:
-    """Run a Network. Members and rows are padded to a few sizes, since each size is a compile."""
-    members, rows = len(weights), len(x)
+    """Run a Network on (rows, inputs), or on such rows for each member.
+
+    Members and rows are padded to a few sizes, since each size is a compile.
+    """
+    members, rows = len(weights), x.shape[-2]
     weights = np.resize(weights, (bucket(members, 1), weights.shape[1]))
-    x = np.resize(x.astype(np.float32), (bucket(max(rows, _LEAST_ROWS), 1), x.shape[1]))
+    x = x.astype(np.float32).take(np.arange(bucket(max(rows, _LEAST_ROWS), 1)), -2, mode="wrap")
+    x = x if x.ndim == 2 else np.resize(x, (len(weights), *x.shape[1:]))
     forward = partial(_forward, architecture.traced, architecture.blocks)
     return _on_the_cpu(forward, weights, x)[:members, :rows]
 
@@ -86,7 +90,7 @@ def _on_the_cpu(function: Callable[..., Array], *arrays: Floats) -> Any:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _forward(network: TracedNetwork, blocks: tuple[Block, ...], weights: Array, x: Array) -> Array:
-    return jax.vmap(network.forward, (0, None))([block.view(weights) for block in blocks], x)
+    return network.of_members([block.view(weights) for block in blocks], x)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

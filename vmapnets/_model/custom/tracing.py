@@ -166,7 +166,11 @@ class TracedNetwork:
         with _full_precision():
             return jax.vmap(of_row)(x, keys)
 
-    def checked_arrays(self, params: Pytree) -> list[Values]:
+    def of_members(self, weights: Sequence[Array], x: Array) -> Array:
+        """Predict with weights that have a first axis of members. `x` may have that axis too."""
+        return jax.vmap(self.forward, (0, 0 if x.ndim == 3 else None))(weights, x)
+
+    def checked_arrays(self, params: Pytree, lead: tuple[int, ...]) -> list[Values]:
         """Return the weights of a pytree from the user, which must be like `net.params`."""
         weights, constants = _weights_in(self.network, params), _constants_in(self.network, params)
         example = self.params([np.zeros(1)] * len(self.paths))
@@ -176,7 +180,7 @@ class TracedNetwork:
                     f"params{path} is a constant of the Network, and cannot be changed."
                 )
         shapes = {path: np.shape(array) for path, array in weights}
-        expected = dict(zip(self.paths, self.array_shapes, strict=True))
+        expected = {p: lead + shape for p, shape in zip(self.paths, self.array_shapes, strict=True)}
         if list(shapes.items()) != list(expected.items()):
             raise ValueError(
                 f"params must be a pytree like net.params, with floats of the shapes {expected}; "

@@ -1,4 +1,4 @@
-"""Joins the models of several keyed Ensembles into one that has all their keys."""
+"""Joins fitted models into one Ensemble: Nets into their mean, or keyed Ensembles by their keys."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +6,22 @@ from dataclasses import replace
 import numpy as np
 
 from vmapnets._data.encode import unions
+from vmapnets._data.encode.scaling import NO_INPUT, Scaling
 from vmapnets._data.read import labels
+from vmapnets._data.read.inputs import is_flag
 from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.custom.identity import reconciled
 from vmapnets._model.fitted import Calibration, FittedModel
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._operations.joining.scalings import stacked
-from vmapnets._operations.joining.shared import joined_roster, united_schema
+from vmapnets._operations.joining.shared import joined_roster, same, united_schema
+from vmapnets._util import checks
 from vmapnets._util.arrays import (
     LEVELS,
+    MEMBERS,
+    Data,
+    Floats,
     Ints,
     Values,
 )
@@ -41,7 +48,7 @@ def join_ensembles(parts: Sequence[FittedModel]) -> tuple[FittedModel, list[Valu
         old = part.roster.detach(members)
         scaling = unions.rescaled(old.scaling, old.schema.inputs, schema.inputs, schema.targets)
         new = Roster(schema, old.settings, scaling, old.members.copy())
-        weights.append(_widened(part.weights.take(members), old, new))
+        weights.append(_widened(part.weights.take(members), old, new, np.arange(len(new))))
         shares.append(part.shares[members])
         new.members["key"] = places[old.members["key"]]
         new.members["split"] += splits
@@ -53,13 +60,69 @@ def join_ensembles(parts: Sequence[FittedModel]) -> tuple[FittedModel, list[Valu
     return model, [keys[owner == number] for number in range(len(parts))]
 
 
-def _widened(weights: Vectors, old: Roster, new: Roster) -> Vectors:
-    """Add weights of zero for the inputs that only other parts have, such as their levels."""
+def join_nets(nets: Sequence[FittedModel], weights: Data | None) -> FittedModel:
+    """Return the weighted mean of these Nets. Each keeps its own inputs and its own scaling."""
+    if not nets:
+        raise ValueError("An Ensemble needs at least one Net; got none.")
+    if failed := [place for place, net in enumerate(nets) if not net.weights.lengths[0]]:
+        raise ValueError(
+            f"The Nets at the positions {checks.some(failed)} have no weights: they diverged, or "
+            "had no rows to train on. Leave them out."
+        )
+    shares = _checked_shares(weights, len(nets))
+    try:
+        roster, vectors = _one_roster(reconciled([net.roster for net in nets]), nets)
+    except ValueError as difference:
+        raise ValueError(f"These Nets cannot make an Ensemble: {difference}.") from None
+    return FittedModel(roster, vectors, shares)
+
+
+def _checked_shares(weights: Data | None, count: int) -> Floats[MEMBERS]:
+    given = [1] * count if weights is None else checks.items("weights", weights)
+    shares = np.array([checks.number("Each of weights", weight) for weight in given])
+    if len(shares) != count or not shares.any():
+        raise ValueError(
+            f"weights must have a number for each of the {count:,} Nets, and not only zeros; "
+            f"got {len(shares):,}: {checks.some(shares)}."
+        )
+    return (shares := shares / shares.max()) / shares.sum()
+
+
+def _one_roster(rosters: list[Roster], nets: Sequence[FittedModel]) -> tuple[Roster, Vectors]:
+    """List the Nets over the union of their inputs. Those that have one scaling share a split."""
+    names = {tuple(r.schema.targets.names or ()) for r in rosters if r.schema.per_target} - {()}
+    same("target", [own[0] for own in names])
+    schema = united_schema([replace(roster.schema, per_target=False) for roster in rosters])
+    splits: dict[bytes, tuple[int, Scaling]] = {}
+    moved = []
+    for old in rosters:
+        scaling = unions.rescaled(old.scaling, old.schema.inputs, schema.inputs, schema.targets)
+        lacks = is_flag(schema.inputs.level)
+        lacks[(own := unions.places(old.schema.inputs, schema.inputs))[own != unions.ABSENT]] = (
+            False
+        )
+        scaling.x_fill[:, lacks] = NO_INPUT
+        content = b"".join(array.tobytes() for array in vars(scaling).values())
+        members = old.members.copy()
+        members["split"] = splits.setdefault(content, (len(splits), scaling))[0]
+        moved.append(replace(old, members=members))
+    roster = joined_roster(moved, schema, stacked([scaling for _, scaling in splits.values()]))
+    each = zip(nets, rosters, np.arange(len(nets))[:, None], strict=True)
+    vectors = Vectors.joined(_widened(net.weights, old, roster, at) for net, old, at in each)
+    return roster, vectors.copy()
+
+
+def _widened(weights: Vectors, old: Roster, new: Roster, at: Ints[MEMBERS]) -> Vectors:
+    """Rearrange the weights for the inputs that the members have `at` these places of `new`.
+
+    An input that only other parts had, such as one of their levels, gets weights of zero.
+    """
+    selection = new.selection[at]
     places = unions.places(old.schema.inputs, new.schema.inputs)
     result = Vectors.empty(len(old))
-    for members in groups(old.selection, new.selection, old.architecture):
+    for members in groups(old.selection, selection, old.architecture):
         first = members[0]
-        before, after = old.selections[old.selection[first]], new.selections[new.selection[first]]
+        before, after = old.selections[old.selection[first]], new.selections[selection[first]]
         row_of = np.full(len(new.schema.inputs.source) + 1, -1)  # The last is for ABSENT.
         row_of[after] = np.arange(len(after))
         rows = row_of[places[before]]

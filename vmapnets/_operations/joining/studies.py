@@ -133,6 +133,7 @@ def _count_distinct(roster: Roster) -> int:
 def _options(records: Sequence[Record]) -> StudyOptions:
     options = [record.options for record in records]
     same("cv", [f"{each.folds} folds" if each.cv else None for each in options])
+    same("independent", [each.independent for each in options])
     same("standardize", [each.standardize for each in options])
     same("metric", [saved_scorer(r.scorer).name if r.scorer else r.options.metric for r in records])
     scorers = [saved_scorer(record.scorer) for record in records if record.scorer]
