@@ -17,6 +17,7 @@ ON_THE_CPU = {
     **dict.fromkeys(["cold", "members", "threads", "memmap", "folds"], "scale"),
     **dict.fromkeys(["realistic", "losses", "encodings", "keys"], "features"),
     **dict.fromkeys(["callbacks", "prediction", "moves", "files"], "features"),
+    **dict.fromkeys(["datasets", "stack"], "member_axis"),
     **dict.fromkeys(["growth", "refusals", "frames"], "growth"),
 }
 

@@ -59,6 +59,22 @@ def prepare(
     return run
 
 
+def prepare_own_data(workload: Workload, Xs: NDArray[np.float32], ys: NDArray[np.float32]) -> Run:
+    """Map over datasets too, on the CPU. The members have one shape, and the data is scaled."""
+    (whole,), cores = _stacks(workload, padded=False), os.cpu_count() or 1
+    trainer = jax.jit(jax.vmap(partial(_train_one, workload, whole.shape, False)))
+
+    def train(stack: _Stack) -> float:
+        own = slice(stack.seeds[0], stack.seeds[-1] + 1)
+        return float(jax.device_get(trainer(stack.seeds, stack.widths, Xs[own], ys[own]))[1].sum())
+
+    def run() -> float:
+        with ThreadPoolExecutor(cores) as pool:
+            return sum(pool.map(train, _split(whole, cores))) / workload.members
+
+    return run
+
+
 def traced(workload: Workload, device: Any) -> Any:
     """The program of the deepest stack, with the shared order, for a device that may be absent."""
     stack = max(_stacks(workload, padded=True), key=lambda stack: len(stack.shape))

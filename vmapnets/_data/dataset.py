@@ -295,18 +295,26 @@ def totals(data: Dataset, part: int) -> Totals:
 
 
 def _sum_totals(data: Dataset, part: int) -> Totals:
-    """Sum this part of all splits in one pass, treating their rows as one long list."""
-    counts, width = data.splits.count[:, part], data.table.y.shape[1]
-    ends, sums = np.cumsum(counts), np.zeros((len(Totals._fields), len(counts), width))
-    for chunk in matrices.chunks(int(ends[-1]), 4 * width):
-        position = np.arange(chunk.start, chunk.stop)
-        split = np.searchsorted(ends, position, "right")
-        index = position - (ends - counts)[split]
-        y, weight = scaled_targets(data, part, split[:, None], index[:, None], np.arange(width))
-        starts = np.flatnonzero((index == 0) | (position == chunk.start))
-        of_row = weight.max(axis=1, keepdims=True)
+    table, scaling = data.table_of(part), data.scaling
+    sums = np.zeros((len(Totals._fields), len(data.splits), table.y.shape[1]))
+    for some, rows in data.splits.blocks(part, table.y.shape[1]):
+        y = matrices.take_rows(table.y, rows).mT.astype(np.float64, order="C")
+        if scaling.y_mean.size:
+            y -= scaling.y_mean[some, :, None]
+            y /= target_unit(scaling.y_scale[some, :, None])
+        counts = ~np.isnan(y)  # (splits, targets, rows)
+        if table.weight is not None:
+            counts &= (weight := table.weight[rows][:, None]) > 0
+        if not counts.all():
+            y[~counts] = 0
+        in_row = counts.any(axis=1, keepdims=True) if len(counts[0]) > 1 else counts
+        weighted = np.count_nonzero(counts, axis=2), np.count_nonzero(in_row, axis=2)
+        totals, terms = weighted, y
         with np.errstate(over="ignore", invalid="ignore"):  # A held-out target may be huge.
-            terms = weight, weight * y, weight * y * y, of_row, weight > 0, of_row > 0
-        for total, term in zip(sums, terms, strict=True):
-            total[split[starts]] += np.add.reduceat(term, starts, dtype=np.float64)
+            if table.weight is not None:
+                totals = tuple((weight * own).sum(axis=2, dtype=float) for own in (counts, in_row))
+                terms = weight * y
+            found = totals[0], terms.sum(axis=2), (terms * y).sum(axis=2), totals[1], *weighted
+            for total, own in zip(sums, found, strict=True):
+                total[some] += own
     return Totals(*sums)

@@ -13,12 +13,13 @@ from vmapnets._util.arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
 from vmapnets._util.checks import require_memory
 
 _CHUNK_VALUES = 2**18
+IN_CACHE = 2**16  # Several passes over so many values, as float64, find them in a core's cache.
 _LARGE_BYTES = 2**26
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def chunks(rows: int, width: int) -> Iterator[slice]:
-    step = max(1, _CHUNK_VALUES // max(1, width))
+def chunks(rows: int, width: int, values: int = _CHUNK_VALUES) -> Iterator[slice]:
+    step = max(1, values // max(1, width))
     return (slice(start, min(rows, start + step)) for start in range(0, rows, step))
 
 

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from vmapnets._data import matrices
+from vmapnets._data.matrices import IN_CACHE
 from vmapnets._data.read.datasets import Datasets
 from vmapnets._data.read.frames import take_rows
 from vmapnets._rules import hashing
@@ -88,12 +89,12 @@ class Splits:
     def blocks(self, part: int, width: int) -> Iterator[tuple[Ints[SPLITS], Ints[SPLITS, ROWS]]]:
         """Yield splits that have equally many rows in this part, with a matrix of those rows.
 
-        A block fits the cache if a row has `width` values, so a long list comes in pieces.
+        A block is small, given that a row has `width` values, so a long list comes in pieces.
         """
         counts = self.count[:, part]
         for alike in groups(counts):
             count = int(counts[alike[0]])
-            for some in (alike[at] for at in matrices.chunks(len(alike), count * width)):
+            for some in (alike[at] for at in matrices.chunks(len(alike), count * width, IN_CACHE)):
                 for piece in matrices.chunks(count, width):
                     starts = self.start[some, part] + piece.start
                     yield some, stretches(self.rows, starts, piece.stop - piece.start)

@@ -205,7 +205,7 @@ class Roster:
 
     @cached_property
     def _selections(self) -> Selections:
-        selections, which = _widest_selections(self.settings, self.schema)
+        selections, which = widest_selections(self.settings, self.schema)
         found = selections, which[self.members["settings"]]
         found = self._without_lacked_flags(found[1]) if self._lacks_flags else found
         return self._without_empty_bins(*found) if self._has_bins else found
@@ -256,7 +256,7 @@ def widest_architectures(
     settings: Settings, schema: Schema
 ) -> tuple[list[Architecture], Ints[MLPS]]:
     """Return the MLPs' architectures with every bin. Tied training rows may leave fewer."""
-    selections, which = _widest_selections(settings, schema)
+    selections, which = widest_selections(settings, schema)
     inputs = np.array(list(map(len, selections)))[which]
     return architectures_of(settings, schema, np.arange(len(settings)), inputs)
 
@@ -275,7 +275,7 @@ def extras_of(settings: Settings, schema: Schema) -> list[Extra]:
     return [extra for row in rows for extra in _extras(settings, row, schema)]
 
 
-def _widest_selections(settings: Settings, schema: Schema) -> Selections:
+def widest_selections(settings: Settings, schema: Schema) -> Selections:
     """Return the lists of inputs that the MLPs read if no bin is empty, and which each MLP has."""
     first, which = settings.combinations(["inputs", *_ENCODING])
     return [_selected(settings, row, schema) for row in first], which

@@ -3,8 +3,10 @@
 A study that the machine cannot hold is refused before any of it is made.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +24,7 @@ from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import MEMBER, Roster, extras_of, widest_architectures
 from vmapnets._model.seeds import independent_seeds
 from vmapnets._operations import fine_tuning, follow_ups, pipeline
+from vmapnets._operations.pipeline import ReadData
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
 from vmapnets._scoring.ranking import healthy, leading
@@ -42,6 +45,7 @@ MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
 
 _BYTES_PER_MEMBER = 900  # A member's columns take this, in the study and in a job.
 _COPIES = {"all": 4, "weights": 1, "scores": 0}  # Each `keep` holds so many copies of the weights.
+_LARGE_DATA = 2**19  # So many values of X repay the start of a thread.
 _WORKING_BYTES = 4 * 8  # Each weight takes this while its member trains.
 
 
@@ -102,13 +106,19 @@ def new_study(
     needs.require(folds, bool(splits.count[:, VALIDATION].any()), len(first))
     splits, is_robust = splits.repeated(len(first)), is_robust[first].repeat(originals)
 
-    if pretrained:
-        inherited = fine_tuning.inherited_scaling(
-            pretrained, read, splits, is_robust, call.standardize
-        )
-        scaling = inherited.scaling
-    else:
-        scaling = pipeline.scale_new(read, splits, is_robust, call.standardize, call.independent)
+    with ThreadPoolExecutor(1) as beside:  # Hashing large data takes as long as scaling it.
+        hashing: Callable[[], dict[str, Any]] = partial(_hashes, read, settings, splits, call.keep)
+        if read.table.x.size > _LARGE_DATA and call.run.threads != 1:
+            hashing = beside.submit(hashing).result
+        if pretrained:
+            inherited = fine_tuning.inherited_scaling(
+                pretrained, read, splits, is_robust, call.standardize
+            )
+            scaling = inherited.scaling
+        else:
+            scaling = pipeline.scale_new(
+                read, splits, is_robust, call.standardize, call.independent
+            )
     data = Dataset(read.table, validation_data, inputs, splits, scaling)
 
     if leaders:
@@ -131,20 +141,25 @@ def new_study(
     options = StudyOptions(
         has_cv, folds, paired, call.standardize, seed, call.metric, call.keep, call.independent
     )
-    seen = SeenRows.nothing(roster, is_array=read.frame.array is not None)
-    if call.keep != "scores":
-        seen = seen.and_training(read.table, read.keys, splits)
     return Record(
         roster=roster,
         state=state,
         options=options,
         run=call.run,
         epochs=roster.field("epochs")[:, None] * np.array([0, 1]),
-        seen=seen,
         scorer=call.scorer,
         pretrained=pretrained,
-        **pipeline.describe_rows(read, data, roster, options),
+        **pipeline.describe_rows(data, roster, options),
+        **hashing(),
     ), data
+
+
+def _hashes(read: ReadData, settings: Settings, splits: Splits, keep: Keep) -> dict[str, Any]:
+    """Return the fields of a Record by which it recognises its data and its training rows."""
+    seen = SeenRows.nothing(settings, read.schema, is_array=read.frame.array is not None)
+    if keep != "scores":
+        seen = seen.and_training(read.table, read.keys, splits)
+    return pipeline.checksums(read) | {"seen": seen}
 
 
 def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:

@@ -148,14 +148,18 @@ def scale_as(
     return rescale(earlier, inputs, x, y, splits, standardize, precisions, means, is_robust)
 
 
-def describe_rows(
-    read: ReadData, data: Dataset, roster: Roster, options: StudyOptions
-) -> dict[str, Any]:
+def describe_rows(data: Dataset, roster: Roster, options: StudyOptions) -> dict[str, Any]:
     """Return the fields of a Record that say which rows it trains on."""
     return {
         "splits": data.splits,
         "validation_data": data.validation_data,
         "held_out": choose_held_out(roster, data, options),
+    }
+
+
+def checksums(read: ReadData) -> dict[str, Any]:
+    """Return the fields of a Record by which it recognises its data."""
+    return {
         "checksums": read.table.checksums(read.keys),
         "column_checksums": column_checksums(read.frame, read.table.x),
     }

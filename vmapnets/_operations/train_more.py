@@ -124,7 +124,7 @@ def _on_other_rows(record: Record, read: ReadData) -> tuple[Record, Dataset]:
     pipeline.check_targets(roster, data, read.frame)
     follow_ups.warn_of_another_scale(roster, data)
     record.state.drop(np.ones(len(roster), bool), "held_out")
-    rows = pipeline.describe_rows(read, data, roster, options)
+    rows = pipeline.describe_rows(data, roster, options) | pipeline.checksums(read)
     seen = seen_after(record, data, read.keys, read.given.validation)
     return replace(record, roster=roster, seen=seen, **rows), data
 

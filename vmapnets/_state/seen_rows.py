@@ -19,8 +19,9 @@ from vmapnets._data.dataset import Dataset, Schema, Table
 from vmapnets._data.read import labels
 from vmapnets._data.read.datasets import RowKeys
 from vmapnets._data.splits import TRAIN, VALIDATION, Splits, spaced
-from vmapnets._model.roster import Roster
+from vmapnets._model.roster import widest_selections
 from vmapnets._rules import hashing
+from vmapnets._settings.mlp_table import Settings
 from vmapnets._util import checks
 from vmapnets._util.arrays import (
     COLUMNS,
@@ -54,11 +55,11 @@ class SeenRows:
     is_redrawn: bool = False
 
     @classmethod
-    def nothing(cls, roster: Roster, is_array: bool = False) -> "SeenRows":
-        """Choose views for these members. An array has values even in columns that none reads."""
-        inputs = roster.schema.inputs
+    def nothing(cls, settings: Settings, schema: Schema, is_array: bool = False) -> "SeenRows":
+        """Choose views for these MLPs. An array has values even in columns that none reads."""
+        inputs = schema.inputs
         views = [np.ones(inputs.width, bool)] * is_array
-        own = [inputs.source[chosen] for chosen in roster.selections]
+        own = [inputs.source[chosen] for chosen in widest_selections(settings, schema)[0]]
         own = list({frozenset(columns.tolist()): columns for columns in own}.values())
         for columns in (inputs.source, *(own if len(own) <= _MOST_VIEWS else [own[0][:0]])):
             views.append(np.bincount(columns, minlength=inputs.width) > 0)
@@ -97,7 +98,8 @@ class SeenRows:
     def and_training(self, table: Table, keys: Ints[ROWS] | None, splits: Splits) -> "SeenRows":
         """Return a copy that also has the marks of the training rows in `splits`."""
         is_trained, found, chances = np.zeros(len(table.x), bool), [self.marks], self.chances.copy()
-        is_trained[splits.all_of(TRAIN)] = True
+        for _, trained in splits.originals.blocks(TRAIN, 1):
+            is_trained[trained] = True
         for number, view in enumerate(self.views):
             rows, marks, chance, _ = _census(table, keys, view)
             found.append(marks[is_trained[rows]])
@@ -126,7 +128,8 @@ def seen_after(
 ) -> SeenRows:
     """Add the training rows of `data`, and warn if its validation rows were trained on before."""
     if not record.state.progress["updates"].any():
-        return SeenRows.nothing(record.roster).and_training(data.table, keys, data.splits)
+        nothing = SeenRows.nothing(record.roster.settings, record.roster.schema)
+        return nothing.and_training(data.table, keys, data.splits)
     in_place = record.has_the_rows_of(data.table)
     if len(data.splits.all_of(VALIDATION)):
         _check_validation(record, data, keys, in_place, isinstance(validation, str | Real))
@@ -206,13 +209,13 @@ def _marks(
     width = table.x.shape[1] + table.y.shape[1] + 1
     halves = hashing.mix(np.arange(1, 2 * width + 1, dtype=np.uint32))
     factors, marks = halves.view(np.uint64) | np.uint64(1), np.empty(len(rows), np.uint64)
-    for part in matrices.chunks(len(rows), width):
+    for part in matrices.chunks(len(rows), width, matrices.IN_CACHE):
         some = rows[part]
         key = np.zeros(len(some)) if keys is None else keys[some]
         cells = (matrices.take_rows(each, some) for each in (table.x, table.y))
         with np.errstate(over="ignore"):  # Columns that no member reads were never checked.
             block = np.concatenate([*cells, key[:, None]], 1, dtype="f4")
-        block[np.isnan(block)] = np.nan
+        np.copyto(block, np.nan, where=np.isnan(block))
         block[:, np.flatnonzero(~view)] = 0
         marks[part] = hashing.mix(block.view(np.uint32)).astype(np.uint64) @ factors
     return marks
