@@ -385,7 +385,9 @@ class Study:
             earlier = for_this_machine(self._record, device, progress)
             record, data = for_more_epochs(earlier, given, epochs, changes)
             driver.run(record, driver.prepare(record, data))
-            warn_if_worse(record, data, earlier.roster, self._kept)
+            # In a search, members are picked for their lucky rounds, and so often fall back.
+            if all(len(values) == 1 for values, _ in changes.values()):
+                warn_if_worse(record, data, earlier.roster, self._kept)
             return Study(record)
 
     def save(self, path: Path) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 import vmapnets as vn
 from tests.networks import RESIDUAL
-from tests.support import assert_same_members, flat, regression, train
+from tests.support import assert_same_members, flat, heard, regression, train
 
 X, Y = regression(50, 3)
 MLP = vn.MLP(hidden=4, activation="tanh", lr=0.02, batch_size=None, epochs=3, patience=None)
@@ -96,6 +96,14 @@ def test_new_settings_restart_patience_but_leave_pruned_members_as_they_are():
     assert (more["epochs_run"] - study.table()["epochs_run"]).tolist() == [0, 1]
     with pytest.warns(UserWarning, match="No member trains on"):
         study.train_more(X, Y, epochs=1, lr=0.5)
+
+
+def test_ending_worse_is_a_warning_except_in_a_search_over_settings():
+    study = train([replace(MLP, epochs=100)] * 2, X, Y)
+    for lr, count in ((5.0, 1), ([5.0, 6.0], 0)):
+        with heard() as texts:
+            study.train_more(X, Y, epochs=1, lr=lr)
+        assert sum("ended worse" in text for text in texts) == count
 
 
 def test_another_batch_size_begins_an_interrupted_epoch_again():

@@ -7,7 +7,7 @@ import numpy as np
 
 from vmapnets._data.encode.scaling import FAR, warn_of_far_values
 from vmapnets._data.encode.target_means import NO_INNER_FOLD
-from vmapnets._data.matrices import take_rows
+from vmapnets._data.matrices import chunks, take_rows
 from vmapnets._data.read.datasets import RowKeys
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
@@ -15,7 +15,14 @@ from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.encoder import Encoder, Matrix, cells
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
-from vmapnets._model.prediction import Backend, Stack, mean_prediction, side_by_side, stacks_of
+from vmapnets._model.prediction import (
+    Backend,
+    Stack,
+    mean_prediction,
+    outputs_of,
+    side_by_side,
+    stacks_of,
+)
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.translation import value_in_place
@@ -124,12 +131,15 @@ class Runner:
                     outputs = stack.architecture.forward(part.weights, x, xp)
                 yield part.members, at, outputs
 
-    def all_outputs(self, stack: Stack, rows: Ints) -> Floats:
-        """Return the pieces of `outputs` as one array."""
-        found, done = np.empty((*stack.members.shape, stack.head.outputs, rows.shape[-1])).mT, 0
-        for members, at, piece in self.outputs(stack, rows):
-            found[done : done + len(members), ..., at, :] = piece
-            done = (done + len(members)) % len(found)
+    def all_outputs(self, stacks: list[Stack], rows: Ints) -> Floats:
+        """Return the raw outputs of stacks that have equally many, one member after another."""
+        members = np.concatenate([stack.members for stack in stacks])
+        found, done = np.empty((*members.shape, stacks[0].head.outputs, rows.shape[-1])).mT, 0
+        for at, blocks, block, xp in self.chunks(stacks, rows):
+            with np.errstate(all="ignore"):
+                for part, outputs in outputs_of(blocks, Matrix(block), xp):
+                    found[done : done + len(part.members), ..., at, :] = outputs
+                    done = (done + len(part.members)) % len(found)
         return found
 
     def warn_of_far_values(self) -> None:
@@ -162,8 +172,8 @@ class NewRows(Runner):
         for alike in side_by_side(roster, members, counts[members]):
             architectures = (roster.architectures[i] for i in set(roster.architecture[alike[:, 0]]))
             count, widest = int(counts[alike[0, 0]]), max(each.widest for each in architectures)
-            step = max(1, _BLOCK_VALUES // (count * max(widest, self.matrix.shape[1])))
-            for some in (alike[:, at : at + step] for at in range(0, alike.shape[1], step)):
+            values = count * max(widest, self.matrix.shape[1])
+            for some in (alike[:, at] for at in chunks(alike.shape[1], values, _BLOCK_VALUES)):
                 yield some, self._by_key.rows(key[some[0]], np.arange(count))
 
 

@@ -99,6 +99,11 @@ class Roster:
         """The distinct losses of the members."""
         return list(dict.fromkeys(self.architectures[i].loss for i in np.unique(self.architecture)))
 
+    @cached_property
+    def loss(self) -> Ints[MEMBERS]:
+        """A number for each member's loss."""
+        return distinct([each.loss for each in self.architectures])[1][self.architecture]
+
     def field(self, name: str, convert: Callable[[Any], object] | None = None) -> Values[MEMBERS]:
         """Return each member's value of a field of `MLP`, as `Settings.column` converts it."""
         return self.settings.column(name, convert)[self.members["settings"]]
@@ -143,8 +148,7 @@ class Roster:
 
     def by_head(self, members: Ints[MEMBERS]) -> list[Ints[MEMBERS]]:
         """Divide members into those that have the same problem and loss."""
-        loss = distinct([each.loss for each in self.architectures])[1][self.architecture[members]]
-        return [members[group] for group in groups(self.problem[members], loss)]
+        return [members[group] for group in groups(self.problem[members], self.loss[members])]
 
     def by_architecture(self, value_of: Callable[[Architecture], int]) -> Ints[MEMBERS]:
         return np.array(list(map(value_of, self.architectures)), np.int64)[self.architecture]

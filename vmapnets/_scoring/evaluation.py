@@ -7,6 +7,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Table, checked_weights
 from vmapnets._data.encode.statistics import without_outliers
+from vmapnets._data.matrices import chunks
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
 from vmapnets._data.read.targets import Targets
@@ -35,6 +36,7 @@ from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import MEMBERS, ROWS, Data, Floats, Ints
 from vmapnets._util.checks import require_memory
+from vmapnets._util.grouping import groups
 
 
 def read_truth(targets: Targets, y: Data, sample_weight: Data | None, rows: int) -> Truth:
@@ -108,13 +110,15 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
     for members, own in rows.batches(np.flatnonzero(weights.lengths)):
         at = own % len(rows.matrix), roster.members["target"][members[0], None]
         own_truth = Truth(*(host.by_target(roster, each)[at] for each in truth))
-        for stack in stacks_of(roster, weights, members):
-            head, size = stack.head, own.size * stack.head.outputs
+        for alike in (members[group] for group in groups(roster.loss[members[:, 0]])):
+            size = own.size * roster.architecture_of(alike[0, 0]).outputs
             require_memory("One member's predictions", BYTES_PER_VALUE * size, "Use fewer rows.")
-            for block in stack.cut(max(1, BLOCK_VALUES // size)):
-                prediction = head.predict(rows.all_outputs(block, own), host.NUMPY)
+            for some in chunks(len(alike), size, BLOCK_VALUES):
+                stacks = list(stacks_of(roster, weights, alike[some]))
+                head = roster.head(block := np.concatenate([stack.members for stack in stacks]))
+                prediction = head.predict(rows.all_outputs(stacks, own), host.NUMPY)
                 for name, values in all_scores(prediction, own_truth, head.loss, scorer).items():
-                    found[name][block.members] = values
+                    found[name][block] = values
     rows.warn_of_far_values()
     return found
 
@@ -128,7 +132,7 @@ def ranking_errors(
     found = np.full(len(roster), np.nan)
     for stack in stacks_of(roster, weights, np.array(sorted(rows))):
         own, head = rows[stack.members[0]], stack.head
-        outputs = reader.all_outputs(stack, own)
+        outputs = reader.all_outputs([stack], own)
         y = table.y[own, roster.columns_of(stack.members[0])].astype(np.float64)
         for column in y.T if head.loss.is_robust else ():  # Outliers would drown any change.
             if (middle := without_outliers(column)) is not None:

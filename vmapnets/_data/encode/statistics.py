@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ _TINY, _MAGNIFIER = 2.0**-450, 2.0**600
 _LEAST_SPREAD = 1e-300  # the least standard deviation, whose inverse is still finite
 _FLOAT64_STEP, _FLOAT32_STEP = (float(np.finfo(dtype).eps) for dtype in (np.float64, np.float32))
 
+_WIDE = 64  # columns
 MOST_ROWS = 2**15  # Quantiles of more training rows than this come from a sample.
 _SORTED_VALUES = 2**21  # the most values that are sorted at a time
 # Two values are tied if they differ by at most _TIED times their size, or at most _LEAST_GAP.
@@ -69,9 +70,10 @@ def _summed(
     """
     count, origin, total, squares, reach = np.zeros((5, len(splits), len(columns)))
     chosen = slice(None) if len(columns) == x.shape[1] else columns
+    order: Any = "C" if len(columns) < _WIDE else "K"  # NumPy is quick along a long inner axis.
     for some, rows in splits.blocks(TRAIN, x.shape[1]) if len(columns) else ():
         cells = matrices.take_rows(x, rows)
-        block = cells[..., chosen].mT.astype(np.float64, order="C")  # (splits, columns, rows)
+        block = cells[..., chosen].mT.astype(np.float64, order=order)  # (splits, columns, rows)
         if factors is not None:
             block *= factors[some, :, None]
         low, high, first = block.min(axis=2), block.max(axis=2), block[..., 0]
