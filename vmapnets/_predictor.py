@@ -147,7 +147,7 @@ def _check_numbering(known: Any, keys: Values[KEYS], numbers: Ints[KEYS]) -> Non
             f"The datasets of an array or a list have the keys 0, 1, 2 and so on, and these "
             f"networks have the keys {checks.some(keys)}. Pass a dict with a dataset for each."
         )
-    if len(numbers) < len(keys) or (labels.positions(numbers, keys) < 0).all():
+    if (labels.positions(numbers, keys) < 0).any():
         checks.warn(
             f"X has {len(numbers):,} datasets, which go to the keys from 0, and the networks have "
             f"the keys {checks.some(keys)}. To say which dataset is whose, pass a dict."

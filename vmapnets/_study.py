@@ -291,8 +291,11 @@ class Study:
             and len(getattr(X, "shape", ())) != 2
         ):
             per = EACH
-        given = DataArguments(X, per=per if isinstance(per, Per) else None)
-        given = routed(self._record.roster, given, takes_all=False)
+        if per is not None and per is not EACH:
+            raise ValueError(
+                "predict_held_out knows the keys of its rows, so per must be None or vn.EACH."
+            )
+        given = routed(self._record.roster, DataArguments(X, per=per), takes_all=False)
         return by_dataset(given.per, held_out.predict_held_out(self._weighted, given.X), axis=1)
 
     def best(self, by: str | None = None) -> Ensemble:

@@ -17,7 +17,7 @@ from sklearn.metrics import mean_absolute_error, root_mean_squared_error
 
 import vmapnets as vn
 from tests.networks import RESIDUAL
-from tests.support import assert_same_members, flat, heard, regression, train
+from tests.support import assert_same_members, contents, flat, heard, regression, rewrite, train
 
 MLP = vn.MLP(hidden=5, activation="tanh", lr=0.02, batch_size=8, dropout=0.1, epochs=3, seed=4)
 XS, YS = map(np.array, zip(*(regression(30, 3, seed=seed) for seed in range(4)), strict=True))
@@ -99,6 +99,28 @@ def test_adding_or_reordering_named_datasets_changes_no_other():
     three = each(mlp, FRAMES[0], dict(reversed(FRAMES[1].items())))
     assert_same_members(two, three[[0, 2]])
     assert list(three.keys) == ["a", "b", "c"] and list(three[1:].keys) == ["b", "c"]
+
+
+def test_training_on_gives_no_target_means_to_the_levels_of_other_datasets():
+    first, (X, y) = each(replace(MLP, categories="target"), *FRAMES), SHOPS["c"]
+    with pytest.warns(UserWarning):
+        more = first.train_more({"a": X}, {"a": y}, per=vn.EACH, epochs=2)
+        alone = train(first[0].mlp, *SHOPS["a"]).train_more(X, y, epochs=2)
+    np.testing.assert_allclose(more[0].predict(X), alone[0].predict(X), rtol=1e-5)
+
+
+def test_a_series_of_datasets_is_matched_by_its_index():
+    Xs, ys = (pd.Series(list(own.values()), NAMES) for own in NAMED)
+    assert_same_members(each(MLP, Xs, ys[::-1]), each(MLP, *NAMED))
+
+
+def test_a_file_whose_datasets_begin_elsewhere_is_refused(study, tmp_path):
+    study.save(path := tmp_path / "study.npz")
+    header, arrays = contents(path)
+    for firsts in ([0, 60, 30, 90], [0, 30, 60, 95], [0, 30]):
+        rewrite(path, header, arrays | {"splits.first_rows": np.array(firsts)})
+        with pytest.raises(ValueError, match="the datasets is not consistent"):
+            vn.load(path)
 
 
 def test_training_on_keeps_each_datasets_inputs_and_warns_of_the_levels_of_others():
@@ -225,8 +247,9 @@ def test_classes_quantiles_and_targets_have_an_axis_of_keys():
 def test_unknown_and_failed_datasets_go_to_another_model():
     Xs, ys = FRAMES
     general = train(MLP, *SHOPS["a"])[0]
-    with pytest.warns(UserWarning, match="missing targets"):
+    with heard() as texts:
         study = each(MLP, Xs, ys | {"b": ys["b"] * np.nan})
+    assert "a target and a weight for the keys 'b'" in texts[-1]
     new = {"z": Xs["c"][Xs["c"].columns[::-1]], "empty": Xs["a"][:0]} | Xs
     found = study.best().predict(new, vn.EACH, unknown=general)
     for name, model in (("z", general), ("b", general), ("c", study[2]), ("empty", general)):
@@ -439,5 +462,13 @@ def test_datasets_without_each_and_keys_without_datasets(study):
         study.predict([*XS, XS[0]], per=vn.EACH)
     with pytest.raises(ValueError, match="Pass a dict"):
         each(MLP, *NAMED).predict(XS, per=vn.EACH)
-    with pytest.warns(UserWarning, match="X has 2 datasets, which go to the keys from 0"):
-        study.predict(XS[2:], per=vn.EACH)
+    for some in (study, study[2:4], study[1:3]):
+        with pytest.warns(UserWarning, match="X has 2 datasets, which go to the keys from 0"):
+            some.predict(XS[2:], per=vn.EACH)
+    with pytest.raises(ValueError, match="first is in row 0 of dataset 1"):
+        each(MLP, XS, np.where(YS > 5, "a", "b")).evaluate(
+            XS, changed(np.full((4, 30), "a"), 1, "c"), vn.EACH
+        )
+    with pytest.raises(ValueError, match="None or vn.EACH"):
+        study.predict_held_out(XS, per=[0, 1])
+    assert study[:0].predict(XS[0], vn.ALL).size == 0

@@ -68,6 +68,21 @@ def test_problems_count_alike_whatever_their_units(loss, metric, name, problems)
     np.testing.assert_allclose(plain.summary(pool=True)[name], best_first, rtol=1e-5)
 
 
+@pytest.mark.parametrize("loss", ["mse", vn.Quantiles([0.3, 0.8])])
+def test_each_target_of_a_network_is_pooled_in_its_own_units(loss):
+    mlps, Ys = [replace(mlp, loss=loss) for mlp in MLPS[::2]], np.stack([YS, YS**2], axis=2)
+    plain, scaled = each(mlps, ys=Ys), each(mlps, ys=Ys * [1, 1024])
+    name, summary = plain.scores().name, scaled.summary(pool=True)
+    np.testing.assert_allclose(summary[name], np.sort(plain.scores()), rtol=1e-5)
+    np.testing.assert_allclose(scaled.summary(name, pool=True)["gap"], summary["gap"], atol=1e-6)
+
+
+def test_a_key_that_was_constant_in_training_has_no_unit_and_is_left_out():
+    sparse = 1e4 * (np.arange(60) == each(MLPS[0]).rows(0).validation[0])
+    found = each(MLPS, XS[:3], [YS[0], YS[1], sparse]).scores()
+    np.testing.assert_allclose(found, each(MLPS, XS[:2], YS[:2]).scores(), rtol=1e-5)
+
+
 def test_the_scores_of_one_problem_are_the_tables_means_over_folds():
     X, labels = classification(90)
     for y, metric, name in ((X[:, 0], None, "test_rmse"), (labels, "accuracy", "test_accuracy")):
@@ -106,6 +121,8 @@ def test_keys_without_held_out_rows_are_left_out_with_a_warning():
 def test_what_cannot_be_pooled(tmp_path):
     with pytest.raises(ValueError, match="each key has an MLP of its own"):
         each(dict(enumerate(MLPS[:4]))).top(1, pool=True)
+    with pytest.warns(UserWarning, match="no members for some of its keys"):
+        each()[1:].scores()
     each(metric=SQUARED).save(tmp_path / "study.npz")
     with pytest.raises(ValueError, match="Pooling needs the metric.* saved by name only"):
         vn.load(tmp_path / "study.npz").scores()

@@ -70,6 +70,15 @@ def test_new_weights_train_on_as_init_does_with_a_fresh_optimizer(engine):
 def test_copies_with_new_weights_are_members_of_their_own(study):
     copies = study[[0] * 5].with_params(study[:5].params)
     np.testing.assert_array_equal(copies.predict(X), study[:5].predict(X))
+    best = copies.train_more(X, Y, epochs=0).best()
+    np.testing.assert_allclose(best.predict(X), study[int(study[:5].scores().idxmin())].predict(X))
+
+
+def test_new_weights_remember_the_rows_that_the_old_ones_were_trained_on(study):
+    with pytest.warns(UserWarning, match="trained on before"):
+        study.with_params(study.params).train_more(X, Y, epochs=0, validation=vn.last(0.5))
+    untrained = train(replace(MLPS[0], epochs=0), X, Y)
+    untrained.with_params(untrained.params).train_more(X, Y, epochs=0, validation=vn.last(0.5))
 
 
 def test_a_member_that_diverged_has_nan_until_it_is_given_weights():
@@ -95,6 +104,9 @@ def test_a_stack_of_the_wrong_shape_is_refused(study):
     for model, advice in ((mixed, r"study\[study.table"), (mixed.ensemble(), "vn.Ensemble")):
         with pytest.raises(ValueError, match=f"'3-2-1', '3-3-1'. Select one shape.*{advice}"):
             _ = model.params
+    assert mixed[mixed.table()["hidden"] == (3,)].params[0][0].shape == (1, 3, 3)
+    with pytest.raises(ValueError, match=r"Their inputs differ.* same input_names"):
+        _ = train(vn.grid(hidden=2, inputs=[(0,), None], epochs=0), X, Y).params
     with pytest.raises(ValueError, match="keep='scores'"):
         _ = train(MLPS[0], X, Y, keep="scores").params
 

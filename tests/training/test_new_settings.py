@@ -66,7 +66,7 @@ def test_settings_last_through_files_further_calls_and_concat(tmp_path):
     again = vn.load(tmp_path / "more.npz").train_more(X, Y, epochs=2, progress=False)
     assert_same_members(again, study.train_more(X, Y, epochs=4, lr=0.001))
     # The two configurations now have the same settings, but not the same past.
-    for each in (again, vn.concat([again[::2], again[1::2]])):
+    for each in (again, vn.concat([again[::2], again[1::2]]), vn.concat([again[:4], again[4:]])):
         assert each.summary()["members"].tolist() == [4, 4] and len(each.best()) == 4
 
 
@@ -85,6 +85,9 @@ def test_each_key_may_get_its_own_rate_and_its_own_copies():
         assert np.isfinite(more.predict(X, per)).all() and len(more.scores()) == 1
         copies = study[[0, 0, 1]].train_more(X, Y, per=per, epochs=1, lr=[0.0, 0.1, 0.1])
         assert len(copies.summary()) == 3 and len(copies.best()) == 2
+    seeds = train([MLP, replace(MLP, seed=1)], X, Y, per=per)
+    summary = seeds.train_more(X, Y, per=per, epochs=1, lr=[0.1, 0.2] * 2).summary()
+    assert summary[["lr", "members"]].to_numpy().tolist() == [[0.1, 2], [0.2, 2]]
 
 
 def test_new_settings_restart_patience_but_leave_pruned_members_as_they_are():
@@ -96,6 +99,18 @@ def test_new_settings_restart_patience_but_leave_pruned_members_as_they_are():
     assert (more["epochs_run"] - study.table()["epochs_run"]).tolist() == [0, 1]
     with pytest.warns(UserWarning, match="No member trains on"):
         study.train_more(X, Y, epochs=1, lr=0.5)
+
+
+@pytest.mark.parametrize("problems", [{"cv": 3}, {"per": np.arange(50) % 2}])
+@pytest.mark.parametrize("by_member", [False, True])
+def test_new_settings_leave_the_ranking_of_pruned_folds_and_keys_as_it_was(problems, by_member):
+    mlps = [replace(MLP, hidden=width, epochs=9, batch_size=8) for width in range(2, 10)]
+    study = train(mlps, X, Y, prune=vn.Halving(2, 2), **problems)
+    assert (study.table().groupby("mlp")["status"].nunique() > 1).any()
+    lr = np.linspace(0.01, 0.02, len(study)) if by_member else 0.01
+    more = study.train_more(X, Y, per=problems.get("per"), epochs=0, lr=lr)
+    columns = ["config", "members", "failures", "gap"]
+    np.testing.assert_allclose(*(s.summary(pool=True)[columns] for s in (more, study)), atol=1e-5)
 
 
 def test_ending_worse_is_a_warning_except_in_a_search_over_settings():

@@ -24,8 +24,8 @@ def predict_held_out(record: Record, X: Data) -> Floats:
     matrix = schema.inputs.matrix(X)
     if checksum(matrix) != record.with_checksum_of(matrix).checksums[0]:
         raise ValueError(
-            "predict_held_out takes the X that was trained on, with the same rows in the same "
-            "order. For other rows, use predict."
+            "predict_held_out takes the X that was trained on, with all of the same rows in the "
+            "same order. For other rows, use predict."
         )
     validation_x = record.validation_data.x if record.validation_data else matrix
     record.splits.check(len(matrix), len(validation_x))

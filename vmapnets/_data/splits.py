@@ -39,6 +39,7 @@ TRAIN, SAMPLE, VALIDATION, TEST = range(4)
 SAMPLE_ROWS = 1000
 MOST_SPACED = 2**16  # the most rows that an engine can take, evenly spaced, from a longer list
 NO_ROWS = np.zeros(0, np.int32)
+_SHARED_DRAWS = 2**12  # For keys of fewer rows, hashing anew would take longer than the rest.
 _AUTO_FRACTION, _AUTO_MIN_ROWS = 0.2, 20
 _BYTES_PER_ROW = 12  # A fold's row has an int32 in the fold, in its part and in `Splits.rows`.
 
@@ -128,7 +129,6 @@ class Splitter:
     counted: Mask[ROWS] | None  # the rows that have weight, or None if all do
     seed: int
     given: DataArguments  # A custom splitter gets X, y and groups as the user passed them.
-    _drawn: list[Words[N]] = field(default_factory=lambda: [np.zeros(0, np.uint32)])
 
     def split(
         self, validation: Validation, cv: CrossValidation, validation_data_rows: int
@@ -137,13 +137,13 @@ class Splitter:
         holdout = None if validation_data_rows else self._checked_holdout(validation, cv)
         cv, sizes = None if cv is None else self._checked_cv(cv), self._sizes
         # Where nothing but the number of its rows decides a key's splits, one key of each size is
-        # split, and is the model for the others.
-        models: Ints[N] = np.arange(len(sizes))
-        model = models
+        # split as an example for the others.
+        examples: Ints[N] = np.arange(len(sizes))
+        example_of = examples
         is_plain = self.groups is None and self.counted is None and not self.stratify
         if is_plain and isinstance(cv, int | None) and not isinstance(holdout, np.ndarray):
-            models, model = combinations(sizes)
-        folds = self._folds_by_key(models, cv)
+            examples, example_of = combinations(sizes)
+        folds = self._folds_by_key(examples, cv)
         fold_count = max(map(len, folds))
         lists = []
         for of_key in folds:
@@ -152,12 +152,12 @@ class Splitter:
                 if validation_data_rows:
                     val = np.arange(validation_data_rows, dtype=np.int32)
                 lists += [train, train[spaced(len(train), SAMPLE_ROWS)], val, test]
-        lengths = np.array([len(rows) for rows in lists], np.int64).reshape(len(models), -1)
-        count = lengths[model].reshape(-1)
+        lengths = np.array([len(rows) for rows in lists], np.int64).reshape(len(examples), -1)
+        count = lengths[example_of].reshape(-1)
         _require_indices(count.sum())
         rows = np.concatenate(lists, dtype=np.int32)
-        if len(models) < len(model):
-            rows = self._like_their_models(rows, lengths.sum(axis=1), model)
+        if len(examples) < len(example_of):
+            rows = self._as_in_the_examples(rows, lengths.sum(axis=1), example_of)
         groups = NO_ROWS if self.groups is None else self.groups
         firsts = self._by_key.bounds[:-1] if isinstance(self.given.per, Datasets) else NO_ROWS
         start, count_by_part = offsets(count).reshape(-1, 4), count.reshape(-1, 4)
@@ -179,12 +179,12 @@ class Splitter:
             return np.arange(len(self.x), dtype=np.int32)
         return self._by_key.rows(np.array(key), np.arange(self._sizes[key], dtype=np.int32))
 
-    def _like_their_models(
-        self, listed: Ints[ROWS], lengths: Ints[N], model: Ints[KEYS]
+    def _as_in_the_examples(
+        self, listed: Ints[ROWS], lengths: Ints[N], example_of: Ints[KEYS]
     ) -> Ints[ROWS]:
-        """Return the lists of all keys, from those of their models, which have these `lengths`."""
-        result, starts = np.empty(lengths[model].sum(), np.int32), offsets(lengths[model])
-        for keys, own in zip(groups(model), np.split(listed, lengths.cumsum()), strict=False):
+        """Return the lists of all keys, from those of the examples, which have these `lengths`."""
+        result, starts = np.empty(lengths[example_of].sum(), np.int32), offsets(lengths[example_of])
+        for keys, own in zip(groups(example_of), np.split(listed, lengths.cumsum()), strict=False):
             positions = np.searchsorted(self._rows_of(keys[0]), own).astype(np.int32)
             windows = sliding_window_view(result, len(own), writeable=True)
             for some in matrices.chunks(len(keys), len(own)):
@@ -363,13 +363,16 @@ class Splitter:
         return chosen
 
     def _draws(self, count: int) -> Words[N]:
-        """Return a random number for each of the first positions. All keys and folds share them."""
-        if count > len(draws := self._drawn[0]):
-            key, draws = hashing.seed_keys(np.array([self.seed])), np.arange(count, dtype=np.uint32)
-            for some in matrices.chunks(count, 1):
-                draws[some] = hashing.fold(key, draws[some])
-            self._drawn[0] = draws
-        return draws[:count]
+        """Return a random number for each of the first positions. Keys share theirs."""
+        return (
+            self._first_draws[:count]
+            if count <= _SHARED_DRAWS and self.key_count > 1
+            else _drawn(self.seed, count)
+        )
+
+    @cached_property
+    def _first_draws(self) -> Words[N]:
+        return _drawn(self.seed, _SHARED_DRAWS)
 
     def _with_weight(self, rows: Ints[ROWS]) -> Ints[ROWS]:
         return rows if self.counted is None else rows[self.counted[rows]]
@@ -444,6 +447,13 @@ def _checked_fold(rows: Ints[ROWS], pair: Iterable[ArrayLike]) -> Fold:
     if not len(train) or np.isin(test, train).any():
         raise ValueError("Each fold of cv needs training rows, and other rows to test on.")
     return train, test
+
+
+def _drawn(seed: int, count: int) -> Words[N]:
+    key, draws = hashing.seed_keys(np.array([seed])), np.arange(count, dtype=np.uint32)
+    for some in matrices.chunks(count, 1):
+        draws[some] = hashing.fold(key, draws[some])
+    return draws
 
 
 def _has_repeats(rows: Ints[ROWS]) -> bool:

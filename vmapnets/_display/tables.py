@@ -11,7 +11,7 @@ from vmapnets._data.read.labels import objects
 from vmapnets._model.custom.identity import CUSTOM_FIELDS
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import STATUSES
-from vmapnets._scoring.pooling import pooled_means, unit_of
+from vmapnets._scoring.pooling import pooled_means, pooled_measures
 from vmapnets._scoring.ranking import Leaderboard, measures
 from vmapnets._settings.functions import SavedNetwork, function_name
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
@@ -65,9 +65,8 @@ def summary_table(
     columns |= ({} if is_pooled else problem_columns(leaders)) | field_columns(leaders)
     del columns["seed"]
     columns |= {"members": np.bincount(entry), "failures": leaderboard.failures}
-    for name, values in measures(record).items():
-        values = values / (unit_of(record, name) if is_pooled else 1.0)
-        columns[name] = means(values)
+    for name, values in (pooled_measures if is_pooled else measures)(record).items():
+        columns[name] = means(values.astype(float))
         if name not in ("epochs_run", "best_epoch"):
             columns[f"{name}_std"] = group_stds(entry, values)
     order = np.lexsort((leaderboard.place, leaders.problem * (not is_pooled)))

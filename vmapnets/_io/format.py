@@ -226,6 +226,11 @@ def _splits(read: Reader, folds: int, has_validation_data: bool) -> Splits:
     require(len(firsts := read["splits.first_rows"]) in (0, read.sizes["keys"]), "the datasets")
     start = offsets(count.reshape(-1)).reshape(count.shape)
     splits = Splits(rows, start, count, folds, groups, first_rows=firsts)
+    if len(firsts):
+        own = firsts.repeat(count.reshape(len(firsts), -1).sum(axis=1))
+        require(
+            firsts[0] == 0 and (np.diff(firsts) >= 0).all() and (rows >= own).all(), "the datasets"
+        )
     if len(groups):
         splits.check(len(groups), 2**31 - 1 if has_validation_data else len(groups))
     return splits.repeated(copies)

@@ -86,6 +86,7 @@ _LIMITS: dict[str, Any] = {
     "target": "target groups",
     "split": "splits",
 }
+_LIMITS |= dict.fromkeys(["mlp", "config", "fold", "past"], 2**31) | {"seed": 2**63}
 _COUNTERS = {"status": len(STATUSES), "batch": 2**31, "updates": 2**31}
 
 ROSTER: dict[str, Array] = {
@@ -101,9 +102,7 @@ ROSTER: dict[str, Array] = {
     **_at("scaling.y_spread", "f8", _BY_TARGET, lambda x: np.isfinite(x) & (x > 0)),
     **_at("scaling.level_means", "f4", _BY_LEVEL, np.isfinite),
     **_at("scaling.level_units", "f8", ("splits", "means", 2), np.isfinite),
-    **_columns(
-        "members", "members", MEMBER, mlp=2**31, config=2**31, fold=2**31, seed=2**63, **_LIMITS
-    ),
+    **_columns("members", "members", MEMBER, **_LIMITS),
 }
 MODEL: dict[str, Array] = {
     **_ragged("weights", "weights"),

@@ -81,6 +81,7 @@ def _from_version_2(header: Header, arrays: Arrays) -> None:
             item[3] = [(shape, digests, *rest) for shape, *rest, digests in item[3]]
     seeds = np.array(values.restore_list(header["settings"]["seed"]), np.int64)
     arrays["members.seed"] = seeds[arrays["settings.seed"]][arrays["members.settings"]]
+    arrays["members.past"] = np.zeros_like(arrays["members.config"])
     if header.get("calibrated"):
         arrays["calibration.is_additive"] = np.zeros(len(arrays["calibration.counts"]), bool)
     if header["kind"] != "study":

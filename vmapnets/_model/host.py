@@ -97,6 +97,10 @@ class Runner:
         self.roster, self.matrix = roster, matrix
         self._far: set[int] = set()
 
+    def in_matrix(self, rows: Ints) -> Ints:
+        """Under `vn.ALL`, rows count on through a repeat of the matrix for every key."""
+        return rows % len(self.matrix)
+
     def chunks(
         self, stacks: list[Stack], rows: Ints
     ) -> Iterator[tuple[slice, list[Stack], Floats, NumpyBackend]]:
@@ -111,7 +115,7 @@ class Runner:
             blocks += stack.cut(max(1, _BLOCK_VALUES // (width * step * stack.members[0].size)))
         encoders = dict.fromkeys(stack.encoder for stack in stacks)
         for at in (slice(start, start + step) for start in range(0, count, step)):
-            block = take_rows(self.matrix, rows[..., at] % len(self.matrix)).astype(
+            block = take_rows(self.matrix, self.in_matrix(rows[..., at])).astype(
                 np.float64, copy=False
             )
             far = [i for encoder in encoders for i in _far_inputs(encoder, block)]
@@ -134,12 +138,13 @@ class Runner:
     def all_outputs(self, stacks: list[Stack], rows: Ints) -> Floats:
         """Return the raw outputs of stacks that have equally many, one member after another."""
         members = np.concatenate([stack.members for stack in stacks])
-        found, done = np.empty((*members.shape, stacks[0].head.outputs, rows.shape[-1])).mT, 0
+        found = np.empty((*members.shape, stacks[0].head.outputs, rows.shape[-1])).mT
         for at, blocks, block, xp in self.chunks(stacks, rows):
+            done = 0
             with np.errstate(all="ignore"):
                 for part, outputs in outputs_of(blocks, Matrix(block), xp):
                     found[done : done + len(part.members), ..., at, :] = outputs
-                    done = (done + len(part.members)) % len(found)
+                    done += len(part.members)
         return found
 
     def warn_of_far_values(self) -> None:
@@ -147,10 +152,7 @@ class Runner:
 
 
 class NewRows(Runner):
-    """New rows, read as the members' training rows were, each with its key.
-
-    Under `vn.ALL` the matrix counts as repeated for every key, and so has fewer rows than this.
-    """
+    """New rows, read as the members' training rows were, each with its key."""
 
     def __init__(self, roster: Roster, X: Data, per: RowKeys, way_out: str | None) -> None:
         """Read X. If `way_out` is given, an unknown key is an error whose message ends in it."""
@@ -284,7 +286,8 @@ class PassedOn(NamedTuple):
         frame = frame_of(X)
         cells = unserved(roster, weights, per, len(frame))
         rows = np.flatnonzero(cells.any(axis=1))
-        return cls(rows, frame.take(rows % max(len(frame), 1)), cells[rows])
+        in_frame = rows % max(len(frame), 1)  # Under `vn.ALL`, every key repeats the frame.
+        return cls(rows, frame.take(in_frame), cells[rows])
 
     def fill(self, values: Floats, answer: Floats) -> None:
         """Write the answer into `values`, which is (any, rows, ..., targets)."""

@@ -8,6 +8,11 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._util import checks
 from vmapnets._util.arrays import MEMBERS, Floats, Mask, Pytree
 
+_OTHER_INPUTS = (
+    "Their inputs differ, by their settings or by the levels, missing values or bins of their "
+    "rows. Select those with the same input_names. Keys share their levels with independent=False."
+)
+
 
 def stacked_params(roster: Roster, weights: Vectors, way_out: str) -> Pytree:
     """Return a copy of the weights. Those of a member that has none are NaN."""
@@ -54,10 +59,12 @@ def _only_shape(roster: Roster, way_out: str) -> Architecture:
         raise ValueError("params needs at least one member, and this study has none.")
     if len(shapes) > 1:
         texts = checks.some(each.text for each in shapes.values())
-        has_other_inputs = len({each.inputs for each in shapes.values()}) > 1
+        if (
+            len({each.widths[1:] for each in shapes.values()}) == 1
+            and len({each.inputs for each in shapes.values()}) > 1
+        ):
+            way_out = _OTHER_INPUTS
         raise ValueError(
             f"params stacks networks of one shape, and these have the shapes {texts}. {way_out}"
-            + " Their inputs differ by their settings, or by the levels, missing values or bins "
-            "of their rows: see each net's input_names." * has_other_inputs
         )
     return next(iter(shapes.values()))

@@ -33,6 +33,9 @@ MEMBER = np.dtype(
         ("target", "i4"),  # the first column of y that the member learns
         ("fold", "i4"),
         ("split", "i4"),  # the row of Splits and of Scaling, which may lie in a copy of them
+        # This is 0 if the member's settings say how it was trained. After new settings or weights,
+        # it tells apart the configurations that have the same settings.
+        ("past", "i4"),
         ("seed", "i8"),  # its MLP's seed or, with `independent`, one that is derived from that
     ]
 )

@@ -16,6 +16,7 @@ from vmapnets._data.dataset import Dataset, Schema
 from vmapnets._data.encode import encodings, target_means
 from vmapnets._data.encode.scaling import BYTES_PER_COLUMN
 from vmapnets._data.read import labels
+from vmapnets._data.read.datasets import Datasets
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
 from vmapnets._data.splits import TEST, TRAIN, VALIDATION, Splits
@@ -38,7 +39,7 @@ from vmapnets._state.record import Record
 from vmapnets._state.seen_rows import SeenRows
 from vmapnets._state.state import State
 from vmapnets._util import checks
-from vmapnets._util.arrays import LEVELS, MEMBERS, Ints, Records
+from vmapnets._util.arrays import LEVELS, MEMBERS, Ints, Mask, Records
 from vmapnets._util.grouping import combinations, groups
 
 MLPs = MLP | Iterable[MLP | Mapping[str, Any]] | Mapping[Any, MLP]
@@ -107,9 +108,9 @@ def new_study(
     splits, is_robust = splits.repeated(len(first)), is_robust[first].repeat(originals)
 
     with ThreadPoolExecutor(1) as beside:  # Hashing large data takes as long as scaling it.
-        hashing: Callable[[], dict[str, Any]] = partial(_hashes, read, settings, splits, call.keep)
+        hashes: Callable[[], dict[str, Any]] = partial(_hashes, read, settings, splits, call.keep)
         if read.table.x.size > _LARGE_DATA and call.run.threads != 1:
-            hashing = beside.submit(hashing).result
+            hashes = beside.submit(hashes).result
         if pretrained:
             inherited = fine_tuning.inherited_scaling(
                 pretrained, read, splits, is_robust, call.standardize
@@ -133,6 +134,8 @@ def new_study(
         _warn_of_keys_without_folds(schema, splits)
     state = State.fresh(len(roster), len(SCORE_COLUMNS))
     state.status[~has_targets(roster, data, TRAIN)] = NO_DATA
+    if isinstance(given.per, Datasets):
+        _warn_of_datasets_without_targets(roster, splits, state.status == NO_DATA, given.cv is None)
     if pretrained:
         follow_ups.warn_of_another_scale(roster, data)
         fine_tuning.give_weights(pretrained, roster, state, inherited)
@@ -150,7 +153,7 @@ def new_study(
         scorer=call.scorer,
         pretrained=pretrained,
         **pipeline.describe_rows(data, roster, options),
-        **hashing(),
+        **hashes(),
     ), data
 
 
@@ -191,6 +194,17 @@ def _warn_of_keys_without_folds(schema: Schema, splits: Splits) -> None:
             f"{(tested == 0).sum():,} keys have too few rows or groups for cv, so they get no "
             f"networks and predict NaN: {checks.some(schema.keys[tested == 0])}. Use fewer folds, "
             "train them without cv, or send their rows to another model with unknown=."
+        )
+
+
+def _warn_of_datasets_without_targets(
+    roster: Roster, splits: Splits, has_no_data: Mask[MEMBERS], has_no_cv: bool
+) -> None:
+    has_a_fold = has_no_cv | (splits.count[roster.members["split"], TEST] > 0)
+    if (lacking := has_no_data & has_a_fold).any():
+        checks.warn(
+            f"No training row has both a target and a weight{roster.named_problems(lacking)}. "
+            "Those members have the status no_data: they predict NaN, and join no Ensemble."
         )
 
 

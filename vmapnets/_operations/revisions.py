@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vmapnets._model.vectors import Vectors
+from vmapnets._rules import hashing
 from vmapnets._rules.stopping import FINISHED
 from vmapnets._scoring.scores import SCORE_COLUMNS
 from vmapnets._settings.mlp import CHECKS, check_layers
@@ -39,52 +40,70 @@ def checked_changes(given: Mapping[str, Any], members: int) -> Changes:
     return changes
 
 
-def with_settings(record: Record, changes: Changes, members: Mask[MEMBERS]) -> Record:
-    """Give these members their new settings. This changes `record.state` in place.
+def with_settings(record: Record, changes: Changes, continues: Mask[MEMBERS]) -> Record:
+    """Give new settings to each configuration that has a member which `continues`.
 
-    Configurations may part, but never merge, since their members have had different pasts.
+    This changes `record.state` in place.
     """
+    record = _renumbered(record, changes)
     if not changes:
-        return with_own_mlps(record)
-    roster, progress = record.roster, record.state.progress
+        return record
+    roster, progress, table = record.roster, record.state.progress, record.roster.members.copy()
+    gets_them = np.isin(table["config"], table["config"][continues])
     values, codes, is_new = dict(roster.settings.values), {}, {}
     for name, (new, which) in changes.items():
         values[name], merged = distinct([*values[name], *new])
-        codes[name] = np.where(members, merged[len(merged) - len(new) + which], roster.codes(name))
-        is_new[name] = codes[name] != roster.codes(name)
-    table = roster.members.copy()
+        codes[name] = np.where(gets_them, merged[-len(new) :][which], roster.codes(name))
+        is_new[name] = continues & (codes[name] != roster.codes(name))
     first, table["settings"] = combinations(table["settings"], *codes.values())
-    table["config"] = combinations(table["config"], *codes.values())[1]
-    everyone = {name: codes.get(name, roster.codes(name)) for name in values}
-    settings = Settings(values, everyone).take(first)
+    by_member = {name: codes.get(name, roster.codes(name)) for name in values}
+    settings = Settings(values, by_member).take(first)
     for row in settings.combinations(["network", "dropout"])[0]:
         check_layers(settings.mlp(row))
     # New settings get a new chance, and another batch size starts an interrupted epoch again.
     progress["stale"][np.any(list(is_new.values()), axis=0)] = 0
     for name in ("batch", "loss_sum", "weight_sum") if "batch_size" in is_new else ():
         progress[name][is_new["batch_size"]] = 0
-    roster = replace(roster, settings=settings, members=table)
-    return with_own_mlps(replace(record, roster=roster), always=True)
-
-
-def with_own_mlps(record: Record, always: bool = False) -> Record:
-    """Number the MLPs anew, in their order here, if some members are copies of others."""
-    roster, table = record.roster, record.roster.members.copy()
-    first, original = combinations(table["mlp"], roster.problem, table["fold"])
-    if len(first) == len(table) and not always:
-        return record
-    table["mlp"] = combinations(table["mlp"], places(original, np.arange(len(table))))[1]
-    paired = record.options.paired and len(first) == len(table)
-    if record.options.paired:  # Copies of a key's MLP now compete as any configurations do.
-        table["config"] = 0 if paired else roster.settings.configurations()[table["settings"]]
-    options = record.options._replace(paired=paired)
-    return replace(record, roster=replace(roster, members=table), options=options)
+    return replace(record, roster=replace(roster, settings=settings, members=table))
 
 
 def with_weights(record: Record, weights: Vectors) -> Record:
-    """Return members that have these weights and no past. Those without weights stay failed."""
+    """Return members that start again from these weights. Those without any stay failed."""
     state, has_weights = State.fresh(len(weights), len(SCORE_COLUMNS)), weights.lengths > 0
     state.status[:] = np.where(has_weights, FINISHED, record.state.status)
-    state = replace(state, weights=weights)
-    options, epochs = record.options._replace(keep="all"), np.zeros_like(record.epochs)
-    return with_own_mlps(replace(record, state=state, options=options, epochs=epochs))
+    table = record.roster.members.copy()
+    if record.state.progress["updates"].any():
+        table["past"] = np.maximum(table["past"], 1)
+    renewed = replace(
+        record,
+        roster=replace(record.roster, members=table),
+        state=replace(state, weights=weights),
+        options=record.options._replace(keep="all"),
+        epochs=np.zeros_like(record.epochs),
+    )
+    return _renumbered(renewed, {})
+
+
+def _renumbered(record: Record, changes: Changes) -> Record:
+    """Number the MLPs and the configurations anew, if there are copies or new settings.
+
+    A configuration parts where its MLPs are different copies or get different values. It never
+    merges with another, whose past differs. An MLP keeps all its keys, targets and folds together.
+    """
+    roster, table = record.roster, record.roster.members.copy()
+    original = combinations(table["mlp"], roster.problem, table["fold"])[1]
+    copy = places(original, np.arange(len(table)))  # This is 0 for a member's first appearance.
+    if not (changes or copy.any()):
+        return record
+    leaders, mlp = combinations(table["mlp"], copy)
+    request = combinations(copy, *(which for _, which in changes.values()))[1]
+    # An MLP whose members get different values is told by a hash of which member gets which.
+    is_mixed = np.bincount(mlp, request != request[leaders][mlp]) > 0
+    by_place = combinations(roster.problem, table["fold"], request)[1].astype(np.uint32)
+    mixture = combinations(np.bincount(mlp, hashing.mix(by_place)).astype(np.int64))[1]
+    request = np.where(is_mixed[mlp], -1 - mixture[mlp], request)
+    table["mlp"] = mlp
+    table["config"] = combinations(table["config"], request)[1]
+    table["past"] = 1 + table["config"]
+    options = record.options._replace(paired=record.options.paired and not copy.any())
+    return replace(record, roster=replace(roster, members=table), options=options)

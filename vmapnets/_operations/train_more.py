@@ -82,8 +82,8 @@ def for_more_epochs(
     state.detach(np.flatnonzero(state.status != RUNNING))
     if not (state.status == RUNNING).any():
         checks.warn(
-            "No member trains on: each has run out of patience, diverged or been pruned. "
-            "New settings, such as a lower lr, or passing validation start patience again."
+            "No member trains on: each has run out of patience, diverged, been pruned or has no "
+            "rows here. New settings, such as a lower lr, or a validation start patience again."
         )
     return result, data
 

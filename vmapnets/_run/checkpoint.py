@@ -91,7 +91,8 @@ class Checkpoint:
                 passed = PausesPassed(*(checks.integer(n, mark[n], 0) for n in ("rung", "watched")))
         if not mark:
             raise self._foreign("by save()")
-        fresh, state, splits = self.record, saved.state, saved.splits
+        fresh, state = self.record, saved.state
+        splits = replace(saved.splits, first_rows=fresh.splits.first_rows)
         schema = replace(fresh.roster.schema, inputs=saved.roster.schema.inputs)
         members, originals = fresh.roster.members.copy(), len(fresh.splits.originals)
         if len(members) == len(saved.roster):  # Each keeps its copy of the splits.

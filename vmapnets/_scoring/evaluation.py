@@ -108,7 +108,7 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
     names = score_names(targets.task, roster.losses) + ([scorer.name] if scorer else [])
     found = {name: np.full(len(roster), np.nan) for name in names}
     for members, own in rows.batches(np.flatnonzero(weights.lengths)):
-        at = own % len(rows.matrix), roster.members["target"][members[0], None]
+        at = rows.in_matrix(own), roster.members["target"][members[0], None]
         own_truth = Truth(*(host.by_target(roster, each)[at] for each in truth))
         for alike in (members[group] for group in groups(roster.loss[members[:, 0]])):
             size = own.size * roster.architecture_of(alike[0, 0]).outputs

@@ -5,6 +5,7 @@ standard deviation in the member's training rows, and each problem's mean has th
 pooled score depends on the other MLPs of its study, so studies on the same data can be compared.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA
 from vmapnets._scoring import ranking
 from vmapnets._scoring.metrics import Metric
 from vmapnets._scoring.ranking import Leaderboard
-from vmapnets._scoring.scores import SCORES
+from vmapnets._scoring.scores import SCORE_COLUMNS, SCORES
 from vmapnets._settings.functions import SavedFunction
 from vmapnets._state.record import Record
+from vmapnets._state.state import SCORED_PARTS
 from vmapnets._util import checks
 from vmapnets._util.arrays import MEMBERS, MLPS, Floats, Ints, N
 from vmapnets._util.grouping import combinations, group_means, places
@@ -38,7 +40,24 @@ def pooled_means(roster: Roster, group: Ints[MEMBERS], values: Floats[MEMBERS]) 
     return group_means(group[first], group_means(cell, values))
 
 
-def unit_of(record: Record, column: str) -> Floats[MEMBERS] | float:
+def pooled_measures(record: Record) -> dict[str, Floats[MEMBERS]]:
+    """Return the numeric columns of `table()`, with the scores free of y's units."""
+    found: dict[str, Floats] = {
+        name: own / _unit_of(record, name) for name, own in ranking.measures(record).items()
+    }
+    roster = record.roster
+    if roster.schema.member_targets > 1 and roster.schema.targets.task == "regression":
+        # Each of a network's targets has its own unit. The scores that rank allow for that.
+        stored = {"rmse": "error"} | (
+            {ranking.ranking_score(roster): "loss"} if roster.ranking_loss() else {}
+        )
+        for (number, part), (name, source) in product(enumerate(SCORED_PARTS), stored.items()):
+            if name != "loss" and (column := f"{part}_{name}") in found:
+                found[column] = record.state.scores[:, number, SCORE_COLUMNS.index(source)]
+    return found
+
+
+def _unit_of(record: Record, column: str) -> Floats[MEMBERS] | float:
     """Return what each member's value in this column of the table is divided by for pooling."""
     roster, schema, name = record.roster, record.roster.schema, column.partition("_")[2]
     if schema.targets.task != "regression" or not has_several_problems(roster):
@@ -51,8 +70,9 @@ def unit_of(record: Record, column: str) -> Floats[MEMBERS] | float:
             )
         metric = Metric(name, schema.targets.task, record.scorer)
         power = metric.power(schema.targets, schema.member_targets)
-    spreads = roster.head(np.arange(len(roster))).spread
-    return spreads.mean(axis=(1, 2)) ** power
+    head = roster.head(np.arange(len(roster)))
+    # A y that was constant has no unit, and since it is predicted as that constant, no winner.
+    return np.where(head.scale.any(axis=(1, 2)), head.spread.mean(axis=(1, 2)), np.nan) ** power
 
 
 def pooled_leaderboard(record: Record, by: str | None) -> Leaderboard:
@@ -81,6 +101,12 @@ def mlp_scores(record: Record) -> tuple[str, Ints[MLPS], Floats[MLPS]]:
     roster, status = record.roster, record.state.status
     first, mlp = combinations(roster.members["mlp"])
     column, values, _ = _scores(record, None)
+    covered = np.bincount(mlp[combinations(mlp, roster.problem)[0]])
+    if (covered < len(np.unique(roster.problem))).any():
+        checks.warn(
+            "Some MLPs of this study have no members for some of its keys or targets. Their scores "
+            "are means over the others, and do not compare with the rest."
+        )
     has_failed = (status == DIVERGED) | ((status == INTERRUPTED) & np.isnan(values))
     means = np.where(np.bincount(mlp, has_failed) > 0, np.nan, pooled_means(roster, mlp, values))
     sign = -1 if ranking.higher_is_better(record, column) else 1
@@ -92,7 +118,7 @@ def _scores(record: Record, by: str | None) -> _Scores:
     roster = record.roster
     found = ranking.ranking_scores(record, np.zeros(len(roster), int))
     if by is not None:
-        return _Scores(by, ranking.by_column(record, by) / unit_of(record, by), found.second)
+        return _Scores(by, ranking.by_column(record, by, pooled_measures(record)), found.second)
     if found.warning:
         checks.warn(found.warning)
     if not np.isnan(found.first).all():
@@ -103,7 +129,7 @@ def _scores(record: Record, by: str | None) -> _Scores:
         found.first * found.unit,
     )
     is_scaled = roster.schema.member_targets > 1 and not found.is_metric.all()
-    return _Scores(column, values if is_scaled else values / unit_of(record, column), found.second)
+    return _Scores(column, values if is_scaled else values / _unit_of(record, column), found.second)
 
 
 def _warn_of_unscored_problems(record: Record, values: Floats[MEMBERS]) -> None:
@@ -112,5 +138,5 @@ def _warn_of_unscored_problems(record: Record, values: Floats[MEMBERS]) -> None:
     if (lacks := has_ended & np.isnan(group_means(problem, values))[problem]).any():
         checks.warn(
             f"There are no held-out scores{record.roster.named_problems(lacks)}, which are left "
-            "out of the pooled score. They have too few rows, or the metric is not defined on them."
+            "out of the pooled score. They have no such rows, or the metric is not defined on them."
         )

@@ -1,5 +1,6 @@
 """Ranks the configurations of a study within each problem, which is one key and target."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -283,7 +284,7 @@ def _scores(
     """Return the score that ranks, the one that settles ties, and the unit of the first."""
     parts: tuple[str, ...] = SCORED_PARTS
     if by is not None:
-        values, (part, _, name) = by_column(record, by), by.partition("_")
+        values, (part, _, name) = by_column(record, by, measures(record)), by.partition("_")
         if part not in SCORED_PARTS:
             return values, np.zeros(len(values)), 1.0
         if name != record.options.metric:
@@ -332,8 +333,9 @@ def warn_of_training_rows(record: Record, found: RankingScores) -> None:
         )
 
 
-def by_column(record: Record, by: str) -> Floats[MEMBERS]:
-    columns, settings = measures(record), record.roster.settings
+def by_column(record: Record, by: str, columns: Mapping[str, Values[MEMBERS]]) -> Floats[MEMBERS]:
+    """Return one of the `columns` or a setting, with the sign that makes lower better."""
+    settings = record.roster.settings
     numeric = [n for n in FIELDS if all(isinstance(v, int | float) for v in settings.values[n])]
     checks.choice("by", by, [*columns, *numeric, "mlp", "config"])
     if by in ("mlp", "config"):

@@ -127,7 +127,7 @@ def seen_after(
     record: "Record", data: Dataset, keys: Ints[ROWS] | None, validation: object
 ) -> SeenRows:
     """Add the training rows of `data`, and warn if its validation rows were trained on before."""
-    if not record.state.progress["updates"].any():
+    if not (record.state.progress["updates"].any() or record.roster.members["past"].any()):
         nothing = SeenRows.nothing(record.roster.settings, record.roster.schema)
         return nothing.and_training(data.table, keys, data.splits)
     in_place = record.has_the_rows_of(data.table)

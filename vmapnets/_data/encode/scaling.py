@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmapnets._data.encode import encodings, statistics
+from vmapnets._data.encode import encodings, statistics, target_means
 from vmapnets._data.encode.statistics import Moments, moments
 from vmapnets._data.encode.target_means import MISSING_LEVEL, Means
 from vmapnets._data.read.inputs import (
@@ -167,6 +167,7 @@ def rescale(
     lacks, rows = lacked_flags(inputs, old), splits.count[:, TRAIN, None]
     is_new = lacks & (inputs.level >= 0) & is_common(np.round(found.mean * rows), rows)
     warn_of_new_levels(map(inputs.column_name, np.unique(inputs.source[is_new.any(axis=0)])))
+    target_means.forget(means, inputs, lacks)
     x_varies = np.isinf(old.x_scale) & (std > 0) & (encodings.parts(inputs) == 0) & ~lacks
     fresh = _input_scaling(inputs, found._replace(mean=mean, std=std), standardize)
     if x_varies.any():

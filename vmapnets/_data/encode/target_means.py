@@ -16,7 +16,7 @@ from vmapnets._data.read.inputs import MEAN, Extra, Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, TRAIN, Splits, spaced
 from vmapnets._rules import hashing
-from vmapnets._util.arrays import COLUMNS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N
+from vmapnets._util.arrays import COLUMNS, INPUTS, ROWS, SPLITS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._util.checks import require_memory
 
 INNER_FOLDS = 5
@@ -153,6 +153,14 @@ def fit(
                 is_read = not len(splits.groups) or found[entry, inner_folds[known]].any()
                 table[split, target, start + seen] = found[seen] * is_read
     return Means(table, units)
+
+
+def forget(means: Means, inputs: Inputs, lacks: Mask[SPLITS, INPUTS]) -> None:
+    """Make the levels whose flags a split `lacks` read zero there, as unknown levels do."""
+    for column, of_column in entries(inputs).items():
+        flags = np.flatnonzero((inputs.source == column) & (inputs.level >= 0))
+        split, at = lacks[:, flags].nonzero()
+        means.table[split, :, of_column[inputs.level[flags[at]] - MISSING_LEVEL]] = 0
 
 
 def _values_to_average(targets: Targets, y: Floats[ROWS, TARGETS]) -> Iterator[Floats[ROWS]]:

@@ -26,7 +26,7 @@ _FORMS = "an array with a leading axis of datasets, or a list or a dict of them"
 
 @dataclass(frozen=True)
 class Datasets:
-    """Takes the place of `per` where the rows of one key follow those of another."""
+    """Takes the place of `vn.EACH` or `vn.ALL`. The rows of one key follow those of another."""
 
     keys: Values[KEYS]
     counts: Ints[KEYS]  # the rows of each key
@@ -64,7 +64,7 @@ def by_dataset(per: object, values: Values, axis: int = 0) -> Predicted:
         return values
     if not isinstance(per.parts.get("X"), list):
         before, after = values.shape[:axis], values.shape[axis + 1 :]
-        return values.reshape(*before, len(per.keys), per.counts[0], *after)
+        return values.reshape(*before, len(per.keys), per.counts.max(initial=0), *after)
     pieces = np.split(values, per.counts.cumsum()[:-1], axis)
     return pieces if per.places is None else {key: pieces[i] for key, i in per.places.items()}
 
@@ -83,8 +83,9 @@ def joined(given: DataArguments) -> DataArguments:
             "With per=vn.EACH, validation must be a fraction, vn.last(fraction) or None, which "
             "applies within each dataset. To choose the rows, put them last in their datasets."
         )
-    keys, places = _keys_of(given.X)
-    passed = {name: own for name in _BY_DATASET if (own := getattr(given, name)) is not None}
+    passed = {name: _by_index(name, getattr(given, name)) for name in _BY_DATASET}
+    passed = {name: own for name, own in passed.items() if own is not None or name == "X"}
+    keys, places = _keys_of(passed["X"])
     parts = {name: _parts(name, own, places) for name, own in passed.items()}
     if keys is None:
         keys = np.arange(len(parts["X"]))
@@ -106,6 +107,15 @@ def joined(given: DataArguments) -> DataArguments:
     for frame in frames.values():
         frame.name_row = datasets.name_row
     return given._replace(per=datasets, **frames)  # type: ignore[arg-type]
+
+
+def _by_index(name: str, source: Any) -> Any:
+    """Turn a pandas Series of datasets into a dict, unless its index only numbers them."""
+    if not (hasattr(source, "iloc") and source.ndim == 1 and source.dtype == object):
+        return source
+    if not source.index.is_unique:
+        raise ValueError(f"The index of {name} names its datasets, and must have each name once.")
+    return list(source) if list(source.index) == list(range(len(source))) else source.to_dict()
 
 
 def _keys_of(X: object) -> tuple[Values[KEYS] | None, dict[Any, int] | None]:

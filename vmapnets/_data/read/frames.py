@@ -190,7 +190,10 @@ def name_row(source: object, row: int | np.integer) -> str:
 def one_column(what: str, source: object, rows: int, if_wide: str = _COMBINE) -> Column:
     """Read an argument that has one value for each row. `if_wide` is the advice for a matrix."""
     if isinstance(source, str):
-        raise TypeError(f"{what} must have one value per row; got {source!r}. Pass the column.")
+        or_else = ", or vn.EACH or vn.ALL" * (what == "per")
+        raise TypeError(
+            f"{what} must have one value per row; got {source!r}. Pass the column{or_else}."
+        )
     if np.isscalar(source) or isinstance(source, Mapping):
         raise ValueError(f"{what} must have one value per row, {rows}; got only {source!s}.")
     frame = as_frame(what, source)

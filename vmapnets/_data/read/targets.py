@@ -8,7 +8,7 @@ import numpy as np
 
 from vmapnets._data import matrices
 from vmapnets._data.read import labels
-from vmapnets._data.read.frames import Column, Frame, as_frame
+from vmapnets._data.read.frames import Frame, as_frame
 from vmapnets._data.read.text_checks import first_non_number, misread_as_text
 from vmapnets._rules.losses import TaskName
 from vmapnets._settings.losses import LossSetting, task_of_losses
@@ -91,8 +91,7 @@ class Targets:
             matrix = matrices.blank(len(frame), self.width)
             frame.copy_numbers(order, matrix, np.arange(self.width))
         else:
-            found = enumerate(order.tolist())
-            columns = [self._encode(frame.column(j), i, frame.label(j)) for i, j in found]
+            columns = [self._encode(frame, j, i) for i, j in enumerate(order.tolist())]
             matrix = np.stack(columns, axis=1)
         if bad := matrices.scan(matrix, np.arange(self.width))[1]:
             raise ValueError(
@@ -131,7 +130,9 @@ class Targets:
         order = np.arange(self.width)
         return frame.positions(self.names, order) if self.names and self.width > 1 else order
 
-    def _encode(self, column: Column, position: int, label: str) -> Floats[ROWS]:
+    def _encode(self, frame: Frame, at: int, position: int) -> Floats[ROWS]:
+        """Read the frame's column `at`, which was at this `position` in training."""
+        column, label = frame.column(at), frame.label(at)
         if self.task == "regression":
             if not column.holds_numbers and not column.missing.all():
                 example = first_non_number(column.present().tolist())
@@ -145,7 +146,8 @@ class Targets:
             new = dict.fromkeys(column.values[codes == labels.UNKNOWN])
             labels.require_same_type(label, "class", self.levels[position], new)
             raise ValueError(
-                f"{label} has classes that the training targets lack: {checks.some(new)}. "
+                f"{label} has classes that the training targets lack: {checks.some(new)}. The "
+                f"first is in {frame.name_row((codes == labels.UNKNOWN).argmax())}. "
                 "Train a new study on data with every class."
             )
         return np.where(codes < 0, np.float32("nan"), codes.astype(np.float32))

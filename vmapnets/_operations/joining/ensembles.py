@@ -97,11 +97,10 @@ def _one_roster(rosters: list[Roster], nets: Sequence[FittedModel]) -> tuple[Ros
     moved = []
     for old in rosters:
         scaling = unions.rescaled(old.scaling, old.schema.inputs, schema.inputs, schema.targets)
-        lacks = is_flag(schema.inputs.level)
-        lacks[(own := unions.places(old.schema.inputs, schema.inputs))[own != unions.ABSENT]] = (
-            False
+        own = np.isin(
+            np.arange(len(schema.inputs.level)), unions.places(old.schema.inputs, schema.inputs)
         )
-        scaling.x_fill[:, lacks] = NO_INPUT
+        scaling.x_fill[:, is_flag(schema.inputs.level) & ~own] = NO_INPUT
         content = b"".join(array.tobytes() for array in vars(scaling).values())
         members = old.members.copy()
         members["split"] = splits.setdefault(content, (len(splits), scaling))[0]
@@ -135,14 +134,14 @@ def _widened(weights: Vectors, old: Roster, new: Roster, at: Ints[MEMBERS]) -> V
         if isinstance(shape, CustomArchitecture):
             raise ValueError(
                 f"the network {shape.network.name!r} would need other inputs, since their columns "
-                "have other levels, gaps or places. Train new keys with init= one of the others"
+                "have other levels, gaps or places. Train them with init= one of the others"
             )
         if is_read.any():
             inputs = old.schema.inputs
             name = inputs.column_name(inputs.source[lost[is_read.any(axis=0)][0]])
             raise ValueError(
                 f"they would encode the column {name!r} differently, by its place or by its number "
-                "of levels. Train new keys with init= a network of the others"
+                "of levels. Train them with init= a network of the others"
             )
         W = np.zeros((len(members), len(after), shape.widths[1]), np.float32)
         W[:, rows[rows >= 0]] = shape.blocks[0].view(matrix)[:, rows >= 0]

@@ -18,7 +18,7 @@ from vmapnets._util.arrays import (
     Values,
 )
 from vmapnets._util.checks import some
-from vmapnets._util.grouping import combinations, places
+from vmapnets._util.grouping import combinations
 
 
 def same(what: str, values: Sequence[object]) -> None:
@@ -69,10 +69,11 @@ def joined_roster(rosters: Sequence[Roster], schema: Schema, scaling: Scaling) -
     losses = settings.values["loss"]
     if len(losses) > 1 and any(isinstance(loss, Quantiles) for loss in losses):
         raise ValueError(f"Quantiles go with no other loss or levels, and they have {some(losses)}")
-    # Configurations of one part stay apart even if `train_more` has given them the same settings.
     config = settings.configurations()[members["settings"]]
-    part = np.arange(len(tables)).repeat(list(map(len, tables)))
-    first, own = combinations(part, config, members["config"])
-    twin = places(combinations(part[first], config[first])[1], members["config"][first])[own]
-    members["config"] = combinations(config, twin)[1] if twin.any() else config
+    if members["past"].any():  # Such a configuration stays whole, even if its settings vary.
+        part = np.arange(len(tables)).repeat(list(map(len, tables)))
+        first, own = combinations(part, members["config"])
+        config = np.where(members["past"] > 0, config[first][own], config)
+        config = combinations(config, members["past"])[1]
+    members["config"] = config
     return Roster(schema, settings, scaling, members)

@@ -43,6 +43,7 @@ def join_studies(records: Sequence[Record]) -> Record:
     roster = joined_roster(rosters, schema, scaling)
     splits = first.splits.repeated(len(scaling.x_mean) // len(first.splits.originals))
     of_rows = max((record.splits.groups for record in _with_means(records) or records), key=len)
+    first_rows = max((record.splits.first_rows for record in records), key=len)
     most = _most_held_out(records, roster, options)
     state = State.joined([replace(r.state, held_out=_thinned(r, most)) for r in records])
     if options.keep != "all" and any(record.options.keep != options.keep for record in records):
@@ -58,7 +59,7 @@ def join_studies(records: Sequence[Record]) -> Record:
     joined = replace(
         first,
         roster=roster,
-        splits=replace(splits, groups=of_rows),
+        splits=replace(splits, groups=of_rows, first_rows=first_rows),
         state=state,
         options=options,
         validation_data=_validation_data(records, schema.inputs),
