@@ -13,7 +13,7 @@ from vmapnets._util.arrays import COLUMNS, ROWS, Floats, Ints, Mask, Values
 from vmapnets._util.checks import require_memory
 
 _CHUNK_VALUES = 2**18
-IN_CACHE = 2**16  # Several passes over so many values, as float64, find them in a core's cache.
+IN_CACHE = 2**17  # Several passes over so many values, as float64, find them in a core's cache.
 _LARGE_BYTES = 2**26
 _LARGEST = float(np.finfo(np.float32).max)
 

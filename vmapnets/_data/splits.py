@@ -185,6 +185,9 @@ class Splitter:
         """Return the lists of all keys, from those of the examples, which have these `lengths`."""
         result, starts = np.empty(lengths[example_of].sum(), np.int32), offsets(lengths[example_of])
         for keys, own in zip(groups(example_of), np.split(listed, lengths.cumsum()), strict=False):
+            if len(keys) == 1:
+                result[starts[keys[0]] :][: len(own)] = own
+                continue
             positions = np.searchsorted(self._rows_of(keys[0]), own).astype(np.int32)
             windows = sliding_window_view(result, len(own), writeable=True)
             for some in matrices.chunks(len(keys), len(own)):

@@ -99,7 +99,7 @@ class SeenRows:
         """Return a copy that also has the marks of the training rows in `splits`."""
         is_trained, found, chances = np.zeros(len(table.x), bool), [self.marks], self.chances.copy()
         for _, trained in splits.originals.blocks(TRAIN, 1):
-            is_trained[trained] = True
+            is_trained[trained.astype(np.intp)] = True  # NumPy is slow to index by int32.
         for number, view in enumerate(self.views):
             rows, marks, chance, _ = _census(table, keys, view)
             found.append(marks[is_trained[rows]])
@@ -209,7 +209,7 @@ def _marks(
     width = table.x.shape[1] + table.y.shape[1] + 1
     halves = hashing.mix(np.arange(1, 2 * width + 1, dtype=np.uint32))
     factors, marks = halves.view(np.uint64) | np.uint64(1), np.empty(len(rows), np.uint64)
-    for part in matrices.chunks(len(rows), width, matrices.IN_CACHE):
+    for part in matrices.chunks(len(rows), 2 * width, matrices.IN_CACHE):
         some = rows[part]
         key = np.zeros(len(some)) if keys is None else keys[some]
         cells = (matrices.take_rows(each, some) for each in (table.x, table.y))
