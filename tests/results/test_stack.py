@@ -184,6 +184,17 @@ def test_the_function_of_the_members_gives_each_nets_prediction():
     np.testing.assert_allclose(keyed.to_jax(members=True)(X), expected, rtol=1e-4)
 
 
+def test_seeds_that_share_a_fold_share_its_encoded_rows():
+    wide = regression(40, 200)[0]
+    study = train(vn.grid(hidden=2, epochs=0, seed=range(20)), wide, Y[:40], cv=2)
+    model = study[1:].ensemble()  # The folds have 19 and 20 members.
+    program = jax.jit(model.to_jax()).lower(wide.astype("f4")).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 8 * wide.size * 4
+    whole = study.ensemble()
+    np.testing.assert_allclose(whole.to_jax(members=True)(wide), study.predict(wide), atol=1e-4)
+    np.testing.assert_allclose(model.to_jax()(wide), model.predict(wide), atol=1e-4)
+
+
 def test_the_gradient_of_the_members_spread_is_that_of_their_predictions(study):
     model, step = study.ensemble(), 0.01 * np.eye(3)
     gradient = jax.grad(lambda x: model.to_jax(members=True)(x).std())(X[0])

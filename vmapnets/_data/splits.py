@@ -367,11 +367,9 @@ class Splitter:
 
     def _draws(self, count: int) -> Words[N]:
         """Return a random number for each of the first positions. Keys share theirs."""
-        return (
-            self._first_draws[:count]
-            if count <= _SHARED_DRAWS and self.key_count > 1
-            else _drawn(self.seed, count)
-        )
+        if count <= _SHARED_DRAWS and self.key_count > 1:
+            return self._first_draws[:count]
+        return _drawn(self.seed, count)
 
     @cached_property
     def _first_draws(self) -> Words[N]:

@@ -132,7 +132,7 @@ class Runner:
                 x = stack.encoder(Matrix(block, None, folds), xp)
             for part in blocks:
                 with np.errstate(all="ignore"):
-                    outputs = stack.architecture.forward(part.weights, x, xp)
+                    outputs = part.outputs(x, xp)
                 yield part.members, at, outputs
 
     def all_outputs(self, stacks: list[Stack], rows: Ints) -> Floats:

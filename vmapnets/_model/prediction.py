@@ -21,7 +21,7 @@ from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.language import Real, Xp
 from vmapnets._util.arrays import MEMBERS, PROBLEMS, Floats, Ints
-from vmapnets._util.grouping import combinations, groups, offsets, places
+from vmapnets._util.grouping import combinations, groups, offsets, places, row_patterns
 
 
 class Backend:
@@ -50,6 +50,22 @@ class Stack(NamedTuple):
     architecture: Architecture
     head: Head
     weights: Floats  # The parameters are on a further axis.
+    readers: int = 1  # The encoder serves so many members, and the others take turns at those.
+
+    @classmethod
+    def of(
+        cls, roster: Roster, weights: Vectors, members: Ints, encoder: Encoder, head: Head
+    ) -> "Stack":
+        matrix = weights.take(members.reshape(-1)).matrix().reshape(*members.shape, -1)
+        return cls(members, encoder, roster.architecture_of(members.flat[0]), head, matrix)
+
+    def outputs(self, x: Real, xp: Xp) -> Real:
+        """Return the raw outputs for the inputs that the encoder has made."""
+        if self.readers == 1:
+            return self.architecture.forward(self.weights, x, xp)
+        by_reader = self.weights.reshape(-1, self.readers, *self.weights.shape[1:])
+        found = self.architecture.forward(by_reader, x, xp)
+        return found.reshape(len(self.members), *found.shape[2:])
 
     def cut(self, most: int) -> list["Stack"]:
         """Cut a stack whose members share its encoder and its head into ones of `most` members."""
@@ -62,7 +78,7 @@ def side_by_side(
 ) -> Iterator[Ints[MEMBERS, PROBLEMS]]:
     """Yield matrices with a column for each of some problems, whose members are alike row by row.
 
-    They also agree in the given `traits`, and suit `stacks_of` with the same `across_splits`.
+    They also agree in the given `traits`, and suit `stacks_of`, or `stacks_across_splits` if asked.
     """
     first, problem = combinations(roster.problem[members])
     if len(first) <= 1:
@@ -79,29 +95,34 @@ def side_by_side(
         yield from (members[at[:, alike]] for alike in groups(*kind[at]))
 
 
-def stacks_of(
-    roster: Roster, weights: Vectors, members: Ints, across_splits: bool = False
-) -> Iterator[Stack]:
-    """Yield stacks of the members that have weights. Those that share an encoder come in a row.
+def stacks_of(roster: Roster, weights: Vectors, members: Ints) -> Iterator[Stack]:
+    """Yield stacks of the members that have weights. Those that share an encoder come in a row."""
+    members = members[weights.lengths[_leading(members)] > 0]
+    for group in groups(*_reading(roster, _leading(members))):
+        encoder = Encoder(roster, (readers := members[group])[0])
+        for own in (readers[alike] for alike in groups(roster.architecture[_leading(readers)])):
+            yield Stack.of(roster, weights, own, encoder, roster.head(own[0]))
 
-    A stack's members read the same inputs, unless stacks go `across_splits`. That encodes the rows
-    for each member anew, but makes as few stacks as there are shapes.
+
+def stacks_across_splits(roster: Roster, weights: Vectors, members: Ints) -> Iterator[Stack]:
+    """Yield about one stack for each shape, however many scalings and selections its members have.
+
+    Rows are still encoded only once for each of those.
     """
-    first = members if members.ndim == 1 else members[:, 0]
-    members, first = (each[weights.lengths[first] > 0] for each in (members, first))
-    alike = [input_kinds(roster)[first]] if across_splits else _reading(roster, first)
-    for readers in groups(*alike):
-        shared = _reading(roster, members[readers]) if across_splits else ()
-        is_shared = all((each == each[0]).all() for each in shared)
-        encoder = Encoder(roster, members[readers[0]]) if is_shared else None
-        for group in groups(roster.architecture[first[readers]]):
-            own, architecture = (
-                members[readers[group]],
-                roster.architecture_of(first[readers[group[0]]]),
-            )
-            head = roster.head(own[0] if encoder else own)
-            matrix = weights.take(own.reshape(-1)).matrix().reshape(*own.shape, -1)
-            yield Stack(own, encoder or Encoder(roster, own), architecture, head, matrix)
+    first = _leading(members)
+    for alike in groups(input_kinds(roster)[first], roster.architecture[first]):
+        reader = row_patterns(np.column_stack(_reading(roster, members[alike])))[1]
+        turn = places(reader, alike)  # This counts the earlier members that read the same inputs.
+        for same in groups(np.bincount(reader)[reader]):
+            own = members[alike[same[np.lexsort((reader[same], turn[same]))]]]
+            readers = len(np.unique(reader[same]))
+            stack = Stack.of(roster, weights, own, Encoder(roster, own[:readers]), roster.head(own))
+            yield stack._replace(readers=readers)
+
+
+def _leading(members: Ints) -> Ints[MEMBERS]:
+    """Return the members of the first problem, which stand for those of the others."""
+    return members if members.ndim == 1 else members[:, 0]
 
 
 def _reading(roster: Roster, members: Ints) -> list[Ints]:
@@ -115,7 +136,7 @@ def outputs_of(stacks: list[Stack], matrix: Matrix, xp: Xp) -> Iterator[tuple[St
     for encoder, readers in groupby(stacks, lambda stack: stack.encoder):
         x = encoder(matrix, xp)
         for stack in readers:
-            yield stack, stack.architecture.forward(stack.weights, x, xp)
+            yield stack, stack.outputs(x, xp)
 
 
 @np.errstate(all="ignore")

@@ -13,7 +13,13 @@ from vmapnets._io.export import require_whole
 from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.encoder import Matrix
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.prediction import Backend, mean_prediction, outputs_of, side_by_side, stacks_of
+from vmapnets._model.prediction import (
+    Backend,
+    mean_prediction,
+    outputs_of,
+    side_by_side,
+    stacks_across_splits,
+)
 from vmapnets._model.roster import Roster
 from vmapnets._state.recipes import LEAST_FLOAT32_SPREAD
 from vmapnets._util import checks
@@ -86,7 +92,7 @@ def _mean(model: FittedModel, matrix: Matrix, xp: _Jax) -> Array:
     """Return (rows, values). With `per_target`, the targets are predicted side by side."""
     roster, found, targets = model.roster, [], []
     for members in side_by_side(roster, model.counted(), across_splits=True):
-        stacks = list(stacks_of(roster, model.weights, members, across_splits=True))
+        stacks = list(stacks_across_splits(roster, model.weights, members))
         found.append(mean_prediction(model, stacks, matrix, xp, with_std=False).values)
         targets.append(roster.members["target"][members[0]])
     by_row = _in_order(found, targets).swapaxes(0, 1)
@@ -96,7 +102,7 @@ def _mean(model: FittedModel, matrix: Matrix, xp: _Jax) -> Array:
 def _each(model: FittedModel, matrix: Matrix, xp: _Jax) -> Array:
     """Return (members, rows, values)."""
     members = np.arange(len(model.roster))
-    stacks = list(stacks_of(model.roster, model.weights, members, across_splits=True))
+    stacks = list(stacks_across_splits(model.roster, model.weights, members))
     found = [stack.head.predict(own, xp).values for stack, own in outputs_of(stacks, matrix, xp)]
     return _in_order(found, [stack.members for stack in stacks])
 
