@@ -113,6 +113,9 @@ def draw(seed, with_jax=None):
         "bootstrap": pick(False, False, True),
         "seed": pick(0, [1, 2]),
     }
+    if fields["hidden"] == () and fields["batch_size"] is None:
+        # On centred data the bias has no gradient but for rounding, which Adam magnifies.
+        fields["optimizer"] = "sgd"
     if with_jax:  # Each shape takes a compile.
         fields = {n: v[-1] if isinstance(v, list) and n != "lr" else v for n, v in fields.items()}
     if with_jax == "network":
