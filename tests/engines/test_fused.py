@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 
@@ -12,17 +13,16 @@ from tests import encoded, oracle
 from tests.engines.test_contract import check, variations
 from tests.support import regression, run_python, train
 from tests.training.test_guarantee import HELD, X, Y, wide_mix
-from vmapnets._engines.contract import Signals
-from vmapnets._engines.fused import cache, layout, trainer
+from vmapnets._engines.fused import layout, trainer
 from vmapnets._engines.fused.kernel import xp as functions
-from vmapnets._engines.fused.kernel.compiling import entry
+from vmapnets._engines.fused.kernel.compiling import step
 from vmapnets._engines.fused.kernel.memory import floats, load, store
 from vmapnets._engines.host import LANES
 
 CANARY = np.float32(-1.2345e33)
 
 
-@entry
+@step
 def _apply(source, target, count):
     for at in range(0, count, LANES):
         x = load(floats(source), at)
@@ -36,7 +36,7 @@ def _apply(source, target, count):
 def test_vector_functions_are_accurate():
     x = np.concatenate([np.linspace(-30, 30, 8000), np.geomspace(1e-8, 1, 1600)]).astype(np.float32)
     found, exact, square = np.empty((5, len(x)), np.float32), x.astype(float), (x * x).astype(float)
-    _apply(x.ctypes.data, found.ctypes.data, len(x))
+    numba.njit(lambda *given: _apply(*given))(x.ctypes.data, found.ctypes.data, len(x))
     expected = [
         np.tanh(exact),
         np.exp(exact),
@@ -140,6 +140,22 @@ def test_a_penalty_takes_idle_weights_to_zero_and_spares_the_next_lanes():
     assert not idle[1:].any()
 
 
+@pytest.mark.parametrize("hidden", [(3,), (20,)])
+def test_a_table_of_scaled_rows_changes_no_bit(hidden, monkeypatch):
+    frame, y = encoded.table(120)
+    y, weight = np.column_stack([y, np.where(y > 0, np.nan, -y)]), np.arange(120) % 3
+    kinds = encoded.every_encoding(hidden=hidden, batch_size=7)
+    mlps = [replace(mlp, seed=seed) for mlp in kinds for seed in range(LANES)]
+
+    def weights(epochs_for_a_table):
+        monkeypatch.setattr(trainer, "_EPOCHS_FOR_A_TABLE", epochs_for_a_table)
+        with pytest.warns(UserWarning, match="missing targets"):
+            study = train(mlps, frame, y, cv=2, sample_weight=weight, engine="fused")
+        return study._kept.flat()
+
+    np.testing.assert_array_equal(weights(0), weights(np.inf))
+
+
 def test_many_small_networks_share_lanes_unless_they_may_stop_early():
     def reasons(mlps):
         return " ".join(vn.plan(mlps, X, Y, validation=HELD, device="cpu").table()["reason"])
@@ -187,17 +203,28 @@ print(study[0].params[0][0].sum())
 
 
 @pytest.mark.slow
-def test_a_corrupt_cache_costs_one_compile_which_says_so(tmp_path, monkeypatch):
-    cache.kernel(Signals())
-    content = bytearray(cache.cache_file().read_bytes())
+def test_a_call_compiles_only_what_it_lacks_and_says_so(tmp_path):
+    def call(code=CALL):
+        """Return what it printed, whether it said that it compiles, and the parts that it wrote."""
+        before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.bin")}
+        result = run_python(code, NUMBA_CACHE_DIR=str(tmp_path))
+        new = [p for p in tmp_path.rglob("*.bin") if before.get(p) != p.stat().st_mtime_ns]
+        said = "Compiling the CPU kernel" in result.stderr
+        return result.stdout, said, {path.stem.split("-", 2)[2] for path in new}
+
+    result, said, parts = call()
+    assert said and {"forward-wide", "loss-squared_error"} < parts
+    assert not {"forward-lanewise", "encode", "activate-relu", "scheduled_rate", "step"} & parts
+    assert call() == (result, False, set())
+    assert call(CALL.replace("hidden=4", "hidden=9, activation='elu'"))[1:] == (
+        True,
+        {"activate-elu"},
+    )
+    (path,) = tmp_path.rglob("*-update.bin")
+    content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    cache.cache_file().parent.mkdir()
-    cache.cache_file().write_bytes(content)
-    first, second = run_python(CALL), run_python(CALL)
-    assert "Compiling the CPU kernel" in first.stderr
-    assert "Compiling" not in second.stderr
-    assert first.stdout == second.stdout
+    path.write_bytes(content)
+    assert call() == (result, True, {"update"})
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
-"""The name of the fused kernel's file depends on all that is compiled, and on nothing else.
+"""The name of the fused kernel's files depends on all that is compiled, and on nothing else.
 
-No test here compiles. Each case edits a copy of the package and asks it for `cache_file()`.
+No test here compiles. Each case edits a copy of the package and asks it for `DIGEST`.
 """
 
 import ast
@@ -22,7 +22,7 @@ for folder in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     package.__path__ = [str(folder)]
     from vmapnets._engines.fused import cache
     shutil.rmtree(folder)  # the name must come from what was imported
-    names[folder.name] = cache.cache_file().name
+    names[folder.name] = cache.DIGEST
 print(json.dumps(names))
 """
 # Each case is a file, and a line that is appended to it.
@@ -48,7 +48,7 @@ def test_only_what_is_compiled_changes_the_name(tmp_path):
     for path, line in edits + [(path, "UNRELATED = 1") for path in others]:
         path.write_text(f"{path.read_text()}\n{line}\n")
     names = json.loads(run_python(NAMES, tmp_path, PYTHONHASHSEED="random").stdout)
-    assert names["all else"] == cache.cache_file().name
+    assert names["all else"] == cache.DIGEST
     assert len(set(names.values())) == len(names)
 
 

@@ -8,14 +8,15 @@ import subprocess
 
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
 import pytest
 
 from tests import cards, oracle
 from tests.support import ROOT, follow_the_manual, run_python
 from vmapnets._engines.fused import cache
-from vmapnets._engines.fused.kernel import rules, xp
-from vmapnets._engines.fused.kernel.compiling import entry
+from vmapnets._engines.fused.kernel import xp
+from vmapnets._engines.fused.kernel.compiling import step
 from vmapnets._engines.fused.kernel.memory import floats, load, store
 from vmapnets._engines.host import LANES
 from vmapnets._rules import language
@@ -46,12 +47,17 @@ def test_each_written_slope_agrees_with_jax_grad(rule):
         np.testing.assert_allclose(slopes, jax.jit(derive)(*given), rtol=1e-9, atol=1e-12)
 
 
-@entry
-def _activate(which, source, target, count):
-    for at in range(0, count, LANES):
-        value, slope = rules.activation(which, load(floats(source), at))
-        store(floats(target), at, value)
-        store(floats(target), at + count, slope)
+def _activated_in_kernel(rule, z):
+    @step
+    def activate(source, target, count):
+        for at in range(0, count, LANES):
+            value, slope = rule(load(floats(source), at), xp)
+            store(floats(target), at, value)
+            store(floats(target), at + count, slope)
+
+    found = np.empty((2, len(z)), np.float32)
+    numba.njit(lambda *given: activate(*given))(z.ctypes.data, found.ctypes.data, len(z))
+    return found
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -59,8 +65,7 @@ def test_each_activation_holds_for_arguments_in_the_hundreds(name):
     with np.errstate(all="ignore"):
         exact = oracle.ACTIVATIONS[name](Z.astype(float))
         slope = np.nan_to_num(oracle.slope(oracle.ACTIVATIONS[name], Z.astype(float)))
-    in_kernel = np.empty((2, len(Z)), np.float32)
-    _activate(list(ACTIVATIONS).index(name), Z.ctypes.data, in_kernel.ctypes.data, len(Z))
+    in_kernel = _activated_in_kernel(ACTIVATIONS[name], Z)
     as_for_a_user = {"xla_backend_optimization_level": 3}  # the tests' own level rounds otherwise
     in_jax = jax.jit(lambda z: ACTIVATIONS[name](z, jnp), compiler_options=as_for_a_user)(Z)
     for value in (in_kernel[0], in_jax[0], value_in_place(ACTIVATIONS[name])(Z.copy())):
@@ -190,9 +195,9 @@ def test_the_activation_and_the_loss_of_the_manual_work_in_a_rebuilt_kernel(tmp_
     cards.require_a_compiler()
     shutil.copytree(PACKAGE, tmp_path / "vmapnets")
     before = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
-    place = before + "from vmapnets._engines.fused import cache; print(cache.cache_file())"
-    assert run_python(place).stdout.strip() == str(cache.cache_file())
+    place = before + "from vmapnets._engines.fused import cache; print(cache.DIGEST)"
+    assert run_python(place).stdout.strip() == cache.DIGEST
     follow_the_manual(tmp_path, "_rules/activations.py", "_rules/losses.py")
-    assert run_python(place).stdout.strip() != str(cache.cache_file())
+    assert run_python(place).stdout.strip() != cache.DIGEST
     found = run_python(before + EXTENDED, tmp_path, NUMBA_CACHE_DIR=str(tmp_path))
     assert found.stdout.split() == ["True"]

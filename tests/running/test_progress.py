@@ -13,7 +13,7 @@ from notebooks.run import execute
 from tests.support import regression, train
 from vmapnets._run import progress
 
-NOTICE = "compiling the CPU kernel, once for this machine (about half a minute)"
+NOTICE = "compiling the CPU kernel, once for this machine"
 
 
 class Terminal(io.StringIO):

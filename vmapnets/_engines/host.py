@@ -21,7 +21,7 @@ def _vector_width() -> int:
 
 
 LANES = _vector_width()  # the number of float32 values in one vector register
-COMPILING_FOR_THE_CPU = "compiling the CPU kernel, once for this machine (about half a minute)"
+COMPILING_FOR_THE_CPU = "compiling the CPU kernel, once for this machine"
 
 
 def round_up(count: int, multiple: int = LANES) -> int:
@@ -33,10 +33,10 @@ def cache_folder() -> Path:
     return Path(home).expanduser() / "vmapnets"
 
 
-def cpu_kernel_file(digest: str) -> Path:
-    return cache_folder() / f"kernel-{digest}.bin"
+def cpu_kernel_file(digest: str, part: str) -> Path:
+    return cache_folder() / f"kernel-{digest}-{part}.bin"
 
 
-def has_cpu_kernel_file() -> bool:
-    """Return whether any CPU kernel is cached. Only importing Numba would tell if it is stale."""
-    return bool(glob.glob(cpu_kernel_file("*").name, root_dir=cache_folder()))
+def has_cpu_kernel_file(part: str) -> bool:
+    """Return whether this part is cached. Only importing Numba would tell if the file is stale."""
+    return bool(glob.glob(cpu_kernel_file("*", part).name, root_dir=cache_folder()))

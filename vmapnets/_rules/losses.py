@@ -91,6 +91,11 @@ class Loss(NamedTuple):
         return self.rule if self.kind == LossKind.CUSTOM else None
 
     @property
+    def rule_name(self) -> str:
+        """A name that tells the built-in losses apart, whatever their quantile levels."""
+        return self.rule.__name__ if self.rule else self.kind.name.lower()
+
+    @property
     def copies(self) -> int:
         """The number of outputs for each target, except under classification."""
         return 2 if self.kind == LossKind.PAIRED else max(1, len(self.levels))
@@ -220,7 +225,7 @@ DEFAULT_LOSSES: dict[TaskName, LossName] = {
 
 BUILT_IN = (*LOSSES.values(), QUANTILES)
 
-# A kernel identifies a rule or a link by its index in one of these lists.
+# The CUDA kernel identifies a rule or a link by its index in one of these lists.
 RULES: dict[LossKind, list[Callable[..., Any]]] = {
     kind: list(dict.fromkeys(loss.rule for loss in BUILT_IN if loss.rule and loss.kind == kind))
     for kind in (LossKind.POINTWISE, LossKind.PAIRED)

@@ -4,8 +4,7 @@ Importing this module does not import Numba. `kernel/records.py` explains packs 
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import ClassVar
 
@@ -26,8 +25,10 @@ from vmapnets._engines.contract import (
     Trainer,
     Unusable,
 )
+from vmapnets._engines.fused import trainer
 from vmapnets._engines.fused.kernel.records import Reading
 from vmapnets._engines.fused.layout import lay_out, shapes_of, weights_in_a_row
+from vmapnets._engines.fused.parts import Part, needed
 from vmapnets._engines.host import COMPILING_FOR_THE_CPU, LANES, has_cpu_kernel_file
 from vmapnets._engines.kinds import custom_function_refusal
 from vmapnets._engines.startup import Startup
@@ -42,9 +43,9 @@ _LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
 # Other networks gain about a fifth while a pack's weights stay in the first-level cache. That is
 # lost where members stop early and leave lanes idle, or where too few packs leave threads idle.
 _CACHED_WEIGHTS, _MANY_PACKS = 8000, 64
-_COMPILE_SECONDS = 15.0
+_COMPILE_SECONDS = 0.5  # for one part of the kernel
 
-_is_loaded = False  # whether this process has the kernel
+_loaded: set[Part] = set()  # the parts that this process has
 
 
 class FusedEngine:
@@ -68,7 +69,8 @@ class FusedEngine:
                 own = recipes.take(members)
                 seconds = packing.cost(own, own.planned_steps(), device).seconds
                 shape = own["architecture"] * packing.lanewise
-                found.append((packing, members[np.lexsort((-seconds, shape))]))
+                group = replace(packing, parts=needed(own, data, packing.lanewise))
+                found.append((group, members[np.lexsort((-seconds, shape))]))
         return list(found)
 
 
@@ -77,6 +79,7 @@ class Packing:
     """A group whose members train one at a time or, if `lanewise`, one in each vector lane."""
 
     lanewise: bool
+    parts: frozenset[Part] = frozenset()  # the parts of the kernel that its members need
     engine: ClassVar[str] = FusedEngine.name
 
     @property
@@ -85,12 +88,12 @@ class Packing:
 
     @property
     def start_seconds(self) -> float:
-        return 0.0 if _is_loaded or has_cpu_kernel_file() else _COMPILE_SECONDS
+        return _COMPILE_SECONDS * sum(not has_cpu_kernel_file(str(p)) for p in self.parts - _loaded)
 
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
     ) -> Cost:
-        """Estimate from the speed of one AVX2 core. No compile counts, since one serves all."""
+        """Estimate from the speed of one AVX2 core. No compile counts, since shapes share it."""
         shapes, shape = shapes_of(recipes, self.lanewise)
         size = recipes.sizes()
         needs = np.array([_needs(*each, self.lanewise) for each in shapes])
@@ -112,29 +115,27 @@ class Packing:
         """Compile in the background, so that no thread holds a job that a GPU could train."""
         if not self.start_seconds:
             return []
-        return [startup.begin(self.engine, COMPILING_FOR_THE_CPU, partial(_kernel, Signals()))]
+        load = partial(_load, self.parts, Signals(), device.threads)
+        return [startup.begin(self.parts, COMPILING_FOR_THE_CPU, load)]
 
     def warm_up(self, members: int, data: Dataset, device: Device) -> None:
         """Do nothing: the first job loads the kernel, and a job needs nothing else."""
 
     def open(self, job_spec: JobSpec) -> Trainer:
-        kernel = _kernel(job_spec.signals)
-        from vmapnets._engines.fused.trainer import FusedTrainer
-
-        return FusedTrainer(job_spec, kernel, self.lanewise)
+        load = partial(_load, signals=job_spec.signals, threads=job_spec.device.threads)
+        return trainer.FusedTrainer(job_spec, load(self.parts), self.lanewise)
 
 
-def _kernel(signals: Signals) -> Callable[..., None]:
-    global _is_loaded
+def _load(parts: frozenset[Part], signals: Signals, threads: int) -> dict[Part, int]:
     try:  # the kernel is built with parts of Numba that are not public
         from vmapnets._engines.fused import cache
 
-        kernel = cache.kernel(signals)
+        addresses = cache.load(parts, signals, threads)
     except Exception as error:
         cause = f"its kernel does not build ({type(error).__name__}: {error})."
         raise Unusable(FusedEngine.name, cause) from error
-    _is_loaded = True
-    return kernel
+    _loaded.update(parts)
+    return addresses
 
 
 @lru_cache(maxsize=2**16)

@@ -18,6 +18,7 @@ from vmapnets._engines.fused.kernel.records import (
     LINE,
     NETWORK,
     PACK_BUFFERS,
+    PACK_PARTS,
     Reading,
     odd_lines,
     row_major_stride,
@@ -33,6 +34,7 @@ from vmapnets._util.grouping import combinations, distinct, offsets
 # The cost of lookups, in multiplied inputs: one cost for each column, and a fixed one.
 LOOKUP_COST, _FIXED_COST = 2, 8
 GUARD_FLOATS = 0  # floats between buffers; tests widen it and watch that they stay untouched
+_MOST_SCALED_FLOATS = 2**16  # A larger table of scaled rows would leave the second-level cache.
 _ROW_OVERHEAD = 200  # what a row costs beyond its weights, counted in weights
 _ROWS_TO_AN_UPDATE = 4  # so many weights that are only updated cost as much as one multiplied
 
@@ -69,6 +71,18 @@ def shapes_of(
     return [(recipes.architectures[a], readings[r]) for a, r in pairs], shape
 
 
+def scaled_floats(recipes: Recipes, lanewise: bool) -> Ints[MEMBERS]:
+    """Return the size of each member's table in `kernel/scaled.py`, or 0 if it is to have none.
+
+    A single batch is gathered only once anyway, and flags that are looked up need the data itself.
+    """
+    readings = [reading_of(counts, lanewise) for counts in recipes.input_counts_by_selection]
+    widths = [_MOST_SCALED_FLOATS if own.lookups else round_up(own.multiplied) for own in readings]
+    row = np.take(widths, recipes["selection"]) + recipes.architectures[0].targets + 1
+    floats = row * (recipes["rows"].astype(np.int64) + 1)
+    return floats * ((floats <= _MOST_SCALED_FLOATS) & (recipes["batches"] > 1))
+
+
 def weights_in_a_row(architecture: Architecture, reading: Reading) -> int:
     """Return the work of taking one row through the network, in multiplied weights."""
     inputs = reading.multiplied + LOOKUP_COST * reading.lookups
@@ -88,14 +102,16 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
     columns = 64 if max(widths) <= 64 else 128 if max(widths) <= 192 else 256
     columns = LANEWISE_COLUMNS if lanewise else columns
     pitch = odd_lines(columns)
+    narrows = [lanewise or 2 * outputs < LANES for outputs in widths[1:]]
+    strides = [_stride(*each, lanewise) for each in zip(widths[1:], narrows, strict=True)]
+    sizes = [
+        round_up((W.shape[0] + 1) * s) for W, s in zip(architecture.matrices, strides, strict=True)
+    ]
+    parameters = [claim(sum(sizes)) for _ in range(4)]  # weights, gradient and the two moments
     layers, marks, below = [], 0, claim((reading.multiplied + 1) * pitch)
     for W, after in zip(architecture.matrices, (*widths[2:], 0), strict=True):
         inputs, outputs = W.shape
-        narrow = lanewise or 2 * outputs < LANES
-        stride = outputs * LANES if lanewise else outputs if narrow else round_up(outputs)
-        stride = odd_lines(stride) if outputs >= 128 and not lanewise else stride
-        size = round_up((inputs + 1) * stride)
-        parameters = [claim(size) for _ in range(4)]
+        narrow, stride, size = narrows[W.layer], strides[W.layer], sizes[W.layer]
         above, slope = claim((outputs + 1) * pitch), claim(outputs * pitch)
         # The gradient takes the place of the values, unless it is summed in parts that need them.
         delta = above if after <= DEPTH_BLOCK else claim(outputs * pitch)
@@ -104,25 +120,33 @@ def lay_out(architecture: Architecture, reading: Reading, lanewise: bool) -> Lay
         if reading.lookups and not W.layer:
             terms, marks = reading.multiplied, round_up(size // LANES)
         layers.append((inputs, outputs, terms, stride, size, narrow, W.start, *parameters, *values))
-        below = above
+        below, parameters = above, [start + 4 * size for start in parameters]
     row_major = columns * row_major_stride(max(*widths, reading.multiplied + reading.overrun))
     keys = 3 * SHUFFLE_ROUNDS * LANES
     picks = columns * (reading.lookups + 2) * bool(reading.lookups)
-    sizes = row_major, targets * pitch, columns, columns, columns, keys, columns, picks, marks
+    buffers = row_major, targets * pitch, columns, columns, columns, keys, columns, picks, marks
     multiplied = weights_in_a_row(architecture, reading)
     row_cost = multiplied + (architecture.size - multiplied) // _ROWS_TO_AN_UPDATE + _ROW_OVERHEAD
     if lanewise:
         row_cost = architecture.size * LANES // 2 + 2 * _ROW_OVERHEAD
-    counts = len(layers), architecture.size, targets
+    counts = len(layers), architecture.size, sum(sizes), targets
     choices = *Kinds.of(architecture), *reading
-    network = 0, 0, *counts, *choices, columns // LANES, pitch, row_cost, *map(claim, sizes)
+    addresses = [0] * (2 + len(PACK_PARTS))  # These are filled in for each job.
+    network = *addresses, *counts, *choices, columns // LANES, pitch, row_cost, *map(claim, buffers)
     return Layout(np.array(layers, np.int64), network, spans)
+
+
+def _stride(outputs: int, narrow: bool, lanewise: bool) -> int:
+    """Return the floats from one row of a layer's weights to the next."""
+    if narrow:
+        return outputs * LANES if lanewise else outputs
+    return odd_lines(round_up(outputs)) if outputs >= 128 else round_up(outputs)
 
 
 def placed(layouts: list[Layout], workspace: int) -> tuple[Ints[LAYERS, N], Records[N]]:
     """Return the LAYER and NETWORK records of these layouts for a workspace at this address.
 
-    The caller must add the first LAYER's address to each `layers`, and fill in `levels`.
+    The caller must add the first LAYER's address to each `layers`, and fill in the other addresses.
     """
     layers = np.concatenate([plan.layers for plan in layouts])
     layers[:, -len(LAYER_BUFFERS) :] += workspace

@@ -1,7 +1,7 @@
 """The fused engine's trainer, which allocates a job's memory and gives the kernel its addresses."""
 
+import ctypes
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -10,27 +10,32 @@ from vmapnets._data.encode.encodings import Flags
 from vmapnets._data.splits import TRAIN, VALIDATION
 from vmapnets._engines.contract import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
 from vmapnets._engines.fused import layout
-from vmapnets._engines.fused.kernel.records import JOB, PACK, PLACES, TABLE
+from vmapnets._engines.fused.kernel.records import JOB, PACK, PACK_PARTS, PLACES, TABLE
 from vmapnets._engines.fused.layout import packed, reading_of, runs, shapes_of
+from vmapnets._engines.fused.parts import Part, of_architecture
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
 from vmapnets._model.vectors import Vectors
 from vmapnets._state.state import copied, has_best
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Records, Values
-from vmapnets._util.grouping import offsets
+from vmapnets._util.grouping import combinations, offsets
 
 _WORK_A_SECOND = 7.5e9  # weights times rows
 _LINE_BYTES = 64
+# A table of scaled rows must serve so many epochs in all, and fit in this share of the memory.
+_EPOCHS_FOR_A_TABLE, _TABLE_SHARE = 8, 1 / 32
 _READ = ("x_mean", "x_factor", "x_fill", "source", "level", "means", "y_mean", "y_factor")
+# Numba passes the addresses of a result and of an error first. A call releases the GIL.
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class FusedTrainer(Trainer):
     """Keeps each array whose address the kernel holds as an attribute, so that it stays alive."""
 
-    def __init__(self, job_spec: JobSpec, kernel: Callable[..., None], lanewise: bool) -> None:
+    def __init__(self, job_spec: JobSpec, parts: dict[Part, int], lanewise: bool) -> None:
         super().__init__(job_spec)
         recipes, state = self.recipes, self.start
-        self.run, self.lanewise = kernel, lanewise
+        self.parts, self.lanewise = parts, lanewise
         self.sizes = recipes.sizes()
         self.starts = offsets(self.sizes)
         self.weights = state.weights.spread(self.sizes, np.empty)
@@ -45,7 +50,7 @@ class FusedTrainer(Trainer):
         self.limits = recipes.init_limits()
         self.order = np.arange(len(recipes), dtype=np.int32)
         if lanewise:  # neighbours share a pack, which is as slow as its longest member
-            keys = recipes["rows"], recipes["batch_size"], self.shape
+            keys = recipes["split"], recipes["rows"], recipes["batch_size"], self.shape
             self.order = np.lexsort(keys).astype(np.int32)
         self._lay_out()
         self.places = self._places()
@@ -69,7 +74,7 @@ class FusedTrainer(Trainer):
             places["results"][members] = _rows(results, outputs.starts)
         chosen = np.zeros(len(places), bool)
         chosen[members] = True
-        self._run(chosen, places, rows.part, self.signals.stop, rows.most)
+        self._run("judge", chosen, places, rows.part, self.signals.stop, rows.most)
         return Judged(sums, outputs)
 
     def vectors(self, name: VectorName, final: bool) -> Vectors:
@@ -80,25 +85,51 @@ class FusedTrainer(Trainer):
 
     def _train(self, chosen: Mask[MEMBERS], stop: Ints[N]) -> None:
         if chosen.any():
-            self._run(chosen, self.places, VALIDATION, stop, 0)
+            self._run("train", chosen, self.places, VALIDATION, stop, 0)
 
     def _run(
-        self, chosen: Mask[MEMBERS], places: Records[MEMBERS], part: int, stop: Ints[N], most: int
+        self,
+        name: str,
+        chosen: Mask[MEMBERS],
+        places: Records[MEMBERS],
+        part: int,
+        stop: Ints[N],
+        most: int,
     ) -> None:
         members = self.order[chosen[self.order]]
-        arrays = self.recipes.table, self.progress, places, self.pack, stop, members
+        tables = np.array(
+            [self._table(self.data.table), self._table(self.data.table_of(part))], TABLE
+        )
+        arrays = self.recipes.table, self.progress, places, tables, self.pack, stop, members
         budget = int(self.job_spec.round_seconds * _WORK_A_SECOND)
-        job = *map(_address, arrays), len(members), self.lanewise, budget, most
-        tables = [self._table(self.data.table), self._table(self.data.table_of(part))]
-        self.run(np.array([job], JOB), np.array(tables, TABLE))
+        job = np.array(
+            [
+                (
+                    *map(_address, arrays),
+                    len(members),
+                    self.lanewise,
+                    self.parts[Part("open_pack")],
+                    budget,
+                    most,
+                )
+            ],
+            JOB,
+        )
+        spare = ctypes.byref(ctypes.c_void_p())
+        _ENTRY(self.parts[Part(name)])(spare, spare, _address(job))
 
     def _lay_out(self) -> None:
         """Make a NETWORK record for each shape. All shapes take turns in one workspace."""
         self.layouts = [layout.lay_out(*shape, self.lanewise) for shape in self.shapes]
-        self.pack = _aligned(PACK.itemsize // 4)
+        self.pack = _aligned(PACK.itemsize // 4).view(PACK)
         self.workspace = _aligned(max(plan.floats for plan in self.layouts))
         self.layers, self.networks = layout.placed(self.layouts, _address(self.workspace))
         self.networks["layers"] += _address(self.layers)
+        shared = {part.name: address for part, address in self.parts.items()}
+        for name in PACK_PARTS:
+            self.networks[name] = shared.get(name, 0)
+        for alike in zip(*(of_architecture(a) for a, _ in self.shapes), strict=True):
+            self.networks[alike[0].name] = [self.parts.get(part, 0) for part in alike]
         levels = [a.loss.levels or (0.0,) for a, _ in self.shapes]
         self.levels = np.fromiter(itertools.chain(*levels), np.float32)
         self.networks["levels"] = _rows(self.levels, offsets(np.array(list(map(len, levels)))))
@@ -112,6 +143,8 @@ class FusedTrainer(Trainer):
         places["train_list"] = _rows(splits.rows, splits.start[split, TRAIN])
         places["judged_list"] = _rows(splits.rows, splits.start[split, VALIDATION])
         self._place_inputs(places)
+        if Part("scale_rows") in self.parts:
+            self._place_scaled_rows(places)
         places["saved_weights"] = _rows(self.weights, self.starts)
         places["saved_best"] = _rows(self.best, self.starts)
         places["saved_moments"] = _rows(self.moments, 2 * self.starts)
@@ -141,11 +174,23 @@ class FusedTrainer(Trainer):
         for name, column in zip(("means_start", "flags_start", "flags"), starts.T, strict=True):
             places[name] = column.take(recipes["selection"])
 
+    def _place_scaled_rows(self, places: Records[MEMBERS]) -> None:
+        """Number the ways in which members read rows, where a table of them repays its filling."""
+        recipes, floats = self.recipes, layout.scaled_floats(self.recipes, self.lanewise)
+        way = combinations(places["x_mean"], recipes["target"])[1]
+        epochs = np.bincount(way, recipes.steps_left(self.progress) / recipes["batches"])
+        is_used = (floats > 0) & (epochs[way] >= _EPOCHS_FOR_A_TABLE)
+        is_used &= 4 * floats <= self.job_spec.device.memory * _TABLE_SHARE
+        places["scaling"] = (way + 1) * is_used
+        self.scaled = _aligned(int((floats * is_used).max()))
+        self.pack["scaled"], self.pack["scaled_for"] = _address(self.scaled), 0
+
     def _table(self, table: Table) -> tuple[int, ...]:
         x, y = ((_address(m), m.strides[0], m.itemsize == 8) for m in (table.x, table.y))
         data = self.data
         others = table.weight, data.splits.rows, self.inner_folds, data.scaling.level_means
-        return *x, *y, *(0 if array is None else _address(array) for array in others)
+        reader = self.parts[Part("read_numbers", table.x.dtype.name)]
+        return *x, *y, *(0 if array is None else _address(array) for array in others), reader
 
 
 def _address(array: Values) -> int:
@@ -158,6 +203,6 @@ def _rows(array: Values, rows: Ints[N]) -> Ints[N]:
 
 
 def _aligned(floats: int) -> Floats[N]:
-    """Allocate at least so many floats, starting on a cache line."""
+    """Allocate so many floats, starting on a cache line."""
     memory = np.empty(floats + _LINE_BYTES // 4, np.float32)
-    return memory[-_address(memory) % _LINE_BYTES // 4 :]
+    return memory[-_address(memory) % _LINE_BYTES // 4 :][:floats]

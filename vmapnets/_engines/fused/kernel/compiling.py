@@ -1,16 +1,17 @@
-"""Defines the decorators of the kernel's functions.
+"""Defines the decorators of the kernel's functions, and turns a function into machine code.
 
 Numba optimises each function, and makes machine code of it, together with all that it calls. In a
 call tree as deep as the kernel's the innermost functions would be compiled six times over. Here
-only the entry point becomes machine code, and the other functions are just linked into it.
+Numba only translates and links, and `object_code` optimises the result once.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import codegen, compiler, registry, types
+from numba.core.typing import Signature
 
 
 class _WithoutEnvironments:
@@ -39,6 +40,9 @@ class _LinkOnlyLibrary(codegen.JITCodeLibrary):
                 function.attributes.add("noinline")
         super().add_ir_module(module)
 
+    def _optimize_functions(self, module: binding.ModuleRef) -> None:
+        module.data_layout = self._codegen._data_layout
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -62,27 +66,43 @@ class _Inner(registry.CPUDispatcher):
         return super().get_call_template(tuple(map(types.unliteral, args)), kws)
 
 
-# The kernel allocates nothing, so it needs no reference counts.
-_SHARED: dict[str, Any] = {
-    "_nrt": False,
+_OPTIONS: dict[str, Any] = {
+    "_nrt": False,  # The kernel allocates nothing, so it needs no reference counts.
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
+    "no_cpython_wrapper": True,
     "no_rewrites": True,
+    "nopython": True,
 }
-_INNER = _SHARED | {"no_cpython_wrapper": True, "nopython": True}
 
 
 def _inner(**options: bool) -> Callable[[Callable[..., Any]], Any]:
-    return lambda function: _Inner(function, {}, _INNER | options, _LinkOnlyCompiler)
+    return lambda function: _Inner(function, {}, _OPTIONS | options, _LinkOnlyCompiler)
 
 
-_jit: Any = numba.njit  # its type hints leave out the options above
-entry: Any = _jit(**_SHARED, nogil=True)  # for a function that Python calls
 step: Any = _inner(forceinline=False)  # for a function that is called, and never inlined
 inline: Any = _inner(forceinline=True)
 # This makes a function from LLVM instructions. Its callers leave out the first argument.
 intrinsic: Any = numba.extending.intrinsic
 # This lets the kernel call a plain Python function, which Python can still call too.
 shared: Any = numba.extending.register_jitable(
-    **_INNER, forceinline=True, pipeline_class=_LinkOnlyCompiler
+    **_OPTIONS, forceinline=True, pipeline_class=_LinkOnlyCompiler
 )
+
+
+def object_code(function: Any, signature: Signature, symbol: str) -> bytes:
+    """Compile a `step` and all that it calls into an object file, which exports only `symbol`."""
+    function.compile(signature)
+    result = function.overloads[signature.args]
+    module = result.library._final_module.clone()
+    for value in (*module.functions, *module.global_variables):
+        if value.name == result.fndesc.llvm_func_name:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    machine = result.target_context.codegen()._tm
+    tuning = binding.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = binding.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return machine.emit_object(module)

@@ -5,9 +5,11 @@ which holds an index into its member's list of rows at first, and that row's num
 it is gathered. All of a network's numbers have one encoding, so its first input tells which.
 """
 
+from collections.abc import Callable
+
 from vmapnets._data.encode.target_means import INNER_FOLDS
 from vmapnets._data.read.inputs import IS_MISSING, RAMP, ROBUST
-from vmapnets._engines.fused.kernel import simd, xp
+from vmapnets._engines.fused.kernel import calls, simd, xp
 from vmapnets._engines.fused.kernel.compiling import inline, step
 from vmapnets._engines.fused.kernel.memory import (
     Pointer,
@@ -24,12 +26,11 @@ from vmapnets._engines.fused.kernel.memory import (
     pointer_like,
     prefetch,
     store,
-    transpose_block,
     words,
 )
-from vmapnets._engines.fused.kernel.passes import pick
 from vmapnets._engines.fused.kernel.records import Pack, TableRecord, row_major_stride
 from vmapnets._engines.fused.kernel.simd import Lanes, any_lane, largest, splat, where
+from vmapnets._engines.fused.kernel.transposes import transpose_block
 from vmapnets._engines.host import LANES
 from vmapnets._rules.encodings import ramp, squash
 from vmapnets._rules.hashing import SHUFFLE_ROUNDS, order_key, resampled, round_keys, swap
@@ -94,7 +95,6 @@ def vectors_for(pack: Pack, rows: Lanes) -> int:
 
 @step
 def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None:
-    """Read the rows that `slots` names. An idle column gets zeros and no weight."""
     layer, columns, slots = layer_at(pack.layers, 0), vectors * LANES, ints(pack.slots)
     lanes = LANES if pack.lanewise else 1
     for lane in range(lanes):
@@ -108,17 +108,14 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
                 slots[column] = rows[slots[column]]
                 prefetch(floats(table.x + slots[column] * table.x_stride))
             column += lanes
+    calls.read_numbers(table, pack, columns)
+    if pack.encode:
+        calls.encode(pack, table, columns)
     for lane in range(lanes):
-        if table.x_double:
-            _read_inputs(pack, table, doubles(0), lane, lanes, columns)
-        else:
-            _read_inputs(pack, table, floats(0), lane, lanes, columns)
-        if ints(pack.level[lane])[0] == ROBUST or pack.flags_start[lane] > pack.means_start[lane]:
-            _finish_inputs(pack, table, lane, lanes, columns)
         _read_targets(pack, table, lane, lanes, columns)
     _read_weights(pack, table, vectors)
     if pack.lookups:
-        pick(pack, table, columns)
+        calls.pick(pack, table, columns)
     stride, pitch, inputs = _stride(pack), pack.pitch, pack.multiplied
     for column in range(0, columns, LANES):
         for i in range(0, inputs, LANES):
@@ -139,16 +136,26 @@ def _read_inner_folds(pack: Pack, address: int, lane: int, lanes: int, columns: 
         inner_folds[column] = octets(address)[slots[column]] if slots[column] >= 0 else 0
 
 
+def number_reader(kind: str) -> Callable[..., None]:
+    """Return `calls.read_numbers` for an X of "float32" or "float64"."""
+    pointer = {"float32": floats, "float64": doubles}[kind]
+
+    @step
+    def read_numbers(table: TableRecord, pack: Pack, columns: int) -> None:
+        lanes = LANES if pack.lanewise else 1
+        for lane in range(lanes):
+            _read_direct(pack, table, pointer(0), lane, lanes, columns)
+
+    return read_numbers
+
+
 @inline
-def _read_inputs(
+def _read_direct(
     pack: Pack, table: TableRecord, kind: Pointer, lane: int, lanes: int, columns: int
 ) -> None:
-    """Scale one member's inputs into `row_major`. `kind` is a pointer of X's element type."""
-    inputs, slots, flags = pack.multiplied, ints(pack.slots), pack.flags_start[lane]
-    ramps = pack.means_start[lane] * (ints(pack.level[lane])[0] == RAMP)
-    runs = ints(pack.runs[lane])
+    """Scale one member's direct inputs. `kind` is a pointer of X's element type."""
+    inputs, slots, fill = pack.multiplied, ints(pack.slots), floats(pack.x_fill[lane])
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
-    fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
     direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
     whole, rest = direct // LANES * LANES, direct % LANES
     stride, row_major, column = _stride(pack), pack.row_major, lane
@@ -168,7 +175,37 @@ def _read_inputs(
                 else:
                     scaled = load_most_scaled(row, mean, factor, whole, rest)
                 store(out, whole, where(scaled == scaled, scaled, load(fill, whole)))
-            i = 0
+        column += lanes
+
+
+@step
+def encode(pack: Pack, table: TableRecord, columns: int) -> None:
+    lanes = LANES if pack.lanewise else 1
+    for lane in range(lanes):
+        if table.x_double:
+            _read_others(pack, table, doubles(0), lane, lanes, columns)
+        else:
+            _read_others(pack, table, floats(0), lane, lanes, columns)
+        if ints(pack.level[lane])[0] == ROBUST or pack.flags_start[lane] > pack.means_start[lane]:
+            _finish_inputs(pack, table, lane, lanes, columns)
+
+
+@inline
+def _read_others(
+    pack: Pack, table: TableRecord, kind: Pointer, lane: int, lanes: int, columns: int
+) -> None:
+    """Scale the inputs of one member that are not direct."""
+    inputs, slots, flags = pack.multiplied, ints(pack.slots), pack.flags_start[lane]
+    ramps = pack.means_start[lane] * (ints(pack.level[lane])[0] == RAMP)
+    runs = ints(pack.runs[lane])
+    mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
+    fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
+    direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
+    stride, row_major, column = _stride(pack), pack.row_major, lane
+    while column < columns:
+        if slots[column] >= 0:
+            out = floats(row_major + 4 * column * stride)
+            row, i = pointer_like(kind, x + slots[column] * x_stride), 0
             while i < ramps:  # Write a vector for each number. The next overwrites any excess.
                 scaled = load_scaled(row[source[i]], mean, factor, i, LANES)
                 store(out, i, where(scaled == scaled, ramp(scaled, xp), load(fill, i)))

@@ -1,10 +1,12 @@
 """Runs the evaluation pass at the kept weights, for the sums and outputs that `Judged` holds."""
 
+from collections.abc import Callable
+
 from vmapnets._engines.contract import ERROR, LOSS, RIGHT
-from vmapnets._engines.fused.kernel import xp
+from vmapnets._engines.fused.kernel import calls, xp
 from vmapnets._engines.fused.kernel.compiling import inline, step
-from vmapnets._engines.fused.kernel.gather import IDLE, gather, vectors_for
-from vmapnets._engines.fused.kernel.losses import SOFTMAX, of_target, over_member
+from vmapnets._engines.fused.kernel.gather import IDLE, vectors_for
+from vmapnets._engines.fused.kernel.losses import over_member, target_loss
 from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     doubles,
@@ -12,12 +14,12 @@ from vmapnets._engines.fused.kernel.memory import (
     get,
     layer_at,
     load,
+    pack_at,
     store,
+    table_at,
     words,
 )
-from vmapnets._engines.fused.kernel.passes import forward
-from vmapnets._engines.fused.kernel.records import Pack, TableRecord
-from vmapnets._engines.fused.kernel.rules import link
+from vmapnets._engines.fused.kernel.records import JobRecord, Pack, TableRecord
 from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     any_lane,
@@ -29,15 +31,23 @@ from vmapnets._engines.fused.kernel.simd import (
     where,
 )
 from vmapnets._engines.host import LANES
-from vmapnets._engines.kinds import TASKS
 from vmapnets._rules.hashing import spaced_position
-from vmapnets._rules.losses import logistic
+from vmapnets._rules.losses import Loss, logistic
 
-_MULTILABEL = TASKS.index("multilabel")
+Terms = tuple[Lanes, Lanes, Lanes]  # a row's error, the weight that is right, and the row's loss
 
 
 @step
-def judge(pack: Pack, table: TableRecord, most: int) -> None:
+def judge(job: JobRecord) -> None:
+    pack, done = pack_at(job.pack, 0), 0
+    while done < job.count:
+        calls.open_pack(job, pack, done, False)
+        done += pack.members
+        _judge(pack, table_at(job.tables, 1), job.rows)
+
+
+@inline
+def _judge(pack: Pack, table: TableRecord, most: int) -> None:
     """Evaluate at most `most` evenly spaced rows of `judged_list`, which has `val_rows` in all."""
     count = get(pack.val_rows)
     taken = minimum(count, most)
@@ -49,12 +59,10 @@ def judge(pack: Pack, table: TableRecord, most: int) -> None:
             if is_spaced:
                 slot = spaced_position(index, count, maximum(taken, 1))
             store(words(pack.slots), v * LANES, where(index < taken, slot, IDLE))
-        gather(pack, table, vectors, False)
-        forward(pack, vectors, False, False)
+        calls.gather(pack, table, vectors, False)
+        calls.forward(pack, vectors, False, False)
         _write_outputs(pack, taken, done, vectors * pack.vector_rows)
-        if pack.sorts:
-            _sort_levels(pack, vectors)
-        _add_sums(pack, vectors)
+        calls.add_sums(pack, vectors)
         done += vectors * pack.vector_rows
 
 
@@ -86,46 +94,68 @@ def _sort_levels(pack: Pack, vectors: int) -> None:
                 store(outputs, last * spacing, high)
 
 
-@step
-def _add_sums(pack: Pack, vectors: int) -> None:
-    """Add this chunk to each member's sums. A chunk is summed in float32, and chunks in float64."""
-    count = pack.target_count
-    for t in range(count):
-        error, right, loss = splat(0.0), splat(0.0), splat(0.0)
-        for v in range(vectors):
-            terms = _terms(pack, t, v * LANES)
-            error, right, loss = error + terms[0], right + terms[1], loss + terms[2]
-        error, right = over_member(pack, error), over_member(pack, right)
-        loss = over_member(pack, loss)
-        for lane in range(pack.members):
-            sums = doubles(pack.sums[lane])
-            sums[ERROR * count + t] += at_lane(error, lane)
-            sums[RIGHT * count + t] += at_lane(right, lane)
-            sums[LOSS * count + t] += at_lane(loss, lane)
+def sums_pass(loss: Loss) -> Callable[[Pack, int], None]:
+    """Return `calls.add_sums` for this loss."""
+    terms_of, sorts = _terms(loss), bool(loss.levels)
+
+    @step
+    def add_sums(pack: Pack, vectors: int) -> None:
+        if sorts:
+            _sort_levels(pack, vectors)
+        count, above = pack.target_count, layer_at(pack.layers, pack.depth - 1).above
+        for t in range(count):
+            error, right, loss = splat(0.0), splat(0.0), splat(0.0)
+            for v in range(vectors):
+                at = t * pack.pitch + v * LANES
+                target = load(floats(pack.targets), at)
+                weight = where(target == target, load(floats(pack.row_weights), v * LANES), 0.0)
+                terms = terms_of(pack, t, v * LANES, floats(above + 4 * at), target, weight)
+                error += where(weight > 0.0, terms[0] * weight, 0.0)
+                right += terms[1]
+                loss += where(weight > 0.0, terms[2] * weight, 0.0)
+            error, right = over_member(pack, error), over_member(pack, right)
+            loss = over_member(pack, loss)
+            for lane in range(pack.members):
+                sums = doubles(pack.sums[lane])
+                sums[ERROR * count + t] += at_lane(error, lane)
+                sums[RIGHT * count + t] += at_lane(right, lane)
+                sums[LOSS * count + t] += at_lane(loss, lane)
+
+    return add_sums
 
 
-@inline
-def _terms(pack: Pack, t: int, at: int) -> tuple[Lanes, Lanes, Lanes]:
-    """Return what one vector of columns adds to the three sums of target `t`."""
-    head, pitch = layer_at(pack.layers, pack.depth - 1), pack.pitch
-    outputs, targets = floats(head.above + 4 * (t * pitch + at)), floats(pack.targets + 4 * at)
-    target, row_weight = load(targets, t * pitch), load(floats(pack.row_weights), at)
-    weight, right, loss = where(target == target, row_weight, 0.0), splat(0.0), splat(0.0)
-    output = load(outputs, pack.middle * pack.target_count * pitch)
-    if pack.form == SOFTMAX:
-        right = where(_likeliest(outputs, head.outputs, pitch) == target, weight, 0.0)
-    elif pack.task == _MULTILABEL and t == 0:
-        right = row_weight * _all_right(outputs, targets, head.outputs, pitch)
-    if pack.form == SOFTMAX or pack.is_judged:  # this overwrites the outputs
-        loss = of_target(pack, pack.form, pack.rule, pack.copies, outputs, target, weight)
-    if pack.form == SOFTMAX:
-        error = loss
-    elif pack.task == _MULTILABEL:
-        error = logistic(output, target, target, xp)[0]
-    else:
-        error = link(pack.link, output) - target
-        error *= error
-    return where(weight > 0.0, error * weight, 0.0), right, where(weight > 0.0, loss * weight, 0.0)
+def _terms(loss: Loss) -> Callable[..., Terms]:
+    """Return a function that gives the terms of target `t` for the vector of columns at `at`.
+
+    It reads the outputs before it calls `of_target`, which overwrites them.
+    """
+    of_target, link, is_judged = target_loss(loss), loss.link.value, loss.is_judged
+
+    def of_values(pack: Pack, t: int, at: int, outputs: Pointer, y: Lanes, weight: Lanes) -> Terms:
+        error = link(load(outputs, pack.middle * pack.target_count * pack.pitch), xp) - y
+        if is_judged:
+            return error * error, splat(0.0), of_target(pack, outputs, y, weight)
+        return error * error, splat(0.0), splat(0.0)
+
+    def of_classes(pack: Pack, t: int, at: int, outputs: Pointer, y: Lanes, weight: Lanes) -> Terms:
+        classes = layer_at(pack.layers, pack.depth - 1).outputs
+        right = where(_likeliest(outputs, classes, pack.pitch) == y, weight, 0.0)
+        log_loss = of_target(pack, outputs, y, weight)
+        return log_loss, right, log_loss
+
+    def of_labels(pack: Pack, t: int, at: int, outputs: Pointer, y: Lanes, weight: Lanes) -> Terms:
+        error, right = logistic(load(outputs, 0), y, y, xp)[0], splat(0.0)
+        if t == 0:
+            right = _all_right(
+                outputs, floats(pack.targets + 4 * at), pack.target_count, pack.pitch
+            )
+            right *= load(floats(pack.row_weights), at)
+        if is_judged:
+            return error, right, of_target(pack, outputs, y, weight)
+        return error, right, splat(0.0)
+
+    by_task = {"regression": of_values, "classification": of_classes, "multilabel": of_labels}
+    return inline(by_task[loss.task])
 
 
 @inline

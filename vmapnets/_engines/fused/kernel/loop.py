@@ -2,13 +2,9 @@
 
 import math
 
-from numba import from_dtype, types
-
-from vmapnets._engines.fused.kernel import xp
-from vmapnets._engines.fused.kernel.compiling import entry, inline, step
-from vmapnets._engines.fused.kernel.gather import choose_slots, gather, prepare_shuffle, vectors_for
-from vmapnets._engines.fused.kernel.judging import judge
-from vmapnets._engines.fused.kernel.losses import loss
+from vmapnets._engines.fused.kernel import calls, xp
+from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.gather import choose_slots, prepare_shuffle, vectors_for
 from vmapnets._engines.fused.kernel.memory import (
     floats,
     get,
@@ -18,10 +14,10 @@ from vmapnets._engines.fused.kernel.memory import (
     put,
     put_progress,
     store,
+    table_at,
     words,
 )
-from vmapnets._engines.fused.kernel.passes import backward, forward
-from vmapnets._engines.fused.kernel.records import JOB, TABLE, Pack, TableRecord
+from vmapnets._engines.fused.kernel.records import JobRecord, Pack, TableRecord
 from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     absolute,
@@ -33,14 +29,10 @@ from vmapnets._engines.fused.kernel.simd import (
     splat,
     where,
 )
-from vmapnets._engines.fused.kernel.transfer import WEIGHTS, close_pack, copy, open_pack
-from vmapnets._engines.fused.kernel.update import update
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import dropout_row_key
 from vmapnets._rules.stopping import DIVERGED, close_epoch, is_active
-from vmapnets._util.arrays import N, Records
 
-SIGNATURE = types.none(from_dtype(JOB)[::1], from_dtype(TABLE)[::1])  # the types of `run`
 # A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
 _STEPS_BEFORE_REPACKING = 256
 
@@ -51,13 +43,9 @@ def _running(pack: Pack) -> Lanes:
 
 
 @step
-def _sweep(
+def sweep(
     pack: Pack, table: TableRecord, first: Lanes, end: Lanes, training: bool, stop: int
 ) -> tuple[Lanes, Lanes, Lanes, bool]:
-    """Take each lane's positions `first` to `end` through the network, a chunk at a time.
-
-    Return the sums that `loss` gives, and False if `stop` was set on the way.
-    """
     loss_sum, weight_sum, counted, add = splat(0.0), splat(0.0), splat(0.0), 0
     drops = training and any_lane(get(pack.drop_below) > 0)
     while any_lane(first < end):
@@ -68,7 +56,10 @@ def _sweep(
             vectors = vectors_for(pack, end - first)
             after = minimum(first + vectors * pack.vector_rows, end)
             choose_slots(pack, first, end, vectors, training)
-            gather(pack, table, vectors, training)
+            if training and pack.reads_scaled:
+                calls.gather_scaled(pack, table, vectors)
+            else:
+                calls.gather(pack, table, vectors, training)
             is_partial = any_lane((get(pack.batches) > 1) | (after < end))
             pack.gathered = vectors if training and not add and not is_partial else 0
         if drops:
@@ -76,24 +67,24 @@ def _sweep(
                 position = first + get(pack.lane_row) + v * pack.vector_rows
                 key = dropout_row_key(get(pack.rng_key), get(pack.epoch), position)
                 store(words(pack.row_keys), v * LANES, key)
-        forward(pack, vectors, training, drops)
-        losses, weights, count = loss(pack, vectors)
+        calls.forward(pack, vectors, training, drops)
+        losses, weights, count = calls.loss(pack, vectors)
         if training:
-            backward(pack, vectors, drops, add)
+            calls.backward(pack, vectors, drops, add)
         loss_sum, weight_sum, counted = loss_sum + losses, weight_sum + weights, counted + count
         first, add = after, 1
     return loss_sum, weight_sum, counted, True
 
 
 @inline
-def _take_step(pack: Pack, table: TableRecord, stepping: Lanes, stop: int) -> bool:
+def take_step(pack: Pack, table: TableRecord, stepping: Lanes, stop: int) -> bool:
     first = get(pack.batch) * get(pack.batch_size)
     end = where(stepping, minimum(first + get(pack.batch_size), get(pack.rows)), first)
-    loss_sum, weight_sum, counted, done = _sweep(pack, table, first, end, True, stop)
+    loss_sum, weight_sum, counted, done = calls.sweep(pack, table, first, end, True, stop)
     if done:
         moving, poison = stepping & (weight_sum > 0.0), splat(0.0)
         if any_lane(moving):
-            poison = update(pack, moving, counted * get(pack.mean_weight))
+            poison = calls.update(pack, moving, counted * get(pack.mean_weight))
         loss_sum += get(pack.loss_sum)
         diverged = moving & invert(absolute(loss_sum + poison) < math.inf)
         put(pack.status, where(diverged, DIVERGED, get(pack.status)))
@@ -108,7 +99,7 @@ def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> b
     """Validate, keep the best weights, write the history and decide who stops."""
     val_loss, end = splat(math.nan), where(closing, get(pack.val_rows), 0)
     if any_lane(end > 0):
-        loss_sum, weight_sum, _, done = _sweep(pack, table, splat(0), end, False, stop)
+        loss_sum, weight_sum, _, done = calls.sweep(pack, table, splat(0), end, False, stop)
         if not done:
             return False
         val_loss = loss_sum / weight_sum
@@ -125,13 +116,13 @@ def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> b
             if pack.val_rows[lane]:
                 floats(pack.val_losses[lane])[closed] = pack.last_val_loss[lane]
                 if at_lane(better, lane):
-                    copy(pack, lane, WEIGHTS, pack.saved_best[lane], False)
+                    calls.keep_best(pack, lane)
     prepare_shuffle(pack)
     return True
 
 
 @inline
-def _train(pack: Pack, tables: Records[N], most_steps: int, stop: int) -> int:
+def _train(pack: Pack, tables: int, most_steps: int, stop: int) -> int:
     """Train, and return the number of steps. Lanes wait for each other at the end of an epoch."""
     prepare_shuffle(pack)
     steps, at_first, going = 0, _running(pack), True
@@ -140,28 +131,25 @@ def _train(pack: Pack, tables: Records[N], most_steps: int, stop: int) -> int:
         stepping = running & (get(pack.batch) < get(pack.batches))
         has_idle = steps >= _STEPS_BEFORE_REPACKING and any_lane(at_first ^ running)
         if not any_lane(stepping):
-            going = _close_epoch(pack, tables[1], running, stop)
+            going = _close_epoch(pack, table_at(tables, 1), running, stop)
         else:
-            going = (
-                steps < most_steps and not has_idle and _take_step(pack, tables[0], stepping, stop)
-            )
+            going = steps < most_steps and not has_idle
+            going = going and take_step(pack, table_at(tables, 0), stepping, stop)
             steps += 1
     return steps
 
 
-@entry
-def run(jobs: Records[N], tables: Records[N]) -> None:
-    """Train the job's members, a pack at a time, until the budget is spent; or score them all."""
-    job = jobs[0]
+@step
+def train(job: JobRecord) -> None:
+    """Train the job's members, a pack at a time, until the budget is spent."""
     pack, budget, done = pack_at(job.pack, 0), job.budget, 0
     while done < job.count:
-        open_pack(job, pack, done)
+        calls.open_pack(job, pack, done, True)
         done += pack.members
-        if job.judged_most:
-            judge(pack, tables[1], job.judged_most)
-            continue
+        if pack.reads_scaled and pack.scaling[0] != pack.scaled_for:
+            calls.scale_rows(pack, table_at(job.tables, 0))
         step_cost = pack.row_cost * (largest(get(pack.batch_size)) + 2 * LANES)
-        budget -= step_cost * _train(pack, tables, budget // step_cost + 1, job.stop)
-        close_pack(job, pack)
+        budget -= step_cost * _train(pack, job.tables, budget // step_cost + 1, job.stop)
+        calls.close_pack(pack, job)
         if budget < 0 or is_set(job.stop):
             return

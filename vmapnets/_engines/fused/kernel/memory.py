@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.core.typing import Signature
 
 from vmapnets._engines.fused.kernel.compiling import intrinsic
-from vmapnets._engines.fused.kernel.records import LAYER, PACK
+from vmapnets._engines.fused.kernel.records import LAYER, PACK, TABLE
 from vmapnets._engines.fused.kernel.simd import (
     FLOATS,
     I32,
@@ -62,7 +62,7 @@ def _record_at(dtype: np.dtype) -> Intrinsic:
     return intrinsic(lambda context, address, index: (signature, emit))
 
 
-layer_at, pack_at = _record_at(LAYER), _record_at(PACK)
+layer_at, pack_at, table_at = map(_record_at, (LAYER, PACK, TABLE))
 
 
 def _vector_at(
@@ -222,58 +222,19 @@ load_most_scaled = _scaled_load(LANES, masked=True)
 load_few_scaled = _scaled_load(LANES // 2, masked=True)
 
 
-def _transposed(builder: Builder, rows: list[ir.Value]) -> list[ir.Value]:
-    """Transpose each 4 × 4 block in its 128 bits, where shuffles are cheap, and then the blocks."""
-
-    def grouped(a: ir.Value, b: ir.Value, picks: tuple[int, ...]) -> ir.Value:
-        lanes = [g + p % 4 + LANES * (p // 4) for g in range(0, LANES, 4) for p in picks]
-        return shuffle(builder, a, b, lanes)
-
-    result = []
-    for a, b, c, d in zip(*[iter(rows)] * 4, strict=True):
-        for picks in ((0, 4, 1, 5), (2, 6, 3, 7)):
-            upper, lower = grouped(a, b, picks), grouped(c, d, picks)
-            result += [grouped(upper, lower, (0, 1, 4, 5)), grouped(upper, lower, (2, 3, 6, 7))]
-    for size in (size for size in (4, 8) if size < LANES):
-        for i in (i for i in range(LANES) if not i & size):
-            a, b = result[i], result[i + size]
-            near = [j - size + LANES if j & size else j for j in range(LANES)]
-            result[i] = shuffle(builder, a, b, near)
-            result[i + size] = shuffle(builder, a, b, [j + size for j in near])
-    return result
+def indices_at(builder: Builder, pointer: ir.Value) -> list[ir.Value]:
+    return [builder.zext(builder.load(builder.gep(pointer, [I64(i)])), I64) for i in range(LANES)]
 
 
 @intrinsic
-def transpose_block(
-    context: Context, source: NumbaType, target: NumbaType, strides: NumbaType, shape: NumbaType
-) -> Lowering:
-    """Transpose LANES × LANES floats.
+def load_at(context: Context, source: NumbaType, indices: NumbaType) -> Lowering:
+    """Load the floats at LANES indices one by one. A gather instruction is slower on most CPUs."""
 
-    Of the source only `shape[0]` rows are read, the rest being zeros, and of the target only
-    `shape[1]` rows are written.
-    """
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
+        vector = FLOATS.ir(None)
+        for lane, index in enumerate(indices_at(builder, args[1])):
+            value = builder.load(builder.gep(args[0], [index]))
+            vector = builder.insert_element(vector, value, I32(lane))
+        return vector
 
-    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> None:
-        source_stride, target_stride = cgutils.unpack_tuple(builder, args[2])
-        rows_in, rows_out = cgutils.unpack_tuple(builder, args[3])
-        are_whole = [builder.icmp_signed(">=", n, I64(LANES)) for n in (rows_in, rows_out)]
-        with builder.if_else(builder.and_(*are_whole)) as (whole, edge):
-            with whole:
-                rows = [
-                    read(builder, args[0], builder.mul(source_stride, I64(i))) for i in range(LANES)
-                ]
-                for i, row in enumerate(_transposed(builder, rows)):
-                    write(builder, args[1], builder.mul(target_stride, I64(i)), row)
-            with edge:
-                rows = []
-                for i in map(I64, range(LANES)):
-                    inside = builder.icmp_signed("<", i, rows_in)
-                    offset = builder.select(inside, builder.mul(source_stride, i), I64(0))
-                    row = read(builder, args[0], offset)
-                    rows.append(builder.select(inside, row, FLOATS.ir(None)))
-                for i, row in zip(map(I64, range(LANES)), _transposed(builder, rows), strict=True):
-                    with builder.if_then(builder.icmp_signed("<", i, rows_out)):
-                        write(builder, args[1], builder.mul(target_stride, i), row)
-
-    pair = types.UniTuple(types.int64, 2)
-    return types.none(source, target, pair, pair), emit
+    return FLOATS(source, indices), emit

@@ -1,10 +1,11 @@
 """Defines the one matrix product that serves the forward pass, backward pass and gradient.
 
-It is written as LLVM instructions so that a tile of sums stays in registers. It is inlined at each
-use, where the strides that are constants make the addressing simpler.
+It is written as LLVM instructions so that a tile of sums stays in registers. Each use gets its own
+copy, where the strides that are constants make the addressing simpler.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -20,11 +21,12 @@ from vmapnets._engines.host import LANES
 
 # A finished sum is stored as it is, or after ReLU, or zeroed unless the other matrix is positive
 # there, or multiplied by the other matrix.
-PLAIN, RECTIFY, GATE, SCALE = _FINISHES = range(4)
+PLAIN, RECTIFY, GATE, SCALE = range(4)
 
 # A tile is up to six rows by two vectors in 16 registers, and by four in the 32 of AVX-512. That is
-# 24 multiply-adds for 10 loads, and not 12 for 8, which Intel's processors need to keep busy.
-_HEIGHT, _WIDTHS = 6, (4, 2, 1) if LANES == 16 else (2, 1)
+# 24 multiply-adds for 10 loads, and not 12 for 8, which Intel's processors need to keep busy. A
+# lower tile is wider, since it takes eight independent sums to hide a multiply-add's latency.
+_HEIGHT, _WIDTH, _ENOUGH_SUMS = 6, 4 if LANES == 16 else 2, 8
 # Over so few terms, a tile would spend most of its time on its start and its end.
 _SHALLOW = 6
 _ZERO = FLOATS.ir(None)
@@ -64,14 +66,35 @@ def _cases(builder: ir.IRBuilder, value: ir.Value, cases: Iterable[int]) -> Iter
     builder.position_at_end(end)
 
 
+def _widths(height: int) -> list[int]:
+    """Return the widths of the tiles of this height, which are falling powers of two."""
+    return [w for w in (8, 4, 2, 1) if w <= max(_WIDTH, _ENOUGH_SUMS // height)]
+
+
 class _Emitter:
     """Writes the instructions for one Product, whose fields are LLVM values here."""
 
-    def __init__(self, builder: ir.IRBuilder, packed: ir.Value) -> None:
-        p: Any = Product(*cgutils.unpack_tuple(builder, packed))
-        names = ("left", "right", "out")
-        p = p._replace(**{n: Matrix(*cgutils.unpack_tuple(builder, getattr(p, n))) for n in names})
-        self.builder, self.p, self.other = builder, p, p.out._replace(address=p.other)
+    def __init__(self, builder: ir.IRBuilder, p: Any, finishes: Sequence[int]) -> None:
+        self.builder, self.p, self.finishes = builder, p, finishes
+        self.other = p.out._replace(address=p.other)
+
+    @contextmanager
+    def apart(self) -> Iterator["_Emitter"]:
+        """Yield an emitter into a new function, which is called here.
+
+        Within one function LLVM would work out the addresses for every case before it takes one.
+        That takes as long as a small product.
+        """
+        p, module = self.p, self.builder.module
+        given = [p.rows, p.columns, p.depth, *p.left, *p.right, *p.out, p.add, p.finish, p.other]
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(given))
+        function = ir.Function(module, kind, module.get_unique_name("tiles"))
+        function.linkage = "internal"
+        self.builder.call(function, given)
+        own, builder = function.args, ir.IRBuilder(function.append_basic_block())
+        matrices = (Matrix(*own[at : at + 3]) for at in (3, 6, 9))
+        yield _Emitter(builder, Product._make([*own[:3], *matrices, *own[12:]]), self.finishes)
+        builder.ret_void()
 
     def entry(self, matrix: Any, row: ir.Value, column: ir.Value) -> tuple[ir.Value, ir.Value]:
         """Return the pointer and the offset of one entry."""
@@ -103,17 +126,21 @@ class _Emitter:
 
     def strip(self, lanewise: bool) -> None:
         """Emit a Product of at most one tile's height."""
-        builder, columns, (widest, *narrower) = self.builder, self.p.columns, _WIDTHS
-        for height in _cases(builder, self.p.rows, range(1, _HEIGHT + 1)):
-            with cgutils.for_range(builder, builder.udiv(columns, I64(widest))) as tile:
-                self._tile(height, widest, builder.mul(tile.index, I64(widest)), lanewise)
-            for width in narrower:  # the binary digits of the columns left over
-                digit = builder.and_(columns, I64(width))
-                with builder.if_then(builder.icmp_signed("!=", digit, I64(0))):
-                    self._tile(height, width, builder.and_(columns, I64(-2 * width)), lanewise)
+        for height in _cases(self.builder, self.p.rows, range(1, _HEIGHT + 1)):
+            with self.apart() as own:
+                own.tiles(height, lanewise)
+
+    def tiles(self, height: int, lanewise: bool) -> None:
+        builder, columns, (widest, *narrower) = self.builder, self.p.columns, _widths(height)
+        with cgutils.for_range(builder, builder.udiv(columns, I64(widest))) as tile:
+            self._tile(height, widest, builder.mul(tile.index, I64(widest)), lanewise)
+        for width in narrower:  # the binary digits of the columns left over
+            digit = builder.and_(columns, I64(width))
+            with builder.if_then(builder.icmp_signed("!=", digit, I64(0))):
+                self._tile(height, width, builder.and_(columns, I64(-2 * width)), lanewise)
 
     def _tile(self, height: int, width: int, column: ir.Value, lanewise: bool) -> None:
-        builder, p = self.builder, self.p
+        builder, p, left = self.builder, self.p, self.vector if lanewise else self.single
         rows = list(map(I64, range(height)))
         columns = [builder.add(column, I64(c)) for c in range(width)]
         cells = [(cgutils.alloca_once(builder, FLOATS.ir), r, c) for r in rows for c in columns]
@@ -125,43 +152,50 @@ class _Emitter:
         with cgutils.for_range(builder, p.depth) as k:
             vectors = [self.vector(p.right, k.index, c) for c in columns]
             for i, r in enumerate(rows):
-                factor = (self.vector if lanewise else self.single)(p.left, r, k.index)
+                factor = left(p.left, r, k.index)
                 for vector, (cell, _, _) in zip(vectors, cells[i * width :], strict=False):
                     builder.store(self.plus_product(builder.load(cell), factor, vector), cell)
-        for finish in _cases(builder, p.finish, _FINISHES):
+        for finish in _cases(builder, p.finish, self.finishes):
             for cell, r, c in cells:
                 self.put(finish, r, c, builder.load(cell))
 
     def shallow(self) -> None:
-        """Emit a lanewise Product of little depth that overwrites `out`.
+        """Emit a lanewise Product of little depth that overwrites `out`."""
+        for depth in _cases(self.builder, self.p.depth, range(1, _SHALLOW + 1)):
+            for finish in _cases(self.builder, self.p.finish, self.finishes):
+                with self.apart() as own:
+                    own.pairs_of_rows(depth, finish)
 
-        A row of `left` stays in registers. Each sum is completed in turn, in a tile's order.
-        """
-        builder, p = self.builder, self.p
-        for depth in _cases(builder, p.depth, range(1, _SHALLOW + 1)):
-            for finish in _cases(builder, p.finish, _FINISHES):
-                with cgutils.for_range(builder, p.rows) as row:
-                    factors = [self.vector(p.left, row.index, I64(k)) for k in range(depth)]
-                    with cgutils.for_range(builder, p.columns) as column:
-                        total = _ZERO
-                        for k, factor in enumerate(factors):
-                            vector = self.vector(p.right, I64(k), column.index)
-                            total = self.plus_product(total, factor, vector)
-                        self.put(finish, row.index, column.index, total)
+    def pairs_of_rows(self, depth: int, finish: int) -> None:
+        builder, rows = self.builder, self.p.rows
+        with cgutils.for_range(builder, builder.lshr(rows, I64(1))) as pair:
+            first = builder.shl(pair.index, I64(1))
+            self._rows([first, builder.add(first, I64(1))], depth, finish)
+        with builder.if_then(builder.trunc(rows, ir.IntType(1))):
+            self._rows([builder.sub(rows, I64(1))], depth, finish)
+
+    def _rows(self, rows: list[ir.Value], depth: int, finish: int) -> None:
+        """These rows of `left` stay in registers. Each sum is taken in a tile's order."""
+        p, terms = self.p, list(map(I64, range(depth)))
+        factors = [[self.vector(p.left, row, k) for k in terms] for row in rows]
+        with cgutils.for_range(self.builder, p.columns) as column:
+            totals = [_ZERO] * len(rows)
+            for k, own in zip(terms, zip(*factors, strict=True), strict=True):
+                vector = self.vector(p.right, k, column.index)
+                totals = [self.plus_product(t, f, vector) for t, f in zip(totals, own, strict=True)]
+            for row, total in zip(rows, totals, strict=True):
+                self.put(finish, row, column.index, total)
 
 
-def _emitted(write_code: Callable[[_Emitter], None]) -> Intrinsic:
+def _emitted(write_code: Callable[[_Emitter], None], finishes: Sequence[int]) -> Intrinsic:
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> None:
-        write_code(_Emitter(builder, args[0]))
+        p = cgutils.unpack_tuple(builder, args[0])
+        p[3:6] = (Matrix(*cgutils.unpack_tuple(builder, matrix)) for matrix in p[3:6])
+        write_code(_Emitter(builder, Product(*p), finishes))
 
     return intrinsic(lambda context, product: (types.none(product), emit))
-
-
-_wide_strip = _emitted(lambda emitter: emitter.strip(lanewise=False))
-_lanewise_strip = _emitted(lambda emitter: emitter.strip(lanewise=True))
-_shallow = _emitted(_Emitter.shallow)
 
 
 @inline
@@ -174,41 +208,52 @@ def _moved(matrix: Matrix, row: int, column: int) -> Matrix:
 def _next_strip(p: Product, row: int) -> Product:
     """Return the strip at `row`. The last two share their rows, since a low tile is slow."""
     rest, out = p.rows - row, _moved(p.out, row, 0)
-    rows = _HEIGHT if rest >= 2 * _HEIGHT else rest if rest <= _HEIGHT else (rest + 1) >> 1
+    rows = rest if rest <= _HEIGHT else _HEIGHT if rest >= 2 * _HEIGHT else (rest + 1) >> 1
     left, other = _moved(p.left, row, 0), p.other + out.address - p.out.address
     return Product(rows, p.columns, p.depth, left, p.right, out, p.add, p.finish, other)
 
 
-@inline
-def multiply_lanewise(p: Product) -> None:
-    """Multiply where every entry, of `left` too, is a vector with a member in each lane."""
-    if p.depth <= _SHALLOW and not p.add:
-        _shallow(p)
-        return
-    row = 0
-    while row < p.rows:
-        strip = _next_strip(p, row)
-        _lanewise_strip(strip)
-        row += strip.rows
+def lanewise_product(*finishes: int) -> Callable[[Product], None]:
+    """Make a product whose every entry, of `left` too, is a vector with a member in each lane."""
+    shallow = _emitted(_Emitter.shallow, finishes)
+    strip = _emitted(lambda emitter: emitter.strip(lanewise=True), finishes)
+
+    @inline
+    def multiply(p: Product) -> None:
+        if p.depth <= _SHALLOW and not p.add:
+            shallow(p)
+            return
+        row = 0
+        while row < p.rows:
+            own = _next_strip(p, row)
+            strip(own)
+            row += own.rows
+
+    return multiply
 
 
-@inline
-def multiply(p: Product) -> None:
-    """Multiply where `left` has single floats. Large products go in blocks that stay in cache."""
-    k = 0
-    while k < p.depth:
-        depth = DEPTH_BLOCK // 2 if p.depth - k > DEPTH_BLOCK else p.depth - k
-        add, finish, column = p.add | (k > 0), p.finish if k + depth == p.depth else PLAIN, 0
-        while column < p.columns:
-            columns, row = min(_WIDTH_BLOCK, p.columns - column), 0
-            left = _moved(p.left, 0, k)
-            right = _moved(p.right, k, column)
-            out = _moved(p.out, 0, column)
-            other = p.other + out.address - p.out.address
-            block = Product(p.rows, columns, depth, left, right, out, add, finish, other)
-            while row < p.rows:
-                strip = _next_strip(block, row)
-                _wide_strip(strip)
-                row += strip.rows
-            column += columns
-        k += depth
+def wide_product(*finishes: int) -> Callable[[Product], None]:
+    """Make a product in which `left` has single floats. It goes in blocks that stay in cache."""
+    strip = _emitted(lambda emitter: emitter.strip(lanewise=False), sorted({PLAIN, *finishes}))
+
+    @inline
+    def multiply(p: Product) -> None:
+        k = 0
+        while k < p.depth:
+            depth = DEPTH_BLOCK // 2 if p.depth - k > DEPTH_BLOCK else p.depth - k
+            add, finish, column = p.add | (k > 0), p.finish if k + depth == p.depth else PLAIN, 0
+            while column < p.columns:
+                columns, row = min(_WIDTH_BLOCK, p.columns - column), 0
+                left = _moved(p.left, 0, k)
+                right = _moved(p.right, k, column)
+                out = _moved(p.out, 0, column)
+                other = p.other + out.address - p.out.address
+                block = Product(p.rows, columns, depth, left, right, out, add, finish, other)
+                while row < p.rows:
+                    own = _next_strip(block, row)
+                    strip(own)
+                    row += own.rows
+                column += columns
+            k += depth
+
+    return multiply

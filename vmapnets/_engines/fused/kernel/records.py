@@ -49,12 +49,23 @@ PACK_BUFFERS = (
     "row_major", "targets", "row_weights", "slots", "row_keys",
     "round_keys", "inner_folds", "picks", "marks",
 )  # fmt: skip
+# These hold the addresses of the kernel's parts, or 0 for one that is not needed: see `calls.py`.
+PACK_PARTS = (
+    "close_pack", "keep_best", "sweep", "gather", "encode", "pick", "add_picked_rows", "scatter",
+    "scale_rows", "gather_scaled", "forward", "activate", "loss", "backward", "scheduled_rate",
+    "update", "add_sums",
+)  # fmt: skip
 NETWORK = np.dtype(
     [
         ("layers", "i8"),  # the address of `depth` LAYER records
         ("levels", "i8"),  # the address of `copies` quantile levels
+        *((name, "i8") for name in PACK_PARTS),
         ("depth", "i8"),
         ("parameters", "i8"),
+        (
+            "floats",
+            "i8",
+        ),  # the sum of the layers' `size`. Their arrays of each kind lie end to end.
         ("target_count", "i8"),
         *((name, "i8") for name in Kinds._fields),
         *((name, "i8") for name in Reading._fields),
@@ -72,6 +83,7 @@ PLACES = np.dtype(
         for name in (
             "network",  # its NETWORK
             "begun",  # 0 until it has weights
+            "scaling",  # the same for members that read alike; 0 if `scaled.py` is not to serve it
             "direct",  # leading inputs that are scaled from the leading columns of X
             *("means_start", "flags_start"),  # indices among its inputs
             *("runs", "flags"),  # the results of `layout.runs` and `layout.packed`
@@ -103,29 +115,35 @@ PACK = np.dtype(
         ("lane_row", "u4", LANES),  # each lane's row within a vector of columns
         ("member", "u4", LANES),  # the member's index in the job
         *NETWORK.descr,
+        ("address", "i8"),  # where this record lies
         ("members", "i8"),  # the number of members; any further lanes repeat the last one
         ("lanewise", "i8"),
         ("vector_rows", "i8"),  # rows of a member's batch in one vector of columns
         ("gathered", "i8"),  # the vectors of the pack's only batch, once it is gathered, or 0
-    ]
-)
-
-JOB = np.dtype(
-    [
-        *((name, "i8") for name in ("recipes", "progress", "places")),  # a record for each member
-        ("pack", "i8"),  # where the one PACK lies
-        ("stop", "i8"),  # the address of `Signals.stop`
-        ("members", "i8"),  # the address of `count` int32: those to work on, in order
-        ("count", "i8"),
-        ("lanewise", "i8"),
-        ("budget", "i8"),  # the work of one round, in `row_cost` times rows
-        ("judged_most", "i8"),  # if above 0, score on at most so many rows instead
+        ("reads_scaled", "i8"),  # whether its batches come from the table of `scaled.py`
+        ("scaled", "i8"),  # the address of that table. This and the next outlast a pack.
+        ("scaled_for", "i8"),  # the `scaling` whose rows the table holds, or 0
     ]
 )
 
 TABLE = np.dtype(
     [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")]
-    + [(name, "i8") for name in ("weight", "lists", "inner_folds", "level_means")]
+    + [(name, "i8") for name in ("weight", "lists", "inner_folds", "level_means", "read_numbers")]
+)
+
+JOB = np.dtype(
+    [
+        *((name, "i8") for name in ("recipes", "progress", "places")),  # a record for each member
+        ("tables", "i8"),  # two TABLE records: for the training rows, and for the judged rows
+        ("pack", "i8"),  # where the one PACK lies
+        ("stop", "i8"),  # the address of `Signals.stop`
+        ("members", "i8"),  # the address of `count` int32: those to work on, in order
+        ("count", "i8"),
+        ("lanewise", "i8"),
+        ("open_pack", "i8"),  # the address of that part
+        ("budget", "i8"),  # the work of one round, in `row_cost` times rows
+        ("rows", "i8"),  # the most rows to judge, or the rows that a learner is given
+    ]
 )
 
 # These annotate a single record in the kernel, where its fields are attributes.

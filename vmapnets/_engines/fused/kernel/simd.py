@@ -220,6 +220,11 @@ def splat(context: Context, x: NumbaType) -> Lowering:
 
 
 @intrinsic
+def lane_numbers(context: Context) -> Lowering:
+    return WORDS(), lambda *_: WORDS.ir(list(range(LANES)))
+
+
+@intrinsic
 def where(context: Context, mask: NumbaType, a: NumbaType, b: NumbaType) -> Lowering:
     kind = _common(a, b) or (FLOATS if isinstance(a, types.Float) else WORDS)
 

@@ -1,10 +1,11 @@
 """Takes one step of the optimizer."""
 
 import math
+from collections.abc import Callable
 
 from numba.core.registry import cpu_target
 
-from vmapnets._engines.fused.kernel import xp
+from vmapnets._engines.fused.kernel import calls, xp
 from vmapnets._engines.fused.kernel.compiling import inline, step
 from vmapnets._engines.fused.kernel.losses import over_member
 from vmapnets._engines.fused.kernel.memory import (
@@ -18,7 +19,6 @@ from vmapnets._engines.fused.kernel.memory import (
     words,
 )
 from vmapnets._engines.fused.kernel.records import Pack
-from vmapnets._engines.fused.kernel.rules import schedule
 from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     absolute,
@@ -36,7 +36,7 @@ from vmapnets._engines.fused.kernel.simd import (
 from vmapnets._engines.fused.kernel.xp import expm1
 from vmapnets._engines.host import LANES
 from vmapnets._engines.kinds import ADAM_EPSILON
-from vmapnets._rules.schedules import stage
+from vmapnets._rules.schedules import SCHEDULES, stage
 
 _FLUSH = 1e-30  # moments decay into slow denormals behind dead units; these count as zero
 # An L2 penalty shrinks the weights of dead units without end, and their products are denormals too.
@@ -47,17 +47,25 @@ _TRIPLE, _PROCESSOR, _ = cpu_target.target_context.codegen().magic_tuple()
 _ROOTS_ARE_SLOW = _TRIPLE.startswith("x86_64") and not _PROCESSOR.startswith("znver")
 
 
-@inline
-def _rate(pack: Pack) -> Lanes:
-    """Return this step's learning rate, after the warm-up and the schedule."""
-    which, warmup = get(pack.schedule), get(pack.warmup)
-    if not any_lane((which > 0) | (warmup > 0.0)):
-        return get(pack.lr)
-    epochs = get(pack.first_epoch), get(pack.last_epoch)
+def _by_lane(schedules: list[Callable[..., Lanes]]) -> Callable[[Lanes, Lanes], Lanes]:
+    """Make `f(which, left)`, which applies the schedule that `which` names in each lane."""
+    *earlier, last = schedules
+    if not earlier:
+        return inline(lambda which, left: last(left, xp))
+    before, number = _by_lane(earlier), len(earlier)
+    return inline(lambda which, left: where(which == number, last(left, xp), before(which, left)))
+
+
+_schedule = _by_lane(list(SCHEDULES.values()))
+
+
+@step
+def scheduled_rate(pack: Pack) -> Lanes:
+    span = get(pack.first_epoch), get(pack.last_epoch), get(pack.batches)
     rise, left = stage(
-        get(pack.epoch), get(pack.batch), epochs[0], epochs[1], get(pack.batches), warmup, xp
+        get(pack.epoch), get(pack.batch), span[0], span[1], span[2], get(pack.warmup), xp
     )
-    return get(pack.lr) * rise * schedule(which, left)
+    return get(pack.lr) * rise * _schedule(get(pack.schedule), left)
 
 
 @inline
@@ -67,11 +75,9 @@ def _clipped(pack: Pack, scale: Lanes) -> Lanes:
     if not any_lane(limit < math.inf):
         return scale
     squares = splat(0.0)
-    for index in range(pack.depth):
-        layer = layer_at(pack.layers, index)
-        for at in range(0, layer.size, LANES):
-            gradient = load(floats(layer.gradient), at) * scale
-            squares += gradient * gradient
+    for at in range(0, pack.floats, LANES):
+        gradient = load(floats(layer_at(pack.layers, 0).gradient), at) * scale
+        squares += gradient * gradient
     norm = sqrt(over_member(pack, squares))
     return where(norm > limit, scale * limit / norm, scale)
 
@@ -123,17 +129,20 @@ def _sweep(
     pack: Pack, moving: Lanes, scale: Lanes, terms: tuple[Lanes, ...], case: tuple[bool, ...]
 ) -> Lanes:
     poison, lane_row, marks = splat(0.0), get(pack.lane_row), words(pack.marks)
-    for index in range(pack.depth):
+    is_uniform = not (case[1] or case[2] or pack.lookups)  # All the layers then make one array.
+    for index in range(1 if is_uniform else pack.depth):
         layer = layer_at(pack.layers, index)
         arrays = floats(layer.weights), floats(layer.first), floats(layer.second)
         gradients, biases = floats(layer.gradient), layer.inputs * layer.stride
         vectors = layer.size // LANES
         multiplied = (layer.terms * layer.stride + LANES - 1) // LANES
+        if is_uniform:
+            multiplied = vectors = pack.floats // LANES
         for v in range(multiplied):
             at = v * LANES
             gradient, is_weight = load(gradients, at) * scale, lane_row + at < biases
             poison += _move(arrays, at, gradient, is_weight, moving, terms, case) * 0.0
-        for v in range(multiplied, vectors):  # these rows are looked up: see `passes.py`
+        for v in range(multiplied, vectors):  # these rows are looked up: see `lookups.py`
             at = v * LANES
             is_weight = lane_row + at < biases
             if marks[v]:
@@ -146,8 +155,9 @@ def _sweep(
 
 @step
 def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
-    """Update the lanes that are `moving`. Return NaN where a weight has ceased to be finite."""
-    rate, updates = _rate(pack), get(pack.updates) + 1
+    rate, updates = get(pack.lr), get(pack.updates) + 1
+    if any_lane((get(pack.schedule) > 0) | (get(pack.warmup) > 0.0)):
+        rate = calls.scheduled_rate(pack)
     put(pack.updates, where(moving, updates, get(pack.updates)))
     beta1, beta2 = get(pack.beta1), get(pack.beta2)
     shrink, penalty = rate * get(pack.decay), get(pack.penalty)
