@@ -16,7 +16,8 @@ ON_ANY_DEVICE = {"call": "scale", "restart": "scale", "networks": "networks"}
 ON_THE_CPU = {
     **dict.fromkeys(["cold", "members", "threads", "memmap", "folds"], "scale"),
     **dict.fromkeys(["realistic", "losses", "encodings", "keys"], "features"),
-    **dict.fromkeys(["callbacks", "prediction", "moves", "files"], "features"),
+    **dict.fromkeys(["prediction", "moves", "files"], "features"),
+    **dict.fromkeys(["learner", "callbacks"], "steps"),
     **dict.fromkeys(["datasets", "stack"], "member_axis"),
     **dict.fromkeys(["growth", "refusals", "frames"], "growth"),
 }

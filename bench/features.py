@@ -135,17 +135,6 @@ def keys(repeats: int) -> Rows:
     yield "routed prediction, a million rows and 3,000 keys", figure, "grows with rows"
 
 
-def callbacks(repeats: int) -> Rows:
-    """Thirty epochs of each workload, and all of `micro`'s."""
-    for name in ("micro", "tiny", "small", "medium", "mixed"):
-        workload = replace(WORKLOADS[name], epochs=max(30, WORKLOADS[name].epochs))
-        call = partial(train, workload.mlps(), *workload.data())
-        runs = {"plain": call, "watched": partial(call, callback=lambda study: None, every=10)}
-        plain, watched = medians(runs, repeats)
-        figure = f"{watched / plain - 1:+.0%}: {watched:.2f} s against {plain:.2f} s"
-        yield f"`{name}` with a callback every ten epochs", figure, "under 15%"
-
-
 def prediction(repeats: int) -> Rows:
     X, y = WORKLOADS["tiny"].data()
     study = train(WORKLOADS["tiny"].mlps(), X, y)

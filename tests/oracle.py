@@ -68,6 +68,7 @@ class Trained:
     train_loss: list = field(default_factory=list)
     val_loss: list = field(default_factory=list)
     best_epoch: int = 0
+    end: "Start | None" = None  # where further training would begin
 
     def flat(self):
         return np.concatenate([part.ravel() for part in self.params])
@@ -220,6 +221,7 @@ def train_on(mlp, start, X, y, loss, weight, held):
             result.params, result.best_epoch, best_loss = params, epoch + 1, result.val_loss[-1]
         elif epoch + 1 - result.best_epoch >= patience:
             break
+    result.end = Start(params, first, second, start.epoch + len(result.train_loss), updates)
     return result
 
 

@@ -20,6 +20,7 @@ from vmapnets._ensemble import Ensemble, ensemble_from
 from vmapnets._io import archive
 from vmapnets._io.archive import Path
 from vmapnets._io.format import dump_study, restore_study, save_study
+from vmapnets._learner import Learner
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.host import predict_each
 from vmapnets._model.params import stacked_params, stacked_weights
@@ -392,6 +393,17 @@ class Study:
             if all(len(values) == 1 for values, _ in changes.values()):
                 warn_if_worse(record, data, earlier.roster, self._kept)
             return Study(record)
+
+    def learner(self, device: Devices | None = None) -> Learner:
+        """Return a Learner, which trains a copy of the members on rows as they come.
+
+        It starts from the weights that they predict with and their optimizer state, and keeps their
+        scaling. For untrained members, make the study with `epochs=0` on some sample rows.
+
+        `device` is as in `train`, and defaults to that of the call that made this study. "auto"
+        means the CPU here.
+        """
+        return Learner(for_this_machine(self._record, device), Study)
 
     def save(self, path: Path) -> None:
         """Write the study to `path`, as one .npz file that `vn.load` reads. The write is atomic."""

@@ -75,6 +75,29 @@ def prepare_own_data(workload: Workload, Xs: NDArray[np.float32], ys: NDArray[np
     return run
 
 
+class Online:
+    """A jitted step and forward pass over a stack of one shape, whose members share their rows."""
+
+    def __init__(self, workload: Workload) -> None:
+        (stack,), optimizer = _stacks(workload, padded=False), optax.adam(LEARNING_RATE)
+
+        def start(seed: Array, widths: Array) -> State:
+            params = _init(jax.random.key(seed), workload, stack.shape, widths)
+            return params, optimizer.init(params)
+
+        self._state = jax.jit(jax.vmap(start))(stack.seeds, stack.widths)
+        step = jax.vmap(partial(_step, optimizer), (0, None, None))
+        self._step = jax.jit(step, donate_argnums=0)
+        self._forward = jax.jit(jax.vmap(_forward, (0, None)))
+
+    def step(self, x: NDArray[np.float32], y: NDArray[np.float32]) -> Array:
+        self._state, losses = self._step(self._state, x, y)
+        return losses
+
+    def forward(self, x: NDArray[np.float32]) -> Array:
+        return self._forward(self._state[0], x)
+
+
 def traced(workload: Workload, device: Any) -> Any:
     """The program of the deepest stack, with the shared order, for a device that may be absent."""
     stack = max(_stacks(workload, padded=True), key=lambda stack: len(stack.shape))
@@ -121,10 +144,7 @@ def _train_one(
     optimizer = optax.adam(LEARNING_RATE)
 
     def step(state: State, rows: Array | slice) -> tuple[State, Array]:
-        params, moments = state
-        loss, grads = jax.value_and_grad(_loss)(params, X[rows], y[rows])
-        updates, moments = optimizer.update(grads, moments)
-        return (optax.apply_updates(params, updates), moments), loss
+        return _step(optimizer, state, X[rows], y[rows])
 
     def epoch(state: State, key: Array) -> tuple[State, Array]:
         if workload.steps == 1:
@@ -161,8 +181,17 @@ def _init(key: Array, workload: Workload, shape: Hidden, widths: Array) -> Param
     return params
 
 
-def _loss(params: Params, x: Array, y: Array) -> Array:
+def _step(
+    optimizer: optax.GradientTransformation, state: State, x: Array, y: Array
+) -> tuple[State, Array]:
+    params, moments = state
+    loss, grads = jax.value_and_grad(lambda own: jnp.mean((_forward(own, x) - y) ** 2))(params)
+    updates, moments = optimizer.update(grads, moments)
+    return (optax.apply_updates(params, updates), moments), loss
+
+
+def _forward(params: Params, x: Array) -> Array:
     for depth, (W, b) in enumerate(params):
         # A GPU would otherwise round the factors to TF32.
         x = jnp.matmul(jax.nn.relu(x) if depth else x, W, precision="highest") + b
-    return jnp.mean((x - y) ** 2)
+    return x

@@ -13,7 +13,7 @@ from tests import encoded, oracle
 from tests.engines.test_contract import check, variations
 from tests.support import regression, run_python, train
 from tests.training.test_guarantee import HELD, X, Y, wide_mix
-from vmapnets._engines.fused import layout, trainer
+from vmapnets._engines.fused import layout, trainer, workspace
 from vmapnets._engines.fused.kernel import xp as functions
 from vmapnets._engines.fused.kernel.compiling import step
 from vmapnets._engines.fused.kernel.memory import floats, load, store
@@ -65,23 +65,28 @@ class Guarded(trainer.FusedTrainer):
 
     rounds = 0
 
-    def _lay_out(self):
-        super()._lay_out()
-        self.workspace[:] = CANARY
+    def _places(self):
         for name in ("weights", "best", "moments", "losses", "limits"):
             setattr(self, name, fenced(getattr(self, name)))
         self.inputs = [(some, type(how)(*map(fenced, how))) for some, how in self.inputs]
         self.data = replace(
             self.data, splits=replace(self.data.splits, rows=fenced(self.data.splits.rows))
         )
+        return super()._places()
 
     def state(self, final):
-        (plan,), untouched = self.layouts, self.workspace.copy()
-        for start, count in plan.spans:
-            untouched[start : start + count] = CANARY
-        assert (untouched == CANARY).all()
+        for own in self.crew.workspaces:
+            (plan,), untouched = own.layouts, own.memory.copy()
+            for start, count in plan.spans:
+                untouched[start : start + count] = CANARY
+            assert (untouched == CANARY).all()
         Guarded.rounds += 1
         return super().state(final)
+
+
+def filled_with_canaries(count):
+    """Stand in for the workspace's allocations, which then end at a fence too."""
+    return fenced(np.full(count, CANARY)) if count else np.zeros(0, np.float32)
 
 
 def check_bounds():
@@ -90,6 +95,8 @@ def check_bounds():
         patch.setattr(layout, "GUARD_FLOATS", 64)
         patch.setattr(layout, "lay_out", layout.lay_out.__wrapped__)
         patch.setattr(trainer, "FusedTrainer", Guarded)
+        patch.setattr(trainer, "_EPOCHS_FOR_A_TABLE", 2)
+        patch.setattr(workspace, "_aligned", filled_with_canaries)
         shapes = [(), (1,), (3, 2), (7, 17), (15, 16, 33), (129,), (5, 200), (260, 9)]
         for i, hidden in enumerate(shapes * 3):
             x, y = regression(301, [1, 7, 8, 17, 33][i % 5], 1 + i % 3)
@@ -113,6 +120,9 @@ def check_bounds():
                 y,
                 validation=held,
             )
+            learner, own = study.learner(), fenced(np.repeat(x[None, :77], len(mlps), 0))
+            assert np.isfinite(learner.step(own, fenced(y[:77]), fenced(y[:77, 0] ** 2))).all()
+            assert np.isfinite(learner(x)).all()
         frame, y = encoded.table(301, levels=70)
         for hidden, batch_size in [((), 67), ((3,), None), ((17, 2), 3), ((129,), 67)]:
             mlps = encoded.every_encoding(hidden=hidden, batch_size=batch_size, optimizer="sgd")
@@ -163,7 +173,7 @@ def test_many_small_networks_share_lanes_unless_they_may_stop_early():
     mlps = vn.grid(hidden=(17, 9), epochs=2, patience=None, seed=range(64 * LANES))
     assert "each vector lane" in reasons(mlps)
     assert "each vector lane" not in reasons(mlps[1:])
-    assert "each vector lane" not in reasons([replace(mlp, patience=3) for mlp in mlps])
+    assert "each vector lane" not in reasons([replace(mlp, patience=1) for mlp in mlps])
     oracle.assert_matches(train(mlps, X, Y, validation=HELD), mlps[:9], X, Y, validation=HELD)
 
 

@@ -11,8 +11,8 @@ from sklearn import metrics
 from sklearn.model_selection import KFold, ShuffleSplit
 
 import vmapnets as vn
-from bench import published
 from bench.datasets import uci
+from bench.quality import published
 from tests.support import classification, flat, regression, train
 
 X, y = regression()

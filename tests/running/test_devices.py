@@ -15,10 +15,11 @@ import pytest
 import vmapnets as vn
 from tests.support import assert_same_members, regression, run_python, train
 from vmapnets._data import matrices
-from vmapnets._engines.fused import trainer as fused
+from vmapnets._engines.fused import workspace
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.tiles import Tile
 from vmapnets._run import job_run
+from vmapnets._run.planning import planner
 from vmapnets._run.planning import queue as jobs
 
 X, Y = regression(200)
@@ -141,17 +142,20 @@ def test_near_shapes_share_a_stack_and_far_ones_do_not():
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_threads_is_obeyed(monkeypatch, threads):
+@pytest.mark.parametrize("short", [0, 1e9], ids=["a job for each", "one job for all"])
+def test_threads_is_obeyed(monkeypatch, threads, short):
     monkeypatch.setattr(jobs, "JOB_SECONDS", 0)
-    seen, advance, all_there = set(), fused.FusedTrainer.advance, threading.Barrier(threads)
+    monkeypatch.setattr(workspace, "_WORK_FOR_A_THREAD", 1)
+    monkeypatch.setattr(planner, "_SHORT_SECONDS", short)
+    seen, call, all_there = set(), workspace.Workspace.call, threading.Barrier(threads)
 
-    def watched(self):
+    def watched(self, *arguments):
         if threading.current_thread() not in seen:
             seen.add(threading.current_thread())
             all_there.wait(60)
-        advance(self)
+        call(self, *arguments)
 
-    monkeypatch.setattr(fused.FusedTrainer, "advance", watched)
+    monkeypatch.setattr(workspace.Workspace, "call", watched)
     train(STACK, X, Y, threads=threads)
     assert len(seen) == threads
 

@@ -83,13 +83,13 @@ def test_the_cap_holds_while_a_metric_scores_many_members():
 @pytest.mark.parametrize("members", [1, 64])
 def test_the_plan_counts_the_kernels_workspace(members, monkeypatch):
     x, y = regression(30, 64 if members > 1 else 3000)
-    used, lay_out = [], fused.FusedTrainer._lay_out
+    used, advance = [], fused.FusedTrainer.advance
 
     def noting(self):
-        lay_out(self)
-        used.append(self.workspace.nbytes + 4 * self.weights.nbytes)
+        advance(self)
+        used.append(self.crew.workspaces[0].memory.nbytes + 4 * self.weights.nbytes)
 
-    monkeypatch.setattr(fused.FusedTrainer, "_lay_out", noting)
+    monkeypatch.setattr(fused.FusedTrainer, "advance", noting)
     train([ONE] * members, x, y, threads=1)
     planned = vn.plan([ONE] * members, x, y, threads=1, device="cpu").table()["memory"].max()
     assert max(used) - 2**17 <= planned < 2 * max(used)

@@ -1,5 +1,7 @@
 """A callback, against calls that end where it looks."""
 
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,9 @@ import pandas as pd
 import pytest
 
 import vmapnets as vn
-from tests.support import assert_same_members, flat, regression, stored, train
+from tests.support import assert_same_members, flat, heard, regression, stored, train
+from vmapnets._run.job_run import JobRun
+from vmapnets._scoring.jobs import JobScorer
 
 X, Y = regression()
 MLPS = vn.grid(hidden=4, lr=[0.001, 0.01, 0.03, 0.1], dropout=0.1, epochs=9, patience=None)
@@ -27,6 +31,78 @@ def test_watching_changes_no_weight_and_shows_each_epoch_as_a_call_that_ends_the
     np.testing.assert_allclose(seen[1].predict(X), shorter.predict(X), atol=tolerance)
     columns = ["config", "failures", "val_rmse"]
     pd.testing.assert_frame_equal(seen[1].summary()[columns], shorter.summary()[columns])
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """How many jobs have been opened, and how many members have been scored."""
+    found, start, score = Counter(), JobRun.__init__, JobScorer.score
+
+    def starting(self, *arguments):
+        found["jobs"] += 1
+        start(self, *arguments)
+
+    def scoring(self, trainer, members):
+        found["scored"] += len(members)
+        return score(self, trainer, members)
+
+    monkeypatch.setattr(JobRun, "__init__", starting)
+    monkeypatch.setattr(JobScorer, "score", scoring)
+    return found
+
+
+def test_jobs_stay_open_and_members_are_scored_only_where_a_score_is_read(engine, counts):
+    seen = {}
+
+    def watch(study):
+        epoch = int(np.isfinite(study.history["train_loss"][0]).sum())
+        seen[epoch] = study[0].predict(X), study.params, study.scores() if epoch == 4 else None
+
+    watched = train(MLPS, X, Y, callback=watch, engine=engine, threads=1)
+    assert counts == {"jobs": 1, "scored": 3 * len(MLPS)}  # at 4, in case at 5, and at the end
+    assert_same_members(watched, train(MLPS, X, Y, engine=engine), 1e-5)
+    shorter = train([replace(mlp, epochs=4) for mlp in MLPS], X, Y, engine=engine)
+    np.testing.assert_allclose(seen[4][0], shorter[0].predict(X), atol=1e-5)
+    np.testing.assert_allclose(seen[4][2], shorter.scores(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("leaves_with", [None, KeyboardInterrupt, ZeroDivisionError])
+def test_a_study_that_is_kept_unread_has_the_scores_of_its_own_epoch(leaves_with):
+    kept, x = [], X.copy()
+
+    def watch(study):
+        if np.isfinite(study.history["train_loss"][0]).sum() == 4:
+            kept.append(study)
+            if leaves_with:
+                raise leaves_with
+
+    with heard(), suppress(ZeroDivisionError):
+        kept.append(train(MLPS, x, Y, callback=watch))
+    x[:], shorter = 0, train([replace(mlp, epochs=4) for mlp in MLPS], X, Y)
+    for study in kept if leaves_with else kept[:1]:
+        np.testing.assert_array_equal(study.scores(), shorter.scores())
+    greedy = [study.ensemble(greedy=True).predict(X) for study in (kept[0], shorter)]
+    np.testing.assert_array_equal(*greedy)
+
+
+def test_members_that_are_stopped_unread_get_their_scores():
+    study = train(MLPS, X, Y, callback=lambda study: np.arange(4) == 1, every=3)
+    alone = train(replace(MLPS[1], epochs=3), X, Y)
+    assert study.scores()[1] == pytest.approx(alone.scores()[0])
+
+
+@pytest.mark.parametrize("memory", [None, "300kB"])
+def test_open_jobs_give_way_as_members_end_and_histories_fill(memory, monkeypatch):
+    monkeypatch.setattr("vmapnets._run.job_run._HISTORY_VALUES", 1)
+    mlps = vn.grid(
+        hidden=[(3,), (30,)], lr=[0.003, 0.1], patience=[2, None], epochs=70, seed=range(8)
+    )
+    arguments = {"per": np.arange(120) < 10, "memory": memory}  # One key has no validation rows.
+    with heard():
+        watched = train(mlps, X, Y, callback=lambda study: None, every=3, **arguments)
+        plain = train(mlps, X, Y, **arguments)
+    assert_same_members(watched, plain)
+    pd.testing.assert_frame_equal(watched.table(), plain.table())
 
 
 def test_members_of_other_lengths_schedules_and_keys_are_watched_alike():

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vmapnets as vn
-from bench import halving
 from bench.datasets import uci
+from bench.quality import halving
 from tests.support import assert_same_members, classification, flat, regression, train
 
 X, y = regression()

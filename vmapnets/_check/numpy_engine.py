@@ -9,8 +9,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from vmapnets._data.dataset import Dataset
-from vmapnets._data.encode.target_means import INNER_FOLDS
+from vmapnets._data.dataset import Dataset, Table
+from vmapnets._data.encode.target_means import INNER_FOLDS, NO_INNER_FOLD
 from vmapnets._data.read.inputs import IS_MISSING, MEAN, RAMP, ROBUST, is_flag
 from vmapnets._data.splits import TRAIN, VALIDATION, spaced
 from vmapnets._engines.contract import (
@@ -19,9 +19,11 @@ from vmapnets._engines.contract import (
     LOSS,
     RIGHT,
     SUMS,
+    Batch,
     Cost,
     Description,
     Device,
+    Feed,
     Found,
     Group,
     JobSpec,
@@ -40,9 +42,9 @@ from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
 from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
 from vmapnets._rules.schedules import SCHEDULES, stage
-from vmapnets._rules.stopping import DIVERGED
+from vmapnets._rules.stopping import DIVERGED, RUNNING
 from vmapnets._state.recipes import Recipes
-from vmapnets._util.arrays import MEMBERS, Floats, Ints
+from vmapnets._util.arrays import MEMBERS, OUTPUTS, ROWS, Floats, Ints
 
 STEP_SECONDS = 1e-4
 
@@ -113,6 +115,31 @@ class NumpyTrainer(Trainer):
     def vectors(self, name: VectorName, final: bool) -> Vectors:
         return Vectors.of(getattr(member, name) for member in self.members)
 
+    def feed(self) -> Feed:
+        return self
+
+    @np.errstate(all="ignore")
+    def step(self, batch: Batch) -> Floats[MEMBERS]:
+        self.recipes["mean_weight"][:] = batch.mean_weight
+        for member in self.members:
+            progress, rows = member.progress, np.arange(batch.x.shape[-2])
+            progress["epoch"], progress["loss_sum"], progress["weight_sum"] = (
+                progress["updates"],
+                0,
+                0,
+            )
+            if progress["status"] == RUNNING:
+                member.learn(*member.encoded(member.own_rows(*batch[:3]), rows), rows)
+        losses = self.progress["loss_sum"] / self.progress["weight_sum"]
+        return np.where(self.progress["status"] == RUNNING, losses, np.nan)
+
+    @np.errstate(all="ignore")
+    def outputs(self, x: Floats) -> Floats[MEMBERS, OUTPUTS, ROWS]:
+        rows, y = np.arange(x.shape[-2]), np.zeros((x.shape[-2], self.data.table.y.shape[1]))
+        inputs = (member.encoded(member.own_rows(x, y, None), rows)[0] for member in self.members)
+        each = zip(self.members, inputs, strict=True)
+        return np.array([member.forward(member.weights, own)[2].T for member, own in each], "f4")
+
 
 def losses_and_slopes(loss: Loss, outputs: Floats, y: Floats) -> tuple[Floats, Floats]:
     """Return the losses, (rows, targets), and their slopes, (rows, outputs)."""
@@ -149,18 +176,31 @@ class Member:
             self.moments = np.zeros(2 * len(self.weights), "f4")
 
     def read(self, part: int, slots: Ints | slice = slice(None)) -> tuple[Floats, Floats, Floats]:
+        data, split = self.trainer.data, self.recipe["split"]
+        table, rows = data.table_of(part), data.splits.of(split, part)[slots]
+        if data.inner_folds is None:
+            return self.encoded(table, rows)
+        inner_folds = replace(data.splits, rows=data.inner_folds).of(split, part)
+        return self.encoded(table, rows, inner_folds[slots, None])
+
+    def own_rows(self, x: Floats, y: Floats, weight: Floats | None) -> Table:
+        """Return this member's part of the arrays of a `Batch`."""
+        x, y = (array[self.number] if array.ndim == 3 else array for array in (x, y))
+        return Table(
+            x, y, weight[self.number] if weight is not None and weight.ndim == 2 else weight
+        )
+
+    def encoded(
+        self, table: Table, rows: Ints, inner_folds: Ints | int = NO_INNER_FOLD
+    ) -> tuple[Floats, Floats, Floats]:
         """Return scaled inputs and targets, and a weight for each target."""
         data, how = self.trainer.data, self.trainer.inputs
-        table, rows = data.table_of(part), data.splits.of(self.recipe["split"], part)[slots]
         own = how.row[self.number], slice(self.architecture.widths[0])
         x, level, factor = table.x[rows][:, how.source[own]], how.level[own], how.x_factor[own]
         scaled = np.where(np.isnan(x), how.x_fill[own], (x - how.x_mean[own]) * factor)
         scaled = np.where(level == RAMP, ramp(scaled, np), scaled)
         scaled = np.where(level == ROBUST, squash(scaled, np), scaled)
         if (is_mean := level == MEAN).any():
-            assert data.inner_folds is not None
-            fold_lists = replace(data.splits, rows=data.inner_folds)
-            inner_folds = fold_lists.of(self.recipe["split"], part)[slots, None]
             starts = how.means[own][is_mean] + scaled[:, is_mean].astype(int) * (INNER_FOLDS + 1)
             scaled[:, is_mean] = data.scaling.level_means.flat[starts + inner_folds]
         is_on = np.where(level == IS_MISSING, np.isnan(x), x == level)
@@ -199,7 +239,11 @@ class Member:
             slots = self.row_order()[positions]
         if recipe["bootstrap"]:
             slots = hashing.resampled(self.key, slots.astype("u4"), recipe["rows"])
-        x, y, weight = self.read(TRAIN, slots)
+        self.learn(*self.read(TRAIN, slots), positions)
+        progress["batch"] += 1
+
+    def learn(self, x: Floats, y: Floats, weight: Floats, positions: Ints) -> None:
+        recipe, progress = self.recipe, self.progress
         if weight.any():
             row_keys = hashing.dropout_row_key(self.key, progress["epoch"], positions.astype("u4"))
             loss, gradient = self.loss_and_gradient(x, y, weight.astype(float), row_keys)
@@ -208,7 +252,6 @@ class Member:
             progress["weight_sum"] += weight.sum()
             if not np.isfinite(progress["loss_sum"] + self.weights.sum()):
                 progress["status"] = DIVERGED
-        progress["batch"] += 1
 
     def row_order(self) -> Ints:
         epoch = self.progress["epoch"]

@@ -15,6 +15,7 @@ from vmapnets._data import matrices
 from vmapnets._data.encode import target_means
 from vmapnets._data.encode.scaling import Scaling, target_unit
 from vmapnets._data.read import labels
+from vmapnets._data.read.batches import NEGLIGIBLE_WEIGHT
 from vmapnets._data.read.datasets import Datasets, RowKeys
 from vmapnets._data.read.frames import Frame, check_aligned, from_array, name_row, one_column
 from vmapnets._data.read.inputs import Inputs
@@ -33,10 +34,6 @@ from vmapnets._util.arrays import (
     Mask,
     Values,
 )
-
-# A weight below this share of its key's largest counts as zero. That keeps the products of a
-# backward pass clear of float32's denormals.
-_NEGLIGIBLE = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -119,7 +116,7 @@ class Table:
             np.maximum.at(largest_by_key, keys, given)
             largest = largest_by_key[keys]
         weight = _below_one(given, largest)
-        weight[weight < _NEGLIGIBLE] = 0
+        weight[weight < NEGLIGIBLE_WEIGHT] = 0
         return Table(self.x, self.y, weight, checksum)
 
     @property

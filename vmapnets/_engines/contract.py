@@ -4,7 +4,8 @@ A *member* is one network that is being trained. The planner asks each `Engine` 
 has it sort members into `Group`s that can train together. A group estimates its `Cost`, is cut into
 *jobs* of one worker each, and opens a `Trainer` for each job's `JobSpec`. The trainer trains in
 *rounds* of a fraction of a second, evaluates ("judges") its members when asked, and returns a
-`State` that any engine can continue.
+`State` that any engine can continue. A learner instead gives it rows step by step, through a
+`Feed`.
 """
 
 import math
@@ -13,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import RUNNING, is_active
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import State, copied, has_best
-from vmapnets._util.arrays import EPOCHS, MEMBERS, TARGETS, Floats, Ints, Mask, N
+from vmapnets._util.arrays import EPOCHS, MEMBERS, OUTPUTS, ROWS, TARGETS, Floats, Ints, Mask, N
 from vmapnets._util.checks import machine_memory, warn
 
 if TYPE_CHECKING:
@@ -161,9 +162,45 @@ class JobSpec:
     # What the run will ask for once the members end. A GPU queues that work behind the last round.
     judged_on: list[Rows]
     keep: str
+    threads: int = 1  # of the CPU, which this job has to itself: see `Cost.spreads`
 
     def blaming(self) -> AbstractContextManager[None]:
         return blaming(self.engine, self.device)
+
+
+class Batch(NamedTuple):
+    """The rows of one step of a learner. An array with a leading axis has rows for each member.
+
+    The arrays are contiguous and unscaled, and every class and level in them is within its range.
+    """
+
+    x: Floats  # (..., rows, columns of X), float32 or float64
+    y: Floats  # (..., rows, columns of y), likewise
+    weight: Floats | None  # (..., rows), float32
+    mean_weight: Floats[MEMBERS] | float  # takes the place of the recipe's
+
+    def take(self, members: Ints[MEMBERS]) -> "Batch":
+        own: Iterator[tuple[Any, int]] = zip(self, (3, 3, 2, 1), strict=True)
+        return Batch._make(array[members] if np.ndim(array) == n else array for array, n in own)
+
+
+class Feed(Protocol):
+    """Trains on rows that are passed in, and keeps the trainer's `progress` and `vectors` current.
+
+    The trainer's members are paused, and have one batch, no best weights and no schedule. A step
+    is like an epoch whose number is the member's count of updates, which gives dropout its keys.
+    Target means are those of rows that are not trained on. Of `progress`, only `status` and
+    `updates` mean anything afterwards.
+    """
+
+    def step(self, batch: Batch) -> Floats[MEMBERS]:
+        """Step the members that are running. Return the mean losses, NaN for any that is not.
+
+        Ctrl-C must not leave some members stepped and others not.
+        """
+
+    def outputs(self, x: Floats) -> Floats[MEMBERS, OUTPUTS, ROWS]:
+        """Return the raw outputs for rows like `Batch.x`."""
 
 
 class Trainer(ABC):
@@ -176,7 +213,7 @@ class Trainer(ABC):
     def __init__(self, job_spec: JobSpec) -> None:
         self.job_spec, self.recipes, self.data = job_spec, job_spec.recipes, job_spec.data
         self.start, self.signals = job_spec.state, job_spec.signals
-        self.progress = copied(job_spec.state.progress)
+        self.progress, self.judged_on = copied(job_spec.state.progress), job_spec.judged_on
         epochs = (self.recipes["pause_epoch"].astype(np.int64) - self.progress["epoch"]).max()
         # The engine fills this in. Its axes are (train or validation, member, epoch since `start`).
         self.losses = np.empty((2, len(self.progress), max(1, epochs)), np.float32)
@@ -191,11 +228,19 @@ class Trainer(ABC):
     def advance(self) -> None:
         """Train the active members for one round, or queue that round on the device."""
 
+    def pause_at(self, epochs: Ints[MEMBERS]) -> None:
+        """Move the members' pauses, to no later than they were when the trainer was made."""
+        self.recipes["pause_epoch"][:] = epochs
+
     def wait(self) -> None:  # noqa: B027
         """Bring `progress` and `losses` up to date, if `advance` has not."""
 
     @abstractmethod
     def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged: ...
+
+    @abstractmethod
+    def feed(self) -> Feed:
+        """Return the means to train on given rows, in place of the data. `advance` is then over."""
 
     @abstractmethod
     def vectors(self, name: VectorName, final: bool) -> Vectors:
@@ -221,8 +266,8 @@ class Trainer(ABC):
             weights,
             best,
             moments,
-            _leading(self.losses[0], epochs),
-            _leading(self.losses[1], epochs * (self.recipes["val_rows"] > 0)),
+            _leading(self.losses[0], epochs, final),
+            _leading(self.losses[1], epochs * (self.recipes["val_rows"] > 0), final),
             self.start.held_out,
         )
         state.drop(~has_best(self.progress), "best")
@@ -238,10 +283,11 @@ class Trainer(ABC):
         return []
 
 
-def _leading(matrix: Floats[MEMBERS, EPOCHS], counts: Ints[MEMBERS]) -> Vectors:
-    """Return the first `counts` values of each row, copied if a view would waste much memory."""
+def _leading(matrix: Floats[MEMBERS, EPOCHS], counts: Ints[MEMBERS], final: bool) -> Vectors:
+    """Return the first `counts` values of each row, copied if a view would waste much for good."""
     vectors = Vectors.within(matrix.reshape(-1), np.arange(len(matrix)) * matrix.shape[1], counts)
-    return vectors.copy() if matrix.size > 2 * counts.sum() + _SPARE_VALUES else vectors
+    is_wasteful = final and matrix.size > 2 * counts.sum() + _SPARE_VALUES
+    return vectors.copy() if is_wasteful else vectors
 
 
 class Request(NamedTuple):
@@ -289,6 +335,7 @@ class Cost(NamedTuple):
     scratch: Floats[MEMBERS] | float = 0.0  # bytes that are reused, so a job needs only the largest
     # If members run side by side, these are the seconds that each takes even in a job by itself.
     alone: Floats[MEMBERS] | None = None
+    spreads: bool = False  # whether a job can share its members among `JobSpec.threads` itself
 
     def with_the_slowest(self) -> "Cost":
         """Return a Cost whose `fixed` makes the job last at least as long as its slowest member."""

@@ -1,7 +1,7 @@
 """Builds the tables with which an engine turns a row of the data into inputs and targets.
 
 All members share one data matrix. Engines select, scale and encode its columns as they gather a
-batch, and `Member.read` in `_check/numpy_engine.py` shows how in plain NumPy.
+batch, and `Member.encoded` in `_check/numpy_engine.py` shows how in plain NumPy.
 """
 
 from typing import NamedTuple

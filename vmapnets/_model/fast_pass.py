@@ -1,6 +1,7 @@
 """Prepares what `net(x)` runs, which is as few calls of NumPy as one row allows.
 
 Where it costs no accuracy, the scaling of X and y is folded into the first and the last layer.
+A learner finishes its members' outputs in the same way.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from vmapnets._data.read.inputs import VALUE
 from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._model.encoder import Encoder, Matrix
-from vmapnets._model.head import softmax
+from vmapnets._model.head import Head, softmax
 from vmapnets._model.host import NUMPY
 from vmapnets._model.roster import Roster
 from vmapnets._rules.activations import ACTIVATIONS
@@ -22,6 +23,7 @@ from vmapnets._util.arrays import INPUTS, OUTPUTS, PARAMETERS, Floats
 
 # A mean of up to this many standard deviations can go into the weights at no cost in accuracy.
 _FOLDABLE = 16
+_TINY = 1e-30  # A unit between this and its inverse leaves float32 all its digits.
 Layer = tuple[Floats[INPUTS, OUTPUTS], Floats[OUTPUTS]]
 Finish = Callable[[Floats], Floats] | None
 
@@ -70,24 +72,59 @@ def fast_pass(roster: Roster, weights: Floats[PARAMETERS]) -> FastPass:
 def _last_layer(roster: Roster, W: Floats, b: Floats) -> tuple[Floats, Floats, Finish]:
     """Fold the scaling of y into W and b, or else return a function that finishes the outputs."""
     head, is_flat = roster.head(0), roster.schema.targets.flat
-    loss, targets = head.loss, head.targets
-    if loss.task != "regression":
-        return W, b.astype(np.float32), softmax if loss.task == "classification" else _sigmoid
-    origin, unit = head.predicting_units()
-    if loss.link != IDENTITY or loss.levels:
-
-        def finish(outputs: Floats) -> Floats:
-            if loss.copies > 1:
-                by_level = outputs.reshape(*outputs.shape[:-1], loss.copies, targets)
-                outputs = (np.sort(by_level, -2) if loss.levels else by_level)[..., loss.middle, :]
-            values = loss.link.value(outputs.astype(np.float64), np) * unit + origin
-            return values.T[0].T if is_flat else values
-
-        return W, b.astype(np.float32), finish
+    if not _is_linear(head):
+        return W, b.astype(np.float32), _curved(head, is_flat)
+    (origin, unit), targets = head.predicting_units(), head.targets
     W, b = W[:, :targets] * unit, b[:targets] * unit + origin
-    if (np.abs(origin) <= _FOLDABLE * unit).all():
-        b = b.astype(np.float32)
+    b = b.astype(_precision(origin, unit))
     return (W[:, 0], b[0], None) if is_flat else (W, b, None)
+
+
+def finishing(head: Head, is_flat: bool) -> Callable[[Floats], Floats]:
+    """Return a function from raw outputs, (members, outputs, rows), to what `net(x)` gives."""
+    if not _is_linear(head):
+        curved = _curved(head, is_flat)
+        return np.errstate(all="ignore")(lambda outputs: curved(outputs.mT))
+    targets, precision = head.targets, _precision(*head.predicting_units())
+    origin, unit = np.array(head.predicting_units(), precision)
+    origin, unit = (origin[..., 0], unit[..., 0]) if is_flat else (origin, unit)
+
+    @np.errstate(all="ignore")
+    def linear(outputs: Floats) -> Floats:
+        values = (outputs[:, 0] if is_flat else outputs[:, :targets].mT) * unit
+        values += origin
+        return values
+
+    return linear
+
+
+def _is_linear(head: Head) -> bool:
+    return head.loss.task == "regression" and head.loss.link == IDENTITY and not head.loss.levels
+
+
+def _precision(origin: Floats, unit: Floats) -> type:
+    """Return float32 if that holds these predictions as finely as the network computes them."""
+    is_near = (np.abs(origin) <= _FOLDABLE * unit) & (unit > _TINY) & (unit < 1 / _TINY)
+    return np.float32 if is_near.all() else np.float64
+
+
+def _curved(head: Head, is_flat: bool) -> Callable[[Floats], Floats]:
+    """Return a function that finishes (..., outputs) with a link, a sort or into probabilities."""
+    loss, targets = head.loss, head.targets
+    if loss.task == "classification":
+        return softmax
+    if loss.task == "multilabel":
+        return _sigmoid
+    origin, unit = head.predicting_units()
+
+    def finish(outputs: Floats) -> Floats:
+        if loss.copies > 1:
+            by_level = outputs.reshape(*outputs.shape[:-1], loss.copies, targets)
+            outputs = (np.sort(by_level, -2) if loss.levels else by_level)[..., loss.middle, :]
+        values = loss.link.value(outputs.astype(np.float64), np) * unit + origin
+        return values.T[0].T if is_flat else values
+
+    return finish
 
 
 def _sigmoid(outputs: Floats) -> Floats:

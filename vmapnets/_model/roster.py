@@ -22,7 +22,7 @@ from vmapnets._settings.mlp import CONDITIONS, MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._util.arrays import INPUTS, KEYS, MEMBERS, MLPS, Ints, Mask, N, Records, Values
 from vmapnets._util.checks import some
-from vmapnets._util.grouping import combinations, distinct, groups, row_patterns
+from vmapnets._util.grouping import combinations, distinct, groups, renumbered, row_patterns
 
 MEMBER = np.dtype(
     [
@@ -190,8 +190,8 @@ class Roster:
     def detach(self, members: Ints[MEMBERS]) -> "Roster":
         """Take these members, and drop the settings, scalings and encodings of the others."""
         taken = self.members[members]
-        rows, taken["settings"] = np.unique(taken["settings"], return_inverse=True)
-        splits, taken["split"] = np.unique(taken["split"], return_inverse=True)
+        rows, taken["settings"] = renumbered(taken["settings"])
+        splits, taken["split"] = renumbered(taken["split"])
         schema, settings = self.schema, self.settings.take(rows)
         scaling, places = take_scaling(self.scaling, splits), encodings.places(schema.inputs)
         needed = extras_of(settings, schema) if places else []

@@ -71,17 +71,20 @@ def with_weights(record: Record, weights: Vectors) -> Record:
     """Return members that start again from these weights. Those without any stay failed."""
     state, has_weights = State.fresh(len(weights), len(SCORE_COLUMNS)), weights.lengths > 0
     state.status[:] = np.where(has_weights, FINISHED, record.state.status)
-    table = record.roster.members.copy()
-    if record.state.progress["updates"].any():
-        table["past"] = np.maximum(table["past"], 1)
     renewed = replace(
-        record,
-        roster=replace(record.roster, members=table),
+        with_a_past(record) if record.state.progress["updates"].any() else record,
         state=replace(state, weights=weights),
         options=record.options._replace(keep="all"),
         epochs=np.zeros_like(record.epochs),
     )
     return _renumbered(renewed, {})
+
+
+def with_a_past(record: Record) -> Record:
+    """Mark that the members' settings no longer say how they were trained."""
+    table = record.roster.members.copy()
+    table["past"] = np.maximum(table["past"], 1)
+    return replace(record, roster=replace(record.roster, members=table))
 
 
 def _renumbered(record: Record, changes: Changes) -> Record:

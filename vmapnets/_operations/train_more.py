@@ -36,17 +36,13 @@ from vmapnets._util.grouping import combinations
 def for_more_epochs(
     record: Record, given: DataArguments, epochs: int, changes: Changes
 ) -> tuple[Record, Dataset]:
-    roster, options, schema = record.roster, record.options, record.roster.schema
+    roster, schema = record.roster, record.roster.schema
     if not len(roster):
         raise ValueError("Training on needs at least one member; this study has none.")
     require_live(roster.settings, roster.members["settings"])
     if isinstance(record.scorer, SavedFunction):
         raise ValueError(f"This study cannot train on: its metric {record.scorer.why_missing()}")
-    if options.keep != "all":
-        raise ValueError(
-            f"Training on needs the optimizer state, which keep={options.keep!r} dropped. "
-            "Train with keep='all'."
-        )
+    require_moments(record, "Training on")
     if schema.keys is None:
         schema.key_codes(given.per, 0)  # This refuses a `per`.
     read = pipeline.read_as(given, schema)
@@ -72,7 +68,7 @@ def for_more_epochs(
     checks.integer("epochs", epochs, 0, MOST_EPOCHS - int(progress["epoch"].max()))
     result.epochs[continues] = progress["epoch"][continues, None] + np.array([0, epochs])
     if not keeps_splits:
-        _start_afresh(state, continues)
+        start_afresh(state, continues)
     result = with_settings(result, changes, continues)
     recipes = Recipes.of(result, data)
     exhausted = continues & is_exhausted(progress["stale"], recipes["patience"])
@@ -86,6 +82,13 @@ def for_more_epochs(
             "rows here. New settings, such as a lower lr, or a validation start patience again."
         )
     return result, data
+
+
+def require_moments(record: Record, who: str) -> None:
+    if (keep := record.options.keep) != "all":
+        raise ValueError(
+            f"{who} needs the optimizer state, which keep={keep!r} dropped. Train with keep='all'."
+        )
 
 
 def _on_other_rows(record: Record, read: ReadData) -> tuple[Record, Dataset]:
@@ -129,7 +132,7 @@ def _on_other_rows(record: Record, read: ReadData) -> tuple[Record, Dataset]:
     return replace(record, roster=roster, seen=seen, **rows), data
 
 
-def _start_afresh(state: State, members: Mask[MEMBERS]) -> None:
+def start_afresh(state: State, members: Mask[MEMBERS]) -> None:
     """Forget the best epoch and its scores, which belong to the earlier rows."""
     progress = state.progress
     had_other_best = members & (progress["kept_epoch"] != progress["epoch"])

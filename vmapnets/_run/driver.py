@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -50,8 +51,8 @@ def prepare(
             raise ValueError(
                 "With an executor each worker uses its own devices: pass device by name."
             )
-        if hardware.gpus != "no":  # The workers find their own GPUs.
-            hardware = replace(hardware, gpus="elsewhere")
+        gpus = "no" if hardware.gpus == "no" else "elsewhere"  # The workers find their own.
+        hardware = replace(hardware, gpus=gpus, has_executor=True)
     metric = None
     if (name := options.metric) is not None:
         metric = Metric.checked(name, record.scorer, schema.targets, schema.member_targets)
@@ -98,7 +99,6 @@ def run(
     diverged_before = int((status == DIVERGED).sum())
     passed, validates = saver.passed if saver else PausesPassed(), run_state.recipes["val_rows"] > 0
     pruner = Pruner(record, prune, passed, validates) if prune else None
-    watcher = CallbackPauses(record, watch, passed, run_state.scoring.keep) if watch else None
     idle_gpu.warn_once(run_state.planner.advice)
     if saver:
         saver.begin()
@@ -113,17 +113,20 @@ def run(
 
     interrupted_before = int((status == INTERRUPTED).sum())
     try:
-        controllers: list[Controller] = [c for c in (pruner, watcher) if c]
-        _train_through_pauses(run_state, controllers, _drainer(record, run_state, executor, tick))
+        drain = _drainer(record, run_state, executor, tick)
+        score, watcher = partial(_score_those_waiting, run_state, drain), None
+        if watch:  # A checkpoint has every member's scores, whether or not the callback reads them.
+            watcher = CallbackPauses(
+                record, watch, passed, run_state.scoring.keep, score, not saver
+            )
+        _train_through_pauses(run_state, [c for c in (pruner, watcher) if c], drain)
     except KeyboardInterrupt:
         startup.hurry_the_exit()
     else:
         if record.options.keep == "scores":  # The weights may have been kept for a callback.
             record.state.shed("scores")
     finally:
-        run_state.stop[0] = 1
-        with run_state.lock:
-            run_state.closed = True
+        run_state.close()
         if saver:
             with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C loses this write, not the Study.
                 saver.save(run_state)
@@ -154,13 +157,25 @@ def _train_through_pauses(
         for controller, epoch in pauses.items():
             until = np.where(controller.waiting, np.minimum(until, epoch), until)
         recipes["pause_epoch"][:] = until
+        deciding = [c for c, epoch in pauses.items() if epoch == min(pauses.values())]
+        run_state.wants_scores = any(controller.wants_scores for controller in deciding)
+        run_state.may_stay_open = not all(controller.stops_many for controller in deciding)
         drain()
         if not pauses:
             return
-        for controller in (c for c, epoch in pauses.items() if epoch == min(pauses.values())):
+        for controller in deciding:
             if (stopped := controller.decide() & (state.status == RUNNING)).any():
+                _score_those_waiting(run_state, drain)
                 run_state.prune(np.flatnonzero(stopped))
             controller.move_on()
+
+
+def _score_those_waiting(run_state: RunState, drain: Callable[[], None]) -> None:
+    """Score the members that wait at a pause without scores. This may run inside a callback."""
+    if run_state.unscored.any() and not run_state.closed:
+        run_state.wants_scores = True
+        with interrupts.held():
+            drain()
 
 
 def _drainer(
@@ -183,6 +198,7 @@ def _drainer(
             except Unusable as failure:
                 run_state.planner, notice = run_state.planner.without(failure, run_state.data)
                 idle_gpu.warn_again(notice)
+                run_state.open_runs.close()
                 run_state.stop[0] = 0
                 runner = LocalRunner(run_state) if executor is None else runner
 

@@ -1,5 +1,7 @@
 """Extends the members' losses by epoch, at a cost that does not grow with the epochs before."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from vmapnets._model.vectors import Vectors
@@ -24,9 +26,14 @@ class History:
     def extend(self, members: Ints[MEMBERS], losses: Vectors, epoch: Ints[MEMBERS]) -> None:
         """Add the losses of the epochs up to `epoch`. Earlier epochs that lack one get NaN."""
         column, is_whole = self._column, losses.lengths == epoch
-        if is_whole.all():  # This is the usual case, of members that were never paused.
+        if not losses.lengths.any():
+            return
+        if is_whole.all():  # This is the usual case, of members that have had only one job.
             column.put(members, losses)
             return self.release(members)
+        # A job that hands in more than once repeats the losses that it has handed in before.
+        known = np.clip(column.lengths[members] - (epoch - losses.lengths), 0, losses.lengths)
+        losses = replace(losses, starts=losses.starts + known, lengths=losses.lengths - known)
         some = np.flatnonzero(losses.lengths)
         members, losses, epoch = members[some], losses.take(some), epoch[some].astype(np.int64)
         if (is_full := epoch > self._room[members]).any():

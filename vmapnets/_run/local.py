@@ -1,5 +1,6 @@
 """Runs the queue's jobs in this process, with one thread for each worker."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,10 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from vmapnets._engines.contract import Device, OutOfMemory, Signals, blaming
+from vmapnets._engines.contract import CPU, Device, OutOfMemory, Signals, blaming
 from vmapnets._engines.startup import Startup
 from vmapnets._rules.stopping import RUNNING
 from vmapnets._run.job_run import JobRun
+from vmapnets._run.open_runs import OpenRun
 from vmapnets._run.planning import idle_gpu
 from vmapnets._run.planning.hardware import Worker
 from vmapnets._run.planning.idle_gpu import Notice
@@ -22,6 +24,8 @@ from vmapnets._util import interrupts
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in their states after Ctrl-C
 _STARTUP_POLL_SECONDS = 0.01
+_BRIEF_SECONDS = 0.02
+_MOST_OPEN_BYTES = 2**28  # Open jobs hold a second copy of their members in the host's memory.
 _WHO_HOLDS_IT = "`nvidia-smi` shows whether another program holds a GPU's memory."
 
 
@@ -37,9 +41,28 @@ class LocalRunner:
         """Train all the jobs. This thread calls `tick` meanwhile, and receives Ctrl-C."""
         self.queue = Queue(jobs, self.workers[: len(self.run_state.planner.devices) + len(jobs)])
         self._require_takers()
+        self.has_one_job, self.may_stay_open = len(jobs) == 1, self._fit_at_once(jobs)
         self.startups = {d: self._start(d, jobs) for d in self.run_state.planner.assignments}
         # A device that the user named is owed a job, so it takes one before its startup has ended.
         self.queue.absent = {w for w in self.workers if self.startups[w.device] and not w.named}
+        if self._is_brief(jobs):
+            self._work(self.queue.workers[0])
+            tick()
+        else:
+            self._work_in_threads(tick)
+        if self.errors:
+            raise self.errors[0]
+        idle_gpu.warn_once(self.notice)
+
+    def _is_brief(self, jobs: list[Job]) -> bool:
+        """Return whether one open run is all there is, and too quick to be worth a thread."""
+        if len(jobs) > 1 or self.run_state.planner.devices:
+            return False
+        return (
+            self.run_state.open_runs.has(jobs[0]) and jobs[0].offers[CPU].seconds < _BRIEF_SECONDS
+        )
+
+    def _work_in_threads(self, tick: Callable[[], None]) -> None:
         threads = [
             threading.Thread(target=self._work, args=(worker,), name="vmapnets")
             for worker in self.queue.workers
@@ -56,9 +79,14 @@ class LocalRunner:
             while self.queue.held and time.monotonic() < deadline and not interrupts.is_waiting():
                 time.sleep(0.005)
             raise
-        if self.errors:
-            raise self.errors[0]
-        idle_gpu.warn_once(self.notice)
+
+    def _fit_at_once(self, jobs: list[Job]) -> bool:
+        """Return whether all the jobs may stay open, whichever devices take them."""
+        return self.run_state.may_stay_open and all(
+            sum(job.offers[worker.device].bytes for job in jobs if worker.device in job.offers)
+            <= min(worker.memory, math.inf if worker.device.is_gpu else _MOST_OPEN_BYTES)
+            for worker in {worker.device: worker for worker in self.workers}.values()
+        )
 
     def _start(self, device: Device, jobs: list[Job]) -> list[tuple[str, Startup]]:
         """Begin the preparations of the engines that have jobs for this device."""
@@ -91,7 +119,9 @@ class LocalRunner:
                     self._train(worker, jobs)
                 except OutOfMemory as error:
                     error.free_arrays()
-                    self._halve_memory(worker, jobs)
+                    self.may_stay_open = False
+                    if not self.run_state.open_runs.close():  # They may have held the memory.
+                        self._halve_memory(worker, jobs)
                 finally:
                     self._release(worker, jobs)
         except BaseException as error:
@@ -109,10 +139,7 @@ class LocalRunner:
     def _train(self, worker: Worker, jobs: list[Job]) -> None:
         if worker.named and not self._wait_until_started(worker):
             return
-        run_state, members = self.run_state, np.concatenate([job.members for job in jobs])
-        recipes, state = run_state.check_out(members)
-        steps, snapshot = max(1, recipes.steps_left(state.progress).sum()), run_state.snapshot
-        clock = time.monotonic()
+        run_state, snapshot, clock = self.run_state, self.run_state.snapshot, time.monotonic()
 
         @contextmanager
         def compiling(text: str) -> Iterator[None]:
@@ -128,9 +155,9 @@ class LocalRunner:
             if trainer.active.any():
                 run_state.note(members, trainer.progress)
                 if snapshot != (snapshot := run_state.snapshot):
-                    run_state.hand_in(members, training.settle(final=False))
+                    run_state.hand_in(members, training.settle(final=False), ~training.is_scored)
             is_running = trainer.progress["status"] == RUNNING
-            done = 1 - recipes.steps_left(trainer.progress)[is_running].sum() / steps
+            done = 1 - trainer.recipes.steps_left(trainer.progress)[is_running].sum() / steps
             now = time.monotonic()
             seconds, clock = now - clock, now
             with self.turn:
@@ -138,12 +165,37 @@ class LocalRunner:
                     idle_gpu.add(seconds / len(self.queue.workers))
                 return not self.queue.report(worker, done, seconds, now)
 
-        group, signals = jobs[0].offers[worker.device].group, Signals(run_state.stop, compiling)
-        device = replace(worker.device, memory=worker.memory)
-        training = JobRun(group, recipes, state, run_state.data, device, run_state.scoring, signals)
+        if not (run := self._open(worker, jobs, Signals(run_state.stop, compiling))):
+            return
+        members, training = run.members, run.training
+        steps = max(1, training.trainer.recipes.steps_left(training.trainer.progress).sum())
         if worker.device.is_gpu:
             self._warm_up_next(worker)
-        run_state.hand_in(members, training.run(go_on))
+        run_state.hand_in(members, training.run(go_on), ~training.is_scored)
+        if training.can_go_on:
+            run_state.open_runs.add(run)
+
+    def _open(self, worker: Worker, jobs: list[Job], signals: Signals) -> OpenRun | None:
+        """Take up the jobs' run from the last pause, or start one for the members that are due."""
+        run_state, stays_open = self.run_state, self.may_stay_open
+        if run := run_state.open_runs.take(jobs, worker.device):
+            stays_open = True
+        else:
+            members = np.concatenate([job.members for job in jobs])
+            if not len(members := members[run_state.is_due(members)]):
+                return None
+            group = jobs[0].offers[worker.device].group
+            device = replace(worker.device, memory=worker.memory)
+            recipes, state = run_state.check_out(members)
+            threads = device.threads if self.has_one_job else 1
+            options = device, run_state.scoring, signals, threads, stays_open
+            training = JobRun(group, recipes, state, run_state.data, *options)
+            run = OpenRun(jobs, worker.device, members, training)
+        if stays_open:
+            run.training.pause_at(
+                run_state.recipes["pause_epoch"][run.members], run_state.wants_scores
+            )
+        return run
 
     def _warm_up_next(self, worker: Worker) -> None:
         with self.turn:

@@ -4,8 +4,10 @@ Each of the two is a *controller*. An epoch at which halving decides is a *rung*
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +16,7 @@ from vmapnets._rules.stopping import DIVERGED, PRUNED, RUNNING
 from vmapnets._scoring.ranking import ranking_scores
 from vmapnets._settings.options import Halving, Keep
 from vmapnets._state.record import Record
+from vmapnets._state.state import State, UnscoredState
 from vmapnets._util import interrupts
 from vmapnets._util.arrays import MEMBERS, Mask
 from vmapnets._util.grouping import combinations, group_means, places
@@ -29,6 +32,8 @@ class PausesPassed:
 
 class Controller(Protocol):
     waiting: Mask[MEMBERS] | np.bool_  # the members that wait at this controller's pauses
+    wants_scores: bool  # whether they are to be scored as they arrive there
+    stops_many: bool  # whether its decisions leave little of the jobs as they were
 
     def next_pause(self) -> int | None:
         """Return the epoch of the next decision, or None if there is none left."""
@@ -50,6 +55,8 @@ def rungs(rule: Halving, last_epoch: int) -> Iterator[int]:
 
 class Pruner:
     """The Controller for successive halving. It prunes only members that have validation rows."""
+
+    wants_scores = stops_many = True
 
     def __init__(
         self, record: Record, rule: Halving, passed: PausesPassed, validates: Mask[MEMBERS]
@@ -90,12 +97,26 @@ class Callback(NamedTuple):
 
 
 class CallbackPauses:
-    """The Controller for a callback. `keep` says what the members that have ended still hold."""
+    """The Controller for a callback. `keep` says what the members that have ended still hold.
+
+    If it `is_lazy`, members are scored only once the callback reads a score, by calling `score`.
+    A callback that has read one is expected to do so at the next pause too.
+    """
 
     waiting: Mask[MEMBERS] | np.bool_ = np.True_
+    stops_many = False
 
-    def __init__(self, record: Record, watch: Callback, passed: PausesPassed, keep: Keep) -> None:
+    def __init__(
+        self,
+        record: Record,
+        watch: Callback,
+        passed: PausesPassed,
+        keep: Keep,
+        score: Callable[[], None],
+        is_lazy: bool,
+    ) -> None:
         self.record, self.watch, self.passed, self.keep = record, watch, passed, keep
+        self._score, self._is_lazy, self.wants_scores = score, is_lazy, not is_lazy
 
     @property
     def _epoch(self) -> int:
@@ -110,10 +131,22 @@ class CallbackPauses:
         record = self.record
         if not (record.state.progress["epoch"] == self._epoch).any():
             return np.zeros(len(record.state), bool)
-        options = record.options._replace(keep=self.keep)
-        # Pass a copy, since the callback may keep it while training continues.
-        copy = replace(record, state=record.state.copy(), options=options)
-        return interrupts.interruptible(lambda: self.watch.look(copy))
+        # The callback gets a copy, since it may keep that while training continues.
+        state, self.wants_scores = UnscoredState.of(record.state, self._scored), not self._is_lazy
+        copy, kept = (
+            replace(record, state=state, options=record.options._replace(keep=self.keep)),
+            weakref.ref(state),
+        )
+        stopped = interrupts.interruptible(partial(self.watch.look, copy))
+        del state, copy
+        if (still_held := kept()) is not None:
+            still_held.fill_in()
+        return stopped
+
+    def _scored(self) -> State:
+        self._score()
+        self.wants_scores = True
+        return self.record.state
 
     def move_on(self) -> None:
         self.passed.watched = self._epoch

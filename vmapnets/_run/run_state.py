@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
+from vmapnets._engines.contract import Unusable
 from vmapnets._rules.stopping import PRUNED, RUNNING
 from vmapnets._run.history import History
+from vmapnets._run.open_runs import OpenRuns
 from vmapnets._run.planning.planner import Planner
 from vmapnets._run.planning.queue import Job
 from vmapnets._scoring.jobs import ScoringOptions
@@ -30,6 +32,9 @@ class RunState:
         self.closed = False  # Once this is set, a worker that outlasts Ctrl-C changes nothing.
         self.snapshot = 0  # A checkpoint increments this to ask running jobs for their states.
         self.notices: list[str] = []
+        self.open_runs, self.unscored = OpenRuns(len(state)), np.zeros(len(state), bool)
+        self.may_stay_open = False  # whether jobs are likely to go on as they are after this pause
+        self.wants_scores = True  # whether the members that wait at this pause must be scored
         last_epoch = self.recipes["last_epoch"]
         self._histories = {name: History(getattr(state, name), last_epoch) for name in HISTORIES}
         self.seconds_left = np.zeros(len(state))
@@ -42,12 +47,15 @@ class RunState:
         is_running = progress["status"] == RUNNING
         self.seconds_left[members] = is_running * steps * self.planner.step_seconds[members]
 
-    def hand_in(self, members: Ints[MEMBERS], state: State) -> None:
+    def hand_in(
+        self, members: Ints[MEMBERS], state: State, unscored: Mask[MEMBERS] | bool = False
+    ) -> None:
         """Take the members' state from a job, whose losses are those since `check_out`."""
         with self.lock:
             if self.closed:
                 return
             self.state.put(members, state, but=HISTORIES)
+            self.unscored[members] = unscored
             for name, history in self._histories.items():
                 history.extend(members, getattr(state, name), state.progress["epoch"])
             if (goes_on := state.status == RUNNING).any():
@@ -61,6 +69,7 @@ class RunState:
         return recipes, state
 
     def prune(self, members: Ints[MEMBERS]) -> None:
+        self.open_runs.close(members)
         with self.lock:
             state = self.state.take(members)
             state.status[:] = PRUNED
@@ -69,23 +78,37 @@ class RunState:
             self._detach(members)
             self.note(members, state.progress)
 
+    def close(self) -> None:
+        """End the run. If it was cut short, the members in open runs first get their scores."""
+        self.stop[0] = 1
+        try:
+            for _, _, members, training in self.open_runs.close():
+                if self.unscored[members].any():
+                    with suppress(Unusable, MemoryError):
+                        self.hand_in(members, training.settle(final=True))
+        finally:
+            with self.lock:
+                self.closed = True
+
     def _detach(self, members: Ints[MEMBERS]) -> None:
         self.state.detach(members)
         for history in self._histories.values():
             history.release(members)
 
-    def is_due(self, members: Ints[MEMBERS]) -> Mask[MEMBERS]:
+    def is_due(self, members: Ints[MEMBERS] | slice) -> Mask[MEMBERS]:
         """Return which of `members` must be trained, or at least scored, before the next pause."""
         epoch, recipes = self.state.progress["epoch"][members], self.recipes
         pause, last = recipes["pause_epoch"][members], recipes["last_epoch"][members]
-        waits = (pause <= epoch) & (epoch < last)
+        waits = (pause <= epoch) & (epoch < last) & ~(self.unscored[members] & self.wants_scores)
         return (self.state.status[members] == RUNNING) & ~waits
 
     def jobs(self, slots: int) -> list[Job]:
         """Return jobs for all the members that are due before the next pause."""
-        due = np.flatnonzero(self.is_due(np.arange(len(self.state))))
+        jobs, others = self.open_runs.jobs(self.is_due(slice(None)))
+        if not len(due := np.flatnonzero(others)):
+            return jobs
         steps = self.recipes.steps_left(self.state.progress)[due]
-        return self.planner.jobs(due, steps, slots) if len(due) else []
+        return jobs + self.planner.jobs(due, steps, slots)
 
     @contextmanager
     def notice(self, text: str) -> Iterator[None]:

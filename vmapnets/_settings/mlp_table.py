@@ -8,11 +8,12 @@ import numpy as np
 
 from vmapnets._settings.mlp import FIELDS, MLP, from_checked
 from vmapnets._util.arrays import MLPS, Ints, N, Values
-from vmapnets._util.grouping import combinations, distinct
+from vmapnets._util.grouping import combinations, distinct, renumbered
 
-# Each of these functions reads one field from a list of MLPs. They are made with `eval` because
-# Python reads a slot that the code names in a third of the time that `attrgetter` takes.
-_READERS = {name: eval(f"lambda mlps: [mlp.{name} for mlp in mlps]") for name in FIELDS}
+_SHARED = [name for name in FIELDS if name != "seed"]  # the fields that make a configuration
+# This reads those fields from a list of MLPs. It is made with `eval` because Python reads a slot
+# that the code names in a third of the time that `attrgetter` takes.
+_read_shared = eval(f"lambda mlps: [(mlp.{', mlp.'.join(_SHARED)}) for mlp in mlps]")
 
 
 def as_mlp(item: object) -> MLP:
@@ -35,16 +36,15 @@ class Settings:
         rows = [item if type(item) is MLP else as_mlp(item) for item in mlps]
         if not rows:
             raise ValueError("mlps must hold at least one MLP; got none.")
-        codes: dict[str, Ints[MLPS]]
-        values, codes = {}, {}
-        for name, read in _READERS.items():
-            column = read(rows)
-            # Most fields are the same in every row, which is quicker to count than to hash.
-            if column[0] == column[-1] and column.count(column[0]) == len(rows):
-                values[name], codes[name] = [column[0]], np.zeros(len(rows), np.int32)
-            else:
-                values[name], codes[name] = distinct(column)
-        return cls(values, codes)
+        shared = _read_shared(rows)
+        # Often only the seeds differ, which is quicker to count than to hash.
+        is_one = shared[0] == shared[-1] and shared.count(shared[0]) == len(rows)
+        kinds, which = (shared[:1], np.zeros(len(rows), np.intp)) if is_one else distinct(shared)
+        found = {"seed": distinct([mlp.seed for mlp in rows])}
+        for name, column in zip(_SHARED, zip(*kinds, strict=True), strict=True):
+            values, codes = distinct(column)
+            found[name] = values, codes.take(which)
+        return cls({n: found[n][0] for n in FIELDS}, {n: found[n][1] for n in FIELDS})
 
     @classmethod
     def joined(cls, parts: Sequence["Settings"]) -> "Settings":
@@ -74,7 +74,7 @@ class Settings:
 
     def configurations(self) -> Ints[MLPS]:
         """Number the rows so that those that differ only in their seed share a number."""
-        return self.combinations([name for name in FIELDS if name != "seed"])[1]
+        return self.combinations(_SHARED)[1]
 
     def combinations(self, names: list[str]) -> tuple[Ints[N], Ints[MLPS]]:
         """Group the rows by these fields. Return each group's first row, and each row's group."""
@@ -94,6 +94,6 @@ class Settings:
         codes: dict[str, Ints[MLPS]]
         values, codes = {}, {}
         for name in FIELDS:
-            used, codes[name] = np.unique(self.codes[name][rows], return_inverse=True)
-            values[name] = [self.values[name][code] for code in used]
+            used, codes[name] = renumbered(self.codes[name].take(rows))
+            values[name] = [self.values[name][code] for code in used.tolist()]
         return Settings(values, codes)

@@ -1,6 +1,7 @@
 """Holds how far members have come in training, in a form that belongs to no engine or device."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ VECTORS = ("weights", "best", "moments", "train_losses", "val_losses", "held_out
 HISTORIES = ("train_losses", "val_losses")
 TEXTS = ("engine", "device", "fault")
 _ARRAYS = ("progress", "scores", *TEXTS)
+_SCORED = ("scores", "fault", "held_out")  # the columns that scoring fills in
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,34 @@ class State:
             self.drop(ended, "moments")
         else:
             self.drop(ended, "weights", "best", "moments", "held_out")
+
+
+class UnscoredState(State):
+    """A copy of a State, whose members are scored only when one of `_SCORED` is first read."""
+
+    @classmethod
+    def of(cls, state: State, scored: Callable[[], State]) -> "UnscoredState":
+        """`scored` returns the same members at the same point, with their scores."""
+        copy, columns = object.__new__(cls), vars(state.copy())
+        vars(copy).update({name: columns[name] for name in columns if name not in _SCORED})
+        vars(copy).update(_scored=scored, _lock=threading.RLock())
+        return copy
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SCORED:
+            raise AttributeError(name)
+        self.fill_in()
+        return vars(self)[name]
+
+    def fill_in(self) -> None:
+        with self._lock:
+            if "_scored" in vars(self):
+                state = self._scored()
+                held_out = state.held_out.take(np.arange(len(state)))
+                vars(self).update(
+                    scores=state.scores.copy(), fault=state.fault.copy(), held_out=held_out
+                )
+                del vars(self)["_scored"]
 
 
 def has_best(progress: Records[MEMBERS]) -> Mask[MEMBERS]:

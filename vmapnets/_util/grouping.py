@@ -40,6 +40,13 @@ def distinct(items: Sequence[_Item]) -> tuple[list[_Item], Ints[N]]:
     return values, np.fromiter(map(position.__getitem__, items), np.int32, len(items))
 
 
+def renumbered(codes: Ints[N]) -> tuple[Ints[N], Ints[N]]:
+    """Return the distinct codes in rising order, and the position of each code among them."""
+    if len(codes) == 1:  # `study[i]` comes this way many times.
+        return codes.copy(), np.zeros(1, np.intp)
+    return np.unique(codes, return_inverse=True)
+
+
 def combinations(*columns: Ints[N]) -> tuple[Ints[N], Ints[N]]:
     """Number the distinct rows of integer columns in order of first appearance.
 

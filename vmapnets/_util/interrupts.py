@@ -68,6 +68,14 @@ def deferred() -> Iterator[None]:
             pass
 
 
+@contextmanager
+def held() -> Iterator[None]:
+    """Defer Ctrl-C until the end of a step that must not be left half done, and raise it there."""
+    with deferred():
+        yield
+        check()
+
+
 def check() -> None:
     """Raise KeyboardInterrupt if a Ctrl-C is waiting."""
     if _thread.handler:

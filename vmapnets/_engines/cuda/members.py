@@ -31,7 +31,8 @@ class Constants:
         self._card, self._buffers = card, list[Buffer]()
         self.data, everyone = on_card(data, card, layouts[0].block.kernel), np.arange(len(recipes))
         self.records = records = np.zeros(len(recipes), MEMBER)
-        records["recipe"] = self._send(recipes.table).at(everyone)
+        self.recipes = self._send(recipes.table)
+        records["recipe"] = self.recipes.at(everyone)
         records["limits"] = self._send(recipes.init_limits()).at(everyone)
         records["network"] = self._send_joined([p.network for p in layouts])[which]
         records["layers"] = self._send_joined([p.layers for p in layouts])[which]

@@ -5,8 +5,18 @@ import math
 
 import numpy as np
 
-from vmapnets._engines.contract import SUMS, JobSpec, Judged, OutOfMemory, Rows, Trainer, VectorName
+from vmapnets._engines.contract import (
+    SUMS,
+    Feed,
+    JobSpec,
+    Judged,
+    OutOfMemory,
+    Rows,
+    Trainer,
+    VectorName,
+)
 from vmapnets._engines.cuda.card import STREAMS, Buffer, Card, Launch
+from vmapnets._engines.cuda.feed import CudaFeed
 from vmapnets._engines.cuda.layout import BlockPlan, lay_out, shapes_of
 from vmapnets._engines.cuda.members import Constants
 from vmapnets._engines.cuda.records import MEMBER, SWEEP
@@ -47,6 +57,13 @@ class CudaTrainer(Trainer):
             if (words(self.progress) != before).any():
                 return
 
+    def pause_at(self, epochs: Ints[MEMBERS]) -> None:
+        super().pause_at(epochs)
+        self.constants.recipes.write(self.recipes.table)
+
+    def feed(self) -> Feed:
+        return CudaFeed(self)
+
     def judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
         """Evaluate in halves if the outputs do not fit, since halving the job would retrain it."""
         try:
@@ -61,22 +78,35 @@ class CudaTrainer(Trainer):
         return Judged(np.concatenate(sums), joined)
 
     def _judge(self, members: Ints[MEMBERS], rows: Rows) -> Judged:
-        card, records, split = self.card, self.records.take(members), self.recipes["split"][members]
-        records["judged"] = self.constants.data.row_lists(split, rows.part)
-        records["judged_count"] = counts = self.data.splits.count[split, rows.part]
-        records["judged_taken"] = taken = np.minimum(counts, rows.most)
+        split = self.recipes["split"][members]
+        lists = self.constants.data.row_lists(split, rows.part)
+        counts = self.data.splits.count[split, rows.part]
+        taken = np.minimum(counts, rows.most)
+        return self.judge_rows(members, lists, counts, taken, rows.wants_outputs)
+
+    def judge_rows(
+        self,
+        members: Ints[MEMBERS],
+        lists: Records[MEMBERS],
+        counts: Ints[MEMBERS],
+        taken: Ints[MEMBERS],
+        wants_outputs: bool,
+    ) -> Judged:
+        """Evaluate each member on `taken` evenly spaced rows of the `counts` in its ROW_LIST."""
+        card, records = self.card, self.records.take(members)
+        records["judged"], records["judged_count"], records["judged_taken"] = lists, counts, taken
         sums = np.zeros((len(members), len(SUMS), self.recipes.architectures[0].targets))
         sweeps, each = np.zeros(len(members), SWEEP), np.arange(len(members))
         sent_sums, sent_sweeps = card.send(sums), card.send(sweeps)
         records["sums"], records["sweep"] = sent_sums.at(each), sent_sweeps.at(each)
         lengths = self.recipes.by_architecture(lambda a: a.outputs)[members] * taken
-        if rows.wants_outputs:
+        if wants_outputs:
             outputs = card.empty((lengths.sum(),))
             records["outputs"] = outputs.at(offsets(lengths))
         while len(due := np.flatnonzero(sweeps["done"] < taken)):
             self.judging.run("judge", records.take(due), members[due], self.job_spec.round_seconds)
             sent_sweeps.read(sweeps)
-        if not rows.wants_outputs:
+        if not wants_outputs:
             return Judged(sent_sums.read(sums), None)
         flat = outputs.read(np.empty(lengths.sum(), np.float32))
         return Judged(sent_sums.read(sums), Vectors.packed(flat, lengths))

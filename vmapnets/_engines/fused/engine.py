@@ -105,7 +105,9 @@ class Packing:
             rows = np.ceil(rows / LANES) * LANES
             overhead = 4e-7 + 1e-8 * rows
         step = overhead + rows * (multiplied * 8e-11 + units * 3e-10) + size * 6e-10
-        return Cost(0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT), workspace)
+        return Cost(
+            0.0, 0.0, steps * step, size * float(_BYTES_PER_WEIGHT), workspace, spreads=True
+        )
 
     def describe(self, device: Device) -> Description:
         lanes = ", and small enough for a member in each vector lane" * self.lanewise
@@ -123,7 +125,7 @@ class Packing:
 
     def open(self, job_spec: JobSpec) -> Trainer:
         load = partial(_load, signals=job_spec.signals, threads=job_spec.device.threads)
-        return trainer.FusedTrainer(job_spec, load(self.parts), self.lanewise)
+        return trainer.FusedTrainer(job_spec, load, self.parts, self.lanewise)
 
 
 def _load(parts: frozenset[Part], signals: Signals, threads: int) -> dict[Part, int]:
@@ -154,7 +156,8 @@ def _suits_lanes(recipes: Recipes, device: Device) -> Mask[MEMBERS]:
     )
     has_few_rows = (recipes["batch_size"] <= LANES // 2) & (size <= _LANEWISE_SIZE)
     gains_much = (is_narrow | has_few_rows) & (np.bincount(which)[which] >= LANES // 2)
-    is_steady = (LANES * size <= _CACHED_WEIGHTS) & (recipes["patience"] == 0)
+    patience, epochs = recipes["patience"], recipes["last_epoch"] - recipes["first_epoch"]
+    is_steady = (LANES * size <= _CACHED_WEIGHTS) & ((patience == 0) | (patience >= epochs))
     gains_some = is_steady & (np.bincount(which, is_steady)[which] >= _MANY_PACKS * LANES)
     suits = gains_much | gains_some
     if device.memory < math.inf:

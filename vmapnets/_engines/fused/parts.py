@@ -18,7 +18,7 @@ from vmapnets._state.recipes import Recipes
 # parts are in the middle, where both may compile the same one.
 ORDER = (
     *("train", "step", "sweep", "gather", "encode", "read_numbers"),
-    *("scale_rows", "gather_scaled", "judge", "predict"),
+    *("scale_rows", "gather_scaled", "judge"),
     *("add_sums", "loss", "activate", "scheduled_rate", "pick", "add_picked_rows", "scatter"),
     *("keep_best", "close_pack", "open_pack", "update", "forward", "backward"),
 )
@@ -31,6 +31,12 @@ class Part(NamedTuple):
 
     def __str__(self) -> str:
         return "-".join(filter(None, self))
+
+
+# A learner needs these besides, since it may be given rows of either type.
+FEEDING = frozenset(
+    [Part("step"), Part("read_numbers", "float32"), Part("read_numbers", "float64")]
+)
 
 
 def of_architecture(architecture: Architecture) -> list[Part]:

@@ -51,16 +51,32 @@ class Programs:
         for name in names:
             future, is_new = self._entry(name, VALIDATION)
             if is_new:
-                arguments = name, VALIDATION, future
+                arguments = partial(self.trace, name, VALIDATION, self.handle), future
                 threading.Thread(target=self._compile, args=arguments, name="vmapnets").start()
 
     def get(self, name: Name, signals: Signals, part: int = VALIDATION) -> Callable[..., Pytree]:
         """Return a program once it is compiled. For "judge", `part` says which rows it reads."""
         future, is_new = self._entry(name, part)
+        return self._ready(future, is_new, partial(self.trace, name, part, self.handle), signals)
+
+    def for_rows(
+        self, name: Literal["step_on", "outputs_for"], arguments: Pytree, signals: Signals
+    ) -> Callable[..., Pytree]:
+        """Return a program of a learner, for arguments of these shapes."""
+        leaves, tree = jax.tree.flatten(arguments)
+        rest = name, self.handle, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        entry = cache.entry(cache.Key(self.spec, self.tile, self.device, rest))
+        function = partial(getattr(program, name), self.spec)
+        trace = partial(_traced, function, arguments, self.handle, name == "step_on")
+        return self._ready(*entry, trace, signals)
+
+    def _ready(
+        self, future: Future[Compiled], is_new: bool, trace: Callable[[], Traced], signals: Signals
+    ) -> Callable[..., Pytree]:
         if not future.done():
             with signals.compiling(f"compiling for the shape {self.spec.architecture.text}"):
                 if is_new:
-                    self._compile(name, part, future)
+                    self._compile(trace, future)
                 future.result()
         return partial(_execute, future.result())
 
@@ -80,11 +96,7 @@ class Programs:
         }[name]
         static = (spec, self.judged_rows) if name == "judge" else (spec,)
         function = partial(getattr(program, name), *static)
-        sharding = jax.sharding.make_single_device_sharding(handle)
-        shapes = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
-        )
-        return jax.jit(function, donate_argnums=(0,) if name == "train" else ()).trace(*shapes)
+        return _traced(function, arguments, handle, name == "train")
 
     def _entry(self, name: Name, part: int) -> tuple[Future[Compiled], bool]:
         """Return the future program, and whether the caller must compile it."""
@@ -100,11 +112,11 @@ class Programs:
     def _data_for(self, name: Name, part: int) -> rows.DeviceData | None:
         return {"train": self.data, "judge": self.data.of(part)}.get(name)
 
-    def _compile(self, name: Name, part: int, future: Future[Compiled]) -> None:
+    def _compile(self, trace: Callable[[], Traced], future: Future[Compiled]) -> None:
         """Compile into `future`. An error is kept there for whoever needs the program."""
         try:
             with _tracing_for(self.handle):
-                lowered = self.trace(name, part, self.handle).lower()
+                lowered = trace().lower()
                 future.set_result(_with_options(lowered, options.for_device(self.handle)))
         except BaseException as error:
             future.set_exception(error)
@@ -120,6 +132,17 @@ class Programs:
         enough = next((size for size in (64, 256) if longest <= size), 1024)
         values = int(min(_GPU_JUDGED_VALUES, self.device.memory / _BYTES_PER_JUDGED_VALUE))
         return min(bucket(max(16, values // row), 1), enough)
+
+
+def _traced(
+    function: Callable[..., Pytree], arguments: Pytree, handle: jax.Device, donates: bool
+) -> Traced:
+    """Trace on the shapes of `arguments`. If it `donates`, a call takes over the first's memory."""
+    sharding = jax.sharding.make_single_device_sharding(handle)
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
+    )
+    return jax.jit(function, donate_argnums=(0,) if donates else ()).trace(*shapes)
 
 
 def _execute(compiled: Compiled, *arguments: Pytree) -> Pytree:

@@ -54,11 +54,18 @@ def fetch(data: DeviceData, indices: Array, real: Array, spare: Array) -> Batch:
 
 
 def scaled(spec: ProgramSpec, data: DeviceData, recipe: Fields, stored: Batch) -> Batch:
-    reader = recipe["x_reader"]
-    x = bounded(read(stored.x, reader, spec.x_direct), reader, spec.encodings)
-    if stored.inner_folds is not None and MEAN in spec.encodings:
-        x = with_means(x, reader, recipe["means"], stored.inner_folds, data.means)
+    x = scaled_inputs(spec, data.means, recipe, stored.x, stored.inner_folds)
     return Batch(x, read(stored.y, recipe["y_reader"], spec.y_direct), stored.weight)
+
+
+def scaled_inputs(
+    spec: ProgramSpec, means: Array | None, recipe: Fields, x: Array, inner_folds: Array | None
+) -> Array:
+    reader = recipe["x_reader"]
+    x = bounded(read(x, reader, spec.x_direct), reader, spec.encodings)
+    if means is None or inner_folds is None or MEAN not in spec.encodings:
+        return x
+    return with_means(x, reader, recipe["means"], inner_folds, means)
 
 
 def shuffle_keys(recipe: Fields, progress: Fields) -> tuple[Array, Array, Array]:
@@ -180,13 +187,17 @@ def judged_outputs(
     return forward(spec, params, batch.x, recipe, None), batch
 
 
+def has_diverged(member: Member, recipe: Fields) -> Array:
+    loss = member.progress["loss_sum"]
+    poison = sum(total(leaf * 0, loss) for leaf in jax.tree.leaves(member.params))
+    return is_active(member.progress, recipe) & ~jnp.isfinite(loss + poison)
+
+
 def close_epoch(
     spec: ProgramSpec, member: Member, recipe: Fields, val_loss: Array, allowed: Array
 ) -> tuple[Member, tuple[Array, Array]]:
     """Keep the best weights and decide whether to stop. Also return the epoch's two losses."""
-    p = member.progress
-    poison = sum(total(leaf * 0, val_loss) for leaf in jax.tree.leaves(member.params))
-    diverged = is_active(p, recipe) & ~jnp.isfinite(p["loss_sum"] + poison)
+    p, diverged = member.progress, has_diverged(member, recipe)
     closing = allowed & is_active(p, recipe) & ~diverged & (p["batch"] >= recipe["batches"])
     after, train_loss, better = stopping.close_epoch(
         stopping.Progress(**p), closing, val_loss, recipe["patience"], recipe["last_epoch"], jnp

@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from vmapnets._data.encode.target_means import NO_INNER_FOLD
 from vmapnets._data.splits import VALIDATION
 from vmapnets._engines.stacked import member as one
 from vmapnets._engines.stacked.costs import LEAST_CHUNK
 from vmapnets._engines.stacked.member import flatten, initial_moments, unflatten_moments
-from vmapnets._engines.stacked.network import Params, first_weights, loss_sums, score_sums
-from vmapnets._engines.stacked.rows import DeviceData, named, recipe_fields
+from vmapnets._engines.stacked.network import Params, first_weights, forward, loss_sums, score_sums
+from vmapnets._engines.stacked.rows import DeviceData, named, read, recipe_fields
 from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._rules.hashing import spaced_position
-from vmapnets._rules.stopping import PROGRESS
+from vmapnets._rules.stopping import DIVERGED, PROGRESS, RUNNING
 from vmapnets._util.arrays import Pytree
 
 EPOCHS_PER_CALL = 256  # the most epochs in one call
@@ -47,6 +48,18 @@ class Lengths(NamedTuple):
     val_chunks: Any  # 0 where members validate but this call does not reach the epoch's end
 
 
+class Given(NamedTuple):
+    """The rows of a learner. Each array is a matrix, or has one for each member of the tile."""
+
+    x: Any
+    y: Any
+    weight: Any  # a column, with zeros for the padding
+    mean_weight: Any
+
+    def axes(self) -> "Given":
+        return jax.tree.map(lambda array: 0 if array.ndim == 3 else None, self)
+
+
 def val_chunk(spec: ProgramSpec) -> int:
     return max(spec.batch, LEAST_CHUNK)
 
@@ -60,13 +73,7 @@ def train(
     axis = -1 if spec.lanewise else 0  # the member axis inside the loops
     mapped: Any = (lambda function: function) if spec.lanewise else jax.vmap
     inner_recipe = jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis), recipe)
-    as_params = jax.vmap(partial(spec.architecture.params, with_constants=False), out_axes=axis)
-    members = one.Member(
-        as_params(state.weights),
-        as_params(state.best) if spec.patient else None,
-        jax.vmap(partial(unflatten_moments, spec.architecture), out_axes=axis)(state.moments),
-        named(state.progress, PROGRESS),
-    )
+    members = _as_members(spec, state, axis)
     slots_of = partial(jax.vmap(partial(one.batch_slots, spec)), recipe)
     rows_of = partial(jax.vmap(partial(one.training_rows, spec, data)), recipe)
     scale = partial(jax.vmap(partial(one.scaled, spec, data), out_axes=axis), recipe)
@@ -119,12 +126,25 @@ def train(
 
     history = jnp.zeros((EPOCHS_PER_CALL, 1 + spec.validates, count))
     _, members, history = jax.lax.while_loop(continues, epoch, (0, members, history))
-    flat = jax.vmap(flatten, axis, axis_size=count)  # An optimizer may have no state.
+    return _as_state(members, axis), [history[:length] for length in _HISTORY_LENGTHS]
+
+
+def _as_members(spec: ProgramSpec, state: TileState, axis: int) -> one.Member:
+    """Unpack the flat arrays, and put the member axis of the weights and moments at `axis`."""
+    as_params = jax.vmap(partial(spec.architecture.params, with_constants=False), out_axes=axis)
+    return one.Member(
+        as_params(state.weights),
+        as_params(state.best) if spec.patient else None,
+        jax.vmap(partial(unflatten_moments, spec.architecture), out_axes=axis)(state.moments),
+        named(state.progress, PROGRESS),
+    )
+
+
+def _as_state(members: one.Member, axis: int) -> TileState:
     words = [members.progress[name].view(jnp.uint32) for name in PROGRESS.names or ()]
-    progress = jnp.stack(words, axis=1)
-    best = flat(members.best) if spec.patient else None
-    state = TileState(flat(members.params), best, flat(members.moments), progress)
-    return state, [history[:length] for length in _HISTORY_LENGTHS]
+    flat = jax.vmap(flatten, axis, axis_size=len(words[0]))  # An optimizer may have no state.
+    best = None if members.best is None else flat(members.best)
+    return TileState(flat(members.params), best, flat(members.moments), jnp.stack(words, axis=1))
 
 
 def _settled(params: Params) -> Params:
@@ -153,6 +173,48 @@ def judge(
     has_best = jnp.isfinite(named(state.progress, PROGRESS)["best_loss"])[:, None]
     kept = jnp.where(has_best, state.best, state.weights) if spec.patient else state.weights
     return jax.vmap(one_member)(kept, recipe_fields(spec, fixed))
+
+
+def step_on(
+    spec: ProgramSpec, state: TileState, fixed: Array, means: Array | None, given: Given
+) -> tuple[TileState, Array]:
+    """Take a learner's step, as `Feed` defines it. Return the new state and the losses."""
+    spec = spec._replace(batch=given.x.shape[-2], lanewise=False, weighted=True)
+
+    def one_member(member: one.Member, recipe: one.Fields, own: Given) -> tuple[one.Member, Array]:
+        before = member.progress
+        cleared = {
+            name: jnp.zeros_like(before[name]) for name in ("batch", "loss_sum", "weight_sum")
+        }
+        member = member._replace(progress=before | cleared | {"epoch": before["updates"]})
+        recipe = recipe | {
+            "pause_epoch": before["updates"] + 1,
+            "mean_weight": own.mean_weight[0, 0],
+        }
+        x = one.scaled_inputs(spec, means, recipe, own.x, jnp.array([NO_INNER_FOLD]))
+        y = read(own.y, recipe["y_reader"], spec.y_direct)
+        member = one.step(spec, member, recipe, one.Batch(x, y, own.weight[:, 0]))
+        after = member.progress
+        status = jnp.where(one.has_diverged(member, recipe), DIVERGED, after["status"])
+        loss = jnp.where(status == RUNNING, after["loss_sum"] / after["weight_sum"], jnp.nan)
+        return member._replace(progress=after | {"status": status}), loss
+
+    mapped = jax.vmap(one_member, (0, 0, given.axes()))
+    members, losses = mapped(_as_members(spec, state, 0), recipe_fields(spec, fixed), given)
+    return _as_state(members, 0), losses
+
+
+def outputs_for(
+    spec: ProgramSpec, weights: Array, fixed: Array, means: Array | None, given: Given
+) -> Array:
+    """Return a learner's outputs, as (members, outputs, rows)."""
+
+    def one_member(weights: Array, recipe: one.Fields, own: Given) -> Array:
+        x = one.scaled_inputs(spec, means, recipe, own.x, jnp.array([NO_INNER_FOLD]))
+        params = spec.architecture.params(weights, with_constants=False)
+        return forward(spec, params, x, recipe, None).T
+
+    return jax.vmap(one_member, (0, 0, given.axes()))(weights, recipe_fields(spec, fixed), given)
 
 
 def first_moments(spec: ProgramSpec, weights: Array, fixed: Array) -> Array:

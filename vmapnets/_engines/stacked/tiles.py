@@ -13,17 +13,18 @@ from vmapnets._engines.contract import JobSpec, Rows, Signals
 from vmapnets._engines.stacked import devices
 from vmapnets._engines.stacked.compiled import Programs
 from vmapnets._engines.stacked.network import first_weights
-from vmapnets._engines.stacked.program import Lengths, TileState
+from vmapnets._engines.stacked.program import Given, Lengths, TileState
 from vmapnets._engines.stacked.rows import constants
 from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import NO_DATA
-from vmapnets._state.recipes import Recipes
+from vmapnets._state.recipes import RECIPE, Recipes
 from vmapnets._state.state import words
 from vmapnets._util.arrays import MEMBERS, Floats, Ints, Mask, N, Pytree, Records, Values, Words
 from vmapnets._util.grouping import bucket, groups
 
 _ROUNDS_PER_COMPILE = 50  # A smaller tile repays its compile if more rounds than this are left.
+_PAUSE_WORD = list(RECIPE.names or ()).index("pause_epoch")
 
 
 class Tile:
@@ -63,6 +64,16 @@ class Tile:
             sums, outputs = program(*arguments, np.array([rows.part, rows.most, first], np.uint32))
             yield sums, outputs if rows.wants_outputs else None
 
+    def step(self, given: Given) -> tuple[Array, Array]:
+        """Queue a learner's step, and return its losses and the progress after it."""
+        self.fetched, arguments = {}, (self.state, self.fixed, self.programs.data.means, given)
+        self.state, losses = self.programs.for_rows("step_on", arguments, self.signals)(*arguments)
+        return losses, self.state.progress
+
+    def outputs(self, given: Given) -> Array:
+        arguments = self.state.weights, self.fixed, self.programs.data.means, given
+        return self.programs.for_rows("outputs_for", arguments, self.signals)(*arguments)
+
     def column(self, name: str) -> Values[MEMBERS, N]:
         """Return the members' rows of a field of the state, and wait unless they were fetched."""
         if name not in self.fetched:
@@ -81,6 +92,12 @@ class Tiling:
         self.tiles = self._new_tiles(np.arange(len(job_spec.recipes)), self.programs)
         for tile in self.tiles:
             self._load_start(tile)
+
+    def pause_at(self, epochs: Ints[MEMBERS]) -> None:
+        self.fixed[:, _PAUSE_WORD] = epochs
+        for tile in self.tiles:
+            fixed = self.fixed.take(filled_up(tile.members, tile.programs.tile), 0)
+            tile.fixed = devices.send(fixed, tile.programs.handle)
 
     def repack(self, progress: Records[MEMBERS], active: Mask[MEMBERS], rounds_left: float) -> None:
         """Repack if the running members fit fewer tiles, or a smaller one that repays a compile."""
@@ -108,7 +125,7 @@ class Tiling:
             *self._new_tiles(members[active[members]], self.running_programs),
             *self._new_tiles(members[~active[members]], self.programs),
         ):
-            rows = row[_filled(tile.members, tile.programs.tile)]
+            rows = row[filled_up(tile.members, tile.programs.tile)]
             moved = {"best": None} | {name: column[rows] for name, column in columns.items()}
             tile.load(TileState(**moved, progress=_progress_words(tile, progress)))
             self.tiles.append(tile)
@@ -119,13 +136,17 @@ class Tiling:
         tiles = []
         for at in range(0, len(members), programs.tile):
             some = members[at : at + programs.tile]
-            fixed = self.fixed.take(_filled(some, programs.tile), 0)
+            fixed = self.fixed.take(filled_up(some, programs.tile), 0)
             tiles.append(Tile(some, programs, fixed, self.job_spec.signals))
         return tiles
 
     def _load_start(self, tile: Tile) -> None:
         """Load a tile's start. On a CPU, NumPy draws weights sooner than a program compiles."""
-        job_spec, spec, filled = self.job_spec, self.spec, _filled(tile.members, tile.programs.tile)
+        job_spec, spec, filled = (
+            self.job_spec,
+            self.spec,
+            filled_up(tile.members, tile.programs.tile),
+        )
         begun = job_spec.state.weights.lengths[filled] > 0
         progress = _progress_words(tile, job_spec.state.progress)
         if (job_spec.device.is_gpu or not spec.architecture.is_dense) and not begun.any():
@@ -151,13 +172,13 @@ class Tiling:
         tile.load(TileState(weights, best, moments, progress))
 
 
-def _filled(members: Ints[MEMBERS], size: int) -> Ints[MEMBERS]:
+def filled_up(members: Ints[MEMBERS], size: int) -> Ints[MEMBERS]:
     """Repeat the last member until there are `size` of them."""
     return members[np.minimum(np.arange(size), len(members) - 1)]
 
 
 def _progress_words(tile: Tile, progress: Records[MEMBERS]) -> Words[MEMBERS, N]:
-    filled = progress.take(_filled(tile.members, tile.programs.tile))
+    filled = progress.take(filled_up(tile.members, tile.programs.tile))
     filled["status"][len(tile.members) :] = NO_DATA
     return words(filled)
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from vmapnets._engines.contract import SUMS, JobSpec, Judged, Rows, Trainer, VectorName
+from vmapnets._engines.contract import SUMS, Feed, JobSpec, Judged, Rows, Trainer, VectorName
 from vmapnets._engines.stacked import devices, tiles
+from vmapnets._engines.stacked.feed import StackedFeed
 from vmapnets._engines.stacked.program import EPOCHS_PER_CALL, Lengths, val_chunk
 from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._engines.stacked.tiles import Tile, Tiling
@@ -53,6 +54,13 @@ class StackedTrainer(Trainer):
                 break
         if self.on_gpu and left.max() <= 0:
             self._queue_results()
+
+    def pause_at(self, epochs: Ints[MEMBERS]) -> None:
+        super().pause_at(epochs)
+        self.tiling.pause_at(epochs)
+
+    def feed(self) -> Feed:
+        return StackedFeed(self.tiles, self.progress)
 
     def wait(self) -> None:
         """Fetch all that the round has queued. A short call waits for its device only here."""
@@ -123,7 +131,7 @@ class StackedTrainer(Trainer):
         continues = self.active & (recipes["pause_epoch"] < recipes["last_epoch"])
         names = self.wanted_vectors(recipes["patience"] > 0, continues)
         for tile in self.tiles:
-            for rows in self.job_spec.judged_on:
+            for rows in self.judged_on:
                 count = int(self._row_counts(rows)[tile.members].max())
                 tile.fetched[rows] = list(tile.judge(rows, count))
             tile.fetched.update({name: getattr(tile.state, name) for name in names})

@@ -37,6 +37,7 @@ class Hardware:
     cpu: bool
     gpus: str  # "no", "if useful", "required", or "elsewhere" if an executor's workers have them
     named: tuple[Device, ...]
+    has_executor: bool = False
 
     @classmethod
     def of(cls, run: RunOptions) -> "Hardware":

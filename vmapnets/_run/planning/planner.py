@@ -20,6 +20,8 @@ from vmapnets._util.grouping import groups
 
 _USABLE_SHARE = 0.8  # of a device's memory; its libraries and programs need some too
 _PIECES_PER_WORKER = 8  # small enough for workers of unknown speeds to finish a group together
+# Up to so many seconds for each thread, the Python of a job for each would be felt.
+_SHORT_SECONDS = 0.1
 
 
 class EngineError(RuntimeError, ValueError):
@@ -115,7 +117,8 @@ class Planner:
         for_devices, for_threads = [], []
         for indices in groups(*(way[members] for way in ways.values())):
             whole = self._whole_job(members[indices], ways, left)
-            cuts = self._cut(whole, total, slots)
+            is_all = len(indices) == len(members) and not self.hardware.has_executor
+            cuts = self._cut(whole, total, slots, is_all)
             pieces = [whole] if len(cuts) == 1 else list(map(whole.part, cuts))
             if list(whole.offers) != [CPU]:
                 for_devices.append((-_speedup(whole), pieces))
@@ -317,14 +320,24 @@ class Planner:
             offers[device] = Offer.of(group, cost, slice(None))
         return Job(members, left[members], offers)
 
-    def _cut(self, whole: Job, total: float, slots: int) -> list[slice]:
-        """Cut a job for `slots` workers. `total` is the estimated seconds of all the jobs."""
+    def _cut(self, whole: Job, total: float, slots: int, is_all: bool) -> list[slice]:
+        """Cut a job for `slots` workers. `total` is the estimated seconds of all the jobs.
+
+        If the job `is_all` that this process has to do, it has every thread to itself.
+        """
         (home, offer), *others = whole.offers.items()
         # For a GPU of this process, the queue cuts further what does not fit.
         is_own_gpu = home.is_gpu and self.hardware.gpus != "elsewhere"
         free = math.inf if is_own_gpu else queue.thread_memory(home)
         shortest, grain = queue.shortest_job(total, slots), offer.group.grain
         if home == CPU and not others:
+            if (
+                offer.cost.spreads
+                and is_all
+                and total < _SHORT_SECONDS * slots
+                and offer.bytes <= free
+            ):
+                return [slice(None)]
             return queue.cut(offer.cost, grain, free, shortest, slots)
         if slots == 1:
             return [slice(None)] if is_own_gpu else queue.cut(offer.cost, grain, free, math.inf)

@@ -45,7 +45,7 @@ class Offer(NamedTuple):
         seconds, sizes = cost.seconds[indices] * share, cost.bytes[indices]
         scratch = _scratch(cost)[indices]
         alone = None if cost.alone is None else cost.alone[indices] * share
-        part = Cost(cost.compile, cost.fixed * share, seconds, sizes, scratch, alone)
+        part = Cost(cost.compile, cost.fixed * share, seconds, sizes, scratch, alone, cost.spreads)
         part = part.with_the_slowest()
         total, largest = sizes.sum() + scratch.max(), (sizes + scratch).max()
         return cls(group, part, float(seconds.sum()), float(total), float(largest))
@@ -116,7 +116,7 @@ def _scratch(cost: Cost) -> Floats[MEMBERS]:
 
 def _next_wave_seconds(left_each: float, shortest: float, threads: int) -> float:
     if threads == 1:
-        return left_each
+        return math.inf
     if left_each > 1.5 * shortest:
         return max(left_each / 2, shortest)
     return max(left_each, shortest / 2)

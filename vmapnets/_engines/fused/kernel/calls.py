@@ -38,7 +38,7 @@ _JOB, _LAYER, _PACK, _TABLE = map(from_dtype, (JOB, LAYER, PACK, TABLE))
 _NONE, _INT, _BOOL = types.none, types.int64, types.boolean
 
 # Python calls these parts, which go through all the members of a job.
-SIGNATURES = dict.fromkeys(("train", "judge", "step", "predict"), _NONE(_JOB))
+SIGNATURES = dict.fromkeys(("train", "judge", "step"), _NONE(_JOB))
 
 
 def _by_address(signature: Signature) -> Callable[[Callable[..., Any]], Any]:
@@ -61,9 +61,9 @@ def _by_address(signature: Signature) -> Callable[[Callable[..., Any]], Any]:
     return declare
 
 
-@_by_address(_NONE(_JOB, _PACK, _INT, _BOOL))
-def open_pack(job: JobRecord, pack: Pack, done: int, training: bool) -> None:
-    """Bring the members that follow the first `done` into the workspace."""
+@_by_address(_BOOL(_JOB, _PACK, _BOOL))
+def open_pack(job: JobRecord, pack: Pack, training: bool) -> Any:
+    """Bring the next members that no thread has taken into the workspace, or return False."""
 
 
 @_by_address(_NONE(_PACK, _JOB))

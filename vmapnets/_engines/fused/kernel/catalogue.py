@@ -27,6 +27,7 @@ _SINGLE = {
         *(update.update, update.scheduled_rate),
     )
 }
+_SINGLE["step"] = loop.take_given_step
 _BY_VARIANT: dict[str, Callable[[str], Any]] = {
     "read_numbers": gather.number_reader,
     "forward": {"wide": passes.forward_wide, "lanewise": passes.forward_lanewise}.get,

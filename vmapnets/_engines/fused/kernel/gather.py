@@ -102,11 +102,11 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
         if pack.flags_start[lane] > pack.means_start[lane]:
             folds = table.inner_folds + (address - table.lists) // 4
             _read_inner_folds(pack, folds, lane, lanes, columns)
-        rows, column = ints(address), lane
+        rows, column, x = ints(address), lane, rows_of(pack, table, lane)
         while column < columns:
             if slots[column] >= 0:
                 slots[column] = rows[slots[column]]
-                prefetch(floats(table.x + slots[column] * table.x_stride))
+                prefetch(floats(x + slots[column] * table.x_stride))
             column += lanes
     calls.read_numbers(table, pack, columns)
     if pack.encode:
@@ -122,6 +122,12 @@ def gather(pack: Pack, table: TableRecord, vectors: int, training: bool) -> None
             source = floats(pack.row_major + 4 * (column * stride + i))
             target = floats(layer.below + 4 * (i * pitch + column))
             transpose_block(source, target, (stride, pitch), (LANES, inputs - i))
+
+
+@inline
+def rows_of(pack: Pack, table: TableRecord, lane: int) -> int:
+    """Return the address of the matrix X that this lane's member reads."""
+    return table.x + table.x_apart * pack.member[lane]
 
 
 @inline
@@ -156,7 +162,7 @@ def _read_direct(
     """Scale one member's direct inputs. `kind` is a pointer of X's element type."""
     inputs, slots, fill = pack.multiplied, ints(pack.slots), floats(pack.x_fill[lane])
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
-    direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
+    direct, x, x_stride = pack.direct[lane], rows_of(pack, table, lane), table.x_stride
     whole, rest = direct // LANES * LANES, direct % LANES
     stride, row_major, column = _stride(pack), pack.row_major, lane
     while column < columns:
@@ -200,7 +206,7 @@ def _read_others(
     runs = ints(pack.runs[lane])
     mean, factor = doubles(pack.x_mean[lane]), doubles(pack.x_factor[lane])
     fill, source, level = floats(pack.x_fill[lane]), ints(pack.source[lane]), ints(pack.level[lane])
-    direct, x, x_stride = pack.direct[lane], table.x, table.x_stride
+    direct, x, x_stride = pack.direct[lane], rows_of(pack, table, lane), table.x_stride
     stride, row_major, column = _stride(pack), pack.row_major, lane
     while column < columns:
         if slots[column] >= 0:
@@ -237,7 +243,8 @@ def _finish_inputs(pack: Pack, table: TableRecord, lane: int, lanes: int, column
 
 @inline
 def _read_targets(pack: Pack, table: TableRecord, lane: int, lanes: int, columns: int) -> None:
-    slots, y, y_stride, is_double = ints(pack.slots), table.y, table.y_stride, table.y_double
+    slots, y_stride, is_double = ints(pack.slots), table.y_stride, table.y_double
+    y = table.y + table.y_apart * pack.member[lane]
     for t in range(pack.target_count):
         out, at = floats(pack.targets + 4 * t * pack.pitch), pack.target[lane] + t
         mean, factor = doubles(pack.y_mean[lane])[at], doubles(pack.y_factor[lane])[at]
@@ -253,7 +260,9 @@ def _read_weights(pack: Pack, table: TableRecord, vectors: int) -> None:
     slots, weights = ints(pack.slots), floats(pack.row_weights)
     if table.weight:
         for column in range(vectors * LANES):
-            weights[column] = floats(table.weight)[slots[column]] if slots[column] >= 0 else 0.0
+            member = pack.member[column % LANES if pack.lanewise else 0]
+            own = floats(table.weight + table.weight_apart * member)
+            weights[column] = own[slots[column]] if slots[column] >= 0 else 0.0
     else:
         for v in range(vectors):
             store(weights, v * LANES, where(load(slots, v * LANES) == IDLE, 0.0, 1.0))

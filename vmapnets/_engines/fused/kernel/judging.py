@@ -39,11 +39,12 @@ Terms = tuple[Lanes, Lanes, Lanes]  # a row's error, the weight that is right, a
 
 @step
 def judge(job: JobRecord) -> None:
-    pack, done = pack_at(job.pack, 0), 0
-    while done < job.count:
-        calls.open_pack(job, pack, done, False)
-        done += pack.members
-        _judge(pack, table_at(job.tables, 1), job.rows)
+    pack = pack_at(job.pack, 0)
+    while calls.open_pack(job, pack, False):
+        size = 4 * layer_at(pack.layers, pack.depth - 1).outputs * job.rows
+        for lane in range(pack.members if job.results else 0):
+            pack.results[lane] = job.results + size * pack.member[lane]
+        _judge(pack, table_at(job.judged, 0), job.rows)
 
 
 @inline
@@ -62,7 +63,8 @@ def _judge(pack: Pack, table: TableRecord, most: int) -> None:
         calls.gather(pack, table, vectors, False)
         calls.forward(pack, vectors, False, False)
         _write_outputs(pack, taken, done, vectors * pack.vector_rows)
-        calls.add_sums(pack, vectors)
+        if pack.sums[0]:
+            calls.add_sums(pack, vectors)
         done += vectors * pack.vector_rows
 
 

@@ -7,6 +7,7 @@ An unmarked vector of a looked-up row is zero, and is neither read nor written.
 
 from vmapnets._data.encode.encodings import OFF
 from vmapnets._engines.fused.kernel.compiling import inline, step
+from vmapnets._engines.fused.kernel.gather import rows_of
 from vmapnets._engines.fused.kernel.memory import (
     Pointer,
     doubles,
@@ -33,7 +34,8 @@ def pick(pack: Pack, table: TableRecord, columns: int) -> None:
     """`layout.packed` lays out `flags`."""
     flags, factor, slots = ints(pack.flags[0]), doubles(pack.x_factor[0]), ints(pack.slots)
     for column in range(columns):
-        picks, count, row = _picks(pack, column), 1, table.x + slots[column] * table.x_stride
+        picks, count = _picks(pack, column), 1
+        row = rows_of(pack, table, 0) + slots[column] * table.x_stride
         picks[1] = layer_at(pack.layers, 0).inputs
         for j in range(pack.lookups if slots[column] >= 0 else 0):
             source, start, last = flags[3 * j], flags[3 * j + 1], flags[3 * j + 2]

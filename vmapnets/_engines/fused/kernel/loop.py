@@ -31,7 +31,7 @@ from vmapnets._engines.fused.kernel.simd import (
 )
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import dropout_row_key
-from vmapnets._rules.stopping import DIVERGED, close_epoch, is_active
+from vmapnets._rules.stopping import DIVERGED, RUNNING, close_epoch, is_active
 
 # A lanewise pack with an ended member goes back to be repacked, but not before this many steps.
 _STEPS_BEFORE_REPACKING = 256
@@ -77,7 +77,7 @@ def sweep(
 
 
 @inline
-def take_step(pack: Pack, table: TableRecord, stepping: Lanes, stop: int) -> bool:
+def _take_step(pack: Pack, table: TableRecord, stepping: Lanes, stop: int) -> bool:
     first = get(pack.batch) * get(pack.batch_size)
     end = where(stepping, minimum(first + get(pack.batch_size), get(pack.rows)), first)
     loss_sum, weight_sum, counted, done = calls.sweep(pack, table, first, end, True, stop)
@@ -122,7 +122,7 @@ def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> b
 
 
 @inline
-def _train(pack: Pack, tables: int, most_steps: int, stop: int) -> int:
+def _train(pack: Pack, job: JobRecord, most_steps: int) -> int:
     """Train, and return the number of steps. Lanes wait for each other at the end of an epoch."""
     prepare_shuffle(pack)
     steps, at_first, going = 0, _running(pack), True
@@ -131,10 +131,10 @@ def _train(pack: Pack, tables: int, most_steps: int, stop: int) -> int:
         stepping = running & (get(pack.batch) < get(pack.batches))
         has_idle = steps >= _STEPS_BEFORE_REPACKING and any_lane(at_first ^ running)
         if not any_lane(stepping):
-            going = _close_epoch(pack, table_at(tables, 1), running, stop)
+            going = _close_epoch(pack, table_at(job.judged, 0), running, job.stop)
         else:
             going = steps < most_steps and not has_idle
-            going = going and take_step(pack, table_at(tables, 0), stepping, stop)
+            going = going and _take_step(pack, table_at(job.training, 0), stepping, job.stop)
             steps += 1
     return steps
 
@@ -142,14 +142,31 @@ def _train(pack: Pack, tables: int, most_steps: int, stop: int) -> int:
 @step
 def train(job: JobRecord) -> None:
     """Train the job's members, a pack at a time, until the budget is spent."""
-    pack, budget, done = pack_at(job.pack, 0), job.budget, 0
-    while done < job.count:
-        calls.open_pack(job, pack, done, True)
-        done += pack.members
+    pack, budget = pack_at(job.pack, 0), job.budget
+    while calls.open_pack(job, pack, True):
         if pack.reads_scaled and pack.scaling[0] != pack.scaled_for:
-            calls.scale_rows(pack, table_at(job.tables, 0))
+            calls.scale_rows(pack, table_at(job.training, 0))
         step_cost = pack.row_cost * (largest(get(pack.batch_size)) + 2 * LANES)
-        budget -= step_cost * _train(pack, job.tables, budget // step_cost + 1, job.stop)
+        budget -= step_cost * _train(pack, job, budget // step_cost + 1)
         calls.close_pack(pack, job)
         if budget < 0 or is_set(job.stop):
             return
+
+
+@step
+def take_given_step(job: JobRecord) -> None:
+    """Take a learner's step, as an epoch of one batch that is never closed: see `Feed`."""
+    pack = pack_at(job.pack, 0)
+    while calls.open_pack(job, pack, True):
+        put(pack.rows, splat(job.rows))
+        put(pack.batch_size, splat(job.rows))
+        put(pack.epoch, get(pack.updates))
+        put(pack.batch, splat(0))
+        put(pack.loss_sum, splat(0.0))
+        put(pack.weight_sum, splat(0.0))
+        _take_step(pack, table_at(job.training, 0), get(pack.status) == RUNNING, job.stop)
+        loss = get(pack.loss_sum) / get(pack.weight_sum)
+        loss = where(get(pack.status) == RUNNING, loss, math.nan)
+        for lane in range(pack.members):
+            floats(job.results)[pack.member[lane]] = at_lane(loss, lane)
+        calls.close_pack(pack, job)

@@ -160,6 +160,27 @@ def is_set(context: Context, address: NumbaType) -> Lowering:
     return types.boolean(types.int64), emit
 
 
+@intrinsic
+def current(context: Context, address: NumbaType) -> Lowering:
+    """Read an int64 that other threads may replace."""
+
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
+        return builder.load_atomic(builder.inttoptr(args[0], I64.as_pointer()), "monotonic", 8)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def replace_if(context: Context, address: NumbaType, old: NumbaType, new: NumbaType) -> Lowering:
+    """Replace such a number unless another thread has changed it, and return whether it was."""
+
+    def emit(context: Context, builder: Builder, signature: Signature, args: Arguments) -> ir.Value:
+        place = builder.inttoptr(args[0], I64.as_pointer())
+        return builder.extract_value(builder.cmpxchg(place, args[1], args[2], "monotonic"), 1)
+
+    return types.boolean(types.int64, types.int64, types.int64), emit
+
+
 def fetch(builder: Builder, pointer: ir.Value) -> None:
     place = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))

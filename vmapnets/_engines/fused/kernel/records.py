@@ -81,7 +81,7 @@ PLACES = np.dtype(
     [
         (name, "i8")
         for name in (
-            "network",  # its NETWORK
+            "network",  # the index of its NETWORK
             "begun",  # 0 until it has weights
             "scaling",  # the same for members that read alike; 0 if `scaled.py` is not to serve it
             "direct",  # leading inputs that are scaled from the leading columns of X
@@ -126,23 +126,28 @@ PACK = np.dtype(
     ]
 )
 
+# A learner's members may each have rows of their own, which lie `_apart` bytes from the next's.
 TABLE = np.dtype(
-    [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_double")]
-    + [(name, "i8") for name in ("weight", "lists", "inner_folds", "level_means", "read_numbers")]
+    [(f"{m}{part}", "i8") for m in "xy" for part in ("", "_stride", "_apart", "_double")]
+    + [(name, "i8") for name in ("weight", "weight_apart", "lists", "inner_folds", "level_means")]
+    + [("read_numbers", "i8")]  # the address of that part, for the type of `x`
 )
 
 JOB = np.dtype(
     [
-        *((name, "i8") for name in ("recipes", "progress", "places")),  # a record for each member
-        ("tables", "i8"),  # two TABLE records: for the training rows, and for the judged rows
-        ("pack", "i8"),  # where the one PACK lies
-        ("stop", "i8"),  # the address of `Signals.stop`
-        ("members", "i8"),  # the address of `count` int32: those to work on, in order
-        ("count", "i8"),
+        ("networks", "i8"),  # the thread's NETWORK records
+        ("pack", "i8"),  # where its one PACK lies
         ("lanewise", "i8"),
         ("open_pack", "i8"),  # the address of that part
-        ("budget", "i8"),  # the work of one round, in `row_cost` times rows
+        ("taken", "i8"),  # the address of the count of members that any thread has taken so far
+        ("members", "i8"),  # the address of `count` int32: those to work on, in order
+        ("count", "i8"),
+        ("budget", "i8"),  # a thread's work in one round, in `row_cost` times rows
+        *((name, "i8") for name in ("recipes", "progress", "places")),  # a record for each member
+        ("stop", "i8"),  # the address of `Signals.stop`
+        *((name, "i8") for name in ("training", "judged")),  # a TABLE for each kind of rows
         ("rows", "i8"),  # the most rows to judge, or the rows that a learner is given
+        ("results", "i8"),  # where a learner's losses or outputs go; otherwise 0
     ]
 )
 

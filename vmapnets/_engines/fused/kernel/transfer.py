@@ -6,6 +6,7 @@ from typing import Any
 from vmapnets._engines.fused.kernel.compiling import inline, step
 from vmapnets._engines.fused.kernel.memory import (
     Pointer,
+    current,
     floats,
     get,
     ints,
@@ -13,6 +14,7 @@ from vmapnets._engines.fused.kernel.memory import (
     load,
     longs,
     put,
+    replace_if,
     store,
     words,
 )
@@ -29,7 +31,7 @@ from vmapnets._engines.fused.kernel.transposes import into_lanes, out_of_lanes
 from vmapnets._engines.fused.kernel.xp import log
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import centred, dropout_unit_key, weight_draw
-from vmapnets._rules.stopping import PROGRESS
+from vmapnets._rules.stopping import NO_DATA, PROGRESS
 from vmapnets._state.recipes import RECIPE
 
 WEIGHTS, FIRST, SECOND = range(3)
@@ -50,9 +52,16 @@ _NETWORK, _BEGUN = (list(PLACES.names or ()).index(name) for name in ("network",
 
 
 @step
-def open_pack(job: JobRecord, pack: Pack, done: int, training: bool) -> None:
+def open_pack(job: JobRecord, pack: Pack, training: bool) -> bool:
     """Padding is zero, and has zero gradient. Unless `training`, members get their kept weights."""
-    _seat_members(job, pack, done)
+    while True:
+        done = current(job.taken)
+        if done >= job.count:
+            return False
+        count = _pack_size(job, done)
+        if replace_if(job.taken, done, done + count):
+            break
+    _seat_members(job, pack, ints(job.members + 4 * done), count)
     begun = 0
     for lane in range(pack.members):
         begun += pack.begun[lane]
@@ -66,11 +75,12 @@ def open_pack(job: JobRecord, pack: Pack, done: int, training: bool) -> None:
         _fill(first.weights, pack.floats, 0.0)
     if not training:
         for lane in range(LANES):
-            pack.val_rows[lane] = pack.judged_rows[min(lane, pack.members - 1)]
+            own = pack.judged_rows[min(lane, pack.members - 1)]
+            pack.val_rows[lane] = job.rows if job.results else own
             if pack.best_loss[lane] < math.inf:
                 pack.saved_weights[lane] = pack.saved_best[lane]
         _copy_members(pack, WEIGHTS, True)
-        return
+        return True
     if has_gaps:
         for address in (first.gradient, first.first, first.second):
             _fill(address, pack.floats, 0.0)
@@ -79,6 +89,7 @@ def open_pack(job: JobRecord, pack: Pack, done: int, training: bool) -> None:
         _draw_weights(pack, index)
     for kind in range(3 if begun else 0):
         _copy_members(pack, kind, True)
+    return True
 
 
 @step
@@ -98,16 +109,26 @@ def close_pack(pack: Pack, job: JobRecord) -> None:
         _copy_members(pack, kind, False)
 
 
-@step
-def _seat_members(job: JobRecord, pack: Pack, done: int) -> None:
-    """Fill in `pack` for the next member or, lanewise, for those that follow with its network."""
+@inline
+def _pack_size(job: JobRecord, done: int) -> int:
+    """Count the next member and, lanewise, those that follow it with the same network."""
     members, places = ints(job.members + 4 * done), longs(job.places)
     network, count = places[members[0] * _PLACES_FIELDS + _NETWORK], 1
     most = min(LANES if job.lanewise else 1, job.count - done)
     while count < most and places[members[count] * _PLACES_FIELDS + _NETWORK] == network:
         count += 1
+    return count
+
+
+@step
+def _seat_members(job: JobRecord, pack: Pack, members: Pointer, count: int) -> None:
+    """Fill in `pack` with the records of these members."""
+    places = longs(job.places)
+    network = places[members[0] * _PLACES_FIELDS + _NETWORK]
     for field in range(_NETWORK_FIELDS):
-        longs(job.pack + _NETWORK_AT)[field] = longs(network)[field]
+        longs(job.pack + _NETWORK_AT)[field] = longs(job.networks)[
+            network * _NETWORK_FIELDS + field
+        ]
     recipes, progress = words(job.pack + _RECIPE_AT), words(job.pack + _PROGRESS_AT)
     if job.lanewise:
         for lane in range(LANES):
@@ -117,7 +138,7 @@ def _seat_members(job: JobRecord, pack: Pack, done: int) -> None:
             _spread(longs(job.pack + _PLACES_AT), lane, places, member, _PLACES_FIELDS)
             pack.lane_row[lane] = 0
             if lane >= count:
-                pack.pause_epoch[lane] = 0  # so that it never runs
+                pack.status[lane] = NO_DATA  # so that it never runs
     else:  # The fields of PLACES are read one by one, and only in the first lane.
         member = pack.member[0] = members[0]
         _broadcast(recipes, words(job.recipes), member, _RECIPE_FIELDS)

@@ -114,8 +114,8 @@ def _lanes_copy(inward: bool) -> Intrinsic:
         inside = [(block, I64(i * LANES)) for i in range(LANES)]
         sources, targets = (outside, inside) if inward else (inside, outside)
         rows = _transposed(builder, [read(builder, *place) for place in sources])
-        for place, row in reversed(list(zip(targets, rows, strict=True))):
-            write(builder, *place, row)
+        for (pointer, offset), row in reversed(list(zip(targets, rows, strict=True))):
+            write(builder, pointer, offset, row)
 
     return intrinsic(
         lambda context, addresses, skip, block: (types.none(addresses, types.int64, block), emit)

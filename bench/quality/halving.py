@@ -1,6 +1,6 @@
 """Successive halving against training every configuration for every epoch.
 
-    python -m bench.halving FOLDER
+    python -m bench.quality.halving FOLDER
 
 FOLDER holds concrete.txt, energy.txt and wine-quality-red.txt. In each split, both searches pick
 the finished member with the least validation RMSE; the picks' test RMSE is averaged over splits.

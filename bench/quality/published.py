@@ -1,6 +1,6 @@
 """Table 1 of Lakshminarayanan, Pritzel and Blundell (2017), arXiv 1612.01474.
 
-    python -m bench.published FOLDER
+    python -m bench.quality.published FOLDER
 
 FOLDER holds concrete.txt, energy.txt and wine-quality-red.txt. Each data set is one `train` call:
 20 splits of five networks. The paper names a rate of 0.1; plain JAX misses its table at that rate

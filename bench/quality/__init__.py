@@ -1,0 +1,1 @@
+"""Measures how good the results are, where the other benchmarks measure speed."""

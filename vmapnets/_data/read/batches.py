@@ -1,0 +1,136 @@
+"""Reads the arrays of a learner's step, and checks their shapes and what kernels index by."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vmapnets._data.read.inputs import Inputs
+from vmapnets._data.read.targets import Targets
+from vmapnets._util import checks
+from vmapnets._util.arrays import INPUTS, MEMBERS, Floats, Ints, Mask
+
+# A weight below this share of the largest counts as zero. That keeps the products of a backward
+# pass clear of float32's denormals.
+NEGLIGIBLE_WEIGHT = 2.0**-100
+_MOST_ROWS = 2**29  # Engines count rows in 32 bits.
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class BatchReader:
+    """Its results are contiguous floats, with a leading axis only if each member has its own."""
+
+    def __init__(
+        self, inputs: Inputs, used: Ints[INPUTS], targets: Targets, target: Ints[MEMBERS] | None
+    ) -> None:
+        """`target` is the column of y that each member learns, or None if all learn all."""
+        self._inputs, self._used, self._targets, self._target = inputs, used, targets, target
+        self._width, self._target_width = inputs.width, targets.width
+        sizes = np.array([-1 if levels is None else len(levels) for levels in inputs.levels])
+        self._categories = np.flatnonzero(sizes >= 0)
+        self._levels = sizes[self._categories]
+        self._classes = {"regression": 0, "multilabel": 2}.get(targets.task, targets.class_count)
+
+    def encode(self, X: Any) -> Floats:
+        return self._inputs.encoded(X, self._used)
+
+    def x(self, X: ArrayLike, members: int) -> Floats:
+        """Return one row, a matrix, or a matrix for each member."""
+        is_frame = type(X) is not np.ndarray and hasattr(X, "columns")
+        x = _floats("X", self.encode(X) if is_frame else X)
+        shape, width = x.shape, self._width
+        if not shape or shape[-1] != width or (len(shape) > 2 and shape[:-2] != (members,)):
+            _refuse("X", shape, f"(rows, {width})", f"({members}, rows, {width})")
+        if len(shape) > 1 and shape[-2] > _MOST_ROWS:
+            raise ValueError(f"X may have up to {_MOST_ROWS:,} rows; got {shape[-2]:,}.")
+        if len(self._categories):  # Any number but a level's is a new level, as in `net(x)`.
+            codes = x[..., self._categories]
+            is_odd = (codes < 0) | (codes > self._levels) | (codes > np.floor(codes))
+            if is_odd.any():
+                x = x.copy()
+                x[..., self._categories] = np.where(is_odd, self._levels, codes)
+        return x
+
+    def y(self, y: Any, rows: tuple[int, ...], members: int) -> Floats:
+        """Return (..., rows, targets). `rows` is empty if X was a single row."""
+        width, targets = self._target_width, self._targets
+        if width > 1 and type(y) is not np.ndarray and hasattr(y, "columns"):
+            y = targets.matrix(y)
+        found = _floats("y", y)
+        shape, count, last = found.shape, rows or (1,), () if targets.flat else (width,)
+        if shape == (*rows, width) or (width == 1 and shape == rows):
+            found = found.reshape(*count, width)
+        elif shape == (members, *rows, width) or (width == 1 and shape == (members, *rows)):
+            found = found.reshape(members, *count, width)
+        else:
+            _refuse("y", shape, (*rows, *last), (members, *rows, *last))
+        if self._classes:
+            is_odd = (found < 0) | (found >= self._classes) | (found > np.floor(found))
+            if is_odd.any():
+                raise ValueError(
+                    f"y must hold {self._meaning()}, or NaN; got {found[is_odd][0]:g}."
+                )
+        return found
+
+    def weights(self, sample_weight: ArrayLike, rows: tuple[int, ...], members: int) -> Floats:
+        """Return (..., rows) in float32. Each member's largest is 1, which changes no mean."""
+        weight = _floats("sample_weight", sample_weight)
+        if weight.shape not in (rows, (members, *rows)):
+            _refuse("sample_weight", weight.shape, rows, (members, *rows))
+        weight = weight if rows else weight[..., None]
+        largest = weight.max(axis=-1, keepdims=True)
+        if not (weight.min() >= 0 and largest.max() < np.inf):
+            odd = weight[~((weight >= 0) & (weight < np.inf))][0]
+            raise ValueError(f"sample_weight must be finite and not negative; got {odd}.")
+        weight = (weight / np.where(largest > 0, largest, 1)).astype(np.float32)
+        weight[weight < NEGLIGIBLE_WEIGHT] = 0
+        return weight
+
+    def mean_weights(self, y: Floats, weight: Floats, by_row: Mask[MEMBERS]) -> Floats[MEMBERS]:
+        """Average each member's nonzero weights over its targets or, where `by_row`, its rows."""
+        known = y == y
+        if self._target is not None:
+            everyone = np.arange(len(self._target))
+            known = np.broadcast_to(known, (len(everyone), *known.shape[-2:]))
+            known = known[everyone, :, self._target, None]
+        counts = known.sum(axis=-1)
+        if by_row.any():
+            counts = np.where(by_row[:, None], counts > 0, counts)
+        total, count = (counts * weight).sum(axis=-1), (counts * (weight > 0)).sum(axis=-1)
+        return np.broadcast_to(np.where(count > 0, total / np.maximum(count, 1), 1), by_row.shape)
+
+    def _meaning(self) -> str:
+        if self._targets.task == "multilabel":
+            return "0 or 1"
+        classes = checks.some(self._targets.levels[0])
+        return f"positions from 0 to {self._classes - 1} in the classes {classes}"
+
+
+def _floats(name: str, given: ArrayLike) -> Floats:
+    array: Any = given
+    if type(array) is np.ndarray and array.dtype in _FLOATS and array.flags.carray:
+        return array
+    try:
+        array = (
+            np.ma.filled(given.astype(float), np.nan) if np.ma.isMA(given) else np.asarray(given)
+        )
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"it has the type {array.dtype}")
+        return np.array(array, np.float32 if array.dtype == np.float32 else np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be an array of numbers ({error}). {_HINTS[name]}".strip()
+        ) from None
+
+
+_HINTS = {
+    "X": "For raw rows, pass learner.encode(X).",
+    "y": "For classes, pass their positions in study.classes.",
+    "sample_weight": "",
+}
+
+
+def _refuse(name: str, shape: tuple[int, ...], shared: object, own: object) -> NoReturn:
+    raise ValueError(
+        f"{name} must have the shape {shared}, or {own} to give each member its own; got {shape}."
+    )
