@@ -189,7 +189,8 @@ def test_a_pause_copies_no_more_of_the_history_as_the_epochs_pass(monkeypatch):
     def values_copied(epochs):
         copied.clear()
         mlps = vn.grid(hidden=(), epochs=epochs, patience=None, seed=range(4))
-        train(mlps, *regression(40, 1), callback=lambda _: None)
+        per = np.arange(40) < 10  # One key has no validation rows, and so a shorter history.
+        train(mlps, *regression(40, 1), per=per, callback=lambda _: None)
         return sum(copied)
 
     assert values_copied(400) < 4.5 * values_copied(100)

@@ -22,6 +22,7 @@ MLP = vn.MLP(hidden=3, epochs=4, patience=None)
 # has begun. The handler raises as Python's does, but ignores a signal that comes after the return.
 BOMBARDED = """
 import json, os, random, signal, subprocess, sys, tempfile, warnings
+import pandas  # A signal during its import, in a callback, would leave it half imported.
 from concurrent.futures import ThreadPoolExecutor
 from tests.support import *
 from vmapnets._run import checkpoint, remote

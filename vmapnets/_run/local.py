@@ -55,12 +55,12 @@ class LocalRunner:
         idle_gpu.warn_once(self.notice)
 
     def _is_brief(self, jobs: list[Job]) -> bool:
-        """Return whether one open run is all there is, and too quick to be worth a thread."""
-        if len(jobs) > 1 or self.run_state.planner.devices:
+        """Return whether one job is all there is, and so quick that Ctrl-C can wait for it."""
+        run_state, offer = self.run_state, jobs[0].offers.get(CPU)
+        if len(jobs) > 1 or not offer or run_state.planner.devices or run_state.scoring.metric:
             return False
-        return (
-            self.run_state.open_runs.has(jobs[0]) and jobs[0].offers[CPU].seconds < _BRIEF_SECONDS
-        )
+        is_ready = not (offer.group.start_seconds or offer.cost.compile)
+        return is_ready and offer.seconds < _BRIEF_SECONDS
 
     def _work_in_threads(self, tick: Callable[[], None]) -> None:
         threads = [

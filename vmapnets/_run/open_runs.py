@@ -33,18 +33,17 @@ class OpenRuns:
             self._run_of[run.members] = number = int(run.members[0])
             self._runs[number] = run
 
-    def has(self, job: Job) -> bool:
-        return any(job in run.jobs for run in self._runs.values())
-
     def take(self, jobs: list[Job], device: Device) -> OpenRun | None:
         """Return the run of just these jobs on this device. Close others with their members."""
-        closed = self.close(np.concatenate([job.members for job in jobs])) if self._runs else []
+        closed = self.close(np.concatenate([job.members for job in jobs]))
         return next((run for run in closed if (run.jobs, run.device) == (jobs, device)), None)
 
     def close(self, members: Ints[MEMBERS] | slice = slice(None)) -> list[OpenRun]:
         """Let go of the runs that have any of these members, and return them."""
+        if not self._runs:
+            return []
         with self._lock:
-            numbers = set(np.unique(self._run_of[members]).tolist()) & self._runs.keys()
+            numbers = self._runs.keys() & self._run_of[members].tolist()
             closed = [self._runs.pop(number) for number in numbers]
             for run in closed:
                 self._run_of[run.members] = _NO_RUN

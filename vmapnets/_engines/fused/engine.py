@@ -4,7 +4,7 @@ Importing this module does not import Numba. `kernel/records.py` explains packs 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import ClassVar
 
@@ -43,7 +43,7 @@ _LANEWISE_INPUTS, _LANEWISE_SIZE = 64, 2000
 # Other networks gain about a fifth while a pack's weights stay in the first-level cache. That is
 # lost where members stop early and leave lanes idle, or where too few packs leave threads idle.
 _CACHED_WEIGHTS, _MANY_PACKS = 8000, 64
-_COMPILE_SECONDS = 0.5  # for one part of the kernel
+_COMPILE_SECONDS, _LOAD_SECONDS = 0.5, 1e-3  # for one part of the kernel
 
 _loaded: set[Part] = set()  # the parts that this process has
 
@@ -62,15 +62,15 @@ class FusedEngine:
         self, recipes: Recipes, data: Dataset, device: Device
     ) -> list[tuple[Group, Ints[MEMBERS]]]:
         """Put the most expensive members first, and keep together those that may share lanes."""
-        lanewise, found = _suits_lanes(recipes, device), []
-        for packing in (Packing(lanewise=False), Packing(lanewise=True)):
-            members = np.flatnonzero(lanewise == packing.lanewise)
+        suits, found = _suits_lanes(recipes, device), []
+        for lanewise in (False, True):
+            members = np.flatnonzero(suits == lanewise)
             if len(members):
-                own = recipes.take(members)
-                seconds = packing.cost(own, own.planned_steps(), device).seconds
-                shape = own["architecture"] * packing.lanewise
-                group = replace(packing, parts=needed(own, data, packing.lanewise))
-                found.append((group, members[np.lexsort((-seconds, shape))]))
+                own = recipes if len(members) == len(recipes) else recipes.take(members)
+                work = own.planned_steps() * (own["batch_size"] + LANES) * own.sizes()
+                shape = own["architecture"] * lanewise
+                group = Packing(lanewise, needed(own, data, lanewise))
+                found.append((group, members[np.lexsort((-work, shape))]))
         return list(found)
 
 
@@ -79,7 +79,7 @@ class Packing:
     """A group whose members train one at a time or, if `lanewise`, one in each vector lane."""
 
     lanewise: bool
-    parts: frozenset[Part] = frozenset()  # the parts of the kernel that its members need
+    parts: frozenset[Part]  # the parts of the kernel that its members need
     engine: ClassVar[str] = FusedEngine.name
 
     @property
@@ -88,7 +88,10 @@ class Packing:
 
     @property
     def start_seconds(self) -> float:
-        return _COMPILE_SECONDS * sum(not has_cpu_kernel_file(str(p)) for p in self.parts - _loaded)
+        return _LOAD_SECONDS * len(self.parts - _loaded) + _COMPILE_SECONDS * self._uncompiled()
+
+    def _uncompiled(self) -> int:
+        return sum(not has_cpu_kernel_file(str(part)) for part in self.parts - _loaded)
 
     def cost(
         self, recipes: Recipes, steps: Ints[MEMBERS] | Floats[MEMBERS], device: Device
@@ -115,7 +118,7 @@ class Packing:
 
     def start(self, device: Device, needs_test: bool) -> list[Startup]:
         """Compile in the background, so that no thread holds a job that a GPU could train."""
-        if not self.start_seconds:
+        if not self._uncompiled():
             return []
         load = partial(_load, self.parts, Signals(), device.threads)
         return [startup.begin(self.parts, COMPILING_FOR_THE_CPU, load)]

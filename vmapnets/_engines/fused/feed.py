@@ -7,7 +7,7 @@ import numpy as np
 from vmapnets._data.encode.target_means import NO_INNER_FOLD
 from vmapnets._engines.contract import Batch
 from vmapnets._engines.fused.kernel.records import TABLE
-from vmapnets._engines.fused.parts import FEEDING, Part
+from vmapnets._engines.fused.parts import FEEDING, READERS, Part
 from vmapnets._engines.fused.workspace import Entry, address, entry_at
 from vmapnets._util.arrays import MEMBERS, OUTPUTS, ROWS, Floats
 
@@ -27,7 +27,7 @@ class FusedFeed:
             entry_at(parts[Part("step")]),
             entry_at(trainer.parts[Part("judge")]),
         )
-        self._readers = {size: parts[Part("read_numbers", f"float{8 * size}")] for size in (4, 8)}
+        self._readers = {size: parts[part] for size, part in READERS.items()}
         self._members, self._outputs = len(trainer.order), trainer.recipes.architectures[0].outputs
         self._row_work = float(self._crew.row_costs[trainer.shape].sum())
         self._table = np.zeros(TABLE.itemsize // 8, np.int64)

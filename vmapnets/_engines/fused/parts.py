@@ -33,10 +33,8 @@ class Part(NamedTuple):
         return "-".join(filter(None, self))
 
 
-# A learner needs these besides, since it may be given rows of either type.
-FEEDING = frozenset(
-    [Part("step"), Part("read_numbers", "float32"), Part("read_numbers", "float64")]
-)
+READERS = {size: Part("read_numbers", f"float{8 * size}") for size in (4, 8)}  # by X's item size
+FEEDING = frozenset([Part("step"), *READERS.values()])  # A learner needs these besides.
 
 
 def of_architecture(architecture: Architecture) -> list[Part]:
@@ -63,7 +61,7 @@ def needed(recipes: Recipes, data: Dataset, lanewise: bool) -> frozenset[Part]:
     parts = {Part(name) for name in (*_ALWAYS, *filter(wanted.get, wanted))}
     parts |= {Part(name, "lanewise" if lanewise else "wide") for name in ("forward", "backward")}
     for table in filter(None, (data.table, data.validation_data)):
-        parts.add(Part("read_numbers", table.x.dtype.name))
+        parts.add(READERS[table.x.itemsize])
     for architecture in recipes.architectures:
         parts.update(of_architecture(architecture))
     if not (looks_up or recipes["drop_below"].any()):  # The product then applies ReLU itself.

@@ -12,7 +12,7 @@ from vmapnets._engines.fused import layout
 from vmapnets._engines.fused.feed import FusedFeed
 from vmapnets._engines.fused.kernel.records import PLACES
 from vmapnets._engines.fused.layout import packed, reading_of, runs, shapes_of
-from vmapnets._engines.fused.parts import Part
+from vmapnets._engines.fused.parts import READERS, Part
 from vmapnets._engines.fused.workspace import WORK_A_SECOND, Crew, address, entry_at, row_addresses
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
@@ -176,5 +176,5 @@ class FusedTrainer(Trainer):
         """Return the fields of a TABLE."""
         x, y = ((address(m), m.strides[0], 0, m.itemsize == 8) for m in (table.x, table.y))
         lists = self.data.splits.rows, self.data.inner_folds, self.data.scaling.level_means
-        reader = self.parts[Part("read_numbers", table.x.dtype.name)]
+        reader = self.parts[READERS[table.x.itemsize]]
         return np.array([*x, *y, address(table.weight), 0, *map(address, lists), reader], np.int64)

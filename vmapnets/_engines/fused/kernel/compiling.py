@@ -104,5 +104,12 @@ def object_code(function: Any, signature: Signature, symbol: str) -> bytes:
     tuning = binding.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.slp_vectorization = False
     builder = binding.create_pass_builder(machine, tuning)
+    # Inlining first lets the usual passes carry constants into the functions that are not inlined.
+    first = binding.create_new_module_pass_manager()
+    first.add_always_inliner_pass()
+    first.add_sroa_pass()
+    first.add_instruction_combine_pass()
+    first.run(module, builder)
+    builder = binding.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
     return machine.emit_object(module)

@@ -80,7 +80,13 @@ def sweep(
 def _take_step(pack: Pack, table: TableRecord, stepping: Lanes, stop: int) -> bool:
     first = get(pack.batch) * get(pack.batch_size)
     end = where(stepping, minimum(first + get(pack.batch_size), get(pack.rows)), first)
-    loss_sum, weight_sum, counted, done = calls.sweep(pack, table, first, end, True, stop)
+    if pack.gathered and not any_lane(get(pack.drop_below) > 0):  # A sweep has nothing else to do.
+        calls.forward(pack, pack.gathered, True, False)
+        loss_sum, weight_sum, counted = calls.loss(pack, pack.gathered)
+        calls.backward(pack, pack.gathered, False, 0)
+        done = not is_set(stop)
+    else:
+        loss_sum, weight_sum, counted, done = calls.sweep(pack, table, first, end, True, stop)
     if done:
         moving, poison = stepping & (weight_sum > 0.0), splat(0.0)
         if any_lane(moving):
@@ -94,11 +100,12 @@ def _take_step(pack: Pack, table: TableRecord, stepping: Lanes, stop: int) -> bo
     return done
 
 
-@step
+@inline
 def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> bool:
     """Validate, keep the best weights, write the history and decide who stops."""
     val_loss, end = splat(math.nan), where(closing, get(pack.val_rows), 0)
-    if any_lane(end > 0):
+    validates = any_lane(end > 0)
+    if validates:
         loss_sum, weight_sum, _, done = calls.sweep(pack, table, splat(0), end, False, stop)
         if not done:
             return False
@@ -111,13 +118,14 @@ def _close_epoch(pack: Pack, table: TableRecord, closing: Lanes, stop: int) -> b
     put(pack.last_val_loss, val_loss)
     for lane in range(pack.members):
         if at_lane(closing, lane):
-            closed = pack.epoch[lane] - 1
-            floats(pack.train_losses[lane])[closed] = pack.last_train_loss[lane]
-            if pack.val_rows[lane]:
-                floats(pack.val_losses[lane])[closed] = pack.last_val_loss[lane]
-                if at_lane(better, lane):
-                    calls.keep_best(pack, lane)
-    prepare_shuffle(pack)
+            floats(pack.train_losses[lane])[pack.epoch[lane] - 1] = pack.last_train_loss[lane]
+    for lane in range(pack.members if validates else 0):
+        if at_lane(closing, lane) and pack.val_rows[lane]:
+            floats(pack.val_losses[lane])[pack.epoch[lane] - 1] = pack.last_val_loss[lane]
+            if at_lane(better, lane):
+                calls.keep_best(pack, lane)
+    if not pack.gathered:
+        prepare_shuffle(pack)
     return True
 
 

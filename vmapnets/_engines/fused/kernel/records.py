@@ -17,7 +17,7 @@ from vmapnets._state.recipes import RECIPE
 
 DEPTH_BLOCK = 192  # longer sums are taken in parts
 LINE = 16  # floats in a cache line, and in the widest vector
-LANEWISE_COLUMNS = 16 * LANES
+LANEWISE_COLUMNS = 256  # of a lanewise chunk: 32 rows of each member with AVX2, and 16 with AVX-512
 
 
 class Reading(NamedTuple):
@@ -109,6 +109,8 @@ PACK = np.dtype(
         *_per_lane(PLACES),
         ("log_beta1", "f4", LANES),
         ("log_beta2", "f4", LANES),
+        ("roots", "f4", LANES),  # Adam's bias corrections, for the steps from `corrected_from` on
+        ("gains", "f4", LANES),
         ("limit", "f4", LANES),  # the bound on the weights that are being drawn
         ("last_train_loss", "f4", LANES),  # the losses of the epoch that is closing
         ("last_val_loss", "f4", LANES),
@@ -120,6 +122,8 @@ PACK = np.dtype(
         ("lanewise", "i8"),
         ("vector_rows", "i8"),  # rows of a member's batch in one vector of columns
         ("gathered", "i8"),  # the vectors of the pack's only batch, once it is gathered, or 0
+        ("shares_betas", "i8"),  # whether all the lanes have the same
+        ("corrected_from", "i8"),
         ("reads_scaled", "i8"),  # whether its batches come from the table of `scaled.py`
         ("scaled", "i8"),  # the address of that table. This and the next outlast a pack.
         ("scaled_for", "i8"),  # the `scaling` whose rows the table holds, or 0

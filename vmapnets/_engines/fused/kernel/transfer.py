@@ -21,6 +21,7 @@ from vmapnets._engines.fused.kernel.memory import (
 from vmapnets._engines.fused.kernel.records import NETWORK, PACK, PLACES, JobRecord, Layer, Pack
 from vmapnets._engines.fused.kernel.simd import (
     any_lane,
+    invert,
     lane_numbers,
     maximum,
     splat,
@@ -168,6 +169,8 @@ def _broadcast(by_lane: Pointer, by_member: Pointer, member: int, fields: int) -
 def _prepare_training(pack: Pack) -> None:
     put(pack.log_beta1, log(maximum(get(pack.beta1), 1e-37)))
     put(pack.log_beta2, log(maximum(get(pack.beta2), 1e-37)))
+    are_alike = (get(pack.beta1) == pack.beta1[0]) & (get(pack.beta2) == pack.beta2[0])
+    pack.shares_betas, pack.corrected_from = not any_lane(invert(are_alike)), -LANES
     if pack.lookups:
         _fill(pack.marks, layer_at(pack.layers, 0).size // LANES + LANES - 1, 0.0)
     for index in range(pack.depth if any_lane(get(pack.drop_below) > 0) else 0):

@@ -23,8 +23,10 @@ from vmapnets._engines.fused.kernel.simd import (
     Lanes,
     absolute,
     any_lane,
+    at_lane,
     inverse_sqrt,
     invert,
+    lane_numbers,
     maximum,
     minimum,
     multiply_add,
@@ -80,6 +82,28 @@ def _clipped(pack: Pack, scale: Lanes) -> Lanes:
         squares += gradient * gradient
     norm = sqrt(over_member(pack, squares))
     return where(norm > limit, scale * limit / norm, scale)
+
+
+@inline
+def _corrections(pack: Pack, updates: Lanes) -> tuple[Lanes, Lanes]:
+    """Return Adam's bias corrections, as the factors on its epsilon and on its learning rate.
+
+    A step of a small network would wait for them. If all the lanes agree, the lanes instead work
+    them out for as many steps ahead.
+    """
+    first = at_lane(updates, 0)
+    is_shared = pack.shares_betas and not any_lane((updates ^ first) > 0)
+    ahead = first - pack.corrected_from
+    if not (is_shared and 0 <= ahead < LANES):
+        count = to_floats(updates + lane_numbers() if is_shared else updates)
+        root = sqrt(-expm1(count * get(pack.log_beta2)))
+        gain = root / -expm1(count * get(pack.log_beta1))
+        if not is_shared:
+            return root, gain
+        put(pack.roots, root)
+        put(pack.gains, gain)
+        pack.corrected_from, ahead = first, 0
+    return splat(pack.roots[ahead]), splat(pack.gains[ahead])
 
 
 @inline
@@ -164,9 +188,8 @@ def update(pack: Pack, moving: Lanes, divisor: Lanes) -> Lanes:
     share1, epsilon, sgd = splat(1.0), splat(0.0), pack.sgd != 0
     if not sgd:
         # Adam's bias corrections go into `rate` and `epsilon`, which saves two divisions a weight.
-        count = to_floats(updates)
-        root = sqrt(-expm1(count * get(pack.log_beta2)))
-        rate *= root / -expm1(count * get(pack.log_beta1))
+        root, gain = _corrections(pack, updates)
+        rate *= gain
         share1, epsilon = 1.0 - beta1, ADAM_EPSILON * root
     scale = _clipped(pack, 1.0 / divisor)
     least = where(penalty > 0.0, splat(_LEAST_WEIGHT), 0.0)
