@@ -41,6 +41,16 @@ def test_a_short_call_waits_once_and_fetches_only_what_is_kept(keep, copies):
         np.testing.assert_allclose(study.table()[name], expected[name], rtol=1e-4)
 
 
+def test_a_learners_weights_stay_on_the_device():
+    study = train(MLPS, X, Y)
+    learner, on_cpu = study.learner(stand_in_gpu()), study.learner()
+    with watched() as traffic:
+        losses, values = learner.step(X[:8], Y[:8]), learner(X[:8])
+    assert traffic.waits == 2 and traffic.sent + traffic.fetched < WEIGHT_BYTES / 20
+    np.testing.assert_allclose(losses, on_cpu.step(X[:8], Y[:8]), rtol=1e-4)
+    np.testing.assert_allclose(values, on_cpu(X[:8]), atol=1e-4)
+
+
 def test_hundreds_of_epochs_go_in_a_call_which_reuses_the_memory_of_the_one_before():
     mlps = [replace(mlp, epochs=300, patience=1000, lr=1e-5) for mlp in MLPS]
     with watched() as traffic:

@@ -39,6 +39,7 @@ def test_a_mix_keeps_every_promise(seed, with_jax, tmp_path):
     training_on_other_rows_keeps_these_promises(mix, study)
     datasets_are_keys(mix, study)
     the_stack_goes_out_and_in(mix, study)
+    a_learner_steps_each_member_as_it_would_alone(mix, study, tmp_path)
 
 
 def assert_close(found, expected, tolerance=2e-3):
@@ -155,6 +156,7 @@ def an_idle_callback_and_a_resumed_run_change_nothing(mix, study, folder):
             raise KeyboardInterrupt
 
     kept = []
+    assert_alike(mix.train(callback=lambda _: None), study, mix)
     assert_alike(mix.train(callback=kept.append), study, mix)
     assert_close(kept[0].history["train_loss"][:, 0], study.history["train_loss"][:, 0])
     assert np.isnan(kept[0].history["train_loss"][:, 1:]).all()
@@ -241,3 +243,21 @@ def the_stack_goes_out_and_in(mix, study):
     assert_close(outputs(both[0], X), each[0], 1e-5)
     assert_close(outputs(both[1], X), outputs(alone[0], X))
     assert len(both.scores()) == 2
+
+
+def a_learner_steps_each_member_as_it_would_alone(mix, study, folder):
+    if mix.arguments["keep"] != "all":
+        return
+    learner, member, X = study.learner(), mix.rng.integers(len(study)), mix.new[0]
+    x, shape = learner.encode(X), np.shape(mix.new[1])
+    y = mix.rng.integers(2, size=(len(study), *shape)).astype(float)
+    y[:, ::9] = np.nan
+    weight, alone = mix.rng.poisson(1.0, (len(study), len(x))), study[[member]].learner()
+    assert_close(learner(x)[member].ravel(), outputs(study[member], X).ravel(), 1e-4)
+    losses = learner.step(x, y, weight)
+    assert_close(losses[member], alone.step(x, y[member], weight[member])[0], 1e-4)
+    learner.study().save(folder / "learner.npz")
+    loaded = vn.load(folder / "learner.npz", FUNCTIONS).learner("cpu")
+    assert_close(loaded.step(x[:7], y[0, :7]), learner.step(x[:7], y[0, :7]), 1e-5)
+    alone.step(x[:7], y[0, :7])
+    assert_close(loaded(x)[member].ravel(), outputs(alone.study()[0], X).ravel())

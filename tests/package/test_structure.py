@@ -67,7 +67,7 @@ def public():
     study = vn.train(vn.MLP(epochs=0), *regression(), progress=False)
     found = {name: getattr(vn, name) for name in vn.__all__}
     found |= {name: getattr(sklearn, name) for name in sklearn.__all__}
-    found |= {"Plots": type(study.plot), "Plan": vn.Plan}
+    found |= {"Plots": type(study.plot), "Plan": vn.Plan, "Learner": vn.Learner}
     found |= {"Distribution": vn.Distribution, "Scaling": vn.Scaling}
     for name, value in found.items():
         yield name, value
@@ -81,7 +81,7 @@ def public():
 
 
 def test_every_public_name_has_a_docstring_that_names_its_arguments():
-    made_by_the_package = ("Study", "Net", "Ensemble", "Plots", "Plan")
+    made_by_the_package = ("Study", "Net", "Ensemble", "Plots", "Plan", "Learner")
     for name, value in public():
         assert (text := inspect.getdoc(value)), name
         if callable(value) and name not in (*made_by_the_package, "plan"):
@@ -89,7 +89,7 @@ def test_every_public_name_has_a_docstring_that_names_its_arguments():
                 assert re.search(rf"\b{argument}\b", text), f"{name} does not name {argument}"
 
 
-@pytest.mark.parametrize("name", [*sorted({*vn.__all__} - {"last"}), *sklearn.__all__])
+@pytest.mark.parametrize("name", [*sorted({*vn.__all__} - {"last"}), "Learner", *sklearn.__all__])
 def test_the_main_names_have_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (X, y), value = regression(100), getattr(sklearn if name in sklearn.__all__ else vn, name)

@@ -22,6 +22,7 @@ from tests import encoded, networks, oracle
 from tests.engines.test_contract import EVERY_LOSS, problem, variations
 from tests.support import classification, flat, heard, jax_programs, regression, train
 from vmapnets import _learner
+from vmapnets._engines.cuda.card import Buffer
 from vmapnets._engines.fused import workspace
 
 X, Y = regression()
@@ -347,6 +348,30 @@ def test_memory_does_not_grow_with_the_steps(engine):
     finally:
         tracemalloc.stop()
     assert learner.study().history["train_loss"].size == 0
+
+
+@pytest.mark.parametrize("shapes", ["never", "always"])
+def test_on_a_card_only_rows_and_results_travel(cuda, shapes, monkeypatch):
+    monkeypatch.setenv("VMAPNETS_CUDA_SHAPES", shapes)
+    mlps, moved = vn.grid(hidden=(60, 60), epochs=0, batch_size=8, seed=range(2)), []
+    study = train(mlps, X, Y, engine="cuda", device="gpu")
+    learner, on_cpu = study.learner(), study.learner("cpu")
+    assert "cuda on gpu:0" in repr(learner) and "fused on cpu" in repr(on_cpu)
+    for name, copying in {"read": Buffer.read, "write": Buffer.write}.items():
+
+        def noting(self, array, copying=copying):
+            moved.append(array.nbytes)
+            return copying(self, array)
+
+        monkeypatch.setattr(Buffer, name, noting)
+    np.testing.assert_allclose(learner.step(X[:20], Y[:20]), on_cpu.step(X[:20], Y[:20]), 1e-4)
+    np.testing.assert_allclose(learner(X[:8]), on_cpu(X[:8]), atol=1e-4)
+    assert 0 < sum(moved) < flat(study[0]).nbytes / 2
+
+
+def test_an_idle_card_is_used_only_if_it_is_asked_for(machine):
+    study = train(MLPS, X, Y, device="auto")
+    assert "fused on cpu" in repr(study.learner()) and not machine.launches
 
 
 def test_rows_of_a_like_number_share_a_program():

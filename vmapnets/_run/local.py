@@ -12,6 +12,7 @@ import numpy as np
 from vmapnets._engines.contract import CPU, Device, OutOfMemory, Signals, blaming
 from vmapnets._engines.startup import Startup
 from vmapnets._rules.stopping import RUNNING
+from vmapnets._run import job_run
 from vmapnets._run.job_run import JobRun
 from vmapnets._run.open_runs import OpenRun
 from vmapnets._run.planning import idle_gpu
@@ -24,7 +25,7 @@ from vmapnets._util import interrupts
 TICK_SECONDS = 0.1
 GRACE_SECONDS = 1.3  # for the workers to hand in their states after Ctrl-C
 _STARTUP_POLL_SECONDS = 0.01
-_BRIEF_SECONDS = 0.02
+_BRIEF_SHARE = 0.1  # of a round. A job within it is not worth a thread.
 _MOST_OPEN_BYTES = 2**28  # Open jobs hold a second copy of their members in the host's memory.
 _WHO_HOLDS_IT = "`nvidia-smi` shows whether another program holds a GPU's memory."
 
@@ -60,7 +61,7 @@ class LocalRunner:
         if len(jobs) > 1 or not offer or run_state.planner.devices or run_state.scoring.metric:
             return False
         is_ready = not (offer.group.start_seconds or offer.cost.compile)
-        return is_ready and offer.seconds < _BRIEF_SECONDS
+        return is_ready and offer.seconds < _BRIEF_SHARE * job_run.ROUND_SECONDS
 
     def _work_in_threads(self, tick: Callable[[], None]) -> None:
         threads = [
