@@ -9,18 +9,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vmapnets._data.read.batches import BatchReader
+from vmapnets._data.read.frames import check_aligned
 from vmapnets._engines.contract import Batch
 from vmapnets._model.fast_pass import finishing
 from vmapnets._operations.learning import open_members, record_after
 from vmapnets._rules.stopping import RUNNING
 from vmapnets._state.record import Record
-from vmapnets._util import interrupts
+from vmapnets._util import checks, interrupts
 from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, Data, Floats, Ints
 
 if TYPE_CHECKING:
     import vmapnets as vn
 
 MOST_STEPS = 2**31 - 1  # Engines count a member's steps in 32 bits.
+_SURE_BYTES = 2**26  # So much is allocated without asking how much memory there is.
 
 
 class Learner:
@@ -37,12 +39,15 @@ class Learner:
         self._record, self._as_study, self._count = record, as_study, len(roster)
         self._opened, self._lock = open_members(record), threading.Lock()
         target = roster.members["target"] if schema.target_groups > 1 else None
-        self._reader = BatchReader(schema.inputs, roster.inputs_used(), schema.targets, target)
+        least = np.array([each.loss.least for each in roster.architectures])[roster.architecture]
+        inputs = schema.inputs, roster.inputs_used()
+        self._reader = BatchReader(*inputs, schema.targets, target, least)
         self._by_row = roster.field("loss", callable)
         is_flat = schema.targets.flat or schema.target_groups > 1
         self._finishes = [finishing(roster.head(own.members), is_flat) for own in self._opened]
         has_last_axis = not is_flat or schema.targets.task != "regression"
         self._last_axis = (schema.targets.result_width // schema.target_groups,) * has_last_axis
+        self._row_bytes = 20.0 * float(roster.by_architecture(lambda each: each.outputs).sum())
         # One trainer usually holds them all, and then nothing has to be split or put together.
         self._is_whole = [len(own.members) for own in self._opened] == [self._count]
         self._steps_left = MOST_STEPS - int(record.state.progress["updates"].max())
@@ -56,8 +61,8 @@ class Learner:
     ) -> Floats[MEMBERS]:
         """Take one optimizer step of every member on these rows, at its constant `lr`.
 
-        An argument with one more leading axis gives each member its own. Only the shapes, the
-        classes and the weights are checked: an infinite value makes members diverge.
+        An argument with one more leading axis gives each member its own. Shapes, classes and
+        weights are checked, but not the values of X: an infinite one makes members diverge.
 
         Args:
             X: Numeric rows, as from `encode`. Their number may change from step to step.
@@ -69,6 +74,8 @@ class Learner:
             member has failed, or if it has no target in these rows and so does not step.
         """
         reader, count = self._reader, self._count
+        if hasattr(y, "iloc") or sample_weight is not None:
+            check_aligned(X=X if hasattr(X, "columns") else None, y=y, sample_weight=sample_weight)
         x = reader.x(X, count)
         rows = x.shape[-2:-1]
         batch = Batch(x if rows else x[None], reader.y(y, rows, count), None, 1.0)
@@ -101,6 +108,8 @@ class Learner:
         x = self._reader.x(X, self._count)
         if x.ndim == 1:
             return self(x[None])[:, 0]
+        if (size := self._row_bytes * x.shape[-2]) > _SURE_BYTES:
+            checks.require_memory("The predictions", size, "Pass fewer rows at a time.")
         with self._lock:
             if self._is_whole and x.size:
                 values = self._finishes[0](self._opened[0].feed.outputs(x))

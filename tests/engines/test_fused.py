@@ -18,6 +18,7 @@ from vmapnets._engines.fused.kernel import xp as functions
 from vmapnets._engines.fused.kernel.compiling import step
 from vmapnets._engines.fused.kernel.memory import floats, load, store
 from vmapnets._engines.host import LANES
+from vmapnets._run import job_run
 
 CANARY = np.float32(-1.2345e33)
 
@@ -164,6 +165,17 @@ def test_a_table_of_scaled_rows_changes_no_bit(hidden, monkeypatch):
         return study._kept.flat()
 
     np.testing.assert_array_equal(weights(0), weights(np.inf))
+
+
+def test_full_batches_that_waited_for_a_neighbour_go_on_learning_in_a_new_pack(monkeypatch):
+    """The pack keeps its only batch, and must not take that from a step in which a lane waited."""
+    x, y = regression(8, targets=1)
+    sizes = [2] + [None] * (2 * LANES)
+    mlps = [vn.MLP(hidden=3, epochs=9, batch_size=size, seed=i) for i, size in enumerate(sizes)]
+    mlps[0] = replace(mlps[0], epochs=2)
+    for steps in range(1, 40, 3):
+        monkeypatch.setattr(job_run, "ROUND_SECONDS", steps * 1e-6)
+        oracle.assert_matches(train(mlps, x, y, validation=None, threads=1), mlps, x, y)
 
 
 def test_many_small_networks_share_lanes_unless_they_may_stop_early():

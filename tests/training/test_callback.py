@@ -1,5 +1,6 @@
 """A callback, against calls that end where it looks."""
 
+import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -192,3 +193,28 @@ def test_ctrl_c_in_it_returns_the_study():
 def test_mistakes_are_explained(arguments, error, message):
     with pytest.raises(error, match=message):
         train(MLPS, X, Y, **arguments)
+
+
+def test_ctrl_c_does_not_wait_long_for_the_scores_of_a_pause(monkeypatch):
+    release = threading.Event()
+
+    def interrupt(study):
+        monkeypatch.setattr(JobScorer, "score", lambda *_: release.wait(60) / 0)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("vmapnets._run.local.GRACE_SECONDS", 0.01)
+    with pytest.warns(UserWarning, match="Interrupted: 4 of 4"):
+        study = train(MLPS, X, Y, callback=interrupt, every=2)
+    release.set()
+    assert epochs(study) == [2] * 4 and np.isfinite(study.predict(X)).all()
+
+
+@pytest.mark.parametrize(("rows", "is_in_a_thread"), [(20, False), (200_000, True)])
+def test_only_a_brief_job_runs_where_ctrl_c_cannot_reach_it(rows, is_in_a_thread, monkeypatch):
+    train(MLPS, X, Y)  # This loads the kernel.
+    threads, run = set(), JobRun.run
+    monkeypatch.setattr(
+        JobRun, "run", lambda *a: threads.add(threading.current_thread()) or run(*a)
+    )
+    train(MLPS, X, Y, validation=regression(rows))
+    assert (threading.main_thread() not in threads) == is_in_a_thread

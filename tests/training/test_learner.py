@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import pickle
 import signal
 import threading
@@ -20,7 +21,7 @@ from hypothesis import strategies as st
 import vmapnets as vn
 from tests import encoded, networks, oracle
 from tests.engines.test_contract import EVERY_LOSS, problem, variations
-from tests.support import classification, flat, heard, jax_programs, regression, train
+from tests.support import classification, flat, heard, jax_programs, regression, run_python, train
 from vmapnets import _learner
 from vmapnets._engines.cuda.card import Buffer
 from vmapnets._engines.fused import workspace
@@ -295,6 +296,58 @@ def test_a_mistake_is_explained_and_changes_nothing(change, error, message):
     np.testing.assert_array_equal(learner.step(**right), study.learner().step(**right))
 
 
+def test_frames_are_matched_by_name_and_by_index():
+    frame = pd.DataFrame(
+        {"a": X[:, 0], "code": pd.Categorical([7, 1, 2] * 40), "text": ["p", "q"] * 60}
+    )
+    study = train([replace(mlp, loss="poisson") for mlp in MLPS], frame, Y.round())
+    learner, row = study.learner(), frame[["text", "code", "a"]].iloc[3]
+    np.testing.assert_allclose(learner(row), study.predict(frame)[:, 3], rtol=1e-5)
+    np.testing.assert_array_equal(learner.encode(row), learner.encode(frame)[3])
+    np.testing.assert_array_equal(learner.step(row, 2), study.learner().step(frame[3:4], 2))
+    with pytest.raises(ValueError, match="different pandas indexes"):
+        learner.step(frame, pd.Series(Y).sort_values())
+    with pytest.raises(ValueError, match="y must be at least 0 for these members' loss; got -9"):
+        learner.step(frame[:3], [np.nan, -9, 1])
+
+
+def test_a_study_of_steps_alone_says_why_it_cannot_rank_or_refit():
+    (learner := train(MLPS, X, Y).learner()).step(X, Y)
+    with pytest.raises(ValueError, match="a learner's steps leave no scores"):
+        learner.study().best()
+    scored = learner.study().train_more(X, Y, epochs=0, lr=0.001)
+    np.testing.assert_array_equal(scored.learner()(X), learner(X))
+    with pytest.raises(ValueError, match="steps are not epochs"):
+        scored.refit(X, Y)
+
+
+AFTER_THE_MAIN_THREAD = """
+import os, threading, warnings
+from tests.training.test_learner import *
+workspace._WORK_FOR_A_THREAD = 1
+def steps(learner):
+    return sum(learner.step(X, Y).sum() for _ in range(3))
+def late():
+    threading.main_thread().join()
+    print(steps(train(MLPS, X, Y, threads=2).learner()))
+learner = train(MLPS, X, Y, threads=2).learner()
+learner(X)
+if child := os.fork():
+    os.waitpid(child, 0)
+else:
+    print(steps(learner), flush=True)
+    os._exit(0)
+threading.Thread(target=late).start()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_threads_serve_in_a_forked_process_and_after_the_main_thread():
+    first, second = run_python(AFTER_THE_MAIN_THREAD).stdout.split()
+    assert first == second
+
+
 def test_what_cannot_be_opened_is_explained(monkeypatch):
     with pytest.raises(ValueError, match="A learner needs the optimizer state.*keep='all'"):
         train(MLPS, X, Y, keep="weights").learner()
@@ -305,7 +358,7 @@ def test_what_cannot_be_opened_is_explained(monkeypatch):
     with heard() as texts:
         train(MLPS, X * [1, 0, 1, 1], 0 * Y).learner()
     assert "ignores columns that were constant in training: " in texts[-2]
-    assert "predicts a constant" in texts[-1]
+    assert "cannot learn targets that were constant" in texts[-1]
     train(MLPS, X * [1, 0, 1, 1], 0 * Y, standardize=False, task="regression").learner()
     monkeypatch.setattr(_learner, "MOST_STEPS", 1)
     (learner := train(MLPS, X, Y).learner()).step(X, Y)

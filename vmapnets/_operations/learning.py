@@ -165,7 +165,7 @@ def _warn_of_constants(roster: Roster) -> None:
     splits = np.unique(roster.members["split"])
     is_constant = (scaling.x_scale[splits[:, None], used] == math.inf).all(axis=0)
     columns = np.setdiff1d(inputs.source[used], inputs.source[used[~is_constant]])
-    way_out = "Make the study from rows in which they vary, or with standardize=False."
+    way_out = "Pass standardize=False, or rows in which they vary and validation=None."
     if len(columns):
         names = checks.some(map(inputs.column_name, columns))
         checks.warn(
@@ -174,5 +174,5 @@ def _warn_of_constants(roster: Roster) -> None:
     if (is_constant := (scaling.y_scale[splits] == 0).all(axis=0)).any():
         names = checks.some(roster.schema.targets.labels[is_constant])
         checks.warn(
-            f"The learner predicts a constant for targets that were one: {names}. {way_out}"
+            f"The learner cannot learn targets that were constant in training: {names}. {way_out}"
         )

@@ -12,7 +12,7 @@ from vmapnets._data.dataset import Dataset
 from vmapnets._engines import startup
 from vmapnets._engines.contract import Unusable
 from vmapnets._rules.stopping import DIVERGED, INTERRUPTED, NO_DATA, RUNNING
-from vmapnets._run import remote
+from vmapnets._run import local, remote
 from vmapnets._run.checkpoint import Checkpoint
 from vmapnets._run.local import LocalRunner
 from vmapnets._run.pauses import Callback, CallbackPauses, Controller, PausesPassed, Pruner
@@ -126,7 +126,7 @@ def run(
         if record.options.keep == "scores":  # The weights may have been kept for a callback.
             record.state.shed("scores")
     finally:
-        run_state.close()
+        run_state.close(local.GRACE_SECONDS)
         if saver:
             with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C loses this write, not the Study.
                 saver.save(run_state)
@@ -171,11 +171,10 @@ def _train_through_pauses(
 
 
 def _score_those_waiting(run_state: RunState, drain: Callable[[], None]) -> None:
-    """Score the members that wait at a pause without scores. This may run inside a callback."""
+    """Score the members that wait at a pause without scores."""
     if run_state.unscored.any() and not run_state.closed:
         run_state.wants_scores = True
-        with interrupts.held():
-            drain()
+        drain()
 
 
 def _drainer(

@@ -61,7 +61,7 @@ class LocalRunner:
         if len(jobs) > 1 or not offer or run_state.planner.devices or run_state.scoring.metric:
             return False
         is_ready = not (offer.group.start_seconds or offer.cost.compile)
-        return is_ready and offer.seconds < _BRIEF_SHARE * job_run.ROUND_SECONDS
+        return is_ready and run_state.seconds_to_pause() < _BRIEF_SHARE * job_run.ROUND_SECONDS
 
     def _work_in_threads(self, tick: Callable[[], None]) -> None:
         threads = [
@@ -76,9 +76,8 @@ class LocalRunner:
                     thread.join(TICK_SECONDS)
                     tick()
         except BaseException:
-            self.run_state.stop[0], deadline = 1, time.monotonic() + GRACE_SECONDS
-            while self.queue.held and time.monotonic() < deadline and not interrupts.is_waiting():
-                time.sleep(0.005)
+            self.run_state.stop[0] = 1
+            interrupts.wait_while(lambda: bool(self.queue.held), GRACE_SECONDS)
             raise
 
     def _fit_at_once(self, jobs: list[Job]) -> bool:

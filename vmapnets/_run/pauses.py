@@ -131,20 +131,20 @@ class CallbackPauses:
         record = self.record
         if not (record.state.progress["epoch"] == self._epoch).any():
             return np.zeros(len(record.state), bool)
+        self.wants_scores, options = not self._is_lazy, record.options._replace(keep=self.keep)
         # The callback gets a copy, since it may keep that while training continues.
-        state, self.wants_scores = UnscoredState.of(record.state, self._scored), not self._is_lazy
-        copy, kept = (
-            replace(record, state=state, options=record.options._replace(keep=self.keep)),
-            weakref.ref(state),
-        )
+        state = UnscoredState.of(record.state, self._scored)
+        copy, reference = replace(record, state=state, options=options), weakref.ref(state)
         stopped = interrupts.interruptible(partial(self.watch.look, copy))
         del state, copy
-        if (still_held := kept()) is not None:
-            still_held.fill_in()
+        # If anything still refers to the copy, it needs its scores before the members move on.
+        if (kept := reference()) is not None:
+            interrupts.interruptible(kept.fill_in)
         return stopped
 
     def _scored(self) -> State:
-        self._score()
+        with interrupts.held():  # Inside a callback, Ctrl-C could otherwise strike anywhere.
+            self._score()
         self.wants_scores = True
         return self.record.state
 

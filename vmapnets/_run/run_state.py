@@ -7,15 +7,16 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from vmapnets._data.dataset import Dataset
-from vmapnets._engines.contract import Unusable
+from vmapnets._data.splits import SAMPLE
 from vmapnets._rules.stopping import PRUNED, RUNNING
 from vmapnets._run.history import History
-from vmapnets._run.open_runs import OpenRuns
+from vmapnets._run.open_runs import OpenRun, OpenRuns
 from vmapnets._run.planning.planner import Planner
 from vmapnets._run.planning.queue import Job
 from vmapnets._scoring.jobs import ScoringOptions
 from vmapnets._state.recipes import Recipes
 from vmapnets._state.state import HISTORIES, State
+from vmapnets._util import interrupts
 from vmapnets._util.arrays import MEMBERS, Ints, Mask, Records
 
 
@@ -78,17 +79,22 @@ class RunState:
             self._detach(members)
             self.note(members, state.progress)
 
-    def close(self) -> None:
-        """End the run. If it was cut short, the members in open runs first get their scores."""
+    def close(self, seconds: float) -> None:
+        """End the run. If it was cut short, open runs get so long to score their members first."""
         self.stop[0] = 1
         try:
-            for _, _, members, training in self.open_runs.close():
-                if self.unscored[members].any():
-                    with suppress(Unusable, MemoryError):
-                        self.hand_in(members, training.settle(final=True))
+            if runs := [run for run in self.open_runs.close() if self.unscored[run.members].any()]:
+                scoring = threading.Thread(target=self._settle, args=(runs,), name="vmapnets")
+                scoring.start()
+                interrupts.wait_while(scoring.is_alive, seconds)
         finally:
             with self.lock:
                 self.closed = True
+
+    def _settle(self, runs: list[OpenRun]) -> None:
+        for run in (run for run in runs if not self.closed):
+            with suppress(Exception):  # The members then stay as they were handed in.
+                self.hand_in(run.members, run.training.settle(final=True))
 
     def _detach(self, members: Ints[MEMBERS]) -> None:
         self.state.detach(members)
@@ -101,6 +107,14 @@ class RunState:
         pause, last = recipes["pause_epoch"][members], recipes["last_epoch"][members]
         waits = (pause <= epoch) & (epoch < last) & ~(self.unscored[members] & self.wants_scores)
         return (self.state.status[members] == RUNNING) & ~waits
+
+    def seconds_to_pause(self) -> float:
+        """Estimate the work until the next pause, as if every epoch scored all the other rows."""
+        recipes, splits = self.recipes, self.data.splits
+        epochs = np.maximum(recipes["pause_epoch"].astype(float) - self.state.progress["epoch"], 1)
+        judged = splits.count[:, SAMPLE:].sum(axis=1).take(recipes["split"])
+        steps = epochs * (recipes["batches"] + judged / recipes["batch_size"])
+        return float((steps * self.planner.step_seconds).sum(where=self.state.status == RUNNING))
 
     def jobs(self, slots: int) -> list[Job]:
         """Return jobs for all the members that are due before the next pause."""

@@ -242,6 +242,7 @@ def report_unranked(
     if not members.any():
         return
     errors = record.state.scores[members, :, SCORE_COLUMNS.index("error")]
+    progress, is_unscored = record.state.progress[members], np.isnan(errors).all()
     if by is not None:
         cause = f"no member has a finite {by}"
     elif np.isinf(errors).any():
@@ -250,6 +251,8 @@ def report_unranked(
         cause = "the members were interrupted before they were scored. Use ensemble(), or train on"
     elif (record.state.engine[members] == "").all():
         cause = "the weights of with_params have no scores. Use evaluate or ensemble(), or train on"
+    elif (np.isnan(progress["train_loss"]) & (progress["updates"] > 0)).all() and is_unscored:
+        cause = "a learner's steps leave no scores. Use evaluate or ensemble(), or train on"
     else:
         cause = "no held-out row has both a target and a weight above zero"
     where = record.roster.named_problems(members)

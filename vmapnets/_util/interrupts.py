@@ -82,8 +82,11 @@ def check() -> None:
         _thread.handler.deliver()
 
 
-def is_waiting() -> bool:
-    return bool(_thread.handler and _thread.handler.waiting_since)
+def wait_while(is_busy: Callable[[], bool], seconds: float) -> None:
+    """Wait for other threads for up to `seconds`, or until a further Ctrl-C comes."""
+    deadline, handler = time.monotonic() + seconds, _thread.handler
+    while is_busy() and time.monotonic() < deadline and not (handler and handler.waiting_since):
+        time.sleep(0.005)
 
 
 def interruptible(step: Callable[[], T]) -> T:

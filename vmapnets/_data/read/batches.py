@@ -1,4 +1,4 @@
-"""Reads the arrays of a learner's step, and checks their shapes and what kernels index by."""
+"""Reads the arrays of a learner's step, and checks their shapes, classes and weights."""
 
 from typing import Any, NoReturn
 
@@ -21,23 +21,36 @@ class BatchReader:
     """Its results are contiguous floats, with a leading axis only if each member has its own."""
 
     def __init__(
-        self, inputs: Inputs, used: Ints[INPUTS], targets: Targets, target: Ints[MEMBERS] | None
+        self,
+        inputs: Inputs,
+        used: Ints[INPUTS],
+        targets: Targets,
+        target: Ints[MEMBERS] | None,
+        least: Floats[MEMBERS],
     ) -> None:
-        """`target` is the column of y that each member learns, or None if all learn all."""
+        """`target` is the column of y that each member learns, or None if all learn all.
+
+        `least` is the lowest y that each member's loss takes.
+        """
         self._inputs, self._used, self._targets, self._target = inputs, used, targets, target
         self._width, self._target_width = inputs.width, targets.width
+        least = least[:1] if (least == least[0]).all() else least
+        self._least = least[:, None, None] if np.isfinite(least).any() else None
         sizes = np.array([-1 if levels is None else len(levels) for levels in inputs.levels])
         self._categories = np.flatnonzero(sizes >= 0)
         self._levels = sizes[self._categories]
         self._classes = {"regression": 0, "multilabel": 2}.get(targets.task, targets.class_count)
 
     def encode(self, X: Any) -> Floats:
+        """Read raw rows. A pandas Series that names the columns is one of them."""
+        if self._is_named_row(X):
+            return self.encode(X.to_frame().T.infer_objects())[0]
         return self._inputs.encoded(X, self._used)
 
     def x(self, X: ArrayLike, members: int) -> Floats:
         """Return one row, a matrix, or a matrix for each member."""
-        is_frame = type(X) is not np.ndarray and hasattr(X, "columns")
-        x = _floats("X", self.encode(X) if is_frame else X)
+        is_raw = type(X) is not np.ndarray and (hasattr(X, "columns") or self._is_named_row(X))
+        x = _floats("X", self.encode(X) if is_raw else X)
         shape, width = x.shape, self._width
         if not shape or shape[-1] != width or (len(shape) > 2 and shape[:-2] != (members,)):
             _refuse("X", shape, f"(rows, {width})", f"({members}, rows, {width})")
@@ -58,7 +71,8 @@ class BatchReader:
             y = targets.matrix(y)
         found = _floats("y", y)
         shape, count, last = found.shape, rows or (1,), () if targets.flat else (width,)
-        if shape == (*rows, width) or (width == 1 and shape == rows):
+        is_one_value = found.size == count[0] * width == 1
+        if shape == (*rows, width) or (width == 1 and shape == rows) or is_one_value:
             found = found.reshape(*count, width)
         elif shape == (members, *rows, width) or (width == 1 and shape == (members, *rows)):
             found = found.reshape(members, *count, width)
@@ -70,6 +84,12 @@ class BatchReader:
                 raise ValueError(
                     f"y must hold {self._meaning()}, or NaN; got {found[is_odd][0]:g}."
                 )
+        if self._least is not None and (is_low := found < self._least).any():
+            least = np.broadcast_to(self._least, is_low.shape)[is_low][0]
+            raise ValueError(
+                f"y must be at least {least:g} for these members' loss; got {np.nanmin(found):g}. "
+                "If that stands for a missing value, pass NaN."
+            )
         return found
 
     def weights(self, sample_weight: ArrayLike, rows: tuple[int, ...], members: int) -> Floats:
@@ -99,6 +119,10 @@ class BatchReader:
         total, count = (counts * weight).sum(axis=-1), (counts * (weight > 0)).sum(axis=-1)
         return np.broadcast_to(np.where(count > 0, total / np.maximum(count, 1), 1), by_row.shape)
 
+    def _is_named_row(self, X: Any) -> bool:
+        names = self._inputs.names
+        return bool(names and hasattr(X, "iloc") and X.ndim == 1 and X.index.isin(names).any())
+
     def _meaning(self) -> str:
         if self._targets.task == "multilabel":
             return "0 or 1"
@@ -125,7 +149,7 @@ def _floats(name: str, given: ArrayLike) -> Floats:
 
 _HINTS = {
     "X": "For raw rows, pass learner.encode(X).",
-    "y": "For classes, pass their positions in study.classes.",
+    "y": "For classes, pass their positions in study.classes, and for several labels 0 or 1.",
     "sample_weight": "",
 }
 

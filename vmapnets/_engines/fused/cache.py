@@ -103,10 +103,8 @@ def _read(part: Part) -> bytes | None:
 def _read_or_compile(part: Part) -> bytes:
     if code := _read(part):
         return code
-    code, path = (
-        object_code(function_of(*part), SIGNATURES[part.name], _symbol(part)),
-        file_of(part),
-    )
+    code = object_code(function_of(*part), SIGNATURES[part.name], _symbol(part))
+    path = file_of(part)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -23,10 +23,8 @@ class FusedFeed:
 
     def __init__(self, trainer: "FusedTrainer") -> None:
         self._trainer, self._crew, parts = trainer, trainer.crew, trainer.load(FEEDING)
-        self._step, self._judge = (
-            entry_at(parts[Part("step")]),
-            entry_at(trainer.parts[Part("judge")]),
-        )
+        self._step = entry_at(parts[Part("step")])
+        self._judge = entry_at(trainer.parts[Part("judge")])
         self._readers = {size: parts[part] for size, part in READERS.items()}
         self._members, self._outputs = len(trainer.order), trainer.recipes.architectures[0].outputs
         self._row_work = float(self._crew.row_costs[trainer.shape].sum())

@@ -2,9 +2,10 @@
 
 import ctypes
 import itertools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -33,7 +34,10 @@ class Workspace:
     def __init__(
         self, shapes: Shapes, lanewise: bool, parts: dict[Part, int], scaled: int, taken: int
     ) -> None:
-        """`scaled` is the number of floats that the table of `kernel/scaled.py` may need."""
+        """`scaled` is the number of floats that the table of `kernel/scaled.py` may need.
+
+        `taken` is the address of the count that the job's threads share.
+        """
         self.layouts = [layout.lay_out(*shape, lanewise) for shape in shapes]
         self.memory = _aligned(max(plan.floats for plan in self.layouts))
         self.layers, networks = layout.placed(self.layouts, address(self.memory))
@@ -59,14 +63,17 @@ class Workspace:
 
 
 class Crew:
-    """Runs a part of the kernel over some of a job's members, on as many threads as that repays."""
+    """Runs a part of the kernel over some of a job's members, on as many threads as that repays.
+
+    Its threads sleep between calls, since waking one is quicker than starting one, and end with it.
+    """
 
     def __init__(
         self, shapes: Shapes, lanewise: bool, parts: dict[Part, int], scaled: int, threads: int
     ) -> None:
         self._taken, self._threads = np.zeros(1, np.int64), threads
         self._new = partial(Workspace, shapes, lanewise, parts, scaled, address(self._taken))
-        self.workspaces = [self._new()]
+        self.workspaces, self._pool_owner = [self._new()], 0
         # This has the work of one member on one row, for each shape.
         self.row_costs = self.workspaces[0].networks["row_cost"] / (LANES if lanewise else 1)
 
@@ -82,26 +89,24 @@ class Crew:
         if threads == 1:
             return own.call(entry, fields)
         self.workspaces += [self._new() for _ in range(threads - len(self.workspaces))]
-        pool = self._pool
+        if self._pool_owner != os.getpid():  # A forked process lacks the threads of its parent.
+            self._pool = ThreadPoolExecutor(self._threads - 1, "vmapnets")
+            self._pool_owner = os.getpid()
         try:
-            helping = [
-                pool.submit(other.call, entry, fields) for other in self.workspaces[1:threads]
-            ]
+            others = self.workspaces[1:threads]
+            helping = [self._pool.submit(other.call, entry, fields) for other in others]
             own.call(entry, fields)
             for future in helping:
-                if not future.cancel():  # A helper that is late, or lost in a fork, is not awaited.
+                if not future.cancel():  # A helper that has not woken yet is not waited for.
                     future.result()
-        except BaseException:  # Ctrl-C must leave no pack undone, and no helper at work.
+        except BaseException as error:
+            # Leave no pack undone and no helper at work. A second call takes only what is left.
             with interrupts.deferred():
                 own.call(entry, fields)
-                pool.shutdown()
-                del self._pool
-            raise
-
-    @cached_property
-    def _pool(self) -> ThreadPoolExecutor:
-        """Waking a thread takes a third as long as starting one. These end with the crew."""
-        return ThreadPoolExecutor(self._threads - 1, "vmapnets")
+                self._pool.shutdown()
+                self._pool_owner = 0
+            if not isinstance(error, RuntimeError):  # Python starts no thread while it exits.
+                raise
 
 
 def entry_at(at: int) -> Entry:

@@ -142,11 +142,8 @@ class Tiling:
 
     def _load_start(self, tile: Tile) -> None:
         """Load a tile's start. On a CPU, NumPy draws weights sooner than a program compiles."""
-        job_spec, spec, filled = (
-            self.job_spec,
-            self.spec,
-            filled_up(tile.members, tile.programs.tile),
-        )
+        job_spec, spec = self.job_spec, self.spec
+        filled = filled_up(tile.members, tile.programs.tile)
         begun = job_spec.state.weights.lengths[filled] > 0
         progress = _progress_words(tile, job_spec.state.progress)
         if (job_spec.device.is_gpu or not spec.architecture.is_dense) and not begun.any():

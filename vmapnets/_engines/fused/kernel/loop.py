@@ -60,7 +60,8 @@ def sweep(
                 calls.gather_scaled(pack, table, vectors)
             else:
                 calls.gather(pack, table, vectors, training)
-            is_partial = any_lane((get(pack.batches) > 1) | (after < end))
+            # A lane that waits for the end of its epoch has gathered nothing for the next one.
+            is_partial = any_lane((get(pack.batches) > 1) | (get(pack.batch) > 0) | (after < end))
             pack.gathered = vectors if training and not add and not is_partial else 0
         if drops:
             for v in range(vectors):

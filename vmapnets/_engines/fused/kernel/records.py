@@ -62,10 +62,7 @@ NETWORK = np.dtype(
         *((name, "i8") for name in PACK_PARTS),
         ("depth", "i8"),
         ("parameters", "i8"),
-        (
-            "floats",
-            "i8",
-        ),  # the sum of the layers' `size`. Their arrays of each kind lie end to end.
+        ("floats", "i8"),  # the sum of the layers' `size`; their arrays of one kind lie end to end
         ("target_count", "i8"),
         *((name, "i8") for name in Kinds._fields),
         *((name, "i8") for name in Reading._fields),
