@@ -11,7 +11,7 @@ import pytest
 import vmapnets as vn
 from tests import encoded, oracle
 from tests.engines.test_contract import check, variations
-from tests.support import regression, run_python, train
+from tests.support import assert_same_members, regression, run_python, train
 from tests.training.test_guarantee import HELD, X, Y, wide_mix
 from vmapnets._engines.fused import layout, trainer, workspace
 from vmapnets._engines.fused.kernel import xp as functions
@@ -169,13 +169,14 @@ def test_a_table_of_scaled_rows_changes_no_bit(hidden, monkeypatch):
 
 def test_full_batches_that_waited_for_a_neighbour_go_on_learning_in_a_new_pack(monkeypatch):
     """The pack keeps its only batch, and must not take that from a step in which a lane waited."""
-    x, y = regression(8, targets=1)
-    sizes = [2] + [None] * (2 * LANES)
-    mlps = [vn.MLP(hidden=3, epochs=9, batch_size=size, seed=i) for i, size in enumerate(sizes)]
-    mlps[0] = replace(mlps[0], epochs=2)
-    for steps in range(1, 40, 3):
-        monkeypatch.setattr(job_run, "ROUND_SECONDS", steps * 1e-6)
-        oracle.assert_matches(train(mlps, x, y, validation=None, threads=1), mlps, x, y)
+    x, y = regression(8)
+    # When the first member ends, the others move up, and the mini-batches leave the second pack.
+    plans = [(1, 2), *[(1, 60)] * (LANES - 1), (2, 60), *[(None, 60)] * (2 * LANES)]
+    mlps = [vn.MLP(hidden=3, batch_size=b, epochs=e, seed=i) for i, (b, e) in enumerate(plans)]
+    whole = train(mlps, x, y, validation=None)
+    for rounds in np.geomspace(1e-6, 1e-3, 20):
+        monkeypatch.setattr(job_run, "ROUND_SECONDS", rounds)
+        assert_same_members(train(mlps, x, y, validation=None, threads=1), whole)
 
 
 def test_many_small_networks_share_lanes_unless_they_may_stop_early():
