@@ -50,7 +50,7 @@ def learner(repeats: int) -> Rows:
 
 
 def _read_scores(study: vn.Study) -> None:
-    study.scores()
+    study.table()
 
 
 def callbacks(repeats: int) -> Rows:
@@ -65,7 +65,7 @@ def callbacks(repeats: int) -> Rows:
         }
         plain, *others = medians(runs, repeats)
         pauses = (1e3 * (seconds - plain) / (workload.epochs // 10) for seconds in others)
-        figure = "{:.1f} ms; {:.1f} ms if it reads the scores".format(*pauses)
+        figure = "{:.1f} ms; {:.1f} ms if it reads the table".format(*pauses)
         figure += f"; the run takes {plain:.2f} s without"
         yield f"a pause of `{name}` for a callback", figure, "3 ms" if name == "micro" else ""
 

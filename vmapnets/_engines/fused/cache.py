@@ -78,7 +78,7 @@ def file_of(part: Part) -> Path:
 
 def _start_helper(meanwhile: contextlib.ExitStack, parts: list[Part]) -> None:
     """Have another process fill the cache, as Numba compiles under the GIL. Nothing awaits it."""
-    code = f"from {__name__} import Part, fill; fill({parts!r})"
+    code = f"import gc; gc.disable(); from {__name__} import Part, fill; fill({parts!r})"
     with contextlib.suppress(OSError):
         meanwhile.enter_context(startup.child_python(code))
 

@@ -17,10 +17,9 @@ from vmapnets._state.recipes import Recipes
 # Two processes compile from the two ends of this list. Neighbours share code, and the quickest
 # parts are in the middle, where both may compile the same one.
 ORDER = (
-    *("train", "step", "sweep", "gather", "encode", "read_numbers"),
-    *("scale_rows", "gather_scaled", "judge"),
-    *("add_sums", "loss", "activate", "scheduled_rate", "pick", "add_picked_rows", "scatter"),
-    *("keep_best", "close_pack", "open_pack", "update", "forward", "backward"),
+    *("train", "step", "sweep", "update", "gather", "encode", "read_numbers", "scale_rows"),
+    *("gather_scaled", "activate", "scheduled_rate", "pick", "add_picked_rows", "scatter", "loss"),
+    *("add_sums", "judge", "forward", "backward", "keep_best", "close_pack", "open_pack"),
 )
 _ALWAYS = ("train", "judge", "open_pack", "close_pack", "sweep", "gather", "update")
 
