@@ -32,11 +32,10 @@ from vmapnets._rules.hashing import dropout_draw
 RELU = list(ACTIVATIONS).index("relu")  # It is applied inside the product unless units are dropped.
 
 # Each use of a product has its own copy, with only the finishes that it needs.
-_USES = (PLAIN, RECTIFY), (GATE, SCALE), (PLAIN,)
-_forward_wide, _backward_wide, _gradient_wide = (wide_product(*use) for use in _USES)
-_forward_in_lanes, _backward_in_lanes, _gradient_in_lanes = (
-    lanewise_product(*use) for use in _USES
-)
+_forward_wide = wide_product(PLAIN, RECTIFY)
+_backward_wide, _gradient_wide = wide_product(GATE, SCALE), wide_product(PLAIN)
+_forward_in_lanes = lanewise_product(PLAIN, RECTIFY, has_bias=True)
+_backward_in_lanes, _gradient_in_lanes = lanewise_product(GATE, SCALE), lanewise_product(PLAIN)
 
 
 @inline
@@ -74,7 +73,7 @@ def forward_lanewise(pack: Pack, vectors: int, training: bool, drops: bool) -> N
         finish = RECTIFY if hidden and in_product else PLAIN
         x, out = _in_lanes(layer.below), _in_lanes(layer.above)
         W = Matrix(layer.weights, LANES, layer.stride)
-        _forward_in_lanes(Product(layer.outputs, vectors, layer.terms, W, x, out, 0, finish, 0))
+        _forward_in_lanes(Product(layer.outputs, vectors, layer.inputs, W, x, out, 0, finish, 0))
         if hidden and not in_product:
             calls.activate(pack, layer, vectors, training, drops)
 

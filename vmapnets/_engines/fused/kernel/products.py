@@ -53,6 +53,14 @@ class Product(NamedTuple):
     other: int  # the address of a matrix laid out like out
 
 
+class Use(NamedTuple):
+    """What is known in advance of all the Products at one place in the kernel."""
+
+    finishes: tuple[int, ...]
+    lanewise: bool  # whether each entry of `left` too is a vector, with a member in each lane
+    has_bias: bool = False  # whether the sums start from left[r, depth], and never from `out`
+
+
 def _cases(builder: ir.IRBuilder, value: ir.Value, cases: Iterable[int]) -> Iterator[int]:
     """Yield each of `cases` with the builder inside its arm of a switch."""
     end = builder.append_basic_block()
@@ -74,8 +82,8 @@ def _widths(height: int) -> list[int]:
 class _Emitter:
     """Writes the instructions for one Product, whose fields are LLVM values here."""
 
-    def __init__(self, builder: ir.IRBuilder, p: Any, finishes: Sequence[int]) -> None:
-        self.builder, self.p, self.finishes = builder, p, finishes
+    def __init__(self, builder: ir.IRBuilder, p: Any, use: Use) -> None:
+        self.builder, self.p, self.use = builder, p, use
         self.other = p.out._replace(address=p.other)
 
     @contextmanager
@@ -93,7 +101,7 @@ class _Emitter:
         self.builder.call(function, given)
         own, builder = function.args, ir.IRBuilder(function.append_basic_block())
         matrices = (Matrix(*own[at : at + 3]) for at in (3, 6, 9))
-        yield _Emitter(builder, Product._make([*own[:3], *matrices, *own[12:]]), self.finishes)
+        yield _Emitter(builder, Product._make([*own[:3], *matrices, *own[12:]]), self.use)
         builder.ret_void()
 
     def entry(self, matrix: Any, row: ir.Value, column: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -124,28 +132,28 @@ class _Emitter:
             value = builder.fmul(value, self.vector(self.other, row, column))
         write(builder, *self.entry(self.p.out, row, column), value)
 
-    def strip(self, lanewise: bool) -> None:
+    def strip(self) -> None:
         """Emit a Product of at most one tile's height."""
         for height in _cases(self.builder, self.p.rows, range(1, _HEIGHT + 1)):
             with self.apart() as own:
-                own.tiles(height, lanewise)
+                own.tiles(height)
 
-    def tiles(self, height: int, lanewise: bool) -> None:
+    def tiles(self, height: int) -> None:
         builder, columns, (widest, *narrower) = self.builder, self.p.columns, _widths(height)
         with cgutils.for_range(builder, builder.udiv(columns, I64(widest))) as tile:
-            self._tile(height, widest, builder.mul(tile.index, I64(widest)), lanewise)
+            self._tile(height, widest, builder.mul(tile.index, I64(widest)))
         for width in narrower:  # the binary digits of the columns left over
             digit = builder.and_(columns, I64(width))
             with builder.if_then(builder.icmp_signed("!=", digit, I64(0))):
-                self._tile(height, width, builder.and_(columns, I64(-2 * width)), lanewise)
+                self._tile(height, width, builder.and_(columns, I64(-2 * width)))
 
-    def _tile(self, height: int, width: int, column: ir.Value, lanewise: bool) -> None:
-        builder, p, left = self.builder, self.p, self.vector if lanewise else self.single
+    def _tile(self, height: int, width: int, column: ir.Value) -> None:
+        builder, p, left = self.builder, self.p, self.vector if self.use.lanewise else self.single
         rows = list(map(I64, range(height)))
         columns = [builder.add(column, I64(c)) for c in range(width)]
         cells = [(cgutils.alloca_once(builder, FLOATS.ir), r, c) for r in rows for c in columns]
-        for cell, _, _ in cells:
-            builder.store(_ZERO, cell)
+        for cell, r, _ in cells:
+            builder.store(self._start(r), cell)
         with builder.if_then(builder.icmp_signed("!=", p.add, I64(0))):
             for cell, r, c in cells:
                 builder.store(self.vector(p.out, r, c), cell)
@@ -155,14 +163,17 @@ class _Emitter:
                 factor = left(p.left, r, k.index)
                 for vector, (cell, _, _) in zip(vectors, cells[i * width :], strict=False):
                     builder.store(self.plus_product(builder.load(cell), factor, vector), cell)
-        for finish in _cases(builder, p.finish, self.finishes):
+        for finish in _cases(builder, p.finish, self.use.finishes):
             for cell, r, c in cells:
                 self.put(finish, r, c, builder.load(cell))
+
+    def _start(self, row: ir.Value) -> ir.Value:
+        return self.vector(self.p.left, row, self.p.depth) if self.use.has_bias else _ZERO
 
     def shallow(self) -> None:
         """Emit a lanewise Product of little depth that overwrites `out`."""
         for depth in _cases(self.builder, self.p.depth, range(1, _SHALLOW + 1)):
-            for finish in _cases(self.builder, self.p.finish, self.finishes):
+            for finish in _cases(self.builder, self.p.finish, self.use.finishes):
                 with self.apart() as own:
                     own.pairs_of_rows(depth, finish)
 
@@ -178,8 +189,9 @@ class _Emitter:
         """These rows of `left` stay in registers. Each sum is taken in a tile's order."""
         p, terms = self.p, list(map(I64, range(depth)))
         factors = [[self.vector(p.left, row, k) for k in terms] for row in rows]
+        starts = list(map(self._start, rows))
         with cgutils.for_range(self.builder, p.columns) as column:
-            totals = [_ZERO] * len(rows)
+            totals = starts
             for k, own in zip(terms, zip(*factors, strict=True), strict=True):
                 vector = self.vector(p.right, k, column.index)
                 totals = [self.plus_product(t, f, vector) for t, f in zip(totals, own, strict=True)]
@@ -187,13 +199,13 @@ class _Emitter:
                 self.put(finish, row, column.index, total)
 
 
-def _emitted(write_code: Callable[[_Emitter], None], finishes: Sequence[int]) -> Intrinsic:
+def _emitted(write_code: Callable[[_Emitter], None], use: Use) -> Intrinsic:
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> None:
         p = cgutils.unpack_tuple(builder, args[0])
         p[3:6] = (Matrix(*cgutils.unpack_tuple(builder, matrix)) for matrix in p[3:6])
-        write_code(_Emitter(builder, Product(*p), finishes))
+        write_code(_Emitter(builder, Product(*p), use))
 
     return intrinsic(lambda context, product: (types.none(product), emit))
 
@@ -213,10 +225,9 @@ def _next_strip(p: Product, row: int) -> Product:
     return Product(rows, p.columns, p.depth, left, p.right, out, p.add, p.finish, other)
 
 
-def lanewise_product(*finishes: int) -> Callable[[Product], None]:
-    """Make a product whose every entry, of `left` too, is a vector with a member in each lane."""
-    shallow = _emitted(_Emitter.shallow, finishes)
-    strip = _emitted(lambda emitter: emitter.strip(lanewise=True), finishes)
+def lanewise_product(*finishes: int, has_bias: bool = False) -> Callable[[Product], None]:
+    use = Use(finishes, True, has_bias)
+    shallow, strip = _emitted(_Emitter.shallow, use), _emitted(_Emitter.strip, use)
 
     @inline
     def multiply(p: Product) -> None:
@@ -234,7 +245,7 @@ def lanewise_product(*finishes: int) -> Callable[[Product], None]:
 
 def wide_product(*finishes: int) -> Callable[[Product], None]:
     """Make a product in which `left` has single floats. It goes in blocks that stay in cache."""
-    strip = _emitted(lambda emitter: emitter.strip(lanewise=False), sorted({PLAIN, *finishes}))
+    strip = _emitted(_Emitter.strip, Use(tuple({PLAIN, *finishes}), False))
 
     @inline
     def multiply(p: Product) -> None:
