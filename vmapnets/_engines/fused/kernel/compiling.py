@@ -35,9 +35,9 @@ class _LinkOnlyLibrary(codegen.JITCodeLibrary):
     def add_ir_module(self, module: ir.Module) -> None:
         for function in module.functions:
             if not function.is_declaration and "alwaysinline" not in function.attributes:
-                # The loops are short and vectorised already, so unrolling them only costs time.
-                function.attributes.add("optsize")
                 function.attributes.add("noinline")
+                if function.linkage != "internal":  # Those of `products.py` get aligned loops.
+                    function.attributes.add("optsize")
         super().add_ir_module(module)
 
     def _optimize_functions(self, module: binding.ModuleRef) -> None:
@@ -102,7 +102,8 @@ def object_code(function: Any, signature: Signature, symbol: str) -> bytes:
             value.linkage = "internal"
     machine = result.target_context.codegen()._tm
     tuning = binding.create_pipeline_tuning_options(speed_level=3)
-    tuning.loop_vectorization = tuning.slp_vectorization = False
+    # The loops are short and vectorised already, so these would only cost time.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     builder = binding.create_pass_builder(machine, tuning)
     # Inlining first lets the usual passes carry constants into the functions that are not inlined.
     first = binding.create_new_module_pass_manager()
