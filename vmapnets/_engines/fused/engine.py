@@ -66,7 +66,7 @@ class FusedEngine:
         for lanewise in (False, True):
             members = np.flatnonzero(suits == lanewise)
             if len(members):
-                own = recipes if len(members) == len(recipes) else recipes.take(members)
+                own = recipes.take(members)  # This also drops architectures that have no member.
                 work = own.planned_steps() * (own["batch_size"] + LANES) * own.sizes()
                 shape = own["architecture"] * lanewise
                 group = Packing(lanewise, needed(own, data, lanewise))
