@@ -8,13 +8,12 @@ from vmapnets._data.encode.target_means import NO_INNER_FOLD
 from vmapnets._engines.contract import Batch
 from vmapnets._engines.fused.kernel.records import TABLE
 from vmapnets._engines.fused.parts import FEEDING, READERS, Part
-from vmapnets._engines.fused.workspace import Entry, address, entry_at
+from vmapnets._engines.fused.workspace import FORWARD_SHARE, Entry, address, entry_at
 from vmapnets._util.arrays import MEMBERS, OUTPUTS, ROWS, Floats
 
 if TYPE_CHECKING:
     from vmapnets._engines.fused.trainer import FusedTrainer
 
-_FORWARD_SHARE = 1 / 3  # of a step's work
 _MOVING_ROWS = 8  # Moving a member into a pack and out again is as much work as so many rows.
 
 
@@ -48,7 +47,7 @@ class FusedFeed:
 
     def outputs(self, x: Floats) -> Floats[MEMBERS, OUTPUTS, ROWS]:
         outputs = np.empty((self._members, self._outputs, x.shape[-2]), np.float32)
-        self._run(self._judge, x, (*self._no_y, 0, 0), outputs, _FORWARD_SHARE)
+        self._run(self._judge, x, (*self._no_y, 0, 0), outputs, FORWARD_SHARE)
         return outputs
 
     def _run(

@@ -13,7 +13,14 @@ from vmapnets._engines.fused.feed import FusedFeed
 from vmapnets._engines.fused.kernel.records import PLACES
 from vmapnets._engines.fused.layout import packed, reading_of, runs, shapes_of
 from vmapnets._engines.fused.parts import READERS, Part
-from vmapnets._engines.fused.workspace import WORK_A_SECOND, Crew, address, entry_at, row_addresses
+from vmapnets._engines.fused.workspace import (
+    FORWARD_SHARE,
+    WORK_A_SECOND,
+    Crew,
+    address,
+    entry_at,
+    row_addresses,
+)
 from vmapnets._engines.host import LANES
 from vmapnets._engines.inputs import inputs_by_width
 from vmapnets._model.vectors import Vectors
@@ -86,7 +93,7 @@ class FusedTrainer(Trainer):
             places["results"][members] = row_addresses(results, outputs.starts)
         chosen = np.zeros(len(places), bool)
         chosen[members] = True
-        work = np.minimum(counts, rows.most) / 3  # A forward pass is a third of a step.
+        work = np.minimum(counts, rows.most) * FORWARD_SHARE
         self._run("judge", chosen, work, places, rows.part, self.signals.stop, rows.most)
         return Judged(sums, outputs)
 

@@ -19,6 +19,7 @@ from vmapnets._util.arrays import Floats, Ints, N, Values
 from vmapnets._util.grouping import offsets
 
 WORK_A_SECOND = 7.5e9  # in a layout's `row_cost` times rows
+FORWARD_SHARE = 1 / 3  # of a step's work
 _WORK_FOR_A_THREAD = 1.2e-4 * WORK_A_SECOND  # Less would not repay waking it.
 _LINE_BYTES = 64
 # Numba passes the addresses of a result and of an error first. A call releases the GIL.

@@ -20,7 +20,7 @@ from vmapnets._util.grouping import groups
 
 _USABLE_SHARE = 0.8  # of a device's memory; its libraries and programs need some too
 _PIECES_PER_WORKER = 8  # small enough for workers of unknown speeds to finish a group together
-# Up to so many seconds for each thread, the Python of a job for each would be felt.
+# Work that takes each thread less than this stays one job, since every job costs time in Python.
 _SHORT_SECONDS = 0.5
 
 
