@@ -11,7 +11,7 @@ from vmapnets._data.splits import SAMPLE, SAMPLE_ROWS, spaced
 from vmapnets._model.head import Head
 from vmapnets._model.host import NUMPY
 from vmapnets._model.roster import Member
-from vmapnets._rules.losses import Loss
+from vmapnets._rules.losses import LossSpec
 from vmapnets._scoring.ranking import Leaderboard, ranking_scores, report_unranked
 from vmapnets._scoring.scores import Compared, Truth, negative_log_probability, pointwise_losses
 from vmapnets._settings.functions import SavedFunction
@@ -151,7 +151,7 @@ def _mixable(
     return np.exp(-negative_log_probability(rows))[:, None]
 
 
-def _objective_of(loss: Loss | None, outputs: int) -> Callable[[_Candidates], _Objective]:
+def _objective_of(loss: LossSpec | None, outputs: int) -> Callable[[_Candidates], _Objective]:
     """Choose by the score that ranks: a loss that all share, else squared error or log loss."""
     if loss and loss.function:
         from vmapnets._model.custom.running import row_losses

@@ -40,7 +40,7 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._rules import hashing, stopping
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.encodings import ramp, squash
-from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
+from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, LossKind, LossSpec
 from vmapnets._rules.schedules import SCHEDULES, stage
 from vmapnets._rules.stopping import DIVERGED, RUNNING
 from vmapnets._state.recipes import Recipes
@@ -141,7 +141,7 @@ class NumpyTrainer(Trainer):
         return np.array([member.forward(member.weights, own)[2].T for member, own in each], "f4")
 
 
-def losses_and_slopes(loss: Loss, outputs: Floats, y: Floats) -> tuple[Floats, Floats]:
+def losses_and_slopes(loss: LossSpec, outputs: Floats, y: Floats) -> tuple[Floats, Floats]:
     """Return the losses, (rows, targets), and their slopes, (rows, outputs)."""
     if loss.kind == LossKind.SOFTMAX:
         shifted = outputs - outputs.max(axis=1, keepdims=True)

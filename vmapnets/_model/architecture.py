@@ -17,7 +17,7 @@ import numpy as np
 from vmapnets._data.dataset import Schema
 from vmapnets._rules.activations import ACTIVATIONS, ActivationName
 from vmapnets._rules.language import Real, Xp
-from vmapnets._rules.losses import Loss
+from vmapnets._rules.losses import LossSpec
 from vmapnets._settings.functions import Function, SavedNetwork
 from vmapnets._settings.losses import loss_of
 from vmapnets._settings.mlp_table import Settings
@@ -57,7 +57,7 @@ class Architecture(ABC):
 
     is_dense: ClassVar[bool]  # An MLP has layers that can be padded, widened and folded together.
     widths: tuple[int, ...]  # the sizes of the inputs, any hidden layers and the outputs
-    loss: Loss
+    loss: LossSpec
     optimizer: Optimizer
 
     @property
@@ -132,7 +132,7 @@ class DenseArchitecture(Architecture):
     is_dense = True
     widths: tuple[int, ...]
     activation: ActivationName
-    loss: Loss
+    loss: LossSpec
     optimizer: Optimizer
 
     @property
@@ -181,7 +181,7 @@ class CustomArchitecture(Architecture):
     is_dense = False
     widths: tuple[int, ...]
     network: Network | SavedNetwork
-    loss: Loss
+    loss: LossSpec
     optimizer: Optimizer
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from vmapnets._data.encode.scaling import Scaling, target_unit
 from vmapnets._model.architecture import Architecture
 from vmapnets._rules.language import Real, Xp
-from vmapnets._rules.losses import Loss
+from vmapnets._rules.losses import LossSpec
 from vmapnets._util.arrays import Floats
 
 
@@ -32,7 +32,7 @@ class Head(NamedTuple):
     The arrays have a last axis of targets, and broadcast against (members, rows, targets).
     """
 
-    loss: Loss
+    loss: LossSpec
     outputs: int
     mean: Floats
     scale: Floats  # This is zero for a target that was constant in training
@@ -85,7 +85,7 @@ class Head(NamedTuple):
         return xp.unflatten(outputs.astype(xp.wide), self.outputs // self.targets, self.targets)
 
 
-def of_classes(log_probabilities: Real, loss: Loss, xp: Xp) -> Prediction:
+def of_classes(log_probabilities: Real, loss: LossSpec, xp: Xp) -> Prediction:
     """Add the probabilities: of every class, or with several labels of each one's second class."""
     index, axis = (1, -2) if loss.task == "multilabel" else (0, -1)
     return Prediction(xp.exp(xp.take(log_probabilities, index, axis=axis)), log_probabilities)

@@ -17,7 +17,7 @@ from vmapnets._data.encode.scaling import Scaling, lacked_flags, take_scaling
 from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, Extra, is_flag
 from vmapnets._model.architecture import Architecture, architectures_of
 from vmapnets._model.head import Head
-from vmapnets._rules.losses import Loss
+from vmapnets._rules.losses import LossSpec
 from vmapnets._settings.mlp import CONDITIONS, MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._util.arrays import INPUTS, KEYS, MEMBERS, MLPS, Ints, Mask, N, Records, Values
@@ -98,7 +98,7 @@ class Roster:
         return key * self.schema.targets.width + self.members["target"]
 
     @cached_property
-    def losses(self) -> list[Loss]:
+    def losses(self) -> list[LossSpec]:
         """The distinct losses of the members."""
         return list(dict.fromkeys(self.architectures[i].loss for i in np.unique(self.architecture)))
 
@@ -160,7 +160,7 @@ class Roster:
         """Return the number of weights in each member."""
         return self.by_architecture(lambda architecture: architecture.size)
 
-    def ranking_loss(self) -> Loss | None:
+    def ranking_loss(self) -> LossSpec | None:
         """Return the loss that all members share, if they are to be ranked by it."""
         return self.losses[0] if len(self.losses) == 1 and self.losses[0].ranks else None
 

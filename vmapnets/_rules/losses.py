@@ -1,4 +1,4 @@
-"""Defines `Loss` and the built-in losses, each of which is a rule and an entry in LOSSES."""
+"""Defines `LossSpec` and the built-in losses, each of which is a rule and an entry in LOSSES."""
 
 import math
 from collections.abc import Callable
@@ -70,7 +70,7 @@ IDENTITY = Link(unchanged, np.asarray, _standardised)
 LOGARITHM = Link(exponential, np.log, _over_the_mean)
 
 
-class Loss(NamedTuple):
+class LossSpec(NamedTuple):
     """Everything that the package knows about a loss. No other code depends on a loss's name."""
 
     task: TaskName
@@ -118,8 +118,8 @@ class Loss(NamedTuple):
         return 1 if self.task == "classification" else outputs // self.copies
 
 
-def custom_loss(function: Callable[..., Any], task: TaskName) -> Loss:
-    return Loss(task, LossKind.CUSTOM, function, ranks=True)
+def custom_loss(function: Callable[..., Any], task: TaskName) -> LossSpec:
+    return LossSpec(task, LossKind.CUSTOM, function, ranks=True)
 
 
 def squared_error(output: Real, target: Real, level: Real, xp: Xp) -> tuple[Real, Real]:
@@ -184,18 +184,18 @@ def _whole_deviance(loss: Floats, unit: Floats) -> Floats:
     return 2 * loss * unit
 
 
-LOSSES: dict[LossName, Loss] = {
-    "mse": Loss("regression", LossKind.POINTWISE, squared_error),
-    "mae": Loss("regression", LossKind.POINTWISE, absolute_error, is_robust=True),
-    "huber": Loss("regression", LossKind.POINTWISE, huber, is_robust=True),
-    "gaussian": Loss(
+LOSSES: dict[LossName, LossSpec] = {
+    "mse": LossSpec("regression", LossKind.POINTWISE, squared_error),
+    "mae": LossSpec("regression", LossKind.POINTWISE, absolute_error, is_robust=True),
+    "huber": LossSpec("regression", LossKind.POINTWISE, huber, is_robust=True),
+    "gaussian": LossSpec(
         "regression",
         LossKind.PAIRED,
         gaussian,
         noise=_gaussian_noise,
         score=LossScore("nll", _nll_in_units, power=0),
     ),
-    "poisson": Loss(
+    "poisson": LossSpec(
         "regression",
         LossKind.POINTWISE,
         poisson,
@@ -205,11 +205,11 @@ LOSSES: dict[LossName, Loss] = {
         score=LossScore("deviance", _whole_deviance),
         ranks=True,
     ),
-    "cross_entropy": Loss("classification", LossKind.SOFTMAX, None),
-    "binary_cross_entropy": Loss("multilabel", LossKind.POINTWISE, logistic),
+    "cross_entropy": LossSpec("classification", LossKind.SOFTMAX, None),
+    "binary_cross_entropy": LossSpec("multilabel", LossKind.POINTWISE, logistic),
 }
 # `vn.Quantiles` fills in the levels of this loss.
-QUANTILES = Loss(
+QUANTILES = LossSpec(
     "regression",
     LossKind.POINTWISE,
     pinball,

@@ -18,7 +18,7 @@ from vmapnets._model.host import ModelFallback
 from vmapnets._model.prediction import stacks_of
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
-from vmapnets._rules.losses import Loss, LossKind
+from vmapnets._rules.losses import LossKind, LossSpec
 from vmapnets._scoring.metrics import Metric, metric_of
 from vmapnets._scoring.ranking import ranking_score
 from vmapnets._scoring.scores import (
@@ -56,7 +56,9 @@ def read_truth(targets: Targets, y: Data, sample_weight: Data | None, rows: int)
 
 
 @np.errstate(all="ignore")
-def all_scores(prediction: Prediction, truth: Truth, loss: Loss, metric: Metric | None) -> Scores:
+def all_scores(
+    prediction: Prediction, truth: Truth, loss: LossSpec, metric: Metric | None
+) -> Scores:
     """Return the scores of the task, that of the loss if it has one, and the metric."""
     found = scores_of(prediction, truth, loss, score_names(loss.task, [loss]))
     if metric and metric.needs_predictions:

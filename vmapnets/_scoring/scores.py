@@ -16,9 +16,9 @@ from vmapnets._rules.losses import (
     BUILT_IN,
     DEFAULT_LOSSES,
     LOSSES,
-    Loss,
     LossKind,
     LossScore,
+    LossSpec,
     TaskName,
 )
 from vmapnets._util.arrays import MEMBERS, ROWS, TARGETS, Floats
@@ -40,7 +40,7 @@ class Compared(NamedTuple):
 
     prediction: Prediction
     truth: Truth
-    loss: Loss
+    loss: LossSpec
     unit: Floats  # Errors are divided by this, so that their squares stay in range.
 
 
@@ -60,7 +60,7 @@ class TargetSums(NamedTuple):
 
 
 class Score(NamedTuple):
-    is_for: Callable[[Loss], bool]
+    is_for: Callable[[LossSpec], bool]
     terms: Callable[[Compared], Floats[MEMBERS, ROWS, TARGETS]]
     finish: Callable[[Floats[MEMBERS, TARGETS], TargetSums], Floats[MEMBERS]]
     higher_is_better: bool = False
@@ -98,7 +98,7 @@ def training_loss(rows: Compared) -> Floats:
     return loss.score.in_units(losses, np.ones(1))
 
 
-def pointwise_losses(loss: Loss, predicted: Floats, y: Floats) -> Floats:
+def pointwise_losses(loss: LossSpec, predicted: Floats, y: Floats) -> Floats:
     """Apply a loss's rule to predictions (..., levels, targets), and average over the levels."""
     assert loss.rule
     levels = np.array(loss.levels or (0.0,))[:, None]
@@ -128,15 +128,15 @@ def _row_share(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
     return np.minimum(sums.sum(axis=-1) / of.row_weight, 1)  # The two sums round differently.
 
 
-def _regresses(loss: Loss) -> bool:
+def _regresses(loss: LossSpec) -> bool:
     return loss.task == "regression"
 
 
-def _classifies(loss: Loss) -> bool:
+def _classifies(loss: LossSpec) -> bool:
     return loss.task != "regression"
 
 
-def _has(score: LossScore) -> Callable[[Loss], bool]:
+def _has(score: LossScore) -> Callable[[LossSpec], bool]:
     return lambda loss: loss.score == score
 
 
@@ -159,7 +159,7 @@ SCORES: dict[str, Score] = {
 SCORE_COLUMNS = (*SCORES, "metric", "loss", "error")
 
 
-def score_names(task: TaskName, losses: Iterable[Loss]) -> list[str]:
+def score_names(task: TaskName, losses: Iterable[LossSpec]) -> list[str]:
     """Return the scores of this task, and then those that only some of the losses have."""
     losses = dict.fromkeys([LOSSES[DEFAULT_LOSSES[task]], *losses])
     names = (name for loss in losses for name, score in SCORES.items() if score.is_for(loss))
@@ -167,7 +167,7 @@ def score_names(task: TaskName, losses: Iterable[Loss]) -> list[str]:
 
 
 @np.errstate(all="ignore")
-def scores_of(prediction: Prediction, truth: Truth, loss: Loss, names: Iterable[str]) -> Scores:
+def scores_of(prediction: Prediction, truth: Truth, loss: LossSpec, names: Iterable[str]) -> Scores:
     """Score a prediction that has a first axis of members."""
     y, weight = truth
 

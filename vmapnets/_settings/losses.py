@@ -1,4 +1,4 @@
-"""Checks the field `loss` of an MLP, and finds the Loss and the task that its value stands for."""
+"""Checks the field `loss` of an MLP, and finds the LossSpec and the task that its value stands for."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from vmapnets._rules import losses
-from vmapnets._rules.losses import LOSSES, Loss, LossName, TaskName
+from vmapnets._rules.losses import LOSSES, LossName, LossSpec, TaskName
 from vmapnets._settings.functions import Function, function_name
 from vmapnets._util import checks
 
@@ -59,7 +59,7 @@ def checked_loss(name: str, value: object) -> LossSetting:
     return checks.choice(name, value, names)
 
 
-def loss_of(setting: LossSetting, task: TaskName) -> Loss:
+def loss_of(setting: LossSetting, task: TaskName) -> LossSpec:
     if isinstance(setting, Quantiles):
         return losses.QUANTILES._replace(levels=setting.levels)
     if callable(setting):

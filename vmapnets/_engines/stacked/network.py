@@ -22,7 +22,7 @@ from vmapnets._model.custom.running import custom_losses
 from vmapnets._rules import hashing
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.language import Count, Real, Xp
-from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, Loss, LossKind
+from vmapnets._rules.losses import DEFAULT_LOSSES, LOSSES, LossKind, LossSpec
 from vmapnets._util.arrays import Pytree
 
 Fields = dict[str, Array]  # the fields of one member's record
@@ -131,7 +131,7 @@ def forward(
     return x
 
 
-def built_in_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
+def built_in_losses(loss: LossSpec, outputs: Array, targets: Array) -> Array:
     """Return the losses, (rows, targets). No target may be missing."""
     if loss.rule is None:
         is_label = targets == numbered(outputs.shape[1], outputs[0, 0])
@@ -165,7 +165,7 @@ def loss_sums(
     return loss_sum, weight_sum, count
 
 
-def score_sums(loss: Loss, outputs: Array, targets: Array, weight: Array) -> Array:
+def score_sums(loss: LossSpec, outputs: Array, targets: Array, weight: Array) -> Array:
     """Return the sums that `Judged` defines over these rows, as (SUMS, targets)."""
     known = ~jnp.isnan(targets)
     weights, filled = jnp.where(known, weight[:, None], 0), jnp.where(known, targets, 0)
@@ -193,7 +193,7 @@ def score_sums(loss: Loss, outputs: Array, targets: Array, weight: Array) -> Arr
     return jnp.stack([error, right, loss_sum])
 
 
-def _by_copy(loss: Loss, outputs: Array) -> Array:
+def _by_copy(loss: LossSpec, outputs: Array) -> Array:
     """Reshape the outputs to (rows, outputs for each target, targets)."""
     return outputs.reshape(len(outputs), loss.copies, -1, *outputs.shape[2:])
 

@@ -12,7 +12,7 @@ from jax import Array
 from vmapnets._model.architecture import Block, CustomArchitecture
 from vmapnets._model.custom.tracing import TracedNetwork, loss_digest
 from vmapnets._rules import hashing
-from vmapnets._rules.losses import Loss
+from vmapnets._rules.losses import LossSpec
 from vmapnets._util import jax_runtime
 from vmapnets._util.arrays import MEMBERS, OUTPUTS, PARAMETERS, ROWS, Floats, N
 from vmapnets._util.grouping import bucket
@@ -51,7 +51,7 @@ def gives(architecture: CustomArchitecture, expected: tuple[float, ...]) -> bool
     return bool((np.abs(found - expected) <= allowed).all())
 
 
-def row_losses(loss: Loss, outputs: int) -> Callable[[Floats, Floats], Floats[N, ROWS]]:
+def row_losses(loss: LossSpec, outputs: int) -> Callable[[Floats, Floats], Floats[N, ROWS]]:
     """Return a function from (networks, rows, outputs) and the rows' targets to custom losses."""
     compiled = partial(_losses, loss, loss_digest(loss, outputs))
 
@@ -64,7 +64,7 @@ def row_losses(loss: Loss, outputs: int) -> Callable[[Floats, Floats], Floats[N,
     return losses
 
 
-def depends_on_the_origin(loss: Loss, outputs: int) -> bool:
+def depends_on_the_origin(loss: LossSpec, outputs: int) -> bool:
     """Return whether a loss for regression changes if outputs and targets shift together."""
     # These are multiples of 1/64, so the shift rounds no difference.
     found, targets = np.random.default_rng(0).integers(-128, 128, (2, _LEAST_ROWS, outputs)) / 64
@@ -73,7 +73,7 @@ def depends_on_the_origin(loss: Loss, outputs: int) -> bool:
     return not np.allclose(plain, shifted, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
-def custom_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
+def custom_losses(loss: LossSpec, outputs: Array, targets: Array) -> Array:
     """Return a loss for each row. The function sees a missing target as predicted perfectly."""
     assert loss.function
     if loss.task == "classification":  # A row without a label has no weight.
@@ -94,7 +94,7 @@ def _forward(network: TracedNetwork, blocks: tuple[Block, ...], weights: Array, 
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _losses(loss: Loss, digest: str, outputs: Array, targets: Array) -> Array:
+def _losses(loss: LossSpec, digest: str, outputs: Array, targets: Array) -> Array:
     """`digest` causes a new compile once a value that the function reads has changed."""
     return jax.vmap(partial(custom_losses, loss), (0, None))(outputs, targets)
 

@@ -20,7 +20,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.tree_util import keystr
 
 from vmapnets._model.custom.bounds import DATA, Value, first_fault, followed
-from vmapnets._rules.losses import Loss
+from vmapnets._rules.losses import LossSpec
 from vmapnets._settings.functions import Function, function_name
 from vmapnets._settings.network import EquinoxInit, KeepsState, Network
 from vmapnets._util.arrays import Pytree, Values
@@ -45,7 +45,7 @@ def digest_of(jaxpr: Any) -> str:
     return f"{jax.__version__}:{digest}" + (f"+{_hashed(b'', inner)}" if inner else "")
 
 
-def loss_digest(loss: Loss, outputs: int) -> str:
+def loss_digest(loss: LossSpec, outputs: int) -> str:
     """Trace a custom loss with its gradient. A mistake in it is refused in the user's terms."""
     function: Any = loss.function
     predicted = truth = jax.ShapeDtypeStruct((outputs,), jnp.float32)
@@ -66,7 +66,7 @@ def loss_digest(loss: Loss, outputs: int) -> str:
     return digest
 
 
-def check_loss_indices(loss: Loss, outputs: int) -> None:
+def check_loss_indices(loss: LossSpec, outputs: int) -> None:
     """Refuse a loss that reads past the end of an array, for the first or the last class."""
     function: Any = loss.function
     is_label, row = loss.task == "classification", np.zeros(outputs, np.float32)

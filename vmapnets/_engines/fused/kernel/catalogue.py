@@ -42,7 +42,7 @@ def function_of(name: str, variant: str) -> Any:
     return _BY_VARIANT[name](variant) if variant else _SINGLE[name]
 
 
-def _loss(rule_name: str) -> loss_rules.Loss:
+def _loss(rule_name: str) -> loss_rules.LossSpec:
     """Return the loss with this rule. Any level will do, since the kernel reads them as it runs."""
     built_in = *loss_rules.LOSSES.values(), loss_rules.QUANTILES._replace(levels=(0.5,))
     return next(loss for loss in built_in if loss.rule_name == rule_name)

@@ -32,7 +32,7 @@ from vmapnets._engines.fused.kernel.simd import (
 )
 from vmapnets._engines.host import LANES
 from vmapnets._rules.hashing import spaced_position
-from vmapnets._rules.losses import Loss, logistic
+from vmapnets._rules.losses import LossSpec, logistic
 
 Terms = tuple[Lanes, Lanes, Lanes]  # a row's error, the weight that is right, and the row's loss
 
@@ -96,7 +96,7 @@ def _sort_levels(pack: Pack, vectors: int) -> None:
                 store(outputs, last * spacing, high)
 
 
-def sums_pass(loss: Loss) -> Callable[[Pack, int], None]:
+def sums_pass(loss: LossSpec) -> Callable[[Pack, int], None]:
     """Return `calls.add_sums` for this loss."""
     terms_of, sorts = _terms(loss), bool(loss.levels)
 
@@ -126,7 +126,7 @@ def sums_pass(loss: Loss) -> Callable[[Pack, int], None]:
     return add_sums
 
 
-def _terms(loss: Loss) -> Callable[..., Terms]:
+def _terms(loss: LossSpec) -> Callable[..., Terms]:
     """Return a function that gives the terms of target `t` for the vector of columns at `at`.
 
     It reads the outputs before it calls `of_target`, which overwrites them.

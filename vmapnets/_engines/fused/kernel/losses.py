@@ -10,7 +10,7 @@ from vmapnets._engines.fused.kernel.memory import Pointer, floats, layer_at, loa
 from vmapnets._engines.fused.kernel.records import Pack
 from vmapnets._engines.fused.kernel.simd import Lanes, maximum, splat, total, where
 from vmapnets._engines.host import LANES
-from vmapnets._rules.losses import Loss, LossKind
+from vmapnets._rules.losses import LossKind, LossSpec
 
 Sums = tuple[Lanes, Lanes, Lanes]
 
@@ -42,7 +42,7 @@ def _cross_entropy(pack: Pack, outputs: Pointer, label: Lanes, weight: Lanes) ->
 
 
 @cache
-def target_loss(loss: Loss) -> Callable[..., Lanes]:
+def target_loss(loss: LossSpec) -> Callable[..., Lanes]:
     """Return a function that gives the loss of one target, whose first output is at `outputs`."""
     rule: Any = loss.rule
 
@@ -72,7 +72,7 @@ def target_loss(loss: Loss) -> Callable[..., Lanes]:
     return inline(paired if loss.kind == LossKind.PAIRED else at_levels if loss.levels else single)
 
 
-def loss_pass(loss: Loss) -> Callable[[Pack, int], Sums]:
+def loss_pass(loss: LossSpec) -> Callable[[Pack, int], Sums]:
     """Return `calls.loss` for this loss."""
     of_target = target_loss(loss)
 
