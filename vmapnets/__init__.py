@@ -9,7 +9,7 @@ from vmapnets._ensemble import Ensemble
 from vmapnets._load import load
 from vmapnets._net import Net
 from vmapnets._pickling import publish as _publish
-from vmapnets._settings.losses import Quantiles
+from vmapnets._settings.losses import Loss, Quantiles
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.network import Network
 from vmapnets._settings.options import ALL, EACH, Halving, last
@@ -25,6 +25,7 @@ __all__ = [
     "MLP",
     "Ensemble",
     "Halving",
+    "Loss",
     "Net",
     "Network",
     "Quantiles",

@@ -41,12 +41,10 @@ class Learner:
         target = roster.members["target"] if schema.target_groups > 1 else None
         least = np.array([each.loss.least for each in roster.architectures])[roster.architecture]
         inputs = schema.inputs, roster.inputs_used()
-        self._reader = BatchReader(*inputs, schema.targets, target, least)
+        self._reader = BatchReader(*inputs, schema.targets, target, least, roster.loss_settings)
         self._by_row = roster.field("loss", callable)
-        is_flat = schema.targets.flat or schema.target_groups > 1
-        self._finishes = [finishing(roster.head(own.members), is_flat) for own in self._opened]
-        has_last_axis = not is_flat or schema.targets.task != "regression"
-        self._last_axis = (schema.targets.result_width // schema.target_groups,) * has_last_axis
+        self._row_shape = shape = roster.result_shape(of_a_member=True)
+        self._finishes = [finishing(roster.head(own.members), shape) for own in self._opened]
         self._row_bytes = 20.0 * float(roster.by_architecture(lambda each: each.outputs).sum())
         # One trainer usually holds them all, and then nothing has to be split or put together.
         self._is_whole = [len(own.members) for own in self._opened] == [self._count]
@@ -114,7 +112,7 @@ class Learner:
             if self._is_whole and x.size:
                 values = self._finishes[0](self._opened[0].feed.outputs(x))
             else:
-                values = np.full((self._count, x.shape[-2], *self._last_axis), np.nan)
+                values = np.full((self._count, x.shape[-2], *self._row_shape), np.nan)
                 for own, finish in zip(self._opened, self._finishes, strict=True):
                     if x.size:
                         rows = x[own.members] if x.ndim == 3 else x

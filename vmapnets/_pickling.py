@@ -7,14 +7,14 @@ from vmapnets._display.views import Plan
 from vmapnets._io.legacy import restore_module_paths
 from vmapnets._learner import Learner
 from vmapnets._predictor import Distribution
-from vmapnets._settings.functions import SavedFunction, SavedNetwork
+from vmapnets._settings.functions import SavedFunction, SavedLoss, SavedNetwork
 from vmapnets._settings.options import Last, Per
 from vmapnets._state.member_rows import MemberRows
 
 # Users get these from public calls and never make them, so they are not listed in `__all__`.
 _RETURNED = (
     *(Distribution, Last, Learner, MemberRows, Per, Plan),
-    *(SavedFunction, SavedNetwork, Scaling),
+    *(SavedFunction, SavedLoss, SavedNetwork, Scaling),
 )
 
 

@@ -92,7 +92,7 @@ class Predictor:
         return as_function(self._model, members)
 
     def _predict(self, X: Data, per: Keys, unknown: "Fallback") -> Predicted:
-        return self._mean(X, per, unknown, self._targets.decode, "values")[0]
+        return self._mean(X, per, unknown, self._model.roster.decode, "values")[0]
 
     def _predict_proba(self, X: Data, per: Keys, unknown: "Fallback") -> Predicted:
         self._targets.require_classes()
@@ -103,7 +103,7 @@ class Predictor:
 
     def _distribution(self, X: Data, per: Keys, unknown: "Fallback") -> Distribution:
         names = ["values", *(field.name for field in fields(Distribution)[1:])]
-        return Distribution(*self._mean(X, per, unknown, self._targets.decode, *names))
+        return Distribution(*self._mean(X, per, unknown, self._model.roster.decode, *names))
 
     def _mean(
         self,
@@ -171,6 +171,7 @@ def fallback(unknown: Fallback, roster: Roster) -> Unknown | FittedModel:
         )
     try:
         require_same_targets([roster.schema.targets, other.schema.targets])
+        same("shape of a row's prediction", [roster.result_shape(), other.result_shape()])
         levels = [each.architectures[0].loss.levels for each in (roster, other)]
         same("list of quantiles", levels if all(levels) else [])
     except ValueError as difference:

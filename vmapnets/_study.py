@@ -266,7 +266,7 @@ class Study:
             unknown: What becomes of rows with a new key: "error", "nan", or a Net or an Ensemble
                 that predicts them.
         """
-        return self._each(X, per, unknown, self._targets.decode, "values")
+        return self._each(X, per, unknown, self._record.roster.decode, "values")
 
     def predict_proba(self, X: Data, per: Keys = None, unknown: Fallback = "error") -> Predicted:
         """Return (networks, rows, classes). `X`, `per` and `unknown` are as in `predict`."""
@@ -279,12 +279,15 @@ class Study:
         """Return what `predict(X, per, unknown)` does, with a last axis for the levels."""
         return self._each(X, per, unknown, self._targets.decode_quantiles, "quantiles")
 
-    def predict_held_out(self, X: Data, per: Per | None = None) -> Predicted:
+    def predict_held_out(
+        self, X: Data, per: Per | None = None, quantiles: bool = False
+    ) -> Predicted:
         """Return out-of-sample values or probabilities for the training `X`, by configuration.
 
         The shape is (configurations, rows, ...). Each is the mean over the members for which the
         row was a test row or out of bag, and is NaN if there is none. With `per=vn.EACH`, X and the
-        result have datasets, as in `predict`. Other keys need not be passed again.
+        result have datasets, as in `predict`. Other keys need not be passed again. With
+        `quantiles`, the result has a last axis for the levels of `vn.Quantiles`.
         """
         if (
             per is None
@@ -297,7 +300,9 @@ class Study:
                 "predict_held_out knows the keys of its rows, so per must be None or vn.EACH."
             )
         given = routed(self._record.roster, DataArguments(X, per=per), takes_all=False)
-        return by_dataset(given.per, held_out.predict_held_out(self._weighted, given.X), axis=1)
+        field = "quantiles" if checks.flag("quantiles", quantiles) else "values"
+        found = held_out.predict_held_out(self._weighted, given.X, field)
+        return by_dataset(given.per, found, axis=1)
 
     def best(self, by: str | None = None) -> Ensemble:
         """Return the members of the best configuration of each key and target, as an Ensemble.

@@ -142,6 +142,8 @@ def _mixable(
     head: Head, outputs: Floats[ROWS, OUTPUTS], y: Floats[ROWS, TARGETS], is_custom: bool
 ) -> Floats[ROWS, N, TARGETS]:
     """Return as much of a prediction as the objective needs, in a form that averages linearly."""
+    if is_custom and head.loss.own:  # The loss takes outputs, and cannot score its predictions.
+        return outputs[:, None]
     found = head.predict(outputs, NUMPY)
     if head.loss.task == "regression":
         return found.quantiles if head.loss.levels else found.values[:, None]
@@ -173,7 +175,7 @@ def _by_error(found: _Candidates) -> _Objective:
 
 @np.errstate(all="ignore")
 def _by_function(losses: Callable[[Floats, Floats], Floats], found: _Candidates) -> _Objective:
-    origin, unit = found.head.training_units()
+    origin, unit = (0.0, 1.0) if found.head.loss.own else found.head.training_units()
     y = (found.truth - origin) / unit
     if found.head.loss.task == "regression":
         scaled = (found.values[:, :, 0] - origin) / unit

@@ -19,8 +19,10 @@ from vmapnets._util.arrays import MEMBERS, ROWS, Data, Floats, Ints
 from vmapnets._util.grouping import group_means, groups
 
 
-def predict_held_out(record: Record, X: Data) -> Floats:
+def predict_held_out(record: Record, X: Data, field: str) -> Floats:
+    """Return the `field` "values" or "quantiles" of the predictions, in the user's shape."""
     roster, schema = record.roster, record.roster.schema
+    host.require_fields(roster, (field,))
     matrix = schema.inputs.matrix(X)
     if checksum(matrix) != record.with_checksum_of(matrix).checksums[0]:
         raise ValueError(
@@ -30,7 +32,7 @@ def predict_held_out(record: Record, X: Data) -> Floats:
     validation_x = record.validation_data.x if record.validation_data else matrix
     record.splits.check(len(matrix), len(validation_x))
     configs, config = np.unique(roster.members["config"], return_inverse=True)
-    shape = len(configs), len(matrix), schema.targets.result_width
+    shape = len(configs), len(matrix), *host.row_shape(roster, field)
     way_out = "Take them from a slice of the study."
     checks.require_memory("The predictions", 16.0 * np.prod(shape, dtype=float), way_out)
     sums, counts = np.zeros((2, *shape))
@@ -38,13 +40,15 @@ def predict_held_out(record: Record, X: Data) -> Floats:
     for stack, own, inner_folds in _held_out_rows(record):
         columns = roster.result_columns(stack.members[0])
         for members, at, outputs in rows.outputs(stack, own, inner_folds):
-            found = stack.head.predict(outputs, host.NUMPY).values
+            found = getattr(stack.head.predict(outputs, host.NUMPY), field)
             for slot, values in zip(config[members], found, strict=True):
-                sums[slot, own[at], columns] += values
-                counts[slot, own[at], columns] += 1
+                sums[slot, own[at], ..., columns] += values
+                counts[slot, own[at], ..., columns] += 1
     rows.warn_of_far_values()
     sums /= np.where(counts > 0, counts, np.nan)
-    return schema.targets.decode(sums) if schema.targets.task == "regression" else sums
+    if field == "quantiles":
+        return schema.targets.decode_quantiles(sums)
+    return roster.decode(sums) if schema.targets.task == "regression" else sums
 
 
 def _held_out_rows(record: Record) -> Iterator[tuple[Stack, Ints[ROWS], Ints[ROWS] | None]]:

@@ -34,9 +34,10 @@ class _Band(NamedTuple):
 
 def fit_calibration(model: FittedModel, X: Data, y: Data, per: RowKeys) -> Calibration:
     schema, rows = model.roster.schema, len(frame_of(X))
+    model.roster.require_predictions_of_y("calibrate")
     check_aligned(X=X, y=y, per=per)
     key = schema.key_codes(per, rows, "Leave out their rows.")
-    known, weight = read_truth(schema.targets, y, None, rows)
+    known, weight = read_truth(model.roster, y, None, rows)
     truth, keys = np.where(weight > 0, known, np.nan), schema.key_count
     if schema.targets.task != "regression":
         logs = host.predict_mean(model, X, per, "error", "log_probabilities").log_probabilities

@@ -78,6 +78,9 @@ def _jackknife(
     column = leaderboard.by or default_column(record)
     if record.held_out.part != VALIDATION or not column.startswith("val_"):
         return np.zeros(len(best))
+    functions = (loss.predict for loss in record.roster.losses)
+    if column == "val_loss" or any(isinstance(each, SavedFunction) for each in functions):
+        return np.zeros(len(best))
     metric, schema = None, record.roster.schema
     if column.removeprefix("val_") == record.options.metric:
         if isinstance(record.scorer, SavedFunction):

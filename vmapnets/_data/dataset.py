@@ -19,8 +19,9 @@ from vmapnets._data.read.batches import NEGLIGIBLE_WEIGHT
 from vmapnets._data.read.datasets import Datasets, RowKeys
 from vmapnets._data.read.frames import Frame, check_aligned, from_array, name_row, one_column
 from vmapnets._data.read.inputs import Inputs
-from vmapnets._data.read.targets import Targets
+from vmapnets._data.read.targets import Targets, whole_rows
 from vmapnets._data.splits import TRAIN, VALIDATION, Splits
+from vmapnets._settings.losses import LossSetting
 from vmapnets._util import checks
 from vmapnets._util.arrays import (
     COLUMNS,
@@ -186,7 +187,9 @@ def column_checksums(frame: Frame, x: Floats[ROWS, COLUMNS]) -> Ints[COLUMNS]:
     return matrices.column_checksums(x) if frame.array is None else np.zeros(0, np.uint64)
 
 
-def read_validation_data(validation: Any, schema: Schema) -> Table | None:
+def read_validation_data(
+    validation: Any, schema: Schema, losses: list[LossSetting]
+) -> Table | None:
     """Return the rows of `validation=(X_val, y_val)`, or None for any other `validation`."""
     is_pair = isinstance(validation, tuple | list) and len(validation) == 2
     if not is_pair or np.isscalar(validation[0]):
@@ -198,7 +201,7 @@ def read_validation_data(validation: Any, schema: Schema) -> Table | None:
         )
     X, y = validation
     check_aligned(X_val=X, y_val=y)
-    x, y = schema.inputs.matrix(X), schema.targets.matrix(y)
+    x, y = schema.inputs.matrix(X), whole_rows(schema.targets.matrix(y), losses, schema.per_target)
     # Copy the rows, since a study keeps them and the user may write to the originals.
     return Table.checked(matrices.contiguous(x, x.dtype), matrices.contiguous(y, y.dtype))
 

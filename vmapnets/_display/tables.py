@@ -14,6 +14,7 @@ from vmapnets._rules.stopping import STATUSES
 from vmapnets._scoring.pooling import pooled_means, pooled_measures
 from vmapnets._scoring.ranking import Leaderboard, measures
 from vmapnets._settings.functions import SavedNetwork, function_name
+from vmapnets._settings.losses import has_own_outputs
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
 from vmapnets._settings.network import Network
 from vmapnets._state.record import Record
@@ -106,10 +107,10 @@ def field_columns(roster: Roster) -> dict[str, Values[MEMBERS]]:
 
 
 def _with_names(values: list[Any]) -> list[object]:
-    """Replace functions and Networks by their names. A second Network of a name is "name (2)"."""
+    """Replace functions by their names. A second Network or Loss of a name is "name (2)"."""
     shown, counts = [], Counter[str]()
     for value in values:
-        if isinstance(value, Network | SavedNetwork):
+        if isinstance(value, Network | SavedNetwork) or has_own_outputs(value):
             counts[name := str(value.name)] += 1
             value = name if counts[name] == 1 else f"{name} ({counts[name]})"
         elif callable(value):

@@ -137,7 +137,8 @@ class Judged(NamedTuple):
     without missing targets. A sum that belongs to whole rows stands under the first target, with
     zeros under the others.
 
-    - ERROR sums the squared error of the prediction in scaled units, or the log loss.
+    - ERROR sums the squared error of the prediction in scaled units, or the log loss. If
+      predictions lack the shape of y, it repeats LOSS.
     - RIGHT counts the rows whose labels are all predicted correctly.
     - LOSS sums the member's loss, if that `is_judged`. A custom loss belongs to whole rows.
 

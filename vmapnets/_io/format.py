@@ -157,6 +157,7 @@ def _restore_roster(header: Header, read: Reader) -> Roster:
     require(is_unscaled and (scaling.level_units[..., 1] >= 0).all(), "the target means")
     roster = Roster(schema, settings, scaling, read.columns("members", MEMBER))
     require(all(map(len, roster.selections)), "the setting inputs")
+    roster.check_losses()
     return roster
 
 

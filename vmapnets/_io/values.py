@@ -16,7 +16,7 @@ import numpy as np
 
 from vmapnets._data.dataset import Schema
 from vmapnets._data.read.labels import objects
-from vmapnets._settings.functions import SavedFunction, SavedNetwork, Traced
+from vmapnets._settings.functions import SavedFunction, SavedLoss, SavedNetwork, Traced
 from vmapnets._settings.losses import Quantiles
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._util import checks
@@ -64,6 +64,8 @@ def dump(value: Any) -> Json:
             return [name, to_text(value)]
     if isinstance(value, SavedFunction):
         traces = [tuple(each) for each in value.traces]
+        if isinstance(value, SavedLoss):
+            return ["loss", value.name, value.digest, traces, value.outputs, dump(value.shape)]
         return ["network" if kind is SavedNetwork else "function", value.name, value.digest, traces]
     if isinstance(value, Quantiles):
         return ["quantiles", *value.levels]
@@ -85,9 +87,11 @@ def restore(item: Json) -> Any:
         return moment.astimezone(zoneinfo.ZoneInfo(parts[1])) if parts[1] else moment
     if kind == "timedelta":
         return datetime.timedelta(*parts)
-    if kind in ("function", "network"):
-        saved = SavedNetwork if kind == "network" else SavedFunction
-        return saved(str(parts[0]), str(parts[1]), tuple(map(_restore_trace, parts[2])))
+    if kind in ("function", "network", "loss"):
+        identity = str(parts[0]), str(parts[1]), tuple(map(_restore_trace, parts[2]))
+        if kind == "loss":
+            return SavedLoss(*identity, *_restore_sizes(*parts[3:]))
+        return (SavedNetwork if kind == "network" else SavedFunction)(*identity)
     if kind == "quantiles":
         return Quantiles(parts)
     return _FROM_TEXT[kind][2](parts[0]) if kind in _FROM_TEXT else _restore_pandas(kind, parts)
@@ -99,7 +103,7 @@ def dump_list(values: Iterable[object] | None) -> list[Json] | None:
 
 def _in_header(value: object) -> Json:
     """Spell out plain values and the package's records at once, and put others in a holder."""
-    own_classes = SavedFunction, SavedNetwork, Quantiles
+    own_classes = SavedFunction, SavedLoss, SavedNetwork, Quantiles
     if value is None or type(value) in (str, int, float, bool, *own_classes):
         return dump(value)
     return SimpleNamespace(value=value)
@@ -147,6 +151,14 @@ def _restore_trace(item: Json) -> Traced:
     paths = tuple(str(path) for path, _ in zip(paths, shapes, strict=True))
     shape, digests = tuple(map(int, shape)), tuple(map(str, digests))
     return Traced(shape, digests, paths, shapes, tuple(map(float, probe)))
+
+
+def _restore_sizes(outputs: Json, shape: Json) -> tuple[int | None, tuple[int, ...] | None]:
+    """Check a Loss's number of outputs and the shape of its predictions. Either may be None."""
+    return (
+        None if outputs is None else checks.integer("outputs", outputs, 1),
+        None if shape is None else tuple(checks.integer("a shape", n, 1) for n in restore(shape)),
+    )
 
 
 def _zone(moment: datetime.datetime) -> str | None:

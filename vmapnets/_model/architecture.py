@@ -8,7 +8,7 @@ import math
 import reprlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -17,9 +17,9 @@ import numpy as np
 from vmapnets._data.dataset import Schema
 from vmapnets._rules.activations import ACTIVATIONS, ActivationName
 from vmapnets._rules.language import Real, Xp
-from vmapnets._rules.losses import LossSpec
-from vmapnets._settings.functions import Function, SavedNetwork
-from vmapnets._settings.losses import loss_of
+from vmapnets._rules.losses import LossSpec, OwnOutputs
+from vmapnets._settings.functions import Function, SavedLoss, SavedNetwork
+from vmapnets._settings.losses import LossSetting, has_own_outputs, loss_of
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.network import Network
 from vmapnets._util import checks
@@ -168,10 +168,17 @@ class DenseArchitecture(Architecture):
         return [array for pair in pairs for array in pair]
 
     def forward(self, weights: Floats, x: Real, xp: Xp) -> Real:
-        for layer, (W, b) in enumerate(self.params(weights)):
-            x = xp.matmul(xp.activate(ACTIVATIONS[self.activation], x) if layer else x, W)
-            x += b[..., None, :]
-        return x
+        (W, b), *later = self.params(weights)
+        x = xp.matmul(x, W)
+        x += b[..., None, :]
+        return self.onward(x, later, xp)
+
+    def onward(self, sums: Real, layers: list[tuple[Floats, Floats]], xp: Xp) -> Real:
+        """Activate the sums of one layer, perhaps in place, and run the `layers` after it."""
+        for W, b in layers:
+            sums = xp.matmul(xp.activate(ACTIVATIONS[self.activation], sums), W)
+            sums += b[..., None, :]
+        return sums
 
 
 @dataclass(frozen=True)
@@ -228,6 +235,22 @@ class CustomArchitecture(Architecture):
         return found.reshape(*members, rows, self.outputs)
 
 
+def sized_loss(setting: LossSetting, schema: Schema) -> LossSpec:
+    """Return what the field `loss` stands for on this data. A Loss's `predict` is traced here."""
+    loss, targets = loss_of(setting, schema.targets.task), schema.member_targets
+    if not has_own_outputs(setting):
+        return loss
+    outputs = setting.outputs or targets
+    shape: Shape = (outputs,)
+    if isinstance(setting, SavedLoss):
+        shape = shape if setting.shape is None else setting.shape
+    elif setting.predict:
+        from vmapnets._model.custom.tracing import prediction_shape
+
+        shape = prediction_shape(setting, outputs)
+    return loss._replace(own=OwnOutputs(outputs, targets, shape))
+
+
 def architectures_of(
     settings: Settings, schema: Schema, rows: Ints[N], inputs: Ints[N]
 ) -> tuple[list[Architecture], Ints[N]]:
@@ -235,9 +258,10 @@ def architectures_of(
     names = ["hidden", "activation", "loss", "optimizer", "network"]
     first, code = combinations(settings.combinations(names)[1][rows], inputs)
     found: list[Architecture] = []
+    sized = cache(lambda code: sized_loss(settings.values["loss"][code], schema))
     for row, width in zip(rows[first], inputs[first].tolist(), strict=True):
-        hidden, activation, setting, optimizer, network = (settings.value(n, row) for n in names)
-        loss = loss_of(setting, schema.targets.task)
+        hidden, activation, _, optimizer, network = (settings.value(n, row) for n in names)
+        loss = sized(settings.codes["loss"][row])
         outputs = loss.outputs(schema.member_targets, schema.targets.class_count)
         rule: Any = "adam" if optimizer == "adamw" else optimizer
         found.append(

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vmapnets._data.read.inputs import VALUE
-from vmapnets._model.architecture import DenseArchitecture
+from vmapnets._model.architecture import DenseArchitecture, Shape
 from vmapnets._model.encoder import Encoder, Matrix
 from vmapnets._model.head import Head, softmax
 from vmapnets._model.host import NUMPY
@@ -71,21 +71,24 @@ def fast_pass(roster: Roster, weights: Floats[PARAMETERS]) -> FastPass:
 
 def _last_layer(roster: Roster, W: Floats, b: Floats) -> tuple[Floats, Floats, Finish]:
     """Fold the scaling of y into W and b, or else return a function that finishes the outputs."""
-    head, is_flat = roster.head(0), roster.schema.targets.flat
+    head, shape = roster.head(0), roster.result_shape()
     if not _is_linear(head):
-        return W, b.astype(np.float32), _curved(head, is_flat)
+        return W, b.astype(np.float32), _curved(head, shape)
     (origin, unit), targets = head.predicting_units(), head.targets
     W, b = W[:, :targets] * unit, b[:targets] * unit + origin
     b = b.astype(_precision(origin, unit))
-    return (W[:, 0], b[0], None) if is_flat else (W, b, None)
+    return (W, b, None) if shape else (W[:, 0], b[0], None)
 
 
-def finishing(head: Head, is_flat: bool) -> Callable[[Floats], Floats]:
-    """Return a function from raw outputs, (members, outputs, rows), to what `net(x)` gives."""
+def finishing(head: Head, shape: Shape) -> Callable[[Floats], Floats]:
+    """Return a function from raw outputs, (members, outputs, rows), to what `net(x)` gives.
+
+    `shape` is that of one row's result.
+    """
     if not _is_linear(head):
-        curved = _curved(head, is_flat)
+        curved = _curved(head, shape)
         return np.errstate(all="ignore")(lambda outputs: curved(outputs.mT))
-    targets, precision = head.targets, _precision(*head.predicting_units())
+    targets, precision, is_flat = head.targets, _precision(*head.predicting_units()), not shape
     origin, unit = np.array(head.predicting_units(), precision)
     origin, unit = (origin[..., 0], unit[..., 0]) if is_flat else (origin, unit)
 
@@ -108,13 +111,15 @@ def _precision(origin: Floats, unit: Floats) -> type:
     return np.float32 if is_near.all() else np.float64
 
 
-def _curved(head: Head, is_flat: bool) -> Callable[[Floats], Floats]:
+def _curved(head: Head, shape: Shape) -> Callable[[Floats], Floats]:
     """Return a function that finishes (..., outputs) with a link, a sort or into probabilities."""
     loss, targets = head.loss, head.targets
     if loss.task == "classification":
         return softmax
     if loss.task == "multilabel":
         return _sigmoid
+    if loss.own:
+        return lambda rows: head.predict(rows, NUMPY).values.reshape(rows.shape[:-1] + shape)[()]
     origin, unit = head.predicting_units()
 
     def finish(outputs: Floats) -> Floats:
@@ -122,7 +127,7 @@ def _curved(head: Head, is_flat: bool) -> Callable[[Floats], Floats]:
             by_level = outputs.reshape(*outputs.shape[:-1], loss.copies, targets)
             outputs = (np.sort(by_level, -2) if loss.levels else by_level)[..., loss.middle, :]
         values = loss.link.value(outputs.astype(np.float64), np) * unit + origin
-        return values.T[0].T if is_flat else values
+        return values if shape else values.T[0].T
 
     return finish
 

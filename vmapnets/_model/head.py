@@ -12,13 +12,14 @@ from vmapnets._data.encode.scaling import Scaling, target_unit
 from vmapnets._model.architecture import Architecture
 from vmapnets._rules.language import Real, Xp
 from vmapnets._rules.losses import LossSpec
+from vmapnets._settings.functions import SavedFunction
 from vmapnets._util.arrays import Floats
 
 
 class Prediction(NamedTuple):
     """What some networks predict. A field is None if it does not apply or was not asked for."""
 
-    values: Real  # (..., rows, targets), or for classification (..., rows, classes)
+    values: Real  # (..., rows, targets), or the classes or a `vn.Loss`'s values on the last axis
     log_probabilities: Real = None  # (..., rows, classes, targets)
     quantiles: Real = None  # (..., rows, levels, targets)
     std: Real = None  # A mean of networks also has its two parts, which follow.
@@ -42,9 +43,11 @@ class Head(NamedTuple):
     def of(cls, architecture: Architecture, scaling: Scaling, split: Any, columns: Any) -> "Head":
         """`split` and `columns` index the scaling's arrays, which are (splits, columns of y)."""
         loss, outputs, at = architecture.loss, architecture.outputs, (split, columns)
-        if loss.task != "regression":
+        if loss.task != "regression" or loss.other_shape is not None:
             return cls(loss, outputs, np.zeros(1), np.ones(1), np.ones(1))
-        return cls(loss, outputs, scaling.y_mean[at], scaling.y_scale[at], scaling.y_spread[at])
+        # A `vn.Loss` predicts what its outputs say, even for a target that was constant.
+        scale = target_unit(scaling.y_scale[at]) if loss.own else scaling.y_scale[at]
+        return cls(loss, outputs, scaling.y_mean[at], scale, scaling.y_spread[at])
 
     @property
     def targets(self) -> int:
@@ -64,6 +67,9 @@ class Head(NamedTuple):
         """Predict from (..., rows, outputs). `offset` is subtracted from values and quantiles."""
         if (loss := self.loss).task != "regression":
             return of_classes(self.log_probabilities(outputs, xp), loss, xp)
+        if loss.own:
+            values = xp.custom_predictions(loss, outputs) if loss.predict else outputs
+            return Prediction(values.astype(xp.wide) - offset)
         outputs, (origin, unit) = self._by_target(outputs, xp), self.predicting_units()
         if loss.levels:
             scaled = loss.link.value(xp.sort(outputs, axis=-2), xp) * unit[..., None, :]
@@ -83,6 +89,11 @@ class Head(NamedTuple):
 
     def _by_target(self, outputs: Real, xp: Xp) -> Real:
         return xp.unflatten(outputs.astype(xp.wide), self.outputs // self.targets, self.targets)
+
+
+def require_predict(loss: LossSpec) -> None:
+    if isinstance(saved := loss.predict, SavedFunction):
+        raise ValueError(f"These networks cannot predict: their loss {saved.why_missing()}")
 
 
 def of_classes(log_probabilities: Real, loss: LossSpec, xp: Xp) -> Prediction:

@@ -14,7 +14,7 @@ from vmapnets._data.read.inputs import frame_of
 from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.encoder import Encoder, Matrix, cells
 from vmapnets._model.fitted import FittedModel
-from vmapnets._model.head import Prediction
+from vmapnets._model.head import Prediction, require_predict
 from vmapnets._model.prediction import (
     Backend,
     Stack,
@@ -25,6 +25,7 @@ from vmapnets._model.prediction import (
 )
 from vmapnets._model.roster import Roster
 from vmapnets._model.vectors import Vectors
+from vmapnets._rules.losses import LossSpec
 from vmapnets._rules.translation import value_in_place
 from vmapnets._settings.options import Unknown
 from vmapnets._util.arrays import (
@@ -84,6 +85,12 @@ class NumpyBackend(Backend):
         from vmapnets._model.custom.running import network_outputs
 
         return network_outputs(architecture, weights, x)
+
+    def custom_predictions(self, loss: LossSpec, outputs: Floats) -> Floats:
+        require_predict(loss)
+        from vmapnets._model.custom.running import row_predictions
+
+        return row_predictions(loss, outputs)
 
 
 NUMPY = NumpyBackend()
@@ -203,9 +210,9 @@ def predict_mean(
 ) -> Prediction:
     """Return `values` and these other fields of the model's prediction, NaN where it has none."""
     roster, fields = model.roster, tuple(dict.fromkeys(("values", *fields)))
-    _require_fields(roster, fields)
+    require_fields(roster, fields)
     rows = NewRows(roster, X, per, _WAY_OUT if unknown == "error" else None)
-    found = {field: np.full((len(rows), *_shape(roster, field)), np.nan) for field in fields}
+    found = {field: np.full((len(rows), *row_shape(roster, field)), np.nan) for field in fields}
     results = {field: by_target(roster, result) for field, result in found.items()}
     for members, own in rows.batches(model.counted()):
         stacks = list(stacks_of(roster, model.weights, members))
@@ -227,10 +234,10 @@ def predict_each(
     roster: Roster, weights: Vectors, X: Data, per: RowKeys, unknown: ModelFallback, field: str
 ) -> Floats:
     """Return one field of the prediction, with a first axis that has each MLP and fold."""
-    _require_fields(roster, (field,))
+    require_fields(roster, (field,))
     first, slot = combinations(roster.members["mlp"], roster.members["fold"])
     rows = NewRows(roster, X, per, _WAY_OUT if unknown == "error" else None)
-    shape = len(first), len(rows), *_shape(roster, field)
+    shape = len(first), len(rows), *row_shape(roster, field)
     way_out = "Use best() or ensemble(), or fewer rows at a time."
     require_memory("The predictions", 8.0 * np.prod(shape, dtype=float), way_out)
     result = np.full(shape, np.nan)
@@ -248,21 +255,21 @@ def predict_each(
     return result
 
 
-def _shape(roster: Roster, field: str) -> tuple[int, ...]:
+def row_shape(roster: Roster, field: str) -> tuple[int, ...]:
     """Return the shape that this field of a Prediction has for one row."""
     targets = roster.schema.targets
     if field == "quantiles":
         return len(roster.architectures[0].loss.levels), targets.width
     if field == "log_probabilities":
         return targets.class_count, targets.width
-    return (targets.result_width,)
+    return (roster.result_width,)
 
 
-def _require_fields(roster: Roster, fields: tuple[str, ...]) -> None:
+def require_fields(roster: Roster, fields: tuple[str, ...]) -> None:
     levels = roster.architectures[0].loss.levels  # Quantiles share a call with no other loss.
     if "quantiles" in fields and not levels:
         raise ValueError(
-            "predict_quantiles is for networks trained with loss=vn.Quantiles([0.1, 0.5, 0.9]) or "
+            "Quantiles need networks that were trained with loss=vn.Quantiles([0.1, 0.5, 0.9]) or "
             "other levels, and these were not."
         )
     if "std" in fields and roster.schema.targets.task != "regression":

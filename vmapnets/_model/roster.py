@@ -4,6 +4,7 @@ It also finds each member's *selection*: the inputs that it reads, given its col
 and its training rows. A *problem* is one key and target, and a *split* is one key and fold.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,7 @@ from vmapnets._data.read.inputs import MEAN, RAMP, ROBUST, Extra, is_flag
 from vmapnets._model.architecture import Architecture, architectures_of
 from vmapnets._model.head import Head
 from vmapnets._rules.losses import LossSpec
+from vmapnets._settings.losses import LossSetting, has_own_outputs
 from vmapnets._settings.mlp import CONDITIONS, MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._util.arrays import INPUTS, KEYS, MEMBERS, MLPS, Ints, Mask, N, Records, Values
@@ -103,9 +105,59 @@ class Roster:
         return list(dict.fromkeys(self.architectures[i].loss for i in np.unique(self.architecture)))
 
     @cached_property
+    def loss_settings(self) -> list[LossSetting]:
+        """The distinct values that the members have in the field `loss`."""
+        return [self.settings.values["loss"][code] for code in np.unique(self.codes("loss"))]
+
+    @cached_property
     def loss(self) -> Ints[MEMBERS]:
         """A number for each member's loss."""
         return distinct([each.loss for each in self.architectures])[1][self.architecture]
+
+    @cached_property
+    def other_shape(self) -> tuple[int, ...] | None:
+        """The shape of one row's prediction, if a `vn.Loss` makes it differ from that of y."""
+        if not any(map(has_own_outputs, self.settings.values["loss"])):
+            return None
+        return (self.losses or [self.architectures[0].loss])[0].other_shape
+
+    @property
+    def result_width(self) -> int:
+        """The number of values or probabilities that are predicted for a row."""
+        shape = self.other_shape
+        return self.schema.targets.result_width if shape is None else math.prod(shape)
+
+    def result_shape(self, of_a_member: bool = False) -> tuple[int, ...]:
+        """Return the shape of those values. Under `per_target` a member has one target's."""
+        if self.other_shape is not None:
+            return self.other_shape
+        targets, parts = self.schema.targets, self.schema.target_groups if of_a_member else 1
+        is_flat = targets.task == "regression" and (targets.flat or parts > 1)
+        return () if is_flat else (targets.result_width // parts,)
+
+    def decode(self, values: Values) -> Values:
+        """Turn values or probabilities into what `predict` returns."""
+        if self.other_shape is None:
+            return self.schema.targets.decode(values)
+        return values.reshape(values.shape[:-1] + self.other_shape)
+
+    def require_predictions_of_y(self, what: str) -> None:
+        """Refuse `what` unless every member's predictions have the shape of y."""
+        for loss in self.losses:
+            if loss.other_shape is not None:
+                raise ValueError(
+                    f"{what} needs predictions that have the shape of y. For one row, "
+                    f"{loss.function!r} predicts the shape {loss.other_shape}, and its y has the "
+                    f"shape ({self.schema.member_targets},)."
+                )
+
+    def check_losses(self) -> None:
+        """Refuse members that have no score in common, or whose predictions cannot be joined."""
+        if any(map(has_own_outputs, self.settings.values["loss"])):
+            if self.schema.target_groups > 1:
+                self.require_predictions_of_y("per_target")
+            if len(self.losses) > 1:
+                self.require_predictions_of_y("Using several losses together")
 
     def field(self, name: str, convert: Callable[[Any], object] | None = None) -> Values[MEMBERS]:
         """Return each member's value of a field of `MLP`, as `Settings.column` converts it."""

@@ -22,7 +22,7 @@ def check_custom_functions(roster: Roster, executor: Executor) -> None:
         if loss.function is None:
             continue
         tracing.check_loss_indices(loss, outputs)
-        if not roster.scaling.y_mean.any():
+        if loss.own or not roster.scaling.y_mean.any():
             continue
         if may_fork(executor):
             answer = executor.submit(running.depends_on_the_origin, loss, outputs)
@@ -34,7 +34,7 @@ def check_custom_functions(roster: Roster, executor: Executor) -> None:
             checks.warn(
                 f"The loss {function_name(loss.function)!r} changes if outputs and targets are "
                 "shifted together, as a relative error does. It is given scaled targets, which are "
-                "centred on zero, and not y itself. To give it y, pass standardize=False."
+                "centred on zero, and not y itself. To give it y, wrap it in vn.Loss."
             )
 
 

@@ -10,7 +10,7 @@ from vmapnets._data.encode.scaling import Rescaled, take_scaling
 from vmapnets._data.encode.target_means import NO_INNER_FOLD, Means
 from vmapnets._data.read.inputs import MEAN
 from vmapnets._data.splits import Splits
-from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.architecture import CustomArchitecture, sized_loss
 from vmapnets._model.custom.identity import for_predicting, may_match, traced
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.roster import Roster, extras_of
@@ -19,7 +19,7 @@ from vmapnets._operations import pipeline
 from vmapnets._operations.pipeline import ReadData, reset_unused_weights
 from vmapnets._rules.losses import TaskName
 from vmapnets._rules.stopping import NO_DATA
-from vmapnets._settings.losses import loss_of, task_of_losses
+from vmapnets._settings.losses import task_of_losses
 from vmapnets._settings.mlp import MLP
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.options import DataArguments
@@ -79,10 +79,15 @@ def suited(
 def _shape(mlp: MLP, pretrained: FittedModel) -> dict[str, object]:
     """Return each field of `_SHAPE`, reduced to what matters to the weights."""
     schema = pretrained.roster.schema
-    loss = loss_of(mlp.loss, schema.targets.task)
+    loss = sized_loss(mlp.loss, schema)
     return {name: getattr(mlp, name) for name in _SHAPE} | {
         "activation": mlp.activation if mlp.hidden else None,
-        "loss": (loss.copies, loss.link, loss.copies > 1 and loss.kind),
+        "loss": (
+            loss.copies,
+            loss.link,
+            loss.copies > 1 and loss.kind,
+            loss.own and loss.own.outputs,
+        ),
         "inputs": schema.inputs.columns(tuple(mlp.inputs) if mlp.inputs else None).tolist(),
         "bins": mlp.bins if mlp.numbers == "bins" else None,
         "network": mlp.network
@@ -117,9 +122,13 @@ def _describe(mlp: MLP, names: list[str], pretrained: FittedModel) -> str:
     has_other_inputs = not set(names) <= {"hidden", "activation", "loss", "network"}
     if mlp.network or has_other_inputs:
         return f"a network with {fields}"
-    targets = pretrained.roster.schema.targets
+    schema = pretrained.roster.schema
     inputs, *_, classes = pretrained.roster.architectures[0].widths
-    widths = inputs, *mlp.hidden, loss_of(mlp.loss, targets.task).outputs(targets.width, classes)
+    widths = (
+        inputs,
+        *mlp.hidden,
+        sized_loss(mlp.loss, schema).outputs(schema.targets.width, classes),
+    )
     return f"{'-'.join(map(str, widths))} with {fields}"
 
 

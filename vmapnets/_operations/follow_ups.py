@@ -12,6 +12,7 @@ from vmapnets._model.vectors import Vectors
 from vmapnets._rules.stopping import EARLY_STOPPED, FINISHED, INTERRUPTED
 from vmapnets._scoring.evaluation import ranking_errors
 from vmapnets._scoring.ranking import Leaderboard
+from vmapnets._settings.losses import has_own_outputs
 from vmapnets._state.record import Record
 from vmapnets._util import checks
 from vmapnets._util.arrays import SPLITS, Floats, Mask
@@ -48,10 +49,10 @@ def warn_of_another_scale(roster: Roster, data: Dataset) -> None:
     if is_suspect[split].any():
         suspects = replace(splits, count=splits.count * is_suspect[:, None])
         is_suspect &= is_off(*target_statistics(data.table.y, suspects, is_suspect)[:2])
-    if not is_suspect[split].any():
+    if not (is_affected := is_suspect[split] & ~roster.field("loss", has_own_outputs)).any():
         return
     checks.warn(
-        f"y{roster.named_problems(is_suspect[split])} is of another scale than the y that the "
+        f"y{roster.named_problems(is_affected)} is of another scale than the y that the "
         "networks were made for, so they may hardly learn it. Bring it to that scale, as by "
         "dividing each series by its mean, or train new networks."
     )

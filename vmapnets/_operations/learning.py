@@ -171,7 +171,8 @@ def _warn_of_constants(roster: Roster) -> None:
         checks.warn(
             f"The learner ignores columns that were constant in training: {names}. {way_out}"
         )
-    if (is_constant := (scaling.y_scale[splits] == 0).all(axis=0)).any():
+    is_constant = (scaling.y_scale[splits] == 0).all(axis=0)
+    if is_constant.any() and not all(loss.own for loss in roster.losses):
         names = checks.some(roster.schema.targets.labels[is_constant])
         checks.warn(
             f"The learner cannot learn targets that were constant in training: {names}. {way_out}"

@@ -82,7 +82,7 @@ def new_study(
         pretrained = fine_tuning.with_names(pretrained, given)
         settings = fine_tuning.suited(settings, pretrained, call.task, call.per_target)
         schema = replace(pretrained.roster.schema, per_target=call.per_target)
-        read = pipeline.read_as(given, schema)
+        read = pipeline.read_as(given, schema, settings.values["loss"])
     else:
         like = leaders.schema if leaders else None
         read = pipeline.read_new(given, settings, call.task, call.per_target, like)
@@ -129,6 +129,7 @@ def new_study(
     roster.members["split"] += originals * copy[roster.members["settings"]]
     if call.independent:
         roster.members["seed"] = independent_seeds(roster.members, schema, given.cv is not None)
+    roster.check_losses()
     pipeline.check_targets(roster, data, read.frame)
     if given.cv is not None:
         _warn_of_keys_without_folds(schema, splits)

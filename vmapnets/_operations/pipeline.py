@@ -26,7 +26,7 @@ from vmapnets._data.encode.scaling import NO_INPUT, Rescaled, Scaling, fit_scali
 from vmapnets._data.encode.target_means import Means
 from vmapnets._data.read.frames import Frame, as_frame, check_aligned
 from vmapnets._data.read.inputs import MEAN, Inputs, frame_of, is_flag
-from vmapnets._data.read.targets import Targets
+from vmapnets._data.read.targets import Targets, whole_rows
 from vmapnets._data.splits import TEST, TRAIN, VALIDATION, Splits, Splitter
 from vmapnets._model.head import Head
 from vmapnets._model.roster import Roster
@@ -54,6 +54,7 @@ class ReadData(NamedTuple):
     schema: Schema
     table: Table
     keys: Ints[ROWS] | None  # the number of each row's key
+    losses: list[LossSetting]  # those of the members, which decide what a missing target means
 
 
 def read_new(
@@ -66,20 +67,21 @@ def read_new(
     """Learn the columns, levels and classes from the data, in the order of `like` if given."""
     frame = _frame(given)
     inputs, x = Inputs.fit(frame, settings.values["inputs"], like.inputs if like else None)
-    targets, y = Targets.fit(given.y, task, settings.values["loss"], like.targets if like else None)
-    found = _with_keys(given, frame, Schema(inputs, targets, None, per_target), Table.checked(x, y))
+    losses = settings.values["loss"]
+    targets, y = Targets.fit(given.y, task, losses, like.targets if like else None)
+    found = _with_keys(given, frame, Schema(inputs, targets, None, per_target), x, y, losses)
     if (counted := found.table.counted) is None:
         return found
     return found._replace(schema=replace(found.schema, inputs=inputs.of_rows(x, counted)))
 
 
-def read_as(given: DataArguments, schema: Schema) -> ReadData:
+def read_as(given: DataArguments, schema: Schema, losses: list[LossSetting]) -> ReadData:
     """Read the data as an earlier model's was read. If that has keys, the rows must have those."""
     frame = _frame(given)
     x = schema.inputs.matrix(frame, learning=True)
-    table = Table.checked(x, schema.targets.matrix(given.y))
+    y = schema.targets.matrix(given.y)
     schema = with_names(replace(schema, inputs=schema.inputs.with_blanks_of(x)), given)
-    return _with_keys(given, frame, schema, table)
+    return _with_keys(given, frame, schema, x, y, losses)
 
 
 def with_names(schema: Schema, given: DataArguments) -> Schema:
@@ -95,9 +97,9 @@ def with_names(schema: Schema, given: DataArguments) -> Schema:
 
 def split(read: ReadData, seed: int, earlier: Record | None = None) -> tuple[Splits, Table | None]:
     """Return the splits, and the rows of `validation=(X_val, y_val)`."""
-    given, _, schema, table, keys = read
+    given, _, schema, table, keys, losses = read
     groups = _groups(read, earlier)
-    validation_data = read_validation_data(given.validation, schema)
+    validation_data = read_validation_data(given.validation, schema, losses)
     stratify = schema.targets.task != "regression" and schema.targets.width == 1
     splitter = Splitter(
         table.x, table.y, stratify, keys, schema.key_count, groups, table.counted, seed, given
@@ -202,7 +204,7 @@ def reset_unused_weights(roster: Roster, state: State, rescaled: Rescaled) -> No
         (first_W, _), (last_W, last_b) = layers[0], layers[-1]
         first_W[rescaled.inputs[split[first], roster.selections[selection[first]]]] = _NEAR_ZERO
         own = split[first], roster.columns_of(members[first])
-        if rescaled.targets[own].any():
+        if rescaled.targets[own].any() and not architecture.loss.own:
             outputs = np.tile(rescaled.targets[own], architecture.loss.copies)
             last_W[:, outputs] = last_b[outputs] = 0
             head = Head.of(architecture, rescaled.scaling, *own)
@@ -242,7 +244,15 @@ def _groups(read: ReadData, earlier: Record | None) -> Ints[ROWS] | None:
     return None
 
 
-def _with_keys(given: DataArguments, frame: Frame, schema: Schema, table: Table) -> ReadData:
+def _with_keys(
+    given: DataArguments,
+    frame: Frame,
+    schema: Schema,
+    x: Floats,
+    y: Floats,
+    losses: list[LossSetting],
+) -> ReadData:
+    table = Table.checked(x, whole_rows(y, losses, schema.per_target))
     classes, keys = schema.targets.class_count, None
     if schema.per_target and classes > 2:
         raise ValueError(
@@ -254,7 +264,7 @@ def _with_keys(given: DataArguments, frame: Frame, schema: Schema, table: Table)
     elif given.per is not None:
         labels, keys = labelled_rows("per", given.per, len(table.x))
         schema = replace(schema, keys=labels)
-    return ReadData(given, frame, schema, table.weighted(given.sample_weight, keys), keys)
+    return ReadData(given, frame, schema, table.weighted(given.sample_weight, keys), keys, losses)
 
 
 def _in_splits(data: Dataset, splits: Ints[SPLITS]) -> Mask[ROWS]:

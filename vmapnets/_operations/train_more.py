@@ -45,7 +45,7 @@ def for_more_epochs(
     require_moments(record, "Training on")
     if schema.keys is None:
         schema.key_codes(given.per, 0)  # This refuses a `per`.
-    read = pipeline.read_as(given, schema)
+    read = pipeline.read_as(given, schema, roster.loss_settings)
     record = record.with_checksum_of(read.table.x)
     result = replace(record, state=record.state.copy(), epochs=record.epochs.copy())
     keeps_splits = given.validation is None and read.table.checksums(read.keys) == record.checksums

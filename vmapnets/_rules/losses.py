@@ -66,8 +66,21 @@ def _over_the_mean(mean: Floats, scale: Floats) -> tuple[Floats, Floats]:
     return np.zeros_like(mean), np.where(mean > 0, mean, scale)
 
 
+def _as_given(mean: Floats, scale: Floats) -> tuple[Floats, Floats]:
+    return np.zeros_like(mean), np.ones_like(scale)
+
+
 IDENTITY = Link(unchanged, np.asarray, _standardised)
 LOGARITHM = Link(exponential, np.log, _over_the_mean)
+UNSCALED = Link(unchanged, np.asarray, _as_given)
+
+
+class OwnOutputs(NamedTuple):
+    """The sizes of a `vn.Loss`, whose outputs are not tied to the columns of y."""
+
+    outputs: int
+    targets: int  # the number of columns of y that it is given
+    shape: tuple[int, ...]  # the shape of one row's prediction
 
 
 class LossSpec(NamedTuple):
@@ -84,11 +97,24 @@ class LossSpec(NamedTuple):
     ranks: bool = False  # If all members have this loss, it ranks them in place of the RMSE.
     is_robust: bool = False  # Outliers hardly move the optimum, so they must not set y's scale.
     levels: tuple[float, ...] = ()  # quantile levels, whose outputs are sorted at prediction
+    own: OwnOutputs | None = None  # Only a `vn.Loss` has this, and it is then the `rule`.
 
     @property
     def function(self) -> Callable[..., Any] | None:
         """The function of a custom loss, or None for a built-in loss."""
         return self.rule if self.kind == LossKind.CUSTOM else None
+
+    @property
+    def predict(self) -> Callable[..., Any] | None:
+        """The function that turns one row's outputs into a prediction, if a `vn.Loss` has one."""
+        return self.rule.predict if self.own else None  # type: ignore[union-attr]
+
+    @property
+    def other_shape(self) -> tuple[int, ...] | None:
+        """The shape of one row's prediction, or None if it is that of a row of y."""
+        if (own := self.own) is None or (own.shape or (1,)) == (own.targets,):
+            return None
+        return own.shape
 
     @property
     def rule_name(self) -> str:
@@ -112,14 +138,14 @@ class LossSpec(NamedTuple):
         return self.ranks or self.score is not None
 
     def outputs(self, targets: int, classes: int) -> int:
+        if self.own:
+            return self.own.outputs
         return classes if self.task == "classification" else targets * self.copies
 
     def targets(self, outputs: int) -> int:
+        if self.own:
+            return self.own.targets
         return 1 if self.task == "classification" else outputs // self.copies
-
-
-def custom_loss(function: Callable[..., Any], task: TaskName) -> LossSpec:
-    return LossSpec(task, LossKind.CUSTOM, function, ranks=True)
 
 
 def squared_error(output: Real, target: Real, level: Real, xp: Xp) -> tuple[Real, Real]:

@@ -55,6 +55,7 @@ def prepare(
         hardware = replace(hardware, gpus=gpus, has_executor=True)
     metric = None
     if (name := options.metric) is not None:
+        record.roster.require_predictions_of_y("metric")
         metric = Metric.checked(name, record.scorer, schema.targets, schema.member_targets)
     keep = "weights" if has_callback and options.keep == "scores" else options.keep
     scoring = ScoringOptions(metric, record.held_out.part, record.held_out.most, keep)

@@ -8,9 +8,10 @@ import numpy as np
 from vmapnets._data.dataset import Table, checked_weights
 from vmapnets._data.encode.statistics import without_outliers
 from vmapnets._data.matrices import chunks
+from vmapnets._data.read.datasets import RowKeys
 from vmapnets._data.read.frames import check_aligned
 from vmapnets._data.read.inputs import frame_of
-from vmapnets._data.read.targets import Targets
+from vmapnets._data.read.targets import whole_rows
 from vmapnets._model import host
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
@@ -30,17 +31,19 @@ from vmapnets._scoring.scores import (
     scores_of,
 )
 from vmapnets._settings.functions import SavedFunction
-from vmapnets._settings.losses import loss_of
+from vmapnets._settings.losses import Loss, loss_of
 from vmapnets._settings.options import DataArguments
 from vmapnets._state.record import Record
 from vmapnets._util import checks
-from vmapnets._util.arrays import MEMBERS, ROWS, Data, Floats, Ints
+from vmapnets._util.arrays import MEMBERS, ROWS, TARGETS, Data, Floats, Ints, N
 from vmapnets._util.checks import require_memory
 from vmapnets._util.grouping import groups
 
 
-def read_truth(targets: Targets, y: Data, sample_weight: Data | None, rows: int) -> Truth:
-    values = targets.matrix(y).astype(np.float64)
+def read_truth(roster: Roster, y: Data, sample_weight: Data | None, rows: int) -> Truth:
+    schema = roster.schema
+    values = whole_rows(schema.targets.matrix(y), roster.loss_settings, schema.per_target)
+    values = values.astype(np.float64)
     if len(values) != rows or not rows:
         raise ValueError(
             "X and y must have the same number of rows, at least one; "
@@ -79,7 +82,7 @@ def evaluate_mean(
     y, per, sample_weight = given[1:4]
     targets, losses = model.roster.schema.targets, set(model.roster.losses)
     losses |= set(unknown.roster.losses if isinstance(unknown, FittedModel) else ())
-    scorer = metric_of(metric, targets, targets.width)
+    scorer = _checked_metric(model.roster, metric, targets.width)
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
     X = frame_of(X)
     # A loss is a score only where all the networks have it.
@@ -88,7 +91,7 @@ def evaluate_mean(
     needs = {"std": is_paired, "quantiles": loss.levels, "log_probabilities": targets.levels}
     fields = [name for name, is_needed in needs.items() if is_needed]
     found = host.predict_mean(model, X, per, unknown, *fields)
-    truth = read_truth(targets, y, sample_weight, rows := len(X))
+    truth = read_truth(model.roster, y, sample_weight, rows := len(X))
     if rows < len(found.values):  # Under `vn.ALL`, every key has predicted the same rows.
         truth = Truth(*(np.tile(each, (len(found.values) // rows, 1)) for each in truth))
     lacking = host.unserved(model.roster, model.weights, per, rows)
@@ -97,7 +100,34 @@ def evaluate_mean(
         checks.warn(f"{rows:,} rows are left out, since their keys have no network{what}.")
         truth.weight[:] *= ~lacking
     as_one_member = Prediction(*(None if field is None else field[None] for field in found))
-    return {name: float(v[0]) for name, v in all_scores(as_one_member, truth, loss, scorer).items()}
+    scores = all_scores(as_one_member, truth, loss, scorer)
+    if _can_score_by(loss):
+        if loss.predict:  # The loss takes outputs, and so cannot score the mean prediction.
+            each = _mean_of_losses(model, X, per, unknown, truth.y)
+        else:
+            by_target = (host.by_target(model.roster, a) for a in (found.values, truth.y))
+            each = _row_losses(loss, next(by_target)[None], next(by_target))[0]
+        weight = host.by_target(model.roster, truth.weight)
+        scores["loss"] = _weighted_mean(each.reshape(1, -1), weight.reshape(each.size, -1))
+    return {name: float(values[0]) for name, values in scores.items()}
+
+
+def _mean_of_losses(
+    model: FittedModel, X: Data, per: RowKeys, unknown: ModelFallback, y: Floats[ROWS, TARGETS]
+) -> Floats[ROWS, N]:
+    """Return the weighted mean of the networks' losses, for each row and each of their targets."""
+    roster, rows = model.roster, host.NewRows(model.roster, X, per, None)
+    found, by_target = np.zeros((len(y), roster.schema.target_groups)), host.by_target(roster, y)
+    for members, own in rows.batches(model.counted()):
+        target = roster.members["target"][members[0], None]
+        for stack in stacks_of(roster, model.weights, members):
+            for some, at, outputs in rows.outputs(stack, own):
+                each = _row_losses(stack.head.loss, outputs, by_target[own[:, at], target])
+                found[own[:, at], target] += (each * model.shares[some][..., None]).sum(axis=0)
+    if isinstance(unknown, FittedModel):
+        passed = host.PassedOn.of(roster, model.weights, X, per)
+        passed.fill(found[None], _mean_of_losses(unknown, passed.X, None, "error", y[passed.rows]))
+    return found
 
 
 def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric: object) -> Scores:
@@ -106,9 +136,10 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
     roster, targets, scorer = record.roster, record.roster.schema.targets, _metric(record, metric)
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
     rows = host.NewRows(roster, X, per, "Leave out their rows.")
-    truth = read_truth(targets, y, sample_weight, len(rows.matrix))
+    truth = read_truth(roster, y, sample_weight, len(rows.matrix))
     names = score_names(targets.task, roster.losses) + ([scorer.name] if scorer else [])
-    found = {name: np.full(len(roster), np.nan) for name in names}
+    scorable = list(filter(_can_score_by, roster.losses))
+    found = {name: np.full(len(roster), np.nan) for name in names + ["loss"] * bool(scorable)}
     for members, own in rows.batches(np.flatnonzero(weights.lengths)):
         at = rows.in_matrix(own), roster.members["target"][members[0], None]
         own_truth = Truth(*(host.by_target(roster, each)[at] for each in truth))
@@ -118,7 +149,10 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
             for some in chunks(len(alike), size, BLOCK_VALUES):
                 stacks = list(stacks_of(roster, weights, alike[some]))
                 head = roster.head(block := np.concatenate([stack.members for stack in stacks]))
-                prediction = head.predict(rows.all_outputs(stacks, own), host.NUMPY)
+                prediction = head.predict(outputs := rows.all_outputs(stacks, own), host.NUMPY)
+                if head.loss in scorable:
+                    each = _row_losses(head.loss, outputs, own_truth.y)
+                    found["loss"][block] = _weighted_mean(each, own_truth.weight)
                 for name, values in all_scores(prediction, own_truth, head.loss, scorer).items():
                     found[name][block] = values
     rows.warn_of_far_values()
@@ -141,15 +175,41 @@ def ranking_errors(
                 column.clip(middle[0], middle[-1], out=column)
         weight = ~np.isnan(y) * (1.0 if table.weight is None else table.weight[own, None])
         if name == "loss":
-            from vmapnets._model.custom.running import row_losses
-
-            (origin, unit), weight = head.training_units(), weight.max(axis=1)
-            losses = row_losses(head.loss, head.outputs)(outputs, (y - origin) / unit)
-            found[stack.members] = (losses * weight).sum(axis=1, where=weight > 0) / weight.sum()
+            origin, unit = head.training_units()
+            losses = _row_losses(head.loss, outputs, (y - origin) / unit)
+            found[stack.members] = _weighted_mean(losses, weight)
         else:
             prediction, truth = head.predict(outputs, host.NUMPY), Truth(np.nan_to_num(y), weight)
             found[stack.members] = scores_of(prediction, truth, head.loss, [name])[name]
     return found
+
+
+def _can_score_by(loss: LossSpec) -> bool:
+    """Return whether this is a `vn.Loss` that can be called. A bare function's y is scaled."""
+    if loss.own and isinstance(loss.function, SavedFunction) and not loss.predict:
+        checks.warn(f"The scores lack the loss: {loss.function.why_missing()}")
+    return isinstance(loss.function, Loss)
+
+
+def _row_losses(loss: LossSpec, outputs: Floats, y: Floats) -> Floats:
+    """Apply a custom loss to (members, ..., outputs) and (..., targets)."""
+    from vmapnets._model.custom.running import row_losses
+
+    by_row = outputs.reshape(len(outputs), -1, width := outputs.shape[-1])
+    return row_losses(loss, width)(by_row, y.reshape(-1, y.shape[-1])).reshape(outputs.shape[:-1])
+
+
+@np.errstate(all="ignore")
+def _weighted_mean(losses: Floats, weight: Floats) -> Floats:
+    """Average (..., rows). A row has the largest `weight` of its targets."""
+    weight = weight.max(axis=-1)
+    return (losses * weight).sum(axis=-1, where=weight > 0) / weight.sum(axis=-1)
+
+
+def _checked_metric(roster: Roster, metric: object, width: int) -> Metric | None:
+    if metric is not None:
+        roster.require_predictions_of_y("metric")
+    return metric_of(metric, roster.schema.targets, width)
 
 
 def _metric(record: Record, metric: object) -> Metric | None:
@@ -161,4 +221,4 @@ def _metric(record: Record, metric: object) -> Metric | None:
         )
     elif metric is None:
         metric = record.scorer or record.options.metric
-    return metric_of(metric, record.roster.schema.targets, record.roster.schema.member_targets)
+    return _checked_metric(record.roster, metric, record.roster.schema.member_targets)

@@ -246,6 +246,8 @@ class EngineSums:
 
     def scores(self) -> Scores:
         """Return the `SCORE_COLUMNS` that these sums give. A score without rows is NaN."""
+        if self.loss.other_shape is not None:
+            return dict.fromkeys(("error", "loss"), self._ranking_loss())
         sums = self._by_terms()
         found = {
             name: score.finish(sums[score.terms], self.of)

@@ -60,7 +60,8 @@ def pooled_measures(record: Record) -> dict[str, Floats[MEMBERS]]:
 def _unit_of(record: Record, column: str) -> Floats[MEMBERS] | float:
     """Return what each member's value in this column of the table is divided by for pooling."""
     roster, schema, name = record.roster, record.roster.schema, column.partition("_")[2]
-    if schema.targets.task != "regression" or not has_several_problems(roster):
+    has_units = schema.targets.task == "regression" and roster.other_shape is None
+    if not (has_units and has_several_problems(roster)):
         return 1.0
     power = SCORES[name].power if name in SCORES else 0
     if name == record.options.metric:

@@ -6,7 +6,7 @@ A score has *terms*, one for each row and target, and a function that finishes t
 kind is summed from the outputs that they return.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -129,7 +129,7 @@ def _row_share(sums: Floats, of: TargetSums) -> Floats[MEMBERS]:
 
 
 def _regresses(loss: LossSpec) -> bool:
-    return loss.task == "regression"
+    return loss.task == "regression" and loss.other_shape is None
 
 
 def _classifies(loss: LossSpec) -> bool:
@@ -156,12 +156,14 @@ SCORES: dict[str, Score] = {
 }
 # The last axis of `State.scores`. Members are ranked by "metric" if there is one, else by "loss" if
 # they share one that ranks, else by "error": the log loss, or the RMSE in standard deviations of y.
+# A member that has neither repeats its loss there, since "error" also shows which rows were scored.
 SCORE_COLUMNS = (*SCORES, "metric", "loss", "error")
 
 
-def score_names(task: TaskName, losses: Iterable[LossSpec]) -> list[str]:
+def score_names(task: TaskName, losses: Collection[LossSpec]) -> list[str]:
     """Return the scores of this task, and then those that only some of the losses have."""
-    losses = dict.fromkeys([LOSSES[DEFAULT_LOSSES[task]], *losses])
+    if all(loss.other_shape is None for loss in losses):
+        losses = dict.fromkeys([LOSSES[DEFAULT_LOSSES[task]], *losses])
     names = (name for loss in losses for name, score in SCORES.items() if score.is_for(loss))
     return list(dict.fromkeys(names))
 

@@ -15,7 +15,8 @@ class Traced(NamedTuple):
     """What JAX found when it traced a function for arguments of one shape."""
 
     shape: tuple[int, ...]
-    digests: tuple[str, ...]  # A Network has three: for `init`, training and prediction.
+    # A Network has three digests: for `init`, training and prediction. A Loss has the last two.
+    digests: tuple[str, ...]
     # Only a Network has these. They describe its arrays, and give its outputs for fixed weights.
     paths: tuple[str, ...] = ()
     array_shapes: tuple[tuple[int, ...], ...] = ()
@@ -51,6 +52,22 @@ class SavedFunction:
 
 class SavedNetwork(SavedFunction):
     """A placeholder for a `Network` after loading."""
+
+
+@dataclass(frozen=True, repr=False)
+class SavedLoss(SavedFunction):
+    """A placeholder for a `Loss` after loading. It has the sizes that tables and weights need."""
+
+    outputs: int | None = None
+    shape: tuple[int, ...] | None = None  # that of what `predict` returns, or None without one
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (*super().__reduce__()[1], self.outputs, self.shape)
+
+    @property
+    def predict(self) -> Function | None:
+        """A function that says what is missing, if the Loss had a `predict`."""
+        return None if self.shape is None else self
 
 
 def function_name(function: Function) -> str:

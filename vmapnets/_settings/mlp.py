@@ -54,8 +54,8 @@ class MLP:
             "identity".
         dropout: The share of units that are dropped after each hidden layer, in training only.
         loss: "auto", "mse", "mae", "huber", "gaussian", "poisson", "cross_entropy",
-            "binary_cross_entropy", `vn.Quantiles(levels)`, or a JAX function of one row. That is
-            `(outputs, targets) -> scalar` on scaled targets, or `(logits, label) -> scalar`.
+            "binary_cross_entropy", `vn.Quantiles(levels)`, a `vn.Loss`, or a JAX function of one
+            row: `(outputs, targets) -> scalar` on scaled targets, or `(logits, label) -> scalar`.
         optimizer: "adamw", "adam", "sgd", or a function of the learning rate that returns an
             Optax transformation.
         lr: The learning rate.

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from vmapnets._settings.functions import Function, function_name
+from vmapnets._util import checks
 from vmapnets._util.arrays import Pytree
 
 _in_use: weakref.WeakValueDictionary[str, "Edition"] = weakref.WeakValueDictionary()
@@ -85,8 +86,8 @@ class Network:
     _edition: Edition = field(init=False)
 
     def __post_init__(self) -> None:
-        _require_function("init", "(key, inputs, outputs) -> params", self.init)
-        _require_function("apply", "(params, x, key) -> outputs", self.apply)
+        checks.function("init", "(key, inputs, outputs) -> params", self.init)
+        checks.function("apply", "(params, x, key) -> outputs", self.apply)
         if not isinstance(self.name, str | None):
             raise TypeError(f"name must be text or None; got {self.name!r}.")
         name = self.name or function_name(self.apply)
@@ -101,7 +102,7 @@ class Network:
         The module is called with `key=` and a flag such as `inference=` if it takes them, and is in
         inference mode outside training. After training, `net.params` is the module.
         """
-        _require_function("make", "(inputs, outputs, key) -> module", make)
+        checks.function("make", "(inputs, outputs, key) -> module", make)
         return cls(EquinoxInit(make), equinox, name or function_name(make))
 
     @classmethod
@@ -112,7 +113,7 @@ class Network:
         The module is called with `rngs=` and a flag such as `train=` if it takes them, and is in
         `eval()` mode outside training. After training, `nnx.merge(*net.params)` is the module.
         """
-        _require_function("make", "(inputs, outputs, rngs) -> module", make)
+        checks.function("make", "(inputs, outputs, rngs) -> module", make)
         return cls(FlaxInit(make), flax, name or function_name(make))
 
     def __repr__(self) -> str:
@@ -132,11 +133,6 @@ class Network:
             init = wrap(init)
         edition = _edition_of(init, apply, name, token)
         vars(self).update(init=edition.init, apply=edition.apply, name=name, _edition=edition)
-
-
-def _require_function(name: str, form: str, value: object) -> None:
-    if not callable(value):
-        raise TypeError(f"{name} must be a function {form}; got a {type(value).__name__}.")
 
 
 @dataclass(frozen=True)

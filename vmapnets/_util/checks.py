@@ -92,6 +92,11 @@ def items(name: str, value: Any) -> list[object]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
+def function(name: str, form: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function {form}; got a {type(value).__name__}.")
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False; got {value!r}.")

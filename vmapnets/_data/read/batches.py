@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vmapnets._data.read.inputs import Inputs
-from vmapnets._data.read.targets import Targets
+from vmapnets._data.read.targets import Targets, whole_rows
+from vmapnets._settings.losses import LossSetting
 from vmapnets._util import checks
 from vmapnets._util.arrays import INPUTS, MEMBERS, Floats, Ints, Mask
 
@@ -27,13 +28,14 @@ class BatchReader:
         targets: Targets,
         target: Ints[MEMBERS] | None,
         least: Floats[MEMBERS],
+        losses: list[LossSetting],
     ) -> None:
         """`target` is the column of y that each member learns, or None if all learn all.
 
-        `least` is the lowest y that each member's loss takes.
+        `least` is the lowest y that each member's loss takes, and `losses` are the distinct ones.
         """
         self._inputs, self._used, self._targets, self._target = inputs, used, targets, target
-        self._width, self._target_width = inputs.width, targets.width
+        self._width, self._target_width, self._losses = inputs.width, targets.width, losses
         least = least[:1] if (least == least[0]).all() else least
         self._least = least[:, None, None] if np.isfinite(least).any() else None
         sizes = np.array([-1 if levels is None else len(levels) for levels in inputs.levels])
@@ -90,7 +92,7 @@ class BatchReader:
                 f"y must be at least {least:g} for these members' loss; got {np.nanmin(found):g}. "
                 "If that stands for a missing value, pass NaN."
             )
-        return found
+        return found if width == 1 else whole_rows(found, self._losses, self._target is not None)
 
     def weights(self, sample_weight: ArrayLike, rows: tuple[int, ...], members: int) -> Floats:
         """Return (..., rows) in float32. Each member's largest is 1, which changes no mean."""

@@ -1,6 +1,6 @@
 """Reads y into one numeric matrix, and works out the task that it poses."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -11,13 +11,13 @@ from vmapnets._data.read import labels
 from vmapnets._data.read.frames import Frame, as_frame
 from vmapnets._data.read.text_checks import first_non_number, misread_as_text
 from vmapnets._rules.losses import TaskName
-from vmapnets._settings.losses import LossSetting, task_of_losses
+from vmapnets._settings.losses import LossSetting, has_own_outputs, task_of_losses
 from vmapnets._util import checks
 from vmapnets._util.arrays import LEVELS, ROWS, TARGETS, Data, Floats, Ints, Values
 
 _SOFT_LABELS = (
     "These look like probabilities, and the built-in losses for classes take no soft labels. Pass "
-    "the likeliest labels, or learn the probabilities with task='regression'."
+    "the likeliest labels, or write a cross-entropy for the probabilities with vn.Loss."
 )
 
 
@@ -151,6 +151,22 @@ class Targets:
                 "Train a new study on data with every class."
             )
         return np.where(codes < 0, np.float32("nan"), codes.astype(np.float32))
+
+
+def whole_rows(y: Floats, losses: Collection[LossSetting], per_target: bool) -> Floats:
+    """Blank each row that lacks some targets, if a `vn.Loss` is to read it. y is (..., columns)."""
+    if per_target or not any(map(has_own_outputs, losses)):
+        return y
+    is_missing = np.isnan(y)
+    if not (is_partial := is_missing.any(axis=-1) & ~is_missing.all(axis=-1)).any():
+        return y
+    if not all(map(has_own_outputs, losses)):
+        raise ValueError(
+            f"Row {np.argwhere(is_partial)[0, -1]} of y lacks some of its columns. A vn.Loss "
+            "leaves out such a row and the other losses use it, so they cannot be compared. Drop "
+            "such rows, or make a call for each loss."
+        )
+    return np.where(is_partial[..., None], np.nan, y)
 
 
 def _frame(y: Data | Frame) -> Frame:

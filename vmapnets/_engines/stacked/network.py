@@ -18,7 +18,7 @@ from jax import Array
 
 from vmapnets._engines.stacked.stacks import ProgramSpec
 from vmapnets._model.architecture import CustomArchitecture, DenseArchitecture
-from vmapnets._model.custom.running import custom_losses
+from vmapnets._model.custom.running import custom_losses, custom_predictions
 from vmapnets._rules import hashing
 from vmapnets._rules.activations import ACTIVATIONS
 from vmapnets._rules.language import Count, Real, Xp
@@ -152,7 +152,8 @@ def loss_sums(
     loss, known = spec.architecture.loss, ~jnp.isnan(targets)
     weights = jnp.where(known, weight[:, None], 0)
     # Outputs that do not count are cut off from the gradient, which may be infinite or NaN there.
-    counts = jnp.tile(weights > 0, (loss.copies, *(1,) * (weights.ndim - 2)))
+    counts = weights[:, :1] > 0 if loss.own else weights > 0
+    counts = jnp.tile(counts, (loss.copies, *(1,) * (weights.ndim - 2)))
     outputs = jnp.where(counts, outputs, jax.lax.stop_gradient(outputs))
     if loss.function:
         losses = custom_losses(loss, outputs, targets)[:, None]
@@ -179,17 +180,21 @@ def score_sums(loss: LossSpec, outputs: Array, targets: Array, weight: Array) ->
 
     if loss.levels:
         outputs = jnp.sort(_by_copy(loss, outputs), axis=1).reshape(outputs.shape)
-    if loss.task == "regression":
+    if loss.function:
+        loss_sum = of_whole_rows(custom_losses(loss, outputs, targets))
+    elif loss.is_judged:
+        loss_sum = summed(built_in_losses(loss, outputs, filled))
+    if loss.other_shape is not None:
+        error = loss_sum
+    elif loss.own:
+        error = summed((custom_predictions(loss, outputs) - filled) ** 2)
+    elif loss.task == "regression":
         predicted = loss.link.value(_by_copy(loss, outputs)[:, loss.middle], jnp)
         error = summed((predicted - filled) ** 2)
     else:
         error = summed(built_in_losses(LOSSES[DEFAULT_LOSSES[loss.task]], outputs, filled))
         chosen = outputs > 0 if loss.task == "multilabel" else outputs.argmax(1, keepdims=True)
         right = of_whole_rows(~(known & (chosen != filled)).any(1))
-    if loss.function:
-        loss_sum = of_whole_rows(custom_losses(loss, outputs, targets))
-    elif loss.is_judged:
-        loss_sum = summed(built_in_losses(loss, outputs, filled))
     return jnp.stack([error, right, loss_sum])
 
 

@@ -11,8 +11,10 @@ from jax import Array
 
 from vmapnets._io.export import require_whole
 from vmapnets._model.architecture import CustomArchitecture
+from vmapnets._model.custom.running import custom_predictions
 from vmapnets._model.encoder import Matrix
 from vmapnets._model.fitted import FittedModel
+from vmapnets._model.head import require_predict
 from vmapnets._model.prediction import (
     Backend,
     mean_prediction,
@@ -36,6 +38,7 @@ class _Jax(Backend):
         self.wide = self.narrow = jnp.result_type(float)
         self.matmul = partial(jnp.matmul, precision="highest")  # A GPU would default to TF32.
         self.log_softmax, self.logsumexp = jax.nn.log_softmax, jax.nn.logsumexp
+        self.custom_predictions = custom_predictions
 
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)
@@ -57,8 +60,9 @@ def as_function(model: FittedModel, members: bool) -> Callable[[Any], Array]:
     roster, schema = model.roster, model.roster.schema
     for architecture in roster.architectures:
         _ = architecture.widest  # This raises early if a Network was saved by name only.
-    is_one = schema.targets.flat or (members and schema.target_groups > 1)
-    is_flat = is_one and schema.targets.task == "regression"
+    for loss in roster.losses:
+        require_predict(loss)
+    shape = roster.result_shape(of_a_member=members)
     coarse, is_beyond = _beyond_float32(roster)
 
     @jax.jit
@@ -70,7 +74,7 @@ def as_function(model: FittedModel, members: bool) -> Callable[[Any], Array]:
         ):
             matrix = Matrix(high.reshape(-1, high.shape[-1]), low.reshape(-1, low.shape[-1]))
             found = (_each if members else _mean)(model, matrix, _Jax())
-        return found.reshape(found.shape[:-2] + high.shape[:-1] + found.shape[-1:] * (not is_flat))
+        return found.reshape(found.shape[:-2] + high.shape[:-1] + shape)
 
     def predict(x: Any) -> Array:
         x, dtype = _checked(x, schema.inputs.width), jnp.result_type(float)
@@ -96,7 +100,7 @@ def _mean(model: FittedModel, matrix: Matrix, xp: _Jax) -> Array:
         found.append(mean_prediction(model, stacks, matrix, xp, with_std=False).values)
         targets.append(roster.members["target"][members[0]])
     by_row = _in_order(found, targets).swapaxes(0, 1)
-    return by_row.reshape(len(by_row), roster.schema.targets.result_width)
+    return by_row.reshape(len(by_row), roster.result_width)
 
 
 def _each(model: FittedModel, matrix: Matrix, xp: _Jax) -> Array:

@@ -20,12 +20,12 @@ from typing import Any
 
 import numpy as np
 
-from vmapnets._model.architecture import Architecture, CustomArchitecture
+from vmapnets._model.architecture import Architecture, CustomArchitecture, sized_loss
 from vmapnets._model.roster import Roster
-from vmapnets._rules.losses import custom_loss
 from vmapnets._settings.functions import (
     Function,
     SavedFunction,
+    SavedLoss,
     SavedNetwork,
     Traced,
     description_of,
@@ -33,6 +33,7 @@ from vmapnets._settings.functions import (
     function_of,
     is_scorer,
 )
+from vmapnets._settings.losses import Loss
 from vmapnets._settings.mlp_table import Settings
 from vmapnets._settings.network import Network
 from vmapnets._util.arrays import Ints, N
@@ -47,13 +48,14 @@ Known = dict[object, Traced]  # has the traces of live functions, so that each i
 
 def traced(architecture: Architecture, field: str) -> Traced:
     """Trace the function in this field. A TypeError says what is wrong with the function."""
-    from vmapnets._model.custom.tracing import loss_digest, optimizer_digest
+    from vmapnets._model.custom.tracing import loss_digest, optimizer_digest, prediction_digest
 
     function, shape = architecture.functions[field], traced_shape(architecture, field)
     if isinstance(function, SavedFunction) and (saved := function.traced_for(shape)):
         return saved
     if field == "loss":
-        return Traced(shape, (loss_digest(architecture.loss, architecture.outputs),))
+        digests = (loss_digest, prediction_digest) if architecture.loss.own else (loss_digest,)
+        return Traced(shape, tuple(of(architecture.loss, architecture.outputs) for of in digests))
     if field == "optimizer":
         params_of = partial(architecture.params, with_constants=False)
         return Traced(shape, (optimizer_digest(function, params_of, architecture.size),))
@@ -104,8 +106,9 @@ def by_name(roster: Roster, fields: Iterable[str] = CUSTOM_FIELDS) -> Roster:
 
 
 def for_predicting(roster: Roster) -> Roster:
-    """Keep only the Networks live, so that a pickle needs neither the other functions nor JAX."""
-    return by_name(roster, ("loss", "optimizer"))
+    """Keep live only what predictions call, so that a pickle needs no other function, nor JAX."""
+    predicts = any(loss.predict for loss in roster.losses)
+    return by_name(roster, ("optimizer",) if predicts else ("loss", "optimizer"))
 
 
 def saved_scorer(scorer: Function) -> SavedFunction:
@@ -136,6 +139,9 @@ def _saved(roster: Roster, field: str, value: Any) -> object:
         traces = (traced(each, field)._replace(probe=probe(each)) for each in users)
         return SavedNetwork(str(value.name), code_digest(value.init, value.apply), tuple(traces))
     saved = SavedFunction(function_name(value), code_digest(value))
+    if isinstance(value, Loss):
+        shape = users[0].loss.own.shape if users and value.predict else None
+        saved = SavedLoss(saved.name, saved.digest, (), value.outputs, shape)
     # The function may have broken since it trained, which must not cost the user the weights.
     with contextlib.suppress(TypeError, ValueError):
         return replace(saved, traces=tuple(traced(each, field) for each in users))
@@ -222,6 +228,10 @@ def revived(roster: Roster, functions: list[Any]) -> Roster:
         for saved in settings.values[field]:
             if isinstance(saved, SavedNetwork) and saved.traces:
                 _refuse_namesakes(roster, saved, unused, live)
+            elif field == "loss" and isinstance(saved, SavedFunction):
+                _refuse_other_losses(
+                    roster, saved, [f for f in live if f not in settings.values[field]]
+                )
         roster = replace(roster, settings=settings)
     return roster
 
@@ -277,11 +287,15 @@ def _common(field: str, values: list[Any], known: Known, roster: Roster, saved: 
 
 
 def _namesakes(roster: Roster, saved: SavedFunction, live: list[Any]) -> list[Any]:
-    """Return the live functions that have this name and, if they are Networks, these outputs."""
+    """Return the live functions that have this name and, if they predict, these predictions."""
     if not isinstance(saved, SavedNetwork):
-        return [each for each in live if callable(each) and function_name(each) == saved.name]
+        return [each for each in _named(saved, live) if not _loss_difference(roster, saved, each)]
     named = (each for each in live if isinstance(each, Network) and each.name == saved.name)
     return [network for network in named if not _difference(roster, saved, network)]
+
+
+def _named(saved: SavedFunction, live: list[Any]) -> list[Function]:
+    return [each for each in live if callable(each) and function_name(each) == saved.name]
 
 
 def _agrees(
@@ -327,7 +341,7 @@ def _in_its_place(
     """Yield each architecture with the live function for the saved one, and what was saved."""
     for each in users_of(roster, field, saved):
         if before := saved.traced_for(traced_shape(each, field)):
-            value = custom_loss(live, each.loss.task) if field == "loss" else live
+            value = each.loss._replace(rule=live) if field == "loss" else live
             yield each.changed(**{field: value}), before
 
 
@@ -341,6 +355,37 @@ def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str |
         if not gives(now, before.probe):
             return "it computes other outputs from the same weights"
     return None
+
+
+def _loss_difference(roster: Roster, saved: SavedFunction, live: Function) -> str | None:
+    """Say why the saved weights would predict something else under this function."""
+    if not isinstance(saved, SavedLoss):
+        return (
+            "that was a bare function, which gets scaled targets"
+            if isinstance(live, Loss)
+            else None
+        )
+    if not isinstance(live, Loss):
+        return "that was a vn.Loss, so pass it as one, with the same outputs and predict"
+    from vmapnets._model.custom.tracing import prediction_digest
+
+    for each in users_of(roster, "loss", saved):
+        if (outputs := live.outputs or each.targets) != each.outputs:
+            return f"it has {outputs} outputs, and not {each.outputs}"
+        now, before = sized_loss(live, roster.schema), saved.traced_for((outputs,))
+        is_alike = not before or may_match(prediction_digest(now, outputs), before.digests[-1])
+        if not (is_alike and now.own == each.loss.own):
+            return "its predict differs"
+    return None
+
+
+def _refuse_other_losses(roster: Roster, saved: SavedFunction, unused: list[Any]) -> None:
+    """Raise an error if a function seems meant for this loss, for which none was chosen."""
+    for function in _named(saved, unused):
+        if fault := _loss_difference(roster, saved, function):
+            raise ValueError(
+                f"The loss {saved.name!r} in functions is not the one that was saved: {fault}."
+            )
 
 
 def _refuse_namesakes(

@@ -1,5 +1,6 @@
 """Runs a custom Network or loss outside training, on the CPU."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -64,6 +65,26 @@ def row_losses(loss: LossSpec, outputs: int) -> Callable[[Floats, Floats], Float
     return losses
 
 
+def row_predictions(loss: LossSpec, outputs: Floats) -> Floats:
+    """Apply a Loss's `predict` to (..., outputs).
+
+    It is not jitted, so that it reads its global values as they are now, as a Python function does.
+    """
+    rows = outputs.reshape(-1, outputs.shape[-1]).astype(np.float32)
+    padded = np.resize(rows, (bucket(max(len(rows), _LEAST_ROWS), 1), rows.shape[1]))
+    found = _on_the_cpu(partial(custom_predictions, loss), padded)
+    return found[: len(rows)].reshape(outputs.shape[:-1] + found.shape[-1:])
+
+
+def custom_predictions(loss: LossSpec, outputs: Array) -> Array:
+    """Map (..., outputs) to a Loss's predictions, with each row's flattened on the last axis."""
+    assert loss.own
+    if not loss.predict:
+        return outputs
+    found = jax.vmap(loss.predict)(outputs.reshape(-1, outputs.shape[-1]))
+    return found.astype(outputs.dtype).reshape(*outputs.shape[:-1], math.prod(loss.own.shape))
+
+
 def depends_on_the_origin(loss: LossSpec, outputs: int) -> bool:
     """Return whether a loss for regression changes if outputs and targets shift together."""
     # These are multiples of 1/64, so the shift rounds no difference.
@@ -74,8 +95,10 @@ def depends_on_the_origin(loss: LossSpec, outputs: int) -> bool:
 
 
 def custom_losses(loss: LossSpec, outputs: Array, targets: Array) -> Array:
-    """Return a loss for each row. The function sees a missing target as predicted perfectly."""
+    """Return a loss for each row. A bare function sees a missing target as predicted perfectly."""
     assert loss.function
+    if loss.own:  # A row that lacks a target lacks them all, and has no weight.
+        return jax.vmap(loss.function)(outputs, targets)
     if loss.task == "classification":  # A row without a label has no weight.
         return jax.vmap(loss.function)(outputs, jnp.nan_to_num(targets[:, 0]).astype(jnp.int32))
     perfect = jax.lax.stop_gradient(outputs)

@@ -22,6 +22,7 @@ from jax.tree_util import keystr
 from vmapnets._model.custom.bounds import DATA, Value, first_fault, followed
 from vmapnets._rules.losses import LossSpec
 from vmapnets._settings.functions import Function, function_name
+from vmapnets._settings.losses import Loss
 from vmapnets._settings.network import EquinoxInit, KeepsState, Network
 from vmapnets._util.arrays import Pytree, Values
 from vmapnets._util.jax_runtime import plain_settings
@@ -48,8 +49,10 @@ def digest_of(jaxpr: Any) -> str:
 def loss_digest(loss: LossSpec, outputs: int) -> str:
     """Trace a custom loss with its gradient. A mistake in it is refused in the user's terms."""
     function: Any = loss.function
-    predicted = truth = jax.ShapeDtypeStruct((outputs,), jnp.float32)
+    predicted, truth = _row(outputs), _row(loss.targets(outputs))
     takes, advice = "(outputs, targets)", " For classes, pass task='classification'."
+    if loss.own:
+        takes, advice = "(outputs, y)", f" {_what_it_gets(loss, outputs)}"
     if loss.task == "classification":
         takes, advice = "(logits, label)", " The label is the number of a class."
         truth = jax.ShapeDtypeStruct((), jnp.int32)
@@ -62,24 +65,71 @@ def loss_digest(loss: LossSpec, outputs: int) -> str:
     except Exception as error:
         raise TypeError(f"{rule} raised: {str(error).rstrip('.')}.{advice}") from error
     if shape != ():
-        raise TypeError(f"{rule} gave shape {shape}. Sum or average it.")
+        raise TypeError(f"{rule} gave shape {shape}. Sum or average it.{advice * bool(loss.own)}")
     return digest
+
+
+def prediction_shape(loss: Loss, outputs: int) -> tuple[int, ...]:
+    """Trace a Loss's `predict`. A mistake in it is refused in the user's terms."""
+    predict: Any = loss.predict
+    rule = f"predict must be a JAX function of one row's outputs, which have the shape ({outputs},)"
+    try:
+        with plain_settings():
+            result = jax.eval_shape(lambda row: predict(row), _row(outputs))
+    except Exception as error:
+        raise TypeError(f"{rule}; that of {loss!r} raised: {error}") from error
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"{rule}, and return one array; that of {loss!r} gave a {type(result).__name__}. "
+            "Join several results with jnp.stack or jnp.concatenate."
+        )
+    if not result.size or jnp.issubdtype(result.dtype, jnp.complexfloating):
+        raise TypeError(
+            f"{rule}, and return real numbers; that of {loss!r} gave {result.dtype} of the shape "
+            f"{result.shape}."
+        )
+    return result.shape
+
+
+def prediction_digest(loss: LossSpec, outputs: int) -> str:
+    with plain_settings():
+        return digest_of(trace(loss.predict or jnp.asarray, _row(outputs)))
+
+
+def _row(size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size,), jnp.float32)
+
+
+def _what_it_gets(loss: LossSpec, outputs: int) -> str:
+    if loss.own:
+        return (
+            f"It gets one row's outputs, of the shape ({outputs},), and that row of y, of the "
+            f"shape ({loss.own.targets},). The number of outputs is set by vn.Loss(..., outputs=)."
+        )
+    each = "class" if loss.task == "classification" else "column of y"
+    more = " For another number, use vn.Loss(function, outputs=...)." * (each != "class")
+    return f"It gets one row's outputs, of the shape ({outputs},): one for each {each}.{more}"
 
 
 def check_loss_indices(loss: LossSpec, outputs: int) -> None:
     """Refuse a loss that reads past the end of an array, for the first or the last class."""
     function: Any = loss.function
-    is_label, row = loss.task == "classification", np.zeros(outputs, np.float32)
+    is_label, row = loss.task == "classification", _row(outputs)
     with plain_settings():
-        jaxpr = trace(function, row, np.int32(0) if is_label else row)
+        jaxpr = trace(function, row, np.int32(0) if is_label else _row(loss.targets(outputs)))
+        of_predict = followed(trace(loss.predict, row), [DATA]) if loss.predict else []
     truths = [Value(np.array(label)) for label in (0, outputs - 1)] if is_label else [DATA]
     ends = [end for truth in truths for end in followed(jaxpr, [DATA, truth])]
     has_empty_arrays = any(not v.aval.size for equation in jaxpr.eqns for v in equation.outvars)
     is_lost = has_empty_arrays and not any(end.varies for end in ends)
     if fault := first_fault(ends) or "an empty slice, and so learns nothing" * is_lost:
         raise ValueError(
-            f"The loss {function_name(function)!r} reads {fault}. It gets one row's outputs, of "
-            f"the shape ({outputs},): one for each {'class' if is_label else 'column of y'}."
+            f"The loss {function_name(function)!r} reads {fault}. {_what_it_gets(loss, outputs)}"
+        )
+    if fault := first_fault(of_predict):
+        raise ValueError(
+            f"The predict of {function!r} reads {fault}. It gets one row's outputs, of the shape "
+            f"({outputs},)."
         )
 
 
