@@ -5,11 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from vmapnets._analysis.intervals import fit_calibration, intervals
+from vmapnets._analysis.calibration import fit_calibration, intervals
 from vmapnets._data.read import labels
 from vmapnets._data.read.datasets import by_dataset
 from vmapnets._display import views
 from vmapnets._model.fitted import FittedModel
+from vmapnets._model.intervals import checked_level
 from vmapnets._model.params import stacked_params
 from vmapnets._net import Net
 from vmapnets._operations.joining.ensembles import join_nets
@@ -104,8 +105,7 @@ class Ensemble(Predictor):
 
         The Ensemble must come from `calibrate`. `X`, `per` and `unknown` are as in `predict`.
         """
-        level = checks.number("level, such as 0.9 for 90%,", level, below=1, positive=True)
-        roster = self._model.roster
+        level, roster = checked_level(level), self._model.roster
         given = routed(roster, DataArguments(X, per=per))
         bounds = intervals(self._model, given.X, given.per, fallback(unknown, roster), level)
         low, high = (by_dataset(given.per, self._targets.decode(bound)) for bound in bounds)
@@ -138,7 +138,8 @@ class Ensemble(Predictor):
         """Return the scores of its predictions for `X` against `y`, over the rows of all keys.
 
         `sample_weight` weighs the rows, and `metric` adds a scorer of scikit-learn, as in `train`.
-        `per` and `unknown` are as in `predict`.
+        `per` and `unknown` are as in `predict`. A `vn.Loss` adds the score "loss". If it has a
+        `predict`, it cannot score their mean, so that score is the mean of the networks' losses.
         """
         given = routed(self._model.roster, DataArguments(X, y, per, sample_weight))
         return evaluate_mean(self._model, given, metric, fallback(unknown, self._model.roster))

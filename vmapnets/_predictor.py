@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from vmapnets._operations.joining.shared import require_same_targets, same
 from vmapnets._settings.options import ALL, DataArguments, Keys, Per, Unknown
 from vmapnets._util import checks
 from vmapnets._util.arrays import COLUMNS, KEYS, LEVELS, ROWS, Data, Floats, Ints, Predicted, Values
+
+if TYPE_CHECKING:
+    from vmapnets._io.export.to_sklearn import FittedClassifier, FittedRegressor
 
 
 @dataclass(frozen=True)
@@ -77,14 +80,26 @@ class Predictor:
         """
         return self._model.roster.schema.inputs.encoded(X, self._model.roster.inputs_used())
 
-    def to_onnx(self, path: Path) -> None:
+    def to_onnx(self, path: Path, level: float | None = None) -> None:
         """Write an ONNX model to `path`. This needs the extra `onnx`.
 
         The model takes raw columns by name, or one matrix. Its first output is that of `predict`.
+        With a `level`, a calibrated Ensemble's also has the outputs `low` and `high`, which are
+        those of `predict_interval`.
         """
         from vmapnets._io.export.to_onnx import write
 
-        write(self._model, path)
+        write(self._model, path, level)
+
+    def to_sklearn(self) -> "FittedRegressor | FittedClassifier":
+        """Return a fitted scikit-learn regressor or classifier that predicts with this model.
+
+        It is for tools such as `permutation_importance`, `partial_dependence`, scorers, SHAP and
+        MAPIE. Its `fit` changes nothing, and its clones stay fitted, so do not cross-validate it.
+        """
+        from vmapnets._io.export.to_sklearn import as_estimator
+
+        return as_estimator(self, self._model)
 
     def _to_jax(self, members: bool) -> Callable[[Any], Any]:
         from vmapnets._io.export.to_jax import as_function

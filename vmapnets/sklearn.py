@@ -1,7 +1,7 @@
 """scikit-learn estimators that search over MLPs and keep a greedy ensemble of them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -12,12 +12,15 @@ from sklearn.utils import Tags, assert_all_finite, check_array, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from vmapnets._analysis import second_round
+from vmapnets._concat import concat
 from vmapnets._data.encode import encodings, target_means
 from vmapnets._data.read.frames import Frame, check_aligned, without_masks
 from vmapnets._data.read.inputs import VALUE, Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import is_users_splitter
 from vmapnets._ensemble import Ensemble
+from vmapnets._io.export.to_sklearn import predicted
 from vmapnets._rules.losses import TaskName
 from vmapnets._settings.default_space import InputWidths, default_space
 from vmapnets._settings.mlp import MLP
@@ -81,9 +84,10 @@ class _Search(BaseEstimator):
         return y if isinstance(y, list | tuple) else without_masks("y", y)
 
     def _folds(self, X: Data, y: Data) -> CrossValidation:
-        """Return `cv`, or its folds if it is a splitter, which must see X and y as they came."""
+        """Return a number of folds or a list of them. A splitter must see X and y as they came."""
         cv: Any = self.cv
-        return list(cv.split(X, y, None)) if is_users_splitter(cv) else cv
+        folds = cv.split(X, y, None) if is_users_splitter(cv) else cv
+        return list(folds) if folds is not cv or isinstance(cv, Iterator) else cv
 
     def _search(
         self, X: Data, y: Values, sample_weight: Data | None, cv: CrossValidation, task: TaskName
@@ -97,25 +101,32 @@ class _Search(BaseEstimator):
                 "got None. For a search without folds, use vmapnets.train."
             )
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        mlps = default_space(rows, _widths(X, y, task)) if self.mlps is None else _listed(self.mlps)
-        study = train(
-            [replace(mlp, seed=mlp.seed ^ seed) for mlp in mlps],
-            X,
-            y,
-            task=task,
-            # Where nothing stops early, validation rows would only be lost to training.
-            validation=None if all(mlp.patience is None for mlp in mlps) else "auto",
-            cv=min(int(cv), rows) if isinstance(cv, Integral) else cv,
-            sample_weight=sample_weight,
-            split_seed=seed,
-            keep="weights",
-            device=self.device,
-            threads=self.threads,
-            progress=False,
-        )
-        # train returns on Ctrl-C. An enclosing search would take that for a finished fit.
-        if (study.table()["status"] == "interrupted").any():
-            raise KeyboardInterrupt
+
+        def trained(mlps: list[MLP]) -> Study:
+            study = train(
+                mlps,
+                X,
+                y,
+                task=task,
+                # Where nothing stops early, validation rows would only be lost to training.
+                validation=None if all(mlp.patience is None for mlp in mlps) else "auto",
+                cv=min(int(cv), rows) if isinstance(cv, Integral) else cv,
+                sample_weight=sample_weight,
+                split_seed=seed,
+                keep="weights",
+                device=self.device,
+                threads=self.threads,
+                progress=False,
+            )
+            # train returns on Ctrl-C. An enclosing search would take that for a finished fit.
+            if (study.table()["status"] == "interrupted").any():
+                raise KeyboardInterrupt
+            return study
+
+        if self.mlps is None:
+            study = _two_rounds(trained, X, _widths(X, y, task), seed)
+        else:
+            study = trained(_seeded(_listed(self.mlps), seed))
         self.study_, self.ensemble_ = study, study.ensemble(greedy=True)
 
 
@@ -162,10 +173,14 @@ class EnsembleRegressor(RegressorMixin, _Search):
         self._search(inputs, targets, sample_weight, self._folds(X, y), "regression")
         return self
 
-    def predict(self, X: Data) -> Values:
-        """Return predictions for `X`, of the shape (rows,), or (rows, targets) if y was 2-D."""
+    def predict(self, X: Data, return_std: bool = False) -> Values | tuple[Values, Values]:
+        """Return predictions for `X`, of the shape (rows,), or (rows, targets) if y was 2-D.
+
+        `return_std` adds the `std` of `ensemble_.predict_dist`. With the default MLPs, that is how
+        much the networks disagree, and it leaves out the noise in y.
+        """
         X = self._checked_inputs(X, reset=False)
-        return self.ensemble_.predict(X)
+        return predicted(self.ensemble_, X, return_std)
 
 
 class EnsembleClassifier(ClassifierMixin, _Search):
@@ -227,6 +242,23 @@ class EnsembleClassifier(ClassifierMixin, _Search):
                 "overflow, so it has no probabilities and no label."
             )
         return probabilities
+
+
+def _two_rounds(
+    trained: Callable[[list[MLP]], Study], X: Data, widths: InputWidths, seed: int
+) -> Study:
+    """Train the default space, and add a second round if that clearly lowers the error."""
+    rows = len(Frame("X", X))
+    first = trained(_seeded(default_space(rows, widths), seed))
+    with_one_hot = _seeded(default_space(rows, widths, tries_means=False), seed)
+    if not (mlps := second_round.follow_ups(first._record, X, with_one_hot)):
+        return first
+    both = concat([first, trained(mlps)])
+    return both if second_round.has_paid(first._record, both._record) else first
+
+
+def _seeded(mlps: list[MLP], seed: int) -> list[MLP]:
+    return [replace(mlp, seed=mlp.seed ^ seed) for mlp in mlps]
 
 
 def _widths(X: Data, y: Values, task: TaskName) -> InputWidths:

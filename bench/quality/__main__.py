@@ -114,8 +114,8 @@ def report(results: pd.DataFrame) -> None:
         print(
             f"Against {rival}: a lower error on {(ratio < 1).sum()} of {len(ratio)}, and "
             f"{gmean(ratio):.3f} times its error in {gmean(pace):.2f} times its time (geometric "
-            f"means). All fits together took {seconds[OURS][pace.index].sum():.0f} s against "
-            f"{seconds[rival].sum():.0f} s."
+            f"means). The median ratio of the errors is {ratio.median():.3f}. All fits together "
+            f"took {seconds[OURS][pace.index].sum():.0f} s against {seconds[rival].sum():.0f} s."
         )
 
 

@@ -12,17 +12,20 @@ from vmapnets._model.custom.identity import CUSTOM_FIELDS
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import STATUSES
 from vmapnets._scoring.pooling import pooled_means, pooled_measures
-from vmapnets._scoring.ranking import Leaderboard, measures
+from vmapnets._scoring.ranking import Leaderboard, default_column, measures
 from vmapnets._settings.functions import SavedNetwork, function_name
 from vmapnets._settings.losses import has_own_outputs
 from vmapnets._settings.mlp import FIELDS, LAYER_FIELDS
 from vmapnets._settings.network import Network
 from vmapnets._state.record import Record
+from vmapnets._state.state import SCORED_PARTS
 from vmapnets._util.arrays import ENTRIES, MEMBERS, Data, Ints, Mask, Values
 from vmapnets._util.grouping import distinct, group_means, group_stds
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_SHOWN_ON_EACH_SIDE = 3  # pandas shows about so many columns on a screen of 80 characters.
 
 
 def frame(columns: Mapping[str, Data]) -> "pd.DataFrame":
@@ -52,7 +55,10 @@ def member_table(record: Record) -> "pd.DataFrame":
     columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}
     for name, texts in (("engine", state.engine), ("device", state.device)):
         columns[name] = np.where(texts == "", np.array(None), texts)
-    return _frame_of_settings(columns | results, roster)
+    columns |= results
+    varied = [name for name in ("seed", "fold") if len(np.unique(columns.get(name, []))) > 1]
+    ordered = _in_reading_order(columns, roster, varied, ["status", default_column(record)])
+    return _frame_of_settings(ordered, roster)
 
 
 def summary_table(
@@ -71,9 +77,39 @@ def summary_table(
         if name not in ("epochs_run", "best_epoch"):
             columns[f"{name}_std"] = group_stds(entry, values)
     order = np.lexsort((leaderboard.place, leaders.problem * (not is_pooled)))
-    table = _frame_of_settings({n: own[order] for n, own in (columns | more).items()}, leaders)
+    last = [*more, leaderboard.by or default_column(record)]
+    columns = _in_reading_order(columns | more, leaders, [], last)
+    table = _frame_of_settings({name: own[order] for name, own in columns.items()}, leaders)
     table.attrs["rows"] = "configurations"  # pandas copies this to masks, for `member_mask`.
     return table
+
+
+def _in_reading_order(
+    columns: dict[str, Values], roster: Roster, also_varied: list[str], last: list[str]
+) -> dict[str, Values]:
+    """Put what varies first, the score that ranks `last`, and constant settings in the middle.
+
+    On a narrow screen, pandas shows as many columns from the left as from the right.
+    """
+    varied = "key", "target", *varied_fields(roster), *also_varied
+    first = [name for name in varied if name in columns and name not in last]
+    last = [name for name in last if name in columns]
+    constant = [name for name in columns if name in FIELDS and name not in (*first, *last)]
+    others = [name for name in columns if name not in (*first, *last, *constant)]
+    # Those of many varied fields that do not fit on the left go just before the score.
+    fit = max(_SHOWN_ON_EACH_SIDE, len(first) // 2 + 1)
+    scores = [name for name in others if name.partition("_")[0] in SCORED_PARTS]
+    left = [*first[:fit], *(name for name in others if name not in scores)]
+    right = [*scores, *last[:-1], *first[fit:], *last[-1:]]
+    return {name: columns[name] for name in (*left, *constant, *right)}
+
+
+def varied_fields(roster: Roster) -> list[str]:
+    """Return the fields, other than the seed, in which the members differ."""
+    is_mlp = ~roster.field("network", bool)
+    codes = {name: roster.codes(name) for name in FIELDS if name != "seed"}
+    codes |= {name: codes[name][is_mlp] for name in LAYER_FIELDS}
+    return [name for name, found in codes.items() if (found != found[:1]).any()]
 
 
 def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:

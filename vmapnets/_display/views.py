@@ -17,7 +17,7 @@ from vmapnets._run.planning.planner import Planner
 from vmapnets._run.planning.queue import Job, Queue
 from vmapnets._run.run_state import RunState
 from vmapnets._scoring.ranking import Leaderboard, ranking_score
-from vmapnets._settings.mlp import DEFAULTS, LAYER_FIELDS
+from vmapnets._settings.mlp import DEFAULTS
 from vmapnets._state.record import Record
 from vmapnets._state.state import State
 from vmapnets._util.checks import size_text
@@ -53,7 +53,7 @@ def of_study(record: Record) -> View:
     elif len(summary) > 1:
         heading.append("Best configurations:")
     top = summary.head(_SHOWN_ROWS)
-    fields = _with_shape(roster, varied_fields(roster) or _changed_fields(roster))
+    fields = _with_shape(roster, tables.varied_fields(roster) or _changed_fields(roster))
     columns = {name: cells(top[name]) for name in (*problems, "config", *fields)}
     if "network" in columns:
         columns["network"] = cells(top["network"].fillna("None"))
@@ -213,14 +213,6 @@ def score_text(value: float, digits: int = 4) -> str:
     if 10 ** (digits - 1) <= abs(value) < 1e7:
         return f"{value:,.0f}"
     return f"{value:#.{digits}g}".rstrip(".")
-
-
-def varied_fields(roster: Roster) -> list[str]:
-    """Return the fields, other than the seed, in which the members differ."""
-    is_mlp = ~roster.field("network", bool)
-    codes = {name: roster.codes(name) for name in DEFAULTS if name != "seed"}
-    codes |= {name: codes[name][is_mlp] for name in LAYER_FIELDS}
-    return [name for name, found in codes.items() if (found != found[:1]).any()]
 
 
 def _changed_fields(roster: Roster) -> list[str]:

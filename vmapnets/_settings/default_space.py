@@ -51,18 +51,20 @@ _CANDIDATES = (
 # fmt: on
 
 
-def default_space(rows: int, widths: InputWidths) -> list[MLP]:
+def default_space(rows: int, widths: InputWidths, tries_means: bool = True) -> list[MLP]:
     """Return the candidates, sized for the data. No clock is read, so that a fit is repeatable.
 
     Each follows a cosine schedule to its end rather than stopping early. The folds then choose how
     long to train, and no rows are spent on validation.
     """
-    return [_sized(candidate, rows, widths, seed) for seed, candidate in enumerate(_CANDIDATES)]
-
-
-def _sized(candidate: _Candidate, rows: int, widths: InputWidths, seed: int) -> MLP:
     # Target means do not help if no column has many levels, or if classes are as many as levels.
-    means_pay = widths.target < widths.one_hot and widths.means <= _MOST_MEANS
+    means_pay = tries_means and widths.target < widths.one_hot and widths.means <= _MOST_MEANS
+    return [_sized(each, rows, widths, means_pay, seed) for seed, each in enumerate(_CANDIDATES)]
+
+
+def _sized(
+    candidate: _Candidate, rows: int, widths: InputWidths, means_pay: bool, seed: int
+) -> MLP:
     has_means = candidate.categories == "target" and means_pay
     most_bins = max(2, _MOST_RAMPS // max(widths.numbers, 1))
     bins = min(candidate.bins, most_bins) if candidate.bins else None

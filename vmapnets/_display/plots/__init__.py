@@ -63,6 +63,8 @@ class Plots:
         A dot is the mean over a configuration's members, and a line follows the medians. `axes` has
         one Axes for each such field, and by default a new figure is made. `value` is the column of
         `table()` to show, by default the score that ranks the members.
+
+        If `hidden` has over 12 shapes, it is shown as their depth and their mean width.
         """
         _require_matplotlib()
         from vmapnets._display.plots import slices

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from vmapnets._display import tables, views
+from vmapnets._display import tables
 from vmapnets._display.plots import shared
 from vmapnets._scoring.ranking import has_failed, higher_is_better
 from vmapnets._state.record import Record
@@ -31,30 +31,46 @@ class _Dots(NamedTuple):
 
 def draw(record: Record, axes: Sequence[Axes] | None, value: str | None) -> Values[N]:
     value, scores, diverged = shared.chosen(record, value)
-    if not (fields := views.varied_fields(record.roster)):
+    if not (fields := tables.varied_fields(record.roster)):
         raise ValueError("No field varies in this study, other than the seed, so it has no slices.")
-    if axes is not None and np.size(np.array(axes, object)) != len(fields):
-        raise ValueError(f"axes must be {len(fields)} Axes, one for each of {', '.join(fields)}.")
-    if not np.isfinite(scores).any():
-        raise ValueError(f"No member of this study has a {value} to draw.")
     settings = record.roster.settings.configurations()[record.roster.members["settings"]]
     first, config = combinations(settings)
+    of_fields = tables.field_columns(record.roster.take(first))
+    columns = {name: of_fields[name] for name in fields}
+    count = None if axes is None else np.size(np.array(axes, object))
+    if count != len(columns) or len(_with_depth_and_width(columns)) == count:
+        columns = _with_depth_and_width(columns)
+    if count not in (None, len(columns)):
+        raise ValueError(f"axes must be {len(columns)} Axes, one for each of {', '.join(columns)}.")
+    if not np.isfinite(scores).any():
+        raise ValueError(f"No member of this study has a {value} to draw.")
     means = group_means(config, np.where(np.isfinite(scores), scores, np.nan))
     has_diverged = np.bincount(config, diverged) > 0
     failures = np.bincount(config, has_failed(record))
     dots = _dots(means, has_diverged, failures, higher_is_better(record, value))
 
-    panels = _new_panels(len(fields)) if axes is None else np.array(axes, object).reshape(-1)
-    columns = tables.field_columns(record.roster.take(first))
-    for ax, name in zip(panels, fields, strict=True):
+    panels = _new_panels(len(columns)) if axes is None else np.array(axes, object).reshape(-1)
+    for ax, name in zip(panels, columns, strict=True):
         _draw_panel(ax, *_lay_out_x(ax, name, columns[name]), dots)
         if axes is not None or ax.get_subplotspec().is_first_col():
             ax.set_ylabel(value, parse_math=False)
     if axes is None:
         handles, texts = panels[0].get_legend_handles_labels()
-        figure, ncols = panels[0].figure, min(4, 2 * len(fields))
+        figure, ncols = panels[0].figure, min(4, 2 * len(columns))
         figure.legend(handles, texts, loc="outside upper center", ncols=ncols, fontsize="small")
     return panels
+
+
+def _with_depth_and_width(columns: dict[str, Values[ENTRIES]]) -> dict[str, Values[ENTRIES]]:
+    """Replace a `hidden` of too many shapes to list by their number of layers and mean width."""
+    shapes = list(columns.get("hidden", ()))
+    if len(set(shapes)) <= _MOST_TICKS or None in shapes:  # A custom Network has None.
+        return columns
+    depth = np.array(list(map(len, shapes)))
+    width = np.array(list(map(sum, shapes))) / np.maximum(depth, 1)
+    varied = {name: own for name, own in (("depth", depth), ("width", width)) if np.ptp(own)}
+    others = {name: own for name, own in columns.items() if name != "hidden"}
+    return varied | others if varied else columns
 
 
 def _dots(

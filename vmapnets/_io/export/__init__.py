@@ -1,4 +1,4 @@
-"""Exports a fitted model as a JAX function or as an ONNX file. Both run `_model/prediction.py`."""
+"""Exports a fitted model as a JAX function, an ONNX file or a scikit-learn estimator."""
 
 import numpy as np
 

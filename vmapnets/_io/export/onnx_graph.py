@@ -93,7 +93,7 @@ class Onnx(Backend):
     def ones_like(self, x: Tensor) -> float:
         return 1.0
 
-    def where(self, condition: Tensor, one: Any, other: Any) -> Tensor:
+    def where(self, condition: Tensor | Values, one: Any, other: Any) -> Tensor:
         dtype, typed = _typed([one, other])
         return Tensor(dtype, "Where", [condition, *typed])
 

@@ -20,13 +20,14 @@ from vmapnets._model.architecture import CustomArchitecture
 from vmapnets._model.encoder import Matrix
 from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
+from vmapnets._model.intervals import Widening, checked_level, require_enough_rows
 from vmapnets._model.prediction import mean_prediction, stacks_of
 from vmapnets._model.roster import Roster
 from vmapnets._util import atomic
 from vmapnets._util.arrays import LEVELS, Floats, Values
 from vmapnets._util.checks import size_text
 
-_OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8  # ONNX Runtime reads these since 1.13.
+_OPSETS, _IR_VERSION = {"": 17, "ai.onnx.ml": 2}, 8
 _MOST_BYTES = 2**31 - 2**26  # This limits the weights, since a file has 2 GiB at most.
 # Text has no missing value in ONNX. The runtime turns those of Python into the last four of these.
 _MISSING_TEXTS = ("", "nan", "None", "<NA>", "NaT")
@@ -40,7 +41,7 @@ class _Port(NamedTuple):
     shape: tuple[int, ...] = ()  # the shape of one row
 
 
-def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
+def write(model: FittedModel, path: str | os.PathLike[str], level: float | None) -> None:
     require_whole(model, "to_onnx(path)")
     roster = model.roster
     for architecture in roster.architectures:
@@ -48,6 +49,11 @@ def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
             raise ValueError(
                 f"to_onnx exports MLPs only, and {architecture.network.name!r} is a Network of "
                 "your own. Use to_jax()."
+            )
+        if architecture.loss.predict:
+            raise ValueError(
+                f"to_onnx cannot export the predict of {architecture.loss.function!r}, which is "
+                "JAX code. Use to_jax(), or train with a vn.Loss that has no predict."
             )
     if (size := 4 * int(roster.sizes().sum())) > _MOST_BYTES:
         raise ValueError(
@@ -57,7 +63,7 @@ def write(model: FittedModel, path: str | os.PathLike[str]) -> None:
     inputs, matrix = _inputs(roster)
     outputs = {}
     found = _prediction(model, Matrix(matrix))
-    for name, port in _outputs(roster, found).items():
+    for name, port in _outputs(model, found, level).items():
         while name in inputs:
             name += "_"
         outputs[name] = port
@@ -154,9 +160,12 @@ def _text(label: object) -> str:
     return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
 
 
-def _outputs(roster: Roster, found: Prediction) -> dict[str, _Port]:
+def _outputs(model: FittedModel, found: Prediction, level: float | None) -> dict[str, _Port]:
     """Return the graph's outputs, in the shapes that the predicting methods give."""
-    targets = roster.schema.targets
+    roster, targets = model.roster, model.roster.schema.targets
+    bounds = {} if level is None else _bounds(model, found, checked_level(level))
+    if roster.other_shape is not None:
+        return {"prediction": _Port(found.values, roster.other_shape)}
 
     def by_target(tensor: Tensor, *more: int) -> _Port:
         if targets.flat:
@@ -171,7 +180,13 @@ def _outputs(roster: Roster, found: Prediction) -> dict[str, _Port]:
         ports["quantiles"] = by_target(found.quantiles.transpose(0, 2, 1), len(levels))
     if found.std is not None:
         ports["std"] = by_target(found.std)
-    return ports
+    return ports | {name: by_target(bound) for name, bound in bounds.items()}
+
+
+def _bounds(model: FittedModel, found: Prediction, level: float) -> dict[str, Tensor]:
+    widening = Widening.of(model, level, only_key := np.zeros(1, int))
+    require_enough_rows(model, level, only_key, np.isnan(widening.residual))
+    return dict(zip(("low", "high"), widening.bounds(found, _xp), strict=True))
 
 
 def _labels(targets: Targets, shares: Tensor) -> Tensor:

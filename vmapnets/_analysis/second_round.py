@@ -1,0 +1,137 @@
+"""Chooses the MLPs of the estimators' second round, and judges whether that round has paid.
+
+The study has one problem, dense networks and folds. Its *error* is the squared error or the log
+loss of a greedy ensemble on a test row, which the members of that row's fold predict.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vmapnets._analysis.greedy import greedy_shares
+from vmapnets._data.splits import TEST, spaced
+from vmapnets._model.architecture import DenseArchitecture
+from vmapnets._model.encoder import Matrix
+from vmapnets._model.host import NUMPY
+from vmapnets._model.prediction import Stack, stacks_of
+from vmapnets._scoring.pooling import mlp_scores
+from vmapnets._scoring.ranking import healthy
+from vmapnets._settings.mlp import MLP
+from vmapnets._state.record import Record
+from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, Data, Floats, Ints, N
+from vmapnets._util.grouping import groups
+
+_RETRAINED = 3  # So many candidates are trained again for each reason.
+_MOST_ROWS = 4096  # Columns are shuffled in so many test rows, over all the folds.
+_USEFUL_COLUMN = 2.0  # Shuffling a useful column raises the error by so many standard errors.
+# The same rows chose the columns, which flatters the second round. On the tuning tables, gains of
+# up to two standard errors mostly turned into losses on new rows.
+_CLEAR_GAIN = 2.5
+_UNUSED = 0.1  # Candidates with less than this share of the ensemble between them are not used.
+
+
+def follow_ups(record: Record, X: Data, with_one_hot: list[MLP]) -> list[MLP]:
+    """Return the MLPs to train next. `with_one_hot` has the study's MLPs without target means.
+
+    The heaviest candidates come again without the useless columns. If the ensemble has no use for
+    target means, the best candidates that had them come again with one-hot inputs.
+    """
+    roster, inputs, shares = record.roster, record.roster.schema.inputs, _shares(record)
+    mlp, found = roster.members["mlp"], []
+    heaviest = np.argsort(-np.bincount(mlp, shares), kind="stable")[:_RETRAINED]
+    members = np.flatnonzero(np.isin(mlp, heaviest) & (shares > 0))
+    is_useful = _z_scores(_rises(record, members, shares, inputs.matrix(X))) > _USEFUL_COLUMN
+    if is_useful.any() and not is_useful.all():
+        names = {j: inputs.column_name(j) for j in np.flatnonzero(is_useful).tolist()}
+        columns = [name if isinstance(name, str) else j for j, name in names.items()]
+        found += [replace(roster.settings.mlp(i), inputs=columns) for i in np.unique(mlp[members])]
+    has_means = roster.field("categories") == "target"
+    if shares[has_means].sum() < _UNUSED:
+        best_first = np.argsort(mlp_scores(record)[2])
+        found += [with_one_hot[i] for i in best_first if i in mlp[has_means]][:_RETRAINED]
+    return found
+
+
+def has_paid(first: Record, both: Record) -> bool:
+    """Return whether the ensemble of both rounds clearly beats that of the first."""
+    return bool(_z_scores(_test_errors(first) - _test_errors(both)) > _CLEAR_GAIN)
+
+
+def _shares(record: Record) -> Floats[MEMBERS]:
+    """Return each member's share in the greedy ensemble."""
+    everyone = np.ones(len(record.roster), bool)
+    members, shares = greedy_shares(record, healthy(record, everyone))
+    return np.bincount(members, shares / shares.sum(), len(everyone)).astype(float)
+
+
+@np.errstate(all="ignore")
+def _z_scores(differences: Floats) -> Floats:
+    """Return the means over the last axis, in their standard errors."""
+    return differences.mean(axis=-1) / differences.std(axis=-1) * np.sqrt(differences.shape[-1])
+
+
+@np.errstate(all="ignore")
+def _test_errors(record: Record) -> Floats[ROWS]:
+    """Return the ensemble's error on each test row, from the outputs that the study has kept."""
+    roster, outputs, shares = record.roster, record.state.held_out, _shares(record)
+    starts, sizes = record.held_out.stretches(record.splits)
+    sums, totals = (np.zeros((len(record.held_out.y), n)) for n in (roster.result_width, 1))
+    for member in np.flatnonzero(shares * outputs.lengths):
+        split = roster.members["split"][member]
+        rows = starts[split] + np.arange(sizes[split])
+        found = roster.head(member).predict(outputs[member].reshape(-1, len(rows)).T, NUMPY)
+        sums[rows] += shares[member] * found.values
+        totals[rows] += shares[member]
+    return _errors(record, sums / totals, np.arange(len(sums)))
+
+
+@np.errstate(all="ignore")
+def _rises(
+    record: Record, members: Ints[MEMBERS], shares: Floats[MEMBERS], x: Floats[ROWS, COLUMNS]
+) -> Floats[COLUMNS, ROWS]:
+    """Return how much shuffling each column raises the error of these members on each test row."""
+    roster, weights, random = record.roster, record.state.kept(), np.random.default_rng(0)
+    starts, sizes = record.held_out.stretches(record.splits)
+    folds, rises = groups(roster.members["split"][members]), []
+    for own in (members[group] for group in folds):
+        split = roster.members["split"][own[0]]
+        tested = record.splits.of(split, TEST)
+        places = spaced(sizes[split], max(2, _MOST_ROWS // len(folds)))
+        rows = x[tested[spaced(len(tested), record.held_out.most)][places]].astype(np.float64)
+        order, parts = random.permutation(len(rows)), shares / shares[own].sum()
+        mean: Any = sum(
+            np.tensordot(parts[stack.members], _with_each_column_shuffled(stack, rows, order), 1)
+            for stack in stacks_of(roster, weights, own)
+        )
+        errors = _errors(record, mean, starts[split] + places)
+        rises.append(errors[:-1] - errors[-1])
+    return np.hstack(rises)
+
+
+def _with_each_column_shuffled(
+    stack: Stack, x: Floats[ROWS, COLUMNS], order: Ints[ROWS]
+) -> Floats[MEMBERS, COLUMNS, ROWS, N]:
+    """Predict with one column after another in this `order` of rows, and last with X as it is.
+
+    The first layer is linear, so its sums need only be corrected for the inputs of that column.
+    """
+    architecture = stack.architecture
+    assert isinstance(architecture, DenseArchitecture)
+    inputs, found = stack.encoder(Matrix(x), NUMPY), []
+    (W, b), *later = architecture.params(stack.weights)
+    sums, changes = NUMPY.matmul(inputs, W) + b[..., None, :], inputs[order] - inputs
+    for column in range(x.shape[1] + 1):
+        is_read = stack.encoder.source == column
+        shuffled = sums + NUMPY.matmul(changes[:, is_read], W[:, is_read])
+        found.append(stack.head.predict(architecture.onward(shuffled, later, NUMPY), NUMPY).values)
+    return np.stack(found, axis=1)
+
+
+def _errors(record: Record, values: Floats, rows: Ints[ROWS]) -> Floats:
+    """Return the weighted errors of (..., rows, values) on these rows of `record.held_out`."""
+    y, weight, roster = record.held_out.y[rows], record.held_out.weight[rows], record.roster
+    if roster.schema.targets.task == "regression":
+        return weight * (((values - y) / roster.scaling.y_spread[0]) ** 2).sum(axis=-1)
+    likelihoods = values[..., np.arange(len(y)), y[:, 0].astype(int)]
+    return weight * -np.log(likelihoods + np.finfo(float).eps)
