@@ -99,7 +99,7 @@ class Predictor:
         """
         from vmapnets._io.export.to_sklearn import as_estimator
 
-        return as_estimator(self, self._model)
+        return as_estimator(self)
 
     def _to_jax(self, members: bool) -> Callable[[Any], Any]:
         from vmapnets._io.export.to_jax import as_function

@@ -20,7 +20,7 @@ from vmapnets._data.read.inputs import VALUE, Inputs
 from vmapnets._data.read.targets import Targets
 from vmapnets._data.splits import is_users_splitter
 from vmapnets._ensemble import Ensemble
-from vmapnets._io.export.to_sklearn import predicted
+from vmapnets._io.export.to_sklearn import predicted, unless_a_probe
 from vmapnets._rules.losses import TaskName
 from vmapnets._settings.default_space import InputWidths, default_space
 from vmapnets._settings.mlp import MLP
@@ -71,6 +71,7 @@ class _Search(BaseEstimator):
                 self.__dict__.pop(name, None)
         else:
             check_is_fitted(self)
+            X = unless_a_probe(self.ensemble_, X)
         X = without_masks("X", X)
         if not hasattr(X, "columns"):
             X = check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
@@ -137,7 +138,8 @@ class EnsembleRegressor(RegressorMixin, _Search):
 
     Args:
         mlps: The MLPs, or dicts of their fields, to search over. The default is a space that suits
-            the size of X, and may change between releases.
+            the size of X, with a second round that drops useless columns. It may change between
+            releases.
         cv: A number of folds (at most one for each row is used), a scikit-learn splitter, or a
             list of `(train, test)` indices.
         random_state: The seed of the folds. It is also mixed into the seed of each MLP.
@@ -190,7 +192,8 @@ class EnsembleClassifier(ClassifierMixin, _Search):
 
     Args:
         mlps: The MLPs, or dicts of their fields, to search over. The default is a space that suits
-            the size of X, and may change between releases.
+            the size of X, with a second round that drops useless columns. It may change between
+            releases.
         cv: A number of stratified folds (at most one for each row is used), a scikit-learn
             splitter, or a list of `(train, test)` indices.
         random_state: The seed of the folds. It is also mixed into the seed of each MLP.
@@ -247,14 +250,16 @@ class EnsembleClassifier(ClassifierMixin, _Search):
 def _two_rounds(
     trained: Callable[[list[MLP]], Study], X: Data, widths: InputWidths, seed: int
 ) -> Study:
-    """Train the default space, and add a second round if that clearly lowers the error."""
+    """Train the default space, and then its best MLPs again where their inputs held them back."""
     rows = len(Frame("X", X))
-    first = trained(_seeded(default_space(rows, widths), seed))
+    study = trained(_seeded(default_space(rows, widths), seed))
     with_one_hot = _seeded(default_space(rows, widths, tries_means=False), seed)
-    if not (mlps := second_round.follow_ups(first._record, X, with_one_hot)):
-        return first
-    both = concat([first, trained(mlps)])
-    return both if second_round.has_paid(first._record, both._record) else first
+    if mlps := second_round.without_target_means(study._record, with_one_hot):
+        study = concat([study, trained(mlps)])
+    if mlps := second_round.without_useless_columns(study._record, X):
+        both = concat([study, trained(mlps)])
+        study = both if second_round.has_paid(study._record, both._record) else study
+    return study
 
 
 def _seeded(mlps: list[MLP], seed: int) -> list[MLP]:

@@ -34,7 +34,7 @@ def test_a_run_ends_on_a_full_bar(capsys):
     study = train(vn.grid(hidden=(4,), epochs=3, seed=range(6)), *regression(), progress=True)
     out, err = capsys.readouterr()
     assert not out and err.endswith("\n")
-    assert re.fullmatch(r"Training 100%\|.+\| \d\d:\d\d, 6/6 networks", frames(err)[-1])
+    assert re.fullmatch(r"Training 100%\|.+\| \d\d:\d\d( \(.+\))?, 6/6 networks", frames(err)[-1])
     study.train_more(*regression(), epochs=1)
     assert frames(capsys.readouterr().err)[-1].endswith("6/6 networks")
 
@@ -89,6 +89,20 @@ def test_the_time_left_does_not_count_compiling(run_state, monkeypatch, capsys):
     bar.show()
     last = frames(capsys.readouterr().err)[-1]
     assert re.fullmatch(r"Training  25%.*, 00:06 left, 1/4 networks", last)
+    bar.close()
+    assert frames(capsys.readouterr().err)[-1].endswith(" (00:30 compiling), 1/4 networks")
+
+
+@pytest.mark.parametrize("stream", [Terminal, io.StringIO])
+def test_the_clock_runs_during_a_compile(run_state, monkeypatch, stream):
+    now = [0.0]
+    monkeypatch.setattr("tqdm.std.time", lambda: now[0])
+    monkeypatch.setattr(sys, "stderr", written := stream())
+    bar = progress.ProgressBar(run_state)
+    run_state.notices.append(NOTICE)
+    for now[0] in (0, 2, 4):
+        bar.show()
+    assert [frame[-9:-4] for frame in frames(written.getvalue())[1:]] == ["00:00", "00:02", "00:04"]
     bar.close()
 
 

@@ -25,32 +25,35 @@ from vmapnets._util.grouping import groups
 _RETRAINED = 3  # So many candidates are trained again for each reason.
 _MOST_ROWS = 4096  # Columns are shuffled in so many test rows, over all the folds.
 _USEFUL_COLUMN = 2.0  # Shuffling a useful column raises the error by so many standard errors.
-# The same rows chose the columns, which flatters the second round. On the tuning tables, gains of
+# The same rows chose the columns, which flatters the MLPs on them. On the tuning tables, gains of
 # up to two standard errors mostly turned into losses on new rows.
 _CLEAR_GAIN = 2.5
 _UNUSED = 0.1  # Candidates with less than this share of the ensemble between them are not used.
 
 
-def follow_ups(record: Record, X: Data, with_one_hot: list[MLP]) -> list[MLP]:
-    """Return the MLPs to train next. `with_one_hot` has the study's MLPs without target means.
+def without_target_means(record: Record, with_one_hot: list[MLP]) -> list[MLP]:
+    """If the ensemble has no use for target means, return the best MLPs that had them as one-hot.
 
-    The heaviest candidates come again without the useless columns. If the ensemble has no use for
-    target means, the best candidates that had them come again with one-hot inputs.
+    `with_one_hot` has all the study's MLPs in that form.
     """
+    has_means, mlp = record.roster.field("categories") == "target", record.roster.members["mlp"]
+    if not has_means.any() or _shares(record)[has_means].sum() >= _UNUSED:
+        return []
+    best_first = np.argsort(mlp_scores(record)[2])
+    return [with_one_hot[i] for i in best_first if i in mlp[has_means]][:_RETRAINED]
+
+
+def without_useless_columns(record: Record, X: Data) -> list[MLP]:
+    """If only some columns are useful to the ensemble's heaviest MLPs, return those on them."""
     roster, inputs, shares = record.roster, record.roster.schema.inputs, _shares(record)
-    mlp, found = roster.members["mlp"], []
-    heaviest = np.argsort(-np.bincount(mlp, shares), kind="stable")[:_RETRAINED]
-    members = np.flatnonzero(np.isin(mlp, heaviest) & (shares > 0))
+    heaviest = np.argsort(-np.bincount(roster.members["mlp"], shares), kind="stable")[:_RETRAINED]
+    members = np.flatnonzero(np.isin(roster.members["mlp"], heaviest) & (shares > 0))
     is_useful = _z_scores(_rises(record, members, shares, inputs.matrix(X))) > _USEFUL_COLUMN
-    if is_useful.any() and not is_useful.all():
-        names = {j: inputs.column_name(j) for j in np.flatnonzero(is_useful).tolist()}
-        columns = [name if isinstance(name, str) else j for j, name in names.items()]
-        found += [replace(roster.settings.mlp(i), inputs=columns) for i in np.unique(mlp[members])]
-    has_means = roster.field("categories") == "target"
-    if shares[has_means].sum() < _UNUSED:
-        best_first = np.argsort(mlp_scores(record)[2])
-        found += [with_one_hot[i] for i in best_first if i in mlp[has_means]][:_RETRAINED]
-    return found
+    if is_useful.all() or not is_useful.any():
+        return []
+    names = {j: inputs.column_name(j) for j in np.flatnonzero(is_useful).tolist()}
+    columns = [name if isinstance(name, str) else j for j, name in names.items()]
+    return [replace(mlp, inputs=columns) for mlp in dict.fromkeys(map(roster.mlp, members))]
 
 
 def has_paid(first: Record, both: Record) -> bool:

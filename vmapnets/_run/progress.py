@@ -10,6 +10,7 @@ _BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}{desc}"
 _NOTICE = "{desc} {elapsed}, {percentage:.0f}%"
 _NOTEBOOK_COLUMNS = 88
 _LOG_SECONDS = 10.0  # between updates in a log, which keeps every line that a screen overwrites
+_NOTICE_SECONDS = 2.0  # the same during a compile, when only the clock shows that the call is alive
 
 
 class ProgressBar:
@@ -21,6 +22,7 @@ class ProgressBar:
         self._run_state, self._whole = run_state, float(run_state.seconds_left.sum()) or 1.0
         self._bar = tqdm(total=1.0, bar_format=_BAR, miniters=0, **_destination())
         self._notice, self._clock, self._seconds_training = "", time.monotonic(), 0.0
+        self._seconds_compiling, self._interval = 0.0, self._bar.mininterval
 
     def show(self) -> None:
         bar, left = self._bar, self._run_state.seconds_left
@@ -28,6 +30,9 @@ class ProgressBar:
         notice, now = next(iter(self._run_state.notices), ""), time.monotonic()
         if done > bar.n or not self._notice:  # Time spent compiling says nothing of the pace.
             self._seconds_training += now - self._clock
+        else:
+            self._seconds_compiling += now - self._clock
+        bar.mininterval = min(self._interval, _NOTICE_SECONDS) if notice else self._interval
         bar.n, bar.bar_format = done, _NOTICE if notice else _BAR
         bar.desc = notice[:1].upper() + notice[1:] or self._outlook(done)
         if notice != self._notice:
@@ -40,6 +45,8 @@ class ProgressBar:
         bar, left = self._bar, self._run_state.seconds_left
         bar.n = max(bar.n, 1 - float(left.sum()) / self._whole)
         bar.bar_format, bar.desc = _BAR, self._count()
+        if self._seconds_compiling >= _NOTICE_SECONDS:
+            bar.desc = f" ({bar.format_interval(self._seconds_compiling)} compiling){bar.desc}"
         bar.close()
 
     def _outlook(self, done: float) -> str:

@@ -8,14 +8,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 
 from vmapnets._io.export import require_whole
-from vmapnets._model.fitted import FittedModel
 from vmapnets._util import checks
 from vmapnets._util.arrays import Data, Floats, Values
 
+Trained = Any  # a Net or an Ensemble, which this folder may not import
 
-def as_estimator(predictor: Any, model: FittedModel) -> "FittedRegressor | FittedClassifier":
-    """`predictor` is the Net or the Ensemble that holds `model`."""
-    require_whole(model, "to_sklearn()")
+
+def as_estimator(predictor: Trained) -> "FittedRegressor | FittedClassifier":
+    require_whole(model := predictor._model, "to_sklearn()")
     targets, inputs = model.roster.schema.targets, model.roster.schema.inputs
     estimator = (FittedRegressor if targets.task == "regression" else FittedClassifier)()
     estimator.model_, estimator.n_features_in_ = predictor, inputs.width
@@ -28,7 +28,17 @@ def as_estimator(predictor: Any, model: FittedModel) -> "FittedRegressor | Fitte
     return estimator
 
 
-def predicted(predictor: Any, X: Data, return_std: bool) -> Values | tuple[Values, Values]:
+def unless_a_probe(predictor: Trained, X: Data) -> Data:
+    """MAPIE tries a model on one row of zeros. If columns are text, read it as missing values."""
+    is_probe = (
+        isinstance(X, np.ndarray) and X.dtype == float and X.shape[:1] == (1,) and not X.any()
+    )
+    of_columns = predictor._model.roster.schema.inputs.levels if is_probe else []
+    has_text = any(own is not None and own.dtype.kind not in "biuf" for own in of_columns)
+    return np.full_like(np.asarray(X), np.nan) if has_text else X
+
+
+def predicted(predictor: Trained, X: Data, return_std: bool) -> Values | tuple[Values, Values]:
     """Return what a scikit-learn regressor's `predict` does."""
     if not checks.flag("return_std", return_std):
         return predictor.predict(X)
@@ -37,7 +47,7 @@ def predicted(predictor: Any, X: Data, return_std: bool) -> Values | tuple[Value
 
 
 class _Fitted(BaseEstimator):
-    model_: Any
+    model_: Trained
 
     def fit(self, X: Data, y: Data | None = None, sample_weight: Data | None = None) -> Self:
         """Do nothing, since the model is trained already."""
@@ -63,7 +73,7 @@ class FittedRegressor(RegressorMixin, _Fitted):
 
     def predict(self, X: Data, return_std: bool = False) -> Values | tuple[Values, Values]:
         """Return predictions for `X`. `return_std` adds the `std` of `predict_dist`."""
-        return predicted(self.model_, X, return_std)
+        return predicted(self.model_, unless_a_probe(self.model_, X), return_std)
 
 
 class FittedClassifier(ClassifierMixin, _Fitted):
@@ -71,7 +81,7 @@ class FittedClassifier(ClassifierMixin, _Fitted):
 
     def predict(self, X: Data) -> Values:
         """Return the likeliest labels for `X`."""
-        return self.model_.predict(X)
+        return self.model_.predict(unless_a_probe(self.model_, X))
 
     def predict_proba(self, X: Data) -> Floats:
         """Return a column for each of `classes_`, or with several labels one for each label."""
