@@ -18,7 +18,7 @@ from tests.support import train
 
 ROWS, KEYS, SHOPS = 240, 2, 12
 BY_ROW = ("per", "groups", "sample_weight")
-WITH_JAX = ("stacked", "network", "loss", "optimizer")
+WITH_JAX = ("stacked", "network", "loss", "optimizer", "likelihood")
 
 
 def layers_init(key, inputs, outputs):
@@ -39,9 +39,19 @@ def tempered(logits, label):
     return -jax.nn.log_softmax(logits / 2)[label]
 
 
+def logistic_density(outputs, y):
+    location, log_scale = outputs.reshape(2, -1)
+    return -jax.scipy.stats.logistic.logpdf(y, location, 0.5 + jax.nn.softplus(log_scale)).sum()
+
+
+def locations(outputs):
+    return outputs.reshape(2, -1)[0]
+
+
+LIKELIHOODS = {n: vn.Loss(logistic_density, outputs=2 * n, predict=locations) for n in (1, 2)}
 NETWORK = vn.Network(layers_init, layers)
 SCORER = make_scorer(mean_absolute_error, greater_is_better=False)
-FUNCTIONS = [NETWORK, smooth_error, tempered, optax.rmsprop, SCORER]
+FUNCTIONS = [NETWORK, smooth_error, tempered, optax.rmsprop, SCORER, *LIKELIHOODS.values()]
 
 
 @dataclass
@@ -89,6 +99,7 @@ def draw(seed, with_jax=None):
     X, signal = _inputs(rng, pick("frame", "frame", "frame", "array"))
     kinds = ["values", "values", "counts", "quantiles", "classes", "binary", "labels"]
     kind = pick("values", "classes") if with_jax == "loss" else pick(*kinds)
+    kind = "values" if with_jax == "likelihood" else kind
     y, task, losses = _targets(rng, kind, signal, pick(1, 1, 2))
     columns = tuple(X.columns) if hasattr(X, "columns") else (0, 1)
     fields = {
@@ -153,6 +164,10 @@ def draw(seed, with_jax=None):
     metrics = metrics if task == "regression" else ("accuracy", "neg_log_loss", "f1_macro")
     arguments["metric"] = pick(None, None, pick(*metrics))
     arguments["per_target"] = np.ndim(y) == 2 and pick(False, True)
+    if with_jax == "likelihood":
+        width = 1 if arguments["per_target"] else np.ndim(y)
+        mlps = [replace(mlp, loss=LIKELIHOODS[width]) for mlp in mlps]
+        y = y.mask(y.isna().any(axis=1), axis=0) if width == 2 else y
     arguments["standardize"] = pick(True, True, True, False)
     arguments["keep"] = pick("all", "all", "weights")
     arguments["engine"] = "stacked" if with_jax == "stacked" else "auto"

@@ -28,7 +28,7 @@ from vmapnets._settings.mlp_table import as_mlp
 from vmapnets._settings.options import CrossValidation, Devices
 from vmapnets._study import Study
 from vmapnets._train import train
-from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Values
+from vmapnets._util.arrays import COLUMNS, LEVELS, ROWS, Data, Floats, Predicted, Values
 
 __all__ = ["EnsembleClassifier", "EnsembleRegressor"]
 
@@ -175,7 +175,7 @@ class EnsembleRegressor(RegressorMixin, _Search):
         self._search(inputs, targets, sample_weight, self._folds(X, y), "regression")
         return self
 
-    def predict(self, X: Data, return_std: bool = False) -> Values | tuple[Values, Values]:
+    def predict(self, X: Data, return_std: bool = False) -> Predicted:
         """Return predictions for `X`, of the shape (rows,), or (rows, targets) if y was 2-D.
 
         `return_std` adds the `std` of `ensemble_.predict_dist`. With the default MLPs, that is how

@@ -18,7 +18,7 @@ from tests.mixes import FUNCTIONS, WITH_JAX
 from tests.support import flat
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-SEEDS = range(int(os.environ.get("VMAPNETS_MIXES", 0))) or [*range(16), *range(19, 80, 20)]
+SEEDS = range(int(os.environ.get("VMAPNETS_MIXES", 0))) or [*range(16), *range(19, 100, 20)]
 
 
 def case(seed):
@@ -119,12 +119,17 @@ def files_pickles_and_exports_equal_predict(mix, study, folder):
     assert_close(net(net.encode(X)[complete]), outputs(net, X)[complete], 1e-4)
     if mix.rng.random() < 0.2:  # It takes a compile.
         assert_close(model.to_jax()(model.encode(X)), expected, 1e-4)
-    if net.mlp.network is None:
-        model.to_onnx(folder / "model.onnx")
+    np.testing.assert_array_equal(model.to_sklearn().predict(X), model.predict(X))
+    if net.mlp.network is None and not isinstance(net.mlp.loss, vn.Loss):
+        model.to_onnx(folder / "model.onnx", level=None if mix.has_classes else 0.8)
         session = onnxruntime.InferenceSession(folder / "model.onnx")
         columns = {port.name: as_onnx_input(X, port) for port in session.get_inputs()}
         name = "probabilities" if mix.has_classes else "prediction"
         assert_close(session.run([name], columns)[0], expected, 1e-4)
+        if not mix.has_classes:
+            assert_close(
+                session.run(["low", "high"], columns), model.predict_interval(X, 0.8), 1e-4
+            )
 
 
 def as_onnx_input(X, port):

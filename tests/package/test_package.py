@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_names():
-    classes = ["Ensemble", "Halving", "MLP", "Net", "Network", "Quantiles", "Study"]
+    classes = ["Ensemble", "Halving", "Loss", "MLP", "Net", "Network", "Quantiles", "Study"]
     expected = [
         "ALL",
         "EACH",

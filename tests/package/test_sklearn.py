@@ -19,7 +19,8 @@ from sklearn.utils.estimator_checks import (
 
 import vmapnets as vn
 import vmapnets.sklearn
-from tests.support import classification, regression
+from tests.support import classification, regression, train
+from vmapnets._analysis import second_round
 from vmapnets._settings.default_space import InputWidths, default_space
 from vmapnets.sklearn import EnsembleClassifier, EnsembleRegressor
 
@@ -89,6 +90,67 @@ def test_default_classifier_gives_good_probabilities():
     model = EnsembleClassifier(random_state=0).fit(X, y)
     assert log_loss(y_test, model.predict_proba(X_test)) < 0.2
     assert set(model.study_.table()["status"]) == {"finished"}
+
+
+def test_useless_columns_cost_the_regressor_little():
+    X, y = make_friedman1(1200, n_features=30, noise=1.0, random_state=0)
+    X, X_test, y, y_test = train_test_split(
+        pd.DataFrame(X).add_prefix("x"), y, train_size=200, random_state=0
+    )
+    model = EnsembleRegressor(cv=3, random_state=0).fit(X, y)
+    table = model.study_.table()
+    (kept,) = set(table["inputs"].dropna())
+    assert {"x0", "x1", "x3", "x4"} <= set(kept) and len(kept) < 10
+    first_round = model.study_[table["inputs"].isna()].ensemble(greedy=True)
+    before, after = (m.evaluate(X_test, y_test)["rmse"] for m in (first_round, model.ensemble_))
+    assert after - 1 < 0.75 * (before - 1)  # The noise alone gives an error of 1.
+
+
+def test_the_classifier_drops_useless_columns_of_a_messy_frame_with_weights():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(300, 12))).assign(soil=rng.choice(["clay", "sand"], 300))
+    y = np.where((X[3] > 0) ^ (X["soil"] == "clay"), "rich", "poor")
+    X.loc[::9, 5], X.columns = np.nan, [*"abcdefghijkl", "soil"]
+    folds = KFold(3).split(X)  # It can be read only once.
+    model = EnsembleClassifier(cv=folds, random_state=0).fit(X, y, np.arange(300) % 4)
+    (kept,) = set(model.study_.table()["inputs"].dropna())
+    assert {"d", "soil"} <= set(kept) and len(kept) < 5
+
+
+def test_the_rise_in_error_is_that_of_predicting_with_a_shuffled_column():
+    X, y = regression(60, targets=2)
+    X = pd.DataFrame(X).assign(soil=np.resize(["clay", "peat", "sand"], 60))
+    mlps = vn.grid(hidden=[(), (4, 3)], numbers=["robust", "bins"], lr=0.03, epochs=5)
+    study, rows = train(mlps, X, y, cv=[(np.arange(40), np.arange(40, 60))]), X[40:]
+    shares, order = np.array([0.1, 0.2, 0.3, 0.4]), np.random.default_rng(0).permutation(20)
+
+    def errors(rows):
+        predicted = np.tensordot(shares, study.predict(rows), 1)
+        return (((predicted - y[40:]) / study[0].scaling.y_spread) ** 2).sum(axis=1)
+
+    found = second_round._rises(study._record, np.arange(4), shares, study[0].encode(X))
+    for rises, column in zip(found, X, strict=True):
+        shuffled = rows.copy()
+        shuffled[column] = rows[column].to_numpy()[order]
+        np.testing.assert_allclose(rises, errors(shuffled) - errors(rows), atol=1e-5)
+
+
+def test_a_second_round_that_gains_little_is_dropped(monkeypatch):
+    calls, (X, y) = [], make_friedman1(100, n_features=6, noise=3.0, random_state=0)
+    monkeypatch.setattr(
+        vmapnets.sklearn, "train", lambda *a, **k: calls.append(a) or vn.train(*a, **k)
+    )
+    assert len(EnsembleRegressor(cv=3, random_state=0).fit(X, y).study_) == 30 and len(calls) == 2
+
+
+def test_one_hot_is_tried_where_target_means_are_of_no_use():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"plot": pd.Categorical(np.arange(300) % 15), "rain": rng.normal(size=300)})
+    y = rng.normal(size=15)[X["plot"]] * X["rain"]  # Each plot has a slope, and none has a mean.
+    summary = EnsembleRegressor(cv=3, random_state=0).fit(X, y).study_.summary()
+    again = summary[summary["config"] >= 10]
+    assert len(again) == 3 and set(again["categories"]) == {"one_hot"}
+    assert again["test_rmse"].max() < summary["test_rmse"][summary["categories"] == "target"].min()
 
 
 def test_default_work_grows_more_slowly_than_the_data():

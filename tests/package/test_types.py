@@ -45,6 +45,8 @@ vn.train(vn.sample(2, seeds=3), X, y, init=study[0], callback=lambda s: print(le
 study.best().predict_interval(X, 0.8, per=y, unknown=study.best())[0].mean()
 assert_type(vn.load("file"), vn.Study | vn.Ensemble | vn.Net)
 assert_type(EnsembleRegressor().fit(X, y).study_, vn.Study)
+vn.MLP(loss=vn.Loss(lambda outputs, y: outputs @ y, outputs=2, predict=abs))
+EnsembleRegressor().predict(X).mean() + study.best().to_sklearn().predict(X).mean()
 study[0].predict(X).mean() + study[0].predict_dist(X).std + study.predict_quantiles(X)[0]
 
 study[0].predicts(X)  # type: ignore[attr-defined]

@@ -223,6 +223,21 @@ def test_slices_of_drawn_numbers_lie_on_a_scale_that_suits_them(drawn):
     np.testing.assert_allclose(panels["lr"].collections[1].get_offsets()[0], [best.lr, best.val_r2])
 
 
+def test_slices_show_many_shapes_as_depth_and_width():
+    hidden = [(), *((width,) for width in range(1, 9)), *((width, 4) for width in range(2, 8))]
+    study = train(vn.grid(hidden=hidden, lr=[0.01, 0.1], epochs=1), *regression())
+    depth, width, lr = study.plot.slices()
+    assert [ax.get_xlabel() for ax in (depth, width, lr)] == ["depth", "width", "lr"]
+    shapes = study.table()["hidden"]
+    np.testing.assert_array_equal(depth.collections[0].get_offsets()[:, 0].round(), shapes.map(len))
+    mean_widths = [np.mean(shape or 0) for shape in shapes]
+    ticks = np.array(texts(width.get_xticklabels()), float)
+    places = width.collections[0].get_offsets()[:, 0].round().astype(int)
+    np.testing.assert_array_equal(ticks[places], mean_widths)
+    for count, names in ((2, ["hidden", "lr"]), (3, ["depth", "width", "lr"])):
+        assert [ax.get_xlabel() for ax in study.plot.slices(plt.subplots(count)[1])] == names
+
+
 def test_the_star_of_the_slices_is_the_best_of_the_summary_and_not_a_pruned_one():
     mlps = vn.grid(hidden=4, lr=[0.001, 0.1], epochs=6)
     study = train(mlps, *regression(), callback=lambda study: [False, True], every=5)

@@ -26,9 +26,9 @@ def study():
 def test_the_table_has_a_row_for_each_member_in_order(study):
     table = study.table()
     assert list(table) == [
-        *("mlp", "config", *(field.name for field in fields(vn.MLP))),
-        *("status", "epochs_run", "best_epoch", "engine", "device"),
-        *("train_loss", "val_loss", "val_rmse", "val_r2"),
+        *("lr", "seed", "mlp", "config", "epochs_run", "best_epoch", "engine", "device"),
+        *(field.name for field in fields(vn.MLP) if field.name not in ("lr", "seed")),
+        *("train_loss", "val_loss", "val_r2", "status", "val_rmse"),
     ]
     assert table["mlp"].tolist() == list(range(9))
     assert table["config"].tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]

@@ -141,3 +141,26 @@ def test_a_plan_sums_up_its_table():
     one = vn.plan(vn.MLP(), *regression(), device="cpu")
     assert repr(one).startswith("Plan of 1 job for 1 member\n")
     assert one.table()["shape"].tolist() == ["4-64-64-1"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments", "score"),
+    [
+        ({"lr": [0.1, 0.01], "seed": [0, 1]}, {}, "val_rmse"),
+        ({"hidden": [(), (8, 8)], "lr": [0.1, 0.01], "dropout": [0, 0.1]}, {"cv": 2}, "test_rmse"),
+        ({"bins": [2, 3], "loss": "poisson"}, {"per": np.arange(120) % 2}, "val_deviance"),
+        ({"activation": ["elu", "tanh"], "epochs": [1, 2]}, {"metric": "r2"}, "val_r2"),
+        ({name: [0, 0.1] for name in ("lr", "dropout", "momentum", "warmup")}, {}, "val_rmse"),
+    ],
+)
+def test_a_narrow_screen_shows_what_varies_and_the_score(fields, arguments, score, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    study = train(vn.grid(**{"hidden": 4, "epochs": 1} | fields), *regression(), **arguments)
+    varied = {name for name, values in fields.items() if isinstance(values, list)}
+    varied |= {"key"} if "per" in arguments else set()
+    for table in (study.table(), study.summary()):
+        with pd.option_context("display.max_columns", 0):  # as in a terminal
+            header = repr(table).splitlines()[0]
+        assert len(header) <= 80 and "betas" not in header
+        assert {score, *(varied & set(table))} <= set(header.split())
+    assert study.summary(by="train_loss").columns[-1] == "train_loss"

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_diabetes
 
 import vmapnets as vn
+from tests.data import release_2
 from tests.networks import GRU, RESIDUAL
 from tests.oracle import ACTIVATIONS
 from tests.support import ROOT, classification, regression, run_python, train
@@ -50,8 +51,8 @@ def fed(session, rows):
     return {port.name: rows[port.name].to_numpy(kinds[port.type]) for port in session.get_inputs()}
 
 
-def through_onnx(model, rows, path):
-    model.to_onnx(path)
+def through_onnx(model, rows, path, level=None):
+    model.to_onnx(path, level)
     onnx.checker.check_model(str(path), full_check=True)
     session = opened(path)
     names = [port.name for port in session.get_outputs()]
@@ -96,6 +97,62 @@ def test_values_of_every_loss_and_encoding(loss, more, form, tmp_path):
     mlps = vn.grid(hidden=5, loss=loss, lr=0.03, epochs=3, **fields)
     study = train(mlps, OLD, y, per_target=form == "per_target")
     assert assert_exports_match(study.ensemble(), NEW, tmp_path) == ["prediction", *more]
+
+
+def assert_intervals_match(model, rows, level, folder):
+    found = through_onnx(model, rows, folder / "model.onnx", level)
+    assert list(found)[-2:] == ["low", "high"]
+    for name, expected in zip(("low", "high"), model.predict_interval(rows, level), strict=True):
+        assert_close(found[name], expected)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "mse",
+        "mae",
+        "huber",
+        "gaussian",
+        "poisson",
+        QUANTILES,
+        vn.Quantiles(0.3),
+        ["gaussian", "mse"],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("form", ["flat", "several", "per_target"])
+def test_the_intervals_of_every_loss(loss, form, tmp_path):
+    def targets(rows, y):  # Some bounds of the second are below zero, and the third is constant.
+        return y if form == "flat" else np.c_[y, (rows["s1"] / 200) ** 6, np.full(len(y), 2.0)]
+
+    mlps = vn.grid(hidden=5, loss=loss, lr=0.03, epochs=5, seed=range(2))
+    study = train(mlps, OLD, targets(OLD, OLD_Y), per_target=form == "per_target")
+    for level in (0.2, 0.9):  # The first narrows a band of quantiles.
+        model = study.ensemble().calibrate(NEW, targets(NEW, NEW_Y))
+        assert_intervals_match(model, NEW, level, tmp_path)
+
+
+def test_the_intervals_of_one_key_and_of_an_earlier_release(tmp_path):
+    model = vn.load(ROOT / "tests/data/release_2/ensemble.npz")
+    for key in model.keys:
+        assert_intervals_match(model[key], release_2.FRAME, 0.7, tmp_path)
+
+
+def test_a_level_that_predict_interval_refuses_writes_no_file(tmp_path):
+    study, (x, labels) = train(vn.MLP(hidden=(), epochs=1), X, Y), classification()
+    few = study.best().calibrate(*regression(12, seed=1))
+    classes = train(vn.MLP(hidden=(), epochs=1), x, labels).best().calibrate(x + 1, labels)
+    for model, level, message in [
+        (study[0], 0.9, "needs a calibrated Ensemble"),
+        (study.best(), 0.9, "needs a calibrated Ensemble"),
+        (few, 0.95, "needs at least 19 rows to calibrate on, and there were as few as 12"),
+        (few, 90, "such as 0.9 for 90%"),
+        (classes, 0.9, "For classes, use predict_proba"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.to_onnx(tmp_path / "model.onnx", level=level)
+    assert not list(tmp_path.iterdir())
+    assert list(through_onnx(few, X, tmp_path / "model.onnx")) == ["prediction"]
 
 
 def test_every_activation_and_depth_on_an_array_with_folds_and_shares(tmp_path):

@@ -49,7 +49,7 @@ def assert_close(found, name, tolerance=1e-5):
 
 def assert_table(study, name, tolerance=1e-5):
     table, expected = pd.DataFrame(plain(study.table())), pd.DataFrame(EXPECTED[name])
-    pd.testing.assert_frame_equal(table, expected, rtol=tolerance)
+    pd.testing.assert_frame_equal(table, expected, rtol=tolerance, check_like=True)
 
 
 def test_a_study_with_encodings_predicts_and_trains_on(kept):

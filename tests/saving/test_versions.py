@@ -197,3 +197,11 @@ def test_the_datasets_of_version_3_keep_their_seeds_inputs_and_rows():
     np.testing.assert_array_equal(kept.rows(1).train, now.rows(1).train)
     more = (s.train_more(version_3.XS, version_3.YS, per=vn.EACH, epochs=1) for s in (kept, now))
     np.testing.assert_allclose(*(s.predict(version_3.XS["a"], vn.ALL) for s in more), rtol=1e-4)
+
+
+def test_the_loss_of_version_3_ranks_without_its_function_and_predicts_with_it():
+    path, now, X = KEPT / "version_3/claims.npz", version_3.claims(), version_3.XS["a"]
+    pd.testing.assert_series_equal(vn.load(path).scores(), now.scores(), rtol=1e-4)
+    kept = vn.load(path, [version_3.LOSS])
+    more = (each.train_more(X, version_3.CLAIMS, epochs=1, progress=False) for each in (kept, now))
+    np.testing.assert_allclose(*(each.predict(X) for each in more), atol=1e-4)

@@ -158,3 +158,29 @@ def test_an_outlier_does_not_move_the_bands(engine, outlier):
     )
     assert scores["train_pinball"] == pytest.approx(pinball(spoilt, net.predict_quantiles(x)), 1e-4)
     assert clean[0].scaling.y_scale == pytest.approx(y.std())
+
+
+@pytest.mark.parametrize(("width", "per_target"), [(1, False), (2, False), (2, True)])
+def test_held_out_quantiles_are_those_of_each_rows_fold(width, per_target):
+    y = Y if width == 1 else np.c_[Y, -Y]
+    mlps = [replace(MLP, lr=lr, seed=seed) for lr in (0.01, 0.03) for seed in range(2)]
+    study = train(mlps, X, y, cv=3, per_target=per_target)
+    found = study.predict_held_out(X, quantiles=True)
+    assert found.shape == (2, *y.shape, 3)
+    each = study.predict_quantiles(X).reshape(2, 2, 3, *y.shape, 3).mean(axis=1)
+    for fold in range(3):
+        rows = study.rows(fold).test
+        np.testing.assert_allclose(found[:, rows], each[:, fold, rows], rtol=1e-5)
+    np.testing.assert_array_equal(found[..., 1], study.predict_held_out(X))
+
+
+def test_held_out_quantiles_of_datasets_and_resamples():
+    Xs, ys, mlp = X.reshape(2, -1, 2), Y.reshape(2, -1), replace(MLP, bootstrap=True)
+    study = train(mlp, Xs, ys, per=vn.EACH, validation=None)
+    found = study.predict_held_out(Xs, quantiles=True)
+    is_drawn = np.isin(np.arange(150), study.rows(1).train)
+    assert found.shape == (1, 2, 150, 3) and np.isnan(found[0, 1, is_drawn]).all()
+    expected = study[1].predict_quantiles(Xs[1, ~is_drawn])
+    np.testing.assert_allclose(found[0, 1, ~is_drawn], expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="trained with loss=vn.Quantiles"):
+        train(replace(MLP, loss="mse"), X, Y, cv=2).predict_held_out(X, quantiles=True)

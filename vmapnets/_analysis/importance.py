@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from vmapnets._display import tables
+from vmapnets._display import tables, views
 from vmapnets._model.roster import Roster
 from vmapnets._rules.stopping import DIVERGED
 from vmapnets._scoring.ranking import Leaderboard, report_unranked
@@ -23,7 +23,7 @@ _TREES, _LARGEST_LEAF = 50, 5  # Leaves of several configurations average their 
 
 def importance(record: Record, by: str | None) -> dict[str, float]:
     """Return each varied field's share, largest first."""
-    fields = tables.varied_fields(record.roster) if len(record.roster) else []
+    fields = views.varied_fields(record.roster) if len(record.roster) else []
     if not fields or record.options.paired:
         raise ValueError(
             "importance compares configurations on the same rows, and this study has only one. "

@@ -55,9 +55,7 @@ def member_table(record: Record) -> "pd.DataFrame":
     columns |= {name: results.pop(name) for name in ("epochs_run", "best_epoch")}
     for name, texts in (("engine", state.engine), ("device", state.device)):
         columns[name] = np.where(texts == "", np.array(None), texts)
-    columns |= results
-    varied = [name for name in ("seed", "fold") if len(np.unique(columns.get(name, []))) > 1]
-    ordered = _in_reading_order(columns, roster, varied, ["status", default_column(record)])
+    ordered = _in_reading_order(columns | results, roster, ["status", default_column(record)])
     return _frame_of_settings(ordered, roster)
 
 
@@ -78,21 +76,22 @@ def summary_table(
             columns[f"{name}_std"] = group_stds(entry, values)
     order = np.lexsort((leaderboard.place, leaders.problem * (not is_pooled)))
     last = [*more, leaderboard.by or default_column(record)]
-    columns = _in_reading_order(columns | more, leaders, [], last)
+    columns = _in_reading_order(columns | more, leaders, last)
     table = _frame_of_settings({name: own[order] for name, own in columns.items()}, leaders)
     table.attrs["rows"] = "configurations"  # pandas copies this to masks, for `member_mask`.
     return table
 
 
 def _in_reading_order(
-    columns: dict[str, Values], roster: Roster, also_varied: list[str], last: list[str]
+    columns: dict[str, Values], roster: Roster, last: list[str]
 ) -> dict[str, Values]:
     """Put what varies first, the score that ranks `last`, and constant settings in the middle.
 
-    On a narrow screen, pandas shows as many columns from the left as from the right.
+    On a narrow screen, pandas shows as many columns from the left as from the right. A slice of a
+    study has all of its settings, and so keeps its order.
     """
-    varied = "key", "target", *varied_fields(roster), *also_varied
-    first = [name for name in varied if name in columns and name not in last]
+    varied = (name for name in FIELDS if len(roster.settings.values[name]) > 1)
+    first = [n for n in ("key", "target", *varied, "fold") if n in columns and n not in last]
     last = [name for name in last if name in columns]
     constant = [name for name in columns if name in FIELDS and name not in (*first, *last)]
     others = [name for name in columns if name not in (*first, *last, *constant)]
@@ -102,14 +101,6 @@ def _in_reading_order(
     left = [*first[:fit], *(name for name in others if name not in scores)]
     right = [*scores, *last[:-1], *first[fit:], *last[-1:]]
     return {name: columns[name] for name in (*left, *constant, *right)}
-
-
-def varied_fields(roster: Roster) -> list[str]:
-    """Return the fields, other than the seed, in which the members differ."""
-    is_mlp = ~roster.field("network", bool)
-    codes = {name: roster.codes(name) for name in FIELDS if name != "seed"}
-    codes |= {name: codes[name][is_mlp] for name in LAYER_FIELDS}
-    return [name for name, found in codes.items() if (found != found[:1]).any()]
 
 
 def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:

@@ -16,8 +16,8 @@ from vmapnets._rules.stopping import STATUSES
 from vmapnets._run.planning.planner import Planner
 from vmapnets._run.planning.queue import Job, Queue
 from vmapnets._run.run_state import RunState
-from vmapnets._scoring.ranking import Leaderboard, ranking_score
-from vmapnets._settings.mlp import DEFAULTS
+from vmapnets._scoring.ranking import Leaderboard, measures, ranking_score
+from vmapnets._settings.mlp import DEFAULTS, LAYER_FIELDS
 from vmapnets._state.record import Record
 from vmapnets._state.state import State
 from vmapnets._util.checks import size_text
@@ -53,11 +53,11 @@ def of_study(record: Record) -> View:
     elif len(summary) > 1:
         heading.append("Best configurations:")
     top = summary.head(_SHOWN_ROWS)
-    fields = _with_shape(roster, tables.varied_fields(roster) or _changed_fields(roster))
+    fields = _with_shape(roster, varied_fields(roster) or _changed_fields(roster))
     columns = {name: cells(top[name]) for name in (*problems, "config", *fields)}
     if "network" in columns:
         columns["network"] = cells(top["network"].fillna("None"))
-    columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary, roster)}
+    columns |= {name: list(map(score_text, top[name])) for name in _ranked_scores(summary, record)}
     if top["failures"].any():
         columns["failures"] = cells(top["failures"])
     return View(heading, columns, len(summary) - len(top))
@@ -215,6 +215,14 @@ def score_text(value: float, digits: int = 4) -> str:
     return f"{value:#.{digits}g}".rstrip(".")
 
 
+def varied_fields(roster: Roster) -> list[str]:
+    """Return the fields, other than the seed, in which the members differ."""
+    is_mlp = ~roster.field("network", bool)
+    codes = {name: roster.codes(name) for name in DEFAULTS if name != "seed"}
+    codes |= {name: codes[name][is_mlp] for name in LAYER_FIELDS}
+    return [name for name, found in codes.items() if (found != found[:1]).any()]
+
+
 def _changed_fields(roster: Roster) -> list[str]:
     """Return the fields, other than the seed, in which any member differs from the default."""
     values = roster.settings.values
@@ -232,10 +240,11 @@ def _with_shape(roster: Roster, fields: list[str]) -> list[str]:
     return list(dict.fromkeys([*shape_fields(roster), *fields]))
 
 
-def _ranked_scores(summary: "pd.DataFrame", roster: Roster) -> list[str]:
+def _ranked_scores(summary: "pd.DataFrame", record: Record) -> list[str]:
     """Return the score columns for test rows, else validation rows, else training rows."""
+    roster, columns = record.roster, measures(record)
     for part in ("test_", "val_", "train_"):
-        names = [c for c in summary if c.startswith(part) and not c.endswith("_std")]
+        names = [name for name in columns if name.startswith(part)]
         # A member's own loss is in standardised units, and does not compare between losses.
         names = [name for name in names if name != f"{part}loss" or ranking_score(roster) == "loss"]
         if summary[names].notna().any(axis=None):

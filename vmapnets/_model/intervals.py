@@ -68,7 +68,7 @@ def checked_level(level: object) -> float:
 
 def checked_calibration(model: FittedModel) -> Calibration:
     if model.roster.schema.targets.task != "regression":
-        raise ValueError("Intervals are for regression. For classes, use predict_proba.")
+        raise ValueError("An interval is for regression. For classes, use predict_proba.")
     if model.calibration is None:
         raise ValueError(
             "An interval needs a calibrated Ensemble: the one that calibrate(X, y) returns, from "

@@ -34,7 +34,8 @@ def check_custom_functions(roster: Roster, executor: Executor) -> None:
             checks.warn(
                 f"The loss {function_name(loss.function)!r} changes if outputs and targets are "
                 "shifted together, as a relative error does. It is given scaled targets, which are "
-                "centred on zero, and not y itself. To give it y, wrap it in vn.Loss."
+                "centred on zero, and not y itself. To give it y, wrap it in vn.Loss, or "
+                "pass standardize=False."
             )
 
 

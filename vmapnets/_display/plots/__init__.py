@@ -64,7 +64,8 @@ class Plots:
         one Axes for each such field, and by default a new figure is made. `value` is the column of
         `table()` to show, by default the score that ranks the members.
 
-        If `hidden` has over 12 shapes, it is shown as their depth and their mean width.
+        If `hidden` has over 12 shapes, it is shown as their depth and their mean width, unless
+        `axes` has just one Axes for it.
         """
         _require_matplotlib()
         from vmapnets._display.plots import slices

@@ -106,7 +106,7 @@ def _describe(roster: Roster, leaders: Ints[MEMBERS]) -> list[str]:
     """Label each leader by key, target and a few fields, preferably ones where leaders differ."""
     chosen = roster.take(leaders)
     fields = tables.field_columns(chosen)
-    names = list(dict.fromkeys(tables.varied_fields(chosen) + tables.varied_fields(roster)))
+    names = list(dict.fromkeys(views.varied_fields(chosen) + views.varied_fields(roster)))
     names = names[:_MOST_NAMED_FIELDS] or views.shape_fields(roster)
     columns = tables.problem_columns(chosen) | {n: fields[n] for n in fields if n in names}
     parts = [[f"{name}={text}" for text in shared.labels(list(v))] for name, v in columns.items()]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from vmapnets._display import tables
+from vmapnets._display import tables, views
 from vmapnets._display.plots import shared
 from vmapnets._scoring.ranking import has_failed, higher_is_better
 from vmapnets._state.record import Record
@@ -31,14 +31,14 @@ class _Dots(NamedTuple):
 
 def draw(record: Record, axes: Sequence[Axes] | None, value: str | None) -> Values[N]:
     value, scores, diverged = shared.chosen(record, value)
-    if not (fields := tables.varied_fields(record.roster)):
+    if not (fields := views.varied_fields(record.roster)):
         raise ValueError("No field varies in this study, other than the seed, so it has no slices.")
     settings = record.roster.settings.configurations()[record.roster.members["settings"]]
     first, config = combinations(settings)
     of_fields = tables.field_columns(record.roster.take(first))
     columns = {name: of_fields[name] for name in fields}
     count = None if axes is None else np.size(np.array(axes, object))
-    if count != len(columns) or len(_with_depth_and_width(columns)) == count:
+    if count != len(fields):  # An Axes for each field leaves `hidden` in one panel.
         columns = _with_depth_and_width(columns)
     if count not in (None, len(columns)):
         raise ValueError(f"axes must be {len(columns)} Axes, one for each of {', '.join(columns)}.")

@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 
 from vmapnets._io.export import require_whole
 from vmapnets._util import checks
-from vmapnets._util.arrays import Data, Floats, Values
+from vmapnets._util.arrays import Data, Floats, Predicted, Values
 
 Trained = Any  # a Net or an Ensemble, which this folder may not import
 
@@ -38,7 +38,7 @@ def unless_a_probe(predictor: Trained, X: Data) -> Data:
     return np.full_like(np.asarray(X), np.nan) if has_text else X
 
 
-def predicted(predictor: Trained, X: Data, return_std: bool) -> Values | tuple[Values, Values]:
+def predicted(predictor: Trained, X: Data, return_std: bool) -> Predicted:
     """Return what a scikit-learn regressor's `predict` does."""
     if not checks.flag("return_std", return_std):
         return predictor.predict(X)
@@ -71,7 +71,7 @@ class _Fitted(BaseEstimator):
 class FittedRegressor(RegressorMixin, _Fitted):
     """A trained Net or Ensemble as a scikit-learn regressor. `model_` is that model."""
 
-    def predict(self, X: Data, return_std: bool = False) -> Values | tuple[Values, Values]:
+    def predict(self, X: Data, return_std: bool = False) -> Predicted:
         """Return predictions for `X`. `return_std` adds the `std` of `predict_dist`."""
         return predicted(self.model_, unless_a_probe(self.model_, X), return_std)
 
