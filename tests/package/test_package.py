@@ -106,7 +106,7 @@ def test_the_manual_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatc
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
     for example in examples(page):
-        for library in ("onnxruntime", "flax.nnx"):  # which lag behind a new Python or JAX
-            if library.partition(".")[0] in example:
+        for library in ("onnxruntime", "flax.nnx", "shap"):  # which lag behind a new Python or JAX
+            if re.search(rf"\b{library.partition('.')[0]}\b", example):
                 pytest.importorskip(library, exc_type=ImportError)
         exec(compile(example, str(page), "exec"), names)
