@@ -49,4 +49,6 @@ def concat(parts: Iterable[Study] | Iterable[Ensemble]) -> Study | Ensemble:
         return ensemble_from(joined, (o.of_keys(keys) for e, keys in each for o in e._origins))
     except ValueError as difference:
         kinds = "Studies" if records else "Ensembles"
-        raise ValueError(f"These {kinds} cannot be joined: {difference}.") from None
+        raise ValueError(
+            f"These {kinds} cannot be joined: {str(difference).rstrip('.')}."
+        ) from None

@@ -26,6 +26,7 @@ from vmapnets._model.host import predict_each
 from vmapnets._model.params import stacked_params, stacked_weights
 from vmapnets._model.vectors import Vectors
 from vmapnets._net import Net
+from vmapnets._operations.custom_checks import check_losses_on_y
 from vmapnets._operations.follow_ups import warn_if_worse
 from vmapnets._operations.new_study import for_refit
 from vmapnets._operations.revisions import checked_changes, with_weights
@@ -343,6 +344,7 @@ class Study:
         given = DataArguments(X, y, per, sample_weight, groups=groups)
         given = routed(self._record.roster, given, takes_all=False)
         record, data = for_refit(for_this_machine(self._record), given)
+        check_losses_on_y(record, data)
         with interrupts.deferred():
             driver.run(record, driver.prepare(record, data))
         return Study(record).ensemble()
@@ -393,6 +395,7 @@ class Study:
         with interrupts.deferred():
             earlier = for_this_machine(self._record, device, progress)
             record, data = for_more_epochs(earlier, given, epochs, changes)
+            check_losses_on_y(record, data)
             driver.run(record, driver.prepare(record, data))
             # In a search, members are picked for their lucky rounds, and so often fall back.
             if all(len(values) == 1 for values, _ in changes.values()):

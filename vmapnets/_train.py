@@ -16,7 +16,7 @@ from vmapnets._display import tables
 from vmapnets._display.views import Plan
 from vmapnets._engines.table import ENGINES, EngineName
 from vmapnets._net import Net
-from vmapnets._operations.custom_checks import check_custom_functions, may_fork
+from vmapnets._operations.custom_checks import check_custom_functions, check_losses_on_y, may_fork
 from vmapnets._operations.fine_tuning import as_pretrained
 from vmapnets._operations.follow_ups import warn_if_worse
 from vmapnets._operations.new_study import Call, MLPs, new_study
@@ -118,6 +118,7 @@ def train(
         run_state = driver.prepare(record, data, executor, has_callback=bool(watch))
         driver.check_validation_rows(record, run_state.recipes, prune)
         check_custom_functions(record.roster, executor)
+        check_losses_on_y(record, data, executor)
         driver.run(record, run_state, prune, executor, saver, watch)
         needs_jax = any(each.functions for each in record.roster.architectures)
         if start is not None and not (needs_jax and may_fork(executor)):
@@ -152,6 +153,7 @@ def plan(mlps: MLPs, X: Data, y: Data, **arguments: object) -> Plan:
     run_state = driver.prepare(record, data, given.executor, given.callback is not None)
     driver.check_validation_rows(record, run_state.recipes, given.prune)
     check_custom_functions(record.roster, given.executor)
+    check_losses_on_y(record, data, given.executor)
     return Plan(run_state)
 
 

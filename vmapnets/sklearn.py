@@ -88,7 +88,7 @@ class _Search(BaseEstimator):
         """Return a number of folds or a list of them. A splitter must see X and y as they came."""
         cv: Any = self.cv
         folds = cv.split(X, y, None) if is_users_splitter(cv) else cv
-        return list(folds) if folds is not cv or isinstance(cv, Iterator) else cv
+        return list(folds) if isinstance(folds, Iterator) else folds  # Each round reads them.
 
     def _search(
         self, X: Data, y: Values, sample_weight: Data | None, cv: CrossValidation, task: TaskName

@@ -128,7 +128,7 @@ def test_the_rise_in_error_is_that_of_predicting_with_a_shuffled_column():
         predicted = np.tensordot(shares, study.predict(rows), 1)
         return (((predicted - y[40:]) / study[0].scaling.y_spread) ** 2).sum(axis=1)
 
-    found = second_round._rises(study._record, np.arange(4), shares, study[0].encode(X))
+    found, _ = second_round._rises(study._record, np.arange(4), shares, study[0].encode(X))
     for rises, column in zip(found, X, strict=True):
         shuffled = rows.copy()
         shuffled[column] = rows[column].to_numpy()[order]
@@ -141,6 +141,13 @@ def test_a_second_round_that_gains_little_is_dropped(monkeypatch):
         vmapnets.sklearn, "train", lambda *a, **k: calls.append(a) or vn.train(*a, **k)
     )
     assert len(EnsembleRegressor(cv=3, random_state=0).fit(X, y).study_) == 30 and len(calls) == 2
+
+
+def test_rows_that_several_folds_test_count_once():
+    differences = np.random.default_rng(0).normal(size=(2, 50))
+    expected = differences.mean(axis=1) / differences.std(axis=1) * np.sqrt(50)
+    found = second_round._z_scores(np.tile(differences, 4), np.tile(3 * np.arange(50), 4))
+    np.testing.assert_allclose(found, expected)
 
 
 def test_one_hot_is_tried_where_target_means_are_of_no_use():

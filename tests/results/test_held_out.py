@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.model_selection import KFold
 
 import vmapnets as vn
 from tests.data.release_1 import more as release_1_more
@@ -162,3 +163,11 @@ def test_a_study_is_unmoved_by_changes_to_what_it_was_given_or_gave():
     more, expected = (s.train_more(X[:150], labels[:150], epochs=2) for s in (study, same))
     pd.testing.assert_frame_equal(more.table(), expected.table())
     assert_same_members(more, expected)
+
+
+def test_a_fold_without_weight_is_not_taken_for_the_newest_rows():
+    X, y = regression()
+    study = train(
+        vn.MLP(hidden=(), epochs=1), X, y, cv=KFold(4), sample_weight=np.arange(120) >= 30
+    )
+    assert len(study.best()) == 4  # A warning would be an error.

@@ -126,13 +126,14 @@ def test_an_ensemble_with_keys_says_how_to_choose_one():
 
 
 def test_only_a_single_row_of_zeros_passes_for_text(values):
-    estimator, missing = values.to_sklearn(), np.full((1, 4), np.nan)
+    estimator, missing = values.to_sklearn(), np.array([[0, np.nan, 0, np.nan]])
     np.testing.assert_array_equal(estimator.predict(np.zeros((1, 4))), values.predict(missing))
     for numbers in (np.zeros((2, 4)), np.ones((1, 4))):
         with pytest.raises(ValueError, match="was text in training"):
             estimator.predict(numbers)
-    net = train(MLPS[0], *regression())[0]
-    assert net.to_sklearn().predict(np.zeros((1, 4))) == net.predict(np.zeros((1, 4)))
+    children = pd.DataFrame({"children": np.resize(np.array([0, 1, "more"], object), len(y))})
+    net = train(MLPS[0], children.astype("category"), y)[0]
+    assert net.to_sklearn().predict(np.zeros((1, 1))) == net.predict(np.zeros((1, 1)))
 
 
 @pytest.mark.slow

@@ -268,6 +268,7 @@ def test_files_and_pickles(searched, tmp_path):
         saved.save(tmp_path / "saved.npz")
         for copy in (vn.load(tmp_path / "saved.npz", [loss]), pickle.loads(pickle.dumps(saved))):
             np.testing.assert_array_equal(copy.predict(X), saved.predict(X))
+            np.testing.assert_array_equal(*(m.evaluate(X, y)["loss"] for m in (copy, saved)))
         vn.load(tmp_path / "saved.npz").save(tmp_path / "again.npz")
         unnamed = vn.load(tmp_path / "again.npz")
         if loss.predict:
@@ -306,8 +307,17 @@ def untrained(loss, y=None, **arguments):
         (lambda: vn.Loss(poisson, predict=lambda o: o[2]), "The predict of .* reads the index 2"),
         (lambda: vn.Loss(poisson, predict=lambda o: (o[0], o[1])), "one array.*jnp.stack"),
         (lambda: vn.Loss(poisson, predict=lambda o: o[2:]), r"real numbers.*\(0,\)"),
+        (lambda: vn.Loss(lambda o, y: np.exp(o).sum()), "Use jax.numpy in place of NumPy"),
+        (lambda: vn.Loss(lambda o, y: o[0] if y[0] else o[1]), "jnp.where in place of if"),
+        (
+            lambda: vn.Loss(lambda o, y: o[0] * jnp.log(y[0])),
+            r"not finite on \d+ rows of y, such as",
+        ),
         (lambda: vn.Loss(poisson, predict=np.exp), "predict must be a JAX function"),
-        (lambda: [vn.Loss(poisson, outputs=1), "mse"], r"several losses.*\(1,\).*shape \(2,\)"),
+        (
+            lambda: [vn.Loss(poisson, outputs=1), "mse"],
+            r"\(1,\) under Loss.*\(2,\) under a built-in",
+        ),
         (lambda: [vn.Loss(squares), "cross_entropy"], "given y as numbers"),
     ],
 )
@@ -328,9 +338,9 @@ def test_what_needs_predictions_of_y_says_so():
     ):
         with pytest.raises(ValueError, match="needs predictions that have the shape of y"):
             use()
-    with pytest.raises(ValueError, match="their loss differs"):
+    with pytest.raises(ValueError, match="must predict the same thing"):
         vn.concat([study, untrained("mse")])
-    with pytest.raises(ValueError, match="their loss differs"):
+    with pytest.raises(ValueError, match="must predict the same thing"):
         vn.Ensemble([untrained("mse")[0], study[0]])
     keyed = untrained("mse", per=np.arange(ROWS) % 2)
     with pytest.raises(ValueError, match="shape of a row's prediction differs"):
@@ -437,6 +447,76 @@ def test_keys_are_pooled_by_their_losses_and_unknown_keys_are_scored():
     assert best.predict(X, per=vn.ALL).shape == (2, ROWS)
     tuned = train(replace(general.mlp, lr=0.0), X, y, init=general)[0]
     assert_close(flat(tuned), flat(general))
+
+
+def weibull(outputs, y):
+    (log_scale, log_shape), (time, event) = outputs, y
+    z = jnp.exp(log_shape) * (jnp.log(time) - log_scale)
+    return jnp.exp(z) - event * (log_shape + z - jnp.log(time))
+
+
+def log_scale(outputs):
+    return outputs[0]
+
+
+@pytest.mark.slow
+def test_several_likelihoods_are_ranked_by_their_values(tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(ROWS, 2))
+    times = np.exp(X[:, 0] / 2) * rng.weibull(3, ROWS)
+    y = np.column_stack([np.minimum(times, 1.5), times <= 1.5])
+    losses = [
+        vn.Loss(censored_exponential, outputs=1, predict=lambda outputs: -outputs[0]),
+        vn.Loss(weibull, predict=log_scale),
+    ]
+    study = train(vn.grid(hidden=(), loss=losses, lr=[0.03, 0.1], epochs=30), X, y, cv=2)
+    summary, greedy = study.summary(), study.ensemble(greedy=True)
+    assert summary["loss"].tolist() == ["weibull"] * 2 + ["censored_exponential"] * 2
+    assert summary["test_loss"].is_monotonic_increasing
+    assert {net.mlp.loss for net in greedy.nets} == {losses[1]}
+    each, both = study.evaluate(X, y)["loss"], study.ensemble()
+    assert_close(both.evaluate(X, y)["loss"], each.mean())
+    assert_close(both.predict(X), study.predict(X).mean(axis=0))
+    pd.testing.assert_frame_equal(vn.concat([study[:4], study[4:]]).summary(), summary)
+    study.save(tmp_path / "study.npz")
+    pd.testing.assert_frame_equal(vn.load(tmp_path / "study.npz").summary(), summary)
+
+
+def test_a_fallback_that_lacks_its_function_gives_no_score(tmp_path):
+    loss, X, y, *_ = survival()
+    untrained(loss).best().save(tmp_path / "general.npz")
+    keyed, general = (
+        untrained(loss, per=np.arange(ROWS) % 2).best(),
+        vn.load(tmp_path / "general.npz"),
+    )
+    with pytest.warns(UserWarning, match="The scores lack the loss"):
+        assert keyed.evaluate(X, y, per=np.arange(ROWS) % 3, unknown=general) == {}
+
+
+def test_a_row_on_which_the_loss_is_not_finite_is_named_unless_it_has_no_weight():
+    _, X, y, *_ = survival()
+    loss, y[:, 0] = vn.Loss(weibull), y[:, 0] / 10
+    study, zero = untrained(loss, y), np.where(np.arange(ROWS)[:, None] == 17, 0, y)
+    for name, use in [
+        ("y", lambda: untrained(loss, zero)),
+        ("y_val", lambda: untrained(loss, y, validation=(X, zero))),
+        ("y", lambda: study.train_more(X, zero, epochs=1)),
+        ("y", lambda: study.refit(X, zero)),
+    ]:
+        with pytest.raises(
+            ValueError, match=rf"1 rows of {name}, such as row 17, which is \[0.0, 0"
+        ):
+            use()
+    weighted = untrained(loss, zero, sample_weight=np.arange(ROWS) != 17)
+    assert np.isfinite(weighted.evaluate(X, y)["loss"][0])
+
+
+def test_a_loss_that_is_flat_or_very_steep_gets_a_warning():
+    loss, _, y, *_ = claims()
+    with pytest.warns(UserWarning, match="may never get to where y needs them"):
+        untrained(loss, y * [1, 365])
+    with pytest.warns(UserWarning, match="does not change with the outputs"):
+        untrained(vn.Loss(soft_labels), np.linspace(0, 1, ROWS))
 
 
 def test_onnx_takes_the_outputs_and_refuses_a_predict(tmp_path):

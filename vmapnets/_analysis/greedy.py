@@ -1,7 +1,7 @@
 """Selects an ensemble by its predictions on held-out rows, with replacement, as Caruana does."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,12 +43,15 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
     """Return the members that are picked in each problem, and their shares."""
     roster, held, loss = record.roster, record.held_out, record.roster.ranking_loss()
     usable = _usable(record, members)
-    if loss and isinstance(loss.function, SavedFunction):
-        return _best_alone(record, members, loss.function)
+    for function in (each.function for each in roster.losses if loss):
+        if isinstance(function, SavedFunction):
+            return _best_alone(record, members, function)
+    if loss and len(roster.losses) > 1:
+        members = _with_the_best_loss(record, members)
     warning = ranking_scores(record, combinations(roster.problem)[1]).warning
     if warning and not record.options.metric:  # Outliers decide the squared error here too.
         checks.warn(warning)
-    objective = _objective_of(loss, roster.architecture_of(members[0]).outputs)
+    objective_of = cache(_objective_of)
     # Out-of-bag rows differ by seed, so there a whole configuration is one candidate.
     candidate = roster.members["config" if held.part == SAMPLE else "mlp"]
     starts, sizes = held.stretches(record.splits)
@@ -61,6 +64,7 @@ def greedy_shares(record: Record, members: Ints[MEMBERS]) -> tuple[Ints[MEMBERS]
         own = own[usable[own]]
         which = combinations(candidate[own])[1]
         found = _candidates(record, own, which, starts, sizes)
+        objective = objective_of(loss and found.head.loss, found.head.outputs)
         picks = _select(objective(found)) if len(found.truth) else None
         if picks is None:
             is_unranked[members[group]], picks = which.max() > 0, np.ones(which.max() + 1)
@@ -94,6 +98,13 @@ def _best_alone(
     )
     chosen = members[Leaderboard.of(record.take(members), None).among(1)]
     return chosen, np.ones(len(chosen))
+
+
+def _with_the_best_loss(record: Record, members: Ints[MEMBERS]) -> Ints[MEMBERS]:
+    """Keep the members that have their problem's best `vn.Loss`, since only their outputs mix."""
+    leaders = members[Leaderboard.of(record.take(members), None, warn=False).among(1)]
+    kind = combinations(record.roster.problem, record.roster.loss)[1]
+    return members[np.isin(kind[members], kind[leaders])]
 
 
 def _candidates(
@@ -175,7 +186,11 @@ def _by_error(found: _Candidates) -> _Objective:
 
 @np.errstate(all="ignore")
 def _by_function(losses: Callable[[Floats, Floats], Floats], found: _Candidates) -> _Objective:
-    origin, unit = (0.0, 1.0) if found.head.loss.own else found.head.training_units()
+    if found.head.loss.own:  # The values are outputs, whose number may differ from y's columns.
+        return _Objective(
+            found.values[:, :, 0], lambda mixes: losses(mixes, found.truth) @ found.weight
+        )
+    origin, unit = found.head.training_units()
     y = (found.truth - origin) / unit
     if found.head.loss.task == "regression":
         scaled = (found.values[:, :, 0] - origin) / unit

@@ -100,8 +100,9 @@ def warn_of_folds_in_time(record: Record, members: Ints[MEMBERS]) -> None:
         return
     part, is_used = splits.parts(), np.zeros(splits.rows.max() + 1, bool)
     is_used[splits.rows[part <= (SAMPLE if record.validation_data else VALIDATION)]] = True
-    fold = (np.arange(len(splits)) % splits.folds).repeat(splits.count[:, TEST])
-    used = group_means(fold, 1.0 * is_used[splits.rows[part == TEST]])
+    sizes, has_weight = record.held_out.stretches(splits)[1], record.held_out.weight > 0
+    fold = (np.arange(len(splits)) % splits.folds).repeat(sizes)
+    used = group_means(fold, np.where(has_weight, is_used[record.held_out_rows()], np.nan))
     if (used == 0).any() and (used > 0).any():
         checks.warn(
             "These folds seem to be in time order: no network was trained on the last test rows, "

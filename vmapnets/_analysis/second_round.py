@@ -5,12 +5,13 @@ loss of a greedy ensemble on a test row, which the members of that row's fold pr
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vmapnets._analysis.greedy import greedy_shares
-from vmapnets._data.splits import TEST, spaced
+from vmapnets._data.splits import spaced
 from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._model.encoder import Matrix
 from vmapnets._model.host import NUMPY
@@ -20,7 +21,7 @@ from vmapnets._scoring.ranking import healthy
 from vmapnets._settings.mlp import MLP
 from vmapnets._state.record import Record
 from vmapnets._util.arrays import COLUMNS, MEMBERS, ROWS, Data, Floats, Ints, N
-from vmapnets._util.grouping import groups
+from vmapnets._util.grouping import combinations, group_means, groups
 
 _RETRAINED = 3  # So many candidates are trained again for each reason.
 _MOST_ROWS = 4096  # Columns are shuffled in so many test rows, over all the folds.
@@ -48,7 +49,7 @@ def without_useless_columns(record: Record, X: Data) -> list[MLP]:
     roster, inputs, shares = record.roster, record.roster.schema.inputs, _shares(record)
     heaviest = np.argsort(-np.bincount(roster.members["mlp"], shares), kind="stable")[:_RETRAINED]
     members = np.flatnonzero(np.isin(roster.members["mlp"], heaviest) & (shares > 0))
-    is_useful = _z_scores(_rises(record, members, shares, inputs.matrix(X))) > _USEFUL_COLUMN
+    is_useful = _z_scores(*_rises(record, members, shares, inputs.matrix(X))) > _USEFUL_COLUMN
     if is_useful.all() or not is_useful.any():
         return []
     names = {j: inputs.column_name(j) for j in np.flatnonzero(is_useful).tolist()}
@@ -58,7 +59,9 @@ def without_useless_columns(record: Record, X: Data) -> list[MLP]:
 
 def has_paid(first: Record, both: Record) -> bool:
     """Return whether the ensemble of both rounds clearly beats that of the first."""
-    return bool(_z_scores(_test_errors(first) - _test_errors(both)) > _CLEAR_GAIN)
+    return bool(
+        _z_scores(_test_errors(first) - _test_errors(both), first.held_out_rows()) > _CLEAR_GAIN
+    )
 
 
 def _shares(record: Record) -> Floats[MEMBERS]:
@@ -69,9 +72,10 @@ def _shares(record: Record) -> Floats[MEMBERS]:
 
 
 @np.errstate(all="ignore")
-def _z_scores(differences: Floats) -> Floats:
-    """Return the means over the last axis, in their standard errors."""
-    return differences.mean(axis=-1) / differences.std(axis=-1) * np.sqrt(differences.shape[-1])
+def _z_scores(differences: Floats, rows: Ints[ROWS]) -> Floats:
+    """Return the means of (..., rows) in their standard errors. A repeated row counts once."""
+    of_rows = np.apply_along_axis(partial(group_means, combinations(rows)[1]), -1, differences)
+    return of_rows.mean(axis=-1) / of_rows.std(axis=-1) * np.sqrt(of_rows.shape[-1])
 
 
 @np.errstate(all="ignore")
@@ -92,24 +96,25 @@ def _test_errors(record: Record) -> Floats[ROWS]:
 @np.errstate(all="ignore")
 def _rises(
     record: Record, members: Ints[MEMBERS], shares: Floats[MEMBERS], x: Floats[ROWS, COLUMNS]
-) -> Floats[COLUMNS, ROWS]:
-    """Return how much shuffling each column raises the error of these members on each test row."""
+) -> tuple[Floats[COLUMNS, ROWS], Ints[ROWS]]:
+    """Return how much shuffling each column raises these members' error, and on which test rows."""
     roster, weights, random = record.roster, record.state.kept(), np.random.default_rng(0)
     starts, sizes = record.held_out.stretches(record.splits)
-    folds, rises = groups(roster.members["split"][members]), []
+    folds, tested = groups(roster.members["split"][members]), record.held_out_rows()
+    rises, taken = [], []
     for own in (members[group] for group in folds):
         split = roster.members["split"][own[0]]
-        tested = record.splits.of(split, TEST)
-        places = spaced(sizes[split], max(2, _MOST_ROWS // len(folds)))
-        rows = x[tested[spaced(len(tested), record.held_out.most)][places]].astype(np.float64)
+        places = starts[split] + spaced(sizes[split], max(2, _MOST_ROWS // len(folds)))
+        rows = x[tested[places]].astype(np.float64)
         order, parts = random.permutation(len(rows)), shares / shares[own].sum()
         mean: Any = sum(
             np.tensordot(parts[stack.members], _with_each_column_shuffled(stack, rows, order), 1)
             for stack in stacks_of(roster, weights, own)
         )
-        errors = _errors(record, mean, starts[split] + places)
+        errors = _errors(record, mean, places)
         rises.append(errors[:-1] - errors[-1])
-    return np.hstack(rises)
+        taken.append(tested[places])
+    return np.hstack(rises), np.concatenate(taken)
 
 
 def _with_each_column_shuffled(

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from vmapnets._data.read.inputs import VALUE
 from vmapnets._model.architecture import DenseArchitecture, Shape
 from vmapnets._model.encoder import Encoder, Matrix
-from vmapnets._model.head import Head, softmax
+from vmapnets._model.head import Head, require_predict, softmax
 from vmapnets._model.host import NUMPY
 from vmapnets._model.roster import Roster
 from vmapnets._rules.activations import ACTIVATIONS
@@ -119,7 +119,13 @@ def _curved(head: Head, shape: Shape) -> Callable[[Floats], Floats]:
     if loss.task == "multilabel":
         return _sigmoid
     if loss.own:
-        return lambda rows: head.predict(rows, NUMPY).values.reshape(rows.shape[:-1] + shape)[()]
+        predict: Callable[[Floats], Floats] = np.asarray
+        if loss.predict:
+            require_predict(loss)
+            from vmapnets._model.custom.running import row_predictions
+
+            predict = row_predictions(loss, jit=True)
+        return lambda rows: predict(rows).astype(float).reshape(rows.shape[:-1] + shape)[()]
     origin, unit = head.predicting_units()
 
     def finish(outputs: Floats) -> Floats:

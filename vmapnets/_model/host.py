@@ -90,7 +90,7 @@ class NumpyBackend(Backend):
         require_predict(loss)
         from vmapnets._model.custom.running import row_predictions
 
-        return row_predictions(loss, outputs)
+        return row_predictions(loss)(outputs)
 
 
 NUMPY = NumpyBackend()

@@ -119,7 +119,7 @@ class Roster:
         """The shape of one row's prediction, if a `vn.Loss` makes it differ from that of y."""
         if not any(map(has_own_outputs, self.settings.values["loss"])):
             return None
-        return (self.losses or [self.architectures[0].loss])[0].other_shape
+        return self.losses[0].other_shape if len(self) else self.architectures[0].loss.other_shape
 
     @property
     def result_width(self) -> int:
@@ -152,12 +152,23 @@ class Roster:
                 )
 
     def check_losses(self) -> None:
-        """Refuse members that have no score in common, or whose predictions cannot be joined."""
-        if any(map(has_own_outputs, self.settings.values["loss"])):
-            if self.schema.target_groups > 1:
-                self.require_predictions_of_y("per_target")
-            if len(self.losses) > 1:
-                self.require_predictions_of_y("Using several losses together")
+        """Refuse members whose predictions cannot be put side by side."""
+        if not any(map(has_own_outputs, self.settings.values["loss"])):
+            return
+        if self.schema.target_groups > 1:
+            self.require_predictions_of_y("per_target")
+        of_y = (self.schema.member_targets,)
+        shapes = {of_y if (own := each.other_shape) is None else own: each for each in self.losses}
+        if len(shapes) > 1:
+            each = (
+                f"{shape} under {loss.function or 'a built-in loss'}"
+                for shape, loss in shapes.items()
+            )
+            raise ValueError(
+                "Losses that are used together must predict the same thing, and a row's prediction "
+                f"has the shape {' and '.join(each)}. Give them a predict in common, such as the "
+                "mean, or make a call for each and compare their scores()."
+            )
 
     def field(self, name: str, convert: Callable[[Any], object] | None = None) -> Values[MEMBERS]:
         """Return each member's value of a field of `MLP`, as `Settings.column` converts it."""
@@ -213,8 +224,9 @@ class Roster:
         return self.by_architecture(lambda architecture: architecture.size)
 
     def ranking_loss(self) -> LossSpec | None:
-        """Return the loss that all members share, if they are to be ranked by it."""
-        return self.losses[0] if len(self.losses) == 1 and self.losses[0].ranks else None
+        """Return the loss that ranks the members, or the first if each has a `vn.Loss`."""
+        is_shared = len(self.losses) == 1 or (self.losses and all(each.own for each in self.losses))
+        return self.losses[0] if is_shared and self.losses[0].ranks else None
 
     def keys(self) -> Values[KEYS] | None:
         """Return the keys that have members, or None without `per`."""

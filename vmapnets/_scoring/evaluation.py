@@ -1,6 +1,6 @@
 """Scores members or a model on rows that the user brings, for the `evaluate` methods."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from vmapnets._scoring.scores import (
     score_names,
     scores_of,
 )
-from vmapnets._settings.functions import SavedFunction
+from vmapnets._settings.functions import SavedFunction, SavedLoss
 from vmapnets._settings.losses import Loss, loss_of
 from vmapnets._settings.options import DataArguments
 from vmapnets._state.record import Record
@@ -86,7 +86,8 @@ def evaluate_mean(
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
     X = frame_of(X)
     # A loss is a score only where all the networks have it.
-    loss = losses.pop() if len(losses) == 1 else loss_of("auto", targets.task)
+    is_shared = len(losses) == 1 or all(each.own for each in losses)
+    loss = model.roster.losses[0] if is_shared else loss_of("auto", targets.task)
     is_paired = loss.kind == LossKind.PAIRED
     needs = {"std": is_paired, "quantiles": loss.levels, "log_probabilities": targets.levels}
     fields = [name for name, is_needed in needs.items() if is_needed]
@@ -101,12 +102,12 @@ def evaluate_mean(
         truth.weight[:] *= ~lacking
     as_one_member = Prediction(*(None if field is None else field[None] for field in found))
     scores = all_scores(as_one_member, truth, loss, scorer)
-    if _can_score_by(loss):
-        if loss.predict:  # The loss takes outputs, and so cannot score the mean prediction.
+    if len(_live_losses(losses)) == len(losses):
+        if loss.predict or len(losses) > 1:  # No function then takes the mean prediction.
             each = _mean_of_losses(model, X, per, unknown, truth.y)
         else:
-            by_target = (host.by_target(model.roster, a) for a in (found.values, truth.y))
-            each = _row_losses(loss, next(by_target)[None], next(by_target))[0]
+            outputs, y = (host.by_target(model.roster, own) for own in (found.values, truth.y))
+            each = _row_losses(loss, outputs[None], y)[0]
         weight = host.by_target(model.roster, truth.weight)
         scores["loss"] = _weighted_mean(each.reshape(1, -1), weight.reshape(each.size, -1))
     return {name: float(values[0]) for name, values in scores.items()}
@@ -138,7 +139,7 @@ def evaluate_each(record: Record, weights: Vectors, given: DataArguments, metric
     rows = host.NewRows(roster, X, per, "Leave out their rows.")
     truth = read_truth(roster, y, sample_weight, len(rows.matrix))
     names = score_names(targets.task, roster.losses) + ([scorer.name] if scorer else [])
-    scorable = list(filter(_can_score_by, roster.losses))
+    scorable = _live_losses(roster.losses)
     found = {name: np.full(len(roster), np.nan) for name in names + ["loss"] * bool(scorable)}
     for members, own in rows.batches(np.flatnonzero(weights.lengths)):
         at = rows.in_matrix(own), roster.members["target"][members[0], None]
@@ -184,11 +185,12 @@ def ranking_errors(
     return found
 
 
-def _can_score_by(loss: LossSpec) -> bool:
-    """Return whether this is a `vn.Loss` that can be called. A bare function's y is scaled."""
-    if loss.own and isinstance(loss.function, SavedFunction) and not loss.predict:
-        checks.warn(f"The scores lack the loss: {loss.function.why_missing()}")
-    return isinstance(loss.function, Loss)
+def _live_losses(losses: Collection[LossSpec]) -> list[LossSpec]:
+    """Return each `vn.Loss` that can be called, and warn of one that was saved by name only."""
+    for loss in losses:
+        if isinstance(loss.function, SavedLoss) and not loss.predict:
+            checks.warn(f"The scores lack the loss: {loss.function.why_missing()}")
+    return [loss for loss in losses if isinstance(loss.function, Loss)]
 
 
 def _row_losses(loss: LossSpec, outputs: Floats, y: Floats) -> Floats:

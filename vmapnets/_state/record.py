@@ -79,6 +79,10 @@ class Record:
         is_same_y, y = checksum(table.y) == self.checksums[1].split()[0], table.y[:MOST_MARKS]
         return is_same_y and 2 * len(np.unique(y)) > max(y.size, 20)
 
+    def held_out_rows(self) -> Ints[ROWS]:
+        """Return the number of each row of `held_out`."""
+        return _kept_rows(self.splits, self.held_out.part, self.held_out.most)
+
     def take(self, members: Ints[MEMBERS]) -> "Record":
         roster, state = self.roster.take(members), self.state.take(members)
         return replace(self, roster=roster, state=state, epochs=self.epochs[members])
@@ -88,10 +92,15 @@ def choose_held_out(roster: Roster, data: Dataset, options: StudyOptions) -> Hel
     count = data.splits.originals.count
     part = TEST if options.cv else VALIDATION if count[:, VALIDATION].any() else SAMPLE
     most = most_rows(roster, options, part)
-    rows = data.splits.all_of(part)[spaced_in_each(count[:, part], most)] if most else NO_ROWS
+    rows = _kept_rows(data.splits, part, most)
     table = data.table_of(part)
     weight = np.ones(len(rows), np.float32) if table.weight is None else table.weight[rows]
     return HeldOut(part, most, table.y[rows].astype(np.float64), weight)
+
+
+def _kept_rows(splits: Splits, part: int, most: int) -> Ints[ROWS]:
+    counts = splits.originals.count[:, part]
+    return splits.all_of(part)[spaced_in_each(counts, most)] if most else NO_ROWS
 
 
 def most_rows(roster: Roster, options: StudyOptions, part: int) -> int:

@@ -121,7 +121,8 @@ class Targets:
         if self.task == "regression":
             raise ValueError(
                 "predict_proba is for classes, and these networks regress. Use predict, or train "
-                "with task='classification' if y holds labels."
+                "with task='classification' if y holds labels. A vn.Loss gives its probabilities "
+                "through predict."
             )
 
     def _find(self, frame: Frame) -> Ints[TARGETS]:
@@ -138,7 +139,8 @@ class Targets:
                 example = first_non_number(column.present().tolist())
                 raise ValueError(
                     f"{label} must be numeric for regression; got {example!r}. "
-                    "If these are labels, pass task='classification'."
+                    "Turn it into numbers, as a vn.Loss needs too. For labels under another loss, "
+                    "pass task='classification'."
                 )
             return column.floats()
         codes = labels.lookup(self.levels[position], column)

@@ -29,13 +29,12 @@ def as_estimator(predictor: Trained) -> "FittedRegressor | FittedClassifier":
 
 
 def unless_a_probe(predictor: Trained, X: Data) -> Data:
-    """MAPIE tries a model on one row of zeros. If columns are text, read it as missing values."""
-    is_probe = (
-        isinstance(X, np.ndarray) and X.dtype == float and X.shape[:1] == (1,) and not X.any()
-    )
-    of_columns = predictor._model.roster.schema.inputs.levels if is_probe else []
-    has_text = any(own is not None and own.dtype.kind not in "biuf" for own in of_columns)
-    return np.full_like(np.asarray(X), np.nan) if has_text else X
+    """MAPIE tries a model on one row of zeros. In its columns of text, read those as missing."""
+    of_columns = predictor._model.roster.schema.inputs.levels
+    if not (isinstance(X, np.ndarray) and X.dtype == float and X.shape == (1, len(of_columns))):
+        return X
+    is_text = [own is not None and all(isinstance(v, str) for v in own) for own in of_columns]
+    return X if X.any() else np.where(is_text, np.nan, X)
 
 
 def predicted(predictor: Trained, X: Data, return_std: bool) -> Predicted:
@@ -85,5 +84,5 @@ class FittedClassifier(ClassifierMixin, _Fitted):
 
     def predict_proba(self, X: Data) -> Floats:
         """Return a column for each of `classes_`, or with several labels one for each label."""
-        found = self.model_.predict_proba(X)
+        found = self.model_.predict_proba(unless_a_probe(self.model_, X))
         return np.hstack([1 - found, found]) if found.shape[1] == 1 else found

@@ -106,9 +106,9 @@ def by_name(roster: Roster, fields: Iterable[str] = CUSTOM_FIELDS) -> Roster:
 
 
 def for_predicting(roster: Roster) -> Roster:
-    """Keep live only what predictions call, so that a pickle needs no other function, nor JAX."""
-    predicts = any(loss.predict for loss in roster.losses)
-    return by_name(roster, ("optimizer",) if predicts else ("loss", "optimizer"))
+    """Keep live only a Network or a Loss, so that other pickles need no function, nor JAX."""
+    has_a_loss = any(loss.own for loss in roster.losses)
+    return by_name(roster, ("optimizer",) if has_a_loss else ("loss", "optimizer"))
 
 
 def saved_scorer(scorer: Function) -> SavedFunction:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from vmapnets._data.matrices import chunks
 from vmapnets._model.architecture import Block, CustomArchitecture
 from vmapnets._model.custom.tracing import TracedNetwork, loss_digest
 from vmapnets._rules import hashing
 from vmapnets._rules.losses import LossSpec
 from vmapnets._util import jax_runtime
-from vmapnets._util.arrays import MEMBERS, OUTPUTS, PARAMETERS, ROWS, Floats, N
+from vmapnets._util.arrays import MEMBERS, OUTPUTS, PARAMETERS, ROWS, TARGETS, Floats, N
 from vmapnets._util.grouping import bucket
 from vmapnets._util.jax_runtime import plain_settings
 
@@ -65,15 +66,34 @@ def row_losses(loss: LossSpec, outputs: int) -> Callable[[Floats, Floats], Float
     return losses
 
 
-def row_predictions(loss: LossSpec, outputs: Floats) -> Floats:
-    """Apply a Loss's `predict` to (..., outputs).
+def row_predictions(loss: LossSpec, jit: bool = False) -> Callable[[Floats], Floats]:
+    """Return a function that applies a Loss's `predict` to (..., outputs).
 
-    It is not jitted, so that it reads its global values as they are now, as a Python function does.
+    Without `jit` it reads its global values as they are at each call, as a Python function does.
     """
-    rows = outputs.reshape(-1, outputs.shape[-1]).astype(np.float32)
-    padded = np.resize(rows, (bucket(max(len(rows), _LEAST_ROWS), 1), rows.shape[1]))
-    found = _on_the_cpu(partial(custom_predictions, loss), padded)
-    return found[: len(rows)].reshape(outputs.shape[:-1] + found.shape[-1:])
+    predict = (
+        jax.jit(partial(custom_predictions, loss)) if jit else partial(custom_predictions, loss)
+    )
+
+    def predictions(outputs: Floats) -> Floats:
+        rows = outputs.reshape(-1, outputs.shape[-1])
+        found = _on_the_cpu(predict, _padded(rows))[: len(rows)]
+        return found.reshape(outputs.shape[:-1] + found.shape[-1:])
+
+    return predictions
+
+
+def first_slopes(loss: LossSpec, outputs: int, y: Floats[ROWS, TARGETS]) -> Floats[ROWS]:
+    """Return how steep a Loss is on each row near zero, where outputs start.
+
+    A row gets NaN if the loss or its gradient is not finite at any of a few such outputs.
+    """
+    trials = np.random.default_rng(0).uniform(-0.5, 0.5, (_PROBED_ROWS, outputs)).astype(np.float32)
+    compiled = partial(_slopes, loss, loss_digest(loss, outputs))
+    pieces = (y[rows] for rows in chunks(len(y), trials.size))
+    return np.concatenate(
+        [_on_the_cpu(compiled, trials, _padded(own))[: len(own)] for own in pieces]
+    )
 
 
 def custom_predictions(loss: LossSpec, outputs: Array) -> Array:
@@ -105,6 +125,13 @@ def custom_losses(loss: LossSpec, outputs: Array, targets: Array) -> Array:
     return jax.vmap(loss.function)(outputs, jnp.where(jnp.isnan(targets), perfect, targets))
 
 
+def _padded(rows: Floats) -> Floats:
+    """Repeat the rows up to one of a few numbers, since each number is a compile."""
+    return np.resize(
+        rows.astype(np.float32), (bucket(max(len(rows), _LEAST_ROWS), 1), rows.shape[1])
+    )
+
+
 def _on_the_cpu(function: Callable[..., Array], *arrays: Floats) -> Any:
     cpu = jax_runtime.cpu()
     with jax.default_device(cpu), plain_settings(), jax.debug_nans(False), jax.debug_infs(False):
@@ -120,6 +147,17 @@ def _forward(network: TracedNetwork, blocks: tuple[Block, ...], weights: Array, 
 def _losses(loss: LossSpec, digest: str, outputs: Array, targets: Array) -> Array:
     """`digest` causes a new compile once a value that the function reads has changed."""
     return jax.vmap(partial(custom_losses, loss), (0, None))(outputs, targets)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _slopes(loss: LossSpec, digest: str, trials: Array, y: Array) -> Array:
+    function: Any = loss.function
+
+    def steepness(outputs: Array, y: Array) -> Array:
+        value, slopes = jax.value_and_grad(lambda own: jnp.float32(function(own, y)))(outputs)
+        return jnp.where(jnp.isfinite(value + slopes.sum()), jnp.abs(slopes).max(), jnp.nan)
+
+    return jnp.nanmean(jax.vmap(jax.vmap(steepness, (None, 0)), (0, None))(trials, y), axis=0)
 
 
 @lru_cache(maxsize=1024)

@@ -29,6 +29,7 @@ from vmapnets._util.jax_runtime import plain_settings
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)  # A random key is passed as its two words.
+_USE_JAX = " Use jax.numpy in place of NumPy and math, and jnp.where in place of if."
 _READS_LEFTOVERS = "it reads a value that an earlier call stored outside its params"
 
 
@@ -63,6 +64,7 @@ def loss_digest(loss: LossSpec, outputs: int) -> str:
             shape = jax.eval_shape(function, predicted, truth).shape
             digest = digest_of(trace(with_gradient, predicted, truth))
     except Exception as error:
+        advice = _USE_JAX if isinstance(error, jax.errors.JAXTypeError) else advice
         raise TypeError(f"{rule} raised: {str(error).rstrip('.')}.{advice}") from error
     if shape != ():
         raise TypeError(f"{rule} gave shape {shape}. Sum or average it.{advice * bool(loss.own)}")

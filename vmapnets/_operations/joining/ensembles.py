@@ -73,7 +73,9 @@ def join_nets(nets: Sequence[FittedModel], weights: Data | None) -> FittedModel:
     try:
         roster, vectors = _one_roster(reconciled([net.roster for net in nets]), nets)
     except ValueError as difference:
-        raise ValueError(f"These Nets cannot make an Ensemble: {difference}.") from None
+        raise ValueError(
+            f"These Nets cannot make an Ensemble: {str(difference).rstrip('.')}."
+        ) from None
     return FittedModel(roster, vectors, shares)
 
 

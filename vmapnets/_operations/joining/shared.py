@@ -76,6 +76,5 @@ def joined_roster(rosters: Sequence[Roster], schema: Schema, scaling: Scaling) -
         config = np.where(members["past"] > 0, config[first][own], config)
         config = combinations(config, members["past"])[1]
     members["config"] = config
-    if any(each.other_shape is not None for each in rosters):
-        same("loss", [loss.function or "built-in" for each in rosters for loss in each.losses])
-    return Roster(schema, settings, scaling, members)
+    (roster := Roster(schema, settings, scaling, members)).check_losses()
+    return roster
