@@ -258,7 +258,7 @@ def _two_rounds(
         study = concat([study, trained(mlps)])
     if mlps := second_round.without_useless_columns(study._record, X):
         both = concat([study, trained(mlps)])
-        study = both if second_round.has_paid(study._record, both._record) else study
+        study = both if second_round.has_paid(both._record) else study
     return study
 
 

@@ -57,11 +57,11 @@ def without_useless_columns(record: Record, X: Data) -> list[MLP]:
     return [replace(mlp, inputs=columns) for mlp in dict.fromkeys(map(roster.mlp, members))]
 
 
-def has_paid(first: Record, both: Record) -> bool:
-    """Return whether the ensemble of both rounds clearly beats that of the first."""
-    return bool(
-        _z_scores(_test_errors(first) - _test_errors(both), first.held_out_rows()) > _CLEAR_GAIN
-    )
+def has_paid(record: Record) -> bool:
+    """Return whether the members that read only some columns clearly improve the ensemble."""
+    without = record.take(np.flatnonzero(~record.roster.field("inputs", bool)))
+    gains = _test_errors(without) - _test_errors(record)
+    return bool(_z_scores(gains, record.held_out_rows()) > _CLEAR_GAIN)
 
 
 def _shares(record: Record) -> Floats[MEMBERS]:
