@@ -117,7 +117,7 @@ def test_the_classifier_drops_useless_columns_of_a_messy_frame_with_weights():
     assert {"d", "soil"} <= set(kept) and len(kept) < 5
 
 
-def test_the_rise_in_error_is_that_of_predicting_with_a_shuffled_column():
+def test_the_errors_are_those_of_predicting_with_shuffled_columns():
     X, y = regression(60, targets=2)
     X = pd.DataFrame(X).assign(soil=np.resize(["clay", "peat", "sand"], 60))
     mlps = vn.grid(hidden=[(), (4, 3)], numbers=["robust", "bins"], lr=0.03, epochs=5)
@@ -128,11 +128,26 @@ def test_the_rise_in_error_is_that_of_predicting_with_a_shuffled_column():
         predicted = np.tensordot(shares, study.predict(rows), 1)
         return (((predicted - y[40:]) / study[0].scaling.y_spread) ** 2).sum(axis=1)
 
-    found, _ = second_round._rises(study._record, np.arange(4), shares, study[0].encode(X))
-    for rises, column in zip(found, X, strict=True):
+    choices, x = [[], [0], [4], [1, 3, 4]], study[0].encode(X)
+    found, _ = second_round._shuffled_errors(study._record, np.arange(4), shares, x, choices)
+    for own, columns in zip(found, choices, strict=True):
         shuffled = rows.copy()
-        shuffled[column] = rows[column].to_numpy()[order]
-        np.testing.assert_allclose(rises, errors(shuffled) - errors(rows), atol=1e-5)
+        for column in X.columns[columns]:
+            shuffled[column] = rows[column].to_numpy()[order]
+        np.testing.assert_allclose(own, errors(shuffled), atol=1e-5)
+
+
+def test_columns_that_stand_in_for_each_other_are_not_taken_for_useless():
+    rng = np.random.default_rng(0)
+    signals = rng.normal(size=(100, 2))
+    X = np.column_stack([signals[:, 0], signals[:, 1:] + rng.normal(size=(100, 60))])
+    y = signals.sum(axis=1) + 0.2 * rng.normal(size=100)
+    study = train(vn.MLP(hidden=(), lr=0.03, weight_decay=1.0, optimizer="adam"), X, y, cv=3)
+    assert second_round.without_useless_columns(study._record, X) == []
+    X[:, 2:] = rng.normal(size=(100, 59))
+    study = train(study[0].mlp, X, y, cv=3)
+    (again,) = second_round.without_useless_columns(study._record, X)
+    assert 0 in again.inputs and len(again.inputs) < 10
 
 
 def test_a_second_round_that_gains_little_is_dropped(monkeypatch):

@@ -26,6 +26,9 @@ from vmapnets._util.grouping import combinations, group_means, groups
 _RETRAINED = 3  # So many candidates are trained again for each reason.
 _MOST_ROWS = 4096  # Columns are shuffled in so many test rows, over all the folds.
 _USEFUL_COLUMN = 2.0  # Shuffling a useful column raises the error by so many standard errors.
+# Columns that stand in for each other each seem useless. If shuffling all of those multiplies the
+# error by this much, they stay. On the tuning tables, dropping them then helped or hurt by chance.
+_REDUNDANT = 2.0
 # The same rows chose the columns, which flatters the MLPs on them. On the tuning tables, gains of
 # up to two standard errors mostly turned into losses on new rows.
 _CLEAR_GAIN = 2.5
@@ -49,8 +52,12 @@ def without_useless_columns(record: Record, X: Data) -> list[MLP]:
     roster, inputs, shares = record.roster, record.roster.schema.inputs, _shares(record)
     heaviest = np.argsort(-np.bincount(roster.members["mlp"], shares), kind="stable")[:_RETRAINED]
     members = np.flatnonzero(np.isin(roster.members["mlp"], heaviest) & (shares > 0))
-    is_useful = _z_scores(*_rises(record, members, shares, inputs.matrix(X))) > _USEFUL_COLUMN
+    shuffled = partial(_shuffled_errors, record, members, shares, inputs.matrix(X))
+    errors, rows = shuffled([[], *([column] for column in range(inputs.width))])
+    is_useful = _z_scores(errors[1:] - errors[0], rows) > _USEFUL_COLUMN
     if is_useful.all() or not is_useful.any():
+        return []
+    if shuffled([np.flatnonzero(~is_useful).tolist()])[0].mean() > _REDUNDANT * errors[0].mean():
         return []
     names = {j: inputs.column_name(j) for j in np.flatnonzero(is_useful).tolist()}
     columns = [name if isinstance(name, str) else j for j, name in names.items()]
@@ -94,43 +101,48 @@ def _test_errors(record: Record) -> Floats[ROWS]:
 
 
 @np.errstate(all="ignore")
-def _rises(
-    record: Record, members: Ints[MEMBERS], shares: Floats[MEMBERS], x: Floats[ROWS, COLUMNS]
-) -> tuple[Floats[COLUMNS, ROWS], Ints[ROWS]]:
-    """Return how much shuffling each column raises these members' error, and on which test rows."""
+def _shuffled_errors(
+    record: Record,
+    members: Ints[MEMBERS],
+    shares: Floats[MEMBERS],
+    x: Floats[ROWS, COLUMNS],
+    choices: list[list[int]],
+) -> tuple[Floats[N, ROWS], Ints[ROWS]]:
+    """Return these members' errors with each choice of columns shuffled, and the rows' numbers."""
     roster, weights, random = record.roster, record.state.kept(), np.random.default_rng(0)
     starts, sizes = record.held_out.stretches(record.splits)
     folds, tested = groups(roster.members["split"][members]), record.held_out_rows()
-    rises, taken = [], []
+    errors, taken = [], []
     for own in (members[group] for group in folds):
         split = roster.members["split"][own[0]]
         places = starts[split] + spaced(sizes[split], max(2, _MOST_ROWS // len(folds)))
         rows = x[tested[places]].astype(np.float64)
         order, parts = random.permutation(len(rows)), shares / shares[own].sum()
         mean: Any = sum(
-            np.tensordot(parts[stack.members], _with_each_column_shuffled(stack, rows, order), 1)
+            np.tensordot(
+                parts[stack.members], _shuffled_predictions(stack, rows, order, choices), 1
+            )
             for stack in stacks_of(roster, weights, own)
         )
-        errors = _errors(record, mean, places)
-        rises.append(errors[:-1] - errors[-1])
+        errors.append(_errors(record, mean, places))
         taken.append(tested[places])
-    return np.hstack(rises), np.concatenate(taken)
+    return np.hstack(errors), np.concatenate(taken)
 
 
-def _with_each_column_shuffled(
-    stack: Stack, x: Floats[ROWS, COLUMNS], order: Ints[ROWS]
-) -> Floats[MEMBERS, COLUMNS, ROWS, N]:
-    """Predict with one column after another in this `order` of rows, and last with X as it is.
+def _shuffled_predictions(
+    stack: Stack, x: Floats[ROWS, COLUMNS], order: Ints[ROWS], choices: list[list[int]]
+) -> Floats[MEMBERS, N, ROWS, N]:
+    """Predict with one choice of columns after another put in this `order` of rows.
 
-    The first layer is linear, so its sums need only be corrected for the inputs of that column.
+    The first layer is linear, so its sums need only be corrected for the inputs of those columns.
     """
     architecture = stack.architecture
     assert isinstance(architecture, DenseArchitecture)
     inputs, found = stack.encoder(Matrix(x), NUMPY), []
     (W, b), *later = architecture.params(stack.weights)
     sums, changes = NUMPY.matmul(inputs, W) + b[..., None, :], inputs[order] - inputs
-    for column in range(x.shape[1] + 1):
-        is_read = stack.encoder.source == column
+    for columns in choices:
+        is_read = np.isin(stack.encoder.source, columns, kind="sort")
         shuffled = sums + NUMPY.matmul(changes[:, is_read], W[:, is_read])
         found.append(stack.head.predict(architecture.onward(shuffled, later, NUMPY), NUMPY).values)
     return np.stack(found, axis=1)
