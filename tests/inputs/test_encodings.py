@@ -173,7 +173,7 @@ def test_tied_edges_make_no_bins():
     frame = pd.DataFrame(ODD_COLUMNS).assign(constant=1.0)
     names = train(ENCODED, frame, SIGNAL, validation=None)[0].input_names
     counts = pd.Series([name.split(" (")[0] for name in names if "(bin" in name]).value_counts()
-    expected = {"two-valued": 1, "mostly tied": 5, "mostly missing": 5, "tiny": 5, "constant": 1}
+    expected = {"two-valued": 1, "mostly tied": 2, "mostly missing": 5, "tiny": 5, "constant": 1}
     assert counts.to_dict() == expected
 
 

@@ -77,7 +77,11 @@ def test_the_values_beside_a_common_one_get_bins(sign, share, bins):
     study = train(
         vn.MLP(hidden=8, lr=0.01, epochs=20, numbers="bins", bins=bins), amount[:, None], y
     )
-    assert len(study[0].input_names) == bins and study.table()["val_r2"][0] > 0.8
+    others = amount[study.rows(0).train]
+    others = others[others != 0]
+    edges = np.quantile(others, np.linspace(0, 1, np.clip(len(others) // 30, 2, bins)))
+    np.testing.assert_allclose(study[0].scaling.x_mean, np.sort([0, *edges])[:-1])
+    assert study.table()["val_r2"][0] > 0.8
 
 
 def test_a_value_that_fills_half_the_rows_keeps_the_plain_quantiles():

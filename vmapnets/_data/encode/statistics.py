@@ -28,6 +28,7 @@ _TIED, _LEAST_GAP = 2.0**-44, 1e-300
 # A value fills nearly all bins if it holds this share of the rows, and leaves the other values
 # fewer than this share of the edges.
 _DOMINANT, _FEW_EDGES = 0.8, 1 / 8
+_ROWS_PER_EDGE = 30  # The other values get an edge for so many rows. Networks overfit finer bins.
 _MOST_FOR_OUTLIERS = 10_000  # Outliers are sought in an even sample of this many rows.
 
 
@@ -176,8 +177,8 @@ def _robust_scale(ordered: Floats[COLUMNS, ROWS], quartiles: Floats[N, COLUMNS])
 def _bins(ordered: Floats[COLUMNS, ROWS], bins: int) -> tuple[Floats[COLUMNS, N], ...]:
     """Return the starts and widths of bins. Those between tied edges come last, with NaN widths.
 
-    Where one value would fill nearly all the bins, it is one edge, and the rest are the quantiles
-    of the other values.
+    Where one value would fill nearly all the bins, it is one edge, and the rest are quantiles of
+    the other values. Those get two at least, so that a rare amount is told from none.
     """
     edges, median = _quantiles(ordered, np.arange(bins + 1) / bins), _quantiles(ordered, np.r_[0.5])
     other_edges = np.isfinite(_distance(edges[:, 1:-1], median)).sum(axis=1)
@@ -185,7 +186,8 @@ def _bins(ordered: Floats[COLUMNS, ROWS], bins: int) -> tuple[Floats[COLUMNS, N]
         values = ordered[column]
         others = values[np.isfinite(_distance(values, median[column]))]
         if 0 < len(others) <= (1 - _DOMINANT) * np.isfinite(values).sum():
-            found = _quantiles(others[None], np.linspace(0, 1, bins))[0]
+            count = np.clip(len(others) // _ROWS_PER_EDGE, 2, bins)
+            found = _quantiles(others[None], np.minimum(np.arange(bins) / (count - 1), 1))[0]
             edges[column] = np.sort(np.r_[median[column], found])
     widths = _distance(edges[:, 1:], edges[:, :-1])
     order = np.arange(len(edges))[:, None], np.argsort(np.isnan(widths), kind="stable")
