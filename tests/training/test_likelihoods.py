@@ -482,6 +482,15 @@ def test_several_likelihoods_are_ranked_by_their_values(tmp_path):
     pd.testing.assert_frame_equal(vn.load(tmp_path / "study.npz").summary(), summary)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [claims, survival])
+def test_a_network_that_diverged_has_no_loss(make):
+    loss, X, y, *_ = make()
+    with pytest.warns(UserWarning, match="diverged"):
+        study = train(vn.MLP(hidden=(), loss=loss, optimizer="sgd", lr=1e6, epochs=3), X, y)
+    assert np.isnan([study[0].evaluate(X, y)["loss"], study.evaluate(X, y)["loss"][0]]).all()
+
+
 def test_a_fallback_that_lacks_its_function_gives_no_score(tmp_path):
     loss, X, y, *_ = survival()
     untrained(loss).best().save(tmp_path / "general.npz")

@@ -5,7 +5,7 @@ and its training rows. A *problem* is one key and target, and a *split* is one k
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -224,9 +224,8 @@ class Roster:
         return self.by_architecture(lambda architecture: architecture.size)
 
     def ranking_loss(self) -> LossSpec | None:
-        """Return the loss that ranks the members, or the first if each has a `vn.Loss`."""
-        is_shared = len(self.losses) == 1 or (self.losses and all(each.own for each in self.losses))
-        return self.losses[0] if is_shared and self.losses[0].ranks else None
+        """Return the loss that all members share, if they are to be ranked by it."""
+        return loss if (loss := shared_loss(self.losses)) and loss.ranks else None
 
     def keys(self) -> Values[KEYS] | None:
         """Return the keys that have members, or None without `per`."""
@@ -321,6 +320,12 @@ class Roster:
         inputs = self.schema.inputs
         has_flags = len(self) > 0 and is_flag(inputs.level).any()
         return bool(has_flags and lacked_flags(inputs, self.scaling).any())
+
+
+def shared_loss(losses: Collection[LossSpec]) -> LossSpec | None:
+    """Return the only loss. Several `vn.Loss` count as one, since their values are compared."""
+    is_shared = len(losses) == 1 or all(loss.own for loss in losses)
+    return next(iter(losses), None) if is_shared else None
 
 
 def widest_architectures(

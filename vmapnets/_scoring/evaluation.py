@@ -17,7 +17,7 @@ from vmapnets._model.fitted import FittedModel
 from vmapnets._model.head import Prediction
 from vmapnets._model.host import ModelFallback
 from vmapnets._model.prediction import stacks_of
-from vmapnets._model.roster import Roster
+from vmapnets._model.roster import Roster, shared_loss
 from vmapnets._model.vectors import Vectors
 from vmapnets._rules.losses import LossKind, LossSpec
 from vmapnets._scoring.metrics import Metric, metric_of
@@ -86,8 +86,7 @@ def evaluate_mean(
     check_aligned(X=X, y=y, per=per, sample_weight=sample_weight)
     X = frame_of(X)
     # A loss is a score only where all the networks have it.
-    is_shared = len(losses) == 1 or all(each.own for each in losses)
-    loss = model.roster.losses[0] if is_shared else loss_of("auto", targets.task)
+    loss = shared_loss(losses) or loss_of("auto", targets.task)
     is_paired = loss.kind == LossKind.PAIRED
     needs = {"std": is_paired, "quantiles": loss.levels, "log_probabilities": targets.levels}
     fields = [name for name, is_needed in needs.items() if is_needed]
@@ -125,6 +124,7 @@ def _mean_of_losses(
             for some, at, outputs in rows.outputs(stack, own):
                 each = _row_losses(stack.head.loss, outputs, by_target[own[:, at], target])
                 found[own[:, at], target] += (each * model.shares[some][..., None]).sum(axis=0)
+    found[host.unserved(roster, model.weights, per, len(frame_of(X)))] = np.nan
     if isinstance(unknown, FittedModel):
         passed = host.PassedOn.of(roster, model.weights, X, per)
         passed.fill(found[None], _mean_of_losses(unknown, passed.X, None, "error", y[passed.rows]))
