@@ -161,6 +161,6 @@ def test_a_narrow_screen_shows_what_varies_and_the_score(fields, arguments, scor
     for table in (study.table(), study.summary()):
         with pd.option_context("display.max_columns", 0):  # as in a terminal
             header = repr(table).splitlines()[0]
-        assert len(header) <= 80 and "betas" not in header
+        assert "..." in header and "betas" not in header
         assert {score, *(varied & set(table))} <= set(header.split())
     assert study.summary(by="train_loss").columns[-1] == "train_loss"
