@@ -124,11 +124,8 @@ def _describe(mlp: MLP, names: list[str], pretrained: FittedModel) -> str:
         return f"a network with {fields}"
     schema = pretrained.roster.schema
     inputs, *_, classes = pretrained.roster.architectures[0].widths
-    widths = (
-        inputs,
-        *mlp.hidden,
-        sized_loss(mlp.loss, schema).outputs(schema.targets.width, classes),
-    )
+    outputs = sized_loss(mlp.loss, schema).outputs(schema.targets.width, classes)
+    widths = inputs, *mlp.hidden, outputs
     return f"{'-'.join(map(str, widths))} with {fields}"
 
 

@@ -252,6 +252,7 @@ def _with_keys(
     y: Floats,
     losses: list[LossSetting],
 ) -> ReadData:
+    """Join the matrices of X and y with the rows' keys and weights."""
     table = Table.checked(x, whole_rows(y, losses, schema.per_target))
     classes, keys = schema.targets.class_count, None
     if schema.per_target and classes > 2:

@@ -359,14 +359,12 @@ def _difference(roster: Roster, saved: SavedFunction, network: Network) -> str |
 
 def _loss_difference(roster: Roster, saved: SavedFunction, live: Function) -> str | None:
     """Say why the saved weights would predict something else under this function."""
-    if not isinstance(saved, SavedLoss):
-        return (
-            "that was a bare function, which gets scaled targets"
-            if isinstance(live, Loss)
-            else None
-        )
-    if not isinstance(live, Loss):
+    if isinstance(live, Loss) and not isinstance(saved, SavedLoss):
+        return "that was a bare function, which gets scaled targets"
+    if isinstance(saved, SavedLoss) and not isinstance(live, Loss):
         return "that was a vn.Loss, so pass it as one, with the same outputs and predict"
+    if not isinstance(live, Loss):
+        return None
     from vmapnets._model.custom.tracing import prediction_digest
 
     for each in users_of(roster, "loss", saved):

@@ -71,9 +71,8 @@ def row_predictions(loss: LossSpec, jit: bool = False) -> Callable[[Floats], Flo
 
     Without `jit` it reads its global values as they are at each call, as a Python function does.
     """
-    predict = (
-        jax.jit(partial(custom_predictions, loss)) if jit else partial(custom_predictions, loss)
-    )
+    plain = partial(custom_predictions, loss)
+    predict = jax.jit(plain) if jit else plain
 
     def predictions(outputs: Floats) -> Floats:
         rows = outputs.reshape(-1, outputs.shape[-1])
@@ -86,7 +85,7 @@ def row_predictions(loss: LossSpec, jit: bool = False) -> Callable[[Floats], Flo
 def first_slopes(loss: LossSpec, outputs: int, y: Floats[ROWS, TARGETS]) -> Floats[ROWS]:
     """Return how steep a Loss is on each row near zero, where outputs start.
 
-    A row gets NaN if the loss or its gradient is not finite at any of a few such outputs.
+    A few such outputs are tried. A row gets NaN if none gives a finite loss and gradient.
     """
     trials = np.random.default_rng(0).uniform(-0.5, 0.5, (_PROBED_ROWS, outputs)).astype(np.float32)
     compiled = partial(_slopes, loss, loss_digest(loss, outputs))
