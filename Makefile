@@ -5,7 +5,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 # The tests start hundreds of processes, which should not each compile the package's source.
 BYTECODE := -m compileall -q vmapnets bench tests
 
-.PHONY: demo test test-slow test-shapes test-oldest oldest-venv lint notebooks bench cardless gpu gpu-rehearsal
+.PHONY: demo test test-slow test-shapes test-oldest oldest-venv lint notebooks docs bench cardless gpu gpu-rehearsal
 
 demo: $(VENV)/.core
 	$(BIN)/python -m vmapnets
@@ -45,6 +45,11 @@ lint: $(VENV)/.dev
 # Runs every notebook. With WRITE=1 it also stores the new outputs.
 notebooks: $(VENV)/.dev
 	$(BIN)/python notebooks/run.py $(if $(WRITE),--write)
+
+# Builds the site, whose first page is build/site/index.html. Any warning, such as a broken link, fails.
+docs: $(VENV)/.dev
+	rm -rf build/site build/doctrees
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/site
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench

@@ -89,7 +89,7 @@ def program_report(names: list[str]) -> None:
         print_row(workload.name, launches, theirs.step_launches, seconds, f"{theirs.seconds:.1f}")
     for network in networks.NETWORKS:
         _, seconds = _build_ours(_programs(networks.mlps(network), networks.WORKLOAD), card)
-        print_row(f"your own `{network.name}`", "-", "-", seconds, "-")
+        print_row(f"custom `{network.name}`", "-", "-", seconds, "-")
 
 
 def _build_ours(programs: Programs, card: Any) -> tuple[int, str]:

@@ -1,6 +1,5 @@
 """Ten times the size along one axis at a time, refusals past the memory, and wide frames."""
 
-import resource
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -126,6 +125,8 @@ def _allocated(call: Call) -> tuple[int, int]:
 
 
 def _refuse(axis: str) -> None:
+    import resource  # Windows lacks it.
+
     call = TOO_LARGE[axis]()
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
     started = time.perf_counter()

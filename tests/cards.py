@@ -28,6 +28,8 @@ EMULATING = {"PYTHONPATH": os.pathsep.join([str(EMULATION), str(ROOT)])}
 
 
 def require_a_compiler():
+    if sys.platform != "linux":
+        pytest.skip("the emulated card is built for Linux only")
     if not shutil.which("c++"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a C++ compiler")
 

@@ -1,5 +1,7 @@
 import gc
+import os
 import re
+import sys
 
 from tests import environment
 
@@ -42,6 +44,12 @@ def pytest_collection_modifyitems(items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if given.get("engine") == "stacked" and not item.get_closest_marker("always_quick"):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_setup(item):
+    for name, is_here in {"posix": os.name == "posix", "linux": sys.platform == "linux"}.items():
+        if not is_here and item.get_closest_marker(name):
+            pytest.skip(f"is marked {name}")
 
 
 def pytest_collection_finish():

@@ -125,14 +125,19 @@ def rewrite(path, header, arrays):
     np.savez(path, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
+def examples(markdown):
+    """Return each block of Python, with the output that is shown after it or else ""."""
+    return re.findall(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", markdown, re.S | re.M)
+
+
 def follow_the_manual(folder, *files):
-    """Apply the architecture page's changes to these files, in a copy of the package."""
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    """Apply the changes that docs/extending.md shows to these files, in a copy of the package."""
+    page = (ROOT / "docs" / "extending.md").read_text("utf-8")
     changes = dict(re.findall(r"^```diff\n--- (\S+)\n(.*?)^```", page, re.S | re.M))
     for name in files:
         path = folder / "vmapnets" / name
         for hunk in changes[name].split("@@\n")[1:]:
-            lines, text = hunk.splitlines(keepends=True), path.read_text()
+            lines, text = hunk.splitlines(keepends=True), path.read_text("utf-8")
             old, new = ("".join(n[1:] or n for n in lines if n[0] != sign) for sign in "+-")
             assert text.count(old) == 1
-            path.write_text(text.replace(old, new))
+            path.write_text(text.replace(old, new), "utf-8")

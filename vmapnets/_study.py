@@ -78,6 +78,7 @@ class Study:
 
     A member is one MLP trained on one key, target and fold, and members are in that order. A
     configuration is an MLP apart from its seed. Each key and target has its own ranking of them.
+    `len(study)` is the number of members.
 
     >>> study = vn.train(vn.grid(lr=[0.01, 0.1], seed=range(3), epochs=5), X, y, progress=False)
     >>> len(study), len(study.summary()), study.best().predict(X).shape
@@ -96,7 +97,10 @@ class Study:
     @overload
     def __getitem__(self, index: slice | Sequence[int] | HasArray) -> "Study": ...
     def __getitem__(self, index: Any) -> "Net | Study":
-        """Return one member as a Net, or a smaller Study if `index` is a mask, slice or list."""
+        """Return one member as a Net, or a smaller Study if `index` is a mask, slice or list.
+
+        A mask that was made from a sorted `table()` goes by its index.
+        """
         if isinstance(index, Integral) and not isinstance(index, bool):
             member = self._position(index)
             return Net(FittedModel.single(self._record.roster, self._kept, member))
@@ -124,9 +128,10 @@ class Study:
     def summary(self, by: str | None = None, pool: bool = False) -> "pd.DataFrame":
         """Return a row for each configuration, key and target, best first, with its mean scores.
 
-        Configurations with unfinished or diverged members come last. The column `gap` says how far
-        the score is behind the best configuration's. `gap_se` is its standard error, paired over
-        folds and seeds, and is NaN where there is nothing to pair.
+        The columns that end in `_std` have the scores' standard deviations. Configurations with
+        unfinished or diverged members, which `failures` counts, come last. The column `gap` says
+        how far the score is behind the best configuration's. `gap_se` is its standard error, paired
+        over folds and seeds, and is NaN where there is nothing to pair.
 
         Args:
             by: The numeric column of `table()` to rank by. The default is `metric`. Without one it
@@ -162,9 +167,9 @@ class Study:
     def scores(self) -> "pd.Series":
         """Return the score that ranks for each MLP, in their order, as the mean over its folds.
 
-        The Series is named after the score, and its index is the table's column `mlp`. Keys and
-        targets are pooled, as in `summary`. An MLP that diverged has NaN, and one that was pruned
-        has the score at which it stopped.
+        The Series is named after the score, and its index is the table's column `mlp`. Higher is
+        better for a `metric`, and otherwise lower. Keys and targets are pooled, as in `summary`.
+        An MLP that diverged has NaN, and one that was pruned has the score at which it stopped.
         """
         import pandas as pd
 

@@ -95,7 +95,7 @@ def train(
         memory: A cap on the working memory of each device, such as "4GB".
         executor: A Dask `Client` or a `concurrent.futures.Executor` to run the jobs on.
         checkpoint: A path that is written every few seconds. The same call resumes from it.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar. It also says when something is being compiled.
         init: A Net to fine-tune. Every member starts from its weights, columns and scaling.
         callback: A function of the Study so far. It may return a mask of the members to stop.
         every: The number of epochs between calls of `callback`.

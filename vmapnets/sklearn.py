@@ -142,13 +142,14 @@ class EnsembleRegressor(RegressorMixin, _Search):
             releases.
         cv: A number of folds (at most one for each row is used), a scikit-learn splitter, or a
             list of `(train, test)` indices.
-        random_state: The seed of the folds. It is also mixed into the seed of each MLP.
-        threads: The number of CPU threads. By default there is one for each core.
+        random_state: The seed of the folds, which is also mixed into the seed of each MLP.
+        threads: The number of CPU threads. By default there is one for each core. Set it to 1
+            inside a search that has `n_jobs`.
         device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
 
     Attributes:
         study_: The `Study` of every MLP on every fold, without optimizer state.
-        ensemble_: The `Ensemble` that predicts.
+        ensemble_: The `Ensemble` that predicts, which is `study_.ensemble(greedy=True)`.
         n_features_in_: The number of columns of X.
         feature_names_in_: The names of those columns, if X was a frame whose names are strings.
 
@@ -196,13 +197,14 @@ class EnsembleClassifier(ClassifierMixin, _Search):
             releases.
         cv: A number of stratified folds (at most one for each row is used), a scikit-learn
             splitter, or a list of `(train, test)` indices.
-        random_state: The seed of the folds. It is also mixed into the seed of each MLP.
-        threads: The number of CPU threads. By default there is one for each core.
+        random_state: The seed of the folds, which is also mixed into the seed of each MLP.
+        threads: The number of CPU threads. By default there is one for each core. Set it to 1
+            inside a search that has `n_jobs`.
         device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
 
     Attributes:
         study_: The `Study` of every MLP on every fold, without optimizer state.
-        ensemble_: The `Ensemble` that predicts.
+        ensemble_: The `Ensemble` that predicts, which is `study_.ensemble(greedy=True)`.
         classes_: The sorted labels, which the columns of `predict_proba` follow.
         n_features_in_: The number of columns of X.
         feature_names_in_: The names of those columns, if X was a frame whose names are strings.

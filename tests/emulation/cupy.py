@@ -222,7 +222,9 @@ class RawModule:
 
 def built(code, sanitizers):
     """The library, which is kept in the folder for temporary files."""
-    text = "\n".join([(_HERE / "cuda.h").read_text(), code, (_HERE / "launch.h").read_text()])
+    text = "\n".join(
+        [(_HERE / "cuda.h").read_text("utf-8"), code, (_HERE / "launch.h").read_text("utf-8")]
+    )
     options = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-math-errno"]
     options += ["-U_FORTIFY_SOURCE", "-D_XOPEN_SOURCE=700"]  # for the fibres
     options += ["-Wall", "-Wno-unknown-pragmas", "-Wdouble-promotion"]

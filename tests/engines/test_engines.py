@@ -33,7 +33,7 @@ def test_the_planner_and_the_run_name_no_engine():
     names = re.compile(rf"\b({'|'.join(ENGINES)}|(import|from) (jax|numba))", re.I)
     files = list(ROOT.glob("vmapnets/_run/**/*.py"))
     assert len(files) > 10
-    lines = [line for file in files for line in file.read_text().splitlines()]
+    lines = [line for file in files for line in file.read_text("utf-8").splitlines()]
     # PyTorch's name for a device is met with a hint.
     assert [line.strip() for line in lines if names.search(line)] == [
         'if isinstance(item, str) and item.startswith(("cuda", "gpu:")):',

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 from dataclasses import replace
 
 import numba
@@ -54,7 +55,12 @@ def fenced(array, at_end=True):
     memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
     for start in (0, mmap.PAGESIZE + pages):
         address = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        size = ctypes.c_size_t(mmap.PAGESIZE)
+        if os.name == "posix":
+            assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+        else:
+            no_access, earlier = 1, ctypes.byref(ctypes.c_ulong())
+            assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, earlier)
     start = mmap.PAGESIZE + (pages - array.nbytes) * at_end
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -46,7 +46,7 @@ def test_only_what_is_compiled_changes_the_name(tmp_path):
     edits = [(tmp_path / case / file, line) for case, (file, line) in CHANGES.items()]
     others = [path for path in (tmp_path / "all else").rglob("*.py") if not is_compiled(path)]
     for path, line in edits + [(path, "UNRELATED = 1") for path in others]:
-        path.write_text(f"{path.read_text()}\n{line}\n")
+        path.write_bytes(path.read_bytes() + f"\n{line}\n".encode())
     names = json.loads(run_python(NAMES, tmp_path, PYTHONHASHSEED="random").stdout)
     assert names["all else"] == cache.DIGEST
     assert len(set(names.values())) == len(names)
@@ -55,7 +55,7 @@ def test_only_what_is_compiled_changes_the_name(tmp_path):
 def test_the_kernel_imports_nothing_that_the_name_would_miss():
     """From the rest of the package it may take constants and annotations, but no code."""
     for path in filter(is_compiled, (ROOT / "vmapnets").rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             is_covered = module.startswith((cache.KERNEL, cache.RULES, "vmapnets._util.arrays"))
             if module.startswith("vmapnets") and not is_covered:

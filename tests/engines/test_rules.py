@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -102,8 +103,8 @@ def test_a_rule_that_leaves_the_language_is_told_so():
 @pytest.fixture(scope="module", params=["c", "c++"])
 def compiled(request, tmp_path_factory):
     compiler = {"c": "cc", "c++": "c++"}[request.param]
-    if not shutil.which(compiler):
-        pytest.skip(f"needs {compiler}")
+    if os.name != "posix" or not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}, on POSIX")
     linkage = 'extern "C"' if request.param == "c++" else ""
     text = f"#include <math.h>\n#include <stdbool.h>\n#define RULE {linkage}\n{as_c.source()}"
     library = tmp_path_factory.mktemp("rules") / "rules.so"
@@ -154,7 +155,7 @@ def test_the_printed_c_gives_what_numpy_does(compiled):
 
 
 def test_the_oracle_shares_only_the_hashes():
-    text = (ROOT / "tests" / "oracle.py").read_text()
+    text = (ROOT / "tests" / "oracle.py").read_text("utf-8")
     imports = re.findall(r"^ *(?:from|import) (?:vmapnets|tests).*", text, re.M)
     assert imports == ["from vmapnets._rules import hashing"]
 
@@ -164,7 +165,7 @@ def test_no_other_code_goes_by_the_name_of_a_loss():
         PACKAGE / "_rules/losses.py",
         PACKAGE / "_io/legacy.py",
     }:
-        nodes = ast.walk(ast.parse(path.read_text()))
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
         texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
         assert not texts & set(LOSSES), path
 

@@ -24,10 +24,8 @@ from vmapnets._engines.cuda.work import H100, T4
 from vmapnets._model.architecture import DenseArchitecture
 from vmapnets._rules.losses import LOSSES
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
-
-@on_linux
+@pytest.mark.linux
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
 def test_nvrtc_builds_the_cuda_kernels_with_no_spills_and_tight_products(architecture):
@@ -50,7 +48,7 @@ def test_nvrtc_builds_the_cuda_kernels_with_no_spills_and_tight_products(archite
         assert len(loads) == 8 and all("LDS" in name and "128" in name for name in loads)
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
 def test_nvrtc_builds_cuda_kernels_for_a_shape_with_every_feature_and_no_spills(architecture):
@@ -91,7 +89,7 @@ def sanitized(sanitizers, library, code="from tests.workout import main; main()"
     return run_python(code, through=[*unspread * is_allowed, *preloading], **environment)
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sanitizers", "library"), [("address,undefined", "libasan.so"), ("thread", "libtsan.so")]
@@ -114,7 +112,7 @@ def why_not_sanitized(command):
     return f"{command[0]} refuses this device: {found.stdout}" if is_refused else ""
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("script", "cause"),
     [

@@ -28,7 +28,7 @@ from vmapnets._run.planning import idle_gpu
 
 X, Y = regression(120, 4)
 MLPS = vn.grid(hidden=(8,), activation="tanh", epochs=6, patience=None, seed=range(8))
-GOES_ON = "engine cannot run on gpu:0: .*{}.* Training goes on without it"
+GOES_ON = "engine cannot run on gpu:0: .*{}.* Training continues without it"
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def own_loss(prediction, target):
     return ((prediction - target) ** 2).mean()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="JAX has CUDA on Linux only")
+@pytest.mark.linux
 def test_what_only_jax_can_train_gets_the_command_for_jax(installed, monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.setattr("vmapnets._engines.stacked.costs.GPU_START_SECONDS", -100)
@@ -181,7 +181,7 @@ def test_the_extra_follows_the_cuda_that_the_environment_uses(installed, package
 
 @pytest.mark.parametrize(("extra", "major"), [("cuda", 13), ("cuda12", 12)])
 def test_the_extras_bring_cupy_alone_on_windows(extra, major):
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
         "optional-dependencies"
     ]
 

@@ -166,7 +166,7 @@ def test_a_test_that_cannot_run_blames_no_result_and_is_not_kept(
     assert set(train(FEW, X, Y, device="gpu", engine="cuda").table()["engine"]) == {"cuda"}
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.posix
 def test_a_test_that_someone_kills_is_not_held_against_the_card(monkeypatch):
     report = self_test.REPORT + json.dumps({"subjects": [list("abcde")]})
     monkeypatch.setattr(
@@ -279,7 +279,7 @@ def test_a_script_that_ends_before_the_test_still_leaves_a_verdict(tmp_path):
     assert "vmapnets is still testing the GPU" in found.stderr and kept(tmp_path) == [True]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.posix
 def test_a_fork_inherits_no_lock_that_a_preparation_holds():
     code = """
 import os, threading, time
@@ -297,7 +297,7 @@ HANGING = "import cupy, time; cupy.Event.synchronize = lambda self: time.sleep(1
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
+@pytest.mark.posix
 @pytest.mark.parametrize("device", ["auto", "gpu"])
 def test_ctrl_c_during_the_test_returns_the_study_and_leaves_no_process(tmp_path, device):
     code = f"""{PRELUDE}

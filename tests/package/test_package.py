@@ -1,4 +1,4 @@
-"""The package as a whole: its names, its imports, its wheel and its manual."""
+"""The package as a whole: its names, its imports and its wheel."""
 
 import os
 import re
@@ -10,9 +10,7 @@ import pytest
 
 import vmapnets as vn
 from tests import cards
-from tests.support import ROOT, run_python
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.support import ROOT, examples, run_python
 
 
 def test_the_public_names():
@@ -44,10 +42,6 @@ assert settings() == before
 print(*{"jax", "numba", "cupy", "pandas", "sklearn", "matplotlib"} & set(sys.modules))
 """
     assert run_python(code).stdout.split() == []
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 @pytest.fixture
@@ -94,19 +88,7 @@ def test_a_wheel_trains_the_readmes_example_on_an_untested_card(from_a_wheel, tm
         environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")  # as a rehearsal sets it
     else:
         epochs, environment = 1, cards.in_every_process("", tmp_path)
-    code = ON_THE_CARD_AND_THE_CPU.format(epochs=epochs, example=examples(PAGES[0])[0])
+    ((example, _),) = examples((ROOT / "README.md").read_text("utf-8"))
+    code = ON_THE_CARD_AND_THE_CPU.format(epochs=epochs, example=example)
     output = run_python(from_a_wheel + code, **environment).stdout
     assert re.search(r"Trained on gpu:\d \(1,?000 members, cuda engine\)\n", output)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manual_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {"__name__": "__main__"}
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / target).exists()
-    for example in examples(page):
-        for library in ("onnxruntime", "flax.nnx", "shap"):  # which lag behind a new Python or JAX
-            if re.search(rf"\b{library.partition('.')[0]}\b", example):
-                pytest.importorskip(library, exc_type=ImportError)
-        exec(compile(example, str(page), "exec"), names)

@@ -16,13 +16,13 @@ from tests.support import ROOT, regression
 from vmapnets import sklearn
 
 PACKAGE = ROOT / "vmapnets"
-PAGE = (ROOT / "docs" / "architecture.md").read_text()
+PAGE = (ROOT / "docs" / "architecture.md").read_text("utf-8")
 
 
 def imports():
     """Yield each module's path within the package, with each module or name that it imports."""
     for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vmapnets."):
                 for name in node.names:
                     yield path.relative_to(PACKAGE), [*node.module.split(".")[1:], name.name]
@@ -56,8 +56,8 @@ def test_every_file_that_is_named_exists():
     files = [
         path.as_posix() for path in (PACKAGE, *PACKAGE.rglob("*"), *(ROOT / "tests").rglob("*"))
     ]
-    sources = {path.name: path.read_text() for path in PACKAGE.rglob("*.cu*")}
-    sources |= {str(path): path.read_text() for path in PACKAGE.rglob("*.py")}
+    sources = {path.name: path.read_text("utf-8") for path in PACKAGE.rglob("*.cu*")}
+    sources |= {str(path): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
     for where, text in (sources | {"the page": PAGE}).items():
         for name in re.findall(r"`([\w/]+(?:\.py|\.cuh?|/))`", text):
             assert any(file.endswith(f"/{name.rstrip('/')}") for file in files), (where, name)

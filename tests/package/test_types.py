@@ -77,6 +77,6 @@ def test_the_types_list_the_choices_that_there_are():
 
 def test_no_array_is_annotated_without_its_kind():
     for path in set((ROOT / "vmapnets").rglob("*.py")) - {ROOT / "vmapnets/_util/arrays.py"}:
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if annotation := getattr(node, "annotation", None) or getattr(node, "returns", None):
                 assert "ndarray" not in ast.unparse(annotation), f"{path}:{node.lineno}"

@@ -1,7 +1,6 @@
 """What a Study, a Net and an Ensemble show of a finished run."""
 
 import pickle
-import sys
 from dataclasses import fields
 
 import numpy as np
@@ -283,7 +282,7 @@ def test_keep_changes_what_is_held_and_no_result(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 def test_a_map_of_512_by_512_networks_needs_under_2_gb():
     code = """
 import numpy as np

@@ -28,6 +28,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("name", ["plain", "cv, per and prune", "weights only"])
 @pytest.mark.slow
+@pytest.mark.posix
 def test_twenty_kills_change_no_bit(name, path):
     code = "import sys, tests.killing as k; k.kill_many_times(*sys.argv[1:], 20)"
     errors = run_python(code, name, path.parent).stderr
@@ -46,6 +47,7 @@ def test_twenty_kills_change_no_bit(name, path):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_kills_change_only_rounding_on_the_stacked_engine(path):
     epochs = []
     for rounds, in_write in ((5, 0), (12, None)):

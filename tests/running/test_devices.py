@@ -161,6 +161,7 @@ def test_threads_is_obeyed(monkeypatch, threads, short):
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_the_stacked_engine_opens_no_other_back_end_and_obeys_threads():
     code = """
 import contextlib, os, pathlib

@@ -4,12 +4,12 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import signal
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from sklearn.metrics import make_scorer, max_error
 
@@ -186,12 +186,14 @@ def test_a_large_memmap_travels_as_its_name(kind, mapped, request):
     assert kind == "dask" or not pool.heavy()
 
 
+@pytest.mark.posix
 def test_a_memmap_whose_file_is_gone_travels_whole(processes, mapped):
     os.remove(mapped.filename)
     mlp = vn.MLP(hidden=4, epochs=2)
     assert_same_study(train(mlp, mapped, WIDE_Y, executor=processes), train(mlp, WIDE_X, WIDE_Y))
 
 
+@pytest.mark.posix
 def test_a_worker_without_the_file_says_so_and_lives_on(processes, mapped):
     class Elsewhere(Weighing):
         def submit(self, *call):
@@ -206,6 +208,7 @@ def test_a_worker_without_the_file_says_so_and_lives_on(processes, mapped):
 
 @pytest.mark.parametrize("kind", ["processes", "dask"])
 @pytest.mark.parametrize("rows", [4007, 10])
+@pytest.mark.posix
 def test_a_memmap_whose_file_was_replaced_is_an_error(kind, rows, mapped, request, tmp_path):
     np.save(tmp_path / "next.npy", np.ones((rows, 23)))
     os.replace(tmp_path / "next.npy", mapped.filename)
@@ -251,7 +254,7 @@ def test_dask_workers_may_be_killed_midway(dask, victims, monkeypatch):
 
     def kill():
         while doomed:
-            os.kill(doomed.pop(), signal.SIGKILL)
+            psutil.Process(doomed.pop()).kill()
 
     after_results(monkeypatch, 3, kill)
     assert_same_study(train(MLPS, X, Y, executor=dask, **RICH), expected)

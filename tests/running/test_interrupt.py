@@ -2,7 +2,6 @@
 
 import itertools
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,7 +35,7 @@ def ctrl_c(monkeypatch):
         def run(self, go_on):
             def after_a_round():
                 if next(count) == rounds:
-                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                    signal.raise_signal(signal.SIGINT)  # Python handles it in the main thread.
                     while not self.trainer.signals.stop[0]:
                         time.sleep(0.001)
                 return go_on()

@@ -39,6 +39,7 @@ def test_either_kind_of_container_limits_the_memory(limits, tmp_path, monkeypatc
         vn.plan(vn.MLP(hidden=(4000, 4000)), X, Y)
 
 
+@pytest.mark.linux
 def test_the_process_own_limit_counts_too():
     code = """
 import resource
@@ -85,7 +86,7 @@ def test_a_back_end_that_does_not_start_is_reported_with_its_cause(platforms, tm
 
 
 def test_there_is_an_extra_for_each_cuda():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"][
         "optional-dependencies"
     ]
     assert "jax[cuda13]" in extras["cuda"][0] and "jax[cuda12]" in extras["cuda12"][0]

@@ -74,6 +74,7 @@ with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
 
 @pytest.mark.parametrize("started", ["by the user", "by training"])
 @pytest.mark.slow
+@pytest.mark.posix
 def test_a_worker_forked_after_jax_has_run_names_the_way_out(started):
     error, status = run_python(FORKING, started).stdout.splitlines()
     assert "forked after JAX had run" in error and "'spawn'" in error and status == "finished"

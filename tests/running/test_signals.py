@@ -14,7 +14,7 @@ import vmapnets as vn
 from tests.support import ROOT, assert_same_members, regression, run_python, train
 from vmapnets._util import atomic, interrupts
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends signals between processes")
+pytestmark = pytest.mark.posix
 X, Y = regression(60, 3)
 MLP = vn.MLP(hidden=3, epochs=4, patience=None)
 

@@ -7,7 +7,6 @@ import errno
 import io
 import os
 import pickle
-import resource
 import tracemalloc
 import uuid
 import zipfile
@@ -345,7 +344,10 @@ def test_pickled_content_is_never_run(study, path, name):
 @pytest.mark.parametrize("room", [0, 100, 5000, 15_000])
 # NumPy 2.0 leaves its archive open after an error, to complain when it is collected.
 @pytest.mark.filterwarnings("ignore:Exception ignored in.*ZipFile")
+@pytest.mark.posix
 def test_a_full_disk_leaves_the_earlier_file(study, path, room):
+    import resource
+
     study[0].save(path)
     before = path.read_bytes()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -364,6 +366,7 @@ def test_the_file_has_exactly_the_name_given(study, tmp_path, name):
     assert os.listdir(tmp_path) == [name]
 
 
+@pytest.mark.posix
 def test_saving_follows_a_link_and_keeps_permissions(study, path):
     study[0].save(path)
     path.chmod(0o600)
@@ -376,10 +379,15 @@ def test_saving_follows_a_link_and_keeps_permissions(study, path):
 def test_only_a_file_in_a_folder_that_exists_is_written(study, tmp_path):
     with pytest.raises(FileNotFoundError, match="folder does not exist"):
         study.save(tmp_path / "absent" / "saved.npz")
-    os.mkfifo(tmp_path / "pipe")
-    for other in (tmp_path, tmp_path / "pipe"):
-        with pytest.raises(OSError, match="not a file"):
-            study.save(other)
+    with pytest.raises(OSError, match="not a file"):
+        study.save(tmp_path)
+
+
+@pytest.mark.posix
+def test_a_pipe_is_not_replaced(study, path):
+    os.mkfifo(path)
+    with pytest.raises(OSError, match="not a file"):
+        study.save(path)
 
 
 def test_loading_and_predicting_import_neither_jax_nor_numba(study, tmp_path):

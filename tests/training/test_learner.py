@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import pickle
 import signal
 import threading
@@ -342,7 +341,7 @@ threading.Thread(target=late).start()
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.posix
 def test_threads_serve_in_a_forked_process_and_after_the_main_thread():
     first, second = run_python(AFTER_THE_MAIN_THREAD).stdout.split()
     assert first == second

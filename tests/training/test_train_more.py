@@ -1,4 +1,4 @@
-"""Training on from the last weights and optimizer state."""
+"""Continued training, from the last weights and optimizer state."""
 
 import pickle
 

@@ -142,7 +142,7 @@ def _by_key(X: Floats, values: Floats) -> Case:
     frame.iloc[::9, 0] = np.nan
     mlps = vn.grid(hidden=(12,), activation="tanh", lr=[1e-4, 3e-3, 0.03], batch_size=16, epochs=4)
     arguments = {"task": "classification", "cv": 2, "per": rows < 140, "prune": vn.Halving(2, 2)}
-    name = "classes, gaps, categories, folds, keys and pruning"
+    name = "classes, missing values, categories, folds, keys and pruning"
     return Case(name, mlps, frame, labels, arguments)
 
 

@@ -12,7 +12,9 @@ from vmapnets._engines.cuda.source import VARIANTS
 from vmapnets._engines.stacked import options
 from vmapnets._util.checks import size_text
 
-_PACKAGES = re.compile(r"(numpy|numba|jax|jaxlib|cupy|nvidia.cuda.nvrtc)([-_].*)?")
+_PACKAGES = re.compile(
+    r"(numpy|numba|jax|jaxlib|cupy|nvidia.cuda.nvrtc)([-_].*)?|optax|pandas|scikit.learn"
+)
 
 
 def check() -> int:

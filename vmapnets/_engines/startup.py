@@ -78,7 +78,8 @@ def child_python(code: str, *arguments: str) -> Iterator[subprocess.Popen[str]]:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,
+            start_new_session=True,  # Windows ignores this, and has a flag for it.
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         _children.add(child)
     with child:
@@ -115,7 +116,8 @@ def _at_exit() -> None:
         if not _is_hurried and (unfinished := _wait_for_all(1)):
             notices = " and ".join(dict.fromkeys(startup.notice for startup in unfinished))
             print(f"vmapnets is still {notices}.", file=sys.stderr, flush=True)
-            _wait_for_all()
+            while _wait_for_all(0.1):  # On Windows, Ctrl-C does not end a wait.
+                pass
     with _lock:
         _is_exiting = True
     for child in list(_children):

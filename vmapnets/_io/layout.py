@@ -1,6 +1,6 @@
 """Lists a file's arrays: the name, type, shape and bounds of each, and where it comes from.
 
-`format.py` writes and reads by this table. docs/saving.md says what the arrays mean.
+`format.py` writes and reads by this table. docs/reference/file-format.md explains the arrays.
 """
 
 from collections.abc import Callable

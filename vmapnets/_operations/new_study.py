@@ -182,7 +182,7 @@ def for_refit(record: Record, given: DataArguments) -> tuple[Record, Dataset]:
         if not epochs and record.state.progress["updates"][members].any():
             raise ValueError(
                 "refit trains anew for as many epochs as the study did, and it has finished none. "
-                "A learner's steps are not epochs. To go on from its weights, use train_more."
+                "A learner's steps are not epochs. To continue from its weights, use train_more."
             )
         rows = np.unique(roster.members["settings"][members])
         for mlp in dict.fromkeys(map(roster.settings.mlp, rows)):

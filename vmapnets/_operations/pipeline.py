@@ -292,7 +292,7 @@ def _refuse_low(
     raise ValueError(
         f"{what} has {table.y[row, column]:g} in {frame.name_row(row)}, and loss={setting!r} takes "
         f"no {'negative values' if least == 0 else f'values below {least:g}'}. If it stands "
-        "for a gap, replace it with NaN; else use another loss."
+        "for a missing value, replace it with NaN; else use another loss."
     )
 
 

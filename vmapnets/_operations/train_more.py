@@ -41,8 +41,10 @@ def for_more_epochs(
         raise ValueError("Training on needs at least one member; this study has none.")
     require_live(roster.settings, roster.members["settings"])
     if isinstance(record.scorer, SavedFunction):
-        raise ValueError(f"This study cannot train on: its metric {record.scorer.why_missing()}")
-    require_moments(record, "Training on")
+        raise ValueError(
+            f"This study cannot continue training: its metric {record.scorer.why_missing()}"
+        )
+    require_moments(record, "Continued training")
     if schema.keys is None:
         schema.key_codes(given.per, 0)  # This refuses a `per`.
     read = pipeline.read_as(given, schema, roster.loss_settings)

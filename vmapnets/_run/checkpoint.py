@@ -70,7 +70,7 @@ class Checkpoint:
         except OSError as error:
             if not self._has_warned:
                 checks.warn(
-                    f"The checkpoint was not written ({error}). Training goes on, "
+                    f"The checkpoint was not written ({error}). Training continues, "
                     "and the file stands as it is."
                 )
             self._has_warned = True

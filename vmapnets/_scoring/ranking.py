@@ -51,7 +51,7 @@ def ranking_scores(
     scores, members = record.state.scores, np.arange(len(arena))
     fold = combinations(record.roster.problem, record.roster.members["fold"])[1]
     errors = scores[:, :, SCORE_COLUMNS.index("error")]
-    # Pruned members keep their scores when the others train on, perhaps without validation rows.
+    # Pruned members keep their scores when the others continue, perhaps without validation rows.
     has_score = ~np.isnan(errors)
     is_current = has_score & (record.state.status != PRUNED)[:, None]
     has_score = np.where(_any_in(arena, is_current.any(axis=1))[:, None], is_current, has_score)
@@ -248,11 +248,11 @@ def report_unranked(
     elif np.isinf(errors).any():
         cause = "every score is infinite. Look for an absurd value among the held-out rows"
     elif (record.state.status[members] == INTERRUPTED).any():
-        cause = "the members were interrupted before they were scored. Use ensemble(), or train on"
+        cause = "the members were interrupted before they were scored. Use ensemble() or train_more"
     elif (record.state.engine[members] == "").all():
-        cause = "the weights of with_params have no scores. Use evaluate or ensemble(), or train on"
+        cause = "the weights of with_params have no scores. Use evaluate, ensemble() or train_more"
     elif (np.isnan(progress["train_loss"]) & (progress["updates"] > 0)).all() and is_unscored:
-        cause = "a learner's steps leave no scores. Use evaluate or ensemble(), or train on"
+        cause = "a learner's steps leave no scores. Use evaluate, ensemble() or train_more"
     else:
         cause = "no held-out row has both a target and a weight above zero"
     where = record.roster.named_problems(members)

@@ -152,7 +152,7 @@ def task_of_losses(settings: Collection[LossSetting], task: TaskName | None) -> 
     for function in filter(callable, settings):
         if task == "multilabel":
             raise ValueError(
-                f"A loss of your own, such as {function_name(function)!r}, is for "
+                f"A custom loss, such as {function_name(function)!r}, is for "
                 "task='regression' or 'classification'; got task='multilabel'. "
                 "For a loss over all the labels, use vn.Loss and leave out task."
             )

@@ -50,40 +50,42 @@ class MLP:
 
     Attributes:
         hidden: The widths of the hidden layers. An int is one layer, and `()` a linear model.
-        activation: "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "elu", "sine" or
-            "identity".
+            Weights start Glorot-uniform, and biases at zero.
+        activation: "relu", "leaky_relu" (with a slope of 0.01), "tanh", "sigmoid", "gelu" (in its
+            tanh form), "silu", "elu", "sine" or "identity".
         dropout: The share of units that are dropped after each hidden layer, in training only.
         loss: "auto", "mse", "mae", "huber", "gaussian", "poisson", "cross_entropy",
             "binary_cross_entropy", `vn.Quantiles(levels)`, a `vn.Loss`, or a JAX function of one
             row: `(outputs, targets) -> scalar` on scaled targets, or `(logits, label) -> scalar`.
         optimizer: "adamw", "adam", "sgd", or a function of the learning rate that returns an
-            Optax transformation.
+            Optax transformation, such as `optax.lion`. A function trains on the stacked engine.
         lr: The learning rate.
         schedule: "constant", or "cosine", which takes the learning rate to zero over all the steps.
-        betas: Adam's decay rates. SGD ignores them.
+        betas: Adam's decay rates. Its epsilon is 1e-8. SGD ignores them.
         momentum: SGD's momentum. Adam ignores it.
         weight_decay: The decay of weights, but not of biases. It is decoupled in "adamw", and is
             otherwise added to the gradient.
         clip_norm: A limit on the norm of this network's gradient, or None for no limit.
-        batch_size: The number of rows in a step. None takes all of them.
+        batch_size: The number of rows in a step, or None for all. A short last batch is used too.
         epochs: The number of passes over the training rows. 0 gives the initial weights.
         patience: Stop after this many epochs without a better validation loss, and keep the
-            best epoch's weights. "auto" is 16 where there are validation rows. None trains
-            every epoch and keeps the last weights.
+            best epoch's weights, also if `epochs` ends first. "auto" is 16 where there are
+            validation rows. None trains every epoch and keeps the last weights.
         inputs: The columns of X that this network reads, by name or position. None is all of them.
         bootstrap: Whether to train on one fixed resample of the training rows.
         seed: The seed of the initial weights, the order of the rows, dropout and the resample.
         init_scale: A factor on the initial weights: a number, or a tuple with one for each layer,
             the output layer included.
-        warmup: The share of the steps over which the learning rate rises linearly from zero. The
-            schedule runs over the rest.
+        warmup: The share of the steps, below 1, over which the learning rate rises linearly from
+            zero. The schedule runs over the rest. Less than one step is no warm-up.
         numbers: How numeric columns become inputs. "standard" scales by mean and standard
             deviation. "robust" scales by median and quartiles, and bounds the result smoothly at
             ±3. "bins" makes an input for each quantile bin, which rises from 0 to 1 across the bin.
-        bins: The most bins for a column. It is ignored unless `numbers` is "bins".
+        bins: The most bins for a column, up to 1,000. It is ignored unless `numbers` is "bins".
         categories: "one_hot", or "target", which replaces a column of over 10 levels by each
             level's smoothed mean target. A training row's mean never includes that row.
         network: A `vn.Network`, in place of `hidden`, `activation`, `dropout` and `init_scale`.
+            Setting one of those beside it is an error.
 
     >>> vn.MLP(hidden=32, activation="tanh", lr=0.01)
     MLP(hidden=(32,), activation='tanh', lr=0.01)

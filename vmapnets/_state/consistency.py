@@ -54,4 +54,4 @@ def check_run(roster: Roster, state: State, recipes: Recipes) -> None:
         has_trained = (progress["updates"] > 0) | has_best(progress)
         require((state.weights.lengths[running] > 0)[has_trained].all(), "the length of weights")
     except Damage as damage:
-        raise ValueError(f"This study cannot train on, since it is corrupt ({damage}).") from None
+        raise ValueError(f"This study is corrupt ({damage}), so it cannot train.") from None

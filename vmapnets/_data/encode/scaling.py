@@ -113,7 +113,7 @@ def warn_of_far_values(inputs: Inputs, far: Ints[INPUTS]) -> None:
         checks.warn(
             f"X has values over {FAR:,} standard deviations from the training rows, where a "
             f"network knows nothing, in these columns: {checks.some(names, 20)}. Check their "
-            "units, and whether such a value stands for a gap."
+            "units, and whether such a value stands for a missing one."
         )
 
 

@@ -95,10 +95,10 @@ def source() -> str:
 
     def included(match: re.Match[str]) -> str:
         name = match[1]
-        text = _generated() if name == "generated.h" else (_FOLDER / name).read_text()
+        text = _generated() if name == "generated.h" else (_FOLDER / name).read_text("utf-8")
         return f'#line 1 "{name}"\n{text}'
 
-    return _INCLUDE.sub(included, (_FOLDER / "kernel.cu").read_text())
+    return _INCLUDE.sub(included, (_FOLDER / "kernel.cu").read_text("utf-8"))
 
 
 def _generated() -> str:

@@ -47,8 +47,8 @@ def write(model: FittedModel, path: str | os.PathLike[str], level: float | None)
     for architecture in roster.architectures:
         if isinstance(architecture, CustomArchitecture):
             raise ValueError(
-                f"to_onnx exports MLPs only, and {architecture.network.name!r} is a Network of "
-                "your own. Use to_jax()."
+                f"to_onnx exports MLPs only, and {architecture.network.name!r} is a custom "
+                "Network. Use to_jax()."
             )
         if architecture.loss.predict:
             raise ValueError(

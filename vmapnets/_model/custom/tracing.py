@@ -278,7 +278,7 @@ def require_unchanged(network: Network) -> None:
         raise ValueError(
             f"The network {network.name!r} has changed since it was first used, through a function "
             "or a value that it reads. Make a new vn.Network to train it as it is now, or undo the "
-            "change to go on with earlier members."
+            "change to continue training earlier members."
         )
 
 
@@ -302,7 +302,7 @@ def _traced(network: Network, inputs: int, outputs: int) -> TracedNetwork:
     with plain_settings(), _full_precision():
         own = _from_init(network, inputs, outputs)
         weights, x = _weight_shapes(own), jax.ShapeDtypeStruct((inputs,), np.float32)
-        when = f"on a row of {inputs} inputs in training (levels and gaps add inputs)"
+        when = f"on a row of {inputs} inputs in training (levels and missing values add inputs)"
         with _explained(network, when):
             training = _without_leftovers(trace(partial(_apply, own), weights, x, _KEY))
         when = f"on a row of {inputs} inputs outside training, where key is None"

@@ -136,7 +136,8 @@ def _widened(weights: Vectors, old: Roster, new: Roster, at: Ints[MEMBERS]) -> V
         if isinstance(shape, CustomArchitecture):
             raise ValueError(
                 f"the network {shape.network.name!r} would need other inputs, since their columns "
-                "have other levels, gaps or places. Train them with init= one of the others"
+                "have other levels or missing values, or another order. Train them with init= one "
+                "of the others"
             )
         if is_read.any():
             inputs = old.schema.inputs

@@ -147,8 +147,8 @@ def _options(records: Sequence[Record]) -> StudyOptions:
         keep = "weights"
         checks.warn(
             "The target means of these Studies were fitted with different groups, or by an earlier "
-            "release, which ignored groups there. So the joined Study cannot train on, and keeps "
-            "only what keep='weights' does."
+            "release, which ignored groups there. So the joined Study cannot continue training, "
+            "and keeps only what keep='weights' does."
         )
     return options[0]._replace(keep=keep, paired=options[0].paired and len(options) == 1)
 

@@ -89,7 +89,7 @@ class Planner:
             plan = Planner(self.recipes, data, hardware, self.forced, self.scoring_bytes, failed)
         except (ValueError, RuntimeError, MemoryError, Unusable):
             raise EngineError(str(failure)) from failure
-        message = f"{failure} Training goes on without it, and may be slower."
+        message = f"{failure} Training continues without it, and may be slower."
         return plan, Notice(failure.engine, message)
 
     def why_not(self, engine: Engine, member: Ints[MEMBERS]) -> str:
