@@ -21,11 +21,12 @@ nb_execution_mode = "off"  # `make notebooks` runs them, and the site shows thei
 
 default_role = "py:obj"  # In a docstring, a public name in backticks becomes a link.
 add_module_names = False
-autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # The aliases would unfold into long unions. The docstrings say more.
 maximum_signature_line_length = 90
-napoleon_use_ivar = True
+napoleon_use_ivar, napoleon_attr_annotations = True, False
 toc_object_entries_show_parents = "hide"
 
+smartquotes = False  # Quoted values, such as "auto", are there to be copied.
 html_theme = "furo"
+html_static_path = html_css_files = ["site.css"]
 html_copy_source = html_show_copyright = False

@@ -89,6 +89,11 @@ def test_every_public_name_has_a_docstring_that_names_its_arguments():
                 assert re.search(rf"\b{argument}\b", text), f"{name} does not name {argument}"
 
 
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs" / "reference" / "api.md").read_text("utf-8")
+    assert [name for name, _ in public() if not re.search(rf"\b{name.split('.')[0]}\b", page)] == []
+
+
 @pytest.mark.parametrize("name", [*sorted({*vn.__all__} - {"last"}), "Learner", *sklearn.__all__])
 def test_the_main_names_have_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
