@@ -28,6 +28,8 @@ _SURE_BYTES = 2**26  # So much is allocated without asking how much memory there
 class Learner:
     """A study's members, open for training on rows as they come. `Study.learner` returns one.
 
+    A copy or a pickle of it is a new learner of its `study()`.
+
     >>> learner = vn.train(vn.grid(seed=range(5), epochs=0), X, y, progress=False).learner()
     >>> losses = [learner.step(X[at : at + 20], y[at : at + 20]) for at in range(0, 100, 20)]
     >>> losses[0].shape, learner(X[:3]).shape, len(learner.study())
@@ -64,7 +66,8 @@ class Learner:
 
         Args:
             X: Numeric rows, as from `encode`. Their number may change from step to step.
-            y: Targets in their own units, or positions in `classes`. NaN is left out.
+            y: Targets in their own units. For classes, numbers are positions in `Study.classes`,
+                and text is the labels themselves. NaN is left out.
             sample_weight: A weight for each row. The loss is their weighted mean.
 
         Returns:

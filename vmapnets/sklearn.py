@@ -143,6 +143,7 @@ class EnsembleRegressor(RegressorMixin, _Search):
         cv: A number of folds (at most one for each row is used), a scikit-learn splitter, or a
             list of `(train, test)` indices.
         random_state: The seed of the folds, which is also mixed into the seed of each MLP.
+            An int makes the fit repeatable.
         threads: The number of CPU threads. By default there is one for each core. Set it to 1
             inside a search that has `n_jobs`.
         device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.
@@ -198,6 +199,7 @@ class EnsembleClassifier(ClassifierMixin, _Search):
         cv: A number of stratified folds (at most one for each row is used), a scikit-learn
             splitter, or a list of `(train, test)` indices.
         random_state: The seed of the folds, which is also mixed into the seed of each MLP.
+            An int makes the fit repeatable.
         threads: The number of CPU threads. By default there is one for each core. Set it to 1
             inside a search that has `n_jobs`.
         device: "auto" (every GPU and the CPU), "cpu", "gpu", a JAX device, or a list of these.

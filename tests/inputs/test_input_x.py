@@ -458,5 +458,7 @@ def test_a_row_as_a_series_is_not_sent_to_lose_its_names():
     net = train(vn.MLP(hidden=2, epochs=1), frame, frame["a"])[0]
     with pytest.raises(ValueError, match=r"frame\.iloc\[\[i\]\]"):
         net.predict(frame.iloc[0])
+    with pytest.raises(ValueError, match=r"pandas\.DataFrame\(X\)"):
+        net.predict(frame.to_dict("records"))
     with pytest.warns(UserWarning, match="'1067', which counts as a different value from '01067'"):
         net.predict(frame.assign(zip="1067"))

@@ -221,9 +221,12 @@ def test_known_keys_of_another_type_are_not_taken_for_new_ones(unknown):
 
 
 @pytest.mark.parametrize("twin", ["north ", "North", "north.", "ｎｏｒｔｈ"])
-def test_keys_that_look_alike_get_a_warning(twin):
-    with pytest.warns(UserWarning, match="per has .* counts as a different value"):
-        assert len(train(vn.MLP(hidden=2, epochs=1), *regression(), per=["north", twin] * 60)) == 2
+def test_keys_that_look_alike_get_a_warning_whose_remedy_works(twin):
+    mlp, keys = vn.MLP(hidden=2, epochs=1), pd.Series(["north", twin] * 60)
+    with pytest.warns(UserWarning, match="per has .* counts as a different value") as caught:
+        assert len(train(mlp, *regression(), per=keys)) == 2
+    remedy = str(caught[0].message).partition("as with ")[2].partition(", and")[0]
+    assert len(train(mlp, *regression(), per=eval(f"keys{remedy}"))) == 1
 
 
 def test_the_warning_of_training_scores_names_the_keys_that_it_concerns():

@@ -56,10 +56,10 @@ def test_a_page_runs_and_prints_what_it_shows(page, run):
     run(PAGES[page])
 
 
-def optuna_prunes_and_gets_every_result(search, pruned, y, **_):
+def optuna_prunes_and_gets_every_result(search, pruned, rmse, y_test, **_):
     assert len(search.trials) == 64 and all(trial.state.is_finished() for trial in search.trials)
     assert 5 < len(pruned) < 48 and all(trial.last_step < 40 for trial in pruned)
-    assert search.best_value < 0.85 * y.std()
+    assert rmse < 0.8 * y_test.std()
 
 
 def a_line_has_the_bias_and_variance_of_least_squares(
@@ -71,12 +71,12 @@ def a_line_has_the_bias_and_variance_of_least_squares(
     assert squared_bias[1] < squared_bias[0] / 20
 
 
-def only_the_real_target_is_learned(p_value, r2, **_):
-    assert p_value == 1 / 200 and r2[0] > 0.4 and r2[1:].max() < 0.1
+def only_the_real_target_is_learned(p_value, real, shuffled, **_):
+    assert p_value == pytest.approx(1 / 200) and real > 0.4 and max(shuffled) < 0.1
 
 
 def more_rows_give_less_error(curve, **_):
-    assert list(curve.index) == [30, 100, 300] and curve.is_monotonic_decreasing
+    assert list(curve.index) == [25, 50, 100, 200] and curve.is_monotonic_decreasing
 
 
 def the_learning_rate_leaves_its_first_range(winner, population, **_):
@@ -86,7 +86,7 @@ def the_learning_rate_leaves_its_first_range(winner, population, **_):
 
 def the_ensemble_recovers_from_the_drift(errors, **_):
     assert max(errors[299], errors[-1]) < 0.2 < 1 < errors[300]
-    assert len(vn.load("stream.npz")) == 20
+    assert len(vn.load("stream.npz").learner()) == 20
 
 
 def each_network_draws_its_own_image(fields, coordinates, images, enlarged, **_):
@@ -100,11 +100,19 @@ def both_methods_rank_the_columns(ranks, **_):
 
 
 def the_true_parameters_are_found(mean, shape, **_):
-    assert mean == pytest.approx(np.e, rel=0.15) and shape == pytest.approx(2, rel=0.25)
+    assert mean == pytest.approx(100, rel=0.15) and shape == pytest.approx(2, rel=0.25)
 
 
 def the_forecast_beats_the_naive_one_but_not_the_noise(error, naive, by_period, **_):
     assert 2.8 < error < 0.9 * naive and by_period.shape == (5, 2)
+
+
+def the_file_predicts_as_the_ensemble_does(study, X, y, prediction, low, high, **_):
+    calibrated = study.best().calibrate(X[500:700], y[500:700])
+    expected = calibrated.predict(X[700:]), *calibrated.predict_interval(X[700:])
+    np.testing.assert_allclose((prediction, low, high), expected, rtol=1e-4)
+    assert 0.8 < y[700:].between(low, high).mean() < 0.97 and (high - low).max() < 100e3
+    assert {"town=bonn", "town=kiel", "town is missing"} < set(calibrated.input_names)
 
 
 def the_event_files_hold_the_history(study, mlps, **_):
@@ -137,6 +145,7 @@ CHECKS = {
     "Explain a model with feature importance and SHAP": both_methods_rank_the_columns,
     "Fit a custom likelihood": the_true_parameters_are_found,
     "Backtest a forecast": the_forecast_beats_the_naive_one_but_not_the_noise,
+    "Turn a messy CSV into an ONNX model with intervals": the_file_predicts_as_the_ensemble_does,
     "Log to TensorBoard": the_event_files_hold_the_history,
     "Train on a GPU in Colab": the_checkpoint_holds_the_run,
 }

@@ -4,6 +4,7 @@ import ast
 import doctest
 import inspect
 import re
+import shutil
 import subprocess
 from collections import Counter
 from pathlib import PurePosixPath
@@ -44,6 +45,7 @@ def test_only_the_engines_and_the_check_import_an_engine():
             assert is_its_own or path.parts[0] == "_check" or path.name == "table.py", path
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_no_folder_has_more_than_20_files():
     listed = subprocess.run(["git", "ls-files"], cwd=ROOT, capture_output=True, text=True)
     paths = listed.stdout.splitlines() or pytest.skip("this is not a checkout")

@@ -270,7 +270,7 @@ def test_what_cannot_be_exported_is_explained_and_writes_nothing(tmp_path):
         keyed.to_jax()
     with pytest.raises(ValueError, match=r"ensemble\[key\].to_onnx"):
         keyed.to_onnx(path)
-    with pytest.raises(ValueError, match="MLPs only, and 'gru' is a Network"):
+    with pytest.raises(ValueError, match="MLPs only, and 'gru' is a custom Network"):
         train(vn.MLP(network=GRU, epochs=0), X, Y)[0].to_onnx(path)
     with pytest.raises(ValueError, match="rows of 4 columns"):
         keyed[0].to_jax()(X[:, :3])

@@ -159,6 +159,52 @@ def test_classes_are_positions_and_come_out_as_probabilities():
     assert_steps_are_epochs(MLPS, x, labels, np.unique(labels, return_inverse=True)[1])
 
 
+@pytest.mark.parametrize("names", [["no", "maybe", "yes"], ["2", "0", "1"]])
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        lambda y: np.array(y, object),
+        lambda y: np.array([y] * len(MLPS)),
+        lambda y: pd.Series(pd.Categorical(y, list(dict.fromkeys(y)))),
+        lambda y: pd.DataFrame({"y": y}),
+    ],
+)
+def test_text_in_y_is_the_labels_themselves(names, form):
+    study = train(MLPS, X, pd.Categorical(names * 40), task="classification")
+    positions = [sorted(names).index(name) for name in names]
+    np.testing.assert_array_equal(
+        study.learner().step(X[:3], form(names)), study.learner().step(X[:3], positions)
+    )
+
+
+def test_a_label_may_be_single_or_missing():
+    study = train(MLPS, *classification())
+    for x, text, numbers in [(X[0], "class 2", 2), (X[:2], [None, "class 1"], [np.nan, 1])]:
+        np.testing.assert_array_equal(
+            study.learner().step(x, text), study.learner().step(x, numbers)
+        )
+
+
+@pytest.mark.parametrize(
+    ("classes", "steps", "warnings"),
+    [
+        ([1, 2, 3], [[1, 2], [2, 2]], 1),
+        ([1, 2, 3], [[np.nan, np.nan], [1, 1]], 1),
+        ([0, 2, 3], [[0, 0], [0, 2]], 1),
+        ([1, 2, 3], [[0, 2], [1, 2]], 0),  # The 0 is no label.
+        ([0, 1, 2], [[1, 2]], 0),
+        ([-1, 1], [[1, 1]], 0),  # Both readings agree.
+    ],
+)
+def test_positions_that_could_be_labels_get_one_warning(classes, steps, warnings):
+    learner = train(MLPS, X, np.resize(classes, len(X)), task="classification").learner()
+    with heard() as texts:
+        for y in steps:
+            learner.step(X[:2], y)
+    assert ["np.searchsorted(study.classes, y)" in text for text in texts] == [True] * warnings
+
+
 def test_members_of_keys_keep_their_own_scaling(engine):
     Xs = np.stack([X[:30] * scale + shift for scale, shift in [(1, 0), (1e-3, 1e6), (1e5, -7)]])
     ys = np.stack([Y[:30], Y[30:60] * 100, Y[60:90] - 1e7])
@@ -278,7 +324,7 @@ def test_rows_in_any_form_give_the_same_step():
         ({"X": [["a"] * 4] * 5}, TypeError, r"learner.encode\(X\)"),
         ({"X": X[:5] * 1j}, TypeError, "complex"),
         ({"y": [0] * 4}, ValueError, r"y must have the shape \(5,\), or \(4, 5\)"),
-        ({"y": ["class 0"] * 5}, TypeError, "positions in study.classes"),
+        ({"y": ["class 7"] * 5}, ValueError, "classes that the training targets lack: 'class 7'"),
         ({"y": [0, 1, 2, 3, 0]}, ValueError, "positions from 0 to 2 in the classes .* got 3"),
         ({"y": [0, 1, -1, 2, 0]}, ValueError, "got -1"),
         ({"y": [0, 1, 0.5, 2, 0]}, ValueError, "got 0.5"),

@@ -112,7 +112,8 @@ def member_mask(mask: Any, members: int) -> Mask[MEMBERS]:
         raise IndexError(
             f"A mask must have a value for each of the {members:,} members, as one made from "
             f"table() has; got {got}. For rows of summary(), use "
-            "study.table()['config'].isin(rows['config'])."
+            "study.table()['config'].isin(rows['config']). For an array with a value for each MLP, "
+            "use values[study.table()['mlp']]."
         )
     if hasattr(mask, "sort_index") and set(mask.index) == set(range(members)):
         return np.asarray(mask.sort_index())

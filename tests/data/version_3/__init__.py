@@ -10,9 +10,11 @@ import vmapnets as vn
 from tests.data import release_2
 from tests.support import train
 
+# These are sines, whose last bits differ between platforms. A file knows its data by a checksum.
+_DOSES = np.load(Path(__file__).with_name("doses.npy"))
 # Each dataset lacks a level that the other has.
 XS = {
-    name: pd.DataFrame({"dose": np.sin(np.arange(rows)), "soil": np.resize(soils, rows)})
+    name: pd.DataFrame({"dose": _DOSES[:rows], "soil": np.resize(soils, rows)})
     for name, rows, soils in (("b", 24, ["clay", "peat"]), ("a", 30, ["clay", "loam", "sand"]))
 }
 YS = {name: X["dose"] + (X["soil"] == "clay") for name, X in XS.items()}

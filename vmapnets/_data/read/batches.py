@@ -5,11 +5,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vmapnets._data.read import labels
 from vmapnets._data.read.inputs import Inputs
 from vmapnets._data.read.targets import Targets, whole_rows
 from vmapnets._settings.losses import LossSetting
 from vmapnets._util import checks
-from vmapnets._util.arrays import INPUTS, MEMBERS, Floats, Ints, Mask
+from vmapnets._util.arrays import INPUTS, MEMBERS, Floats, Ints, Mask, N
 
 # A weight below this share of the largest counts as zero. That keeps the products of a backward
 # pass clear of float32's denormals.
@@ -42,6 +43,11 @@ class BatchReader:
         self._categories = np.flatnonzero(sizes >= 0)
         self._levels = sizes[self._categories]
         self._classes = {"regression": 0, "multilabel": 2}.get(targets.task, targets.class_count)
+        # With classes such as 1, 2 and 3, a number in y could be meant as a position or as a label.
+        self._is_ambiguous = (
+            targets.task == "classification"
+            and self._are_other_labels(np.arange(self._classes)).any()
+        )
 
     def encode(self, X: Any) -> Floats:
         """Read raw rows. A pandas Series that names the columns is one of them."""
@@ -71,6 +77,9 @@ class BatchReader:
         width, targets = self._target_width, self._targets
         if width > 1 and type(y) is not np.ndarray and hasattr(y, "columns"):
             y = targets.matrix(y)
+        elif targets.task == "classification" and _has_text(y):
+            texts = np.asanyarray(y, object)
+            y = targets.matrix(texts.ravel()).reshape(texts.shape)
         found = _floats("y", y)
         shape, count, last = found.shape, rows or (1,), () if targets.flat else (width,)
         is_one_value = found.size == count[0] * width == 1
@@ -86,6 +95,8 @@ class BatchReader:
                 raise ValueError(
                     f"y must hold {self._meaning()}, or NaN; got {found[is_odd][0]:g}."
                 )
+            if self._is_ambiguous:
+                self._warn_if_labels(np.unique(found[found == found]).astype(int))
         if self._least is not None and (is_low := found < self._least).any():
             least = np.broadcast_to(self._least, is_low.shape)[is_low][0]
             raise ValueError(
@@ -125,11 +136,33 @@ class BatchReader:
         names = self._inputs.names
         return bool(names and hasattr(X, "iloc") and X.ndim == 1 and X.index.isin(names).any())
 
+    def _are_other_labels(self, positions: Ints[N]) -> Mask[N]:
+        """Return which of these numbers are also the label of a class at another position."""
+        as_labels = labels.positions(self._targets.levels[0], positions.tolist())
+        return (as_labels >= 0) & (as_labels != positions)
+
+    def _warn_if_labels(self, positions: Ints[N]) -> None:
+        """Warn once, unless a number that is no label has shown that y does hold positions."""
+        classes = self._targets.levels[0]
+        if (labels.positions(classes, positions.tolist()) < 0).any():
+            self._is_ambiguous = False
+        elif self._are_other_labels(positions).any():
+            checks.warn(
+                f"Numbers in y are read as {self._meaning()}, but these could be the labels "
+                "themselves. If they are, pass np.searchsorted(study.classes, y) instead."
+            )
+            self._is_ambiguous = False
+
     def _meaning(self) -> str:
         if self._targets.task == "multilabel":
             return "0 or 1"
         classes = checks.some(self._targets.levels[0])
         return f"positions from 0 to {self._classes - 1} in the classes {classes}"
+
+
+def _has_text(y: Any) -> bool:
+    array = np.asarray(y)
+    return array.dtype.kind not in "biuf" and any(isinstance(v, str | bytes) for v in array.flat)
 
 
 def _floats(name: str, given: ArrayLike) -> Floats:
@@ -150,7 +183,7 @@ def _floats(name: str, given: ArrayLike) -> Floats:
 
 
 _HINTS = {
-    "X": "For raw rows, pass learner.encode(X).",
+    "X": "Pass raw rows as a DataFrame, or as learner.encode(X) of one.",
     "y": "For classes, pass their positions in study.classes, and for several labels 0 or 1.",
     "sample_weight": "",
 }

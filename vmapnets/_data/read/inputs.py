@@ -250,6 +250,8 @@ def frame_of(X: Data | Frame) -> Frame:
         advice = "Reshape it to (-1, 1) if it is one column, or to (1, -1) if it is one row."
         if hasattr(X, "iloc"):  # As an array, a row would lose its column names.
             advice = "Pass X.to_frame() if it is one column. For one row, pass frame.iloc[[i]]."
+        elif isinstance(X, list) and X and isinstance(X[0], dict):
+            advice = "For a list of dicts, pass pandas.DataFrame(X)."
         raise ValueError(f"X must have the shape (rows, columns); got {frame.shape}. {advice}")
     return frame
 

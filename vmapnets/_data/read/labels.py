@@ -112,7 +112,9 @@ def warn_of_lookalikes(
         if (twin := by_normalised.get(_normalised(text), text)) != text:
             warn(
                 f"{label} has {text!r}, which counts as a different value from {twin!r}. If they "
-                "are the same, clean the column, as with .str.strip().str.normalize('NFKC')."
+                "are the same, clean the column, as with "
+                ".str.normalize('NFKC').str.strip().str.rstrip('.').str.casefold(), and "
+                ".str.lstrip('0') for codes."
             )
             return
 
