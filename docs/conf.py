@@ -23,10 +23,11 @@ default_role = "py:obj"  # In a docstring, a public name in backticks becomes a 
 add_module_names = False
 autodoc_typehints = "none"  # The aliases would unfold into long unions. The docstrings say more.
 maximum_signature_line_length = 90
-napoleon_use_ivar, napoleon_attr_annotations = True, False
+napoleon_use_ivar = True
+napoleon_use_param = napoleon_attr_annotations = False
 toc_object_entries_show_parents = "hide"
 
-smartquotes = False  # Quoted values, such as "auto", are there to be copied.
+smartquotes_action = "D"  # Only dashes change, since quoted values are there to be copied.
 html_theme = "furo"
 html_static_path = html_css_files = ["site.css"]
 html_copy_source = html_show_copyright = False
