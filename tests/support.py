@@ -77,6 +77,13 @@ def run_python(code, *arguments, through=(), **environment):
     return result
 
 
+def onnx_session(path):
+    """Open an ONNX file, or skip the test: ONNX Runtime comes late for a new Python."""
+    import pytest
+
+    return pytest.importorskip("onnxruntime").InferenceSession(path)
+
+
 def contents(path):
     with np.load(path, allow_pickle=False) as file:
         arrays = dict(file)

@@ -10,6 +10,7 @@ import pytest
 import vmapnets as vn
 from tests.support import ROOT, examples
 
+LATE_LIBRARIES = "onnxruntime", "flax.nnx", "shap"  # These lag behind a new Python or JAX.
 RECIPES_PAGE = ROOT / "docs" / "recipes.md"
 PAGES = {
     path.relative_to(ROOT).as_posix(): text
@@ -36,11 +37,7 @@ def run(tmp_path, monkeypatch, capsys):
     def run(text):
         names = {"__name__": "__main__"}
         for code, shown in examples(text):
-            for library in (
-                "onnxruntime",
-                "flax.nnx",
-                "shap",
-            ):  # which lag behind a new Python or JAX
+            for library in LATE_LIBRARIES:
                 if re.search(rf"\b{library.partition('.')[0]}\b", code):
                     pytest.importorskip(library, exc_type=ImportError)
             exec(code, names)

@@ -8,14 +8,13 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 
 import vmapnets as vn
 from tests import mixes
 from tests.mixes import FUNCTIONS, WITH_JAX
-from tests.support import flat
+from tests.support import flat, onnx_session
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SEEDS = range(int(os.environ.get("VMAPNETS_MIXES", 0))) or [*range(16), *range(19, 100, 20)]
@@ -122,7 +121,7 @@ def files_pickles_and_exports_equal_predict(mix, study, folder):
     np.testing.assert_array_equal(model.to_sklearn().predict(X), model.predict(X))
     if net.mlp.network is None and not isinstance(net.mlp.loss, vn.Loss):
         model.to_onnx(folder / "model.onnx", level=None if mix.has_classes else 0.8)
-        session = onnxruntime.InferenceSession(folder / "model.onnx")
+        session = onnx_session(folder / "model.onnx")
         columns = {port.name: as_onnx_input(X, port) for port in session.get_inputs()}
         name = "probabilities" if mix.has_classes else "prediction"
         assert_close(session.run([name], columns)[0], expected, 1e-4)

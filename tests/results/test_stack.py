@@ -6,13 +6,12 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 
 import vmapnets as vn
 from tests.networks import RESIDUAL
-from tests.support import assert_same_members, classification, flat, regression, train
+from tests.support import assert_same_members, classification, flat, onnx_session, regression, train
 
 X, Y = regression(60, 3)
 MLPS = vn.grid(hidden=(4, 2), activation="tanh", lr=0.3, epochs=6, patience=2, seed=range(40))
@@ -148,7 +147,7 @@ def test_nets_of_any_studies_make_an_ensemble(tmp_path):
     np.testing.assert_allclose(model.to_jax()(model.encode(holed)), mean, rtol=1e-4)
     model.to_onnx(tmp_path / "model.onnx")
     columns = {name: holed[name].to_numpy() for name in holed}
-    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["prediction"], columns)
+    found = onnx_session(tmp_path / "model.onnx").run(["prediction"], columns)
     np.testing.assert_allclose(found[0], mean, rtol=1e-4)
     low, high = model.calibrate(holed, Y).predict_interval(holed, 0.8)
     assert ((low <= Y) & (high >= Y)).mean() >= 0.8 and "5 networks" in repr(model)

@@ -128,7 +128,7 @@ def test_ctrl_c_inside_the_archive_stays_ctrl_c_and_leaves_the_earlier_file(tmp_
 
     study = train(MLP, X, Y)
     study.save(path := tmp_path / "study.npz")
-    monkeypatch.setattr(zipfile._ZipWriteFile, "__init__", interrupted)
+    monkeypatch.setattr(zipfile, "_ZipWriteFile", interrupted)
     with pytest.raises(KeyboardInterrupt):
         study[0].save(path)
     assert_same_members(vn.load(path), study)

@@ -5,7 +5,6 @@ import pickle
 import jax
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -16,7 +15,7 @@ import vmapnets as vn
 from tests.data import release_2
 from tests.networks import GRU, RESIDUAL
 from tests.oracle import ACTIVATIONS
-from tests.support import ROOT, classification, regression, run_python, train
+from tests.support import ROOT, classification, onnx_session, regression, run_python, train
 
 X, Y = regression()
 QUANTILES = vn.Quantiles([0.1, 0.4, 0.9])
@@ -40,10 +39,6 @@ def patients():
 OLD, OLD_Y, NEW, NEW_Y = patients()
 
 
-def opened(path):
-    return pytest.importorskip("onnxruntime").InferenceSession(path)
-
-
 def fed(session, rows):
     if isinstance(rows, np.ndarray):
         return {"X": rows}
@@ -54,7 +49,7 @@ def fed(session, rows):
 def through_onnx(model, rows, path, level=None):
     model.to_onnx(path, level)
     onnx.checker.check_model(str(path), full_check=True)
-    session = opened(path)
+    session = onnx_session(path)
     names = [port.name for port in session.get_outputs()]
     assert not any(map(len, session.run(None, fed(session, rows[:0]))))
     return dict(zip(names, session.run(None, fed(session, rows)), strict=True))
@@ -201,7 +196,7 @@ def test_any_columns_of_one_key(tmp_path_factory, inputs, numbers, standardize):
 def test_onnx_runtime_needs_nothing_of_the_package(tmp_path):
     model = train(vn.grid(hidden=8, epochs=9, categories="target", seed=[0, 1]), OLD, OLD_Y).best()
     model.to_onnx(path := tmp_path / "model.onnx")
-    feed = fed(opened(path), NEW)
+    feed = fed(onnx_session(path), NEW)
     feed["sex"] = np.where(NEW["sex"].isna(), "", feed["sex"])
     (tmp_path / "case").write_bytes(pickle.dumps((feed, model.predict(NEW))))
     code = """
@@ -286,7 +281,7 @@ def test_dates_as_levels_are_known_however_pandas_writes_them(unit, tmp_path):
     net = train(vn.MLP(hidden=(), epochs=2), frame, np.arange(60.0) % 3)[0]
     net.to_onnx(tmp_path / "model.onnx")
     for texts in (days.astype(object), days.astype(str)):
-        (found,) = opened(tmp_path / "model.onnx").run(None, {"day": texts.to_numpy(object)})
+        (found,) = onnx_session(tmp_path / "model.onnx").run(None, {"day": texts.to_numpy(object)})
         assert_close(found, net.predict(frame))
 
 
@@ -334,7 +329,7 @@ def test_both_exports_read_every_kind_of_level_as_predict_does(levels, categorie
     new = pd.DataFrame({"kind": pd.Categorical(levels)})
     expected = net.predict(new)
     net.to_onnx(tmp_path / "net.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    session = onnx_session(tmp_path / "net.onnx")
     given = levels.astype(str).astype(object)
     if session.get_inputs()[0].type == "tensor(double)":
         given = levels.astype(float)
@@ -358,7 +353,7 @@ def test_onnx_gives_every_kind_of_label_exactly(labels, written, tmp_path):
     x = np.array([[0.0], [1.0]] * 20)
     mlp = vn.MLP(hidden=(), lr=0.3, epochs=30)
     train(mlp, x, np.tile(labels, 20), task="classification")[0].to_onnx(tmp_path / "net.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    session = onnx_session(tmp_path / "net.onnx")
     assert session.run(["prediction"], {"X": x[:2]})[0].tolist() == written
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from scipy.optimize import minimize
@@ -16,7 +15,16 @@ from sklearn.linear_model import PoissonRegressor
 from sklearn.metrics import r2_score, root_mean_squared_error
 
 import vmapnets as vn
-from tests.support import assert_same_members, contents, flat, heard, regression, rewrite, train
+from tests.support import (
+    assert_same_members,
+    contents,
+    flat,
+    heard,
+    onnx_session,
+    regression,
+    rewrite,
+    train,
+)
 
 ROWS = 300
 TO_THE_OPTIMUM = vn.MLP(hidden=(), lr=0.1, schedule="cosine", batch_size=None, epochs=500)
@@ -535,5 +543,5 @@ def test_onnx_takes_the_outputs_and_refuses_a_predict(tmp_path):
     for outputs in (1, 2, 3):
         model = untrained(vn.Loss(poisson, outputs=outputs)).best()
         model.to_onnx(tmp_path / "net.onnx")
-        (found,) = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"X": X})
+        (found,) = onnx_session(tmp_path / "net.onnx").run(None, {"X": X})
         assert_close(found, outputs_by_hand(model.nets[0], X))
