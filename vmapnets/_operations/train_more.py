@@ -38,7 +38,7 @@ def for_more_epochs(
 ) -> tuple[Record, Dataset]:
     roster, schema = record.roster, record.roster.schema
     if not len(roster):
-        raise ValueError("Training on needs at least one member; this study has none.")
+        raise ValueError("train_more needs at least one member; this study has none.")
     require_live(roster.settings, roster.members["settings"])
     if isinstance(record.scorer, SavedFunction):
         raise ValueError(
