@@ -66,8 +66,7 @@ class Learner:
 
         Args:
             X: Numeric rows, as from `encode`. Their number may change from step to step.
-            y: Targets in their own units. For classes, numbers are positions in `Study.classes`,
-                and text is the labels themselves. NaN is left out.
+            y: Targets in their own units, or positions in `Study.classes`. NaN is left out.
             sample_weight: A weight for each row. The loss is their weighted mean.
 
         Returns:

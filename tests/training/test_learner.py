@@ -170,20 +170,13 @@ def test_classes_are_positions_and_come_out_as_probabilities():
         lambda y: pd.DataFrame({"y": y}),
     ],
 )
-def test_text_in_y_is_the_labels_themselves(names, form):
+def test_text_in_y_is_refused_with_a_remedy_that_works(names, form):
     study = train(MLPS, X, pd.Categorical(names * 40), task="classification")
-    positions = [sorted(names).index(name) for name in names]
-    np.testing.assert_array_equal(
-        study.learner().step(X[:3], form(names)), study.learner().step(X[:3], positions)
-    )
-
-
-def test_a_label_may_be_single_or_missing():
-    study = train(MLPS, *classification())
-    for x, text, numbers in [(X[0], "class 2", 2), (X[:2], [None, "class 1"], [np.nan, 1])]:
-        np.testing.assert_array_equal(
-            study.learner().step(x, text), study.learner().step(x, numbers)
-        )
+    with pytest.raises(TypeError, match=r"has text.* pandas\.Index\(study.classes\).get_indexer"):
+        study.learner().step(X[:3], form(names))
+    positions = pd.Index(study.classes).get_indexer(names)
+    assert study.classes[positions].tolist() == names
+    assert np.isfinite(study.learner().step(X[:3], positions)).all()
 
 
 @pytest.mark.parametrize(
@@ -202,7 +195,7 @@ def test_positions_that_could_be_labels_get_one_warning(classes, steps, warnings
     with heard() as texts:
         for y in steps:
             learner.step(X[:2], y)
-    assert ["np.searchsorted(study.classes, y)" in text for text in texts] == [True] * warnings
+    assert ["get_indexer(y)" in text for text in texts] == [True] * warnings
 
 
 def test_members_of_keys_keep_their_own_scaling(engine):
@@ -324,7 +317,7 @@ def test_rows_in_any_form_give_the_same_step():
         ({"X": [["a"] * 4] * 5}, TypeError, r"learner.encode\(X\)"),
         ({"X": X[:5] * 1j}, TypeError, "complex"),
         ({"y": [0] * 4}, ValueError, r"y must have the shape \(5,\), or \(4, 5\)"),
-        ({"y": ["class 7"] * 5}, ValueError, "classes that the training targets lack: 'class 7'"),
+        ({"y": ["class 0"] * 5}, TypeError, "positions in study.classes"),
         ({"y": [0, 1, 2, 3, 0]}, ValueError, "positions from 0 to 2 in the classes .* got 3"),
         ({"y": [0, 1, -1, 2, 0]}, ValueError, "got -1"),
         ({"y": [0, 1, 0.5, 2, 0]}, ValueError, "got 0.5"),

@@ -77,9 +77,8 @@ class BatchReader:
         width, targets = self._target_width, self._targets
         if width > 1 and type(y) is not np.ndarray and hasattr(y, "columns"):
             y = targets.matrix(y)
-        elif targets.task == "classification" and _has_text(y):
-            texts = np.asanyarray(y, object)
-            y = targets.matrix(texts.ravel()).reshape(texts.shape)
+        elif self._classes and _has_text(y):  # NumPy would read the label "1" as a position.
+            raise TypeError(f"y must be an array of numbers, and has text. {_HINTS['y']}")
         found = _floats("y", y)
         shape, count, last = found.shape, rows or (1,), () if targets.flat else (width,)
         is_one_value = found.size == count[0] * width == 1
@@ -149,7 +148,7 @@ class BatchReader:
         elif self._are_other_labels(positions).any():
             checks.warn(
                 f"Numbers in y are read as {self._meaning()}, but these could be the labels "
-                "themselves. If they are, pass np.searchsorted(study.classes, y) instead."
+                f"themselves. If they are, pass {_TO_POSITIONS} instead."
             )
             self._is_ambiguous = False
 
@@ -182,9 +181,11 @@ def _floats(name: str, given: ArrayLike) -> Floats:
         ) from None
 
 
+_TO_POSITIONS = "pandas.Index(study.classes).get_indexer(y)"
 _HINTS = {
     "X": "Pass raw rows as a DataFrame, or as learner.encode(X) of one.",
-    "y": "For classes, pass their positions in study.classes, and for several labels 0 or 1.",
+    "y": f"For classes, pass their positions in study.classes, as {_TO_POSITIONS} gives them, "
+    "and for several labels 0 or 1.",
     "sample_weight": "",
 }
 
