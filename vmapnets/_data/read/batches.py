@@ -44,10 +44,12 @@ class BatchReader:
         self._levels = sizes[self._categories]
         self._classes = {"regression": 0, "multilabel": 2}.get(targets.task, targets.class_count)
         # With classes such as 1, 2 and 3, a number in y could be meant as a position or as a label.
-        self._is_ambiguous = (
-            targets.task == "classification"
-            and self._are_other_labels(np.arange(self._classes)).any()
-        )
+        # This has the class that each position is the label of, for as long as that is in doubt.
+        self._as_labels: Ints[N] | None = None
+        if targets.task == "classification":
+            as_labels = labels.positions(targets.levels[0], range(self._classes))
+            if ((as_labels >= 0) & (as_labels != np.arange(self._classes))).any():
+                self._as_labels = as_labels
 
     def encode(self, X: Any) -> Floats:
         """Read raw rows. A pandas Series that names the columns is one of them."""
@@ -94,8 +96,9 @@ class BatchReader:
                 raise ValueError(
                     f"y must hold {self._meaning()}, or NaN; got {found[is_odd][0]:g}."
                 )
-            if self._is_ambiguous:
-                self._warn_if_labels(np.unique(found[found == found]).astype(int))
+            if self._as_labels is not None:
+                positions = found[found == found].astype(int)
+                self._warn_if_labels(positions, self._as_labels[positions])
         if self._least is not None and (is_low := found < self._least).any():
             least = np.broadcast_to(self._least, is_low.shape)[is_low][0]
             raise ValueError(
@@ -135,22 +138,16 @@ class BatchReader:
         names = self._inputs.names
         return bool(names and hasattr(X, "iloc") and X.ndim == 1 and X.index.isin(names).any())
 
-    def _are_other_labels(self, positions: Ints[N]) -> Mask[N]:
-        """Return which of these numbers are also the label of a class at another position."""
-        as_labels = labels.positions(self._targets.levels[0], positions.tolist())
-        return (as_labels >= 0) & (as_labels != positions)
-
-    def _warn_if_labels(self, positions: Ints[N]) -> None:
+    def _warn_if_labels(self, positions: Ints[N], as_labels: Ints[N]) -> None:
         """Warn once, unless a number that is no label has shown that y does hold positions."""
-        classes = self._targets.levels[0]
-        if (labels.positions(classes, positions.tolist()) < 0).any():
-            self._is_ambiguous = False
-        elif self._are_other_labels(positions).any():
+        if (as_labels < 0).any():
+            self._as_labels = None
+        elif (as_labels != positions).any():
             checks.warn(
                 f"Numbers in y are read as {self._meaning()}, but these could be the labels "
                 f"themselves. If they are, pass {_TO_POSITIONS} instead."
             )
-            self._is_ambiguous = False
+            self._as_labels = None
 
     def _meaning(self) -> str:
         if self._targets.task == "multilabel":
